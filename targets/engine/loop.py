@@ -1,0 +1,104 @@
+"""Plan, run, report; repeat until the front goes away."""
+
+import os
+import select
+import socket
+import threading
+import time
+import traceback
+
+import msgspec
+
+from targets.engine.messages import Cancel, Failed, MessageReader, Ran, ToEngine, ToFront, encode
+from targets.models.loading import Model
+from targets.policies.base import Wait
+from targets.scheduling.decisions import PolicyFault
+from targets.scheduling.scheduler import Plan, Scheduler
+from targets.scheduling.work import Failure, Job
+
+ATTEND_EVERY_S = 0.01
+
+
+class Engine:
+    def __init__(self, front: socket.socket, scheduler: Scheduler, model: Model) -> None:
+        self._front = front
+        self._scheduler = scheduler
+        self._model = model
+        self._reader: MessageReader[ToEngine] = MessageReader(msgspec.json.Decoder(ToEngine))
+        self._lock = threading.Lock()
+        """Guards the scheduler and the socket. The main thread lets go of it only while the model runs."""
+
+    def run_forever(self) -> None:
+        self._lock.acquire()
+        threading.Thread(target=self._attend_during_steps, daemon=True).start()
+        busy_until_s = None
+        while True:
+            self._attend()
+            now_s = time.monotonic()
+            try:
+                plan = self._scheduler.plan(now_s)
+            except PolicyFault as fault:
+                traceback.print_exc()
+                self._report(self._scheduler.abandon(fault))
+                continue
+            if isinstance(plan, Plan):
+                # A batch that follows another starts where that one ended. The bookkeeping between them is a cost
+                # of stepping, and would otherwise read as the device idling while it waits for company.
+                busy_until_s = self._run(plan, busy_until_s or now_s)
+            else:
+                busy_until_s = None
+                self._idle(plan)
+
+    def _run(self, plan: Plan, start_s: float) -> float:
+        self._lock.release()
+        try:
+            outputs = self._model.run(plan.rows)
+        except Exception as error:
+            self._lock.acquire()
+            traceback.print_exc()
+            self._report(self._scheduler.fail(plan, f"the model's step failed: {error!r}"))
+            return time.monotonic()
+        self._lock.acquire()
+        end_s = time.monotonic()
+        self._send(Ran(self._scheduler.complete(plan, outputs, start_s, end_s), outputs))
+        return end_s
+
+    def _idle(self, wait: Wait | None) -> None:
+        wake_times_s = [at_s for at_s in (wait.until_s if wait else None, self._scheduler.next_expiry_s()) if at_s]
+        timeout_s = max(0, min(wake_times_s) - time.monotonic()) if wake_times_s else None
+        select.select([self._front], [], [], timeout_s)
+
+    def _attend_during_steps(self) -> None:
+        """Keeps refusals and timeouts prompt, however long a step takes."""
+        while True:
+            time.sleep(ATTEND_EVERY_S)
+            with self._lock:
+                self._attend()
+
+    def _attend(self) -> None:
+        failures = []
+        while select.select([self._front], [], [], 0)[0]:
+            for message in self._reader.feed(self._receive()):
+                if isinstance(message, Cancel):
+                    self._scheduler.cancel(message.key)
+                elif failure := self._scheduler.submit(Job(*msgspec.structs.astuple(message))):
+                    failures.append(failure)
+        self._report(failures + self._scheduler.expire(time.monotonic()))
+
+    def _report(self, failures: list[Failure]) -> None:
+        if failures:
+            self._send(Failed(failures))
+
+    # With the front gone there is nobody to serve: both threads leave at once, even in the middle of a step.
+
+    def _receive(self) -> bytes:
+        try:
+            return self._front.recv(65_536) or os._exit(0)
+        except ConnectionError:
+            os._exit(0)
+
+    def _send(self, message: ToFront) -> None:
+        try:
+            self._front.sendall(encode(message))
+        except ConnectionError:
+            os._exit(0)

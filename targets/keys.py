@@ -1,0 +1,57 @@
+"""Turn `key=value` text into the arguments of a constructor, checked against its annotations."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, get_origin
+
+import msgspec
+
+
+class InputError(ValueError):
+    """Input that the user must change. The message is one line, and names the cause and the fix."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(name.lower(), choices, n=1)
+    fix = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
+    return InputError(f"unknown {kind} {name!r}: {fix}")
+
+
+def parse_keys(text: str) -> dict[str, str]:
+    keys: dict[str, str] = {}
+    for item in filter(str.strip, text.split(",")):
+        key, _, value = (part.strip() for part in item.partition("="))
+        if not key or not value:
+            raise InputError(f"{item!r} is not a setting: write key=value, and join a list with +, as in 8+32")
+        if key in keys:
+            raise InputError(f"{key} is set twice: keep one")
+        keys[key] = value
+    return keys
+
+
+def keys_of(constructor: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(constructor, eval_str=True).parameters
+
+
+def arguments_for(constructor: Callable[..., object], keys: Mapping[str, object]) -> dict[str, Any]:
+    """Every argument of the constructor: converted from `keys`, or else its default."""
+    arguments = {}
+    for key, parameter in keys_of(constructor).items():
+        if key in keys:
+            arguments[key] = _convert(key, keys[key], parameter.annotation)
+        elif parameter.default is parameter.empty:
+            raise InputError(f"{key} has no default: set it with {key}=VALUE")
+        else:
+            arguments[key] = parameter.default
+    return arguments
+
+
+def _convert(key: str, value: object, annotation: Any) -> object:
+    listed = isinstance(value, str) and get_origin(annotation) in (tuple, list)
+    try:
+        return msgspec.convert(str(value).split("+") if listed else value, annotation, strict=False)
+    except msgspec.ValidationError as error:
+        expected = str(error).split(", got")[0].split(" - at")[0].replace("`", "").replace(" | null", "").lower()
+        raise InputError(f"{key}={value} is not valid: {expected}") from None

@@ -1,0 +1,47 @@
+"""`tiny-decoder`: a Llama with seeded weights. Its words mean nothing, but its costs have a real model's shape."""
+
+import math
+
+import torch
+
+from targets.models.llama import Checkpoint
+from targets.models.words import VOCABULARY_SIZE
+
+LAYERS, HIDDEN, INTERMEDIATE, HEADS, KV_HEADS = 2, 128, 384, 4, 2
+HEAD_SIZE = HIDDEN // HEADS
+
+
+def tiny_llama() -> Checkpoint:
+    generator = torch.Generator().manual_seed(0)
+
+    def matrix(rows: int, columns: int, gain: float = 1) -> torch.Tensor:
+        return torch.randn(rows, columns, generator=generator) * gain / math.sqrt(columns)
+
+    weights = {
+        "model.embed_tokens.weight": matrix(VOCABULARY_SIZE, HIDDEN, gain=HIDDEN**0.5),
+        "model.norm.weight": torch.ones(HIDDEN),
+        "lm_head.weight": matrix(VOCABULARY_SIZE, HIDDEN),
+    }
+    for layer in range(LAYERS):
+        parts = {
+            "input_layernorm": torch.ones(HIDDEN),
+            # Sharp attention makes each token depend on its context, so a wrong KV cache shows in the output.
+            "self_attn.q_proj": matrix(HIDDEN, HIDDEN, gain=2),
+            "self_attn.k_proj": matrix(KV_HEADS * HEAD_SIZE, HIDDEN),
+            "self_attn.v_proj": matrix(KV_HEADS * HEAD_SIZE, HIDDEN),
+            "self_attn.o_proj": matrix(HIDDEN, HIDDEN),
+            "post_attention_layernorm": torch.ones(HIDDEN),
+            "mlp.gate_proj": matrix(INTERMEDIATE, HIDDEN),
+            "mlp.up_proj": matrix(INTERMEDIATE, HIDDEN),
+            "mlp.down_proj": matrix(HIDDEN, INTERMEDIATE),
+        }
+        weights |= {f"model.layers.{layer}.{name}.weight": tensor for name, tensor in parts.items()}
+    return Checkpoint(
+        weights=weights,
+        layers=LAYERS,
+        heads=HEADS,
+        kv_heads=KV_HEADS,
+        norm_epsilon=1e-5,
+        rope_frequencies=10_000 ** -(torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE),
+        max_context_tokens=8192,
+    )

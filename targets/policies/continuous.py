@@ -1,0 +1,29 @@
+"""Continuous batching, as in vLLM: every step spends a token budget on running requests, then on waiting ones."""
+
+from itertools import chain, islice
+
+from targets.policies.base import Count, Decision, Policy, QueueState, Request, Step
+
+
+class Continuous(Policy):
+    def __init__(
+        self, max_num_seqs: Count = 64, max_num_batched_tokens: Count = 2048, chunked_prefill: bool = True
+    ) -> None:
+        if max_num_batched_tokens < max_num_seqs:
+            raise ValueError(f"max_num_batched_tokens must be at least max_num_seqs, which is {max_num_seqs}")
+        self.max_batch_size = max_num_seqs
+        self.max_num_batched_tokens = max_num_batched_tokens
+        self.chunked_prefill = chunked_prefill
+
+    def decide(self, state: QueueState) -> Decision:
+        chunked = self.chunked_prefill and state.can_chunk
+        budget = self.max_num_batched_tokens
+        tokens: list[tuple[Request, int]] = []
+        for request in islice(chain(state.running, state.waiting), self.max_batch_size):
+            count = min(request.pending_tokens, budget) if chunked else request.pending_tokens
+            # An uncut prompt may overrun the budget if it is the step's only new one: else it might never start.
+            if budget <= 0 or (count > budget and len(tokens) > len(state.running)):
+                break
+            tokens.append((request, count))
+            budget -= count
+        return Step(tokens)

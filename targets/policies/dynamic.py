@@ -1,0 +1,29 @@
+"""Dynamic batching, as in Triton: go when full, at a preferred size, or when the oldest has waited long enough."""
+
+from dataclasses import dataclass
+from itertools import islice
+
+from targets.policies.base import Count, Decision, Gang, Milliseconds, Policy, QueueState, Wait
+
+
+@dataclass
+class Dynamic(Policy):
+    max_batch_size: Count = 16
+    max_wait_ms: Milliseconds = 5
+    preferred_batch_sizes: tuple[Count, ...] = ()
+
+    def __post_init__(self) -> None:
+        if max(self.preferred_batch_sizes, default=0) > self.max_batch_size:
+            raise ValueError(f"preferred_batch_sizes cannot exceed max_batch_size, which is {self.max_batch_size}")
+
+    def decide(self, state: QueueState) -> Decision:
+        batch = list(islice(state.waiting, self.max_batch_size))
+        deadline_s = batch[0].arrived_s + self.max_wait_ms / 1000
+        expired = self.max_wait_ms > 0 and state.now_s >= deadline_s
+        preferred = max((size for size in self.preferred_batch_sizes if size <= len(batch)), default=None)
+        # Once the wait has run out, Triton sends all that it has rather than leave late requests behind.
+        if preferred and not expired:
+            return Gang(batch[:preferred], "preferred")
+        if len(batch) == self.max_batch_size:
+            return Gang(batch, "full")
+        return Gang(batch, "timeout") if state.now_s >= deadline_s else Wait(deadline_s)

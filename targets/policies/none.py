@@ -1,0 +1,10 @@
+"""No batching: one request at a time, in order of arrival."""
+
+from targets.policies.base import Decision, Gang, Policy, QueueState
+
+
+class Unbatched(Policy):
+    max_batch_size = 1
+
+    def decide(self, state: QueueState) -> Decision:
+        return Gang([state.waiting[0]], "full")

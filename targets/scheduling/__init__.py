@@ -1,0 +1,1 @@
+"""Queues, their limits and KV block accounting: the time in, steps out. No clocks or tensors."""

@@ -1,0 +1,28 @@
+"""Accounting for a paged KV cache. The model owns the tensors that these numbers index."""
+
+from targets.scheduling.work import Job
+
+
+class BlockPool:
+    def __init__(self, blocks: int, block_size: int) -> None:
+        self.blocks = blocks
+        self.block_size = block_size
+        self._free = list(reversed(range(blocks)))
+
+    @property
+    def used_fraction(self) -> float:
+        return 1 - len(self._free) / self.blocks
+
+    def grow(self, job: Job, tokens: int) -> bool:
+        """Give the job room for this many tokens in all, or change nothing and return False."""
+        missing = -(-tokens // self.block_size) - len(job.block_table)
+        if missing > len(self._free):
+            return False
+        for _ in range(missing):
+            job.block_table.append(self._free.pop())
+        return True
+
+    def release(self, job: Job) -> None:
+        self._free += reversed(job.block_table)
+        # A new list, since a step in flight may still be reading the old one.
+        job.block_table = []

@@ -1,0 +1,50 @@
+"""The checks between a policy's answer and the device."""
+
+import math
+from collections.abc import Collection
+
+from targets.policies.base import Decision, Gang, Policy, QueueState, Step, Wait
+
+
+class PolicyFault(Exception):
+    def __init__(self, policy: Policy, fault: str) -> None:
+        super().__init__(f"policy {type(policy).__name__} {fault}")
+
+
+def ask(policy: Policy, state: QueueState, known: Collection[object]) -> Decision:
+    """The policy's decision, if it is one that can be carried out. `known` holds the jobs in `state`."""
+    try:
+        decision = policy.decide(state)
+        fault = _fault_in(decision, policy, state, known)
+    except Exception as error:
+        raise PolicyFault(policy, f"raised {error!r}") from error
+    if fault:
+        raise PolicyFault(policy, fault)
+    return decision
+
+
+def _fault_in(decision: object, policy: Policy, state: QueueState, known: Collection[object]) -> str | None:
+    match decision:
+        case Wait(until_s):
+            return None if state.now_s < until_s < math.inf else "made no progress: wait for a finite time after now_s"
+        case Gang(requests):
+            if state.running:
+                return "started a gang while requests were running"
+            chosen = list(requests)
+        case Step(tokens):
+            chosen = [request for request, _ in tokens]
+            for request, count in tokens:
+                least = 1 if state.can_chunk else request.pending_tokens
+                if not (isinstance(count, int) and least <= count <= request.pending_tokens):
+                    return f"asked for {count} tokens of a request that can take {least} to {request.pending_tokens}"
+        case _:
+            return f"returned {decision!r}, not a Wait, Gang or Step"
+    if not chosen:
+        return "made no progress: its batch is empty"
+    if len(chosen) > policy.max_batch_size:
+        return f"chose {len(chosen)} requests, over its max_batch_size of {policy.max_batch_size}"
+    if len(set(chosen)) < len(chosen):
+        return "chose a request twice"
+    if any(request not in known for request in chosen):
+        return "chose a request that is neither waiting nor running"
+    return None

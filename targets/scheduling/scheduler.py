@@ -1,0 +1,213 @@
+"""One model's queue, run by one policy.
+
+The caller alternates `plan` and `complete` (or `fail`), and may `submit`, `cancel` and `expire` at any moment,
+also while a plan is on the device. Every job ends exactly once, and then holds no blocks.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from targets.batch_log import Batch
+from targets.policies.base import Gang, Policy, QueueState, Step, Wait
+from targets.scheduling.blocks import BlockPool
+from targets.scheduling.decisions import PolicyFault, ask
+from targets.scheduling.work import Failure, FinishReason, Job, ModelTraits, Output, Row
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """One batch, about to run."""
+
+    rows: list[Row]
+    trigger: str
+    queue_depth: int
+    kv_used_fraction: float | None
+    preemptions: int
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [row.job for row in self.rows if row.job]
+
+
+class Scheduler:
+    def __init__(
+        self, policy: Policy, traits: ModelTraits, block_size: int, max_queue_size: int, queue_timeout_ms: float | None
+    ) -> None:
+        self.policy = policy
+        self.traits = traits
+        self.pool = BlockPool(traits.kv_blocks, block_size) if traits.autoregressive else None
+        self._max_queue_size = max_queue_size
+        self._queue_timeout_ms = queue_timeout_ms
+        self._jobs: dict[int, Job] = {}
+        self._live: set[Job] = set()
+        self._waiting: deque[Job] = deque()
+        self._running: list[Job] = []
+        self._gang: list[Job] = []
+        """The slots of the gang under way; those of ended jobs are idle."""
+
+    def submit(self, job: Job) -> Failure | None:
+        room = self.traits.max_context_tokens
+        if self.pool:
+            room = min(room, self.pool.blocks * self.pool.block_size)
+        if job.prompt_tokens + job.max_tokens > room:
+            asked = f"{job.prompt_tokens} prompt and {job.max_tokens} output tokens"
+            return Failure(job.key, "too_long", f"{asked} can never fit: the context and KV cache allow {room}")
+        if len(self._waiting) >= self._max_queue_size:
+            return Failure(job.key, "queue_full", f"the queue is full at max_queue_size={self._max_queue_size}")
+        self._jobs[job.key] = job
+        self._live.add(job)
+        self._waiting.append(job)
+        return None
+
+    def cancel(self, key: int) -> None:
+        if job := self._jobs.get(key):
+            self._end(job)
+
+    def next_expiry_s(self) -> float | None:
+        oldest = self._oldest_unstarted()
+        return self._expiry_s(oldest) if oldest else None
+
+    def expire(self, now_s: float) -> list[Failure]:
+        failures = []
+        while (job := self._oldest_unstarted()) and now_s >= self._expiry_s(job):
+            self._end(job)
+            message = f"waited for longer than queue_timeout_ms={self._queue_timeout_ms:g}"
+            failures.append(Failure(job.key, "queue_timeout", message))
+        return failures
+
+    def plan(self, now_s: float) -> Plan | Wait | None:
+        """The next batch, a time to ask again, or None when there is no work. Raises `PolicyFault`."""
+        if self._gang and self._running:
+            rows = [Row(None, 0, 0, 1) if job.ended else Row(job, job.cached_tokens, 1, 1) for job in self._gang]
+            return self._as_plan(rows, "continue")
+        self._gang = []
+        if not self._jobs:
+            return None
+        state = QueueState(now_s, self._waiting, self._running, can_chunk=self.traits.autoregressive)
+        decision = ask(self.policy, state, self._live)
+        if isinstance(decision, Wait):
+            return decision
+        return self._plan_gang(decision) if isinstance(decision, Gang) else self._plan_step(decision)
+
+    def complete(self, plan: Plan, outputs: Sequence[Output], start_s: float, end_s: float) -> Batch:
+        """Advance the plan's jobs by the model's outputs, setting the `finish_reason` of those that end."""
+        recomputed_tokens = 0
+        for job, start, tokens, _ in plan.rows:
+            if job:
+                recomputed_tokens += min(tokens, job.most_cached_tokens - start)
+                job.cached_tokens = start + tokens
+                job.most_cached_tokens = max(job.most_cached_tokens, job.cached_tokens)
+        for output in outputs:
+            if job := self._jobs.get(output.key):
+                job.tokens += output.tokens
+                output.finish_reason = self._finish_reason(job)
+                if output.finish_reason:
+                    self._end(job)
+        members = [job.request_id for job in plan.jobs]
+        preferred_sizes = self.policy.preferred_batch_sizes
+        return Batch(
+            start_s=start_s,
+            end_s=end_s,
+            requests=members,
+            trigger=plan.trigger,
+            max_size=self.policy.max_batch_size,
+            preferred=len(plan.rows) in preferred_sizes if preferred_sizes else None,
+            idle_slots=len(plan.rows) - len(members),
+            computed_tokens=sum(row.width for row in plan.rows),
+            useful_tokens=sum(row.tokens for row in plan.rows),
+            generated_tokens=len(outputs) if self.traits.autoregressive else None,
+            recomputed_tokens=recomputed_tokens,
+            queue_depth=plan.queue_depth,
+            kv_used_fraction=plan.kv_used_fraction,
+            preemptions=plan.preemptions,
+        )
+
+    def fail(self, plan: Plan, message: str) -> list[Failure]:
+        """End the jobs of a batch that the model could not run."""
+        return [Failure(self._end(job), "step_failed", message) for job in plan.jobs if not job.ended]
+
+    def abandon(self, fault: PolicyFault) -> list[Failure]:
+        """End every job, since the policy cannot be relied on to."""
+        return [Failure(self._end(job), "policy_fault", str(fault)) for job in list(self._jobs.values())]
+
+    def _plan_gang(self, gang: Gang) -> Plan:
+        trigger = gang.trigger
+        for job in cast(Sequence[Job], gang.requests):
+            # A gang is never preempted, so it takes all the room that it could need now. The first job always fits.
+            if not self._admit(job, job.prompt_tokens + job.max_tokens):
+                trigger = "kv_full"
+                break
+            self._gang.append(job)
+        # A model that answers in one step is charged by the item, so it has nothing to pad.
+        width = max(job.pending_tokens for job in self._gang) if self.traits.autoregressive else 0
+        return self._as_plan(
+            [Row(job, 0, job.pending_tokens, max(width, job.pending_tokens)) for job in self._gang], trigger
+        )
+
+    def _plan_step(self, step: Step) -> Plan:
+        rows: list[Row] = []
+        preempted: list[Job] = []
+        running = set(self._running)
+        admitting = True
+        for job, tokens in cast(Sequence[tuple[Job, int]], step.tokens):
+            if job in running:
+                placed = job not in preempted and self._make_room(job, rows, preempted)
+            else:
+                # As in vLLM, nothing is admitted in a step that preempts, nor past a request that does not fit.
+                placed = admitting = admitting and not preempted and self._admit(job, len(job.tokens))
+            if placed:
+                rows.append(Row(job, job.cached_tokens, tokens, tokens))
+        if not rows:
+            raise PolicyFault(self.policy, "made no progress: it chose only new requests, and the KV cache is full")
+        return self._as_plan(rows, step.trigger, len(preempted))
+
+    def _admit(self, job: Job, tokens: int) -> bool:
+        if self.pool and not self.pool.grow(job, tokens):
+            return False
+        self._waiting.remove(job)
+        self._running.append(job)
+        return True
+
+    def _make_room(self, job: Job, rows: list[Row], preempted: list[Job]) -> bool:
+        """Preempt the newest running jobs until this one fits. False if it had to go itself."""
+        while self.pool and not self.pool.grow(job, len(job.tokens)):
+            # The step's first job is spared, so that every step makes progress.
+            spared = {row.job for row in rows} or {job}
+            victim = next(other for other in reversed(self._running) if other not in spared)
+            self.pool.release(victim)
+            victim.cached_tokens = 0
+            self._running.remove(victim)
+            self._waiting.appendleft(victim)
+            preempted.append(victim)
+            if victim is job:
+                return False
+        return True
+
+    def _as_plan(self, rows: list[Row], trigger: str, preemptions: int = 0) -> Plan:
+        return Plan(rows, trigger, len(self._waiting), self.pool.used_fraction if self.pool else None, preemptions)
+
+    def _finish_reason(self, job: Job) -> FinishReason | None:
+        if not job.ignore_eos and job.tokens[-1] in self.traits.eos_tokens:
+            return "stop"
+        return "length" if len(job.tokens) >= job.prompt_tokens + job.max_tokens else None
+
+    def _oldest_unstarted(self) -> Job | None:
+        """The next job that can time out. A preempted one has started, so it cannot."""
+        if self._queue_timeout_ms is None:
+            return None
+        return next((job for job in self._waiting if not job.most_cached_tokens), None)
+
+    def _expiry_s(self, job: Job) -> float:
+        assert self._queue_timeout_ms is not None
+        return job.arrived_s + self._queue_timeout_ms / 1000
+
+    def _end(self, job: Job) -> int:
+        job.ended = True
+        del self._jobs[job.key]
+        self._live.remove(job)
+        (self._running if job in self._running else self._waiting).remove(job)
+        if self.pool:
+            self.pool.release(job)
+        return job.key

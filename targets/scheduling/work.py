@@ -1,0 +1,72 @@
+"""What passes between the scheduler and a model."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+FinishReason = Literal["length", "stop"]
+
+
+class ModelTraits(Struct, frozen=True, kw_only=True):
+    """What scheduling and serving need to know of a loaded model."""
+
+    autoregressive: bool
+    """One token a step, over a KV cache. Other models answer in a single step."""
+    max_context_tokens: int
+    vocabulary_size: int
+    device: str
+    kv_blocks: int = 0
+    eos_tokens: frozenset[int] = frozenset()
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """A request inside the scheduler. Policies see it as a `Request`."""
+
+    key: int
+    request_id: str
+    arrived_s: float
+    tokens: list[int]
+    """The prompt, then what has been generated."""
+    max_tokens: int
+    ignore_eos: bool = False
+    prompt_tokens: int = field(init=False)
+    cached_tokens: int = 0
+    most_cached_tokens: int = 0
+    """Stays put through a preemption: whatever is computed below this mark is recomputation."""
+    block_table: list[int] = field(default_factory=list)
+    ended: bool = False
+
+    def __post_init__(self) -> None:
+        self.prompt_tokens = len(self.tokens)
+
+    @property
+    def pending_tokens(self) -> int:
+        return len(self.tokens) - self.cached_tokens
+
+
+class Row(NamedTuple):
+    """`tokens` of a job from position `start`, padded to `width`. An idle slot has no job."""
+
+    job: Job | None
+    start: int
+    tokens: int
+    width: int
+
+    @property
+    def yields(self) -> bool:
+        """Whether the row reaches the job's last known token, so that the model has an output for it."""
+        return self.job is not None and self.start + self.tokens == len(self.job.tokens)
+
+
+class Output(Struct, array_like=True):
+    key: int
+    tokens: list[int]
+    finish_reason: FinishReason | None = None
+
+
+class Failure(Struct, array_like=True):
+    key: int
+    cause: Literal["too_long", "queue_full", "queue_timeout", "step_failed", "policy_fault"]
+    message: str

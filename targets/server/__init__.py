@@ -1,0 +1,1 @@
+"""The front: HTTP routes, and the link to the engine process."""

@@ -1,0 +1,92 @@
+"""The bodies of OpenAI-compatible requests and replies. Fields not named here are accepted and ignored."""
+
+import time
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+TokenLimit = Annotated[int, Meta(ge=1, le=2**31)]
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        self.body = {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class Generation(Struct, kw_only=True):
+    model: str | None = None
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
+    n: Literal[1] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    ignore_eos: bool = False
+
+
+class Completion(Generation):
+    prompt: str | list[int | str]
+
+
+class TextPart(Struct):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Struct):
+    role: str
+    content: str | list[TextPart] | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
+
+
+class Chat(Generation):
+    messages: list[Message]
+
+
+def usage(prompt_tokens: int, output_tokens: int) -> dict[str, int]:
+    total = prompt_tokens + output_tokens
+    return {"prompt_tokens": prompt_tokens, "completion_tokens": output_tokens, "total_tokens": total}
+
+
+def event(value: object) -> bytes:
+    return b"data: %s\n\n" % msgspec.json.encode(value)
+
+
+class Envelope:
+    """Wraps one request's text as a completion or as a chat completion."""
+
+    def __init__(self, request_id: str, model: str, chat: bool) -> None:
+        self._chat = chat
+        self._fields = {
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{request_id}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._chunk_fields = {**self._fields, "object": "chat.completion.chunk" if chat else "text_completion"}
+
+    def whole(self, text: str, finish_reason: str, counts: dict[str, int]) -> dict[str, Any]:
+        content = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
+        kind = "chat.completion" if self._chat else "text_completion"
+        return {**self._fields, "object": kind, "choices": [_choice(content, finish_reason)], "usage": counts}
+
+    def chunk(self, text: str, finish_reason: str | None, first: bool) -> bytes:
+        delta = {"role": "assistant", "content": text} if first else {"content": text}
+        content = {"delta": delta} if self._chat else {"text": text}
+        return event({**self._chunk_fields, "choices": [_choice(content, finish_reason)]})
+
+    def usage_chunk(self, counts: dict[str, int]) -> bytes:
+        return event({**self._chunk_fields, "choices": [], "usage": counts})
+
+
+def _choice(content: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
+    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
