@@ -1,0 +1,1 @@
+"""Load testing for batching inference servers."""

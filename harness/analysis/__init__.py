@@ -1,0 +1,1 @@
+"""From recorded facts to results. Pure: no files, clocks or sockets."""

@@ -1,0 +1,61 @@
+"""How well a target batched during the measured windows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from harness.analysis.join import busy_time_s, window_start_s
+from harness.results.histogram import rank
+from harness.results.summary import BatchStatistics
+from harness.results.trial import Trial
+
+
+def batch_statistics(trials: Sequence[Trial], joined_fraction: float | None) -> BatchStatistics | None:
+    logged = [(trial, trial.batches) for trial in trials if trial.batches is not None]
+    if not logged:
+        return None
+    windows = [
+        batches[batches.start_s.between(start_s, start_s + trial.info.timing.duration_s)]
+        for trial, batches in logged
+        if (start_s := window_start_s(trial)) is not None
+    ]
+    if not sum(map(len, windows)):
+        return BatchStatistics(joined_fraction=joined_fraction)
+    batches = pd.concat(windows, ignore_index=True)
+    sizes = batches.requests.map(len)
+    decoding = batches[batches.generated_tokens.notna()]
+    decode_positions = (decoding.generated_tokens + decoding.idle_slots + decoding.recomputed_tokens).sum()
+    padded_tokens = (batches.computed_tokens - batches.useful_tokens).dropna()
+    depths = np.sort(batches.queue_depth.dropna())
+    busy = [busy_fraction(trial) for trial, _ in logged]
+    return BatchStatistics(
+        mean_size=float(sizes.mean()),
+        median_size=float(sizes.median()),
+        full_fraction=_mean((sizes + batches.idle_slots >= batches.max_size)[batches.max_size.notna()]),
+        preferred_fraction=_mean(batches.preferred.dropna()),
+        padding_ratio=_ratio(padded_tokens.sum(), batches.computed_tokens[padded_tokens.index].sum()),
+        token_efficiency=_ratio(decoding.generated_tokens.sum(), decode_positions),
+        queue_depth_p99=float(depths[position - 1]) if (position := rank(99, len(depths))) else None,
+        busy_fraction=None if None in busy else _mean(pd.Series(busy)),
+        joined_fraction=joined_fraction,
+        preemptions=int(batches.preemptions.sum()),
+    )
+
+
+def busy_fraction(trial: Trial) -> float | None:
+    """The share of the window that the server's workers spent in batches. Unknown if part of the log is lost."""
+    start_s, duration_s = window_start_s(trial), trial.info.timing.duration_s
+    if trial.batches is None or trial.batches.empty or start_s is None or trial.info.telemetry_gaps:
+        return None
+    window_s = [start_s, start_s + duration_s]
+    busy_s = [np.diff(busy_time_s(batches, window_s)) for _, batches in trial.batches.groupby("worker")]
+    return min(1.0, float(np.mean(busy_s)) / duration_s)
+
+
+def _mean(values: "pd.Series[bool] | pd.Series[float]") -> float | None:
+    return _ratio(values.sum(), len(values))
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole else None

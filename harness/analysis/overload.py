@@ -1,0 +1,40 @@
+"""Whether a target failed to keep up with the load offered."""
+
+import math
+
+import numpy as np
+
+from harness.results.trial import Trial
+
+SHEDDING_CAUSES = ("http_429", "http_503", "timeout")
+SHED_FRACTION = 0.01
+SEGMENTS = 4
+
+
+def is_overloaded(trial: Trial) -> bool:
+    if trial.measured.error.isin(SHEDDING_CAUSES).mean() > SHED_FRACTION:
+        return True
+    return trial.info.concurrency is None and _backlog_keeps_growing(trial)
+
+
+def _backlog_keeps_growing(trial: Trial) -> bool:
+    """Backlog and latency both rise from each part of the window to the next, by more than chance allows.
+
+    Backlog alone also rises while a slow but healthy server fills up. A queue at exactly its capacity wanders by
+    about the root of its arrivals, so growth must beat twice that.
+    """
+    duration_s, spikes = trial.info.timing.duration_s, trial.info.spikes
+    edges_s = np.linspace(0, duration_s, SEGMENTS + 1)
+    if spikes:  # compare like with like: each part is whole cycles
+        cycles = int(duration_s / spikes.every_s + 1e-9)
+        edges_s = np.unique(np.linspace(0, cycles, SEGMENTS + 1).round()) * spikes.every_s
+    requests, succeeded = trial.requests, trial.succeeded
+    backlog = np.searchsorted(np.sort(requests.due_s), edges_s) - np.searchsorted(np.sort(requests.ended_s), edges_s)
+    latencies_ms = succeeded.latency_ms.groupby(np.searchsorted(edges_s, succeeded.due_s, side="right")).median()
+    return bool(
+        len(latencies_ms) > 1
+        and (np.diff(backlog) > 0).all()
+        and backlog[-1] - backlog[0] > 2 * math.sqrt(len(trial.measured))
+        and (np.diff(latencies_ms) > 0).all()
+        and latencies_ms.iloc[-1] > 1.25 * latencies_ms.iloc[0]
+    )

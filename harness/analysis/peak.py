@@ -1,0 +1,34 @@
+"""Peak throughput, from probes that keep a target's queue full."""
+
+from collections.abc import Iterator, Sequence
+
+from harness.analysis.batching import busy_fraction
+from harness.analysis.validity import trial_problems
+from harness.results.summary import Problem
+from harness.results.trial import Trial
+
+TURNS = 2
+SATURATED_FRACTION = 0.9
+
+
+def is_settled(probe: Trial) -> bool:
+    """Whether the window held enough turns of every user for its count to mean something."""
+    return len(probe.completed_in_window) >= TURNS * (probe.info.concurrency or 1)
+
+
+def best_probe(probes: Sequence[Trial]) -> Trial | None:
+    usable = [probe for probe in probes if is_settled(probe)] or probes[-1:]
+    best = max(usable, key=lambda probe: probe.throughput_rps, default=None)
+    return best if best and best.throughput_rps else None
+
+
+def peak_problems(probe: Trial) -> Iterator[Problem]:
+    busy, cpu = busy_fraction(probe), probe.info.generator_cpu_fraction
+    if not is_settled(probe):
+        yield Problem("rough_peak", "few requests finished during the probe, so the peak is only a rough figure")
+    elif busy is not None:
+        if busy < SATURATED_FRACTION:
+            cause = f"the probe kept the device only {busy:.0%} busy"
+            yield Problem("peak_is_a_floor", f"{cause}: HTTP, the generator or a queue limit set this peak")
+    elif (cpu or 1) > SATURATED_FRACTION or any(problem.invalidates for problem in trial_problems(probe)):
+        yield Problem("peak_is_a_floor", "the load generator could not keep up in the probe: the true peak is higher")

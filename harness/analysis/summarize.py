@@ -1,0 +1,134 @@
+"""Merge trials over rounds into the summary."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from harness.analysis.batching import batch_statistics
+from harness.analysis.comparison import compare
+from harness.analysis.join import PARTS
+from harness.analysis.overload import is_overloaded
+from harness.analysis.peak import best_probe, peak_problems
+from harness.analysis.validity import result_problems, trial_problems
+from harness.results.histogram import Histogram
+from harness.results.records import Manifest
+from harness.results.summary import Counts, Distribution, Group, Problem, Result, Split, Summary
+from harness.results.trial import Trial
+
+TAIL_FRACTION = 0.05
+
+
+def summarize(manifest: Manifest, trials: Sequence[Trial], splits: pd.DataFrame) -> Summary:
+    """`splits` holds the split latencies of all the trials, by request id."""
+    found: dict[tuple[str, str, str], list[Trial]] = {}
+    for trial in trials:
+        found.setdefault((trial.info.target, trial.info.profile, trial.info.kind), []).append(trial)
+    results = {
+        (target.label, profile.name): _result(rounds, found.get((target.label, profile.name, "probe"), []), splits)
+        for target in manifest.targets
+        for profile in manifest.profiles
+        if (rounds := found.get((target.label, profile.name, "round")))
+    }
+    baseline = manifest.targets[0].label
+    comparisons = [
+        comparison
+        for (target, profile), result in results.items()
+        if target != baseline and (baseline, profile) in results
+        for comparison in compare(
+            found[baseline, profile, "round"],
+            found[target, profile, "round"],
+            valid=result.valid and results[baseline, profile].valid,
+        )
+    ]
+    return Summary(results=list(results.values()), comparisons=comparisons)
+
+
+def _result(rounds: Sequence[Trial], probes: Sequence[Trial], splits: pd.DataFrame) -> Result:
+    info = rounds[0].info
+    measured = pd.concat([trial.measured for trial in rounds], ignore_index=True)
+    succeeded, failed = measured[measured.ok], measured[~measured.ok]
+    completed = pd.concat([trial.completed_in_window for trial in rounds])
+    seconds = info.timing.duration_s * len(rounds)
+    probe = best_probe(probes)
+    problems = [*_problems_by_round(rounds), *result_problems(measured, info.timing.duration_s)]
+    problems += peak_problems(probe) if probe else []
+    joined_fraction = float(succeeded.id.isin(splits.index).mean()) if len(succeeded) else None
+    batches = batch_statistics(rounds, joined_fraction)
+    if batches and joined_fraction is not None and joined_fraction < 1:
+        message = f"the batch log explains only {joined_fraction:.1%} of the requests, and the split covers just those"
+        problems.append(Problem("partial_join", message))
+    return Result(
+        target=info.target,
+        profile=info.profile,
+        model=info.model,
+        device=info.device,
+        loop="closed" if info.concurrency else "open",
+        rate_rps=info.rate_rps,
+        concurrency=info.concurrency,
+        duration_s=info.timing.duration_s,
+        rounds=len(rounds),
+        valid=not any(problem.invalidates for problem in problems),
+        problems=problems,
+        overloaded=2 * sum(map(is_overloaded, rounds)) >= len(rounds),
+        requests=_counts(measured),
+        errors={str(cause): count for cause, count in failed.error.value_counts().items()},
+        error_samples={str(cause): text for cause, text in failed.groupby("error").error_message.first().items()},
+        error_rate=len(failed) / len(measured) if len(measured) else None,
+        offered_rps=len(measured) / seconds,
+        throughput_rps=len(completed) / seconds,
+        peak_rps=probe.throughput_rps if probe else None,
+        output_tokens=int(succeeded.tokens.sum()) if succeeded.tokens.notna().all() else None,
+        output_tokens_per_s=float(completed.tokens.sum()) / seconds if completed.tokens.notna().all() else None,
+        latency_ms=_distribution(trial.succeeded.latency_ms for trial in rounds),
+        ttft_ms=_distribution(trial.succeeded.ttft_ms for trial in rounds),
+        tpot_ms=_distribution(trial.succeeded.tpot_ms for trial in rounds),
+        itl_ms=_distribution(np.concatenate([[], *trial.succeeded.itl_ms]) for trial in rounds),
+        send_lag_ms=_distribution(trial.measured.send_lag_ms for trial in rounds),
+        batches=batches,
+        tail_ms=_tail(succeeded, splits),
+        groups=list(_groups(rounds[0], measured)),
+    )
+
+
+def _problems_by_round(rounds: Sequence[Trial]) -> Iterable[Problem]:
+    """One of each kind: the first, with the rounds that had it."""
+    by_code: dict[str, list[tuple[int, Problem]]] = {}
+    for trial in rounds:
+        for problem in trial_problems(trial):
+            by_code.setdefault(problem.code, []).append((trial.info.round, problem))
+    for (number, first), *others in by_code.values():
+        also = f" (also in round {', '.join(str(other) for other, _ in others)})" if others else ""
+        yield replace(first, message=f"in round {number}, {first.message}{also}") if len(rounds) > 1 else first
+
+
+def _counts(requests: pd.DataFrame) -> Counts:
+    ok = int(requests.ok.sum())
+    return Counts(scheduled=len(requests), ok=ok, failed=len(requests) - ok)
+
+
+def _distribution(rounds_ms: Iterable["pd.Series[float] | NDArray[np.float64]"]) -> Distribution | None:
+    histogram = Histogram.merged(Histogram(np.asarray(pd.Series(values_ms).dropna())) for values_ms in rounds_ms)
+    if not histogram.count:
+        return None
+    p50, p90, p95, p99, p999 = (histogram.percentile_ms(percent) for percent in (50, 90, 95, 99, 99.9))
+    return Distribution(histogram.sum_ms / histogram.count, p50, p90, p95, p99, p999, histogram.max_ms)
+
+
+def _tail(succeeded: pd.DataFrame, splits: pd.DataFrame) -> Split | None:
+    slowest = succeeded.nlargest(math.ceil(TAIL_FRACTION * len(succeeded)), "latency_ms")
+    parts = splits.loc[splits.index.isin(slowest.id), PARTS]
+    return Split(*parts.mean().tolist()) if len(parts) else None
+
+
+def _groups(first: Trial, measured: pd.DataFrame) -> Iterator[Group]:
+    names = {"length": measured.length_class}
+    if spikes := first.info.spikes:
+        names["phase"] = pd.Series(np.where(spikes.contain(measured.due_s.to_numpy()), "spike", "base"))
+    for by in ("length", "phase"):
+        if by in names and names[by].nunique() > 1:
+            for name, requests in measured.groupby(names[by]):
+                yield Group(by, str(name), _counts(requests), _distribution([requests.latency_ms[requests.ok]]))

@@ -1,0 +1,98 @@
+"""What makes a measurement untrustworthy, or in need of a caveat. Each message says what to do."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from harness.results.histogram import rank
+from harness.results.records import GENERATOR_LIMIT
+from harness.results.summary import Problem
+from harness.results.trial import Trial
+
+ACCURACY = (5.0, 0.10)
+"""The generator's own delay may move a percentile by this many milliseconds or this share, whichever is more."""
+TAIL_ACCURACY = (50.0, 0.25)
+"""A shared machine pauses now and then, so p99 is only invalid past this. Between the two it gets a caveat."""
+CHAT_TEMPLATE_TOKENS = 64
+
+
+def trial_problems(trial: Trial) -> Iterator[Problem]:
+    info = trial.info
+    if info.expected_requests is None:
+        yield Problem("generator_lost", "the load generator did not finish: see the trial's generator.log", True)
+    elif info.expected_requests != len(trial.records):
+        counts = f"{info.expected_requests} requests have {len(trial.records)} records"
+        yield Problem("records_lost", f"{counts}: see the trial's generator.log", True)
+    if info.target_exit_code is not None:
+        message = f"the server ended with code {info.target_exit_code} under load: see the trial's server.log"
+        yield Problem("target_died", message, True)
+    if len(starved := trial.records[trial.records.error == GENERATOR_LIMIT]):
+        cause = f"{len(starved)} requests were never sent ({starved.error_message.iloc[0]})"
+        yield Problem(GENERATOR_LIMIT, f"{cause}: raise `ulimit -n`, or lower the rate", True)
+    if lateness := _generator_lateness(trial):
+        yield lateness
+    if info.telemetry_gaps:
+        yield Problem("telemetry_gap", "part of the batch log was lost, so the requests around it are not joined")
+
+
+def result_problems(measured: pd.DataFrame, duration_s: float) -> Iterator[Problem]:
+    """Over the measured requests of all rounds."""
+    succeeded = measured[measured.ok]
+    if measured.empty:
+        yield Problem("no_requests", "no request was due inside the window: raise the rate or --duration", True)
+    elif succeeded.empty:
+        yield Problem("all_failed", f"all {len(measured)} requests failed: mend the errors listed", True)
+    else:
+        if (slow_s := succeeded.latency_ms.quantile(0.9) / 1000) > duration_s / 2:
+            cause = f"one request in ten took {slow_s:.1f} s or more, which is long beside a window of {duration_s:g} s"
+            yield Problem("short_window", f"{cause}: throughput is unreliable; raise --duration and --warmup")
+        yield from _length_problems(succeeded)
+        yield from _stream_problems(succeeded)
+
+
+def _generator_lateness(trial: Trial) -> Problem | None:
+    """Compares each percentile with what it would be without the generator's late sends and late reads."""
+    # Late sends distort the load on a target that fails, too, and can be the very reason for a timeout.
+    requests = trial.measured
+    own_ms = (requests.send_lag_ms + requests.read_lag_ms).to_numpy()
+    elapsed_ms = requests.latency_ms.where(requests.ok, (requests.ended_s - requests.due_s) * 1000)
+    caveat = None
+    for metric, values_ms in (("latency", elapsed_ms.to_numpy()), ("ttft", requests.ttft_ms.to_numpy())):
+        known = ~np.isnan(values_ms)
+        seen_ms, true_ms = np.sort(values_ms[known]), np.sort((values_ms - own_ms)[known].clip(0))
+        for percent, accuracy in ((50, ACCURACY), (90, ACCURACY), (99, TAIL_ACCURACY)):
+            if not (position := rank(percent, len(seen_ms))):
+                continue
+            base_ms = true_ms[position - 1]
+            added_ms = seen_ms[position - 1] - base_ms
+            cause = f"late sends and reads added up to {added_ms:.1f} ms to {metric} p{percent}"
+            if added_ms > max(accuracy[0], accuracy[1] * base_ms):
+                cpu = trial.info.generator_cpu_fraction
+                remedy = "lower the rate" if cpu and cpu > 0.7 else "give it a core that other programs leave alone"
+                return Problem("generator_late", f"the load generator fell behind; {cause}: {remedy}", True)
+            if added_ms > max(ACCURACY[0], ACCURACY[1] * base_ms):
+                caveat = caveat or Problem("generator_hiccup", f"{cause}: for an exact tail, use a quieter machine")
+    return caveat
+
+
+def _length_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
+    for side, allowance, remedy in (
+        ("prompt", CHAT_TEMPLATE_TOKENS, "prompts are sized in words, which this tokenizer counts otherwise"),
+        ("output", 0, "pass --ignore-eos, if the server has it, so that every target does the same work"),
+    ):
+        counted = succeeded.dropna(subset=f"{side}_tokens")
+        actual, asked = counted[f"{side}_tokens"].mean(), counted[f"requested_{side}_tokens"].mean()
+        if actual < 0.95 * asked or actual > 1.05 * asked + allowance:
+            lengths = f"the server counted {actual:.1f} {side} tokens a request, where {asked:.1f} were asked for"
+            yield Problem(f"{side}_length_mismatch", f"{lengths}: {remedy}")
+
+
+def _stream_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
+    streams = succeeded[succeeded.first_output_s.notna()]
+    if streams.output_tokens.isna().any():
+        yield Problem("tokens_are_chunks", "the server reported no usage, so token counts and TPOT count chunks")
+    several = streams[streams.chunks >= 4]
+    if (several.first_output_s == several.last_output_s).mean() > 0.5:
+        cause = "most streams arrived in a single read, so their TTFT is their latency"
+        yield Problem("buffered_stream", f"{cause}: look for a proxy that buffers replies")

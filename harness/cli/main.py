@@ -1,0 +1,51 @@
+"""The entry point: commands, signals and exit codes."""
+
+import signal
+import sys
+import traceback
+from types import FrameType
+
+import typer
+
+from harness.cli.compare import compare
+from harness.cli.report import report
+from harness.cli.run import run
+from harness.cli.serve import serve
+from harness.errors import InputError, Interrupted, TargetError
+from harness.report.content import printable
+
+app = typer.Typer(
+    help="Load-test batching inference servers, and see why the tail is slow. Start with: bench compare",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (compare, run, serve, report):
+    app.command()(command)
+
+
+def main() -> int:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    try:
+        return int(app(sys.argv[1:] or ["--help"], standalone_mode=False))
+    except typer.TyperException as error:
+        return _complain([f"{error.format_message()} (see --help)"], 2)
+    except InputError as error:
+        return _complain([str(error).strip()], 2)
+    except TargetError as error:
+        return _complain(str(error).splitlines(), 4)
+    except Interrupted as interruption:
+        return interruption.exit_code
+    except Exception:
+        traceback.print_exc()
+        return _complain(["this is a bug in batchlens: please report it, with the traceback above"], 5)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise Interrupted(number)
+
+
+def _complain(lines: list[str], exit_code: int) -> int:
+    print("error:", "\n".join(map(printable, lines)), file=sys.stderr)
+    return exit_code

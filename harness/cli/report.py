@@ -1,0 +1,24 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+JsonFlag = Annotated[bool, Option("--json", help="Print summary.json alone on standard output.")]
+
+
+def report(folder: Annotated[Path, Argument(help="A results folder.")], as_json: JsonFlag = False) -> int:
+    """Rebuild summary.json, report.md and the table from a results folder."""
+    return show(folder, as_json)
+
+
+def show(folder: Path, as_json: bool) -> int:
+    from harness.report import terminal
+    from harness.report.outputs import write_outputs
+    from harness.results.folder import ResultsFolder
+
+    summary = write_outputs(ResultsFolder(folder))
+    if as_json:
+        print((folder / "summary.json").read_text(encoding="utf-8"), end="")
+    else:
+        print(f"\nFull report: {folder / 'report.md'}\n\n{terminal.render(summary)}")
+    return 0 if all(result.valid for result in summary.results) else 4

@@ -1,0 +1,50 @@
+"""The values of flags, from text."""
+
+import math
+import re
+from typing import Any
+
+import msgspec
+
+from harness.errors import InputError, unknown
+
+UNITS_S = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600}
+MAX_TIME_S = 86_400
+OWN_HEADERS = ("content-length", "transfer-encoding", "x-request-id")
+
+
+def seconds(flag: str, text: str, zero_allowed: bool = False) -> float:
+    found = re.fullmatch(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*([A-Za-z]*)\s*", text)
+    if not found:
+        raise InputError(f"{flag} {text!r} is not a time: write 10, 10s, 500ms or 2m")
+    if (unit := found[2].lower()) not in UNITS_S:
+        raise unknown(f"unit in {flag}", found[2], filter(None, UNITS_S))
+    value_s = float(found[1]) * UNITS_S[unit]
+    if value_s > MAX_TIME_S or not (value_s or zero_allowed):
+        raise InputError(f"{flag} {text} is out of range: it must be above 0 and at most 24h")
+    return value_s
+
+
+def positive(flag: str, value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise InputError(f"{flag} {value:g} is out of range: it must be a finite number above 0")
+    return value
+
+
+def headers(texts: list[str]) -> dict[str, str]:
+    """Messages leave the text out, since it may hold a key."""
+    parsed = {}
+    for text in texts:
+        if not (found := re.fullmatch(r"\s*([\w!#$%&'*+.^`|~-]+):([\t -~]*)", text, re.ASCII)):
+            raise InputError("--header must be 'Name: value', on one line and in ASCII")
+        if found[1].lower() in OWN_HEADERS:
+            raise InputError(f"--header cannot set {found[1]}, which bench sets for each request: leave it out")
+        parsed[found[1]] = found[2].strip()
+    return parsed
+
+
+def json_object(flag: str, text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except msgspec.DecodeError as error:
+        raise InputError(f"""{flag} must be a JSON object, like '{{"temperature": 0}}': {error}""") from None

@@ -1,0 +1,1 @@
+"""Starting and stopping targets; probes, trials and rounds."""

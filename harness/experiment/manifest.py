@@ -1,0 +1,62 @@
+"""What a results folder says of the run that made it. Header and extra-body values are left out: they may be keys."""
+
+import os
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+from msgspec import to_builtins
+
+from harness.experiment.options import Options
+from harness.experiment.processes import available_cores, divide_cores
+from harness.experiment.target import ReferenceTarget, Target
+from harness.results.records import Manifest, ProfileInfo, TargetInfo
+from harness.traffic.trace import Trace
+from harness.traffic.workload import Workload
+
+PACKAGES = ("batchlens", "locust", "gevent", "torch", "numpy")
+
+
+def new_manifest(command: str, targets: Sequence[Target], options: Options) -> Manifest:
+    """Profiles are added as their rates are settled."""
+    settings = to_builtins(options)
+    for key in ("headers", "extra_body"):
+        settings["request"][key] = sorted(settings["request"][key])
+    return Manifest(
+        command=command,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        targets=[TargetInfo(label=target.label, settings=_target_settings(target)) for target in targets],
+        profiles=[],
+        settings=settings,
+        versions={"python": platform.python_version(), **{name: version(name) for name in PACKAGES}},
+        machine={
+            "platform": platform.platform(),
+            "cores": len(available_cores()) or os.cpu_count(),
+            "reference_cores": asdict(divide_cores(available_cores())),
+        },
+    )
+
+
+def profile_info(workload: Workload) -> ProfileInfo:
+    source = workload.source
+    if isinstance(source, Trace):
+        settings = {"description": f"a trace of {len(source.times_s):,} requests over {source.length_s:,.0f} s"}
+    else:
+        settings = to_builtins(source)
+    pace = {"rate": workload.rate_rps, "concurrency": workload.concurrency, **to_builtins(workload.timing)}
+    return ProfileInfo(name=workload.name, settings=settings | pace)
+
+
+def _target_settings(target: Target) -> dict[str, Any]:
+    if not isinstance(target, ReferenceTarget):
+        return {"url": target.base_url}
+    deployment = target.deployment
+    return {
+        "mode": deployment.mode,
+        **deployment.policy_keys,
+        **to_builtins(deployment.common),
+        **deployment.model_keys,
+    }

@@ -1,0 +1,59 @@
+"""Target strings: `[LABEL=]MODE[:key=value,...]` or `[LABEL=]URL`."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from harness.errors import InputError
+from harness.experiment.options import RequestOptions
+from targets.settings import Deployment, parse_deployment
+
+
+@dataclass(frozen=True)
+class ReferenceTarget:
+    """The reference server, which `bench` starts afresh for each trial."""
+
+    label: str
+    deployment: Deployment
+
+
+@dataclass(frozen=True)
+class UrlTarget:
+    label: str
+    base_url: str
+
+
+Target = ReferenceTarget | UrlTarget
+
+
+def parse_targets(texts: Sequence[str], request: RequestOptions) -> list[Target]:
+    targets: list[Target] = []
+    for text in texts:
+        named = re.fullmatch(r"([\w.-]+)=(.+)", text)
+        stem, spec = named.groups() if named else (text, text)
+        numbered = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        label = next(label for label in numbered if all(label != target.label for target in targets))
+        if "://" in spec:
+            targets.append(UrlTarget(label, _base_url(spec)))
+        elif re.match(r"(localhost|[\w-]+(\.[\w-]+)+|\[.*\]):\d+(/|$)", spec):
+            raise InputError(f"a URL needs its scheme: write http://{spec}")
+        else:
+            targets.append(ReferenceTarget(label, parse_deployment(spec, request.model, request.device)))
+    return targets
+
+
+def _base_url(text: str) -> str:
+    """The URL up to its `/v1`, whether it was given without that, with it, or with a route after it."""
+    if re.search(r"://[^/]*@|[?#]", text):  # the URL itself is left out of this message
+        raise InputError("a URL is stored with the results, so it cannot hold a password or a query: use --header")
+    try:
+        url = urlsplit(text)
+        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0 and not re.search(r"\s", text)
+    except ValueError:
+        usable = False
+    if not usable or not text.isascii():
+        raise InputError(f"{text!r} is not a usable URL: write one like http://localhost:8000")
+    path, routes = re.subn(r"(/chat)?/completions$", "", url.path.rstrip("/"))
+    return f"{url.scheme}://{url.netloc}{path}" + ("" if routes or path.endswith("/v1") else "/v1")

@@ -1,0 +1,50 @@
+"""What `bench` and the load process tell each other, over its standard input and output. Imports no gevent."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from harness.traffic.schedule import Timing
+
+Api = Literal["chat", "completions"]
+
+
+class Endpoint(Struct, frozen=True, kw_only=True):
+    """Where and how to send. It may hold secrets, so it is never written to disk."""
+
+    base_url: str
+    """Up to and including `/v1`."""
+    model: str
+    api: Api = "chat"
+    stream: bool = True
+    ignore_eos: bool = False
+    headers: dict[str, str] = {}
+    extra_body: dict[str, Any] = {}
+
+    def redact(self, text: str) -> str:
+        """Remove header values, which a server may echo, from text that will be stored or shown."""
+        for value in self.headers.values():
+            for secret in (value, value.rpartition(" ")[2]):
+                if len(secret) >= 4:
+                    text = text.replace(secret, "[hidden]")
+        return text
+
+
+class LoadPlan(Struct, frozen=True, kw_only=True):
+    endpoint: Endpoint
+    trial_id: str
+    schedule_path: str
+    records_path: str
+    class_names: list[str]
+    timing: Timing
+    timeout_s: float
+    concurrency: int | None
+    wait_for: Literal["all", "measured", "none"]
+    """Which requests may finish once sending stops. The others are recorded as cancelled."""
+
+
+class LoadTotals(Struct, frozen=True):
+    started_at: float
+    """The start of the window, in Unix time."""
+    requests: int
+    cpu_fraction: float

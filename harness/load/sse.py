@@ -1,0 +1,27 @@
+"""Server-sent events, framed on bytes so that a read may end anywhere, even inside a character."""
+
+
+class EventReader:
+    def __init__(self) -> None:
+        self._partial = b""
+        self._data: list[bytes] = []
+        self._after_cr = False
+        self._first_line = True
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """The data of each event that this chunk completes. Comments and other fields are skipped."""
+        if not chunk:
+            return []
+        text = self._partial + (chunk.removeprefix(b"\n") if self._after_cr else chunk)
+        self._after_cr = chunk.endswith(b"\r")
+        *lines, self._partial = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
+        if self._first_line and lines:
+            lines[0], self._first_line = lines[0].removeprefix(b"\xef\xbb\xbf"), False
+        events = []
+        for line in lines:
+            if line.startswith(b"data:") or line == b"data":
+                self._data.append(line[5:].removeprefix(b" "))
+            elif not line and self._data:
+                events.append(b"\n".join(self._data))
+                self._data = []
+        return events

@@ -1,0 +1,53 @@
+"""`report.md`."""
+
+import re
+
+import jinja2
+
+from harness.report.content import CAUSES, Table, printable, sections
+from harness.results.records import Manifest
+from harness.results.summary import Summary
+
+
+class _Markdown(str):
+    """Text that is already escaped."""
+
+
+def render(summary: Summary, manifest: Manifest) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("harness.report"),
+        finalize=_escape,  # applied to every value that the template prints
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"table": _table, "settings": _settings}
+    template = environment.get_template("report.md.j2")
+    return template.render(sections=sections(summary), manifest=manifest, causes=CAUSES.values())
+
+
+def _escape(value: object) -> str:
+    if isinstance(value, _Markdown):
+        return value
+    # An underscore between letters is no emphasis, and the names of settings are full of those.
+    return re.sub(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", printable(str(value)))
+
+
+def _table(table: Table) -> _Markdown:
+    headers, group = [], ""
+    for header in table.headers:
+        top, two_lines, bottom = header.rpartition("\n")
+        group = top or group  # an empty first line continues the one to its left
+        headers.append(f"{group} {bottom}" if two_lines else bottom)
+    rows = [[_escape(cell) for cell in row] for row in (headers, *table.rows)]
+    rows.insert(1, ["---"] + ["--:"] * (len(headers) - 1))
+    return _Markdown("\n".join(f"| {' | '.join(row)} |" for row in rows))
+
+
+def _settings(settings: dict[str, object]) -> str:
+    shown = {
+        key: value for key, value in settings.items() if isinstance(value, str | int | float | list) and value != []
+    }
+    return ", ".join(
+        f"{key}={value:g}" if isinstance(value, float) else f"{key}={value}" for key, value in shown.items()
+    )

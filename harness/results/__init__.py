@@ -1,0 +1,1 @@
+"""What is recorded, and the versioned folder that holds it."""

@@ -1,0 +1,1 @@
+"""Reading what a server says of its own batching."""

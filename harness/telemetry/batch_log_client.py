@@ -1,0 +1,65 @@
+"""Follows a server's batch log during a trial, and writes it down as it comes."""
+
+import httpx
+import msgspec
+
+from harness.results.folder import TrialFolder
+from harness.results.records import Gap
+from targets.batch_log import Batch, Page, Visit
+
+_decode_page = msgspec.json.Decoder(Page[Batch | Visit]).decode
+
+
+class BatchLogClient:
+    """Does nothing if the server offers no batch log."""
+
+    def __init__(self, http: httpx.Client, url: str, folder: TrialFolder) -> None:
+        self._http = http
+        self._url = url
+        self._folder = folder
+        self._last_end_s: float | None = None
+        self.gaps: list[Gap] = []
+        first = self._fetch({"limit": 0})
+        self.device = first.device if first else None
+        self._cursor = first.end_cursor if first else None
+
+    def catch_up(self) -> bool:
+        """Read up to what was the end of the log when we began. False if the server did not answer."""
+        goal = None
+        while self._cursor is not None and (goal is None or self._cursor < goal):
+            page = self._fetch({"cursor": self._cursor})
+            if page is None:
+                return False
+            if page.missed or page.next_cursor < self._cursor:  # it dropped records, or it restarted
+                self._open_gap()
+            self._store(page.records)
+            goal = page.end_cursor if goal is None else goal
+            self._cursor = page.next_cursor
+            if not page.records:
+                break
+        return True
+
+    def finish(self) -> None:
+        if not self.catch_up():
+            self._open_gap()
+
+    def _open_gap(self) -> None:
+        if not self.gaps or self.gaps[-1].before_s is not None:
+            self.gaps.append(Gap(self._last_end_s, None))
+
+    def _store(self, records: list[Batch | Visit]) -> None:
+        batches = [record for record in records if isinstance(record, Batch)]
+        if batches:
+            if self.gaps and self.gaps[-1].before_s is None:
+                self.gaps[-1] = Gap(self.gaps[-1].after_s, batches[0].start_s)
+            self._last_end_s = batches[-1].end_s
+        visits = [record for record in records if isinstance(record, Visit)]
+        for table, rows in (("batches", batches), ("visits", visits)):
+            with self._folder.lines_path(table).open("ab") as file:
+                file.write(msgspec.json.Encoder().encode_lines(rows))
+
+    def _fetch(self, query: dict[str, int]) -> Page[Batch | Visit] | None:
+        try:
+            return _decode_page(self._http.get(self._url, params=query).raise_for_status().content)
+        except (httpx.HTTPError, UnicodeDecodeError, msgspec.DecodeError):
+            return None

@@ -1,0 +1,1 @@
+"""Profiles and traces, and the schedules made from them."""
