@@ -7,7 +7,7 @@ they you were their one all we can her has there been if more when will would wh
 them than some him time into only do such my new about out also two any up first our then most could after very
 between should your work must people through many made even before years way like well those each where over see
 same life because being under while world still own use good long great here both man know part used day make much
-how old place high case small again found house point water light city night book road tree door river table paper music"""
+how old place high case small again found house point water light city night book road tree door river table"""
 WORDS = _TEXT.split()
 OPENING_WORDS = 8
 

@@ -107,7 +107,7 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, int, dict[str,
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).lower()
+    return re.sub(r"[\s_\"()-]", "", name).lower()
 
 
 def _times_s(path: Path, cells: "pd.Series[str]") -> NDArray[np.float64]:

@@ -1,0 +1,32 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if "BATCHLENS_TEST_DATA" not in os.environ:
+        pytest.skip("set BATCHLENS_TEST_DATA to the folder whose data/ holds the public traces and server captures")
+    return Path(os.environ["BATCHLENS_TEST_DATA"]).resolve() / "data"
+
+
+@pytest.fixture
+def truth_server():
+    """Starts `truth_server.py` with the given flags, and returns its URL."""
+    servers = []
+
+    def start(*flags):
+        command = [sys.executable, Path(__file__).with_name("truth_server.py"), *map(str, flags)]
+        servers.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
+        return servers[-1].stdout.readline().strip()
+
+    yield start
+    for server in servers:
+        server.communicate(timeout=10)

@@ -1,0 +1,101 @@
+"""Bad input is one line that names the cause and the fix, and exit 2, before any load or folder."""
+
+import shlex
+import signal
+import sys
+
+import pytest
+
+from harness.cli.main import main
+from harness.cli.values import seconds
+from harness.experiment.options import RequestOptions
+from harness.experiment.target import parse_targets
+
+
+@pytest.fixture
+def refusal(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def refuse(line):
+        before = set(tmp_path.rglob("*"))
+        monkeypatch.setattr(sys, "argv", ["bench", *shlex.split(line)])
+        assert main() == 2
+        [message] = capsys.readouterr().err.splitlines()
+        assert set(tmp_path.rglob("*")) == before
+        return message
+
+    return refuse
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("compare none dynamc", "unknown mode 'dynamc': did you mean 'dynamic'?"),
+        ("serve zzz", "choose from"),
+        ("run dynamic:max_wait=3", "did you mean 'max_wait_ms'?"),
+        ("run none:fixed_ms=3", "on tiny-decoder"),
+        ("run dynamic:max_wait_ms=5ms", "max_wait_ms=5ms is not valid"),
+        ("run dynamic:max_wait_ms=nan", "max_wait_ms=nan is not valid"),
+        ("run static:batch_size=0", ">= 1"),
+        ("run dynamic:preferred_batch_sizes=2,4", "join a list with +"),
+        ("run dynamic:preferred_batch_sizes=8+32,max_batch_size=16", "cannot exceed max_batch_size"),
+        ("run static:batch_size=2,batch_size=3", "twice"),
+        ("run none --model synthetc", "did you mean 'synthetic'?"),
+        ("run none --device gpu", "unknown device"),
+        ("run none -p stedy", "did you mean 'steady'?"),
+        ("run none -p missing.csv", "cannot read missing.csv"),
+        ("run none --duration 10x", "unknown unit in --duration 'x'"),
+        ("run none --duration 0", "above 0"),
+        ("run none --rate nan", "finite"),
+        ("run none --rate -1", "above 0"),
+        ("run none --rate fast", "--rate"),
+        ("run none --rate 1e9", "over the limit"),
+        ("run none --rate 1 --load 0.5", "only one"),
+        ("run none --rate 100 --max-requests 10", "could send"),
+        ("run none --max-requests 10", "give --rate"),
+        ("run none --rte 1", "--rate"),
+        ("run none --api grpc", "completions"),
+        ("run none --extra-body [1]", "JSON object"),
+        ("run none --header 'a: b\r\nc: d'", "one line"),
+        ("run http://127.0.0.1:1", "give --rate"),
+        ("run localhost:8000", "write http://localhost:8000"),
+        ("run http://127.0.0.1:port --rate 1", "not a usable URL"),
+        ("run", "target"),
+        ("report nowhere", "no manifest.json"),
+    ],
+)
+def test_bad_input(refusal, line, words):
+    assert words in refusal(line)
+
+
+def test_a_password_in_a_url_is_refused_without_being_shown(refusal):
+    assert "hunter2" not in refusal("run http://me:hunter2@127.0.0.1:1 --rate 1")
+
+
+def test_a_folder_in_use_or_from_a_newer_release_is_refused(refusal, tmp_path):
+    (tmp_path / "manifest.json").write_text('{"format": 2}')
+    assert "not empty" in refusal("run none --out .")
+    assert "upgrade" in refusal("report .")
+    assert "cannot create" in refusal("run none --out manifest.json/below")
+
+
+def test_several_models_are_listed(refusal, truth_server):
+    assert "lists truth, other: name one with --model" in refusal(f"run {truth_server('--quirk=two-models')} --rate 1")
+
+
+def test_times_take_units():
+    assert [seconds("", text) for text in ("10", "10s", "2m", "1.5 h", "250ms")] == [10, 10, 120, 5400, 0.25]
+
+
+def test_labels_are_unique_and_a_targets_own_keys_beat_flags():
+    texts = ["none", "none", "fast=dynamic:model=tiny-decoder", "static:batch_size=2"]
+    targets = parse_targets(texts, RequestOptions(model="synthetic"))
+    assert [target.label for target in targets] == ["none", "none-2", "fast", "static:batch_size=2"]
+    assert [target.deployment.common.model for target in targets[1:3]] == ["synthetic", "tiny-decoder"]
+
+
+@pytest.mark.parametrize("path", ["", "/", "/v1", "/v1/", "/v1/chat/completions", "/v1/completions"])
+def test_a_url_works_with_or_without_its_route(path):
+    [target] = parse_targets([f"http://[::1]:80/team{path}"], RequestOptions())
+    assert target.base_url == "http://[::1]:80/team/v1"
