@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test check format
+.PHONY: install demo test test-models check format
 
 install: $(INSTALLED)
 
@@ -16,6 +16,9 @@ demo: install
 
 test: check
 	$(BIN)/pytest
+
+test-models: install
+	$(BIN)/pytest -m download
 
 check: install
 	$(BIN)/ruff check

@@ -39,7 +39,18 @@ class Visit(Struct, tag="visit", kw_only=True):
     last_output_s: float | None
     """The end of the batch that made the last output; `None` if there was none."""
     worker: int = 0
+    model: str | None = None
     outcome: str = "ok"
+
+
+class GpuSample(Struct, tag="gpu", kw_only=True):
+    at_s: float
+    device: str
+    busy_fraction: float
+    memory_used_bytes: int
+
+
+Record = Batch | Visit | GpuSample
 
 
 class Page(Struct, Generic[RecordT], kw_only=True):

@@ -1,11 +1,18 @@
-"""Turn `key=value` text into the arguments of a constructor, checked against its annotations."""
+"""Settings from `key=value` text and from TOML files, checked against annotations."""
 
 import difflib
 import inspect
+import re
+import tomllib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, get_origin
+from pathlib import Path
+from typing import Any, TypeVar, get_origin
 
 import msgspec
+
+MAX_TOML_BYTES = 2**20
+
+StructT = TypeVar("StructT", bound=msgspec.Struct)
 
 
 class InputError(ValueError):
@@ -32,7 +39,8 @@ def parse_keys(text: str) -> dict[str, str]:
 
 
 def keys_of(constructor: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(constructor, eval_str=True).parameters
+    parameters = inspect.signature(constructor, eval_str=True).parameters.values()
+    return {each.name: each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
 
 
 def arguments_for(constructor: Callable[..., object], keys: Mapping[str, object]) -> dict[str, Any]:
@@ -40,7 +48,7 @@ def arguments_for(constructor: Callable[..., object], keys: Mapping[str, object]
     arguments = {}
     for key, parameter in keys_of(constructor).items():
         if key in keys:
-            arguments[key] = _convert(key, keys[key], parameter.annotation)
+            arguments[key] = _convert(key, keys[key], _type_of(parameter))
         elif parameter.default is parameter.empty:
             raise InputError(f"{key} has no default: set it with {key}=VALUE")
         else:
@@ -48,10 +56,37 @@ def arguments_for(constructor: Callable[..., object], keys: Mapping[str, object]
     return arguments
 
 
+def read_toml(path: Path, kind: type[StructT]) -> StructT:
+    try:
+        if path.stat().st_size > MAX_TOML_BYTES:
+            raise InputError(f"{path} is over the limit of 1 MiB for a TOML file")
+        return msgspec.convert(tomllib.loads(path.read_text(encoding="utf-8-sig")), kind)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
+        if key := re.search(r"unknown field `(.*?)`", str(error)):
+            structs = msgspec.json.schema(kind)["$defs"].values()
+            known = {field for struct in structs for field in struct["properties"]}
+            if key[1] not in known:  # else it is only in the wrong table, which the error locates
+                raise InputError(f"{path}: {unknown('key', key[1], known)}") from None
+        raise InputError(f"{path} is not valid: {error}") from None
+
+
+def _type_of(parameter: inspect.Parameter) -> Any:
+    """Without an annotation, a key has the type of its default."""
+    if parameter.annotation is not parameter.empty:
+        return parameter.annotation
+    if type(parameter.default) is int:
+        return int | float
+    return type(parameter.default) if isinstance(parameter.default, bool | float) else Any
+
+
 def _convert(key: str, value: object, annotation: Any) -> object:
     listed = isinstance(value, str) and get_origin(annotation) in (tuple, list)
     try:
         return msgspec.convert(str(value).split("+") if listed else value, annotation, strict=False)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, TypeError) as error:
         expected = str(error).split(", got")[0].split(" - at")[0].replace("`", "").replace(" | null", "").lower()
         raise InputError(f"{key}={value} is not valid: {expected}") from None

@@ -1,29 +1,22 @@
-"""The reference server's settings, and the `MODE[:key=value,...]` text that gives them. Loads no model."""
+"""The reference server's settings, and the text and files that give them. Loads no model."""
 
 import re
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from targets.keys import InputError, arguments_for, keys_of, parse_keys, unknown
-from targets.models.options import MODELS
+from targets.keys import InputError, arguments_for, keys_of, parse_keys, read_toml, unknown
+from targets.models.options import options_of
+from targets.modes import policy_class, split_mode
 from targets.policies.base import Count, Milliseconds, Policy
-from targets.policies.continuous import Continuous
-from targets.policies.dynamic import Dynamic
-from targets.policies.none import Unbatched
-from targets.policies.static import Static
 
-__all__ = ["MODES", "Deployment", "InputError", "Launch", "parse_deployment", "unknown"]
+__all__ = ["Deployment", "InputError", "Launch", "Setup", "parse_setup", "read_toml", "unknown"]
 
-MODES: dict[str, Callable[..., Policy]] = {
-    "none": Unbatched,
-    "static": Static,
-    "dynamic": Dynamic,
-    "continuous": Continuous,
-}
+Queues = Literal["shared", "per-model", "pools"]
 
 
 class CommonKeys(Struct, frozen=True):
@@ -33,6 +26,7 @@ class CommonKeys(Struct, frozen=True):
     device: str = "cpu"
     max_queue_size: Count = 10_000
     queue_timeout_ms: Milliseconds | None = None
+    """As in Triton, 0 means no limit."""
     kv_blocks: Count | None = None
     block_size: Count = 16
 
@@ -46,17 +40,32 @@ class Deployment(Struct, frozen=True):
     model_keys: dict[str, Any]
 
     def new_policy(self) -> Policy:
-        constructor = MODES[self.mode]
+        constructor = policy_class(self.mode)
         try:
-            return constructor(**arguments_for(constructor, self.policy_keys))
-        except ValueError as error:
+            policy = constructor(**arguments_for(constructor, self.policy_keys))
+        except Exception as error:
             raise InputError(f"{self.mode}: {error}") from None
+        if not isinstance(size := getattr(policy, "max_batch_size", None), int) or size < 1:
+            raise InputError(f"{self.mode} must set max_batch_size, to 1 or more")
+        return policy
+
+
+class Setup(Struct, frozen=True):
+    """All that one server serves, by the names that requests use."""
+
+    models: dict[str, Deployment]
+    queues: Queues = "per-model"
+
+    @property
+    def workers(self) -> list[list[str]]:
+        """The models of each engine process."""
+        return [[name] for name in self.models] if self.queues == "pools" else [list(self.models)]
 
 
 class Launch(Struct, frozen=True):
     """All that the server process is told."""
 
-    deployment: Deployment
+    setup: Setup
     host: str = "127.0.0.1"
     port: int = 0
     front_cpus: list[int] | None = None
@@ -64,23 +73,47 @@ class Launch(Struct, frozen=True):
     exit_with_stdin: bool = False
     """Stop when standard input closes, which it does however the parent dies."""
 
-    def command(self) -> list[str]:
+    def command(self, module: str = "targets.server") -> list[str]:
         # -P keeps the current folder off the path, where a user's own `targets/` would shadow this one.
-        return [sys.executable, "-P", "-m", "targets.server", msgspec.json.encode(self).decode()]
+        return [sys.executable, "-P", "-m", module, msgspec.json.encode(self).decode()]
 
 
-def parse_deployment(text: str, model: str | None = None, device: str | None = None) -> Deployment:
-    """Read `MODE[:key=value,...]`. Its own keys beat `model` and `device`."""
-    mode, _, settings = text.partition(":")
-    if mode not in MODES:
-        raise unknown("mode", mode, MODES)
-    keys = {key: value for key, value in (("model", model), ("device", device)) if value} | parse_keys(settings)
+class _SetupFile(Struct, forbid_unknown_fields=True):
+    models: Annotated[dict[str, str], Meta(min_length=1, max_length=32)]
+    queues: str = "per-model"
+
+
+def parse_setup(text: str, model: str | None = None, device: str | None = None) -> Setup:
+    """Read `MODE[:key=value,...]` or `FILE.toml[:key=value,...]`. Its own keys beat `model` and `device`."""
+    flags = {key: value for key, value in (("model", model), ("device", device)) if value}
+    name, _, rest = text.partition(":")
+    if not name.lower().endswith(".toml"):
+        deployment = _parse_deployment(text, Path(), flags, {})
+        return Setup({deployment.common.model: deployment})
+    path = Path(name).expanduser()
+    file, keys = read_toml(path, _SetupFile), parse_keys(rest)
+    if (queues := keys.pop("queues", file.queues)) not in get_args(Queues):
+        raise unknown("value for queues", queues, get_args(Queues))
+    overrides: dict[str, dict[str, str]] = {served: {} for served in file.models}
+    for key, value in keys.items():
+        served, _, own_key = key.rpartition(".")
+        if served not in overrides:
+            raise InputError(f"{key} is no key of {name}: set queues, or MODEL.key for one of {', '.join(overrides)}")
+        overrides[served][own_key] = value
+    models = {
+        served: _parse_deployment(file.models[served], path.parent, flags, overrides[served]) for served in overrides
+    }
+    return Setup(models, msgspec.convert(queues, Queues))
+
+
+def _parse_deployment(text: str, folder: Path, defaults: Mapping[str, str], overrides: Mapping[str, str]) -> Deployment:
+    mode, rest = split_mode(text, folder)
+    policy = policy_class(mode)
+    keys = {**defaults, **parse_keys(rest), **overrides}
     common = CommonKeys(**arguments_for(CommonKeys, keys))
-    if common.model not in MODELS:
-        raise unknown("model", common.model, MODELS)
+    options = options_of(common.model)
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", common.device):
         raise unknown("device", common.device, ["auto", "cpu", "cuda", "mps"])
-    policy, options = MODES[mode], MODELS[common.model]
     known = {*keys_of(CommonKeys), *keys_of(policy), *keys_of(options)}
     for key in keys:
         if key not in known:

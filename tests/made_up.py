@@ -15,6 +15,7 @@ def record(name, due_s, latency_s, lag_s=0.0, **fields):
         "id": str(name),
         "phase": Timing(1, 10, 1).phase(due_s),
         "length_class": "all",
+        "model": "m",
         "due_s": due_s,
         "sent_s": due_s + lag_s,
         "first_output_s": None,

@@ -43,6 +43,7 @@ def refusal(monkeypatch, capsys, tmp_path):
         ("run static:batch_size=2,batch_size=3", "twice"),
         ("run none --model synthetc", "did you mean 'synthetic'?"),
         ("run none --device gpu", "unknown device"),
+        ("run none -p two-models", "asks for the model fast"),
         ("run none -p stedy", "did you mean 'steady'?"),
         ("run none -p missing.csv", "cannot read missing.csv"),
         ("run none --duration 10x", "unknown unit in --duration 'x'"),
@@ -92,7 +93,7 @@ def test_labels_are_unique_and_a_targets_own_keys_beat_flags():
     texts = ["none", "none", "fast=dynamic:model=tiny-decoder", "static:batch_size=2"]
     targets = parse_targets(texts, RequestOptions(model="synthetic"))
     assert [target.label for target in targets] == ["none", "none-2", "fast", "static:batch_size=2"]
-    assert [target.deployment.common.model for target in targets[1:3]] == ["synthetic", "tiny-decoder"]
+    assert [list(target.setup.models) for target in targets[1:3]] == [["synthetic"], ["tiny-decoder"]]
 
 
 @pytest.mark.parametrize("path", ["", "/", "/v1", "/v1/", "/v1/chat/completions", "/v1/completions"])

@@ -6,7 +6,7 @@ from virtual import jobs_of, new_scheduler, play
 
 def one_step(mode, *arrivals_s):
     """(start, size, trigger) of each 10 ms batch of a model that answers in one step."""
-    history = play(new_scheduler(mode, decoder=False), jobs_of(*((at_s, 4, 1) for at_s in arrivals_s)))
+    history = play(new_scheduler(mode, "one-step"), jobs_of(*((at_s, 4, 1) for at_s in arrivals_s)))
     return [(round(batch.start_s, 6), len(batch.requests), batch.trigger) for batch in history.batches]
 
 
@@ -16,7 +16,7 @@ def test_none_serves_one_at_a_time():
 
 def test_none_is_an_m_d_1_queue():
     arrivals_s = np.random.default_rng(1).exponential(1 / 50, 40_000).cumsum()
-    history = play(new_scheduler("none", decoder=False), jobs_of(*((at_s, 1, 1) for at_s in arrivals_s)))
+    history = play(new_scheduler("none", "one-step"), jobs_of(*((at_s, 1, 1) for at_s in arrivals_s)))
     pollaczek_khinchine_s = 0.01 + 0.5 * 0.01 / (2 * (1 - 0.5))
     assert np.mean(history.end_times_s - arrivals_s) == approx(pollaczek_khinchine_s, rel=0.02)
 
@@ -72,3 +72,47 @@ def test_without_chunking_a_prompt_over_the_budget_runs_whole_as_the_only_new_on
     scheduler = new_scheduler("continuous:max_num_seqs=4,max_num_batched_tokens=32,chunked_prefill=false")
     batches = play(scheduler, jobs_of((0, 2, 4), (0.005, 70, 1), (0.005, 40, 1))).batches
     assert [batch.computed_tokens for batch in batches] == [2, 71, 41, 1]
+
+
+def test_bucketed_batches_like_lengths_together():
+    jobs = jobs_of((0, 10, 1), (0, 900, 1), (0, 16, 1), (0, 17, 1), (0, 800, 1))
+    batches = play(new_scheduler("bucketed:buckets=100+16", "encoder"), jobs).batches
+    assert [(batch.requests, batch.computed_tokens) for batch in batches] == [
+        (["0", "2"], 32),
+        (["1", "4"], 1800),
+        (["3"], 17),
+    ]
+
+
+def test_a_rare_bucket_does_not_starve_behind_a_busy_one():
+    flood = [(number / 1000, 10, 1) for number in range(2000)]
+    scheduler = new_scheduler("bucketed:max_batch_size=8,max_wait_ms=50", "encoder")
+    assert play(scheduler, jobs_of((0.0005, 900, 1), *flood)).end_times_s[0] <= 0.05 + 0.02
+
+
+def adaptive(arrivals_s, keys="target_latency_ms=61", fixed_s=0.004):
+    jobs = jobs_of(*((at_s, 1, 1) for at_s in arrivals_s))
+    return play(new_scheduler(f"adaptive:{keys}", "one-step"), jobs, lambda rows: fixed_s + 0.001 * len(rows))
+
+
+def test_adaptive_does_not_wait_at_low_load_and_fills_batches_in_a_spike():
+    quiet_s = np.arange(20) / 10
+    history = adaptive([*quiet_s, *(3 + np.arange(400) / 1000)], "max_batch_size=16")
+    assert history.end_times_s[:20] == approx(quiet_s + 0.005)
+    assert [len(batch.requests) for batch in history.batches[-10:-1]] == [16] * 9
+
+
+def test_adaptive_saws_around_the_size_that_fits_half_its_target():
+    sizes = [len(batch.requests) for batch in adaptive([0] * 5000).batches[20:-1]]
+    assert (min(sizes), max(sizes)) == (24, 27)  # 4 ms + 26 × 1 ms is 30 ms; one more is over, and a tenth less is 24
+    assert set(np.diff(sizes)) <= {1, -2, -3}
+
+
+def test_adaptive_keeps_batching_when_no_size_can_meet_its_target():
+    sizes = [len(batch.requests) for batch in adaptive([0, *[1] * 5000], fixed_s=0.1).batches[1:-1]]
+    assert min(sizes) == 64
+
+
+def test_continuous_starts_an_encoder_at_once_with_whatever_has_arrived():
+    batches = play(new_scheduler("continuous", "encoder"), jobs_of((1, 5, 0), (1.001, 10, 0), (1.002, 30, 0))).batches
+    assert [(batch.start_s, batch.computed_tokens) for batch in batches] == [(1, 5), (1.01, 60)]

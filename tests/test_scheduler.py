@@ -8,6 +8,8 @@ from targets.scheduling.decisions import PolicyFault
 from targets.scheduling.work import Output
 
 MODES = [
+    "bucketed:max_batch_size=4,buckets=8+16,",
+    "adaptive:max_batch_size=6,target_latency_ms=100,",
     "none:",
     "static:batch_size=3,",
     "dynamic:max_batch_size=4,",
@@ -21,12 +23,13 @@ REQUESTS = st.lists(st.tuples(st.floats(0, 0.5), st.integers(1, 40), st.integers
 @pytest.mark.parametrize("mode", MODES)
 @given(
     requests=REQUESTS,
-    decoder=st.booleans(),
+    kind=st.sampled_from(["decoder", "encoder", "one-step"]),
     kv_blocks=st.sampled_from([10, 17, 500]),
     limits=st.sampled_from(["", "max_queue_size=3", "queue_timeout_ms=40"]),
 )
-def test_each_request_ends_once_limits_hold_and_no_block_leaks(mode, requests, decoder, kv_blocks, limits):
-    scheduler = new_scheduler(f"{mode}kv_blocks={kv_blocks},block_size=4,{limits}", decoder)
+def test_each_request_ends_once_limits_hold_and_no_block_leaks(mode, requests, kind, kv_blocks, limits):
+    scheduler = new_scheduler(f"{mode}kv_blocks={kv_blocks},block_size=4,{limits}", kind)
+    decoder = kind == "decoder"
     jobs = jobs_of(*requests)
 
     def step_s(rows):

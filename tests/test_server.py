@@ -2,6 +2,7 @@
 
 import signal
 import socket
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -10,6 +11,7 @@ import openai
 import psutil
 import pytest
 from commands import bench, eventually, running, serving
+from prometheus_client.parser import text_string_to_metric_families
 
 from targets.batch_log import Visit
 from targets.server.log_buffer import LogBuffer
@@ -111,6 +113,48 @@ def test_a_bad_body_is_refused_and_the_server_goes_on(url, body, status):
     response = httpx.post(f"{url}/v1/completions", content=body)
     assert (response.status_code, response.json()["error"]["type"]) == (status, "invalid_request_error")
     assert httpx.get(f"{url}/health").status_code == 200
+
+
+def test_metrics_are_the_totals_of_what_was_served():
+    with serving("static:batch_size=2,model=synthetic-decoder") as url, ThreadPoolExecutor() as pool:
+        list(pool.map(lambda count: post(url, prompt="a " * count, max_tokens=count), (2, 5)))
+        families = list(text_string_to_metric_families(httpx.get(f"{url}/metrics").text))
+    totals = Counter()
+    for sample in (sample for family in families for sample in family.samples):
+        totals[sample.name.removeprefix("batchlens_")] += sample.value
+    expected = {"requests_total": 2, "batches_total": 5, "batch_size_sum": 7, "generated_tokens_total": 7}
+    expected |= {"computed_tokens_total": 18, "useful_tokens_total": 12, "idle_slots_total": 3, "kv_used_ratio": 0}
+    assert {name: totals[name] for name in expected} == expected
+
+
+def test_an_encoder_serves_the_openai_client_and_bench(tmp_path):
+    with serving("dynamic:model=tiny-encoder,max_batch_size=2") as url:
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused")
+        texts = ["one", "two words", "and three words"]
+        together = client.embeddings.create(model="tiny-encoder", input=texts)
+        alone = [client.embeddings.create(model="tiny-encoder", input=text, encoding_format="float") for text in texts]
+        assert post(url, prompt="a").json()["error"]["message"] == "tiny-encoder is served at /v1/embeddings"
+        run = bench(f"run {url} --rate 100 --duration 1 --warmup 0", tmp_path)
+    for found, single in zip(together.data, alone, strict=True):
+        assert found.embedding == pytest.approx(single.data[0].embedding, abs=1e-5)
+    assert (together.usage.prompt_tokens, len(together.data[0].embedding)) == (6, 128)
+    result = run.result
+    assert (result["errors"], result["ttft_ms"], result["output_tokens"]) == ({}, None, None)
+    assert (result["batches"]["joined_fraction"], result["batches"]["padding_ratio"] > 0) == (1, True)
+
+
+@pytest.mark.download
+def test_a_real_chat_model_answers_stops_and_is_joined(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    with serving(f"continuous:model={name},kv_blocks=256") as url:
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", default_headers={"x-request-id": "chat"})
+        chunks = list(client.chat.completions.create(model=name, messages=messages, max_tokens=60, stream=True))
+        batches, [visit] = log_of(url, "chat")
+        run = bench(f"run {url} -p steady --rate 2 --duration 3 --warmup 0 --output-tokens 4 --ignore-eos", tmp_path)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == "The capital of France is Paris."
+    assert (chunks[-1].choices[0].finish_reason, visit["last_output_s"]) == ("stop", batches[-2]["end_s"])
+    assert (run.result["errors"], run.result["batches"]["joined_fraction"]) == ({}, 1)
 
 
 def test_refusals_do_not_wait_for_the_step_on_the_device():

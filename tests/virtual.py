@@ -5,14 +5,19 @@ from dataclasses import dataclass, field
 from targets.policies import Wait
 from targets.scheduling.scheduler import Scheduler
 from targets.scheduling.work import Job, ModelTraits, Output
-from targets.settings import parse_deployment
+from targets.settings import parse_setup
 
 
-def new_scheduler(mode, decoder=True, traits=None, policy=None):
-    deployment = parse_deployment(mode)
+def deployment_of(mode):
+    [deployment] = parse_setup(mode).models.values()
+    return deployment
+
+
+def new_scheduler(mode, kind="decoder", traits=None, policy=None):
+    deployment = deployment_of(mode)
     common = deployment.common
     traits = traits or ModelTraits(
-        autoregressive=decoder,
+        kind=kind,
         max_context_tokens=4096,
         vocabulary_size=10,
         device="none",
@@ -46,7 +51,7 @@ def play(scheduler, jobs, step_s=lambda rows: 0.01, model=None):
     history, future, now_s = History(), sorted(jobs, key=lambda job: job.arrived_s)[::-1], 0.0
 
     def fake_model(rows):
-        decoder = scheduler.traits.autoregressive
+        decoder = scheduler.traits.kind == "decoder"
         return [Output(row.job.key, [1] * (1 if decoder else row.job.max_tokens)) for row in rows if row.yields]
 
     for _ in range(2_000_000):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -125,10 +126,12 @@ def _tail(succeeded: pd.DataFrame, splits: pd.DataFrame) -> Split | None:
 
 
 def _groups(first: Trial, measured: pd.DataFrame) -> Iterator[Group]:
-    names = {"length": measured.length_class}
+    names: dict[Literal["model", "length", "phase"], pd.Series[str]] = {"model": measured.model}
+    if not measured.length_class.equals(measured.model):
+        names["length"] = measured.length_class
     if spikes := first.info.spikes:
-        names["phase"] = pd.Series(np.where(spikes.contain(measured.due_s.to_numpy()), "spike", "base"))
-    for by in ("length", "phase"):
-        if by in names and names[by].nunique() > 1:
-            for name, requests in measured.groupby(names[by]):
+        names["phase"] = pd.Series(np.where(spikes.contain(measured.due_s.to_numpy()), "spike", "base"), dtype=str)
+    for by, column in names.items():
+        if column.nunique() > 1:
+            for name, requests in measured.groupby(column):
                 yield Group(by, str(name), _counts(requests), _distribution([requests.latency_ms[requests.ok]]))

@@ -54,7 +54,10 @@ def measure(
     length_scale: Annotated[float, _flag(SIZE, "Multiply the profile's or trace's lengths.")] = 1,
     model: Annotated[str | None, _flag(SEND, "Default: tiny-decoder, or the one that a URL lists.")] = None,
     device: Annotated[str | None, _flag(SEND, "For modes: cpu (the default), auto, cuda, cuda:N or mps.")] = None,
-    api: Annotated[Literal["chat", "completions"], _flag(SEND, "The route to call.")] = "chat",
+    api: Annotated[
+        Literal["chat", "completions", "embeddings"] | None,
+        _flag(SEND, "Default: chat, or embeddings for the reference server's encoders."),
+    ] = None,
     stream: Annotated[bool, _flag(SEND, "Without streaming there is no TTFT.")] = True,
     header: Annotated[list[str] | None, _flag(SEND, "'Name: value', for URLs. Never stored. Repeatable.")] = None,
     extra_body: Annotated[str, _flag(SEND, "A JSON object to merge into each request.", show_default=False)] = "{}",

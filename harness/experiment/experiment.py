@@ -38,7 +38,7 @@ class Experiment:
         self._sources = load_profiles(options.profiles)
         self._known = {name: known_workload(name, each, options, self._targets) for name, each in self._sources.items()}
         check_request_budget(list(self._known.values()), options, len(self._targets))
-        self._runner = TrialRunner(self._targets, options, progress.tick)
+        self._runner = TrialRunner(self._targets, self._sources.values(), options, progress.tick)
         self._manifest = new_manifest(command, self._targets, options)
 
     def run(self, results: ResultsFolder) -> None:

@@ -53,10 +53,11 @@ def profile_info(workload: Workload) -> ProfileInfo:
 def _target_settings(target: Target) -> dict[str, Any]:
     if not isinstance(target, ReferenceTarget):
         return {"url": target.base_url}
-    deployment = target.deployment
-    return {
-        "mode": deployment.mode,
-        **deployment.policy_keys,
-        **to_builtins(deployment.common),
-        **deployment.model_keys,
+    models = {
+        name: {"mode": each.mode, **to_builtins(each.policy_keys), **to_builtins(each.common), **each.model_keys}
+        for name, each in target.setup.models.items()
     }
+    if len(models) == 1:
+        return models.popitem()[1]
+    flat = {f"{name}.{key}": value for name, keys in models.items() for key, value in keys.items()}
+    return {"queues": target.setup.queues, **flat}

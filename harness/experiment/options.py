@@ -11,7 +11,7 @@ from harness.traffic.schedule import LengthOverrides
 class RequestOptions(Struct, frozen=True, kw_only=True):
     model: str | None = None
     device: str | None = None
-    api: Api = "chat"
+    api: Api | None = None
     stream: bool = True
     ignore_eos: bool = False
     headers: dict[str, str] = {}

@@ -17,9 +17,8 @@ def probe(target: Target, run: Callable[[int, Timing], Trial]) -> list[Trial]:
     """`run` makes one probe trial at a concurrency. The peak is that of `best_probe` among those returned."""
     if isinstance(target, ReferenceTarget):
         # One batch on the device and a whole one waiting.
-        concurrencies: tuple[int, ...] = (
-            min(max(8, 2 * target.deployment.new_policy().max_batch_size), MAX_CONCURRENCY),
-        )
+        slots = sum(deployment.new_policy().max_batch_size for deployment in target.setup.models.values())
+        concurrencies: tuple[int, ...] = (min(max(8, 2 * slots), MAX_CONCURRENCY),)
     else:
         concurrencies = URL_CONCURRENCIES
     trials: list[Trial] = []

@@ -1,7 +1,7 @@
-"""Make a target ready for load: start the reference server, or find the model behind a URL."""
+"""Make a target ready for load: start the reference server, or reach a URL, and settle its models."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,20 +12,24 @@ from msgspec import Struct
 from harness.errors import InputError, TargetError
 from harness.experiment.options import RequestOptions
 from harness.experiment.processes import Child, Cores, started
-from harness.experiment.target import ReferenceTarget, UrlTarget
-from harness.load.plan import Endpoint
+from harness.experiment.target import ReferenceTarget, Target, UrlTarget
+from harness.load.plan import Endpoint, Route
 from targets.settings import Launch
 
-START_TIMEOUT_S = 300
+START_TIMEOUT_S = 900
+"""Time to download a model."""
 HTTP_TIMEOUT_S = 10
 
 
-class _Model(Struct):
+class ListedModel(Struct):
     id: str
+    root: str | None = None
+    kind: str | None = None
+    """Only the reference server says."""
 
 
 class _Models(Struct):
-    data: list[_Model]
+    data: list[ListedModel]
 
 
 def untimed_client(headers: dict[str, str]) -> httpx.Client:
@@ -35,34 +39,60 @@ def untimed_client(headers: dict[str, str]) -> httpx.Client:
     return httpx.Client(headers=headers, timeout=HTTP_TIMEOUT_S, trust_env=False, verify=verify, limits=limits)
 
 
-def reach(target: UrlTarget, request: RequestOptions) -> Endpoint:
-    """Check that something answers, and settle the model."""
-    endpoint = _endpoint(target.base_url, request.model or "", request, request.headers)
+def endpoint_at(base_url: str, request: RequestOptions, with_headers: bool) -> Endpoint:
+    return Endpoint(
+        base_url=base_url,
+        stream=request.stream,
+        ignore_eos=request.ignore_eos,
+        headers=request.headers if with_headers else {},
+        extra_body=request.extra_body,
+    )
+
+
+def list_models(label: str, endpoint: Endpoint) -> list[ListedModel]:
+    """Also shows that something answers. A server need not list its models."""
     try:
-        with untimed_client(request.headers) as http:
-            response = http.get(f"{target.base_url}/models")
+        with untimed_client(endpoint.headers) as http:
+            response = http.get(f"{endpoint.base_url}/models")
+        return msgspec.json.decode(response.content, type=_Models).data
     except httpx.HTTPError as error:
         cause = endpoint.redact(str(error))
-        raise TargetError(f"{target.label} does not answer: {cause}; check the URL, and that it is up") from None
-    if request.model:
-        return endpoint
-    if response.status_code in (401, 403):
-        raise InputError(f"{target.label} answered {response.status_code}: give --header 'Authorization: Bearer KEY'")
-    try:
-        models = [model.id for model in msgspec.json.decode(response.content, type=_Models).data]
+        raise TargetError(f"{label} does not answer: {cause}; check the URL, and that it is up") from None
     except (UnicodeDecodeError, msgspec.DecodeError):
-        models = []
-    if len(models) != 1:
-        listed = f"lists {', '.join(models[:20])}" if models else f"lists no model (HTTP {response.status_code})"
-        raise InputError(f"{target.base_url}/models {listed}: name one with --model")
-    return msgspec.structs.replace(endpoint, model=models[0])
+        if response.status_code == 401:
+            raise InputError(f"{label} answered 401: give its key, as --header 'Authorization: Bearer KEY'") from None
+        return []
+
+
+def routes_for(
+    target: Target, listed: Sequence[ListedModel], classes: Sequence[tuple[str, str | None]], request: RequestOptions
+) -> list[Route]:
+    """The model and API of each of a profile's length classes."""
+    kinds = {model.id: model.kind for model in listed}
+    names = ", ".join(list(kinds)[:20]) or "no model"
+    is_url = isinstance(target, UrlTarget)
+    default = (request.model if is_url else None) or (listed[0].id if len(listed) == 1 else None)
+    routes = []
+    for length_class, own in classes:
+        if not (model := own or default):
+            fix = "name one with --model" if is_url else "use a profile that names them, such as two-models"
+            raise InputError(f"{target.label} lists {names}: {fix}")
+        if not is_url and model not in kinds:
+            raise InputError(
+                f"the profile asks for the model {model}, and {target.label} has {names}: use a setup file"
+            )
+        routes.append(
+            Route(length_class, model, request.api or ("embeddings" if kinds.get(model) == "encoder" else "chat"))
+        )
+    return routes
 
 
 @contextmanager
 def reference_server(
-    target: ReferenceTarget, request: RequestOptions, cores: Cores, log_path: Path, tick: Callable[[], None]
-) -> Iterator[tuple[Endpoint, Child]]:
-    launch = Launch(target.deployment, front_cpus=cores.front, engine_cpus=cores.engine, exit_with_stdin=True)
+    target: ReferenceTarget, cores: Cores, log_path: Path, tick: Callable[[], None]
+) -> Iterator[tuple[str, Child]]:
+    """Gives its base URL."""
+    launch = Launch(target.setup, front_cpus=cores.front, engine_cpus=cores.engine, exit_with_stdin=True)
     with started(launch.command(), log_path) as server:
         deadline_s = time.monotonic() + START_TIMEOUT_S
         while (line := server.read_line(0.25)) is None and time.monotonic() < deadline_s:
@@ -71,16 +101,4 @@ def reference_server(
             if line is not None and server.process.wait() == 2:
                 raise InputError(f"{target.label}: {server.log_tail()[-1].removeprefix('error: ')}")
             raise TargetError("\n".join([f"{target.label} never came up; {log_path} ends:", *server.log_tail()]))
-        yield _endpoint(f"{line.decode().strip()}/v1", target.deployment.common.model, request, {}), server
-
-
-def _endpoint(base_url: str, model: str, request: RequestOptions, headers: dict[str, str]) -> Endpoint:
-    return Endpoint(
-        base_url=base_url,
-        model=model,
-        api=request.api,
-        stream=request.stream,
-        ignore_eos=request.ignore_eos,
-        headers=headers,
-        extra_body=request.extra_body,
-    )
+        yield f"{line.decode().strip()}/v1", server

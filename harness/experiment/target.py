@@ -1,4 +1,4 @@
-"""Target strings: `[LABEL=]MODE[:key=value,...]` or `[LABEL=]URL`."""
+"""Target strings: a mode or a setup file, each with its `:key=value,...`, or a URL; all after an optional `LABEL=`."""
 
 import itertools
 import re
@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from harness.errors import InputError
 from harness.experiment.options import RequestOptions
-from targets.settings import Deployment, parse_deployment
+from targets.settings import Setup, parse_setup
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class ReferenceTarget:
     """The reference server, which `bench` starts afresh for each trial."""
 
     label: str
-    deployment: Deployment
+    setup: Setup
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def parse_targets(texts: Sequence[str], request: RequestOptions) -> list[Target]
         elif re.match(r"(localhost|[\w-]+(\.[\w-]+)+|\[.*\]):\d+(/|$)", spec):
             raise InputError(f"a URL needs its scheme: write http://{spec}")
         else:
-            targets.append(ReferenceTarget(label, parse_deployment(spec, request.model, request.device)))
+            targets.append(ReferenceTarget(label, parse_setup(spec, request.model, request.device)))
     return targets
 
 

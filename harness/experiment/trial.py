@@ -3,7 +3,7 @@
 import secrets
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 
 import msgspec
@@ -11,13 +11,22 @@ import numpy as np
 
 from harness.experiment.options import Options
 from harness.experiment.processes import Child, Cores, available_cores, confined_to, divide_cores, started
-from harness.experiment.serving import reach, reference_server, untimed_client
+from harness.experiment.serving import (
+    ListedModel,
+    endpoint_at,
+    list_models,
+    reference_server,
+    routes_for,
+    untimed_client,
+)
 from harness.experiment.target import ReferenceTarget, Target, UrlTarget
-from harness.load.plan import LoadPlan, LoadTotals
+from harness.load.plan import LoadPlan, LoadTotals, Route
 from harness.results.folder import ResultsFolder, TrialFolder
 from harness.results.records import TrialInfo
 from harness.results.trial import Trial
 from harness.telemetry.batch_log_client import BatchLogClient
+from harness.traffic.profile import Profile
+from harness.traffic.trace import Trace
 from harness.traffic.workload import Workload
 
 POLL_S = 0.5
@@ -26,11 +35,23 @@ GRACE_S = 60
 
 
 class TrialRunner:
-    def __init__(self, targets: Sequence[Target], options: Options, tick: Callable[[], None]) -> None:
-        """Reaches every URL now, so that a wrong one is known before any load is sent."""
+    def __init__(
+        self,
+        targets: Sequence[Target],
+        sources: Collection[Profile | Trace],
+        options: Options,
+        tick: Callable[[], None],
+    ) -> None:
+        """Reaches every URL and checks every model now, so that a wrong one is known before any load is sent."""
         self._options = options
         self._tick = tick
-        self._urls = {each.label: reach(each, options.request) for each in targets if isinstance(each, UrlTarget)}
+        for target in targets:
+            if isinstance(target, UrlTarget):
+                listed = list_models(target.label, endpoint_at(target.base_url, options.request, with_headers=True))
+            else:
+                listed = [ListedModel(name) for name in target.setup.models]
+            for source in sources:
+                routes_for(target, listed, source.classes, options.request)
 
     def run(self, target: Target, workload: Workload, round_number: int, results: ResultsFolder) -> Trial:
         folder = results.new_trial(
@@ -46,18 +67,19 @@ class TrialRunner:
             # First, so that it imports Locust while the server loads its model.
             command = [sys.executable, "-P", "-m", "harness.load"]
             generator = stack.enter_context(started(command, folder.path / "generator.log"))
-            server = None
             if isinstance(target, ReferenceTarget):
-                serving = reference_server(target, self._options.request, cores, folder.path / "server.log", self._tick)
-                endpoint, server = stack.enter_context(serving)
+                serving = reference_server(target, cores, folder.path / "server.log", self._tick)
+                base_url, server = stack.enter_context(serving)
             else:
-                endpoint = self._urls[target.label]
+                base_url, server = target.base_url, None
+            endpoint = endpoint_at(base_url, self._options.request, with_headers=server is None)
+            listed = list_models(target.label, endpoint)
             plan = LoadPlan(
                 endpoint=endpoint,
                 trial_id=secrets.token_hex(4),
                 schedule_path=str(schedule_path),
                 records_path=str(folder.lines_path("requests")),
-                class_names=workload.class_names,
+                routes=routes_for(target, listed, workload.source.classes, self._options.request),
                 timing=workload.timing,
                 timeout_s=self._options.timeout_s,
                 concurrency=workload.concurrency,
@@ -71,7 +93,7 @@ class TrialRunner:
                 kind="probe" if workload.is_probe else "round",
                 round=round_number,
                 started_at=totals.started_at if totals else None,
-                model=endpoint.model,
+                model=_describe(plan.routes, listed),
                 device=batch_log.device,
                 timing=workload.timing,
                 rate_rps=workload.rate_rps,
@@ -97,3 +119,10 @@ class TrialRunner:
                 self._tick()
             batch_log.finish()
         return msgspec.json.decode(line, type=LoadTotals) if line else None, batch_log
+
+
+def _describe(routes: Sequence[Route], listed: Sequence[ListedModel]) -> str:
+    """The models under load. An alias of the reference server's never hides that its model is synthetic."""
+    roots = {model.id: model.root for model in listed if model.kind and model.root != model.id}
+    models = dict.fromkeys(route.model for route in routes)
+    return " + ".join(f"{model} ({roots[model]})" if model in roots else model for model in models)

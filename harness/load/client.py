@@ -10,7 +10,7 @@ from gevent import GreenletExit, Timeout
 
 from harness.load.clock import Heartbeat
 from harness.load.connections import Connections
-from harness.load.plan import LoadPlan
+from harness.load.plan import LoadPlan, Route
 from harness.load.reply import Reply
 from harness.results.records import CANCELLED, GENERATOR_LIMIT, RequestRecord
 
@@ -22,7 +22,7 @@ class Prepared(NamedTuple):
     request_id: str
     prompt_tokens: int
     output_tokens: int
-    length_class: str
+    route: Route
     payload: bytes
 
 
@@ -39,7 +39,7 @@ class Client:
 
     def send(self, request: Prepared, due_s: float) -> RequestRecord:
         sent_s = self.now_s()
-        reply = Reply(self._plan.endpoint.stream)
+        reply = Reply(self._plan.endpoint.stream and request.route.api != "embeddings")
         read_lag_s = 0.0
         try:
             with Timeout(max(0.0, due_s + self._plan.timeout_s - sent_s)):
@@ -74,7 +74,8 @@ class Client:
         return RequestRecord(
             id=request.request_id,
             phase=self._plan.timing.phase(due_s),
-            length_class=request.length_class,
+            length_class=request.route.length_class,
+            model=request.route.model,
             due_s=due_s,
             sent_s=sent_s,
             first_output_s=times_s[0] if times_s and reply.streamed else None,
@@ -84,7 +85,7 @@ class Client:
             itl_ms=[round((later - earlier) * 1000, 3) for earlier, later in pairwise(times_s)],
             chunks=len(times_s),
             requested_prompt_tokens=request.prompt_tokens,
-            requested_output_tokens=request.output_tokens,
+            requested_output_tokens=None if request.route.api == "embeddings" else request.output_tokens,
             prompt_tokens=reply.usage.prompt_tokens,
             output_tokens=reply.usage.completion_tokens,
             error=fault.cause if fault else None,

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from harness.traffic.schedule import Timing
 
-Api = Literal["chat", "completions"]
+Api = Literal["chat", "completions", "embeddings"]
 
 
 class Endpoint(Struct, frozen=True, kw_only=True):
@@ -14,8 +14,6 @@ class Endpoint(Struct, frozen=True, kw_only=True):
 
     base_url: str
     """Up to and including `/v1`."""
-    model: str
-    api: Api = "chat"
     stream: bool = True
     ignore_eos: bool = False
     headers: dict[str, str] = {}
@@ -30,12 +28,20 @@ class Endpoint(Struct, frozen=True, kw_only=True):
         return text
 
 
+class Route(Struct, frozen=True):
+    """Where the requests of one length class go."""
+
+    length_class: str
+    model: str
+    api: Api
+
+
 class LoadPlan(Struct, frozen=True, kw_only=True):
     endpoint: Endpoint
     trial_id: str
     schedule_path: str
     records_path: str
-    class_names: list[str]
+    routes: list[Route]
     timing: Timing
     timeout_s: float
     concurrency: int | None

@@ -98,7 +98,9 @@ class Reply:
         if text := message.error_text:
             return self._fail("error_in_reply", text)
         self.usage = message.usage or self.usage
-        if message.choices:
+        if message.data:
+            self.output_times_s.append(self._read_s)
+        elif message.choices:
             choice = message.choices[0]
             if choice.has_output:
                 self.output_times_s.append(self._read_s)

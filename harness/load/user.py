@@ -53,7 +53,7 @@ class Playback:
         self._on_request = environment.events.request
         self._records = records
         self._schedule = np.load(plan.schedule_path, mmap_mode="r")
-        self._payloads = Payloads(plan.endpoint)
+        self._payloads = [Payloads(plan.endpoint, route) for route in plan.routes]
         self._prompts = Prompts()
         self._alarm = Alarm()
         self._greenlets = Group()  # unbounded: a full Pool would block the dispatcher, and close the loop
@@ -111,9 +111,13 @@ class Playback:
         for start in range(0, len(self._schedule), 256):
             for due_s, prompt_tokens, output_tokens, length_class in self._schedule[start : start + 256].tolist():
                 request_id = f"{self._plan.trial_id}-{next(numbers)}"
-                payload = self._payloads.build(request_id, self._prompts.text(prompt_tokens), output_tokens)
-                name = self._plan.class_names[length_class]
-                yield due_s, Prepared(request_id, prompt_tokens, output_tokens, name, payload)
+                payload = self._payloads[length_class].build(
+                    request_id, self._prompts.text(prompt_tokens), output_tokens
+                )
+                yield (
+                    due_s,
+                    Prepared(request_id, prompt_tokens, output_tokens, self._plan.routes[length_class], payload),
+                )
 
     def _is_over(self, due_s: float) -> bool:
         """Cool-down traffic goes on only while measured requests are left for it to keep company."""
@@ -132,7 +136,7 @@ class Playback:
         self._records.write(msgspec.json.encode(record) + b"\n")
         self._on_request.fire(
             request_type="POST",
-            name=self._plan.endpoint.api,
+            name=request.route.api,
             response_time=(record.ended_s - due_s) * 1000,
             response_length=record.chunks,
             exception=record.error,

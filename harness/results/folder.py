@@ -17,11 +17,11 @@ from harness.errors import InputError
 from harness.results.records import FORMAT, Manifest, RequestRecord, TrialInfo
 from harness.results.tables import schema_of, seal
 from harness.results.trial import Trial
-from targets.batch_log import Batch, Visit
+from targets.batch_log import Batch, GpuSample, Visit
 
 StructT = TypeVar("StructT", bound=Struct)
 
-TABLES: dict[str, type[Struct]] = {"requests": RequestRecord, "batches": Batch, "visits": Visit}
+TABLES: dict[str, type[Struct]] = {"requests": RequestRecord, "batches": Batch, "visits": Visit, "gpu": GpuSample}
 
 
 class _Versioned(Struct):

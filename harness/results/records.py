@@ -18,6 +18,7 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     id: str
     phase: str
     length_class: str
+    model: str
     due_s: float
     sent_s: float
     first_output_s: float | None
@@ -28,7 +29,7 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     itl_ms: list[float]
     chunks: int
     requested_prompt_tokens: int
-    requested_output_tokens: int
+    requested_output_tokens: int | None
     prompt_tokens: int | None
     output_tokens: int | None
     """As the server counted them."""

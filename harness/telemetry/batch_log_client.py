@@ -5,9 +5,9 @@ import msgspec
 
 from harness.results.folder import TrialFolder
 from harness.results.records import Gap
-from targets.batch_log import Batch, Page, Visit
+from targets.batch_log import Batch, GpuSample, Page, Record, Visit
 
-_decode_page = msgspec.json.Decoder(Page[Batch | Visit]).decode
+_decode_page = msgspec.json.Decoder(Page[Record]).decode
 
 
 class BatchLogClient:
@@ -47,18 +47,19 @@ class BatchLogClient:
         if not self.gaps or self.gaps[-1].before_s is not None:
             self.gaps.append(Gap(self._last_end_s, None))
 
-    def _store(self, records: list[Batch | Visit]) -> None:
+    def _store(self, records: list[Record]) -> None:
         batches = [record for record in records if isinstance(record, Batch)]
         if batches:
             if self.gaps and self.gaps[-1].before_s is None:
                 self.gaps[-1] = Gap(self.gaps[-1].after_s, batches[0].start_s)
             self._last_end_s = batches[-1].end_s
-        visits = [record for record in records if isinstance(record, Visit)]
-        for table, rows in (("batches", batches), ("visits", visits)):
-            with self._folder.lines_path(table).open("ab") as file:
-                file.write(msgspec.json.Encoder().encode_lines(rows))
+        for table, kind in (("batches", Batch), ("visits", Visit), ("gpu", GpuSample)):
+            rows = [record for record in records if isinstance(record, kind)]
+            if rows or kind is not GpuSample:  # even an empty batch log differs from none
+                with self._folder.lines_path(table).open("ab") as file:
+                    file.write(msgspec.json.Encoder().encode_lines(rows))
 
-    def _fetch(self, query: dict[str, int]) -> Page[Batch | Visit] | None:
+    def _fetch(self, query: dict[str, int]) -> Page[Record] | None:
         try:
             return _decode_page(self._http.get(self._url, params=query).raise_for_status().content)
         except (httpx.HTTPError, UnicodeDecodeError, msgspec.DecodeError):

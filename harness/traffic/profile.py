@@ -27,6 +27,8 @@ class LengthClass(Struct, frozen=True, forbid_unknown_fields=True):
     output_tokens: Tokens | Uniform
     name: str = ""
     weight: Positive = 1
+    model: str | None = None
+    """Unset, the target's only model, or the one that --model names."""
 
 
 class Spikes(Struct, frozen=True, forbid_unknown_fields=True):
@@ -52,8 +54,9 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True):
     spikes: Spikes | None = None
 
     @property
-    def class_names(self) -> list[str]:
-        return [each.name or f"class {number}" for number, each in enumerate(self.lengths, 1)]
+    def classes(self) -> list[tuple[str, str | None]]:
+        """Each length class's name and model."""
+        return [(each.name or each.model or f"class {n}", each.model) for n, each in enumerate(self.lengths, 1)]
 
     def due_times_s(self, rate_rps: float, timing: Timing, rng: np.random.Generator) -> NDArray[np.float64]:
         """A Poisson process of rate 1, with time stretched so that whole cycles have a mean of `rate_rps`."""

@@ -29,6 +29,10 @@ class Trace:
     lengths: Lengths
 
     @property
+    def classes(self) -> list[tuple[str, str | None]]:
+        return [("all", None)]
+
+    @property
     def length_s(self) -> float:
         """One mean gap longer than the last arrival, so that rows / length is the trace's rate."""
         return float(self.times_s[-1]) * len(self.times_s) / (len(self.times_s) - 1)

@@ -24,10 +24,6 @@ class Workload:
     is_probe: bool = False
 
     @property
-    def class_names(self) -> list[str]:
-        return self.source.class_names if isinstance(self.source, Profile) else ["all"]
-
-    @property
     def spikes(self) -> Spikes | None:
         return self.source.spikes if isinstance(self.source, Profile) and self.rate_rps else None
 

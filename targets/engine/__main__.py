@@ -1,4 +1,4 @@
-"""Started by the front, with its end of a socket pair as standard input and the `Launch` as its argument."""
+"""Started by the front, with its end of a socket pair as standard input. Arguments: the `Launch`, a worker number."""
 
 import gc
 import os
@@ -15,22 +15,24 @@ from targets.settings import InputError, Launch
 
 
 def main() -> None:
-    launch = msgspec.json.decode(sys.argv[1], type=Launch)
-    if launch.engine_cpus:
-        os.sched_setaffinity(0, launch.engine_cpus)
-    front = socket.socket(fileno=0)
-    deployment, common = launch.deployment, launch.deployment.common
+    launch, worker = msgspec.json.decode(sys.argv[1], type=Launch), int(sys.argv[2])
+    setup, front = launch.setup, socket.socket(fileno=0)
+    if cpus := launch.engine_cpus:
+        os.sched_setaffinity(0, cpus[worker % len(cpus) :: len(setup.workers)])
     try:
-        model = load_model(deployment)
+        models = {name: load_model(setup.models[name]) for name in setup.workers[worker]}
     except InputError as error:
         front.sendall(encode(Refused(str(error))))
         return
-    scheduler = Scheduler(
-        deployment.new_policy(), model.traits, common.block_size, common.max_queue_size, common.queue_timeout_ms
-    )
+    schedulers = {}
+    for name, model in models.items():
+        policy, common = setup.models[name].new_policy(), setup.models[name].common
+        schedulers[name] = Scheduler(
+            policy, model.traits, common.block_size, common.max_queue_size, common.queue_timeout_ms
+        )
     gc.freeze()  # or a full collection would walk all of torch in the middle of some step
-    front.sendall(encode(Ready(model.traits)))
-    Engine(front, scheduler, model).run_forever()
+    front.sendall(encode(Ready({name: model.traits for name, model in models.items()})))
+    Engine(front, worker, models, schedulers, shared_queue=setup.queues == "shared").run_forever()
 
 
 main()

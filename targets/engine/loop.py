@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 import traceback
+from collections.abc import Mapping
 
 import msgspec
 
@@ -13,6 +14,7 @@ from targets.engine.messages import Cancel, Failed, MessageReader, Ran, ToEngine
 from targets.models.loading import Model
 from targets.policies.base import Wait
 from targets.scheduling.decisions import PolicyFault
+from targets.scheduling.lanes import Lanes
 from targets.scheduling.scheduler import Plan, Scheduler
 from targets.scheduling.work import Failure, Job
 
@@ -20,13 +22,22 @@ ATTEND_EVERY_S = 0.01
 
 
 class Engine:
-    def __init__(self, front: socket.socket, scheduler: Scheduler, model: Model) -> None:
+    def __init__(
+        self,
+        front: socket.socket,
+        worker: int,
+        models: Mapping[str, Model],
+        schedulers: Mapping[str, Scheduler],
+        shared_queue: bool,
+    ) -> None:
         self._front = front
-        self._scheduler = scheduler
-        self._model = model
+        self._worker = worker
+        self._models = models
+        self._schedulers = schedulers
+        self._lanes = Lanes(schedulers, shared_queue)
         self._reader: MessageReader[ToEngine] = MessageReader(msgspec.json.Decoder(ToEngine))
         self._lock = threading.Lock()
-        """Guards the scheduler and the socket. The main thread lets go of it only while the model runs."""
+        """Guards the schedulers and the socket. The main thread lets go of it only while the model runs."""
 
     def run_forever(self) -> None:
         self._lock.acquire()
@@ -36,35 +47,39 @@ class Engine:
             self._attend()
             now_s = time.monotonic()
             try:
-                plan = self._scheduler.plan(now_s)
+                turn = self._lanes.plan(now_s)
             except PolicyFault as fault:
                 traceback.print_exc()
-                self._report(self._scheduler.abandon(fault))
+                self._report(fault.failures)
                 continue
-            if isinstance(plan, Plan):
+            if isinstance(turn, tuple):
                 # A batch that follows another starts where that one ended. The bookkeeping between them is a cost
                 # of stepping, and would otherwise read as the device idling while it waits for company.
-                busy_until_s = self._run(plan, busy_until_s or now_s)
+                busy_until_s = self._run(*turn, busy_until_s or now_s)
             else:
                 busy_until_s = None
-                self._idle(plan)
+                self._idle(turn)
 
-    def _run(self, plan: Plan, start_s: float) -> float:
+    def _run(self, model: str, plan: Plan, start_s: float) -> float:
+        scheduler = self._schedulers[model]
         self._lock.release()
         try:
-            outputs = self._model.run(plan.rows)
+            outputs = self._models[model].run(plan.rows)
         except Exception as error:
             self._lock.acquire()
             traceback.print_exc()
-            self._report(self._scheduler.fail(plan, f"the model's step failed: {error!r}"))
+            self._report(scheduler.fail(plan, f"the model's step failed: {error!r}"))
             return time.monotonic()
         self._lock.acquire()
         end_s = time.monotonic()
-        self._send(Ran(self._scheduler.complete(plan, outputs, start_s, end_s), outputs))
+        batch = scheduler.complete(plan, outputs, start_s, end_s)
+        batch.worker, batch.model = self._worker, model
+        self._send(Ran(batch, outputs))
         return end_s
 
     def _idle(self, wait: Wait | None) -> None:
-        wake_times_s = [at_s for at_s in (wait.until_s if wait else None, self._scheduler.next_expiry_s()) if at_s]
+        expiries_s = [scheduler.next_expiry_s() for scheduler in self._schedulers.values()]
+        wake_times_s = [at_s for at_s in (wait.until_s if wait else None, *expiries_s) if at_s]
         timeout_s = max(0, min(wake_times_s) - time.monotonic()) if wake_times_s else None
         select.select([self._front], [], [], timeout_s)
 
@@ -79,11 +94,14 @@ class Engine:
         failures = []
         while select.select([self._front], [], [], 0)[0]:
             for message in self._reader.feed(self._receive()):
+                scheduler = self._schedulers[message.model]
                 if isinstance(message, Cancel):
-                    self._scheduler.cancel(message.key)
-                elif failure := self._scheduler.submit(Job(*msgspec.structs.astuple(message))):
+                    scheduler.cancel(message.key)
+                elif failure := scheduler.submit(Job(*msgspec.structs.astuple(message)[1:])):
                     failures.append(failure)
-        self._report(failures + self._scheduler.expire(time.monotonic()))
+        for scheduler in self._schedulers.values():
+            failures += scheduler.expire(time.monotonic())
+        self._report(failures)
 
     def _report(self, failures: list[Failure]) -> None:
         if failures:

@@ -12,6 +12,7 @@ MessageT = TypeVar("MessageT")
 
 
 class Submit(Struct, tag=True, array_like=True):
+    model: str
     key: int
     request_id: str
     arrived_s: float
@@ -22,11 +23,12 @@ class Submit(Struct, tag=True, array_like=True):
 
 
 class Cancel(Struct, tag=True, array_like=True):
+    model: str
     key: int
 
 
 class Ready(Struct, tag=True):
-    traits: ModelTraits
+    traits: dict[str, ModelTraits]
 
 
 class Refused(Struct, tag=True):

@@ -11,8 +11,8 @@ from itertools import groupby
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 
+from targets.models.device import Placement
 from targets.scheduling.work import Row
 
 SMALLEST_CONTEXT_BIN = 64
@@ -44,9 +44,7 @@ class Layout:
     """In the order of `last_tokens`."""
 
 
-def lay_out(
-    rows: Sequence[Row], block_size: int, scratch_block: int, device: torch.device, dtype: torch.dtype
-) -> Layout:
+def lay_out(rows: Sequence[Row], block_size: int, scratch_block: int, placement: Placement) -> Layout:
     """Padding is written to `scratch_block`, which no real token attends to."""
     token_ids: list[int] = []
     positions: list[int] = []
@@ -66,9 +64,9 @@ def lay_out(
             token_ids += [0] * (width - tokens)
             slots += [scratch_block * block_size] * (width - tokens)
             positions += range(start, start + width)
-        groups.append(_group(members, slice(first_token, len(token_ids)), block_size, scratch_block, device, dtype))
-    flat = _indices([token_ids, positions, slots], device)
-    return Layout(flat[0], flat[1], flat[2], groups, _indices(last_tokens, device), ordered)
+        groups.append(_group(members, slice(first_token, len(token_ids)), block_size, scratch_block, placement))
+    flat = placement.indices([token_ids, positions, slots])
+    return Layout(flat[0], flat[1], flat[2], groups, placement.indices(last_tokens), ordered)
 
 
 def _shape_bin(row: Row) -> tuple[int, int]:
@@ -76,9 +74,7 @@ def _shape_bin(row: Row) -> tuple[int, int]:
     return ((row.width - 1).bit_length() + 1) // 2, ((context - 1).bit_length() + 1) // 2
 
 
-def _group(
-    rows: list[Row], tokens: slice, block_size: int, scratch_block: int, device: torch.device, dtype: torch.dtype
-) -> Group:
+def _group(rows: list[Row], tokens: slice, block_size: int, scratch_block: int, placement: Placement) -> Group:
     widths = [row.width for row in rows]
     width = max(widths)
     table_length = -(-max(row.start + row.width for row in rows) // block_size)
@@ -91,12 +87,10 @@ def _group(
     if width == 1 or any(row.start for row in rows):
         query_positions = np.array([row.start for row in rows])[:, None, None, None] + np.arange(width)[:, None]
         hidden = np.arange(table_length * block_size) > query_positions
-        mask = torch.from_numpy(np.where(hidden, np.float32("-inf"), np.float32(0))).to(device, dtype)
+        mask = torch.from_numpy(np.where(hidden, np.float32("-inf"), np.float32(0))).to(
+            placement.device, placement.dtype
+        )
     if min(widths) < width:
         real = np.arange(width) < np.array(widths)[:, None]
-        spread, keep = _indices(real.cumsum() - 1, device), _indices(np.flatnonzero(real), device)
-    return Group(tokens, len(rows), _indices(blocks, device), mask, spread, keep)
-
-
-def _indices(values: ArrayLike, device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(np.asarray(values, dtype=np.int64)).to(device)
+        spread, keep = placement.indices(real.cumsum() - 1), placement.indices(np.flatnonzero(real))
+    return Group(tokens, len(rows), placement.indices(blocks), mask, spread, keep)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from targets.models.device import Placement
 from targets.models.layout import Group, Layout
 
 
@@ -31,6 +32,7 @@ class Checkpoint:
 class Layer:
     attention_norm: Tensor
     query_key_value: Tensor
+    query_key_value_bias: Tensor | None
     attention_out: Tensor
     mlp_norm: Tensor
     gate_up: Tensor
@@ -40,14 +42,18 @@ class Layer:
 
 
 class Llama:
-    def __init__(
-        self, checkpoint: Checkpoint, kv_blocks: int, block_size: int, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, kv_blocks: int, block_size: int, placement: Placement) -> None:
+        device, dtype = placement.device, placement.dtype
+
         def tensor(name: str) -> Tensor:
             return checkpoint.weights[f"{name}.weight"].to(device, dtype)
 
         def matrix(*names: str) -> Tensor:
             return torch.cat([tensor(name) for name in names]).T.contiguous()
+
+        def bias(*names: str) -> Tensor | None:
+            parts = [checkpoint.weights[key] for name in names if (key := f"{name}.bias") in checkpoint.weights]
+            return torch.cat(parts).to(device, dtype) if parts else None
 
         self._heads, self._kv_heads, self._head_size = checkpoint.heads, checkpoint.kv_heads, checkpoint.head_size
         self._epsilon = checkpoint.norm_epsilon
@@ -59,6 +65,7 @@ class Llama:
             Layer(
                 attention_norm=tensor(f"{layer}.input_layernorm"),
                 query_key_value=matrix(*(f"{layer}.self_attn.{part}_proj" for part in "qkv")),
+                query_key_value_bias=bias(*(f"{layer}.self_attn.{part}_proj" for part in "qkv")),
                 attention_out=matrix(f"{layer}.self_attn.o_proj"),
                 mlp_norm=tensor(f"{layer}.post_attention_layernorm"),
                 gate_up=matrix(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"),
@@ -79,6 +86,8 @@ class Llama:
         signed_sin = self._signed_sin.index_select(0, layout.positions)
         for layer in self._layers:
             projected = self._norm(hidden, layer.attention_norm) @ layer.query_key_value
+            if layer.query_key_value_bias is not None:
+                projected += layer.query_key_value_bias
             heads = projected.view(-1, self._heads + 2 * self._kv_heads, self._head_size)
             rotated = heads[:, : self._heads + self._kv_heads]
             swapped = rotated.roll(self._head_size // 2, -1)

@@ -1,9 +1,12 @@
 """The models by name, and each one's own keys."""
 
-from typing import Annotated
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from targets.keys import InputError, unknown
 from targets.policies.base import Count, Milliseconds
 
 
@@ -13,11 +16,33 @@ class SyntheticOptions(Struct, frozen=True):
     exponent: Annotated[float, Meta(ge=0, le=2)] = 1
 
 
+class SyntheticDecoderOptions(SyntheticOptions, frozen=True):
+    per_token_ms: Milliseconds = 0.02
+
+
 class TorchOptions(Struct, frozen=True):
-    threads: Count = 1
+    threads: Count | None = None
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
 
 
-MODELS: dict[str, type[SyntheticOptions | TorchOptions]] = {
-    "tiny-decoder": TorchOptions,
+class TinyOptions(TorchOptions, frozen=True):
+    threads: Count | None = 1
+    """Their operations are too small to gain from more."""
+
+
+BUILT_IN: dict[str, type[Struct]] = {
+    "tiny-decoder": TinyOptions,
+    "tiny-encoder": TinyOptions,
     "synthetic": SyntheticOptions,
+    "synthetic-decoder": SyntheticDecoderOptions,
 }
+
+
+def options_of(model: str) -> type[Struct]:
+    if model in BUILT_IN:
+        return BUILT_IN[model]
+    if "/" not in model and not Path(model).is_dir():
+        raise InputError(f"{unknown('model', model, BUILT_IN)} (or give a Hugging Face owner/name, or a folder)")
+    if not find_spec("transformers"):
+        raise InputError(f"the model {model} needs transformers: install batchlens with its hf extra")
+    return TorchOptions

@@ -1,23 +1,53 @@
-"""A model that only sleeps, for a time given by a formula: the known truth for queueing experiments."""
+"""Models that only sleep, for a time given by a formula: the known truth for queueing experiments."""
 
 import time
 from collections.abc import Sequence
 
-from targets.models.options import SyntheticOptions
+from targets.models.options import SyntheticDecoderOptions, SyntheticOptions
 from targets.models.words import VOCABULARY_SIZE
 from targets.scheduling.work import ModelTraits, Output, Row
 
+MAX_CONTEXT_TOKENS = 131_072
+DEFAULT_KV_TOKENS = 2**20
+
 
 class Synthetic:
+    """Answers in one step. An item costs the same whatever its length, so nothing is padded."""
+
     traits = ModelTraits(
-        autoregressive=False, max_context_tokens=131_072, vocabulary_size=VOCABULARY_SIZE, device="cpu"
+        kind="one-step", max_context_tokens=MAX_CONTEXT_TOKENS, vocabulary_size=VOCABULARY_SIZE, device="cpu"
     )
 
     def __init__(self, options: SyntheticOptions) -> None:
         self._options = options
 
     def run(self, rows: Sequence[Row]) -> list[Output]:
-        options = self._options
-        if cost_ms := options.fixed_ms + options.per_item_ms * len(rows) ** options.exponent:
+        if cost_ms := _batch_ms(self._options, len(rows)):
             time.sleep(cost_ms / 1000)
         return [Output(row.job.key, [0] * row.job.max_tokens) for row in rows if row.job]
+
+
+class SyntheticDecoder:
+    def __init__(self, options: SyntheticDecoderOptions, kv_blocks: int | None, block_size: int) -> None:
+        self._options = options
+        self.traits = ModelTraits(
+            kind="decoder",
+            max_context_tokens=MAX_CONTEXT_TOKENS,
+            vocabulary_size=VOCABULARY_SIZE,
+            device="cpu",
+            kv_blocks=kv_blocks or -(-DEFAULT_KV_TOKENS // block_size),
+        )
+
+    def cost_ms(self, rows: Sequence[Row]) -> float:
+        """Idle slots count as items, and padding and recomputation as prompt tokens."""
+        prompt_tokens = sum(width for job, start, _, width in rows if job and (width > 1 or start < job.prompt_tokens))
+        return _batch_ms(self._options, len(rows)) + self._options.per_token_ms * prompt_tokens
+
+    def run(self, rows: Sequence[Row]) -> list[Output]:
+        if cost_ms := self.cost_ms(rows):
+            time.sleep(cost_ms / 1000)
+        return [Output(row.job.key, [0]) for row in rows if row.job and row.yields]
+
+
+def _batch_ms(options: SyntheticOptions, items: int) -> float:
+    return options.fixed_ms + options.per_item_ms * float(items**options.exponent)

@@ -1,14 +1,16 @@
-"""`tiny-decoder`: a Llama with seeded weights. Its words mean nothing, but its costs have a real model's shape."""
+"""`tiny-decoder` and `tiny-encoder`: real networks with seeded weights, whose outputs therefore mean nothing."""
 
 import math
 
 import torch
 
+from targets.models.encoder import EncoderNetwork
 from targets.models.llama import Checkpoint
 from targets.models.words import VOCABULARY_SIZE
 
 LAYERS, HIDDEN, INTERMEDIATE, HEADS, KV_HEADS = 2, 128, 384, 4, 2
 HEAD_SIZE = HIDDEN // HEADS
+ENCODER_CONTEXT_TOKENS = 1024
 
 
 def tiny_llama() -> Checkpoint:
@@ -45,3 +47,26 @@ def tiny_llama() -> Checkpoint:
         rope_frequencies=10_000 ** -(torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE),
         max_context_tokens=8192,
     )
+
+
+class _Bert(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.words = torch.nn.Embedding(VOCABULARY_SIZE, HIDDEN)
+        self.positions = torch.nn.Parameter(torch.randn(ENCODER_CONTEXT_TOKENS, HIDDEN))
+        # Not torch's TransformerEncoder around them: that would skip the padding which the batch log counts.
+        self.layers = torch.nn.ModuleList(
+            torch.nn.TransformerEncoderLayer(HIDDEN, HEADS, INTERMEDIATE, activation="gelu", batch_first=True)
+            for _ in range(LAYERS)
+        )
+
+    def forward(self, token_ids: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor]:
+        hidden = self.words(token_ids) + self.positions[: token_ids.shape[1]]
+        for layer in self.layers:
+            hidden = layer(hidden, src_key_padding_mask=mask == 0)
+        return (hidden,)
+
+
+def tiny_encoder() -> EncoderNetwork:
+    torch.manual_seed(0)
+    return EncoderNetwork(_Bert(), VOCABULARY_SIZE, ENCODER_CONTEXT_TOKENS)

@@ -29,6 +29,14 @@ class Request(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Finished:
+    """How a gang, or a step, went."""
+
+    size: int
+    duration_s: float
+
+
+@dataclass(frozen=True, slots=True)
 class QueueState:
     now_s: float
     waiting: Sequence[Request]
@@ -37,6 +45,8 @@ class QueueState:
     """Requests that earlier steps started, in the order of their admission."""
     can_chunk: bool
     """Whether the model can take a prompt in pieces. Only decoders can."""
+    finished: Finished | None = None
+    """What has ended on the device since the policy was last asked."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,6 @@
 """Dynamic batching, as in Triton: go when full, at a preferred size, or when the oldest has waited long enough."""
 
 from dataclasses import dataclass
-from itertools import islice
 
 from targets.policies.base import Count, Decision, Gang, Milliseconds, Policy, QueueState, Wait
 
@@ -17,7 +16,7 @@ class Dynamic(Policy):
             raise ValueError(f"preferred_batch_sizes cannot exceed max_batch_size, which is {self.max_batch_size}")
 
     def decide(self, state: QueueState) -> Decision:
-        batch = list(islice(state.waiting, self.max_batch_size))
+        batch = state.waiting[: self.max_batch_size]
         deadline_s = batch[0].arrived_s + self.max_wait_ms / 1000
         expired = self.max_wait_ms > 0 and state.now_s >= deadline_s
         preferred = max((size for size in self.preferred_batch_sizes if size <= len(batch)), default=None)

@@ -7,4 +7,4 @@ class Unbatched(Policy):
     max_batch_size = 1
 
     def decide(self, state: QueueState) -> Decision:
-        return Gang([state.waiting[0]], "full")
+        return Gang(state.waiting[:1], "full")

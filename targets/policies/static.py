@@ -1,7 +1,5 @@
 """Static batching: wait for a full batch, then run it until its longest request ends."""
 
-from itertools import islice
-
 from targets.policies.base import Count, Decision, Gang, Milliseconds, Policy, QueueState, Wait
 
 
@@ -11,7 +9,7 @@ class Static(Policy):
         self.flush_after_ms = flush_after_ms
 
     def decide(self, state: QueueState) -> Decision:
-        batch = list(islice(state.waiting, self.max_batch_size))
+        batch = state.waiting[: self.max_batch_size]
         if len(batch) == self.max_batch_size:
             return Gang(batch, "full")
         flush_s = batch[0].arrived_s + self.flush_after_ms / 1000

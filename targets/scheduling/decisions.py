@@ -1,21 +1,24 @@
 """The checks between a policy's answer and the device."""
 
 import math
-from collections.abc import Collection
 
 from targets.policies.base import Decision, Gang, Policy, QueueState, Step, Wait
+from targets.scheduling.work import Failure
 
 
 class PolicyFault(Exception):
+    failures: list[Failure]
+    """Set by the scheduler, which ends every job that it holds: the policy cannot be relied on to."""
+
     def __init__(self, policy: Policy, fault: str) -> None:
         super().__init__(f"policy {type(policy).__name__} {fault}")
 
 
-def ask(policy: Policy, state: QueueState, known: Collection[object]) -> Decision:
-    """The policy's decision, if it is one that can be carried out. `known` holds the jobs in `state`."""
+def ask(policy: Policy, state: QueueState) -> Decision:
+    """The policy's decision, if it is one that can be carried out."""
     try:
         decision = policy.decide(state)
-        fault = _fault_in(decision, policy, state, known)
+        fault = _fault_in(decision, policy, state)
     except Exception as error:
         raise PolicyFault(policy, f"raised {error!r}") from error
     if fault:
@@ -23,7 +26,7 @@ def ask(policy: Policy, state: QueueState, known: Collection[object]) -> Decisio
     return decision
 
 
-def _fault_in(decision: object, policy: Policy, state: QueueState, known: Collection[object]) -> str | None:
+def _fault_in(decision: object, policy: Policy, state: QueueState) -> str | None:
     match decision:
         case Wait(until_s):
             return None if state.now_s < until_s < math.inf else "made no progress: wait for a finite time after now_s"
@@ -45,6 +48,6 @@ def _fault_in(decision: object, policy: Policy, state: QueueState, known: Collec
         return f"chose {len(chosen)} requests, over its max_batch_size of {policy.max_batch_size}"
     if len(set(chosen)) < len(chosen):
         return "chose a request twice"
-    if any(request not in known for request in chosen):
+    if any(request not in state.waiting for request in set(chosen).difference(state.running)):
         return "chose a request that is neither waiting nor running"
     return None

@@ -4,13 +4,12 @@ The caller alternates `plan` and `complete` (or `fail`), and may `submit`, `canc
 also while a plan is on the device. Every job ends exactly once, and then holds no blocks.
 """
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
 from targets.batch_log import Batch
-from targets.policies.base import Gang, Policy, QueueState, Step, Wait
+from targets.policies.base import Finished, Gang, Policy, QueueState, Step, Wait
 from targets.scheduling.blocks import BlockPool
 from targets.scheduling.decisions import PolicyFault, ask
 from targets.scheduling.work import Failure, FinishReason, Job, ModelTraits, Output, Row
@@ -37,15 +36,23 @@ class Scheduler:
     ) -> None:
         self.policy = policy
         self.traits = traits
-        self.pool = BlockPool(traits.kv_blocks, block_size) if traits.autoregressive else None
+        self.pool = BlockPool(traits.kv_blocks, block_size) if traits.kind == "decoder" else None
         self._max_queue_size = max_queue_size
         self._queue_timeout_ms = queue_timeout_ms
         self._jobs: dict[int, Job] = {}
-        self._live: set[Job] = set()
-        self._waiting: deque[Job] = deque()
+        self._waiting: list[Job] = []
         self._running: list[Job] = []
         self._gang: list[Job] = []
         """The slots of the gang under way; those of ended jobs are idle."""
+        self._finished: Finished | None = None
+
+    @property
+    def gang_under_way(self) -> bool:
+        return bool(self._gang and self._running)
+
+    @property
+    def oldest_arrival_s(self) -> float | None:
+        return next((job.arrived_s for job in self._jobs.values()), None)
 
     def submit(self, job: Job) -> Failure | None:
         room = self.traits.max_context_tokens
@@ -57,7 +64,6 @@ class Scheduler:
         if len(self._waiting) >= self._max_queue_size:
             return Failure(job.key, "queue_full", f"the queue is full at max_queue_size={self._max_queue_size}")
         self._jobs[job.key] = job
-        self._live.add(job)
         self._waiting.append(job)
         return None
 
@@ -79,17 +85,23 @@ class Scheduler:
 
     def plan(self, now_s: float) -> Plan | Wait | None:
         """The next batch, a time to ask again, or None when there is no work. Raises `PolicyFault`."""
-        if self._gang and self._running:
+        if self.gang_under_way:
             rows = [Row(None, 0, 0, 1) if job.ended else Row(job, job.cached_tokens, 1, 1) for job in self._gang]
             return self._as_plan(rows, "continue")
         self._gang = []
         if not self._jobs:
             return None
-        state = QueueState(now_s, self._waiting, self._running, can_chunk=self.traits.autoregressive)
-        decision = ask(self.policy, state, self._live)
-        if isinstance(decision, Wait):
-            return decision
-        return self._plan_gang(decision) if isinstance(decision, Gang) else self._plan_step(decision)
+        # Copies, so that a policy cannot disturb the queue.
+        state = QueueState(now_s, tuple(self._waiting), tuple(self._running), self.pool is not None, self._finished)
+        self._finished = None
+        try:
+            decision = ask(self.policy, state)
+            if isinstance(decision, Wait):
+                return decision
+            return self._plan_gang(decision) if isinstance(decision, Gang) else self._plan_step(decision)
+        except PolicyFault as fault:
+            fault.failures = [Failure(self._end(job), "policy_fault", str(fault)) for job in list(self._jobs.values())]
+            raise
 
     def complete(self, plan: Plan, outputs: Sequence[Output], start_s: float, end_s: float) -> Batch:
         """Advance the plan's jobs by the model's outputs, setting the `finish_reason` of those that end."""
@@ -105,6 +117,9 @@ class Scheduler:
                 output.finish_reason = self._finish_reason(job)
                 if output.finish_reason:
                     self._end(job)
+        self._finished = Finished(
+            len(plan.rows), end_s - start_s + (self._finished.duration_s if self._finished else 0)
+        )
         members = [job.request_id for job in plan.jobs]
         preferred_sizes = self.policy.preferred_batch_sizes
         return Batch(
@@ -117,7 +132,7 @@ class Scheduler:
             idle_slots=len(plan.rows) - len(members),
             computed_tokens=sum(row.width for row in plan.rows),
             useful_tokens=sum(row.tokens for row in plan.rows),
-            generated_tokens=len(outputs) if self.traits.autoregressive else None,
+            generated_tokens=len(outputs) if self.pool else None,
             recomputed_tokens=recomputed_tokens,
             queue_depth=plan.queue_depth,
             kv_used_fraction=plan.kv_used_fraction,
@@ -128,10 +143,6 @@ class Scheduler:
         """End the jobs of a batch that the model could not run."""
         return [Failure(self._end(job), "step_failed", message) for job in plan.jobs if not job.ended]
 
-    def abandon(self, fault: PolicyFault) -> list[Failure]:
-        """End every job, since the policy cannot be relied on to."""
-        return [Failure(self._end(job), "policy_fault", str(fault)) for job in list(self._jobs.values())]
-
     def _plan_gang(self, gang: Gang) -> Plan:
         trigger = gang.trigger
         for job in cast(Sequence[Job], gang.requests):
@@ -140,11 +151,8 @@ class Scheduler:
                 trigger = "kv_full"
                 break
             self._gang.append(job)
-        # A model that answers in one step is charged by the item, so it has nothing to pad.
-        width = max(job.pending_tokens for job in self._gang) if self.traits.autoregressive else 0
-        return self._as_plan(
-            [Row(job, 0, job.pending_tokens, max(width, job.pending_tokens)) for job in self._gang], trigger
-        )
+        rows = [Row(job, 0, job.pending_tokens, job.pending_tokens) for job in self._gang]
+        return self._as_plan(rows if self.traits.kind == "one-step" else _padded(rows), trigger)
 
     def _plan_step(self, step: Step) -> Plan:
         rows: list[Row] = []
@@ -161,7 +169,7 @@ class Scheduler:
                 rows.append(Row(job, job.cached_tokens, tokens, tokens))
         if not rows:
             raise PolicyFault(self.policy, "made no progress: it chose only new requests, and the KV cache is full")
-        return self._as_plan(rows, step.trigger, len(preempted))
+        return self._as_plan(_padded(rows) if self.traits.kind == "encoder" else rows, step.trigger, len(preempted))
 
     def _admit(self, job: Job, tokens: int) -> bool:
         if self.pool and not self.pool.grow(job, tokens):
@@ -179,7 +187,7 @@ class Scheduler:
             self.pool.release(victim)
             victim.cached_tokens = 0
             self._running.remove(victim)
-            self._waiting.appendleft(victim)
+            self._waiting.insert(0, victim)
             preempted.append(victim)
             if victim is job:
                 return False
@@ -195,7 +203,7 @@ class Scheduler:
 
     def _oldest_unstarted(self) -> Job | None:
         """The next job that can time out. A preempted one has started, so it cannot."""
-        if self._queue_timeout_ms is None:
+        if not self._queue_timeout_ms:
             return None
         return next((job for job in self._waiting if not job.most_cached_tokens), None)
 
@@ -206,8 +214,12 @@ class Scheduler:
     def _end(self, job: Job) -> int:
         job.ended = True
         del self._jobs[job.key]
-        self._live.remove(job)
         (self._running if job in self._running else self._waiting).remove(job)
         if self.pool:
             self.pool.release(job)
         return job.key
+
+
+def _padded(rows: list[Row]) -> list[Row]:
+    width = max(row.width for row in rows)
+    return [row._replace(width=width) for row in rows]

@@ -11,11 +11,13 @@ FinishReason = Literal["length", "stop"]
 class ModelTraits(Struct, frozen=True, kw_only=True):
     """What scheduling and serving need to know of a loaded model."""
 
-    autoregressive: bool
-    """One token a step, over a KV cache. Other models answer in a single step."""
+    kind: Literal["decoder", "encoder", "one-step"]
+    """A decoder gives a token a step, over a KV cache. An encoder embeds a batch that is padded to one length.
+    A one-step model gives all its tokens at once, and pads nothing."""
     max_context_tokens: int
     vocabulary_size: int
     device: str
+    gpu_uuid: str | None = None
     kv_blocks: int = 0
     eos_tokens: frozenset[int] = frozenset()
 
@@ -63,6 +65,8 @@ class Row(NamedTuple):
 class Output(Struct, array_like=True):
     key: int
     tokens: list[int]
+    embedding: bytes = b""
+    """Little-endian float32."""
     finish_reason: FinishReason | None = None
 
 

@@ -6,13 +6,19 @@ import os
 import signal
 import socket
 import sys
+from typing import NoReturn
 
 import msgspec
 import uvicorn
 import uvloop
 
+from targets.batch_log import Record
+from targets.models.loading import load_tokenizer
 from targets.server.engine_link import EngineDied, EngineLink
+from targets.server.gpu import sample_gpus
 from targets.server.log_buffer import LogBuffer
+from targets.server.metrics import Metrics
+from targets.server.replies import ServedModel
 from targets.server.routes import Routes
 from targets.settings import InputError, Launch
 
@@ -28,14 +34,33 @@ def listen(host: str, port: int) -> socket.socket:
         raise InputError(f"cannot listen on {host} port {port}: {cause}; choose another --port or --host") from None
 
 
+async def start_models(launch: Launch, engines: list[EngineLink]) -> list[ServedModel]:
+    for engine in engines:
+        await engine.start(launch)
+    models = []
+    for engine in engines:
+        if isinstance(ready := await engine.ready, Exception):
+            raise ready
+        for name, traits in ready.items():
+            root = launch.setup.models[name].common.model
+            models.append(ServedModel(name, root, traits, load_tokenizer(root), engine))
+    return models
+
+
 async def serve(launch: Launch) -> None:
     listener = listen(launch.host, launch.port)  # first, so that a port in use is known before a model loads
-    log = LogBuffer()
-    engine = EngineLink(log)
+    log, metrics, died = LogBuffer(), Metrics(), asyncio.Event()
 
-    def leave(exit_code: int) -> None:
+    def record(entry: Record) -> None:
+        log.append(entry)
+        metrics.count(entry)
+
+    engines = [EngineLink(worker, record, died) for worker in range(len(launch.setup.workers))]
+
+    def leave(exit_code: int) -> NoReturn:
         # At once: a graceful shutdown would wait for the whole queue of an overloaded server.
-        engine.stop()
+        for engine in engines:
+            engine.stop()
         os._exit(exit_code)
 
     loop = asyncio.get_running_loop()
@@ -45,22 +70,27 @@ async def serve(launch: Launch) -> None:
         loop.add_reader(0, leave, 0)
 
     try:
-        await engine.start(launch)
+        models = await start_models(launch, engines)
         if launch.front_cpus:
             os.sched_setaffinity(0, launch.front_cpus)
-        app = Routes(launch.deployment.common.model, engine, log).app()
+        app = Routes(models, log, metrics).app()
         config = uvicorn.Config(
             app, http="httptools", lifespan="off", log_level="warning", proxy_headers=False, backlog=BACKLOG
         )
         config.load()
         gc.freeze()
         host, port = listener.getsockname()[:2]
-        serving = asyncio.create_task(uvicorn.Server(config).serve([listener]))
-        print(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", flush=True)
-        await asyncio.wait([serving, asyncio.create_task(engine.died.wait())], return_when=asyncio.FIRST_COMPLETED)
-        raise EngineDied("the engine process ended")
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(uvicorn.Server(config).serve([listener]))
+            if gpus := {model.traits.gpu_uuid: model.traits.device for model in models if model.traits.gpu_uuid}:
+                tasks.create_task(sample_gpus(gpus, record))
+            print(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", flush=True)
+            await died.wait()
+            print("error: the engine process ended", file=sys.stderr, flush=True)
+            leave(4)
     finally:
-        engine.stop()
+        for engine in engines:
+            engine.stop()
 
 
 def main() -> int:

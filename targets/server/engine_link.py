@@ -1,4 +1,4 @@
-"""The front's side of the engine process: start it, hand it requests, route its outputs back."""
+"""The front's side of an engine process: start it, hand it requests, route its outputs back."""
 
 import asyncio
 import itertools
@@ -6,17 +6,20 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import msgspec
 
-from targets.batch_log import Visit
+from targets.batch_log import Record, Visit
 from targets.engine.messages import Cancel, Failed, MessageReader, Ran, Ready, Refused, Submit, ToFront, encode
 from targets.scheduling.work import Failure, ModelTraits, Output
-from targets.server.log_buffer import LogBuffer
 from targets.settings import InputError, Launch
+
+Event = tuple[Output, float] | Failure
+"""An output comes with the end time of its batch."""
 
 
 class EngineDied(Exception):
@@ -28,30 +31,28 @@ class Ticket:
     """One request's line to the engine. `None` among its events means that the client has gone."""
 
     visit: Visit
-    events: asyncio.Queue[tuple[Output, float] | Failure | None] = field(default_factory=asyncio.Queue)
-    """Each output comes with the end time of its batch."""
+    events: asyncio.Queue[Event | None] = field(default_factory=asyncio.Queue)
 
 
 class EngineLink(asyncio.Protocol):
-    traits: ModelTraits
-
-    def __init__(self, log: LogBuffer) -> None:
-        self.died = asyncio.Event()
-        self._log = log
+    def __init__(self, worker: int, record: Callable[[Record], None], died: asyncio.Event) -> None:
+        self.ready: asyncio.Future[dict[str, ModelTraits] | Exception] = asyncio.get_running_loop().create_future()
+        """Done once the models are loaded and warm, or cannot be."""
+        self.in_flight: Counter[str] = Counter()
+        self._worker = worker
+        self._record = record
+        self._died = died
         self._reader: MessageReader[ToFront] = MessageReader(msgspec.json.Decoder(ToFront))
-        self._ready: asyncio.Future[ModelTraits] = asyncio.get_running_loop().create_future()
         self._keys = itertools.count()
         self._tickets: dict[int, Ticket] = {}
         self._process: subprocess.Popen[bytes] | None = None
 
     async def start(self, launch: Launch) -> None:
-        """Returns once the model is loaded and warm."""
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-P", "-m", "targets.engine", msgspec.json.encode(launch).decode()]
-            self._process = subprocess.Popen(command, stdin=theirs.fileno())
+            command = [*launch.command("targets.engine"), str(self._worker)]
+            self._process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=sys.stderr)
         self._transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=ours)
-        self.traits = await self._ready
 
     def stop(self) -> None:
         if self._process:
@@ -59,41 +60,52 @@ class EngineLink(asyncio.Protocol):
             self._process.wait()
 
     @contextmanager
-    def submit(self, request_id: str, tokens: list[int], max_tokens: int, ignore_eos: bool) -> Iterator[Ticket]:
-        """Leaving the block logs the visit, and frees whatever the request still holds in the engine."""
-        key = next(self._keys)
-        visit = Visit(id=request_id, arrived_s=time.monotonic(), last_output_s=None, outcome="cancelled")
-        ticket = self._tickets[key] = Ticket(visit)
-        self._transport.write(encode(Submit(key, request_id, visit.arrived_s, tokens, max_tokens, ignore_eos)))
+    def submit(
+        self, model: str, request_id: str, prompts: list[list[int]], max_tokens: int, ignore_eos: bool
+    ) -> Iterator[Ticket]:
+        """Each prompt is a job, with rising keys. Leaving the block logs the visit, and cancels what is left."""
+        now_s = time.monotonic()
+        visit = Visit(
+            id=request_id, arrived_s=now_s, last_output_s=None, worker=self._worker, model=model, outcome="cancelled"
+        )
+        ticket = Ticket(visit)
+        jobs = [
+            Submit(model, next(self._keys), request_id, now_s, tokens, max_tokens, ignore_eos) for tokens in prompts
+        ]
+        self._tickets.update((job.key, ticket) for job in jobs)
+        self._transport.write(b"".join(map(encode, jobs)))
+        self.in_flight[model] += 1
         try:
             yield ticket
         finally:
-            if self._tickets.pop(key, None):
-                self._transport.write(encode(Cancel(key)))
-            self._log.append(visit)
+            self.in_flight[model] -= 1
+            for job in jobs:
+                if self._tickets.pop(job.key, None):
+                    self._transport.write(encode(Cancel(model, job.key)))
+            self._record(visit)
 
     def data_received(self, data: bytes) -> None:
         for message in self._reader.feed(data):
             match message:
                 case Ran(batch, outputs):
-                    self._log.append(batch)
+                    self._record(batch)
                     for output in outputs:
                         self._deliver(output.key, (output, batch.end_s), last=output.finish_reason is not None)
                 case Failed(failures):
                     for failure in failures:
                         self._deliver(failure.key, failure, last=True)
                 case Ready(traits):
-                    self._ready.set_result(traits)
+                    self.ready.set_result(traits)
                 case Refused(reason):
-                    self._ready.set_exception(InputError(reason))
+                    self.ready.set_result(InputError(reason))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if not self._ready.done():
-            self._ready.set_exception(EngineDied("the engine process ended before its model was ready"))
+        if not self.ready.done():
+            self.ready.set_result(EngineDied("the engine process ended before its model was ready"))
         for key in list(self._tickets):
             self._deliver(key, Failure(key, "step_failed", "the engine process ended"), last=True)
-        self.died.set()
+        self._died.set()
 
-    def _deliver(self, key: int, event: tuple[Output, float] | Failure, last: bool) -> None:
+    def _deliver(self, key: int, event: Event, last: bool) -> None:
         if ticket := self._tickets.pop(key, None) if last else self._tickets.get(key):
             ticket.events.put_nowait(event)

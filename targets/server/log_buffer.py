@@ -5,7 +5,7 @@ from itertools import islice
 
 import msgspec
 
-from targets.batch_log import Batch, Page, Visit
+from targets.batch_log import Page, Record
 
 MAX_BYTES = 32 * 2**20
 MAX_PAGE_RECORDS = 2000
@@ -17,7 +17,7 @@ class LogBuffer:
         self._records: deque[bytes] = deque()
         self._end_cursor = 0
 
-    def append(self, record: Batch | Visit) -> None:
+    def append(self, record: Record) -> None:
         encoded = msgspec.json.encode(record)
         self._records.append(encoded)
         self._end_cursor += 1

@@ -1,5 +1,6 @@
 """The bodies of OpenAI-compatible requests and replies. Fields not named here are accepted and ignored."""
 
+import struct
 import time
 from typing import Annotated, Any, Literal
 
@@ -7,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 TokenLimit = Annotated[int, Meta(ge=1, le=2**31)]
+Prompts = str | list[int | str | list[int]]
 
 
 class ApiError(Exception):
@@ -32,7 +34,7 @@ class Generation(Struct, kw_only=True):
 
 
 class Completion(Generation):
-    prompt: str | list[int | str]
+    prompt: Prompts
 
 
 class TextPart(Struct):
@@ -50,7 +52,22 @@ class Message(Struct):
 
 
 class Chat(Generation):
-    messages: list[Message]
+    messages: Annotated[list[Message], Meta(min_length=1)]
+
+
+class Embeddings(Struct):
+    input: Prompts
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+
+
+def embedding_list(model: str, vectors: list[bytes], body: Embeddings, tokens: int) -> dict[str, Any]:
+    # JSON carries bytes as base64.
+    values = [
+        each if body.encoding_format == "base64" else struct.unpack(f"<{len(each) // 4}f", each) for each in vectors
+    ]
+    data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(values)]
+    return {"object": "list", "model": model, "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
 
 
 def usage(prompt_tokens: int, output_tokens: int) -> dict[str, int]:
@@ -74,7 +91,7 @@ class Envelope:
         }
         self._chunk_fields = {**self._fields, "object": "chat.completion.chunk" if chat else "text_completion"}
 
-    def whole(self, text: str, finish_reason: str, counts: dict[str, int]) -> dict[str, Any]:
+    def whole(self, text: str, finish_reason: str | None, counts: dict[str, int]) -> dict[str, Any]:
         content = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
         kind = "chat.completion" if self._chat else "text_completion"
         return {**self._fields, "object": kind, "choices": [_choice(content, finish_reason)], "usage": counts}

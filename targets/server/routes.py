@@ -4,74 +4,119 @@ import uuid
 from typing import TypeVar
 
 import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from targets.models import words
-from targets.server.engine_link import EngineLink
-from targets.server.generation import GenerationResponse, json_response
 from targets.server.log_buffer import MAX_PAGE_RECORDS, LogBuffer
-from targets.server.openai_format import ApiError, Chat, Completion, Generation
+from targets.server.metrics import Metrics
+from targets.server.openai_format import ApiError, Chat, Completion, Embeddings, Prompts
+from targets.server.replies import EmbeddingsReply, GenerationReply, ServedModel, json_response
 
 MAX_BODY_BYTES = 4 * 2**20
+MAX_INPUTS = 2048
 MAX_REQUEST_ID_CHARACTERS = 128
 
 BodyT = TypeVar("BodyT")
 
 
 class Routes:
-    def __init__(self, model: str, engine: EngineLink, log: LogBuffer) -> None:
-        self._model = model
-        self._engine = engine
+    def __init__(self, models: list[ServedModel], log: LogBuffer, metrics: Metrics) -> None:
+        self._models = {model.name: model for model in models}
+        self._devices = ", ".join(dict.fromkeys(model.traits.device for model in models))
         self._log = log
+        self._metrics = metrics
 
     def app(self) -> Starlette:
         routes = [
             Route("/v1/chat/completions", self.chat, methods=["POST"]),
             Route("/v1/completions", self.completions, methods=["POST"]),
+            Route("/v1/embeddings", self.embeddings, methods=["POST"]),
             Route("/v1/models", self.models),
             Route("/health", self.health),
+            Route("/metrics", self.metrics),
             Route("/telemetry", self.telemetry),
         ]
         return Starlette(routes=routes, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
 
     async def chat(self, request: Request) -> Response:
         body = await _read_body(request, Chat)
-        return self._generate(request, body, words.encode("\n".join(message.text for message in body.messages)))
+        model = self._model(body.model, embeds=False)
+        try:
+            tokens = model.tokenizer.encode_chat([{"role": each.role, "content": each.text} for each in body.messages])
+        except ValueError as error:
+            raise ApiError(400, "invalid_prompt", str(error)) from None
+        return GenerationReply(model, _request_id(request), body, _not_empty(tokens))
 
     async def completions(self, request: Request) -> Response:
         body = await _read_body(request, Completion)
-        vocabulary_size = self._engine.traits.vocabulary_size
-        match body.prompt:
-            case str(text) | [str(text)]:
-                return self._generate(request, body, words.encode(text))
-        tokens = [token for token in body.prompt if isinstance(token, int) and 0 <= token < vocabulary_size]
-        if len(tokens) < len(body.prompt):
-            raise ApiError(400, "invalid_prompt", f"prompt must be one text, or token ids below {vocabulary_size}")
-        return self._generate(request, body, tokens)
+        model = self._model(body.model, embeds=False)
+        [tokens] = _tokenize(model, body.prompt, most=1)
+        return GenerationReply(model, _request_id(request), body, tokens)
+
+    async def embeddings(self, request: Request) -> Response:
+        body = await _read_body(request, Embeddings)
+        model = self._model(body.model, embeds=True)
+        return EmbeddingsReply(model, _request_id(request), body, _tokenize(model, body.input, most=MAX_INPUTS))
 
     async def models(self, request: Request) -> Response:
-        model = {"id": self._model, "object": "model", "created": 0, "owned_by": "batchlens"}
-        return json_response({"object": "list", "data": [model]})
+        common = {"object": "model", "created": 0, "owned_by": "batchlens"}
+        data = [
+            {"id": each.name, **common, "root": each.root, "kind": each.traits.kind} for each in self._models.values()
+        ]
+        return json_response({"object": "list", "data": data})
 
     async def health(self, request: Request) -> Response:
         return json_response({"status": "ok"})
 
+    async def metrics(self, request: Request) -> Response:
+        in_flight = {name: model.engine.in_flight[name] for name, model in self._models.items()}
+        return Response(self._metrics.render(in_flight), media_type=CONTENT_TYPE_LATEST)
+
     async def telemetry(self, request: Request) -> Response:
         cursor = _whole_number(request, "cursor", default=0)
         limit = _whole_number(request, "limit", default=MAX_PAGE_RECORDS)
-        return json_response(self._log.page(cursor, limit, self._engine.traits.device))
+        return json_response(self._log.page(cursor, limit, self._devices))
 
-    def _generate(self, request: Request, body: Generation, tokens: list[int]) -> Response:
-        if body.model not in (None, self._model):
-            raise ApiError(404, "model_not_found", f"no model {body.model!r} here: this server has {self._model!r}")
-        if not tokens:
-            raise ApiError(400, "invalid_prompt", "the prompt is empty")
-        request_id = request.headers.get("x-request-id", "")[:MAX_REQUEST_ID_CHARACTERS] or uuid.uuid4().hex
-        return GenerationResponse(self._engine, self._model, request_id, body, tokens)
+    def _model(self, name: str | None, embeds: bool) -> ServedModel:
+        if name is None and len(self._models) == 1:
+            [name] = self._models
+        if name not in self._models:
+            raise ApiError(404, "model_not_found", f"no model {name!r} here: this server has {', '.join(self._models)}")
+        model = self._models[name]
+        if (model.traits.kind == "encoder") != embeds:
+            routes = "/v1/completions and /v1/chat/completions" if embeds else "/v1/embeddings"
+            raise ApiError(400, "wrong_route", f"{name} is served at {routes}")
+        return model
+
+
+def _request_id(request: Request) -> str:
+    return request.headers.get("x-request-id", "")[:MAX_REQUEST_ID_CHARACTERS] or uuid.uuid4().hex
+
+
+def _tokenize(model: ServedModel, given: Prompts, most: int) -> list[list[int]]:
+    """A prompt is a text or a list of token ids, and `given` is one prompt or a list of them."""
+    prompts: list[object] = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else [*given]
+    if len(prompts) > most:
+        raise ApiError(400, "invalid_prompt", f"{len(prompts)} prompts are over this route's limit of {most}")
+    size, tokenized = model.traits.vocabulary_size, []
+    for prompt in prompts:
+        if isinstance(prompt, str):
+            tokenized.append(_not_empty(model.tokenizer.encode(prompt)))
+        elif isinstance(prompt, list) and all(isinstance(token, int) and 0 <= token < size for token in prompt):
+            tokenized.append(_not_empty(prompt))
+        else:
+            raise ApiError(400, "invalid_prompt", f"a prompt must be a text, or a list of token ids below {size}")
+    return tokenized
+
+
+def _not_empty(tokens: list[int]) -> list[int]:
+    if not tokens:
+        raise ApiError(400, "invalid_prompt", "the prompt is empty")
+    return tokens
 
 
 async def _read_body(request: Request, kind: type[BodyT]) -> BodyT:

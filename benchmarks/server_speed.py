@@ -1,0 +1,75 @@
+"""Is the reference server fast enough to draw conclusions from? Usage: server_speed.py [NAME...]"""
+
+import os
+import statistics
+import time
+
+from runs import bench, main, table
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def peaks() -> None:
+    results = bench("compare none dynamic continuous --rounds 1 --duration 2")
+    table(results, "peak_rps")
+    none, dynamic, continuous = (result["peak_rps"] for result in results)
+    print(f"\ncontinuous is {continuous / none:.1f}× none and {continuous / dynamic:.1f}× dynamic")
+
+
+def overhead() -> None:
+    free = "continuous:model=synthetic,fixed_ms=0,per_item_ms=0"
+    columns = ("offered_rps", "throughput_rps", "latency_ms.p50", "latency_ms.p99", "batches.joined_fraction")
+    for flags in ("--rate 2000 --no-stream", "--rate 2000", "--concurrency 64 --no-stream"):
+        table(bench(f"run {free} -p steady {flags} --duration 10"), *columns)
+
+
+def queueing() -> None:
+    server = "none:model=synthetic,fixed_ms=10,per_item_ms=0"
+    table(bench(f"run {server} -p steady --rate 50 --duration 20 --rounds 3"), "latency_ms.mean")
+    table(bench(f"run {server},queue_timeout_ms=50 -p steady --rate 300 --duration 10"), "error_rate", "latency_ms.p99")
+
+
+def against_transformers() -> None:
+    """In one process on one core, in turns. Our side includes its scheduler; neither side has HTTP."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from targets.models.loading import load_model
+    from targets.scheduling.scheduler import Plan, Scheduler
+    from targets.scheduling.work import Job
+    from targets.settings import parse_setup
+
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    deployment = parse_setup(f"continuous:model={SMOL},threads=1").models[SMOL]
+    ours, theirs = load_model(deployment), AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    tokens = 32
+
+    def run_ours(prompts: torch.Tensor) -> list[list[int]]:
+        scheduler = Scheduler(deployment.new_policy(), ours.traits, deployment.common.block_size, len(prompts), None)
+        jobs = [Job(key, "", 0, prompt, tokens, ignore_eos=True) for key, prompt in enumerate(prompts.tolist())]
+        for job in jobs:
+            scheduler.submit(job)
+        while isinstance(plan := scheduler.plan(0), Plan):
+            scheduler.complete(plan, ours.run(plan.rows), 0, 0)
+        return [job.tokens for job in jobs]
+
+    def run_theirs(prompts: torch.Tensor) -> list[list[int]]:
+        settings = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None}
+        return list(theirs.generate(prompts, attention_mask=torch.ones_like(prompts), **settings).tolist())
+
+    print("\n| batch | ours, tokens/s | generate, tokens/s | ratio of each turn | same tokens |\n|---|---|---|---|---|")
+    for batch in (1, 8, 32):
+        prompts = torch.randint(100, 10_000, (batch, tokens), generator=torch.Generator().manual_seed(0))
+        rates, outputs = {run_ours: [], run_theirs: []}, {}
+        for run in [run_ours, run_theirs, run_theirs, run_ours, run_ours, run_theirs]:
+            started_s = time.perf_counter()
+            outputs[run] = run(prompts)
+            rates[run].append(batch * tokens / (time.perf_counter() - started_s))
+        medians = " | ".join(f"{statistics.median(each):.1f}" for each in rates.values())
+        ratios = ", ".join(f"{mine / other:.2f}" for mine, other in zip(*rates.values(), strict=True))
+        print(f"| {batch} | {medians} | {ratios} | {outputs[run_ours] == outputs[run_theirs]} |", flush=True)
+
+
+if __name__ == "__main__":
+    main({each.__name__: each for each in (peaks, overhead, queueing, against_transformers)})

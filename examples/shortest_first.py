@@ -1,0 +1,20 @@
+"""A policy of your own: shortest answers first, with a deadline so that long ones cannot starve.
+
+bench compare dynamic examples/shortest_first.py:ShortestFirst:patience_ms=300
+"""
+
+from targets.policies import Decision, Gang, Policy, QueueState
+
+
+class ShortestFirst(Policy):
+    def __init__(self, max_batch_size: int = 16, patience_ms: float = 500) -> None:
+        self.max_batch_size = max_batch_size
+        self.patience_s = patience_ms / 1000
+
+    def decide(self, state: QueueState) -> Decision:
+        oldest = state.waiting[0]
+        overdue = state.now_s - oldest.arrived_s >= self.patience_s
+        leader = oldest if overdue else min(state.waiting, key=lambda request: request.max_tokens)
+        # A gang lasts as long as its longest answer, so the leader only takes along those of its own order.
+        alike = [request for request in state.waiting if 0.25 <= request.max_tokens / max(1, leader.max_tokens) <= 4]
+        return Gang((alike or [leader])[: self.max_batch_size], "overdue" if overdue else "shortest")

@@ -1,0 +1,45 @@
+"""Adaptive batching, after Clipper: the size limit rises by a step while batches are quick, and falls by a tenth.
+
+A request can wait out one batch and then ride in the next, so a batch's budget is half the target latency.
+"""
+
+from targets.policies.base import Count, Decision, Finished, Gang, Milliseconds, Policy, QueueState, Wait
+
+INCREASE, DECREASE = 1, 0.9
+SMOOTHING = 0.2
+
+
+class Adaptive(Policy):
+    def __init__(self, max_batch_size: Count = 64, target_latency_ms: Milliseconds = 200) -> None:
+        self.max_batch_size = max_batch_size
+        self._budget_s = target_latency_ms / 2000
+        self._limit = float(max_batch_size)
+        self._batch_s = 0.0
+        self._lone_batch_s = 0.0
+
+    def decide(self, state: QueueState) -> Decision:
+        if state.finished:
+            self._learn(state.finished)
+        limit = int(self._limit)
+        batch = state.waiting[:limit]
+        if len(batch) == limit:
+            return Gang(batch, "full" if limit == self.max_batch_size else "limit")
+        # A lone request goes at once. The deeper the queue, the likelier more company, and the longer it may wait.
+        slack_s = max(0.0, min(self._budget_s - self._batch_s, self._batch_s))
+        deadline_s = batch[0].arrived_s + slack_s * (len(batch) - 1) / limit
+        return Gang(batch, "timeout") if state.now_s >= deadline_s else Wait(deadline_s)
+
+    def _learn(self, batch: Finished) -> None:
+        self._batch_s = _smoothed(self._batch_s, batch.duration_s)
+        if batch.size == 1:
+            self._lone_batch_s = _smoothed(self._lone_batch_s, batch.duration_s)
+        # Where even a batch of one misses the budget, shrinking would give up all throughput and gain nothing.
+        allowed_s = 2 * self._lone_batch_s if self._lone_batch_s > self._budget_s else self._budget_s
+        if batch.duration_s > allowed_s:
+            self._limit = max(1, self._limit * DECREASE)
+        else:
+            self._limit = min(self.max_batch_size, self._limit + INCREASE)
+
+
+def _smoothed(mean: float, sample: float) -> float:
+    return mean + SMOOTHING * (sample - mean) if mean else sample

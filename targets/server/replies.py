@@ -1,0 +1,140 @@
+"""One request, from its submission to the last byte of its reply."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from targets.models.loading import Tokenizer
+from targets.scheduling.work import Failure, FinishReason, ModelTraits, Output
+from targets.server.engine_link import EngineLink, Ticket
+from targets.server.openai_format import ApiError, Chat, Embeddings, Envelope, Generation, embedding_list, event, usage
+
+DEFAULT_MAX_TOKENS = 16
+STATUSES = {"too_long": 400, "queue_full": 503, "queue_timeout": 503, "step_failed": 500, "policy_fault": 500}
+STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+STREAM_END = b"data: [DONE]\n\n"
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    root: str
+    """The model behind the name."""
+    traits: ModelTraits
+    tokenizer: Tokenizer
+    engine: EngineLink
+
+
+class _ClientGone(Exception):
+    pass
+
+
+def json_response(value: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+class _EngineReply(Response, ABC):
+    """Holds back its headers until the first output, so that a refusal or a queue timeout gets its real status."""
+
+    def __init__(
+        self, model: ServedModel, request_id: str, prompts: list[list[int]], max_tokens: int, ignore_eos: bool
+    ) -> None:
+        self._submission = model.engine.submit(model.name, request_id, prompts, max_tokens, ignore_eos)
+        self._prompt_tokens = sum(map(len, prompts))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._submission as ticket:
+            # The body has been read, so the only message left is the disconnect.
+            disconnect = asyncio.ensure_future(receive())
+            disconnect.add_done_callback(lambda _: ticket.events.put_nowait(None))
+            try:
+                if whole := await self._answer(ticket, send):
+                    await json_response(whole)(scope, receive, send)
+            except _ClientGone:
+                pass
+            finally:
+                disconnect.cancel()
+
+    @abstractmethod
+    async def _answer(self, ticket: Ticket, send: Send) -> object:
+        """The body to send, or None if it has been streamed."""
+
+    async def _next_output(self, ticket: Ticket) -> tuple[Output, float]:
+        item = await ticket.events.get()
+        if item is None:
+            raise _ClientGone
+        if isinstance(item, Failure):
+            ticket.visit.outcome = item.cause
+            raise ApiError(STATUSES[item.cause], item.cause, item.message)
+        return item
+
+
+class EmbeddingsReply(_EngineReply):
+    def __init__(self, model: ServedModel, request_id: str, body: Embeddings, prompts: list[list[int]]) -> None:
+        super().__init__(model, request_id, prompts, max_tokens=0, ignore_eos=False)
+        self._model, self._body, self._count = model.name, body, len(prompts)
+
+    async def _answer(self, ticket: Ticket, send: Send) -> object:
+        vectors: dict[int, bytes] = {}
+        while len(vectors) < self._count:
+            output, ticket.visit.last_output_s = await self._next_output(ticket)
+            vectors[output.key] = output.embedding
+        ticket.visit.outcome = "ok"
+        return embedding_list(self._model, [vectors[key] for key in sorted(vectors)], self._body, self._prompt_tokens)
+
+
+class GenerationReply(_EngineReply):
+    def __init__(self, model: ServedModel, request_id: str, body: Generation, prompt: list[int]) -> None:
+        max_tokens = body.max_completion_tokens or body.max_tokens or DEFAULT_MAX_TOKENS
+        super().__init__(model, request_id, [prompt], max_tokens, body.ignore_eos)
+        self._body = body
+        self._decode = model.tokenizer.new_decoder()
+        self._envelope = Envelope(request_id, model.name, chat=isinstance(body, Chat))
+        self._output_tokens = 0
+
+    async def _answer(self, ticket: Ticket, send: Send) -> object:
+        if self._body.stream:
+            await self._stream(ticket, send)
+            return None
+        pieces = [piece async for piece in self._pieces(ticket)]
+        return self._envelope.whole("".join(text for text, _ in pieces), pieces[-1][1], self._usage())
+
+    async def _pieces(self, ticket: Ticket) -> AsyncIterator[tuple[str, FinishReason | None]]:
+        visit = ticket.visit
+        while visit.outcome != "ok":
+            output, end_s = await self._next_output(ticket)
+            self._output_tokens += len(output.tokens)
+            text, finish_reason = self._decode(output.tokens), output.finish_reason
+            # A stream's last output is its last text, which is not the end-of-sequence token a step later.
+            if text or (finish_reason and (not self._body.stream or visit.last_output_s is None)):
+                visit.last_output_s = end_s
+            if finish_reason:
+                visit.outcome = "ok"
+            if text or finish_reason:
+                yield text, finish_reason
+
+    async def _stream(self, ticket: Ticket, send: Send) -> None:
+        started = False
+        try:
+            async for text, finish_reason in self._pieces(ticket):
+                data = self._envelope.chunk(text, finish_reason, first=not started)
+                if not started:
+                    await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+                    started = True
+                if finish_reason:
+                    options = self._body.stream_options
+                    data += self._envelope.usage_chunk(self._usage()) if options and options.include_usage else b""
+                    data += STREAM_END
+                await send({"type": "http.response.body", "body": data, "more_body": not finish_reason})
+        except ApiError as error:
+            if not started:
+                raise
+            await send({"type": "http.response.body", "body": event(error.body) + STREAM_END})
+
+    def _usage(self) -> dict[str, int]:
+        return usage(self._prompt_tokens, self._output_tokens)

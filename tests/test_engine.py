@@ -1,0 +1,27 @@
+import socket
+import threading
+
+import msgspec
+from virtual import deployment_of, new_scheduler
+
+from targets.engine.loop import Engine
+from targets.engine.messages import Failed, MessageReader, Submit, ToFront, encode
+from targets.models.loading import load_model
+
+
+def test_a_step_that_runs_out_of_memory_fails_only_its_own_requests():
+    model = load_model(deployment_of("none:model=synthetic"))
+    run = model.run
+    model.run = lambda rows: bytearray(2**60) if rows[0].tokens > 1 else run(rows)
+    front, theirs = socket.socketpair()
+    front.settimeout(30)
+    front.sendall(b"".join(encode(Submit("m", key, "", 0, [1] * size, 1, False)) for key, size in enumerate((1, 2, 1))))
+    engine = Engine(theirs, 0, {"m": model}, {"m": new_scheduler("none", traits=model.traits)}, shared_queue=False)
+    threading.Thread(target=engine.run_forever, daemon=True).start()
+    reader, messages = MessageReader(msgspec.json.Decoder(ToFront)), []
+    while len(messages) < 3:
+        messages += reader.feed(front.recv(65_536))
+    front.detach()  # never closed: an engine ends its whole process when its socket closes
+    first, failed, last = messages
+    assert (first.outputs[0].key, last.outputs[0].key, isinstance(failed, Failed)) == (0, 2, True)
+    assert [(failure.key, "MemoryError" in failure.message) for failure in failed.failures] == [(1, True)]
