@@ -2,18 +2,22 @@
 
 import os
 import statistics
+import subprocess
 import time
 
 from runs import bench, main, table
+
+from targets.settings import Launch, parse_setup
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def peaks() -> None:
-    results = bench("compare none dynamic continuous --rounds 1 --duration 2")
-    table(results, "peak_rps")
-    none, dynamic, continuous = (result["peak_rps"] for result in results)
-    print(f"\ncontinuous is {continuous / none:.1f}× none and {continuous / dynamic:.1f}× dynamic")
+    for seed in range(3):
+        results = bench(f"compare none dynamic continuous --rounds 1 --duration 1 --seed {seed}")
+        table(results, "peak_rps")
+        none, dynamic, continuous = (result["peak_rps"] for result in results)
+        print(f"\ncontinuous is {continuous / none:.1f}× none and {continuous / dynamic:.1f}× dynamic")
 
 
 def overhead() -> None:
@@ -21,6 +25,18 @@ def overhead() -> None:
     columns = ("offered_rps", "throughput_rps", "latency_ms.p50", "latency_ms.p99", "batches.joined_fraction")
     for flags in ("--rate 2000 --no-stream", "--rate 2000", "--concurrency 64 --no-stream"):
         table(bench(f"run {free} -p steady {flags} --duration 10"), *columns)
+
+
+def front_placement() -> None:
+    """On two Linux cores: does HTTP work stretch the engine's steps when the two share one?"""
+    first, second = sorted(os.sched_getaffinity(0))[:2]
+    os.sched_setaffinity(0, {first})
+    for name, front in [("with-generator", first), ("with-engine", second)] * 2:
+        launch = Launch(parse_setup("continuous"), front_cpus=[front], engine_cpus=[second], exit_with_stdin=True)
+        with subprocess.Popen(launch.command(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+            results = bench(f"run {name}={server.stdout.readline().strip()} -p steady --concurrency 16 --duration 6")
+        table(results, "tpot_ms.p50", "throughput_rps", "send_lag_ms.p99")
+    os.sched_setaffinity(0, {first, second})
 
 
 def queueing() -> None:
@@ -37,7 +53,6 @@ def against_transformers() -> None:
     from targets.models.loading import load_model
     from targets.scheduling.scheduler import Plan, Scheduler
     from targets.scheduling.work import Job
-    from targets.settings import parse_setup
 
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
@@ -72,4 +87,4 @@ def against_transformers() -> None:
 
 
 if __name__ == "__main__":
-    main({each.__name__: each for each in (peaks, overhead, queueing, against_transformers)})
+    main({each.__name__: each for each in (peaks, overhead, front_placement, queueing, against_transformers)})

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from targets.keys import InputError, arguments_for, keys_of, parse_keys, read_toml, unknown
-from targets.models.options import options_of
+from targets.models.options import SyntheticOptions, options_of
 from targets.modes import policy_class, split_mode
 from targets.policies.base import Count, Milliseconds, Policy
 
@@ -55,6 +55,11 @@ class Setup(Struct, frozen=True):
 
     models: dict[str, Deployment]
     queues: Queues = "per-model"
+
+    @property
+    def computes(self) -> bool:
+        """False if every model only sleeps."""
+        return any(not issubclass(options_of(each.common.model), SyntheticOptions) for each in self.models.values())
 
     @property
     def workers(self) -> list[list[str]]:

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import to_builtins
 
 from harness.experiment.options import Options
-from harness.experiment.processes import available_cores, divide_cores
+from harness.experiment.processes import available_cores
 from harness.experiment.target import ReferenceTarget, Target
 from harness.results.records import Manifest, ProfileInfo, TargetInfo
 from harness.traffic.trace import Trace
@@ -35,7 +35,6 @@ def new_manifest(command: str, targets: Sequence[Target], options: Options) -> M
         machine={
             "platform": platform.platform(),
             "cores": len(available_cores()) or os.cpu_count(),
-            "reference_cores": asdict(divide_cores(available_cores())),
         },
     )
 
@@ -58,6 +57,6 @@ def _target_settings(target: Target) -> dict[str, Any]:
         for name, each in target.setup.models.items()
     }
     if len(models) == 1:
-        return models.popitem()[1]
+        return {**models.popitem()[1], "cores": asdict(target.cores)}
     flat = {f"{name}.{key}": value for name, keys in models.items() for key, value in keys.items()}
-    return {"queues": target.setup.queues, **flat}
+    return {"queues": target.setup.queues, **flat, "cores": asdict(target.cores)}

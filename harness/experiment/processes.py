@@ -25,12 +25,16 @@ def available_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
-def divide_cores(cores: list[int]) -> Cores:
-    """The engine's cores are its own. With only two, the server's HTTP front shares the generator's."""
+def divide_cores(cores: list[int], engine_computes: bool) -> Cores:
+    """With only two, the server's HTTP front must share one.
+
+    It joins an engine that only sleeps. It would stretch the steps of one that computes, so then it joins the
+    generator, whose lateness is measured and judged.
+    """
     if len(cores) < 2:
         return Cores()
     if len(cores) == 2:
-        return Cores(generator=cores[:1], front=cores[:1], engine=cores[1:])
+        return Cores(generator=cores[:1], front=cores[:1] if engine_computes else cores[1:], engine=cores[1:])
     share = max(1, len(cores) // 4)
     return Cores(generator=cores[:share], front=cores[share : 2 * share], engine=cores[2 * share :])
 

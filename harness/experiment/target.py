@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from harness.errors import InputError
 from harness.experiment.options import RequestOptions
+from harness.experiment.processes import Cores, available_cores, divide_cores
 from targets.settings import Setup, parse_setup
 
 
@@ -17,6 +18,10 @@ class ReferenceTarget:
 
     label: str
     setup: Setup
+
+    @property
+    def cores(self) -> Cores:
+        return divide_cores(available_cores(), self.setup.computes)
 
 
 @dataclass(frozen=True)

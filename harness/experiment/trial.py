@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from harness.experiment.options import Options
-from harness.experiment.processes import Child, Cores, available_cores, confined_to, divide_cores, started
+from harness.experiment.processes import Child, Cores, confined_to, started
 from harness.experiment.serving import (
     ListedModel,
     endpoint_at,
@@ -60,7 +60,7 @@ class TrialRunner:
         schedule_path = folder.path / "schedule.npy"
         np.save(schedule_path, workload.schedule(self._options.seed, round_number))
         folder.lines_path("requests").touch()
-        cores = divide_cores(available_cores()) if isinstance(target, ReferenceTarget) else Cores()
+        cores = target.cores if isinstance(target, ReferenceTarget) else Cores()
         with ExitStack() as stack:
             stack.callback(schedule_path.unlink)
             stack.enter_context(confined_to(cores.generator))

@@ -59,7 +59,7 @@ class Llama:
         self._epsilon = checkpoint.norm_epsilon
         self._embedding = tensor("model.embed_tokens")
         self._final_norm = tensor("model.norm")
-        self._head = matrix("lm_head")
+        self._head = tensor("lm_head")
         cache_shape = (kv_blocks, block_size, 2 * self._kv_heads, self._head_size)
         self._layers = [
             Layer(
@@ -99,7 +99,9 @@ class Llama:
             hidden.addmm_(attended[0] if len(attended) == 1 else torch.cat(attended), layer.attention_out)
             gate, up = (self._norm(hidden, layer.mlp_norm) @ layer.gate_up).chunk(2, -1)
             hidden.addmm_(functional.silu(gate).mul_(up), layer.down)
-        return self._norm(hidden.index_select(0, layout.last_tokens), self._final_norm) @ self._head
+        last = self._norm(hidden.index_select(0, layout.last_tokens), self._final_norm)
+        # This way round, a head that is tied to the embedding needs no transposed copy, and small batches are quicker.
+        return (self._head @ last.T).T.contiguous()
 
     def _norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return functional.rms_norm(hidden, weight.shape, weight, self._epsilon)

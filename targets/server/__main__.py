@@ -23,6 +23,8 @@ from targets.server.routes import Routes
 from targets.settings import InputError, Launch
 
 BACKLOG = 4096
+ACCEPTS_PER_TURN = 16
+"""libuv accepts one connection a turn for each socket. A busy loop turns slowly, so a burst would wait or be reset."""
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -81,7 +83,7 @@ async def serve(launch: Launch) -> None:
         gc.freeze()
         host, port = listener.getsockname()[:2]
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(uvicorn.Server(config).serve([listener]))
+            tasks.create_task(uvicorn.Server(config).serve([listener.dup() for _ in range(ACCEPTS_PER_TURN)]))
             if gpus := {model.traits.gpu_uuid: model.traits.device for model in models if model.traits.gpu_uuid}:
                 tasks.create_task(sample_gpus(gpus, record))
             print(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", flush=True)

@@ -2,21 +2,36 @@
 
 import asyncio
 import itertools
+import os
 import socket
 import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import msgspec
 
 from targets.batch_log import Record, Visit
-from targets.engine.messages import Cancel, Failed, MessageReader, Ran, Ready, Refused, Submit, ToFront, encode
+from targets.engine.messages import (
+    Cancel,
+    Failed,
+    MessageReader,
+    Ran,
+    Ready,
+    Refused,
+    Submit,
+    ToEngine,
+    ToFront,
+    encode,
+)
 from targets.scheduling.work import Failure, ModelTraits, Output
 from targets.settings import InputError, Launch
+
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+"""Or glibc hands large tensors back after each step, and page faults tax the modes with the widest batches."""
 
 Event = tuple[Output, float] | Failure
 """An output comes with the end time of its batch."""
@@ -45,13 +60,16 @@ class EngineLink(asyncio.Protocol):
         self._reader: MessageReader[ToFront] = MessageReader(msgspec.json.Decoder(ToFront))
         self._keys = itertools.count()
         self._tickets: dict[int, Ticket] = {}
+        self._outbox: list[tuple[Visit, ToEngine]] = []
         self._process: subprocess.Popen[bytes] | None = None
 
     async def start(self, launch: Launch) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             command = [*launch.command("targets.engine"), str(self._worker)]
-            self._process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=sys.stderr)
+            self._process = subprocess.Popen(
+                command, stdin=theirs.fileno(), stdout=sys.stderr, env=KEEP_FREED_MEMORY | os.environ
+            )
         self._transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=ours)
 
     def stop(self) -> None:
@@ -73,15 +91,14 @@ class EngineLink(asyncio.Protocol):
             Submit(model, next(self._keys), request_id, now_s, tokens, max_tokens, ignore_eos) for tokens in prompts
         ]
         self._tickets.update((job.key, ticket) for job in jobs)
-        self._transport.write(b"".join(map(encode, jobs)))
+        self._post(visit, jobs)
         self.in_flight[model] += 1
         try:
             yield ticket
         finally:
             self.in_flight[model] -= 1
-            for job in jobs:
-                if self._tickets.pop(job.key, None):
-                    self._transport.write(encode(Cancel(model, job.key)))
+            if unfinished := [Cancel(model, job.key) for job in jobs if self._tickets.pop(job.key, None)]:
+                self._post(visit, unfinished)
             self._record(visit)
 
     def data_received(self, data: bytes) -> None:
@@ -105,6 +122,20 @@ class EngineLink(asyncio.Protocol):
         for key in list(self._tickets):
             self._deliver(key, Failure(key, "step_failed", "the engine process ended"), last=True)
         self._died.set()
+
+    def _post(self, visit: Visit, messages: Sequence[ToEngine]) -> None:
+        """One write for each turn of the event loop: under load, waking the engine costs more than a request does."""
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox += [(visit, message) for message in messages]
+
+    def _flush(self) -> None:
+        now_s = time.monotonic()
+        for visit, message in self._outbox:
+            if isinstance(message, Submit):  # it reaches the batcher only now
+                visit.arrived_s = message.arrived_s = now_s
+        self._transport.write(b"".join([encode(message) for _, message in self._outbox]))
+        self._outbox = []
 
     def _deliver(self, key: int, event: Event, last: bool) -> None:
         if ticket := self._tickets.pop(key, None) if last else self._tickets.get(key):
