@@ -101,7 +101,7 @@ class Llama:
             hidden.addmm_(functional.silu(gate).mul_(up), layer.down)
         last = self._norm(hidden.index_select(0, layout.last_tokens), self._final_norm)
         # This way round, a head that is tied to the embedding needs no transposed copy, and small batches are quicker.
-        return (self._head @ last.T).T.contiguous()
+        return (self._head @ last.T).T
 
     def _norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return functional.rms_norm(hidden, weight.shape, weight, self._epsilon)

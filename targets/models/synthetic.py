@@ -9,6 +9,7 @@ from targets.scheduling.work import ModelTraits, Output, Row
 
 MAX_CONTEXT_TOKENS = 131_072
 DEFAULT_KV_TOKENS = 2**20
+WAKE_EARLY_S = 0.0002
 
 
 class Synthetic:
@@ -22,8 +23,7 @@ class Synthetic:
         self._options = options
 
     def run(self, rows: Sequence[Row]) -> list[Output]:
-        if cost_ms := _batch_ms(self._options, len(rows)):
-            time.sleep(cost_ms / 1000)
+        _take(_batch_ms(self._options, len(rows)))
         return [Output(row.job.key, [0] * row.job.max_tokens) for row in rows if row.job]
 
 
@@ -44,10 +44,18 @@ class SyntheticDecoder:
         return _batch_ms(self._options, len(rows)) + self._options.per_token_ms * prompt_tokens
 
     def run(self, rows: Sequence[Row]) -> list[Output]:
-        if cost_ms := self.cost_ms(rows):
-            time.sleep(cost_ms / 1000)
+        _take(self.cost_ms(rows))
         return [Output(row.job.key, [0]) for row in rows if row.job and row.yields]
 
 
 def _batch_ms(options: SyntheticOptions, items: int) -> float:
     return options.fixed_ms + options.per_item_ms * float(items**options.exponent)
+
+
+def _take(cost_ms: float) -> None:
+    """A sleep overshoots, and near saturation a queue magnifies that many times. So the last moment is a spin."""
+    end_s = time.monotonic() + cost_ms / 1000
+    if (sleep_s := cost_ms / 1000 - WAKE_EARLY_S) > 0:
+        time.sleep(sleep_s)
+    while time.monotonic() < end_s:
+        pass
