@@ -73,16 +73,19 @@ def against_transformers() -> None:
         settings = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None}
         return list(theirs.generate(prompts, attention_mask=torch.ones_like(prompts), **settings).tolist())
 
-    print("\n| batch | ours, tokens/s | generate, tokens/s | ratio of each turn | same tokens |\n|---|---|---|---|---|")
+    print(
+        "\n| batch | ours, tokens/s | generate, tokens/s | median ratio (range) | same tokens |\n|---|---|---|---|---|"
+    )
     for batch in (1, 8, 32):
         prompts = torch.randint(100, 10_000, (batch, tokens), generator=torch.Generator().manual_seed(0))
         rates, outputs = {run_ours: [], run_theirs: []}, {}
-        for run in [run_ours, run_theirs, run_theirs, run_ours, run_ours, run_theirs]:
+        for run in [run_ours, run_theirs, run_theirs, run_ours] * 3:
             started_s = time.perf_counter()
             outputs[run] = run(prompts)
             rates[run].append(batch * tokens / (time.perf_counter() - started_s))
         medians = " | ".join(f"{statistics.median(each):.1f}" for each in rates.values())
-        ratios = ", ".join(f"{mine / other:.2f}" for mine, other in zip(*rates.values(), strict=True))
+        turns = [mine / other for mine, other in zip(*rates.values(), strict=True)]
+        ratios = f"{statistics.median(turns):.2f} ({min(turns):.2f} to {max(turns):.2f})"
         print(f"| {batch} | {medians} | {ratios} | {outputs[run_ours] == outputs[run_theirs]} |", flush=True)
 
 

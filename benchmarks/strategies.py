@@ -29,10 +29,11 @@ def bucketing() -> None:
 
 def equal_p99() -> None:
     """The highest rate of a sweep at which p99 stays within each limit."""
-    sweeps = {"static": (30, 45, 60, 75, 90), "continuous": (90, 120, 150, 180, 210, 240)}
+    sweeps = {"static": (60, 75, 90, 105, 120), "continuous": (200, 250, 300, 350, 400)}
     p99_ms = {mode: {} for mode in sweeps}
-    for rate, mode in sorted((rate, mode) for mode, rates in sweeps.items() for rate in rates):
-        [result] = bench(f"run {mode} --rate {rate} --duration 15")
+    # In turns, so that a drift in the machine's speed falls on both.
+    for _, mode, rate in sorted((turn, mode, rate) for mode in sweeps for turn, rate in enumerate(sweeps[mode])):
+        [result] = bench(f"run {mode} --rate {rate} --duration 10 --cooldown 2")
         table([result], *LATENCY)
         if result["valid"] and not result["errors"] and not result["overloaded"]:
             p99_ms[mode][rate] = result["latency_ms"]["p99"]

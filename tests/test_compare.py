@@ -1,6 +1,7 @@
 """`bench compare` against the reference server, from the command line to the folder and back."""
 
 import json
+import os
 import shutil
 import signal
 import time
@@ -91,6 +92,11 @@ def test_report_rebuilds_every_output_from_the_facts_alone(run, tmp_path):
     next(tmp_path.rglob("requests.parquet")).write_bytes(b"PAR1")
     damaged = bench("report out", tmp_path)
     assert (damaged.exit_code, "requests.parquet" in damaged.stderr) == (2, True)
+
+
+def test_a_terminal_without_unicode_still_gets_the_table(run):
+    plain = bench("report out", run.folder.parent, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert plain.stdout == run.stdout.encode("ascii", "replace").decode()
 
 
 def test_with_no_rate_the_peak_is_probed_and_sets_it(tmp_path):

@@ -1,5 +1,6 @@
 """The entry point: commands, signals and exit codes."""
 
+import io
 import signal
 import sys
 import traceback
@@ -25,6 +26,8 @@ for command in (compare, run, serve, report):
 
 
 def main() -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     try:

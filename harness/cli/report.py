@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +19,7 @@ def show(folder: Path, as_json: bool) -> int:
 
     summary = write_outputs(ResultsFolder(folder))
     if as_json:
-        print((folder / "summary.json").read_text(encoding="utf-8"), end="")
+        sys.stdout.buffer.write((folder / "summary.json").read_bytes())
     else:
         print(f"\nFull report: {folder / 'report.md'}\n\n{terminal.render(summary)}")
     return 0 if all(result.valid for result in summary.results) else 4

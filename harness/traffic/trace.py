@@ -117,7 +117,11 @@ def _plain(name: str) -> str:
 def _times_s(path: Path, cells: "pd.Series[str]") -> NDArray[np.float64]:
     """Seconds from the earliest row. The first row decides between numbers and dates."""
     if re.fullmatch(r"[-+\d.,eE]+", cells.iloc[0]) and not re.match(r"\d+-", cells.iloc[0]):
-        seconds = pd.to_numeric(cells, errors="coerce").to_numpy(float)
+        # 1,500 might be a thousand and more, but one value like 1,5 shows that the commas are decimal ones.
+        decimal_commas = cells.str.fullmatch(r"0,\d+|\d+,(\d{1,2}|\d{4,})").any()
+        seconds = pd.to_numeric(cells.str.replace(",", ".") if decimal_commas else cells, errors="coerce").to_numpy(
+            float
+        )
         _require(path, cells, np.isfinite(seconds), "a number of seconds, such as 12.5")
         return np.asarray(seconds - seconds.min())
     moments = pd.to_datetime(cells, format="ISO8601", utc=True, errors="coerce")
@@ -127,10 +131,10 @@ def _times_s(path: Path, cells: "pd.Series[str]") -> NDArray[np.float64]:
 
 def _tokens(path: Path, cells: "pd.Series[str]") -> NDArray[np.int64]:
     # 1.000 might be one or a thousand, so only one or two decimal zeros are taken to be decimals.
-    whole = cells.str.fullmatch(r"\+?[0-9]{1,7}(\.00?)?")
-    counts = cells.where(whole, "-1").astype(float).to_numpy()
+    whole = cells.str.fullmatch(r"\+?[0-9]{1,7}(\.00?)?|[0-9](\.[0-9]+)?[eE]\+?0?[0-6]")
+    counts = cells.where(whole, "-1").astype(float).to_numpy().round(6)
     expected = f"a count of tokens in plain digits, up to {MAX_TOKENS}"
-    _require(path, cells, (counts >= 0) & (counts <= MAX_TOKENS), expected)
+    _require(path, cells, (counts >= 0) & (counts <= MAX_TOKENS) & (counts % 1 == 0), expected)
     return counts.astype(np.int64)
 
 
