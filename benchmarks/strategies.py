@@ -32,7 +32,8 @@ def equal_p99() -> None:
     sweeps = {"static": (60, 75, 90, 105, 120), "continuous": (200, 250, 300, 350, 400)}
     p99_ms = {mode: {} for mode in sweeps}
     # In turns, so that a drift in the machine's speed falls on both.
-    for _, mode, rate in sorted((turn, mode, rate) for mode in sweeps for turn, rate in enumerate(sweeps[mode])):
+    turns = sorted((turn, mode, rate) for mode, rates in sweeps.items() for turn, rate in enumerate(rates))
+    for _, mode, rate in turns:
         [result] = bench(f"run {mode} --rate {rate} --duration 10 --cooldown 2")
         table([result], *LATENCY)
         if result["valid"] and not result["errors"] and not result["overloaded"]:

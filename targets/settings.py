@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from targets.keys import InputError, arguments_for, keys_of, parse_keys, read_toml, unknown
-from targets.models.options import SyntheticOptions, options_of
+from targets.models.options import BUILT_IN, SyntheticOptions, options_of
 from targets.modes import policy_class, split_mode
 from targets.policies.base import Count, Milliseconds, Policy
 
@@ -32,17 +32,21 @@ class CommonKeys(Struct, frozen=True):
 
 
 class Deployment(Struct, frozen=True):
-    """One model behind one mode, with every default filled in."""
+    """One model behind one mode."""
 
     mode: str
     common: CommonKeys
-    policy_keys: dict[str, Any]
+    policy_keys: dict[str, str]
+    """As they were typed: a user's policy may have arguments that JSON cannot carry."""
     model_keys: dict[str, Any]
 
+    @property
+    def policy_arguments(self) -> dict[str, Any]:
+        return arguments_for(policy_class(self.mode), self.policy_keys)
+
     def new_policy(self) -> Policy:
-        constructor = policy_class(self.mode)
         try:
-            policy = constructor(**arguments_for(constructor, self.policy_keys))
+            policy = policy_class(self.mode)(**self.policy_arguments)
         except Exception as error:
             raise InputError(f"{self.mode}: {error}") from None
         if not isinstance(size := getattr(policy, "max_batch_size", None), int) or size < 1:
@@ -60,6 +64,11 @@ class Setup(Struct, frozen=True):
     def computes(self) -> bool:
         """False if every model only sleeps."""
         return any(not issubclass(options_of(each.common.model), SyntheticOptions) for each in self.models.values())
+
+    @property
+    def may_not_load(self) -> bool:
+        """Whether only a start can tell that its models and devices are there."""
+        return any(each.common.model not in BUILT_IN or each.common.device != "cpu" for each in self.models.values())
 
     @property
     def workers(self) -> list[list[str]]:
@@ -123,6 +132,7 @@ def _parse_deployment(text: str, folder: Path, defaults: Mapping[str, str], over
     for key in keys:
         if key not in known:
             raise unknown(f"key for {mode} on {common.model}:", key, known)
-    deployment = Deployment(mode, common, arguments_for(policy, keys), arguments_for(options, keys))
+    policy_keys = {key: value for key, value in keys.items() if key in keys_of(policy)}
+    deployment = Deployment(mode, common, policy_keys, arguments_for(options, keys))
     deployment.new_policy()  # its constructor checks the keys against each other
     return deployment

@@ -9,6 +9,7 @@ from scipy import stats
 
 from harness.analysis.join import split_latencies
 from harness.analysis.overload import is_overloaded
+from harness.analysis.peak import probe_rps
 from harness.analysis.summarize import summarize
 from harness.results.histogram import HIGHEST_US, Histogram, interval_log
 from harness.results.records import Manifest, ProfileInfo, TargetInfo
@@ -92,7 +93,7 @@ def test_groups_tell_lengths_and_spikes_apart():
         (evenly(0.03, read_lag_ms=20), {}, "generator_late", False),
         (evenly(lambda n: 0.01 + 0.3 * (n < 30), lag_s=lambda n: 0.3 * (n < 30)), {}, "generator_late", False),
         (evenly(lambda n: 0.01 + 0.02 * (n < 30), lag_s=lambda n: 0.02 * (n < 30)), {}, "generator_hiccup", True),
-        (evenly(2, lag_s=0.02), {}, None, True),
+        (evenly(1, lag_s=0.02), {}, None, True),
         (evenly(lambda n: 0.01 + 2 * (n < 90)), {}, None, True),
         (evenly(0.01, error="http_500"), {}, "all_failed", False),
         (evenly(0.01, error=lambda n: "generator_limit" if n == 5 else None), {}, "generator_limit", False),
@@ -101,6 +102,8 @@ def test_groups_tell_lengths_and_spikes_apart():
         (evenly(0.01), {"expected_requests": None}, "generator_lost", False),
         (evenly(0.01), {"target_exit_code": -9}, "target_died", False),
         (evenly(6), {}, "short_window", True),
+        (evenly(1.6), {}, "short_window", True),
+        (evenly(0.01), {"spikes": Spikes(every_s=4, length_s=1, factor=2)}, "partial_cycles", True),
         (evenly(0.01, output_tokens=2), {}, "output_length_mismatch", True),
         (evenly(0.01, prompt_tokens=30), {}, None, True),
         (evenly(0.01, prompt_tokens=300), {}, "prompt_length_mismatch", True),
@@ -109,6 +112,12 @@ def test_groups_tell_lengths_and_spikes_apart():
 def test_validity(records, fields, code, valid):
     result = result_of(records, **fields)
     assert ([problem.code for problem in result.problems], result.valid) == ([code] if code else [], valid)
+
+
+@pytest.mark.parametrize("batch_s", [0.64, 0.67, 1.3, 2.4])
+def test_the_peak_does_not_move_in_whole_batches(batch_s):
+    records = [record(n, (n // 16 - 2) * batch_s, 2 * batch_s) for n in range(1000)]
+    assert probe_rps(trial(records, kind="probe", concurrency=32)) == approx(16 / batch_s)
 
 
 def m_d_1(utilisation, seed):
@@ -123,6 +132,7 @@ def test_overload_is_a_backlog_that_keeps_growing_or_shedding():
     assert not any(is_overloaded(m_d_1(0.9, seed)) for seed in range(20))
     assert all(is_overloaded(m_d_1(1.3, seed)) for seed in range(20))
     assert is_overloaded(trial(evenly(0.01, error=lambda n: "http_503" if n % 10 == 0 else None)))
+    assert is_overloaded(trial(evenly(lambda n: 50 + n / 100)))  # twice its capacity, after a long warm-up
     assert not is_overloaded(trial(evenly(20)))  # slow, and still filling up, but keeping pace
     assert not is_overloaded(trial(evenly(lambda n: max(0.01, 5 - n / 100) if n > 300 else 0.01)))  # one freeze
 

@@ -96,7 +96,16 @@ def test_labels_are_unique_and_a_targets_own_keys_beat_flags():
     assert [list(target.setup.models) for target in targets[1:3]] == [["synthetic"], ["tiny-decoder"]]
 
 
-@pytest.mark.parametrize("path", ["", "/", "/v1", "/v1/", "/v1/chat/completions", "/v1/completions"])
-def test_a_url_works_with_or_without_its_route(path):
+@pytest.mark.parametrize(
+    ("path", "api"),
+    [
+        ("", None),
+        ("/v1/", None),
+        ("/v1/chat/completions", "chat"),
+        ("/v1/completions", "completions"),
+        ("/v1/embeddings", "embeddings"),
+    ],
+)
+def test_a_url_works_with_or_without_its_route(path, api):
     [target] = parse_targets([f"http://[::1]:80/team{path}"], RequestOptions())
-    assert target.base_url == "http://[::1]:80/team/v1"
+    assert (target.base_url, target.api) == ("http://[::1]:80/team/v1", api)

@@ -131,8 +131,8 @@ def test_a_production_trace_replays_against_the_torch_model(shared_data, tmp_pat
 
 
 def test_a_device_that_is_not_there_is_bad_input(tmp_path):
-    run = bench("run none --device cuda:99 --rate 1", tmp_path)
-    assert (run.exit_code, "no device cuda:99" in run.stderr.splitlines()[-1]) == (2, True)
+    run = bench("compare none none:device=cuda:99 --rate 1", tmp_path)
+    assert (run.exit_code, "no device cuda:99" in run.stderr, run.folder.exists()) == (2, True, False)
 
 
 def test_a_target_that_never_comes_up_exits_4_with_the_end_of_its_log(tmp_path):

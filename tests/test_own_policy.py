@@ -15,11 +15,11 @@ from targets.policies import Gang, Policy
 print("importing")
 
 class Fickle(Policy):
-    def __init__(self, max_batch_size=4, **others):
+    def __init__(self, max_batch_size=4, log=print, limit: int = None, **others):
         self.max_batch_size = max_batch_size
 
     def decide(self, state):
-        return Gang([state.waiting[0]] * state.waiting[0].prompt_tokens, "mine")
+        return Gang(iter([state.waiting[0]] * state.waiting[0].prompt_tokens), 7)
 
 class Sizeless(Policy):
     decide = None

@@ -113,6 +113,12 @@ def test_adaptive_keeps_batching_when_no_size_can_meet_its_target():
     assert min(sizes) == 64
 
 
+def test_adaptive_does_not_shrink_for_batches_that_are_slow_for_a_long_answer():
+    jobs = jobs_of((0, 1, 5), *((1 + number / 80, 1, 70 if number % 10 == 0 else 10) for number in range(1600)))
+    history = play(new_scheduler("adaptive:target_latency_ms=100"), jobs, lambda rows: 0.003 + 0.00005 * len(rows))
+    assert max(end_s - job.arrived_s for end_s, job in zip(history.end_times_s, jobs, strict=True)) < 0.7
+
+
 def test_continuous_starts_an_encoder_at_once_with_whatever_has_arrived():
     batches = play(new_scheduler("continuous", "encoder"), jobs_of((1, 5, 0), (1.001, 10, 0), (1.002, 30, 0))).batches
     assert [(batch.start_s, batch.computed_tokens) for batch in batches] == [(1, 5), (1.01, 60)]

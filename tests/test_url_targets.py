@@ -87,8 +87,8 @@ def test_buffering_and_short_answers_are_flagged(truth_server, tmp_path):
 
 
 def test_all_failed_exits_4_and_neither_a_key_nor_markup_gets_through(truth_server, tmp_path):
-    secrets = "--header 'Authorization: Bearer sk-hunter2' --extra-body '{\"token\": \"hunter2\"}'"
-    run = bench(f"run {truth_server('--quirk=echo-key')} {QUICK} {secrets}", tmp_path)
+    secrets = "--header 'Authorization: Bearer sk-hunter2' --extra-body '{\"token\": [\"pw-hunter2\"]}'"
+    run = bench(f"run {truth_server('--quirk=echo-key')} {QUICK} {secrets} --prompt-tokens 1", tmp_path)
     assert (run.exit_code, run.result["latency_ms"], run.result["error_rate"]) == (4, None, 1)
     stored = [path.read_bytes() for path in run.folder.rglob("*") if path.is_file()]
     texts = [run.stdout, run.stderr, *run.table("requests").error_message]

@@ -65,7 +65,9 @@ class Server:
         unlucky = len(self.arrivals_s) % 4 == 0
         self.failed += unlucky and bool(self.quirks & {"overload", "cut", "error-in-stream", "hang"})
         if "echo-key" in self.quirks:
-            self.reply(writer, 401, {"error": {"message": f"\x1b[31m<b>bad</b> | key {headers['authorization'][7:]}"}})
+            self.reply(
+                writer, 401, {"error": {"message": f"\x1b[31m<b>bad</b> | key {headers['authorization'][7:]} {body}"}}
+            )
             return True
         if unlucky and "overload" in self.quirks:
             self.reply(writer, 503, {"error": {"message": "queue full"}})

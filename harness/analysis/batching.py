@@ -28,7 +28,7 @@ def batch_statistics(trials: Sequence[Trial], joined_fraction: float | None) -> 
     decode_positions = (decoding.generated_tokens + decoding.idle_slots + decoding.recomputed_tokens).sum()
     padded_tokens = (batches.computed_tokens - batches.useful_tokens).dropna()
     depths = np.sort(batches.queue_depth.dropna())
-    busy = [busy_fraction(trial) for trial, _ in logged]
+    busy = [busy_fractions(trial) for trial, _ in logged]
     return BatchStatistics(
         mean_size=float(sizes.mean()),
         median_size=float(sizes.median()),
@@ -37,20 +37,22 @@ def batch_statistics(trials: Sequence[Trial], joined_fraction: float | None) -> 
         padding_ratio=_ratio(padded_tokens.sum(), batches.computed_tokens[padded_tokens.index].sum()),
         token_efficiency=_ratio(decoding.generated_tokens.sum(), decode_positions),
         queue_depth_p99=float(depths[position - 1]) if (position := rank(99, len(depths))) else None,
-        busy_fraction=None if None in busy else _mean(pd.Series(busy)),
+        busy_fraction=float(np.concatenate(busy).mean()) if all(busy) else None,
         joined_fraction=joined_fraction,
         preemptions=int(batches.preemptions.sum()),
     )
 
 
-def busy_fraction(trial: Trial) -> float | None:
-    """The share of the window that the server's workers spent in batches. Unknown if part of the log is lost."""
-    start_s, duration_s = window_start_s(trial), trial.info.timing.duration_s
+def busy_fractions(trial: Trial) -> list[float]:
+    """The share of the window that each worker spent in batches. Unknown, so empty, if part of the log is lost."""
+    start_s = window_start_s(trial)
     if trial.batches is None or trial.batches.empty or start_s is None or trial.info.telemetry_gaps:
-        return None
-    window_s = [start_s, start_s + duration_s]
-    busy_s = [np.diff(busy_time_s(batches, window_s)) for _, batches in trial.batches.groupby("worker")]
-    return min(1.0, float(np.mean(busy_s)) / duration_s)
+        return []
+    end_s = start_s + trial.info.timing.duration_s
+    if trial.info.kind == "probe" and (logged_s := trial.batches.end_s.max()) > start_s:
+        end_s = min(end_s, logged_s)  # it is stopped in the middle of a batch, which is never logged
+    busy_s = [np.diff(busy_time_s(batches, [start_s, end_s]))[0] for _, batches in trial.batches.groupby("worker")]
+    return [min(1.0, float(each / (end_s - start_s))) for each in busy_s]
 
 
 def _mean(values: "pd.Series[bool] | pd.Series[float]") -> float | None:

@@ -9,6 +9,8 @@ from harness.results.trial import Trial
 SHEDDING_CAUSES = ("http_429", "http_503", "timeout")
 SHED_FRACTION = 0.01
 SEGMENTS = 4
+LATENCY_GROWTH = 0.02
+"""Of the window's length."""
 
 
 def is_overloaded(trial: Trial) -> bool:
@@ -36,5 +38,5 @@ def _backlog_keeps_growing(trial: Trial) -> bool:
         and (np.diff(backlog) > 0).all()
         and backlog[-1] - backlog[0] > 2 * math.sqrt(len(trial.measured))
         and (np.diff(latencies_ms) > 0).all()
-        and latencies_ms.iloc[-1] > 1.25 * latencies_ms.iloc[0]
+        and (latencies_ms.iloc[-1] - latencies_ms.iloc[0]) / 1000 > LATENCY_GROWTH * duration_s
     )

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from harness.analysis.batching import busy_fraction
+import numpy as np
+
+from harness.analysis.batching import busy_fractions
 from harness.analysis.validity import trial_problems
 from harness.results.summary import Problem
 from harness.results.trial import Trial
@@ -16,14 +18,23 @@ def is_settled(probe: Trial) -> bool:
     return len(probe.completed_in_window) >= TURNS * (probe.info.concurrency or 1)
 
 
+def probe_rps(probe: Trial) -> float:
+    """The slope of completions against time. A plain count would move in whole batches."""
+    times_s = np.sort(probe.completed_in_window.last_output_s)
+    if not is_settled(probe) or times_s[0] == times_s[-1]:
+        return probe.throughput_rps
+    most_rps = (len(times_s) + (probe.info.concurrency or 0)) / probe.info.timing.duration_s
+    return min(float(np.polyfit(times_s, np.arange(len(times_s)), 1)[0]), most_rps)
+
+
 def best_probe(probes: Sequence[Trial]) -> Trial | None:
     usable = [probe for probe in probes if is_settled(probe)] or probes[-1:]
-    best = max(usable, key=lambda probe: probe.throughput_rps, default=None)
+    best = max(usable, key=probe_rps, default=None)
     return best if best and best.throughput_rps else None
 
 
 def peak_problems(probe: Trial) -> Iterator[Problem]:
-    busy, cpu = busy_fraction(probe), probe.info.generator_cpu_fraction
+    busy, cpu = max(busy_fractions(probe), default=None), probe.info.generator_cpu_fraction
     if not is_settled(probe):
         yield Problem("rough_peak", "few requests finished during the probe, so the peak is only a rough figure")
     elif busy is not None:

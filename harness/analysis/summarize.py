@@ -13,7 +13,7 @@ from harness.analysis.batching import batch_statistics
 from harness.analysis.comparison import compare
 from harness.analysis.join import PARTS
 from harness.analysis.overload import is_overloaded
-from harness.analysis.peak import best_probe, peak_problems
+from harness.analysis.peak import best_probe, peak_problems, probe_rps
 from harness.analysis.validity import result_problems, trial_problems
 from harness.results.histogram import Histogram
 from harness.results.records import Manifest
@@ -55,7 +55,7 @@ def _result(rounds: Sequence[Trial], probes: Sequence[Trial], splits: pd.DataFra
     completed = pd.concat([trial.completed_in_window for trial in rounds])
     seconds = info.timing.duration_s * len(rounds)
     probe = best_probe(probes)
-    problems = [*_problems_by_round(rounds), *result_problems(measured, info.timing.duration_s)]
+    problems = [*_problems_by_round(rounds), *result_problems(measured, info)]
     problems += peak_problems(probe) if probe else []
     joined_fraction = float(succeeded.id.isin(splits.index).mean()) if len(succeeded) else None
     batches = batch_statistics(rounds, joined_fraction)
@@ -81,7 +81,7 @@ def _result(rounds: Sequence[Trial], probes: Sequence[Trial], splits: pd.DataFra
         error_rate=len(failed) / len(measured) if len(measured) else None,
         offered_rps=len(measured) / seconds,
         throughput_rps=len(completed) / seconds,
-        peak_rps=probe.throughput_rps if probe else None,
+        peak_rps=probe_rps(probe) if probe else None,
         output_tokens=int(succeeded.tokens.sum()) if succeeded.tokens.notna().all() else None,
         output_tokens_per_s=float(completed.tokens.sum()) / seconds if completed.tokens.notna().all() else None,
         latency_ms=_distribution(trial.succeeded.latency_ms for trial in rounds),

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from harness.results.histogram import rank
-from harness.results.records import GENERATOR_LIMIT
+from harness.results.records import GENERATOR_LIMIT, TrialInfo
 from harness.results.summary import Problem
 from harness.results.trial import Trial
 
@@ -15,6 +15,7 @@ ACCURACY = (5.0, 0.10)
 TAIL_ACCURACY = (50.0, 0.25)
 """A shared machine pauses now and then, so p99 is only invalid past this. Between the two it gets a caveat."""
 CHAT_TEMPLATE_TOKENS = 64
+UNFILLED_FRACTION = 0.05
 
 
 def trial_problems(trial: Trial) -> Iterator[Problem]:
@@ -36,7 +37,7 @@ def trial_problems(trial: Trial) -> Iterator[Problem]:
         yield Problem("telemetry_gap", "part of the batch log was lost, so the requests around it are not joined")
 
 
-def result_problems(measured: pd.DataFrame, duration_s: float) -> Iterator[Problem]:
+def result_problems(measured: pd.DataFrame, info: TrialInfo) -> Iterator[Problem]:
     """Over the measured requests of all rounds."""
     succeeded = measured[measured.ok]
     if measured.empty:
@@ -44,9 +45,7 @@ def result_problems(measured: pd.DataFrame, duration_s: float) -> Iterator[Probl
     elif succeeded.empty:
         yield Problem("all_failed", f"all {len(measured)} requests failed: mend the errors listed", True)
     else:
-        if (slow_s := succeeded.latency_ms.quantile(0.9) / 1000) > duration_s / 2:
-            cause = f"one request in ten took {slow_s:.1f} s or more, which is long beside a window of {duration_s:g} s"
-            yield Problem("short_window", f"{cause}: throughput is unreliable; raise --duration and --warmup")
+        yield from _window_problems(succeeded, info)
         yield from _length_problems(succeeded)
         yield from _stream_problems(succeeded)
 
@@ -74,6 +73,21 @@ def _generator_lateness(trial: Trial) -> Problem | None:
             if added_ms > max(ACCURACY[0], ACCURACY[1] * base_ms):
                 caveat = caveat or Problem("generator_hiccup", f"{cause}: for an exact tail, use a quieter machine")
     return caveat
+
+
+def _window_problems(succeeded: pd.DataFrame, info: TrialInfo) -> Iterator[Problem]:
+    timing, latencies_s = info.timing, succeeded.latency_ms / 1000
+    # The window opens before completions have reached their pace, by as much as latencies outlast the warm-up.
+    unfilled = (latencies_s - timing.warmup_s).clip(0).mean() / timing.duration_s
+    if unfilled > UNFILLED_FRACTION or latencies_s.quantile(0.9) > timing.duration_s / 2:
+        times = f"a window of {timing.duration_s:.4g} s after {timing.warmup_s:.4g} s of warm-up"
+        cause = f"{times} is short for a latency p90 of {latencies_s.quantile(0.9):.2g} s"
+        yield Problem("short_window", f"{cause}, so throughput may read low: raise --duration or --warmup")
+    if info.spikes:
+        cycles = round(timing.duration_s / info.spikes.every_s, 6)
+        if cycles % 1 or cycles < 2:
+            cause = "the window is not two or more whole cycles, so the load is off its mean or overload can go unseen"
+            yield Problem("partial_cycles", f"{cause}: make --duration a multiple of {info.spikes.every_s:g} s")
 
 
 def _length_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:

@@ -9,7 +9,7 @@ from typer import Option
 
 from harness.cli import values
 from harness.cli.report import JsonFlag, show
-from harness.errors import InputError, Interrupted
+from harness.errors import InputError
 
 PACE, TIME, SIZE, SEND = "Traffic", "Timing (10, 10s, 500ms or 2m)", "Lengths", "Requests"
 MAX_TOKENS = 1_000_000
@@ -102,8 +102,9 @@ def measure(
     results = ResultsFolder.create(out, command)
     try:
         experiment.run(results)
-    except Interrupted:
-        progress.say(f"Interrupted. Finished trials are kept: bench report {results.path}")
+    except BaseException:
+        if results.finished_trials():
+            progress.say(f"Stopped early. Finished trials are kept: bench report {results.path}")
         raise
     finally:
         progress.close()

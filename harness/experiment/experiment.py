@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from typing import Protocol
 
-from harness.analysis.peak import best_probe
+from harness.analysis.peak import best_probe, probe_rps
 from harness.errors import TargetError
 from harness.experiment.manifest import new_manifest, profile_info
 from harness.experiment.options import Options
@@ -65,7 +65,7 @@ class Experiment:
         for target in others:
             if isinstance(target, ReferenceTarget):
                 self._probe(target, name, results)
-        rate_rps = (self._options.load or DEFAULT_LOAD) * best.throughput_rps
+        rate_rps = (self._options.load or DEFAULT_LOAD) * probe_rps(best)
         return workload_at(rate_rps, name, self._sources[name], self._options, self._targets)
 
     def _probe(self, target: Target, name: str, results: ResultsFolder) -> list[Trial]:
@@ -86,7 +86,7 @@ class Experiment:
         self._progress.begin(f"{step}  {target.label}", workload.timing.warmup_s + workload.timing.duration_s)
         trial = self._runner.run(target, workload, number, results)
         if workload.is_probe:
-            self._progress.end(f"{trial.throughput_rps:.1f} requests/s with {workload.concurrency} in flight")
+            self._progress.end(f"{probe_rps(trial):.1f} requests/s with {workload.concurrency} in flight")
         else:
             self._progress.end(f"{len(trial.succeeded)} ok, {len(trial.measured) - len(trial.succeeded)} failed")
         return trial

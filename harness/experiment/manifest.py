@@ -53,7 +53,12 @@ def _target_settings(target: Target) -> dict[str, Any]:
     if not isinstance(target, ReferenceTarget):
         return {"url": target.base_url}
     models = {
-        name: {"mode": each.mode, **to_builtins(each.policy_keys), **to_builtins(each.common), **each.model_keys}
+        name: {
+            "mode": each.mode,
+            **to_builtins(each.policy_arguments, enc_hook=repr),
+            **to_builtins(each.common),
+            **each.model_keys,
+        }
         for name, each in target.setup.models.items()
     }
     if len(models) == 1:

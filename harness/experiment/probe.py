@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from harness.analysis.peak import best_probe, is_settled
+from harness.analysis.peak import best_probe, is_settled, probe_rps
 from harness.experiment.target import ReferenceTarget, Target
 from harness.results.trial import Trial
 from harness.traffic.schedule import Timing
@@ -30,7 +30,7 @@ def probe(target: Target, run: Callable[[int, Timing], Trial]) -> list[Trial]:
             if is_settled(trial) or _only_fails(trial) or len(windows_s) == 1:
                 break
             windows_s.pop(0)
-        if not is_settled(trial) or (before and trial.throughput_rps < WORTHWHILE_GAIN * before.throughput_rps):
+        if not is_settled(trial) or (before and probe_rps(trial) < WORTHWHILE_GAIN * probe_rps(before)):
             break
     return trials
 

@@ -1,5 +1,6 @@
 """Make a target ready for load: start the reference server, or reach a URL, and settle its models."""
 
+import ssl
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -32,11 +33,11 @@ class _Models(Struct):
     data: list[ListedModel]
 
 
-def untimed_client(headers: dict[str, str]) -> httpx.Client:
-    # No proxy, as for the timed requests; and no idle connection for a server to drop under a poll.
-    verify = httpx.create_ssl_context()
-    limits = httpx.Limits(keepalive_expiry=2)
-    return httpx.Client(headers=headers, timeout=HTTP_TIMEOUT_S, trust_env=False, verify=verify, limits=limits)
+def untimed_client(endpoint: Endpoint) -> httpx.Client:
+    # Like the timed requests, it trusts the system's authorities and uses no proxy.
+    verify = ssl.create_default_context() if endpoint.base_url.startswith("https:") else False
+    limits = httpx.Limits(keepalive_expiry=2)  # before a server would drop the connection under a poll
+    return httpx.Client(headers=endpoint.headers, timeout=HTTP_TIMEOUT_S, trust_env=False, verify=verify, limits=limits)
 
 
 def endpoint_at(base_url: str, request: RequestOptions, with_headers: bool) -> Endpoint:
@@ -52,7 +53,7 @@ def endpoint_at(base_url: str, request: RequestOptions, with_headers: bool) -> E
 def list_models(label: str, endpoint: Endpoint) -> list[ListedModel]:
     """Also shows that something answers. A server need not list its models."""
     try:
-        with untimed_client(endpoint.headers) as http:
+        with untimed_client(endpoint) as http:
             response = http.get(f"{endpoint.base_url}/models")
         return msgspec.json.decode(response.content, type=_Models).data
     except httpx.HTTPError as error:
@@ -72,6 +73,7 @@ def routes_for(
     names = ", ".join(list(kinds)[:20]) or "no model"
     is_url = isinstance(target, UrlTarget)
     default = (request.model if is_url else None) or (listed[0].id if len(listed) == 1 else None)
+    api = request.api or (target.api if isinstance(target, UrlTarget) else None)
     routes = []
     for length_class, own in classes:
         if not (model := own or default):
@@ -81,9 +83,7 @@ def routes_for(
             raise InputError(
                 f"the profile asks for the model {model}, and {target.label} has {names}: use a setup file"
             )
-        routes.append(
-            Route(length_class, model, request.api or ("embeddings" if kinds.get(model) == "encoder" else "chat"))
-        )
+        routes.append(Route(length_class, model, api or ("embeddings" if kinds.get(model) == "encoder" else "chat")))
     return routes
 
 

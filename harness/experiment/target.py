@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from harness.errors import InputError
 from harness.experiment.options import RequestOptions
 from harness.experiment.processes import Cores, available_cores, divide_cores
+from harness.load.plan import API_PATHS, Api
 from targets.settings import Setup, parse_setup
 
 
@@ -28,6 +29,8 @@ class ReferenceTarget:
 class UrlTarget:
     label: str
     base_url: str
+    api: Api | None
+    """That of the route, if the URL was given with one."""
 
 
 Target = ReferenceTarget | UrlTarget
@@ -41,7 +44,7 @@ def parse_targets(texts: Sequence[str], request: RequestOptions) -> list[Target]
         numbered = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         label = next(label for label in numbered if all(label != target.label for target in targets))
         if "://" in spec:
-            targets.append(UrlTarget(label, _base_url(spec)))
+            targets.append(_url_target(label, spec))
         elif re.match(r"(localhost|[\w-]+(\.[\w-]+)+|\[.*\]):\d+(/|$)", spec):
             raise InputError(f"a URL needs its scheme: write http://{spec}")
         else:
@@ -49,8 +52,8 @@ def parse_targets(texts: Sequence[str], request: RequestOptions) -> list[Target]
     return targets
 
 
-def _base_url(text: str) -> str:
-    """The URL up to its `/v1`, whether it was given without that, with it, or with a route after it."""
+def _url_target(label: str, text: str) -> UrlTarget:
+    """The URL may be given without its `/v1`, with it, or with a route after it."""
     if re.search(r"://[^/]*@|[?#]", text):  # the URL itself is left out of this message
         raise InputError("a URL is stored with the results, so it cannot hold a password or a query: use --header")
     try:
@@ -60,5 +63,8 @@ def _base_url(text: str) -> str:
         usable = False
     if not usable or not text.isascii():
         raise InputError(f"{text!r} is not a usable URL: write one like http://localhost:8000")
-    path, routes = re.subn(r"(/chat)?/completions$", "", url.path.rstrip("/"))
-    return f"{url.scheme}://{url.netloc}{path}" + ("" if routes or path.endswith("/v1") else "/v1")
+    origin, path = f"{url.scheme}://{url.netloc}", url.path.rstrip("/")
+    for api, route in API_PATHS.items():
+        if path.endswith(route):
+            return UrlTarget(label, origin + path.removesuffix(route), api)
+    return UrlTarget(label, f"{origin}{path.removesuffix('/v1')}/v1", None)

@@ -5,6 +5,8 @@ import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import msgspec
 import numpy as np
@@ -42,7 +44,7 @@ class TrialRunner:
         options: Options,
         tick: Callable[[], None],
     ) -> None:
-        """Reaches every URL and checks every model now, so that a wrong one is known before any load is sent."""
+        """Checks every URL, model and device now, so that a wrong one is known before any load is sent."""
         self._options = options
         self._tick = tick
         for target in targets:
@@ -52,6 +54,13 @@ class TrialRunner:
                 listed = [ListedModel(name) for name in target.setup.models]
             for source in sources:
                 routes_for(target, listed, source.classes, options.request)
+        for target in targets if len(targets) > 1 else []:
+            if isinstance(target, ReferenceTarget) and target.setup.may_not_load:
+                with (
+                    TemporaryDirectory() as folder,
+                    reference_server(target, Cores(), Path(folder, "log"), lambda: None),
+                ):
+                    pass
 
     def run(self, target: Target, workload: Workload, round_number: int, results: ResultsFolder) -> Trial:
         folder = results.new_trial(
@@ -110,7 +119,7 @@ class TrialRunner:
     def _apply_load(
         self, generator: Child, plan: LoadPlan, folder: TrialFolder
     ) -> tuple[LoadTotals | None, BatchLogClient]:
-        with untimed_client(plan.endpoint.headers) as http:
+        with untimed_client(plan.endpoint) as http:
             batch_log = BatchLogClient(http, plan.endpoint.base_url.removesuffix("/v1") + "/telemetry", folder)
             generator.send_line(msgspec.json.encode(plan))
             deadline_s = time.monotonic() + plan.timing.longest_s + plan.timeout_s + GRACE_S

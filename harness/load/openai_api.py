@@ -6,16 +6,14 @@ from urllib.parse import quote, urlsplit
 import msgspec
 from msgspec import Meta, Struct
 
-from harness.load.plan import Endpoint, Route
-
-PATHS = {"chat": "/chat/completions", "completions": "/completions", "embeddings": "/embeddings"}
+from harness.load.plan import API_PATHS, Endpoint, Route
 
 
 class Payloads:
     def __init__(self, endpoint: Endpoint, route: Route) -> None:
         self._api, self._extra_body = route.api, endpoint.extra_body
         url = urlsplit(endpoint.base_url)
-        path = quote(url.path, safe="/%:@") + PATHS[route.api]
+        path = quote(url.path, safe="/%:@") + API_PATHS[route.api]
         headers = {"host": url.netloc, "content-type": "application/json", "accept-encoding": "identity"}
         headers |= {name.lower(): value for name, value in endpoint.headers.items()}
         lines = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]

@@ -1,5 +1,6 @@
 """What `bench` and the load process tell each other, over its standard input and output. Imports no gevent."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -7,6 +8,7 @@ from msgspec import Struct
 from harness.traffic.schedule import Timing
 
 Api = Literal["chat", "completions", "embeddings"]
+API_PATHS: dict[Api, str] = {"chat": "/chat/completions", "completions": "/completions", "embeddings": "/embeddings"}
 
 
 class Endpoint(Struct, frozen=True, kw_only=True):
@@ -20,8 +22,8 @@ class Endpoint(Struct, frozen=True, kw_only=True):
     extra_body: dict[str, Any] = {}
 
     def redact(self, text: str) -> str:
-        """Remove header values, which a server may echo, from text that will be stored or shown."""
-        for value in self.headers.values():
+        """Remove header and extra-body values, which a server may echo, from text that will be stored or shown."""
+        for value in _texts([self.headers, self.extra_body]):
             for secret in (value, value.rpartition(" ")[2]):
                 if len(secret) >= 4:
                     text = text.replace(secret, "[hidden]")
@@ -54,3 +56,11 @@ class LoadTotals(Struct, frozen=True):
     """The start of the window, in Unix time."""
     requests: int
     cpu_fraction: float
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)

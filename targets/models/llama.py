@@ -100,7 +100,7 @@ class Llama:
             gate, up = (self._norm(hidden, layer.mlp_norm) @ layer.gate_up).chunk(2, -1)
             hidden.addmm_(functional.silu(gate).mul_(up), layer.down)
         last = self._norm(hidden.index_select(0, layout.last_tokens), self._final_norm)
-        # This way round, a head that is tied to the embedding needs no transposed copy, and small batches are quicker.
+        # This way round, a head that is tied to the embedding needs no transposed copy.
         return (self._head @ last.T).T
 
     def _norm(self, hidden: Tensor, weight: Tensor) -> Tensor:

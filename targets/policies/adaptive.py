@@ -15,7 +15,7 @@ class Adaptive(Policy):
         self._budget_s = target_latency_ms / 2000
         self._limit = float(max_batch_size)
         self._batch_s = 0.0
-        self._lone_batch_s = 0.0
+        self._lone_step_s = 0.0
 
     def decide(self, state: QueueState) -> Decision:
         if state.finished:
@@ -32,10 +32,10 @@ class Adaptive(Policy):
     def _learn(self, batch: Finished) -> None:
         self._batch_s = _smoothed(self._batch_s, batch.duration_s)
         if batch.size == 1:
-            self._lone_batch_s = _smoothed(self._lone_batch_s, batch.duration_s)
-        # Where even a batch of one misses the budget, shrinking would give up all throughput and gain nothing.
-        allowed_s = 2 * self._lone_batch_s if self._lone_batch_s > self._budget_s else self._budget_s
-        if batch.duration_s > allowed_s:
+            self._lone_step_s = _smoothed(self._lone_step_s, batch.duration_s / batch.steps)
+        # A batch that is slow for its longest answer, or for the model's fixed cost, would be slow at any size.
+        # Shrinking for that would give up throughput and gain nothing.
+        if batch.duration_s > max(self._budget_s, 2 * self._lone_step_s * batch.steps):
             self._limit = max(1, self._limit * DECREASE)
         else:
             self._limit = min(self.max_batch_size, self._limit + INCREASE)

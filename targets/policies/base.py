@@ -33,6 +33,7 @@ class Finished:
     """How a gang, or a step, went."""
 
     size: int
+    steps: int
     duration_s: float
 
 

@@ -18,6 +18,11 @@ def ask(policy: Policy, state: QueueState) -> Decision:
     """The policy's decision, if it is one that can be carried out."""
     try:
         decision = policy.decide(state)
+        # Lists, since a generator could be checked or carried out, but not both.
+        if isinstance(decision, Gang):
+            decision = Gang(list(decision.requests), str(decision.trigger))
+        elif isinstance(decision, Step):
+            decision = Step(list(decision.tokens), str(decision.trigger))
         fault = _fault_in(decision, policy, state)
     except Exception as error:
         raise PolicyFault(policy, f"raised {error!r}") from error

@@ -117,9 +117,8 @@ class Scheduler:
                 output.finish_reason = self._finish_reason(job)
                 if output.finish_reason:
                     self._end(job)
-        self._finished = Finished(
-            len(plan.rows), end_s - start_s + (self._finished.duration_s if self._finished else 0)
-        )
+        so_far = self._finished or Finished(0, 0, 0)
+        self._finished = Finished(len(plan.rows), so_far.steps + 1, so_far.duration_s + end_s - start_s)
         members = [job.request_id for job in plan.jobs]
         preferred_sizes = self.policy.preferred_batch_sizes
         return Batch(
