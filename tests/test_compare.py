@@ -106,10 +106,11 @@ def test_with_no_rate_the_peak_is_probed_and_sets_it(tmp_path):
     assert json.loads((run.folder / "manifest.json").read_text())["profiles"][0]["settings"]["rate"] > 0
 
 
-def test_an_overloaded_target_is_called_so(tmp_path):
+def test_an_overloaded_target_is_called_so_and_its_batches_last_as_long_as_their_formula(tmp_path):
     run = bench("run none:model=synthetic,fixed_ms=20 --rate 100 --duration 2 --warmup 0", tmp_path)
     tail = run.result["tail_ms"]
     assert (run.result["overloaded"], max(tail, key=tail.get), run.result["errors"]) == (True, "busy_wait", {})
+    assert run.table("batches").eval("end_s - start_s").quantile(0.1) == approx(0.0206, rel=0.01)
 
 
 def test_a_url_that_offers_the_batch_log_gets_the_join(tmp_path):

@@ -12,13 +12,15 @@ import msgspec
 
 from targets.engine.messages import Cancel, Failed, MessageReader, Ran, ToEngine, ToFront, encode
 from targets.models.loading import Model
+from targets.models.synthetic import Synthetic, SyntheticDecoder
 from targets.policies.base import Wait
 from targets.scheduling.decisions import PolicyFault
 from targets.scheduling.lanes import Lanes
 from targets.scheduling.scheduler import Plan, Scheduler
-from targets.scheduling.work import Failure, Job
+from targets.scheduling.work import Failure, Job, Output
 
 ATTEND_EVERY_S = 0.01
+WAKE_EARLY_S = 0.0002
 
 
 class Engine:
@@ -64,7 +66,7 @@ class Engine:
         scheduler = self._schedulers[model]
         self._lock.release()
         try:
-            outputs = self._models[model].run(plan.rows)
+            outputs = _execute(self._models[model], plan, start_s)
         except Exception as error:
             self._lock.acquire()
             traceback.print_exc()
@@ -120,3 +122,16 @@ class Engine:
             self._front.sendall(encode(message))
         except ConnectionError:
             os._exit(0)
+
+
+def _execute(model: Model, plan: Plan, start_s: float) -> list[Output]:
+    outputs = model.run(plan.rows)
+    if isinstance(model, Synthetic | SyntheticDecoder):
+        # The batch lasts as long as its formula says, bookkeeping included: a queue magnifies any excess many
+        # times. So the time counts from the batch's start, and the last moment, which a sleep would overshoot, is spun.
+        end_s = max(start_s, *(job.arrived_s for job in plan.jobs)) + model.cost_ms(plan.rows) / 1000
+        if (sleep_s := end_s - time.monotonic() - WAKE_EARLY_S) > 0:
+            time.sleep(sleep_s)
+        while time.monotonic() < end_s:
+            pass
+    return outputs

@@ -1,6 +1,5 @@
-"""Models that only sleep, for a time given by a formula: the known truth for queueing experiments."""
+"""Models whose cost is a formula, which the engine sleeps out: the known truth for queueing experiments."""
 
-import time
 from collections.abc import Sequence
 
 from targets.models.options import SyntheticDecoderOptions, SyntheticOptions
@@ -9,7 +8,6 @@ from targets.scheduling.work import ModelTraits, Output, Row
 
 MAX_CONTEXT_TOKENS = 131_072
 DEFAULT_KV_TOKENS = 2**20
-WAKE_EARLY_S = 0.0002
 
 
 class Synthetic:
@@ -22,8 +20,10 @@ class Synthetic:
     def __init__(self, options: SyntheticOptions) -> None:
         self._options = options
 
+    def cost_ms(self, rows: Sequence[Row]) -> float:
+        return _batch_ms(self._options, len(rows))
+
     def run(self, rows: Sequence[Row]) -> list[Output]:
-        _take(_batch_ms(self._options, len(rows)))
         return [Output(row.job.key, [0] * row.job.max_tokens) for row in rows if row.job]
 
 
@@ -44,18 +44,8 @@ class SyntheticDecoder:
         return _batch_ms(self._options, len(rows)) + self._options.per_token_ms * prompt_tokens
 
     def run(self, rows: Sequence[Row]) -> list[Output]:
-        _take(self.cost_ms(rows))
         return [Output(row.job.key, [0]) for row in rows if row.job and row.yields]
 
 
 def _batch_ms(options: SyntheticOptions, items: int) -> float:
     return options.fixed_ms + options.per_item_ms * float(items**options.exponent)
-
-
-def _take(cost_ms: float) -> None:
-    """A sleep overshoots, and near saturation a queue magnifies that many times. So the last moment is a spin."""
-    end_s = time.monotonic() + cost_ms / 1000
-    if (sleep_s := cost_ms / 1000 - WAKE_EARLY_S) > 0:
-        time.sleep(sleep_s)
-    while time.monotonic() < end_s:
-        pass
