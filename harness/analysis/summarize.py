@@ -55,7 +55,7 @@ def _result(rounds: Sequence[Trial], probes: Sequence[Trial], splits: pd.DataFra
     completed = pd.concat([trial.completed_in_window for trial in rounds])
     seconds = info.timing.duration_s * len(rounds)
     probe = best_probe(probes)
-    problems = [*_problems_by_round(rounds), *result_problems(measured, info)]
+    problems = [*_problems_by_round(rounds), *result_problems(measured, len(completed), info)]
     problems += peak_problems(probe) if probe else []
     joined_fraction = float(succeeded.id.isin(splits.index).mean()) if len(succeeded) else None
     batches = batch_statistics(rounds, joined_fraction)

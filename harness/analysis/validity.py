@@ -1,5 +1,6 @@
 """What makes a measurement untrustworthy, or in need of a caveat. Each message says what to do."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,6 +17,7 @@ TAIL_ACCURACY = (50.0, 0.25)
 """A shared machine pauses now and then, so p99 is only invalid past this. Between the two it gets a caveat."""
 CHAT_TEMPLATE_TOKENS = 64
 UNFILLED_FRACTION = 0.05
+BACKLOG_FRACTION = 0.1
 
 
 def trial_problems(trial: Trial) -> Iterator[Problem]:
@@ -37,15 +39,15 @@ def trial_problems(trial: Trial) -> Iterator[Problem]:
         yield Problem("telemetry_gap", "part of the batch log was lost, so the requests around it are not joined")
 
 
-def result_problems(measured: pd.DataFrame, info: TrialInfo) -> Iterator[Problem]:
-    """Over the measured requests of all rounds."""
+def result_problems(measured: pd.DataFrame, completed: int, info: TrialInfo) -> Iterator[Problem]:
+    """Over the measured requests of all rounds. `completed` counts the successes that ended inside the windows."""
     succeeded = measured[measured.ok]
     if measured.empty:
         yield Problem("no_requests", "no request was due inside the window: raise the rate or --duration", True)
     elif succeeded.empty:
         yield Problem("all_failed", f"all {len(measured)} requests failed: mend the errors listed", True)
     else:
-        yield from _window_problems(succeeded, info)
+        yield from _window_problems(succeeded, completed, info)
         yield from _length_problems(succeeded)
         yield from _stream_problems(succeeded)
 
@@ -75,7 +77,7 @@ def _generator_lateness(trial: Trial) -> Problem | None:
     return caveat
 
 
-def _window_problems(succeeded: pd.DataFrame, info: TrialInfo) -> Iterator[Problem]:
+def _window_problems(succeeded: pd.DataFrame, completed: int, info: TrialInfo) -> Iterator[Problem]:
     timing, latencies_s = info.timing, succeeded.latency_ms / 1000
     # The window opens before completions have reached their pace, by as much as latencies outlast the warm-up.
     unfilled = (latencies_s - timing.warmup_s).clip(0).mean() / timing.duration_s
@@ -83,6 +85,9 @@ def _window_problems(succeeded: pd.DataFrame, info: TrialInfo) -> Iterator[Probl
         times = f"a window of {timing.duration_s:.4g} s after {timing.warmup_s:.4g} s of warm-up"
         cause = f"{times} is short for a latency p90 of {latencies_s.quantile(0.9):.2g} s"
         yield Problem("short_window", f"{cause}, so throughput may read low: raise --duration or --warmup")
+    elif len(succeeded) - completed > max(BACKLOG_FRACTION * len(succeeded), 2 * math.sqrt(len(succeeded))):
+        cause = f"it served {1 - completed / len(succeeded):.0%} fewer requests than came during the window"
+        yield Problem("backlog_left", f"{cause}, so it is at or past its capacity: lower the rate")
     if info.spikes:
         cycles = round(timing.duration_s / info.spikes.every_s, 6)
         if cycles % 1 or cycles < 2:
