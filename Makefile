@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-models check format
+.PHONY: install demo test test-load test-models check format
 
 install: $(INSTALLED)
 
@@ -16,6 +16,9 @@ demo: install
 
 test: check
 	$(BIN)/pytest
+
+test-load: install
+	$(BIN)/pytest -m load
 
 test-models: install
 	$(BIN)/pytest -m download

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import cache
-from importlib.metadata import entry_points
 from pathlib import Path
 
 from targets.keys import InputError, unknown
@@ -43,6 +42,8 @@ def split_mode(text: str, folder: Path) -> tuple[str, str]:
 def policy_class(mode: str) -> Callable[..., Policy]:
     if mode in MODES:
         return MODES[mode]
+    from importlib.metadata import entry_points  # slow to import
+
     path, _, name = mode.rpartition(":")
     installed = entry_points(group=ENTRY_POINT_GROUP)
     if not path and mode not in installed.names:

@@ -14,7 +14,7 @@ from targets.models.options import BUILT_IN, SyntheticOptions, options_of
 from targets.modes import policy_class, split_mode
 from targets.policies.base import Count, Milliseconds, Policy
 
-__all__ = ["Deployment", "InputError", "Launch", "Setup", "parse_setup", "read_toml", "unknown"]
+__all__ = ["Deployment", "InputError", "Launch", "Setup", "parse_keys", "parse_setup", "read_toml", "unknown"]
 
 Queues = Literal["shared", "per-model", "pools"]
 

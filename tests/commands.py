@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import socket
 import subprocess
 import sys
 import time
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 import pandas as pd
 
 BENCH = str(Path(sys.executable).with_name("bench"))
@@ -48,9 +50,14 @@ def bench(line, cwd, **options):
 
 
 @contextmanager
-def running(line, cwd=None):
+def running(line, cwd=None, prefix=(), env=None):
     with subprocess.Popen(
-        [BENCH, *shlex.split(line)], cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        [*prefix, BENCH, *shlex.split(line)],
+        cwd=cwd,
+        env=env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
     ) as process:
         try:
             yield process
@@ -62,6 +69,15 @@ def running(line, cwd=None):
 def serving(mode):
     with running(f"serve {mode} --port 0") as process:
         yield process.stdout.readline().strip()
+
+
+def truth(url):
+    return httpx.get(f"{url}/truth").json()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        return reserved.getsockname()[1]
 
 
 def eventually(condition, timeout_s=30):

@@ -6,7 +6,7 @@ import pyarrow as pa
 from harness.results.records import RequestRecord, TrialInfo
 from harness.results.tables import schema_of
 from harness.results.trial import Trial
-from harness.traffic.schedule import Timing
+from harness.traffic.timing import Timing
 from targets.batch_log import Batch, Visit
 
 
@@ -21,8 +21,10 @@ def record(name, due_s, latency_s, lag_s=0.0, **fields):
         "first_output_s": None,
         "last_output_s": due_s + latency_s,
         "ended_s": due_s + latency_s,
-        "read_lag_ms": 0,
+        "first_read_lag_ms": 0,
+        "last_read_lag_ms": 0,
         "itl_ms": [],
+        "late_gaps": 0,
         "chunks": 1,
         "requested_prompt_tokens": 8,
         "requested_output_tokens": 4,

@@ -13,7 +13,7 @@ from harness.analysis.peak import probe_rps
 from harness.analysis.summarize import summarize
 from harness.results.histogram import HIGHEST_US, Histogram, interval_log
 from harness.results.records import Manifest, ProfileInfo, TargetInfo
-from harness.traffic.profile import Spikes
+from harness.traffic.timing import Spikes
 
 
 def summary_of(*trials):
@@ -90,7 +90,9 @@ def test_groups_tell_lengths_and_spikes_apart():
     ("records", "fields", "code", "valid"),
     [
         (evenly(0.03, lag_s=0.02), {}, "generator_late", False),
-        (evenly(0.03, read_lag_ms=20), {}, "generator_late", False),
+        (evenly(0.5, itl_ms=[0, 0, 0, 40], chunks=5, late_gaps=4), {}, "generator_late", False),
+        (evenly(0.03), {"scheduled_requests": 1001}, "records_lost", False),
+        (evenly(0.03, last_read_lag_ms=20), {}, "generator_late", False),
         (evenly(lambda n: 0.01 + 0.3 * (n < 30), lag_s=lambda n: 0.3 * (n < 30)), {}, "generator_late", False),
         (evenly(lambda n: 0.01 + 0.02 * (n < 30), lag_s=lambda n: 0.02 * (n < 30)), {}, "generator_hiccup", True),
         (evenly(0.5, lag_s=0.02), {}, None, True),

@@ -5,17 +5,12 @@ import resource
 import socket
 import subprocess
 
-import httpx
 import numpy as np
 import pytest
-from commands import bench
+from commands import bench, truth
 from pytest import approx
 
 QUICK = "-p steady --rate 40 --duration 1 --warmup 0 --cooldown 0"
-
-
-def truth(url):
-    return httpx.get(f"{url}/truth").json()
 
 
 def test_times_and_counts_match_the_servers_own(truth_server, tmp_path):

@@ -19,10 +19,12 @@ class Server:
     def __init__(self, options):
         self.options, self.quirks = options, set(options.quirk)
         self.arrivals_s, self.ttft_ms, self.latency_ms, self.bodies = [], [], [], []
+        self.peers, self.headers = {}, {}
         self.connections = self.failed = self.in_flight = self.peak_in_flight = 0
 
     async def serve(self, reader, writer):
         self.connections += 1
+        self.peers[writer.get_extra_info("peername")[0]] = True
         try:
             while True:
                 first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
@@ -59,6 +61,7 @@ class Server:
         options = self.options
         self.arrivals_s.append(time.monotonic())
         self.bodies.append(body)
+        self.headers = headers
         if options.stall_s and self.arrivals_s[-1] - self.arrivals_s[0] >= options.stall_at_s:
             time.sleep(options.stall_s)  # the whole server freezes, once
             options.stall_s = 0
@@ -133,14 +136,15 @@ async def main(options):
     if options.pem:
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(options.pem)
-    listener = await asyncio.start_server(Server(options).serve, "127.0.0.1", 0, backlog=4096, ssl=tls)
+    listener = await asyncio.start_server(Server(options).serve, options.host, 0, backlog=4096, ssl=tls)
     asyncio.get_running_loop().add_reader(0, os._exit, 0)
-    print(f"{'https' if tls else 'http'}://127.0.0.1:{listener.sockets[0].getsockname()[1]}", flush=True)
+    print(f"{'https' if tls else 'http'}://{options.host}:{listener.sockets[0].getsockname()[1]}", flush=True)
     await asyncio.sleep(900)
 
 
 if __name__ == "__main__":
     flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("--host", default="127.0.0.1")
     flags.add_argument("--ttft-ms", type=float, default=20)
     flags.add_argument("--itl-ms", type=float, default=5)
     flags.add_argument("--stall-at-s", type=float, default=0)

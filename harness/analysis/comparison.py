@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy.special import stdtrit
 
 from harness.results.histogram import rank
 from harness.results.summary import Comparison
@@ -63,6 +62,8 @@ def _judge(comparison: Comparison, baseline: np.ndarray, candidate: np.ndarray) 
     logs = np.log(candidate / baseline)
     comparison.ratio = math.exp(logs.mean())
     if rounds > 1:
+        from scipy.special import stdtrit  # slow to import, and a single target never needs it
+
         margin = float(stdtrit(rounds - 1, 0.975)) * logs.std(ddof=1) / math.sqrt(rounds)
         comparison.low, comparison.high = math.exp(logs.mean() - margin), math.exp(logs.mean() + margin)
         if comparison.low > 1 or comparison.high < 1:

@@ -53,7 +53,7 @@ def _result(rounds: Sequence[Trial], probes: Sequence[Trial], splits: pd.DataFra
     measured = pd.concat([trial.measured for trial in rounds], ignore_index=True)
     succeeded, failed = measured[measured.ok], measured[~measured.ok]
     completed = pd.concat([trial.completed_in_window for trial in rounds])
-    seconds = info.timing.duration_s * len(rounds)
+    seconds = sum(trial.info.timing.duration_s for trial in rounds)
     probe = best_probe(probes)
     problems = [*_problems_by_round(rounds), *result_problems(measured, len(completed), info)]
     problems += peak_problems(probe) if probe else []
@@ -70,7 +70,8 @@ def _result(rounds: Sequence[Trial], probes: Sequence[Trial], splits: pd.DataFra
         loop="closed" if info.concurrency else "open",
         rate_rps=info.rate_rps,
         concurrency=info.concurrency,
-        duration_s=info.timing.duration_s,
+        duration_s=round(seconds / len(rounds), 9),
+        inputs_per_request=info.inputs_per_request,
         rounds=len(rounds),
         valid=not any(problem.invalidates for problem in problems),
         problems=problems,
@@ -81,6 +82,7 @@ def _result(rounds: Sequence[Trial], probes: Sequence[Trial], splits: pd.DataFra
         error_rate=len(failed) / len(measured) if len(measured) else None,
         offered_rps=len(measured) / seconds,
         throughput_rps=len(completed) / seconds,
+        inputs_per_s=len(completed) * info.inputs_per_request / seconds,
         peak_rps=probe_rps(probe) if probe else None,
         output_tokens=int(succeeded.tokens.sum()) if succeeded.tokens.notna().all() else None,
         output_tokens_per_s=float(completed.tokens.sum()) / seconds if completed.tokens.notna().all() else None,
@@ -131,6 +133,10 @@ def _groups(first: Trial, measured: pd.DataFrame) -> Iterator[Group]:
         names["length"] = measured.length_class
     if spikes := first.info.spikes:
         names["phase"] = pd.Series(np.where(spikes.contain(measured.due_s.to_numpy()), "spike", "base"), dtype=str)
+    if stages := first.info.stages:
+        ends_s = np.cumsum([stage.length_s for stage in stages])
+        numbers = np.searchsorted(ends_s, measured.due_s % ends_s[-1], side="right") + 1
+        names["phase"] = "stage " + pd.Series(numbers).astype(str).str.zfill(len(str(len(stages))))
     for by, column in names.items():
         if column.nunique() > 1:
             for name, requests in measured.groupby(column):

@@ -7,14 +7,16 @@ import numpy as np
 import pandas as pd
 
 from harness.results.histogram import rank
-from harness.results.records import GENERATOR_LIMIT, TrialInfo
+from harness.results.records import GENERATOR_LIMIT, LATE_READ_MS, TrialInfo
 from harness.results.summary import Problem
 from harness.results.trial import Trial
 
-ACCURACY = (5.0, 0.10)
-"""The generator's own delay may move a percentile by this many milliseconds or this share, whichever is more."""
+ACCURACY = (LATE_READ_MS, 0.09)
+"""The generator's own delay may move a percentile by this many milliseconds or this share, whichever is more.
+That leaves room, within the 5 ms or 10% that is promised, for what it cannot see: its own system calls."""
 TAIL_ACCURACY = (50.0, 0.25)
 """A shared machine pauses now and then, so p99 is only invalid past this. Between the two it gets a caveat."""
+CLOCK_ERROR_MS = 5
 CHAT_TEMPLATE_TOKENS = 64
 UNFILLED_FRACTION = 0.05
 BACKLOG_FRACTION = 0.1
@@ -22,19 +24,20 @@ BACKLOG_FRACTION = 0.1
 
 def trial_problems(trial: Trial) -> Iterator[Problem]:
     info = trial.info
-    if info.expected_requests is None:
-        yield Problem("generator_lost", "the load generator did not finish: see the trial's generator.log", True)
-    elif info.expected_requests != len(trial.records):
-        counts = f"{info.expected_requests} requests have {len(trial.records)} records"
-        yield Problem("records_lost", f"{counts}: see the trial's generator.log", True)
+    yield from _count_problems(trial)
     if info.target_exit_code is not None:
         message = f"the server ended with code {info.target_exit_code} under load: see the trial's server.log"
         yield Problem("target_died", message, True)
     if len(starved := trial.records[trial.records.error == GENERATOR_LIMIT]):
         cause = f"{len(starved)} requests were never sent ({starved.error_message.iloc[0]})"
-        yield Problem(GENERATOR_LIMIT, f"{cause}: raise `ulimit -n`, or lower the rate", True)
+        yield Problem(
+            GENERATOR_LIMIT, f"{cause}: raise `ulimit -n` or the range of local ports, or lower the rate", True
+        )
     if lateness := _generator_lateness(trial):
         yield lateness
+    if (error_ms := max((worker.clock_error_ms or 0 for worker in info.workers), default=0)) > CLOCK_ERROR_MS:
+        cause = f"a worker's clock is known only to {error_ms:.0f} ms, so its requests may be shifted by that much"
+        yield Problem("clock_uncertain", f"{cause}: for exact spikes, put the workers nearer the master")
     if info.telemetry_gaps:
         yield Problem("telemetry_gap", "part of the batch log was lost, so the requests around it are not joined")
 
@@ -52,29 +55,67 @@ def result_problems(measured: pd.DataFrame, completed: int, info: TrialInfo) -> 
         yield from _stream_problems(succeeded)
 
 
+def _count_problems(trial: Trial) -> Iterator[Problem]:
+    info = trial.info
+    if info.expected_requests is None:
+        yield Problem("generator_lost", "the load generator did not finish: see the trial's generator.log", True)
+    elif lost := [worker.name for worker in info.workers if worker.requests is None]:
+        cause = f"the worker {' and '.join(lost)} was lost, with its share of the load and its last records"
+        yield Problem("worker_lost", f"{cause}: check its machine and network, and run again", True)
+    else:
+        counts = [(info.expected_requests, len(trial.records)), (info.scheduled_requests, len(trial.measured))]
+        for requests, records in [*counts, *((worker.requests, worker.records) for worker in info.workers)]:
+            if requests not in (None, records):
+                yield Problem(
+                    "records_lost", f"{requests} requests have {records} records: see the trial's generator.log", True
+                )
+                break
+
+
 def _generator_lateness(trial: Trial) -> Problem | None:
-    """Compares each percentile with what it would be without the generator's late sends and late reads."""
+    caveat = None
+    for what, added_ms, base_ms, accuracy in _lateness_effects(trial):
+        cause = f"late sends and reads moved {what} by up to {added_ms:.1f} ms"
+        if added_ms > max(accuracy[0], accuracy[1] * base_ms):
+            busy = (trial.info.generator_cpu_fraction or 0) > 0.7
+            remedy = (
+                "add --workers on free cores, or lower the rate"
+                if busy
+                else "give it a core that other programs leave alone"
+            )
+            return Problem("generator_late", f"the load generator fell behind; {cause}: {remedy}", True)
+        if added_ms > max(ACCURACY[0], ACCURACY[1] * base_ms):
+            caveat = caveat or Problem("generator_hiccup", f"{cause}: for an exact tail, use a quieter machine")
+    return caveat
+
+
+def _lateness_effects(trial: Trial) -> Iterator[tuple[str, float, float, tuple[float, float]]]:
+    """For each percentile: the most that the generator's delays moved it, what it is without them, and its limit."""
     # Late sends distort the load on a target that fails, too, and can be the very reason for a timeout.
     requests = trial.measured
-    own_ms = (requests.send_lag_ms + requests.read_lag_ms).to_numpy()
+    late_ms = requests.send_lag_ms + requests.last_read_lag_ms
+    either_end_ms = np.maximum(requests.first_read_lag_ms, requests.last_read_lag_ms)
     elapsed_ms = requests.latency_ms.where(requests.ok, (requests.ended_s - requests.due_s) * 1000)
-    caveat = None
-    for metric, values_ms in (("latency", elapsed_ms.to_numpy()), ("ttft", requests.ttft_ms.to_numpy())):
-        known = ~np.isnan(values_ms)
-        seen_ms, true_ms = np.sort(values_ms[known]), np.sort((values_ms - own_ms)[known].clip(0))
-        for percent, accuracy in ((50, ACCURACY), (90, ACCURACY), (99, TAIL_ACCURACY)):
-            if not (position := rank(percent, len(seen_ms))):
-                continue
-            base_ms = true_ms[position - 1]
-            added_ms = seen_ms[position - 1] - base_ms
-            cause = f"late sends and reads added up to {added_ms:.1f} ms to {metric} p{percent}"
-            if added_ms > max(accuracy[0], accuracy[1] * base_ms):
-                cpu = trial.info.generator_cpu_fraction
-                remedy = "lower the rate" if cpu and cpu > 0.7 else "give it a core that other programs leave alone"
-                return Problem("generator_late", f"the load generator fell behind; {cause}: {remedy}", True)
-            if added_ms > max(ACCURACY[0], ACCURACY[1] * base_ms):
-                caveat = caveat or Problem("generator_hiccup", f"{cause}: for an exact tail, use a quieter machine")
-    return caveat
+    medians, tails = [(50, ACCURACY)], [(90, ACCURACY), (99, TAIL_ACCURACY)]
+    for metric, values_ms, own_ms, limits in (
+        ("latency", elapsed_ms, late_ms, medians + tails),
+        ("latency", trial.succeeded.latency_ms, late_ms[requests.ok], medians),
+        ("ttft", requests.ttft_ms, requests.send_lag_ms + requests.first_read_lag_ms, medians + tails),
+        ("tpot", requests.tpot_ms, either_end_ms / (requests.tokens - 1), medians),
+    ):
+        seen_ms, true_ms = np.sort(values_ms.dropna()), np.sort((values_ms - own_ms).dropna().clip(0))
+        for percent, accuracy in limits:
+            if position := rank(percent, len(seen_ms)):
+                base_ms = true_ms[position - 1]
+                # A late first read shortens a TPOT, perhaps to nothing, so there the delay itself is the measure.
+                added_ms = own_ms[values_ms.notna()].median() if metric == "tpot" else seen_ms[position - 1] - base_ms
+                yield f"{metric} p{percent}", added_ms, base_ms, accuracy
+    if late_gaps := trial.succeeded.late_gaps.sum():
+        # Whatever those gaps really were, the true median lies within that many ranks of the one seen.
+        gaps_ms = np.concatenate(trial.succeeded.itl_ms.tolist())
+        share = min(0.5, late_gaps / len(gaps_ms))
+        low_ms, median_ms, high_ms = np.quantile(gaps_ms, [0.5 - share, 0.5, 0.5 + share]).tolist()
+        yield "itl p50", max(median_ms - low_ms, high_ms - median_ms), low_ms, ACCURACY
 
 
 def _window_problems(succeeded: pd.DataFrame, completed: int, info: TrialInfo) -> Iterator[Problem]:
@@ -97,10 +138,14 @@ def _window_problems(succeeded: pd.DataFrame, completed: int, info: TrialInfo) -
 
 def _length_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
     for side, allowance, remedy in (
-        ("prompt", CHAT_TEMPLATE_TOKENS, "prompts are sized in words, which this tokenizer counts otherwise"),
+        (
+            "prompt",
+            CHAT_TEMPLATE_TOKENS,
+            "prompts are sized in words, which this model counts otherwise; give --tokenizer",
+        ),
         ("output", 0, "pass --ignore-eos, if the server has it, so that every target does the same work"),
     ):
-        counted = succeeded.dropna(subset=f"{side}_tokens")
+        counted = succeeded.dropna(subset=[f"{side}_tokens", f"requested_{side}_tokens"])
         actual, asked = counted[f"{side}_tokens"].mean(), counted[f"requested_{side}_tokens"].mean()
         if actual < 0.95 * asked or actual > 1.05 * asked + allowance:
             lengths = f"the server counted {actual:.1f} {side} tokens a request, where {asked:.1f} were asked for"

@@ -2,16 +2,20 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from harness.cli.measure import measure, with_shared_flags
+from harness.cli.flags import with_shared_flags
+from harness.cli.measure import OutFlag, measure
+from harness.cli.report import JsonFlag
 
 DEFAULT_TARGETS = ["none", "static", "dynamic", "continuous"]
 HELP = "Modes, like dynamic:max_wait_ms=10, setup files or URLs. The first is the baseline."
 
 
-@with_shared_flags
+@with_shared_flags()
 def compare(
     targets: Annotated[list[str] | None, Argument(help=HELP, show_default=" ".join(DEFAULT_TARGETS))] = None,
+    out: OutFlag = None,
+    as_json: JsonFlag = False,
     **flags: Any,
 ) -> int:
     """Send the same traffic to several targets, and say why each one's tail is slow."""
-    return measure("compare", targets or DEFAULT_TARGETS, default_rounds=3, **flags)
+    return measure("compare", targets or DEFAULT_TARGETS, default_rounds=3, out=out, as_json=as_json, **flags)

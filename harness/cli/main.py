@@ -9,11 +9,13 @@ from types import FrameType
 import typer
 
 from harness.cli.compare import compare
+from harness.cli.profiles import profiles
 from harness.cli.report import report
 from harness.cli.run import run
 from harness.cli.serve import serve
+from harness.cli.worker import worker
 from harness.errors import InputError, Interrupted, TargetError
-from harness.report.content import printable
+from harness.report.text import printable
 
 app = typer.Typer(
     help="Load-test batching inference servers, and see why the tail is slow. Start with: bench compare",
@@ -21,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (compare, run, serve, report):
+for command in (compare, run, serve, report, profiles, worker):
     app.command()(command)
 
 

@@ -2,12 +2,17 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from harness.cli.measure import measure, with_shared_flags
+from harness.cli.flags import with_shared_flags
+from harness.cli.measure import OutFlag, measure
+from harness.cli.report import JsonFlag
 
 
-@with_shared_flags
+@with_shared_flags()
 def run(
-    target: Annotated[str, Argument(help="A mode, like dynamic:max_wait_ms=10, a setup file or a URL.")], **flags: Any
+    target: Annotated[str, Argument(help="A mode, like dynamic:max_wait_ms=10, a setup file or a URL.")],
+    out: OutFlag = None,
+    as_json: JsonFlag = False,
+    **flags: Any,
 ) -> int:
     """Measure one target."""
-    return measure("run", [target], default_rounds=1, **flags)
+    return measure("run", [target], default_rounds=1, out=out, as_json=as_json, **flags)

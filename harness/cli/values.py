@@ -10,6 +10,7 @@ from harness.errors import InputError, unknown
 
 UNITS_S = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600}
 MAX_TIME_S = 86_400
+MASTER_PORT = 5557
 OWN_HEADERS = ("content-length", "transfer-encoding", "x-request-id")
 
 
@@ -41,6 +42,13 @@ def headers(texts: list[str]) -> dict[str, str]:
             raise InputError(f"--header cannot set {found[1]}, which bench sets for each request: leave it out")
         parsed[found[1]] = found[2].strip()
     return parsed
+
+
+def host_and_port(flag: str, text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"([\w.-]+|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?", text, re.ASCII)
+    if not found or not 0 < int(found[2] or MASTER_PORT) < 2**16:
+        raise InputError(f"{flag} {text!r} is not an address: write HOST or HOST:PORT, like 10.0.0.5:{MASTER_PORT}")
+    return found[1], int(found[2] or MASTER_PORT)
 
 
 def json_object(flag: str, text: str) -> dict[str, Any]:

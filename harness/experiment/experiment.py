@@ -8,14 +8,16 @@ from harness.analysis.peak import best_probe, probe_rps
 from harness.errors import TargetError
 from harness.experiment.manifest import new_manifest, profile_info
 from harness.experiment.options import Options
-from harness.experiment.planning import DEFAULT_LOAD, check_request_budget, known_workload, workload_at
+from harness.experiment.planning import DEFAULT_LOAD, check_request_budget, check_workers, known_workload, workload_at
 from harness.experiment.probe import probe
 from harness.experiment.target import ReferenceTarget, Target, parse_targets
 from harness.experiment.trial import TrialRunner
 from harness.results.folder import ResultsFolder
 from harness.results.trial import Trial
 from harness.traffic.catalog import load_profiles
-from harness.traffic.schedule import Timing
+from harness.traffic.timing import Timing
+from harness.traffic.tokenizer import Tokenizer
+from harness.traffic.vocabulary import Vocabulary
 from harness.traffic.workload import Workload
 
 
@@ -35,14 +37,19 @@ class Experiment:
         self._options = options
         self._progress = progress
         self._targets = parse_targets(target_texts, options.request)
-        self._sources = load_profiles(options.profiles)
+        check_workers(options, self._targets)
+        tokenizer = Tokenizer(options.tokenizer) if options.tokenizer else None
+        self._sources = load_profiles(options.profiles, options.sources, tokenizer)
         self._known = {name: known_workload(name, each, options, self._targets) for name, each in self._sources.items()}
         check_request_budget(list(self._known.values()), options, len(self._targets))
-        self._runner = TrialRunner(self._targets, self._sources.values(), options, progress.tick)
+        vocabulary = tokenizer.vocabulary if tokenizer else Vocabulary()
+        self._runner = TrialRunner(self._targets, self._sources.values(), vocabulary, options, progress.tick)
         self._manifest = new_manifest(command, self._targets, options)
 
     def run(self, results: ResultsFolder) -> None:
         results.write_manifest(self._manifest)
+        if remote := self._options.workers.remote:
+            self._progress.say(f"waiting for {remote} to run: bench worker --master {self._options.workers.master}")
         order = random.Random(self._options.seed)
         rounds = self._options.rounds
         for name, known in self._known.items():
@@ -50,7 +57,8 @@ class Experiment:
             self._manifest.profiles.append(profile_info(workload))
             results.write_manifest(self._manifest)
             pace = f"{workload.rate_rps:.4g} requests/s" if workload.rate_rps else f"{workload.concurrency} in flight"
-            self._progress.say(f"{name}: {pace}, {rounds} × {workload.timing.duration_s:.4g} s for each target")
+            extent = f"{workload.requests:,} requests" if workload.requests else f"{workload.timing.duration_s:.4g} s"
+            self._progress.say(f"{name}: {pace}, {rounds} × {extent} for each target")
             for number in range(1, rounds + 1):
                 for target in order.sample(self._targets, len(self._targets)):
                     self._trial(f"round {number}/{rounds}", target, workload, number, results)
@@ -76,6 +84,7 @@ class Experiment:
                 overrides=self._options.lengths,
                 timing=timing,
                 concurrency=concurrency,
+                inputs_per_request=self._options.request.inputs_per_request,
                 is_probe=True,
             )
             return self._trial("probe", target, workload, 0, results)

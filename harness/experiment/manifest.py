@@ -41,10 +41,7 @@ def new_manifest(command: str, targets: Sequence[Target], options: Options) -> M
 
 def profile_info(workload: Workload) -> ProfileInfo:
     source = workload.source
-    if isinstance(source, Trace):
-        settings = {"description": f"a trace of {len(source.times_s):,} requests over {source.length_s:,.0f} s"}
-    else:
-        settings = to_builtins(source)
+    settings = {"description": source.description} if isinstance(source, Trace) else to_builtins(source.settings)
     pace = {"rate": workload.rate_rps, "concurrency": workload.concurrency, **to_builtins(workload.timing)}
     return ProfileInfo(name=workload.name, settings=settings | pace)
 

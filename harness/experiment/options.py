@@ -4,7 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from harness.load.plan import Api
+from harness.load.plan import Api, Workers
+from harness.traffic.catalog import SourceOptions
 from harness.traffic.schedule import LengthOverrides
 
 
@@ -14,6 +15,7 @@ class RequestOptions(Struct, frozen=True, kw_only=True):
     api: Api | None = None
     stream: bool = True
     ignore_eos: bool = False
+    inputs_per_request: int = 1
     headers: dict[str, str] = {}
     extra_body: dict[str, Any] = {}
 
@@ -26,9 +28,14 @@ class Options(Struct, frozen=True, kw_only=True):
     duration_s: float | None = None
     warmup_s: float | None = None
     cooldown_s: float | None = None
-    timeout_s: float
-    rounds: int
+    requests: int | None = None
+    loop: bool = False
+    timeout_s: float = 120
+    rounds: int = 1
     seed: int = 0
     max_requests: int | None = None
     lengths: LengthOverrides = LengthOverrides()
+    sources: SourceOptions = SourceOptions()
+    tokenizer: str | None = None
     request: RequestOptions = RequestOptions()
+    workers: Workers = Workers()

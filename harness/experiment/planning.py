@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from harness.errors import InputError
 from harness.experiment.options import Options
 from harness.experiment.target import Target, UrlTarget
 from harness.traffic.profile import Profile
-from harness.traffic.schedule import Timing
+from harness.traffic.rows import MAX_TOKENS, Texts
+from harness.traffic.timing import Timing
 from harness.traffic.trace import Trace
 from harness.traffic.workload import Workload
 
@@ -16,17 +19,19 @@ WANTED_REQUESTS = 400
 REFERENCE_WINDOW_S, URL_WINDOW_S, LONGEST_DEFAULT_WINDOW_S = 5, 20, 30
 DEFAULT_COOLDOWN_S = 10
 MAX_DURATION_S = 7 * 86_400
-MAX_TRIAL_REQUESTS = 10_000_000
+MAX_RPS = 1_000_000
+MAX_TRIAL_INPUTS = 10_000_000
+LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
 
 def known_workload(name: str, source: Profile | Trace, options: Options, targets: Sequence[Target]) -> Workload | None:
     """The workload, or None if its rate waits on a probe of the baseline."""
+    _check_source(name, source, options)
     if options.load:
         return None
-    own_rps = source.rate_rps if isinstance(source, Trace) else source.rate
     if options.concurrency:
         return workload_at(None, name, source, options, targets)
-    if rate_rps := options.rate_rps or own_rps:
+    if rate_rps := options.rate_rps or source.own_rps:
         return workload_at(rate_rps, name, source, options, targets)
     if url := next((target for target in targets if isinstance(target, UrlTarget)), None):
         raise InputError(f"{url.label} is not loaded to saturation unasked: give --rate, --concurrency or --load")
@@ -37,18 +42,23 @@ def workload_at(
     rate_rps: float | None, name: str, source: Profile | Trace, options: Options, targets: Sequence[Target]
 ) -> Workload:
     """A closed loop if there is no rate."""
+    if rate_rps and rate_rps > MAX_RPS:
+        raise InputError(f"a rate of {rate_rps:g} a second is over the limit of {MAX_RPS:,}: lower it")
     if rate_rps and isinstance(source, Trace):
-        timing = _replay_timing(name, source, rate_rps, options)
+        timing = _replay_timing(source, rate_rps, options)
+        requests = float(source.rows_within(timing.duration_s, rate_rps))
     else:
-        duration_s = options.duration_s or _default_window_s(source, rate_rps, options.rounds, targets)
-        timing = Timing(
-            warmup_s=max(1, duration_s / 10) if options.warmup_s is None else options.warmup_s,
-            duration_s=duration_s,
-            cooldown_s=DEFAULT_COOLDOWN_S if options.cooldown_s is None else options.cooldown_s,
+        timing = _timing(source, rate_rps, options, targets)
+        requests = options.requests or 0
+        if rate_rps and isinstance(source, Profile):
+            requests = source.settings.expected_requests(rate_rps, timing)
+    if timing.duration_s > MAX_DURATION_S:
+        raise InputError(
+            f"{name} would run for {timing.duration_s / 86_400:,.0f} days: raise --rate, or give --duration"
         )
-    if rate_rps and rate_rps * timing.longest_s > MAX_TRIAL_REQUESTS:
-        size = f"about {rate_rps * timing.longest_s:,.0f} requests, over the limit of {MAX_TRIAL_REQUESTS:,}"
-        raise InputError(f"a trial of {name} would schedule {size}: lower the rate or --duration")
+    if not (inputs := requests * options.request.inputs_per_request) <= MAX_TRIAL_INPUTS:
+        size = f"about {inputs:,.0f} prompts, over the limit of {MAX_TRIAL_INPUTS:,}"
+        raise InputError(f"a trial of {name} would schedule {size}: lower the rate, --duration or --requests")
     return Workload(
         name=name,
         source=source,
@@ -56,6 +66,8 @@ def workload_at(
         timing=timing,
         rate_rps=rate_rps,
         concurrency=options.concurrency,
+        requests=options.requests,
+        inputs_per_request=options.request.inputs_per_request,
     )
 
 
@@ -64,30 +76,79 @@ def check_request_budget(workloads: Sequence[Workload | None], options: Options,
         return
     requests = 0
     for workload in workloads:
-        if workload is None or workload.concurrency:
-            raise InputError("--max-requests cannot bound a probe or a closed loop, which have no count: give --rate")
-        requests += targets * sum(len(workload.schedule(options.seed, n)) for n in range(1, options.rounds + 1))
+        if workload and workload.rate_rps:
+            rows = sum(len(workload.schedule(options.seed, number)) for number in range(1, options.rounds + 1))
+            requests += targets * rows // workload.inputs_per_request
+        elif workload and workload.requests and not workload.timing.warmup_s:
+            requests += targets * options.rounds * workload.requests
+        else:
+            cause = "--max-requests cannot bound a probe or a timed closed loop"
+            raise InputError(f"{cause}, which have no count: give --rate, or --requests with no warm-up")
     if requests > options.max_requests:
         cause = f"this plan could send {requests:,} requests, with warm-up and cool-down"
         raise InputError(f"{cause}: lower the rate or --duration, or raise --max-requests from {options.max_requests}")
 
 
-def _replay_timing(name: str, trace: Trace, rate_rps: float, options: Options) -> Timing:
-    if options.warmup_s or options.cooldown_s:
-        raise InputError(f"the trace {name} is replayed as it is: leave out --warmup and --cooldown")
-    length_s = len(trace.times_s) / rate_rps
-    duration_s = min(options.duration_s or length_s, length_s)
-    if duration_s > MAX_DURATION_S:
-        raise InputError(f"the trace {name} would run for {length_s / 86_400:,.0f} days: give --rate or --duration")
-    return Timing(warmup_s=0, duration_s=duration_s, cooldown_s=0)
+def check_workers(options: Options, targets: Sequence[Target]) -> None:
+    workers = options.workers
+    if not workers.count:
+        raise InputError("--workers 0 leaves nothing to send the load: give --remote-workers too")
+    if workers.remote and workers.master.host not in LOOPBACK:
+        for target in targets:
+            if not isinstance(target, UrlTarget):
+                cause = f"other machines cannot reach {target.label}, which listens on loopback"
+                raise InputError(f"{cause}: start it with bench serve --host, and give its URL")
+
+
+def _check_source(name: str, source: Profile | Trace, options: Options) -> None:
+    if options.lengths.prompt_tokens and any(isinstance(each.prompts, Texts) for each in source.classes):
+        raise InputError(f"the prompts of {name} come from a file, at their own lengths: leave out --prompt-tokens")
+    if options.concurrency and options.requests and options.cooldown_s:
+        raise InputError("a closed loop of --requests ends with its last reply: leave out --cooldown")
+    if options.concurrency and (options.sources.arrivals or options.sources.burstiness):
+        raise InputError("a closed loop has no arrivals of its own: leave out --arrivals and --burstiness")
+    if (inputs := options.request.inputs_per_request) > 1:
+        drawn = source.draw_lengths(1000, 1, np.random.default_rng(0)).prompt_tokens.mean() * options.lengths.scale
+        if (tokens := inputs * (options.lengths.prompt_tokens or drawn)) > MAX_TOKENS:
+            size = f"about {tokens:,.0f} prompt tokens, over the limit of {MAX_TOKENS:,}"
+            raise InputError(f"a request of {name} would hold {size}: lower --inputs-per-request")
+    if isinstance(source, Trace) and not options.concurrency:
+        if options.warmup_s or options.cooldown_s:
+            raise InputError(f"the trace {name} is replayed as it is: leave out --warmup and --cooldown")
+        if options.loop and not (options.duration_s or options.requests):
+            raise InputError("--loop would repeat the trace for ever: give --duration or --requests")
+        if not options.loop and (options.requests or 0) > len(source.times_s):
+            raise InputError(f"the trace {name} has {len(source.times_s):,} requests: lower --requests, or give --loop")
+
+
+def _replay_timing(trace: Trace, rate_rps: float, options: Options) -> Timing:
+    length_s = math.inf if options.loop else len(trace.times_s) / rate_rps
+    if options.requests:
+        last_s, next_s = trace.due_times_s(np.array([options.requests - 1, options.requests]), rate_rps).tolist()
+        length_s = next_s if next_s > last_s + 1e-6 else last_s + 1 / rate_rps
+    return Timing(warmup_s=0, duration_s=min(options.duration_s or length_s, length_s), cooldown_s=0)
+
+
+def _timing(source: Profile | Trace, rate_rps: float | None, options: Options, targets: Sequence[Target]) -> Timing:
+    if options.requests:  # exactly that many are sent, unless more were asked for
+        needed_s: float = MAX_DURATION_S
+        if rate_rps and isinstance(source, Profile):
+            needed_s = source.settings.time_for_s(options.requests, rate_rps)
+        return Timing(options.warmup_s or 0, min(needed_s, options.duration_s or needed_s), options.cooldown_s or 0)
+    duration_s = options.duration_s or _default_window_s(source, rate_rps, options.rounds, targets)
+    return Timing(
+        warmup_s=max(1, duration_s / 10) if options.warmup_s is None else options.warmup_s,
+        duration_s=duration_s,
+        cooldown_s=DEFAULT_COOLDOWN_S if options.cooldown_s is None else options.cooldown_s,
+    )
 
 
 def _default_window_s(source: Profile | Trace, rate_rps: float | None, rounds: int, targets: Sequence[Target]) -> float:
-    """Long enough for a p99 over all rounds, within bounds, in whole cycles."""
+    """Long enough for a p99 over all rounds, within bounds, in whole cycles. Stages run once."""
     shortest_s = URL_WINDOW_S if any(isinstance(target, UrlTarget) for target in targets) else REFERENCE_WINDOW_S
     if not rate_rps:
         return shortest_s
-    window_s = min(max(shortest_s, math.ceil(WANTED_REQUESTS / rate_rps / rounds)), LONGEST_DEFAULT_WINDOW_S)
-    if isinstance(source, Profile) and source.spikes:
-        return max(2, math.ceil(window_s / source.spikes.every_s)) * source.spikes.every_s
+    window_s = min(max(shortest_s, math.ceil(min(WANTED_REQUESTS / rate_rps / rounds, 1e9))), LONGEST_DEFAULT_WINDOW_S)
+    if isinstance(source, Profile) and (cycle_s := source.settings.cycle_s):
+        return cycle_s if source.settings.stages else max(2, math.ceil(window_s / cycle_s)) * cycle_s
     return window_s

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from harness.analysis.peak import best_probe, is_settled, probe_rps
 from harness.experiment.target import ReferenceTarget, Target
 from harness.results.trial import Trial
-from harness.traffic.schedule import Timing
+from harness.traffic.timing import Timing
 
 WINDOWS_S = (3, 9, 27, 81)
 URL_CONCURRENCIES = (4, 16, 64, 256, 1024)

@@ -4,7 +4,7 @@ import os
 import select
 import signal
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,7 +63,7 @@ class Child:
             self.process.stdin.write(line + b"\n")
             self.process.stdin.flush()
 
-    def read_line(self, timeout_s: float) -> bytes | None:
+    def read_line(self, timeout_s: float | None) -> bytes | None:
         """The one line that a child prints; None if it has not yet, and empty if it ended without."""
         assert self.process.stdout
         return self.process.stdout.readline() if select.select([self.process.stdout], [], [], timeout_s)[0] else None
@@ -73,9 +73,10 @@ class Child:
 
 
 @contextmanager
-def started(command: Sequence[str], log_path: Path) -> Iterator[Child]:
+def started(command: Sequence[str], log_path: Path, variables: Mapping[str, str] | None = None) -> Iterator[Child]:
     """The child and its own children end with the block. If `bench` is killed, they see their input close."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LOCUST_")}
+    environment |= variables or {}
     with log_path.open("wb") as log:
         process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=environment, start_new_session=True

@@ -14,7 +14,9 @@ from harness.errors import InputError, TargetError
 from harness.experiment.options import RequestOptions
 from harness.experiment.processes import Child, Cores, started
 from harness.experiment.target import ReferenceTarget, Target, UrlTarget
-from harness.load.plan import Endpoint, Route
+from harness.load.endpoint import Endpoint
+from harness.load.plan import Route
+from harness.traffic.rows import RequestClass
 from targets.settings import Launch
 
 START_TIMEOUT_S = 900
@@ -66,7 +68,7 @@ def list_models(label: str, endpoint: Endpoint) -> list[ListedModel]:
 
 
 def routes_for(
-    target: Target, listed: Sequence[ListedModel], classes: Sequence[tuple[str, str | None]], request: RequestOptions
+    target: Target, listed: Sequence[ListedModel], classes: Sequence[RequestClass], request: RequestOptions
 ) -> list[Route]:
     """The model and API of each of a profile's length classes."""
     kinds = {model.id: model.kind for model in listed}
@@ -75,7 +77,7 @@ def routes_for(
     default = (request.model if is_url else None) or (listed[0].id if len(listed) == 1 else None)
     api = request.api or (target.api if isinstance(target, UrlTarget) else None)
     routes = []
-    for length_class, own in classes:
+    for length_class, own, prompts in classes:
         if not (model := own or default):
             fix = "name one with --model" if is_url else "use a profile that names them, such as two-models"
             raise InputError(f"{target.label} lists {names}: {fix}")
@@ -83,7 +85,17 @@ def routes_for(
             raise InputError(
                 f"the profile asks for the model {model}, and {target.label} has {names}: use a setup file"
             )
-        routes.append(Route(length_class, model, api or ("embeddings" if kinds.get(model) == "encoder" else "chat")))
+        routes.append(
+            Route(length_class, model, api or ("embeddings" if kinds.get(model) == "encoder" else "chat"), prompts)
+        )
+    is_settled = api or is_url or all(kinds.values())  # the reference server tells its models' kinds once it is up
+    if request.inputs_per_request > 1 and is_settled:
+        if any(route.api == "chat" for route in routes):
+            raise InputError(
+                "a chat request has one input: with --inputs-per-request, give --api embeddings or completions"
+            )
+        if not is_url and any(route.api == "completions" for route in routes):
+            raise InputError("the reference server takes several inputs only for embeddings: give --model tiny-encoder")
     return routes
 
 

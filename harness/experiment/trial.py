@@ -1,7 +1,6 @@
 """One trial: one schedule against one target, recorded into its folder."""
 
 import secrets
-import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
@@ -9,8 +8,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import msgspec
-import numpy as np
+from msgspec.structs import replace
 
+from harness.errors import InputError, TargetError
 from harness.experiment.options import Options
 from harness.experiment.processes import Child, Cores, confined_to, started
 from harness.experiment.serving import (
@@ -22,13 +22,16 @@ from harness.experiment.serving import (
     untimed_client,
 )
 from harness.experiment.target import ReferenceTarget, Target, UrlTarget
-from harness.load.plan import LoadPlan, LoadTotals, Route
+from harness.load.endpoint import Endpoint
+from harness.load.plan import COMMAND, LoadPlan, LoadTotals, Refusal, Route, TrialJob
 from harness.results.folder import ResultsFolder, TrialFolder
 from harness.results.records import TrialInfo
 from harness.results.trial import Trial
 from harness.telemetry.batch_log_client import BatchLogClient
 from harness.traffic.profile import Profile
+from harness.traffic.timing import Timing
 from harness.traffic.trace import Trace
+from harness.traffic.vocabulary import Vocabulary
 from harness.traffic.workload import Workload
 
 POLL_S = 0.5
@@ -41,11 +44,13 @@ class TrialRunner:
         self,
         targets: Sequence[Target],
         sources: Collection[Profile | Trace],
+        vocabulary: Vocabulary,
         options: Options,
         tick: Callable[[], None],
     ) -> None:
         """Checks every URL, model and device now, so that a wrong one is known before any load is sent."""
         self._options = options
+        self._vocabulary = vocabulary
         self._tick = tick
         for target in targets:
             if isinstance(target, UrlTarget):
@@ -66,48 +71,41 @@ class TrialRunner:
         folder = results.new_trial(
             target.label, workload.name, "probe" if workload.is_probe else f"round{round_number}"
         )
-        schedule_path = folder.path / "schedule.npy"
-        np.save(schedule_path, workload.schedule(self._options.seed, round_number))
-        folder.lines_path("requests").touch()
         cores = target.cores if isinstance(target, ReferenceTarget) else Cores()
+        request, is_url = self._options.request, isinstance(target, UrlTarget)
         with ExitStack() as stack:
-            stack.callback(schedule_path.unlink)
             stack.enter_context(confined_to(cores.generator))
             # First, so that it imports Locust while the server loads its model.
-            command = [sys.executable, "-P", "-m", "harness.load"]
-            generator = stack.enter_context(started(command, folder.path / "generator.log"))
+            variables = endpoint_at("", request, with_headers=is_url).secrets_as_environment()
+            generator = stack.enter_context(started(COMMAND, folder.path / "generator.log", variables))
+            stack.callback(folder.schedule_path.unlink, missing_ok=True)
+            scheduled = _write_schedule(workload, self._options.seed, round_number, folder)
             if isinstance(target, ReferenceTarget):
                 serving = reference_server(target, cores, folder.path / "server.log", self._tick)
                 base_url, server = stack.enter_context(serving)
             else:
                 base_url, server = target.base_url, None
-            endpoint = endpoint_at(base_url, self._options.request, with_headers=server is None)
+            endpoint = endpoint_at(base_url, request, with_headers=is_url)
             listed = list_models(target.label, endpoint)
-            plan = LoadPlan(
-                endpoint=endpoint,
-                trial_id=secrets.token_hex(4),
-                schedule_path=str(schedule_path),
-                records_path=str(folder.lines_path("requests")),
-                routes=routes_for(target, listed, workload.source.classes, self._options.request),
-                timing=workload.timing,
-                timeout_s=self._options.timeout_s,
-                concurrency=workload.concurrency,
-                # A server that outlives the trial is left to drain. One that is about to be stopped need not be.
-                wait_for="all" if not server else "none" if workload.is_probe else "measured",
-            )
-            totals, batch_log = self._apply_load(generator, plan, folder)
+            routes = routes_for(target, listed, workload.classes, request)
+            plan = self._plan(workload, endpoint, routes, outlives_trial=is_url)
+            totals, batch_log = self._apply_load(generator, plan, endpoint, folder)
             info = TrialInfo(
                 target=target.label,
                 profile=workload.name,
                 kind="probe" if workload.is_probe else "round",
                 round=round_number,
                 started_at=totals.started_at if totals else None,
-                model=_describe(plan.routes, listed),
+                model=_describe(routes, listed),
                 device=batch_log.device,
-                timing=workload.timing,
+                timing=_timing_as_run(plan, totals),
                 rate_rps=workload.rate_rps,
                 concurrency=workload.concurrency,
-                spikes=workload.spikes,
+                spikes=workload.arrivals.spikes,
+                stages=workload.arrivals.stages,
+                inputs_per_request=workload.inputs_per_request,
+                scheduled_requests=scheduled,
+                workers=totals.workers if totals else [],
                 expected_requests=totals.requests if totals else None,
                 generator_cpu_fraction=totals.cpu_fraction if totals else None,
                 target_exit_code=server.process.poll() if server else None,
@@ -116,18 +114,59 @@ class TrialRunner:
         folder.finish(info)
         return folder.read()
 
+    def _plan(self, workload: Workload, endpoint: Endpoint, routes: list[Route], outlives_trial: bool) -> LoadPlan:
+        public, withheld = endpoint.withhold()
+        return LoadPlan(
+            endpoint=public,
+            withheld=withheld,
+            trial_id=secrets.token_hex(4),
+            routes=routes,
+            vocabulary=self._vocabulary,
+            timing=workload.timing,
+            timeout_s=self._options.timeout_s,
+            concurrency=workload.concurrency,
+            requests=workload.requests if workload.concurrency else None,
+            inputs_per_request=workload.inputs_per_request,
+            # A server that outlives the trial is left to drain. One that is about to be stopped need not be.
+            wait_for="all" if outlives_trial else "none" if workload.is_probe else "measured",
+        )
+
     def _apply_load(
-        self, generator: Child, plan: LoadPlan, folder: TrialFolder
+        self, generator: Child, plan: LoadPlan, endpoint: Endpoint, folder: TrialFolder
     ) -> tuple[LoadTotals | None, BatchLogClient]:
-        with untimed_client(plan.endpoint) as http:
-            batch_log = BatchLogClient(http, plan.endpoint.base_url.removesuffix("/v1") + "/telemetry", folder)
-            generator.send_line(msgspec.json.encode(plan))
+        workers, records_path = self._options.workers, folder.lines_path("requests")
+        records_path.touch()
+        job = TrialJob(
+            plan=plan, schedule_path=str(folder.schedule_path), records_path=str(records_path), workers=workers
+        )
+        with untimed_client(endpoint) as http:
+            batch_log = BatchLogClient(http, endpoint.base_url.removesuffix("/v1") + "/telemetry", folder)
+            generator.send_line(msgspec.json.encode(job))
             deadline_s = time.monotonic() + plan.timing.longest_s + plan.timeout_s + GRACE_S
+            deadline_s += workers.join_timeout_s * (workers.count > 1 or workers.remote)
             while (line := generator.read_line(POLL_S)) is None and time.monotonic() < deadline_s:
                 batch_log.catch_up()
                 self._tick()
             batch_log.finish()
-        return msgspec.json.decode(line, type=LoadTotals) if line else None, batch_log
+        outcome = msgspec.json.decode(line, type=LoadTotals | Refusal) if line else None
+        if isinstance(outcome, Refusal):
+            raise InputError(outcome.message) if outcome.is_bad_input else TargetError(outcome.message)
+        return outcome, batch_log
+
+
+def _write_schedule(workload: Workload, seed: int, round_number: int, folder: TrialFolder) -> int | None:
+    """Returns the number of requests that are due inside the window, if that is known."""
+    schedule = workload.schedule(seed, round_number)
+    schedule.tofile(folder.schedule_path)
+    due_s = schedule["due_s"][:: workload.inputs_per_request]
+    return int(((due_s >= 0) & (due_s < workload.timing.duration_s)).sum()) if workload.rate_rps else None
+
+
+def _timing_as_run(plan: LoadPlan, totals: LoadTotals | None) -> Timing:
+    """A closed loop of a given count has a window that ends with its last reply."""
+    if not (plan.requests and totals and totals.last_end_s):
+        return plan.timing
+    return replace(plan.timing, duration_s=min(plan.timing.duration_s, totals.last_end_s + 1e-6))
 
 
 def _describe(routes: Sequence[Route], listed: Sequence[ListedModel]) -> str:

@@ -1,24 +1,46 @@
-"""The Locust process: reads a `LoadPlan` on standard input, plays it, and prints the `LoadTotals`.
+"""The Locust process: reads one job on standard input, and prints its `LoadTotals` or a `Refusal`.
 
-It leaves at once when its standard input closes, which happens however `bench` ends.
+It leaves at once when its standard input closes, which happens however `bench` ends. Locust is used as a library:
+its command line would read the user's locust.conf, and import from their folder.
 """
 
 import locust.env  # first, so that it patches the standard library before anything else imports it
 
 # isort: split
+import fcntl
 import gc
 import os
 import resource
 import sys
+import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
+from time import monotonic
 
 import gevent
 import msgspec
-from gevent.event import AsyncResult
 from gevent.socket import wait_read
+from msgspec.structs import replace
 
-from harness.load.plan import LoadPlan
-from harness.load.user import ScheduleUser
+from harness.load.channel import Refused
+from harness.load.master import Master
+from harness.load.plan import LoadTotals, Refusal, Share, TrialJob, WorkerJob
+from harness.load.user import LEAD_S, Player, TrialUser
+from harness.load.worker import Worker
+
+USEFUL_DESCRIPTORS = 2**16
+
+
+def make_room() -> None:
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for limit in (hard_limit, USEFUL_DESCRIPTORS, 10_240):  # macOS refuses its own "unlimited"
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard_limit))
+            # Grow the kernel's table now: once there are threads, each doubling of it stalls the process.
+            os.close(fcntl.fcntl(0, fcntl.F_DUPFD, min(limit, USEFUL_DESCRIPTORS) - 1))
+            break
+    gc.set_threshold(500_000)  # requests make no cycles, and a collection would pause them all
 
 
 def leave_with_parent() -> None:
@@ -26,25 +48,40 @@ def leave_with_parent() -> None:
     os._exit(1)
 
 
-def main() -> None:
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # macOS refuses its own "unlimited"
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    if not (line := sys.stdin.buffer.readline()):
-        return
-    gevent.spawn(leave_with_parent)
-
-    class TrialUser(ScheduleUser):
-        plan = msgspec.json.decode(line, type=LoadPlan)
-        outcome = AsyncResult()
-
-    # As a library: Locust's command line would read the user's locust.conf, and import from their folder.
+def play_alone(job: TrialJob, store: Callable[[bytes], object]) -> LoadTotals:
     runner = locust.env.Environment(user_classes=[TrialUser]).create_local_runner()
-    gc.freeze()
-    runner.start(user_count=1, spawn_rate=1)
-    totals = TrialUser.outcome.get()
-    runner.quit()
-    print(msgspec.json.encode(totals).decode(), flush=True)
+    plan = replace(job.plan, endpoint=job.plan.endpoint.restore(job.plan.withheld, os.environ))
+    with Path(job.schedule_path).open("rb") as schedule:
+        return Player(plan, schedule, Share(), store).play(runner, monotonic() + LEAD_S + plan.timing.warmup_s)
+
+
+def do(job: TrialJob | WorkerJob) -> LoadTotals | Refusal:
+    try:
+        if isinstance(job, WorkerJob):
+            return Worker(job.master).run()
+        with Path(job.records_path).open("wb") as records:
+
+            def store(lines: bytes) -> None:
+                records.write(lines)
+                records.flush()
+
+            return Master(job, store).run() if job.workers.remote or job.workers.local > 1 else play_alone(job, store)
+    except Refused as refused:
+        return refused.refusal
+
+
+def main() -> None:
+    make_room()
+    # gevent would log an error in a callback and go on, leaving a request without its record.
+    gevent.get_hub().SYSTEM_ERROR = (Exception, KeyboardInterrupt, SystemExit)
+    try:
+        if line := sys.stdin.buffer.readline():
+            job = msgspec.json.decode(line, type=TrialJob | WorkerJob)
+            del line
+            gevent.spawn(leave_with_parent)
+            print(msgspec.json.encode(do(job)).decode(), flush=True)
+    except Exception:
+        traceback.print_exc()
     os._exit(0)  # tearing down the interpreter would add to every trial
 
 

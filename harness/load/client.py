@@ -1,105 +1,53 @@
-"""The timed request: send it once, stamp each socket read, and make its record whatever happens."""
+"""Sends each request once, ends it at its deadline, and hands over exactly one record of it."""
 
-import errno
-import ssl
-import time
-from itertools import pairwise
-from typing import NamedTuple
+from collections import OrderedDict
+from collections.abc import Callable
+from time import monotonic
 
-from gevent import GreenletExit, Timeout
-
-from harness.load.clock import Heartbeat
-from harness.load.connections import Connections
-from harness.load.plan import LoadPlan, Route
-from harness.load.reply import Reply
-from harness.results.records import CANCELLED, GENERATOR_LIMIT, RequestRecord
-
-MAX_MESSAGE_CHARACTERS = 300
-OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
-
-
-class Prepared(NamedTuple):
-    request_id: str
-    prompt_tokens: int
-    output_tokens: int
-    route: Route
-    payload: bytes
+from harness.load.clock import Alarm, Pulse
+from harness.load.exchange import Exchange
+from harness.load.plan import LoadPlan
+from harness.load.pool import Pool
+from harness.load.requests import Prepared
+from harness.results.records import CANCELLED, RequestRecord
 
 
 class Client:
-    def __init__(self, plan: LoadPlan, connections: Connections, zero_s: float) -> None:
-        """`zero_s` is the start of the window on the monotonic clock. Every other time counts from it."""
+    def __init__(
+        self, plan: LoadPlan, alarm: Alarm, connections_ahead: int, on_record: Callable[[RequestRecord], None]
+    ) -> None:
+        self.zero_s = 0.0
+        """The start of the window on the monotonic clock. Due times count from it."""
+        self.in_flight: OrderedDict[Exchange, None] = OrderedDict()
+        """In the order of their deadlines."""
         self._plan = plan
-        self._connections = connections
-        self._zero_s = zero_s
-        self._heartbeat = Heartbeat()
+        self._on_record = on_record
+        self._pulse = Pulse(alarm, self._end_overdue)
+        self._pool = Pool(plan.endpoint.base_url, self._pulse)
+        self._pool.open_ahead(connections_ahead)
 
-    def now_s(self) -> float:
-        return time.monotonic() - self._zero_s
-
-    def send(self, request: Prepared, due_s: float) -> RequestRecord:
-        sent_s = self.now_s()
-        reply = Reply(self._plan.endpoint.stream and request.route.api != "embeddings")
-        read_lag_s = 0.0
+    def send(self, request: Prepared, due_s: float) -> None:
+        exchange = Exchange(request, due_s, self._plan.inputs_per_request, self._pulse, self._end)
+        self.in_flight[exchange] = None
         try:
-            with Timeout(max(0.0, due_s + self._plan.timeout_s - sent_s)):
-                read_lag_s = self._exchange(request.payload, reply)
-        except Timeout:
-            reply.abort("timeout", f"no complete reply within --timeout {self._plan.timeout_s:g}s")
-        except GreenletExit:
-            reply.abort(CANCELLED, "still in flight when the trial no longer needed it")
+            connection = self._pool.take()
         except OSError as error:
-            reply.abort(_cause(error, reply), str(error))
-        return self._record(request, reply, due_s, sent_s, read_lag_s)
+            return exchange.broke(error)
+        return exchange.send(connection)
 
-    def _exchange(self, payload: bytes, reply: Reply) -> float:
-        """Returns the larger read lag of the first output and the last read."""
-        connection = self._connections.take()
-        first_lag_s = lag_s = 0.0
-        try:
-            connection.sendall(payload)
-            while not reply.ended:
-                data = connection.recv(65_536)
-                read_s = time.monotonic()
-                lag_s = self._heartbeat.read_lag_s(read_s)
-                if not reply.output_times_s:
-                    first_lag_s = lag_s
-                reply.feed(data, read_s - self._zero_s)
-        finally:
-            self._connections.put_back(connection) if reply.reusable else connection.close()
-        return max(first_lag_s, lag_s)
+    def close(self) -> None:
+        for exchange in list(self.in_flight):
+            exchange.abort(CANCELLED, "still in flight when the trial no longer needed it")
+        self._pool.close()
+        self._pulse.close()
 
-    def _record(self, request: Prepared, reply: Reply, due_s: float, sent_s: float, read_lag_s: float) -> RequestRecord:
-        times_s, fault = reply.output_times_s, reply.fault
-        return RequestRecord(
-            id=request.request_id,
-            phase=self._plan.timing.phase(due_s),
-            length_class=request.route.length_class,
-            model=request.route.model,
-            due_s=due_s,
-            sent_s=sent_s,
-            first_output_s=times_s[0] if times_s and reply.streamed else None,
-            last_output_s=times_s[-1] if times_s else reply.finished_s,
-            ended_s=self.now_s(),
-            read_lag_ms=read_lag_s * 1000,
-            itl_ms=[round((later - earlier) * 1000, 3) for earlier, later in pairwise(times_s)],
-            chunks=len(times_s),
-            requested_prompt_tokens=request.prompt_tokens,
-            requested_output_tokens=None if request.route.api == "embeddings" else request.output_tokens,
-            prompt_tokens=reply.usage.prompt_tokens,
-            output_tokens=reply.usage.completion_tokens,
-            error=fault.cause if fault else None,
-            error_message=self._plan.endpoint.redact(fault.message)[:MAX_MESSAGE_CHARACTERS] if fault else None,
-        )
+    def _end_overdue(self) -> None:
+        latest_due_s = monotonic() - self.zero_s - self._plan.timeout_s
+        while self.in_flight and (oldest := next(iter(self.in_flight))).due_s < latest_due_s:
+            oldest.abort("timeout", f"no complete reply within --timeout {self._plan.timeout_s:g}s")
 
-
-def _cause(error: OSError, reply: Reply) -> str:
-    if error.errno in OUR_LIMITS and not isinstance(error, ssl.SSLError):
-        return GENERATOR_LIMIT
-    if reply.status is not None:
-        return "cut_stream"
-    if isinstance(error, ssl.SSLError):
-        return "tls"
-    if isinstance(error, ConnectionRefusedError):
-        return "refused"
-    return "reset" if isinstance(error, ConnectionError) else "unreachable"
+    def _end(self, exchange: Exchange) -> None:
+        del self.in_flight[exchange]
+        if connection := exchange.connection:
+            self._pool.put_back(connection) if exchange.reply.reusable else connection.close()
+        self._on_record(exchange.record(self._plan, self.zero_s))

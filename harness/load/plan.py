@@ -1,66 +1,99 @@
 """What `bench` and the load process tell each other, over its standard input and output. Imports no gevent."""
 
-from collections.abc import Iterator
-from typing import Any, Literal
+import sys
+from typing import Literal
 
 from msgspec import Struct
 
-from harness.traffic.schedule import Timing
+from harness.load.endpoint import Endpoint, Withheld
+from harness.results.records import WorkerInfo
+from harness.traffic.rows import Prefixes, Texts
+from harness.traffic.timing import Timing
+from harness.traffic.vocabulary import Vocabulary
+
+COMMAND = (sys.executable, "-P", "-m", "harness.load")
 
 Api = Literal["chat", "completions", "embeddings"]
 API_PATHS: dict[Api, str] = {"chat": "/chat/completions", "completions": "/completions", "embeddings": "/embeddings"}
 
 
-class Endpoint(Struct, frozen=True, kw_only=True):
-    """Where and how to send. It may hold secrets, so it is never written to disk."""
-
-    base_url: str
-    """Up to and including `/v1`."""
-    stream: bool = True
-    ignore_eos: bool = False
-    headers: dict[str, str] = {}
-    extra_body: dict[str, Any] = {}
-
-    def redact(self, text: str) -> str:
-        """Remove header and extra-body values, which a server may echo, from text that will be stored or shown."""
-        for value in _texts([self.headers, self.extra_body]):
-            for secret in (value, value.rpartition(" ")[2]):
-                if len(secret) >= 4:
-                    text = text.replace(secret, "[hidden]")
-        return text
-
-
 class Route(Struct, frozen=True):
-    """Where the requests of one length class go."""
+    """Where the requests of one length class go, and what they say."""
 
     length_class: str
     model: str
     api: Api
+    prompts: Prefixes | Texts | None = None
 
 
 class LoadPlan(Struct, frozen=True, kw_only=True):
+    """How to play a schedule. It travels to workers, so its endpoint's secrets are withheld."""
+
     endpoint: Endpoint
+    withheld: Withheld = Withheld()
     trial_id: str
-    schedule_path: str
-    records_path: str
     routes: list[Route]
+    vocabulary: Vocabulary = Vocabulary()
     timing: Timing
     timeout_s: float
-    concurrency: int | None
-    wait_for: Literal["all", "measured", "none"]
+    concurrency: int | None = None
+    requests: int | None = None
+    """Ends a closed loop's window early."""
+    inputs_per_request: int = 1
+    wait_for: Literal["all", "measured", "none"] = "all"
     """Which requests may finish once sending stops. The others are recorded as cancelled."""
 
 
-class LoadTotals(Struct, frozen=True):
+class Share(Struct, frozen=True):
+    """A worker has every `workers`th request, and closed-loop user, from its own number on."""
+
+    worker: int = 0
+    workers: int = 1
+
+
+class Address(Struct, frozen=True):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
+class Workers(Struct, frozen=True, kw_only=True):
+    local: int = 1
+    remote: int = 0
+    master: Address = Address("127.0.0.1", 0)
+    join_timeout_s: float = 60
+
+    @property
+    def count(self) -> int:
+        return self.local + self.remote
+
+
+class TrialJob(Struct, frozen=True, kw_only=True, tag=True):
+    plan: LoadPlan
+    schedule_path: str
+    records_path: str
+    workers: Workers
+
+
+class WorkerJob(Struct, frozen=True, tag=True):
+    master: Address
+
+
+class LoadTotals(Struct, frozen=True, kw_only=True, tag=True):
     started_at: float
     """The start of the window, in Unix time."""
+    last_end_s: float
+    """When the last measured request ended."""
     requests: int
     cpu_fraction: float
+    """Of the busiest process."""
+    workers: list[WorkerInfo] = []
 
 
-def _texts(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+class Refusal(Struct, frozen=True, tag=True):
+    """Why the job could not be done."""
+
+    message: str
+    is_bad_input: bool

@@ -17,17 +17,21 @@ class Fault(NamedTuple):
 
 
 class Reply:
-    def __init__(self, stream: bool) -> None:
+    def __init__(self, stream: bool, inputs: int = 1) -> None:
         self.ended = False
         self.reusable = False
+        self.chunked = False
         self.streamed = stream
         self.fault: Fault | None = None
         self.status: int | None = None
         self.output_times_s: list[float] = []
+        self.ends_in_output = False
+        """Whether the latest read ended with an output, and not with another event or the stream's end."""
         self.finish_reason: str | None = None
         self.finished_s: float | None = None
         self.usage = Usage()
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._inputs = inputs
         self._events = EventReader()
         self._body = bytearray()
         self._bytes = 0
@@ -70,6 +74,7 @@ class Reply:
             self.streamed = b"event-stream" in value or (self.streamed and b"json" not in value)
         elif name in (b"content-length", b"transfer-encoding"):
             self._framed = True
+            self.chunked |= b"chunked" in value
 
     def on_headers_complete(self) -> None:
         if self._parser:
@@ -79,8 +84,10 @@ class Reply:
         if not self.streamed or self.status != 200:
             self._body += body
             return
+        self.ends_in_output = False
         for data in self._events.feed(body):
-            if data.strip() == b"[DONE]":
+            self.ends_in_output = False
+            if len(data) < 16 and data.strip() == b"[DONE]":
                 self._saw_done = True
             elif data:
                 self._read_message(data)
@@ -95,15 +102,16 @@ class Reply:
             message = decode_message(data)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             return self._fail("malformed_reply", f"{error}: {data.decode(errors='replace')}")
-        if text := message.error_text:
+        if (message.error or message.object == "error") and (text := message.error_text):
             return self._fail("error_in_reply", text)
-        self.usage = message.usage or self.usage
-        if message.data:
+        if message.usage:
+            self.usage = message.usage
+        if self._inputs > 1 and (results := len(message.data or message.choices or ())) < self._inputs:
+            return self._fail("malformed_reply", f"{self._inputs} inputs got {results} results")
+        if message.data or (message.choices and message.choices[0].has_output):
             self.output_times_s.append(self._read_s)
-        elif message.choices:
-            choice = message.choices[0]
-            if choice.has_output:
-                self.output_times_s.append(self._read_s)
+            self.ends_in_output = True
+        for choice in message.choices or ():
             if choice.finish_reason in ("error", "abort"):
                 self._fail("error_in_reply", f"the server gave the finish reason {choice.finish_reason!r}")
             elif choice.finish_reason:
@@ -115,6 +123,8 @@ class Reply:
             self._fail(f"http_{self.status}", _error_text(bytes(self._body)))
         elif not self.streamed:
             self._read_message(bytes(self._body))
+        else:
+            self.ends_in_output = False
         if not (self.output_times_s or self.finish_reason):
             self._fail("empty_reply", "the reply had neither output nor a finish reason")
         elif self.streamed and not (self._saw_done or self.finish_reason):

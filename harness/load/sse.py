@@ -12,6 +12,10 @@ class EventReader:
         """The data of each event that this chunk completes. Comments and other fields are skipped."""
         if not chunk:
             return []
+        is_one_event = chunk.find(b"\n") == len(chunk) - 2 and chunk[-1] == 10 and 13 not in chunk
+        if is_one_event and chunk.startswith(b"data: ") and not (self._partial or self._data):  # the usual case
+            self._first_line = self._after_cr = False
+            return [chunk[6:-2]]
         text = self._partial + (chunk.removeprefix(b"\n") if self._after_cr else chunk)
         self._after_cr = chunk.endswith(b"\r")
         *lines, self._partial = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")

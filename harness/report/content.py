@@ -42,6 +42,7 @@ class Section:
             pace = f"closed loop, {first.concurrency} in flight"
         else:
             pace = f"{first.requests.scheduled:,} requests each at {number(first.offered_rps)}/s"
+        pace += f", {first.inputs_per_request} inputs in each" if first.inputs_per_request > 1 else ""
         return f"{', '.join(models)}; {pace}; {first.rounds} × {first.duration_s:.4g} s"
 
     @property
@@ -134,11 +135,6 @@ def sections(summary: Summary) -> list[Section]:
     ]
 
 
-def printable(text: str) -> str:
-    """One line, without the control characters that could steer a terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
 def number(value: float | None) -> str:
     if value is None:
         return MISSING
@@ -182,6 +178,8 @@ def _main_part(split: Split) -> str:
 def _notes(result: Result) -> Iterator[str]:
     for problem in sorted(result.problems, key=lambda problem: not problem.invalidates):
         yield f"INVALID: {problem.message}" if problem.invalidates else problem.message
+    if result.inputs_per_request > 1:
+        yield f"{number(result.inputs_per_s)} inputs a second"
     if result.overloaded:
         yield "OVERLOADED: it shed load, timed out or fell ever further behind; lower the rate to see it keep up"
     for cause, count in result.errors.items():

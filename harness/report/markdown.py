@@ -4,7 +4,8 @@ import re
 
 import jinja2
 
-from harness.report.content import CAUSES, Table, printable, sections
+from harness.report.content import CAUSES, Table, sections
+from harness.report.text import printable
 from harness.results.records import Manifest
 from harness.results.summary import Summary
 

@@ -8,7 +8,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from harness.report.content import printable
+from harness.report.text import printable
 
 START_UP_S = 3
 

@@ -32,6 +32,11 @@ class _Versioned(Struct):
 class TrialFolder:
     path: Path
 
+    @property
+    def schedule_path(self) -> Path:
+        """Only while the trial runs."""
+        return self.path / "schedule.bin"
+
     def lines_path(self, table: str) -> Path:
         return self.path / f"{table}.jsonl"
 

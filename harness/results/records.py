@@ -4,12 +4,12 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from harness.traffic.profile import Spikes
-from harness.traffic.schedule import Timing
+from harness.traffic.timing import Spikes, Stage, Timing
 
 FORMAT = 1
 CANCELLED = "cancelled"
 GENERATOR_LIMIT = "generator_limit"
+LATE_READ_MS = 4.5
 
 
 class RequestRecord(Struct, kw_only=True, gc=False):
@@ -25,10 +25,14 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     """None without streaming."""
     last_output_s: float | None
     ended_s: float
-    read_lag_ms: float
+    first_read_lag_ms: float
+    last_read_lag_ms: float
+    """The most that the generator's own lateness, after the send began, added to the first and last output."""
     itl_ms: list[float]
+    late_gaps: int
+    """How many of those may be off by over `LATE_READ_MS`."""
     chunks: int
-    requested_prompt_tokens: int
+    requested_prompt_tokens: int | None
     requested_output_tokens: int | None
     prompt_tokens: int | None
     output_tokens: int | None
@@ -44,6 +48,16 @@ class Gap(Struct, frozen=True):
     before_s: float | None
 
 
+class WorkerInfo(Struct, frozen=True, kw_only=True):
+    name: str
+    clock_error_ms: float | None
+    """How far its share of the schedule may be shifted, after its clock's offset was corrected."""
+    requests: int | None
+    """As it counted them; None if it was lost."""
+    records: int
+    """As the master counted them."""
+
+
 class TrialInfo(Struct, kw_only=True):
     target: str
     profile: str
@@ -57,6 +71,11 @@ class TrialInfo(Struct, kw_only=True):
     rate_rps: float | None
     concurrency: int | None
     spikes: Spikes | None
+    stages: list[Stage] = []
+    inputs_per_request: int = 1
+    scheduled_requests: int | None = None
+    """Due inside the window; None in a closed loop."""
+    workers: list[WorkerInfo] = []
     expected_requests: int | None
     """As the generator counted them; None if it never finished."""
     generator_cpu_fraction: float | None

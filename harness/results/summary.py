@@ -72,6 +72,7 @@ class Result(Struct, kw_only=True):
     rate_rps: float | None
     concurrency: int | None
     duration_s: float
+    inputs_per_request: int
     rounds: int
     valid: bool
     problems: list[Problem]
@@ -82,6 +83,7 @@ class Result(Struct, kw_only=True):
     error_rate: float | None
     offered_rps: float
     throughput_rps: float
+    inputs_per_s: float
     peak_rps: float | None
     goodput_rps: float | None = None
     output_tokens: int | None

@@ -9,6 +9,7 @@ import pyarrow.json
 import pyarrow.parquet
 from msgspec import Struct, inspect
 
+BLOCK_BYTES = 2**25
 _SCALARS = {
     inspect.StrType: pa.string(),
     inspect.IntType: pa.int64(),
@@ -25,15 +26,15 @@ def schema_of(record_type: type[Struct]) -> pa.Schema:
 def seal(lines_path: Path, record_type: type[Struct]) -> None:
     """Replace a `.jsonl` file by a `.parquet` one. A last line that a dying writer cut short is left out."""
     schema = schema_of(record_type)
-    data = lines_path.read_bytes()
-    table = schema.empty_table()
-    if whole := data[: data.rfind(b"\n") + 1]:
-        table = pyarrow.json.read_json(
-            io.BytesIO(whole),
-            pyarrow.json.ReadOptions(block_size=2**25),
-            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
-        )
-    pyarrow.parquet.write_table(table, lines_path.with_suffix(".parquet"), compression="zstd")
+    parsing = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
+    with (
+        lines_path.open("rb") as lines,
+        pyarrow.parquet.ParquetWriter(lines_path.with_suffix(".parquet"), schema, compression="zstd") as writer,
+    ):
+        while data := lines.read(BLOCK_BYTES) + lines.readline():
+            if whole := data[: data.rfind(b"\n") + 1]:
+                reading = pyarrow.json.ReadOptions(block_size=len(whole) + 1)
+                writer.write_table(pyarrow.json.read_json(io.BytesIO(whole), reading, parsing))
     lines_path.unlink()
 
 

@@ -1,25 +1,35 @@
-"""A trace: recorded arrival times and lengths, read from a CSV file."""
+"""A trace: recorded arrival times and lengths."""
 
-import csv
 import re
-from dataclasses import dataclass
-from itertools import islice
+from array import array
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from harness.errors import InputError
-from harness.traffic.schedule import MAX_TOKENS, Lengths
+from harness.traffic.lengths import MAX_CLASSES
+from harness.traffic.rows import Prefixes, RequestClass
+from harness.traffic.schedule import Lengths
+from harness.traffic.table import JSON_SUFFIXES, Table, plain, read_table
 
-MAX_FILE_BYTES = 2 * 2**30
-HEADER_WITHIN_LINES = 20
 COLUMNS = {
-    "time": ("timestamp", "time", "time_s"),
+    "time": ("timestamp", "time", "time_s", "time_ms", "timestamp_ms"),
     "prompt": ("prompt_tokens", "ContextTokens", "Request tokens", "input_tokens", "input_length", "prompt"),
     "output": ("output_tokens", "GeneratedTokens", "Response tokens", "completion_tokens", "output_length", "output"),
+    "class": ("length_class", "class", "model"),
+    "model": (),
+    "blocks": ("hash_ids",),
 }
+REQUIRED = ("time", "prompt", "output")
+UNITS_S = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+BLOCK_TOKENS = 512
+LATEST_UNIX_S = 1e11
+"""The year 5138. A larger timestamp is in a finer unit."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +37,10 @@ class Trace:
     times_s: NDArray[np.float64]
     """Sorted, from 0."""
     lengths: Lengths
-
-    @property
-    def classes(self) -> list[tuple[str, str | None]]:
-        return [("all", None)]
+    """Each `item` is its own row number."""
+    classes: list[RequestClass]
+    notes: list[str]
+    """What was done to it in reading."""
 
     @property
     def length_s(self) -> float:
@@ -38,107 +48,112 @@ class Trace:
         return float(self.times_s[-1]) * len(self.times_s) / (len(self.times_s) - 1)
 
     @property
-    def rate_rps(self) -> float:
+    def own_rps(self) -> float:
         return len(self.times_s) / self.length_s
 
-    def due_times_s(self, rate_rps: float, duration_s: float) -> NDArray[np.float64]:
-        due_s = self.times_s * (self.rate_rps / rate_rps)
-        return due_s[due_s < duration_s]
+    @property
+    def description(self) -> str:
+        return "; ".join([f"a trace of {len(self.times_s):,} requests over {self.length_s:,.1f} s", *self.notes])
 
-    def draw_lengths(self, count: int, rng: np.random.Generator) -> Lengths:
-        return self.lengths.take(rng.integers(len(self.times_s), size=count))
+    def due_times_s(self, rows: NDArray[np.int64], rate_rps: float) -> NDArray[np.float64]:
+        """Rows past the last belong to later passes, here and below."""
+        passes, rows = np.divmod(rows, len(self.times_s))
+        return np.asarray((passes * self.length_s + self.times_s[rows]) * (self.own_rps / rate_rps))
+
+    def rows_within(self, duration_s: float, rate_rps: float) -> int:
+        passes, rest_s = divmod(duration_s * rate_rps / self.own_rps, self.length_s)
+        return int(min(passes, 1e12)) * len(self.times_s) + int(np.searchsorted(self.times_s, rest_s - 1e-9))
+
+    def lengths_of(self, rows: NDArray[np.int64]) -> Lengths:
+        return replace(self.lengths.take(rows % len(self.times_s)), item=rows)
+
+    def draw_lengths(self, requests: int, inputs: int, rng: np.random.Generator) -> Lengths:
+        """At random, unless it has shared prefixes, which depend on its order."""
+        rows = np.arange(requests) if self.classes[0].prompts else rng.integers(len(self.times_s), size=requests)
+        return self.lengths_of(rows.repeat(inputs))
 
 
-def read_trace(path: Path) -> Trace:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES // 2**30} GiB: cut out the part to replay")
-    try:
-        table = _read_columns(path)
-    except (csv.Error, pd.errors.ParserError) as error:
-        raise InputError(f"{path} is not well-formed CSV: {error}") from None
-    if len(table) < 2:
-        raise InputError(f"{path} has {len(table)} rows of data: a trace needs at least 2")
-    times_s = _times_s(path, table["time"])
+def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace:
+    """`mapped` names columns by role, in place of the usual names."""
+    columns = COLUMNS | {role: (name,) for role, name in mapped.items()}
+    table = read_table(path, columns, [*REQUIRED, *mapped], encoding_errors="replace")
+    is_mooncake = path.suffix.lower() in JSON_SUFFIXES and _has(table, time="timestamp", prompt="input_length")
+    is_burstgpt = _has(table, prompt="Request tokens", output="Response tokens", **{"class": "Model"})
+    notes = []
+    if is_burstgpt and (failed := table.tokens("output") == 0).any():
+        table = replace(table, cells=table.cells[~failed])
+        notes.append(f"{failed.sum():,} failed requests left out")
+    if len(table.cells) < 2:
+        raise InputError(f"{path} has {len(table.cells)} rows of data: a trace needs at least 2")
+    times_s = _times_s(
+        table, unit or ("ms" if is_mooncake or re.search(r"(time|stamp)ms$", table.names["time"]) else None)
+    )
     if not times_s.any():
         raise InputError(f"{path}: every row has the same time, so there is no pace to replay")
-    lengths = Lengths(_tokens(path, table["prompt"]), _tokens(path, table["output"]), np.zeros(len(table), np.int64))
-    order = np.lexsort((lengths.output_tokens, lengths.prompt_tokens, times_s))
-    return Trace(times_s[order], lengths.take(order))
+    prompt_tokens, output_tokens = (table.tokens(role).astype(np.int64) for role in ("prompt", "output"))
+    # Rows at one time go by their lengths, so that a file's order does not matter; but prefixes grow in that order.
+    order = np.lexsort((times_s,) if "blocks" in table.names else (output_tokens, prompt_tokens, times_s))
+    times_s = times_s[order]
+    if (is_mooncake or is_burstgpt) and len(ticks_s := np.unique(times_s)) < len(times_s):
+        tick_s = 1 if is_burstgpt else float(np.median(np.diff(ticks_s)))
+        if is_burstgpt:  # sorted by length, each tick would run from short to long
+            order = order[np.lexsort((np.random.default_rng(0).random(len(order)), times_s))]
+        times_s = _spread(times_s, ticks_s, tick_s)
+        notes.append(f"spread within its ticks of {tick_s:.3g} s")
+    numbers, classes = _classes(table, _prefixes(table, order) if "blocks" in table.names else None)
+    lengths = Lengths(prompt_tokens[order], output_tokens[order], numbers[order], np.arange(len(order)))
+    return Trace(times_s, lengths, classes, notes)
 
 
-def _read_columns(path: Path) -> pd.DataFrame:
-    """The three columns as text, indexed by line number, without blank rows."""
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        header_line, delimiter, width, positions = _find_header(path, list(islice(file, HEADER_WITHIN_LINES)))
-        file.seek(0)
-        table = pd.read_csv(
-            file,
-            sep=delimiter,
-            skiprows=header_line - 1,
-            header=None,
-            names=range(width + 1),
-            dtype=str,
-            skip_blank_lines=False,
-            na_filter=False,
-        )[1:]
-    table.index += header_line
-    # The spare last column lets a row end in a delimiter. A value there means that the cells have shifted.
-    _require(path, table[width], (table[width].str.strip() == "").to_numpy(), "under any column of the header")
-    table = pd.DataFrame({role: table[position].str.strip() for role, position in positions.items()})
-    return table[(table != "").any(axis=1)]
+def _has(table: Table, **names: str) -> bool:
+    return all(table.names.get(role) == plain(name) for role, name in names.items())
 
 
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, int, dict[str, int]]:
-    """The header's line number, delimiter and width, and the position of each of our columns."""
-    most: dict[str, int] = {}
-    for number, line in enumerate(lines, 1):
-        for delimiter in ",;\t|":
-            cells = [_plain(cell) for cell in next(csv.reader([line], delimiter=delimiter))]
-            found = {
-                role: cells.index(name)
-                for role, names in COLUMNS.items()
-                for name in map(_plain, reversed(names))  # the first name listed wins
-                if name in cells
-            }
-            if len(found) < len(COLUMNS):
-                most = max(most, found, key=len)
-            elif twice := [cells[position] for position in found.values() if cells.count(cells[position]) > 1]:
-                raise InputError(f"{path}, line {number}: two columns are named {twice[0]!r}: remove one")
-            else:
-                return number, delimiter, len(cells), found
-    role = next(role for role in COLUMNS if role not in most)
-    raise InputError(f"{path} has no {role} column: a trace is a UTF-8 CSV file with one of {', '.join(COLUMNS[role])}")
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_\"()-]", "", name).lower()
-
-
-def _times_s(path: Path, cells: "pd.Series[str]") -> NDArray[np.float64]:
+def _times_s(table: Table, unit: str | None) -> NDArray[np.float64]:
     """Seconds from the earliest row. The first row decides between numbers and dates."""
+    cells = table.text("time")
     if re.fullmatch(r"[-+\d.,eE]+", cells.iloc[0]) and not re.match(r"\d+-", cells.iloc[0]):
         # 1,500 might be a thousand and more, but one value like 1,5 shows that the commas are decimal ones.
         decimal_commas = cells.str.fullmatch(r"0,\d+|\d+,(\d{1,2}|\d{4,})").any()
-        seconds = pd.to_numeric(cells.str.replace(",", ".") if decimal_commas else cells, errors="coerce").to_numpy(
+        values = pd.to_numeric(cells.str.replace(",", ".") if decimal_commas else cells, errors="coerce").to_numpy(
             float
         )
-        _require(path, cells, np.isfinite(seconds), "a number of seconds, such as 12.5")
-        return np.asarray(seconds - seconds.min())
+        table.require(cells, np.isfinite(values), f"a number of {unit or 'seconds'}, such as 12.5")
+        if not unit:
+            table.require(cells, values < LATEST_UNIX_S, "a time in seconds: give its unit with --trace-unit")
+        return np.asarray((values - values.min()) * UNITS_S[unit or "s"])
     moments = pd.to_datetime(cells, format="ISO8601", utc=True, errors="coerce")
-    _require(path, cells, moments.notna().to_numpy(), "a time such as 2024-01-31 18:17:03.98, or seconds")
+    table.require(cells, moments.notna().to_numpy(), "a time such as 2024-01-31 18:17:03.98, or seconds")
     return np.asarray((moments - moments.min()).dt.total_seconds(), dtype=float)
 
 
-def _tokens(path: Path, cells: "pd.Series[str]") -> NDArray[np.int64]:
-    # 1.000 might be one or a thousand, so only one or two decimal zeros are taken to be decimals.
-    whole = cells.str.fullmatch(r"\+?[0-9]{1,7}(\.00?)?|[0-9](\.[0-9]+)?[eE]\+?0?[0-6]")
-    counts = cells.where(whole, "-1").astype(float).to_numpy().round(6)
-    expected = f"a count of tokens in plain digits, up to {MAX_TOKENS}"
-    _require(path, cells, (counts >= 0) & (counts <= MAX_TOKENS) & (counts % 1 == 0), expected)
-    return counts.astype(np.int64)
+def _spread(times_s: NDArray[np.float64], ticks_s: NDArray[np.float64], tick_s: float) -> NDArray[np.float64]:
+    """At random within each tick. Sent as they were logged, they would come in clumps that flatter a batcher."""
+    widths_s = np.diff(ticks_s, append=np.inf).clip(max=tick_s)[np.searchsorted(ticks_s, times_s)]
+    spread_s = np.sort(times_s + np.random.default_rng(1).random(len(times_s)) * widths_s)
+    return np.asarray(spread_s - spread_s[0])
 
 
-def _require(path: Path, cells: "pd.Series[str]", good: NDArray[np.bool_], expected: str) -> None:
-    if not good.all():
-        row = int(good.argmin())
-        raise InputError(f"{path}, line {cells.index[row]}: {cells.iloc[row][:60]!r} is not {expected}")
+def _classes(table: Table, prefixes: Prefixes | None) -> tuple[NDArray[np.int64], list[RequestClass]]:
+    """A column of models only labels the requests, unless it was mapped as `model`."""
+    if role := next((role for role in ("model", "class") if role in table.names), None):
+        numbers, names = pd.factorize(table.text(role), sort=True)
+        if len(names) <= MAX_CLASSES:
+            return numbers, [
+                RequestClass(name or "unnamed", name if role == "model" and name else None, prefixes) for name in names
+            ]
+        if role == "model":
+            raise InputError(f"{table.path} names {len(names):,} models, over the limit of {MAX_CLASSES}")
+    return np.zeros(len(table.cells), np.int64), [RequestClass("all", None, prefixes)]
+
+
+def _prefixes(table: Table, order: NDArray[np.intp]) -> Prefixes:
+    decode = msgspec.json.Decoder(list[int]).decode
+    offsets, ids = array("q", [0]), array("q")
+    for line, cell in table.cells.blocks.iloc[order].items():
+        try:
+            ids.fromlist(decode(cell or "[]"))
+        except (msgspec.DecodeError, OverflowError) as error:
+            raise table.fault(line, f"{table.names['blocks']} is not a list of 64-bit integers: {error}") from None
+        offsets.append(len(ids))
+    return Prefixes(BLOCK_TOKENS, offsets.tobytes(), ids.tobytes())

@@ -1,0 +1,19 @@
+from typing import Annotated
+
+from typer import Option
+
+from harness.cli import values
+
+
+def worker(
+    master: Annotated[str, Option(help="HOST[:PORT] of the run to join: its --master.")] = "127.0.0.1:5557",
+) -> None:
+    """Send part of the load of runs started elsewhere with --remote-workers, until stopped.
+
+    Header values never travel: for each one that a run sends, set BATCHLENS_HEADER_<NAME> here.
+    """
+    from harness.experiment.remote import work_for
+    from harness.load.plan import Address
+    from harness.report.progress import TerminalProgress
+
+    work_for(Address(*values.host_and_port("--master", master)), TerminalProgress().say)

@@ -1,0 +1,124 @@
+"""One timed request: its reads, how late each may have been, and its record."""
+
+import errno
+import ssl
+from collections.abc import Callable
+from itertools import pairwise
+from time import monotonic
+
+from harness.load.clock import RESOLUTION_S, Pulse
+from harness.load.connection import Connection
+from harness.load.plan import LoadPlan
+from harness.load.reply import Reply
+from harness.load.requests import Prepared
+from harness.results.records import GENERATOR_LIMIT, LATE_READ_MS, RequestRecord
+
+MAX_MESSAGE_CHARACTERS = 300
+PARSED_AT_ONCE = 16
+OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
+
+
+class Exchange:
+    """Times are on the monotonic clock, but for `due_s`, which counts from the start of the window."""
+
+    def __init__(
+        self, request: Prepared, due_s: float, inputs: int, pulse: Pulse, on_end: Callable[["Exchange"], None]
+    ) -> None:
+        self.due_s = due_s
+        self.connection: Connection | None = None
+        self.reply = Reply(request.streamed, inputs)
+        self._request = request
+        self._pulse = pulse
+        self._on_end = on_end
+        self._sent_s = self._read_s = monotonic()
+        self._held_s = self._first_lag_s = self._last_lag_s = 0.0
+        self._late_gaps = 0
+        self._unparsed: list[tuple[bytes, float, bool, float]] = []
+
+    def send(self, connection: Connection) -> None:
+        self.connection, connection.listener = connection, self
+        self._sent_s = self._read_s = monotonic()
+        payload, self._request.payload = self._request.payload, b""  # not worth its memory for the whole stay
+        connection.send(payload)
+
+    def received(self, data: bytes, read_s: float, stamped: bool) -> None:
+        self._unparsed.append((data, read_s, stamped, self._pulse.polled_s))
+        # A read that ends a chunk after an event cannot end the reply, and several parse faster than one at a time.
+        if not (data.endswith(b"\n\n\r\n") and self.reply.chunked) or len(self._unparsed) >= PARSED_AT_ONCE:
+            self._parse()
+            if self.reply.ended:
+                self._on_end(self)
+
+    def held_up(self) -> None:
+        self._held_s += max(0.0, monotonic() - max(self._read_s, self._pulse.polled_s) - RESOLUTION_S)
+
+    def broke(self, error: OSError) -> None:
+        self._parse()
+        self.abort(_cause(error, self.reply), str(error))
+
+    def abort(self, cause: str, message: str) -> None:
+        self._parse()
+        self.held_up()
+        self._read_s = monotonic()
+        self.reply.abort(cause, message)
+        self._on_end(self)
+
+    def record(self, plan: LoadPlan, zero_s: float) -> RequestRecord:
+        request, reply = self._request, self.reply
+        times_s, fault = reply.output_times_s, reply.fault
+        last_output_s = times_s[-1] if times_s else reply.finished_s
+        return RequestRecord(
+            id=request.request_id,
+            phase=plan.timing.phase(self.due_s),
+            length_class=request.route.length_class,
+            model=request.route.model,
+            due_s=self.due_s,
+            sent_s=max(self.due_s, self._sent_s - zero_s),
+            first_output_s=times_s[0] - zero_s if times_s and reply.streamed else None,
+            last_output_s=None if last_output_s is None else last_output_s - zero_s,
+            ended_s=self._read_s - zero_s,
+            first_read_lag_ms=(self._held_s + self._first_lag_s) * 1000,
+            last_read_lag_ms=(self._held_s + self._last_lag_s) * 1000,
+            itl_ms=[int((later - earlier) * 1e6 + 0.5) / 1000 for earlier, later in pairwise(times_s)],
+            late_gaps=min(self._late_gaps, max(0, len(times_s) - 1)),
+            chunks=len(times_s),
+            requested_prompt_tokens=request.prompt_tokens,
+            requested_output_tokens=request.output_tokens,
+            prompt_tokens=reply.usage.prompt_tokens,
+            output_tokens=reply.usage.completion_tokens,
+            error=fault.cause if fault else None,
+            error_message=plan.endpoint.redact(fault.message)[:MAX_MESSAGE_CHARACTERS] if fault else None,
+        )
+
+    def _parse(self) -> None:
+        reply, times_s = self.reply, self.reply.output_times_s
+        for data, read_s, stamped, polled_s in self._unparsed:
+            if reply.ended:
+                break
+            earlier, previous_s = len(times_s), self._read_s
+            if read_s > previous_s:
+                self._read_s = read_s
+            reply.feed(data, self._read_s)
+            outputs = len(times_s) - earlier
+            if outputs == 1 and stamped and reply.ends_in_output:
+                self._last_lag_s = 0.0
+            elif outputs or (reply.ended and not earlier):
+                # The stamp is that of bytes which followed, so the output came at some time since the last look.
+                self._last_lag_s = lag_s = max(0.0, read_s - max(previous_s, polled_s))
+                if not earlier:
+                    self._first_lag_s = lag_s
+                if lag_s * 1000 > LATE_READ_MS:
+                    self._late_gaps += outputs + 1
+        self._unparsed.clear()
+
+
+def _cause(error: OSError, reply: Reply) -> str:
+    if error.errno in OUR_LIMITS and not isinstance(error, ssl.SSLError):
+        return GENERATOR_LIMIT
+    if reply.status is not None:
+        return "cut_stream"
+    if isinstance(error, ssl.SSLError):
+        return "tls"
+    if isinstance(error, ConnectionRefusedError):
+        return "refused"
+    return "reset" if isinstance(error, ConnectionError) else "unreachable"

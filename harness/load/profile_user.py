@@ -1,0 +1,142 @@
+"""A Locust user for plain `locust -f`: an open-loop source of one profile's traffic."""
+
+import itertools
+import logging
+import math
+import os
+import secrets
+from collections.abc import Iterator
+from time import monotonic
+from typing import Any, ClassVar
+
+import gevent
+from gevent.queue import Queue
+from locust import User, events, task
+from locust.exception import StopUser
+
+from harness.errors import InputError, TargetError
+from harness.experiment.options import Options, RequestOptions
+from harness.experiment.planning import known_workload
+from harness.experiment.serving import endpoint_at, list_models, routes_for
+from harness.experiment.target import UrlTarget, parse_targets
+from harness.load.endpoint import headers_in
+from harness.load.plan import API_PATHS, LoadPlan, Share
+from harness.load.playback import Playback
+from harness.results.records import CANCELLED, RequestRecord
+from harness.traffic.catalog import load_profiles
+from harness.traffic.rows import Row
+from harness.traffic.timing import Timing
+from harness.traffic.workload import Workload
+
+DEFAULT_RPS = 1
+LATE_S = 0.05
+
+
+def _add_options(parser: Any) -> None:
+    parser.add_argument("--bench-profile", default="", help="A batchlens profile or trace. Default: mixed-length")
+    parser.add_argument(
+        "--bench-rate", type=float, default=0, help="Requests a second, for each user. 0: the profile's own, or 1"
+    )
+    parser.add_argument("--bench-model", default="", help="Default: the one that the host lists")
+    parser.add_argument("--bench-api", default="", choices=["", *API_PATHS], help="Default: chat")
+
+
+events.init_command_line_parser.add_listener(_add_options)
+
+
+class ProfileUser(User):
+    """Each user plays the profile over and over, without waiting for replies: so N users send N times its rate.
+
+    A subclass sets these attributes. Locust's `--bench-*` options beat them.
+    """
+
+    abstract = True
+    profile = "mixed-length"
+    rate_rps: float | None = None
+    model: str | None = None
+    api: Any = None
+    stream = True
+    headers: ClassVar[dict[str, str]] = {}
+    extra_body: ClassVar[dict[str, Any]] = {}
+
+    _warned_of_lateness = False
+
+    @task
+    def play(self) -> None:
+        try:
+            workload, plan = self._plan()
+        except (InputError, TargetError) as error:
+            self.environment.process_exit_code = 2 if isinstance(error, InputError) else 4
+            logging.error(error)
+            runner, given = self.environment.runner, self.environment.parsed_options
+            assert runner
+            gevent.spawn(runner.quit if given and given.headless else runner.stop)
+            raise StopUser from None
+        records = Queue()  # listeners may wait, which the event loop's callbacks may not
+        playback = Playback(plan, _laps(workload), Share(), records.put)
+        playing = gevent.spawn(playback.run, monotonic() + 0.05)
+        try:
+            for record in records:
+                self._report(record)
+        finally:
+            playing.kill()
+
+    def _plan(self) -> tuple[Workload, LoadPlan]:
+        given = self.environment.parsed_options
+
+        def option(name: str, default: Any) -> Any:
+            return getattr(given, f"bench_{name}", None) or default
+
+        request = RequestOptions(
+            model=option("model", self.model),
+            api=option("api", self.api),
+            stream=self.stream,
+            headers=headers_in(os.environ) | self.headers,
+            extra_body=self.extra_body,
+        )
+        target = parse_targets([self.host], request)[0] if self.host else None
+        if not isinstance(target, UrlTarget):
+            raise InputError("give the server's URL as the host, like --host http://localhost:8000")
+        (name, source), *others = load_profiles([option("profile", self.profile)]).items()
+        rate_rps = option("rate", self.rate_rps) or source.own_rps or DEFAULT_RPS
+        if others or not 0 < rate_rps < math.inf:
+            raise InputError("a user plays one profile, at a finite rate above 0")
+        options = Options(profiles=[name], rate_rps=rate_rps, warmup_s=0, cooldown_s=0, request=request)
+        workload = known_workload(name, source, options, [target])
+        assert workload
+        endpoint = endpoint_at(target.base_url, request, with_headers=True)
+        return workload, LoadPlan(
+            endpoint=endpoint,
+            trial_id=secrets.token_hex(4),
+            routes=routes_for(target, list_models(target.label, endpoint), workload.classes, request),
+            timing=Timing(0, math.inf, 0),
+            timeout_s=options.timeout_s,
+        )
+
+    def _report(self, record: RequestRecord) -> None:
+        if record.error == CANCELLED:
+            return
+        self.environment.events.request.fire(
+            request_type="POST",
+            name=record.length_class,
+            response_time=((record.ended_s if record.error else record.last_output_s or 0) - record.due_s) * 1000,
+            response_length=record.output_tokens or record.chunks,
+            exception=f"{record.error}: {record.error_message}" if record.error else None,
+            context={"record": record},
+        )
+        if record.first_output_s and not record.error:  # in a row of its own, which the totals leave out
+            ttft_ms = (record.first_output_s - record.due_s) * 1000
+            self.environment.stats.get(record.length_class, "TTFT").log(ttft_ms, 0)
+        if record.sent_s - record.due_s > LATE_S and not ProfileUser._warned_of_lateness:
+            ProfileUser._warned_of_lateness = True
+            logging.warning(
+                "A request went out over 50 ms late, and its latency includes that. bench run judges such delays."
+            )
+
+
+def _laps(workload: Workload) -> Iterator[Iterator[Row]]:
+    seed = secrets.randbits(63)
+    for lap in itertools.count():
+        schedule = workload.schedule(seed, lap)
+        schedule["due_s"] += lap * workload.timing.duration_s
+        yield (row.item() for row in schedule)

@@ -1,0 +1,69 @@
+"""`bench profiles`: a schedule's rate over time and its lengths, as plain text for 80 columns."""
+
+import textwrap
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.report.content import number, percent
+from harness.report.text import printable
+from harness.traffic.profile import Profile
+from harness.traffic.rows import Prefixes, RequestClass, Texts
+from harness.traffic.trace import Trace
+from harness.traffic.workload import Workload
+
+WIDTH, BINS, HEIGHT = 80, 60, 8
+REQUESTS_IN_A_BIN = 20
+LEVELS = " ▁▂▃▄▅▆▇█"
+
+
+def listing(sources: Mapping[str, Profile | Trace]) -> str:
+    lines = [_wrap(source.description, f"{name:<14}") for name, source in sources.items()]
+    return "\n".join([*lines, "", "Preview one, or a file of your own, with: bench profiles NAME"])
+
+
+def render(workload: Workload, seed: int) -> str:
+    """The window of the first round."""
+    duration_s, schedule = workload.timing.duration_s, workload.schedule(seed, 1)
+    schedule = schedule[(schedule["due_s"] >= 0) & (schedule["due_s"] < duration_s)]
+    lines = [_wrap(workload.source.description, f"{printable(workload.name)}: "), ""]
+    pace = f"{len(schedule):,} requests in {number(duration_s)} s, {number(len(schedule) / duration_s)} a second"
+    if len(schedule) > 2 and (gaps_s := np.diff(schedule["due_s"])).any():
+        pace += f"; gaps vary {gaps_s.std() / gaps_s.mean():.1f}× as much as Poisson's"
+    lines += [pace, ""]
+    if len(schedule):
+        lines += [*_rate_chart(schedule["due_s"], duration_s), "", *_lengths(schedule, workload.classes)]
+    return "\n".join([*lines, ""])
+
+
+def _rate_chart(due_s: NDArray[np.float64], duration_s: float) -> Iterator[str]:
+    columns = next((each for each in (1, 2, 3, 4) if len(due_s) * each >= BINS * REQUESTS_IN_A_BIN), 6)
+    rates_rps = np.histogram(due_s, BINS // columns, (0, duration_s))[0].repeat(columns) * BINS / columns / duration_s
+    eighths = np.ceil(rates_rps / rates_rps.max() * HEIGHT * 8).astype(int)
+    for row in range(HEIGHT, 0, -1):
+        label = f"{number(rates_rps.max() * row / HEIGHT)}/s" if row % 4 == 0 else ""
+        yield f"{label:>11} │{''.join(LEVELS[each] for each in (eighths - (row - 1) * 8).clip(0, 8))}".rstrip()
+    yield f"{'':>11} └{'─' * BINS}"
+    yield f"{'':>13}0{f'{number(duration_s)} s':>{BINS - 1}}"
+
+
+def _lengths(schedule: NDArray[np.void], classes: list[RequestClass]) -> Iterator[str]:
+    yield f"{'tokens':<28}{'':>7}{''.join(f'{name:>9}' for name in ('min', 'median', 'p90', 'p99', 'max'))}"
+    for index, each in enumerate(classes):
+        if len(rows := schedule[schedule["length_class"] == index]):
+            label = f"{printable(each.name)[:20]} ({percent(len(rows) / len(schedule))})"
+            for side in ("prompt", "output"):
+                tokens = np.percentile(rows[f"{side}_tokens"], [0, 50, 90, 99, 100], method="inverted_cdf")
+                yield f"{label:<28}{side:>7}{''.join(f'{count:>9,}' for count in tokens)}"
+                label = ""
+            if isinstance(each.prompts, Prefixes):
+                yield f"  prompts share prefixes, in blocks of {each.prompts.block_tokens:.4g} tokens"
+            elif isinstance(each.prompts, Texts) and not each.prompts.counted:
+                yield "  prompts from a file; their lengths are estimates without --tokenizer"
+
+
+def _wrap(text: str, label: str) -> str:
+    return textwrap.fill(
+        printable(text) or "a profile", WIDTH, initial_indent=label, subsequent_indent=" " * min(len(label), 14)
+    )

@@ -1,0 +1,69 @@
+"""A profile's classes of requests, and how their lengths are drawn."""
+
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+from harness.traffic.rows import MAX_TOKENS
+from harness.traffic.timing import Positive
+
+MAX_CLASSES = 100
+Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
+
+
+class Spread(Struct, frozen=True, forbid_unknown_fields=True):
+    """Uniform from `min` to `max` or, with a median and a sigma, log-normal and cut off at them."""
+
+    min: Tokens | None = None
+    max: Tokens | None = None
+    median: Tokens | None = None
+    sigma: Annotated[float, Meta(gt=0, le=10)] | None = None
+
+    def __post_init__(self) -> None:
+        if not ((self.median and self.sigma) if self.median or self.sigma else (self.min and self.max)):
+            raise ValueError("give min and max for uniform lengths, or median and sigma for log-normal ones")
+        if (self.min or 1) > (self.max or MAX_TOKENS):
+            raise ValueError("min is above max")
+        if self.median and not (self.min or 1) <= self.median <= (self.max or MAX_TOKENS):
+            raise ValueError("median is outside min and max")
+
+
+class SharedPrefix(Struct, frozen=True, forbid_unknown_fields=True):
+    """Each prompt opens with one of `count` texts, which is part of its length."""
+
+    tokens: Tokens
+    count: Annotated[int, Meta(ge=1, le=100_000)] = 1
+
+
+class LengthClass(Struct, frozen=True, forbid_unknown_fields=True):
+    prompt_tokens: Tokens | Spread | None = None
+    output_tokens: Tokens | Spread | None = None
+    name: str = ""
+    weight: Positive = 1
+    model: str | None = None
+    """Unset, the target's only model, or the one that --model names."""
+    shared_prefix: SharedPrefix | None = None
+    prompts: str | None = None
+    """A file, from the profile's folder."""
+    verbatim: bool = False
+
+    def __post_init__(self) -> None:
+        if self.prompts and (self.prompt_tokens or self.shared_prefix):
+            raise ValueError("a prompts file is sent as it is written: leave out prompt_tokens and shared_prefix")
+        if not self.prompts and not (self.prompt_tokens and self.output_tokens):
+            raise ValueError("a class needs prompt_tokens and output_tokens, or a prompts file")
+
+
+def tokens_at(quantiles: NDArray[np.float64], tokens: int | Spread) -> NDArray[np.int64]:
+    if isinstance(tokens, int):
+        return np.full(len(quantiles), tokens)
+    low, high = tokens.min or 1, tokens.max or MAX_TOKENS
+    if not (tokens.median and tokens.sigma):
+        return np.asarray(low + np.floor(quantiles * (high - low + 1)), dtype=np.int64)
+    from scipy.special import ndtr, ndtri  # slow to import
+
+    below, within = ndtr(np.log(np.array([low - 0.5, high + 0.5]) / tokens.median) / tokens.sigma)
+    drawn = tokens.median * np.exp(tokens.sigma * ndtri(below + quantiles * (within - below)))
+    return np.asarray(np.rint(drawn).clip(low, high), dtype=np.int64)

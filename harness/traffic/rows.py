@@ -1,0 +1,67 @@
+"""A schedule as the load process reads it: packed rows, and the prompts that they point to. Imports no numpy."""
+
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+from msgspec import Struct
+
+MAX_TOKENS = 1_000_000
+ROW_FIELDS = {"due_s": "d", "prompt_tokens": "i", "output_tokens": "i", "item": "i", "length_class": "B"}
+"""One row for each input of a request. `item` picks among its class's `Prefixes` or `Texts`."""
+Row = tuple[float, int, int, int, int]
+OPENING_WORDS = 4
+"""New words before a prompt from a file, so that no prefix cache knows it."""
+
+_ROW = struct.Struct("<" + "".join(ROW_FIELDS.values()))
+
+
+class ChatMessage(Struct, frozen=True):
+    role: str
+    content: str
+
+
+class Prefixes(Struct, frozen=True, tag=True):
+    """Prompts that open with blocks of text, where equal ids are equal text.
+
+    Item n has `ids[offsets[n]:offsets[n + 1]]`. Both are packed 64-bit integers, since a trace has millions. An item
+    past the last starts over with new text, so that a second pass of a trace does not hit the cache of the first.
+    """
+
+    block_tokens: float
+    offsets: bytes
+    ids: bytes
+
+
+class Texts(Struct, frozen=True, tag=True):
+    prompts: list[list[ChatMessage]]
+    verbatim: bool
+    counted: bool
+    """Whether a tokenizer gave their lengths, which are otherwise only estimates."""
+
+
+class RequestClass(NamedTuple):
+    name: str
+    model: str | None = None
+    prompts: Prefixes | Texts | None = None
+
+
+def read_rows(file: BinaryIO) -> Iterator[Row]:
+    """From the start, a little at a time, so that memory does not grow with the schedule."""
+    file.seek(0)
+    while block := file.read(1024 * _ROW.size):
+        yield from _ROW.iter_unpack(block)
+
+
+def share_of(schedule: bytes, inputs_per_request: int, worker: int, workers: int) -> bytes:
+    """Every `workers`th request."""
+    size = inputs_per_request * _ROW.size
+    share = bytearray(len(range(worker * size, len(schedule), workers * size)) * size)
+    for offset in range(size):
+        share[offset::size] = schedule[worker * size + offset :: workers * size]
+    return bytes(share)
+
+
+def as_text(prompt: list[ChatMessage]) -> str:
+    """For an API without messages."""
+    return "\n\n".join(message.content for message in prompt)

@@ -1,0 +1,171 @@
+"""A user's table, in CSV, JSON Lines or a JSON array: its columns found by name, and its faults named by line."""
+
+import csv
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+import msgspec
+import numpy as np
+import pandas as pd
+from msgspec import Raw
+from numpy.typing import NDArray
+
+from harness.errors import InputError
+from harness.traffic.rows import MAX_TOKENS
+
+MAX_FILE_BYTES = 2 * 2**30
+HEADER_WITHIN_LINES = 20
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+Columns = Mapping[str, Sequence[str]]
+"""For each role, the names that its column may have. The first listed wins."""
+
+_decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    cells: pd.DataFrame
+    """A column for each role found, indexed by line. A cell is text, or the `Raw` of a JSON array or object."""
+    names: dict[str, str]
+    """The name that each role goes by in the file, as `plain` spells it."""
+    counted_in: str = "line"
+
+    def text(self, role: str) -> "pd.Series[str]":
+        cells = self.cells[role]
+        if cells.dtype == object:
+            cells = cells.map(lambda cell: str(cell, "utf-8") if isinstance(cell, Raw) else cell)
+        return cells.astype(str).str.strip()
+
+    def tokens(self, role: str, may_be_empty: bool = False) -> NDArray[np.float64]:
+        cells = self.text(role)
+        # 1.000 might be one or a thousand, so only one or two decimal zeros are taken to be decimals.
+        whole = cells.str.fullmatch(r"\+?[0-9]{1,7}(\.00?)?|[0-9](\.[0-9]+)?[eE]\+?0?[0-6]")
+        counts = cells.where(whole).astype("float64[pyarrow]").to_numpy(float, na_value=np.nan).round(6)
+        good = ((counts <= MAX_TOKENS) & (counts % 1 == 0)) | (may_be_empty & (cells == "").to_numpy())
+        self.require(cells, good, f"a count of tokens in plain digits, up to {MAX_TOKENS}")
+        return np.asarray(counts, dtype=np.float64)
+
+    def require(self, cells: "pd.Series[str]", good: NDArray[np.bool_], expected: str) -> None:
+        if not good.all():
+            row = int(good.argmin())
+            raise self.fault(cells.index[row], f"{cells.iloc[row][:60]!r} is not {expected}")
+
+    def fault(self, line: object, cause: str) -> InputError:
+        return InputError(f"{self.path}, {self.counted_in} {line}: {cause}")
+
+
+def check_size(path: Path) -> None:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES // 2**30} GiB: cut out the part to use")
+
+
+def read_table(path: Path, columns: Columns, required: Sequence[str], encoding_errors: str) -> Table:
+    check_size(path)
+    with path.open(encoding="utf-8-sig", errors=encoding_errors) as file:
+        if path.suffix.lower() in JSON_SUFFIXES:
+            return _read_json(path, file, columns, required)
+        try:
+            return _read_csv(path, file, columns, required)
+        except (csv.Error, pd.errors.ParserError) as error:
+            raise InputError(f"{path} is not well-formed CSV: {error}") from None
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\s_\"()\[\]-]", "", name).lower()
+
+
+def _read_csv(path: Path, file: TextIO, columns: Columns, required: Sequence[str]) -> Table:
+    line, delimiter, header = _find_header(path, list(islice(file, HEADER_WITHIN_LINES)), columns, required)
+    file.seek(0)
+    width = len(header)
+    rows = pd.read_csv(
+        file,
+        sep=delimiter,
+        skiprows=line - 1,
+        header=None,
+        names=range(width + 1),
+        dtype=str,
+        skip_blank_lines=False,
+        na_filter=False,
+    )[1:]
+    rows.index += line
+    positions = _positions(header, columns)
+    cells = pd.DataFrame({role: rows[position].str.strip() for role, position in positions.items()})
+    table = Table(path, cells[(cells != "").any(axis=1)], {role: header[at] for role, at in positions.items()})
+    # The spare last column lets a row end in a delimiter. A value there means that the cells have shifted.
+    table.require(rows[width], (rows[width].str.strip() == "").to_numpy(), "under any column of the header")
+    return table
+
+
+def _find_header(path: Path, lines: list[str], columns: Columns, required: Sequence[str]) -> tuple[int, str, list[str]]:
+    """Its line number, delimiter and plain names."""
+    best: tuple[int, int, dict[str, int]] = (0, 1, {})
+    for number, line in enumerate(lines, 1):
+        for delimiter in ",;\t|":
+            header = [plain(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])]
+            found = _positions(header, columns)
+            if not found.keys() >= set(required):
+                best = max(best, (len(found), number, found), key=lambda each: each[0])
+            elif twice := [header[position] for position in found.values() if header.count(header[position]) > 1]:
+                raise InputError(f"{path}, line {number}: two columns are named {twice[0]!r}: remove one")
+            else:
+                return number, delimiter, header
+    raise _missing(f"{path}, line {best[1]}", best[2], columns, required)
+
+
+def _read_json(path: Path, file: TextIO, columns: Columns, required: Sequence[str]) -> Table:
+    @cache
+    def keys_by_role(keys: tuple[str, ...]) -> dict[str, str]:
+        return {role: keys[at] for role, at in _positions([plain(key) for key in keys], columns).items()}
+
+    is_array = file.read(1000).lstrip().startswith("[")
+    file.seek(0)
+    counted_in, number = "item" if is_array else "line", 0
+    cells: dict[str, list[str | Raw]] = {role: [] for role in columns}
+    numbers, names = [], {}
+    try:
+        entries: Iterable[str | Raw] = msgspec.json.decode(file.read(), type=list[Raw]) if is_array else file
+        for number, entry in enumerate(entries, 1):
+            if isinstance(entry, str) and entry.isspace():
+                continue
+            values = _decode_object(entry)
+            keys = keys_by_role(tuple(values))
+            if not all(map(keys.__contains__, required)):
+                raise _missing(f"{path}, {counted_in} {number}", keys, columns, required)
+            names.update(keys)
+            numbers.append(number)
+            for role, column in cells.items():
+                column.append(_cell(values[keys[role]]) if role in keys else "")
+    except (msgspec.DecodeError, RecursionError) as error:
+        where = f"{path}, {counted_in} {number}" if number else path
+        raise InputError(f"{where} is not JSON with one object for each row: {error}") from None
+    found = {role: pd.Series(iter(cells[role]), numbers, object) for role in {*names, *required}}
+    return Table(path, pd.DataFrame(found), {role: plain(key) for role, key in names.items()}, counted_in)
+
+
+def _cell(value: Raw) -> str | Raw:
+    text = str(value, "utf-8")
+    if text[0] == '"':
+        return msgspec.json.decode(value, type=str)
+    return value.copy() if text[0] in "[{" else "" if text == "null" else text
+
+
+def _positions(header: list[str], columns: Columns) -> dict[str, int]:
+    return {
+        role: header.index(name)
+        for role, names in columns.items()
+        for name in map(plain, reversed(names))
+        if name in header
+    }
+
+
+def _missing(where: str, found: Iterable[str], columns: Columns, required: Sequence[str]) -> InputError:
+    role = next(role for role in required if role not in found)
+    return InputError(f"{where}: no {role} column, which in a UTF-8 file is named {' or '.join(columns[role])}")

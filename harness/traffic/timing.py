@@ -1,0 +1,51 @@
+"""The times of a trial, and how its rate moves. Time 0 is the start of the measured window. Imports no numpy."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from msgspec import Meta, Struct
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Phase = Literal["warmup", "measured", "cooldown"]
+Positive = Annotated[float, Meta(gt=0, le=1e6)]
+Rate = Annotated[float, Meta(ge=0, le=1e6)]
+Span = Annotated[float, Meta(ge=0.1, le=86_400)]
+
+
+class Timing(Struct, frozen=True):
+    warmup_s: float
+    duration_s: float
+    cooldown_s: float
+
+    @property
+    def longest_s(self) -> float:
+        return self.warmup_s + self.duration_s + self.cooldown_s
+
+    def phase(self, due_s: float) -> Phase:
+        return "warmup" if due_s < 0 else "measured" if due_s < self.duration_s else "cooldown"
+
+
+class Spikes(Struct, frozen=True, forbid_unknown_fields=True):
+    """From `start_s` into each cycle of `every_s`, for `length_s`, the rate is `factor` times the base rate."""
+
+    every_s: Span
+    length_s: Positive
+    factor: Positive
+    start_s: Annotated[float, Meta(ge=0)] = 0
+
+    def __post_init__(self) -> None:
+        if self.start_s + self.length_s > self.every_s:
+            raise ValueError("start_s + length_s is above every_s")
+
+    def contain(self, time_s: "NDArray[np.float64]") -> "NDArray[np.bool_]":
+        return (time_s - self.start_s) % self.every_s < self.length_s
+
+
+class Stage(Struct, frozen=True, forbid_unknown_fields=True):
+    """A stretch at one rate, or a straight ramp from it to `to_rate`."""
+
+    length_s: Span
+    rate: Rate
+    to_rate: Rate | None = None

@@ -1,0 +1,56 @@
+"""Schedules and requests, made as a run makes them."""
+
+import io
+import json
+import secrets
+
+from harness.experiment.options import Options
+from harness.experiment.planning import known_workload
+from harness.load.endpoint import Endpoint
+from harness.load.plan import LoadPlan, Route, Share
+from harness.load.requests import prepare
+from harness.traffic.catalog import SourceOptions, load_profiles
+from harness.traffic.rows import read_rows
+from harness.traffic.vocabulary import Vocabulary
+
+
+def source(name, **options):
+    [found] = load_profiles([str(name)], SourceOptions(**options)).values()
+    return found
+
+
+def load(tmp_path, content, name="trace.csv", **options):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return source(tmp_path / name, **options)
+
+
+def workload(name, tokenizer=None, **fields):
+    options = Options(profiles=[str(name)], **fields)
+    [found] = load_profiles(options.profiles, options.sources, tokenizer).values()
+    return known_workload("", found, options, [])
+
+
+def schedule(name, round_number=1, **fields):
+    return workload(name, **fields).schedule(0, round_number)
+
+
+def requests_of(name, api="completions", tokenizer=None, trial_id=None, **fields):
+    made = workload(name, tokenizer, **fields)
+    plan = LoadPlan(
+        endpoint=Endpoint(base_url="http://server/v1"),
+        trial_id=trial_id or secrets.token_hex(4),
+        routes=[Route(each.name, "m", api, each.prompts) for each in made.classes],
+        vocabulary=tokenizer.vocabulary if tokenizer else Vocabulary(),
+        timing=made.timing,
+        timeout_s=1,
+        inputs_per_request=made.inputs_per_request,
+    )
+    return [request for _, request in prepare(plan, [read_rows(io.BytesIO(made.schedule(0, 1).tobytes()))], Share())]
+
+
+def body(request):
+    return json.loads(request.payload.partition(b"\r\n\r\n")[2])
+
+
+def prompts_of(name, **fields):
+    return [body(request)["prompt"] for request in requests_of(name, **fields)]
