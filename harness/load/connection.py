@@ -1,4 +1,4 @@
-"""One connection, driven by the event loop's callbacks: a greenlet for each request would cost twice the time."""
+"""One connection, driven by the event loop's callbacks, with no greenlet of its own."""
 
 import _socket  # gevent leaves it unpatched
 import errno
