@@ -50,7 +50,7 @@ class Run:
     @property
     def notes(self) -> str:
         codes = [each["code"] for each in self.result["problems"] if each["code"].startswith("generator")]
-        return " ".join(["valid" if self.result["valid"] else "INVALID", *codes, *self.result["errors"]])
+        return " ".join(dict.fromkeys(["valid" if self.result["valid"] else "INVALID", *codes, *self.result["errors"]]))
 
 
 def on(core: int, command: list[str]) -> list[str]:

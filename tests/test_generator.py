@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import subprocess
 import time
@@ -65,6 +66,16 @@ def test_a_generator_that_is_paused_while_replies_come_is_right_or_invalid(truth
     else:
         assert run.result["latency_ms"]["p50"] == approx(np.median(truth(url)["latency_ms"]), rel=0.05)
         assert run.result["valid"]
+
+
+def test_a_generator_that_stays_out_of_descriptors_still_finishes(truth_server, tmp_path):
+    """Locust opens files of its own every ten seconds."""
+    run = bench(
+        f"run {truth_server('--ttft-ms=11000')} -p steady --rate 200 --requests 100",
+        tmp_path,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)),
+    )
+    assert ("generator_limit" in run.problems, "generator_lost" in run.problems) == (True, False)
 
 
 def test_the_portable_path_needs_neither_timerfd_nor_kernel_stamps(truth_server, tmp_path):

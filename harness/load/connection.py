@@ -3,6 +3,7 @@
 import _socket  # gevent leaves it unpatched
 import errno
 import os
+import resource
 import ssl
 import struct
 from contextlib import suppress
@@ -14,7 +15,13 @@ import gevent
 from harness.load import clock
 
 READ_BYTES = 65_536
-SO_TIMESTAMPNS = 35
+SPARE_DESCRIPTORS = 16
+"""Left for Locust, which opens files as it runs."""
+STARVED_S = 0.025
+"""Sends go between reads only until reads are this late. After that each would open a connection, in a spiral."""
+SO_TIMESTAMPNS, IP_LOCAL_PORT_RANGE = 35, 51
+ANY_PORT = struct.pack("I", 65_535 << 16 | 1)
+"""With no range of its own, a socket tries every even port before an odd one, which is slow past 14,000 of them."""
 _unpack_timespec = struct.Struct("ll").unpack
 
 
@@ -38,11 +45,15 @@ class Connection:
         self._connected = False
         self._unsent: bytes | memoryview = b""
         self._socket = _socket.socket(family)
+        if self._socket.fileno() >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_DESCRIPTORS:
+            self._socket.close()
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         self._socket.setblocking(False)
         self._socket.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
         if clock.LINUX:
             with suppress(OSError):
                 self._socket.setsockopt(_socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
+                self._socket.setsockopt(_socket.IPPROTO_IP, IP_LOCAL_PORT_RANGE, ANY_PORT)
         if (code := self._socket.connect_ex(address)) not in (0, errno.EINPROGRESS):
             self._socket.close()
             raise OSError(code, os.strerror(code))
@@ -102,7 +113,7 @@ class Connection:
         if len(data) > READ_BYTES // 2 and self.listener:  # the receive window may have been full
             self.listener.held_up()
         self._deliver(data, read_s, bool(ancillary))
-        return pulse.alarm.ring() if now_s >= pulse.alarm.at_s else None
+        return pulse.alarm.ring() if pulse.alarm.at_s <= now_s < pulse.polled_s + STARVED_S else None
 
     def _deliver(self, data: bytes, read_s: float, stamped: bool) -> None:
         self.listener.received(data, read_s, stamped) if self.listener else self.close()

@@ -11,11 +11,12 @@ import gevent
 from harness.load.client import Client
 from harness.load.clock import Alarm
 from harness.load.plan import LoadPlan, LoadTotals, Share
+from harness.load.pool import REST_S
 from harness.load.requests import Prepared, prepare
 from harness.results.records import RequestRecord
 from harness.traffic.rows import Row
 
-CONNECTIONS_AHEAD = 8
+FEWEST_CONNECTIONS_AHEAD, MOST_CONNECTIONS_AHEAD = 8, 1024
 PREPARED_AHEAD = 32
 SENDS_BETWEEN_POLLS = 32
 TIME_TO_PREPARE_S = 0.00003
@@ -43,7 +44,7 @@ class Playback:
         self._last_end_s = 0.0
         self._stopped = False
         self._alarm = Alarm(self._dispatch)
-        self._client = Client(plan, self._alarm, len(users) or CONNECTIONS_AHEAD, self._ended)
+        self._client = Client(plan, self._alarm, len(users) or self._connections_ahead(), self._ended)
 
     def run(self, zero_s: float, await_other_workers: Callable[[], None] = lambda: None) -> LoadTotals:
         """`zero_s` is the start of the window on the monotonic clock."""
@@ -68,6 +69,12 @@ class Playback:
             requests=self._sent,
             cpu_fraction=cpu_fraction,
         )
+
+    def _connections_ahead(self) -> int:
+        """Enough for quick replies at the opening rate, as each connection rests between two requests."""
+        span_s = self._upcoming[-1][0] - self._upcoming[0][0] if self._upcoming else 0
+        wanted = 2 * REST_S * len(self._upcoming) / span_s if span_s else len(self._upcoming)
+        return round(min(max(wanted, FEWEST_CONNECTIONS_AHEAD), MOST_CONNECTIONS_AHEAD))
 
     def _first_turns(self, users: range, concurrency: int) -> Iterator[tuple[float, Prepared]]:
         """Staggered, or all users would start, and keep finishing, together."""
