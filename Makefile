@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-load test-models check format
+.PHONY: install demo test test-load test-servers test-models check format
 
 install: $(INSTALLED)
 
@@ -19,6 +19,17 @@ test: check
 
 test-load: install
 	$(BIN)/pytest -m load
+
+test-servers: install .servers/llama/bin/llama-server .servers/tiny.gguf
+	$(BIN)/pytest -m servers
+
+.servers/llama/bin/llama-server:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.servers/llama --channel conda-forge 'llama.cpp=*=cpu*'
+
+.servers/tiny.gguf:
+	$(PYTHON) -m venv .servers/triton
+	.servers/triton/bin/pip install --quiet nvidia-pytriton==0.7.0 gguf
+	.servers/triton/bin/python tests/servers/make_gguf.py $@
 
 test-models: install
 	$(BIN)/pytest -m download

@@ -1,9 +1,12 @@
 """Trials written by hand, whose right answers are known."""
 
 import msgspec
+import pandas as pd
 import pyarrow as pa
 
-from harness.results.records import RequestRecord, TrialInfo
+from harness.analysis.join import split_latencies
+from harness.analysis.summarize import summarize
+from harness.results.records import Manifest, ProfileInfo, RequestRecord, TargetInfo, TrialInfo
 from harness.results.tables import schema_of
 from harness.results.trial import Trial
 from harness.traffic.timing import Timing
@@ -48,7 +51,7 @@ def evenly(latency_s, count=1000, **fields):
     ]
 
 
-def trial(records, batches=None, visits=None, **fields):
+def trial(records, batches=None, visits=None, metrics=None, **fields):
     defaults = {
         "target": "a",
         "profile": "p",
@@ -70,4 +73,13 @@ def trial(records, batches=None, visits=None, **fields):
         None if rows is None else pa.Table.from_pylist(msgspec.to_builtins(rows), schema_of(kind)).to_pandas()
         for rows, kind in ((records, RequestRecord), (batches, Batch), (visits, Visit))
     ]
-    return Trial(TrialInfo(**defaults | fields), *tables)
+    return Trial(TrialInfo(**defaults | fields), *tables, metrics)
+
+
+def summary_of(*trials):
+    targets = [TargetInfo(label=label, settings={}) for label in "ab"]
+    profiles = [ProfileInfo(name="p", settings={})]
+    manifest = Manifest(
+        command="", created="", targets=targets, profiles=profiles, settings={}, versions={}, machine={}
+    )
+    return summarize(manifest, trials, pd.concat(map(split_latencies, trials)))

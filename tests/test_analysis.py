@@ -1,28 +1,15 @@
 import numpy as np
-import pandas as pd
 import pytest
 from hdrh.histogram import HdrHistogram
 from hdrh.log import HistogramLogReader
-from made_up import evenly, record, trial
+from made_up import evenly, record, summary_of, trial
 from pytest import approx
 from scipy import stats
 
-from harness.analysis.join import split_latencies
 from harness.analysis.overload import is_overloaded
 from harness.analysis.peak import probe_rps
-from harness.analysis.summarize import summarize
 from harness.results.histogram import HIGHEST_US, Histogram, interval_log
-from harness.results.records import Manifest, ProfileInfo, TargetInfo
 from harness.traffic.timing import Spikes
-
-
-def summary_of(*trials):
-    targets = [TargetInfo(label=label, settings={}) for label in "ab"]
-    profiles = [ProfileInfo(name="p", settings={})]
-    manifest = Manifest(
-        command="", created="", targets=targets, profiles=profiles, settings={}, versions={}, machine={}
-    )
-    return summarize(manifest, trials, pd.concat(map(split_latencies, trials)))
 
 
 def result_of(records, **fields):

@@ -3,13 +3,16 @@
 import shlex
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
 from harness.cli.main import main
 from harness.cli.values import seconds
+from harness.errors import InputError
 from harness.experiment.options import RequestOptions
 from harness.experiment.target import parse_targets
+from harness.load.placeholders import names_in
 
 
 @pytest.fixture
@@ -114,16 +117,44 @@ def test_labels_are_unique_and_a_targets_own_keys_beat_flags():
     assert [list(target.setup.models) for target in targets[1:3]] == [["synthetic"], ["tiny-decoder"]]
 
 
+TARGET = "url = 'http://127.0.0.1:{port}'\nsettings.slots = 4\nstart.command = ['true', '{port}', '{slots}']\n"
+
+
 @pytest.mark.parametrize(
-    ("path", "api"),
+    ("content", "keys", "words"),
     [
-        ("", None),
-        ("/v1/", None),
-        ("/v1/chat/completions", "chat"),
-        ("/v1/completions", "completions"),
-        ("/v1/embeddings", "embeddings"),
+        (TARGET, ":slot=2", "did you mean 'slots'?"),
+        (TARGET, ":slots=many", "slots=many is not valid"),
+        (TARGET, ":api=grpc", "api=grpc is not valid"),
+        (TARGET.replace("{slots}", "{slot}"), "", "unknown placeholder 'slot': did you mean 'slots'?"),
+        (TARGET.replace("{slots}", "4"), "", "nothing uses the setting slots"),
+        (TARGET.replace("true", "no-such-program"), "", "not a program here"),
+        (TARGET + "api_key_env = 'UNSET_KEY'", "", "UNSET_KEY is empty or not set"),
+        (TARGET + 'headers.a = "b\\r\\nc: d"', "", "on one line"),
+        (TARGET + "ca_file = 't.toml'", "", "cannot read a PEM certificate"),
+        (TARGET + "metric_url = ''", "", "did you mean 'metrics_url'?"),
+        (TARGET + "request.body = '{\"a\": {prompt}}'", "", "quote placeholders"),
+        ("model = 'm'", "", "`url`"),
     ],
 )
-def test_a_url_works_with_or_without_its_route(path, api):
-    [target] = parse_targets([f"http://[::1]:80/team{path}"], RequestOptions())
-    assert (target.base_url, target.api) == ("http://[::1]:80/team/v1", api)
+def test_a_bad_target_file(refusal, tmp_path, content, keys, words):
+    (tmp_path / "t.toml").write_text(content)
+    assert words in refusal(f"run t.toml{keys} --rate 1")
+
+
+def test_a_key_given_in_place_of_its_variable_is_not_shown(refusal):
+    assert "hunter2" not in refusal("run http://127.0.0.1:1 --rate 1 --api-key-env sk-hunter2")
+
+
+def test_one_key_or_metrics_url_is_not_spread_over_targets():
+    urls = ["http://127.0.0.1:1", "http://127.0.0.2:1"]
+    with pytest.raises(InputError, match="would go to both"):
+        parse_targets(urls, RequestOptions(headers={"X-Api-Key": "k"}))
+    with pytest.raises(InputError, match="describes one URL"):
+        parse_targets(urls, RequestOptions(metrics_urls=["http://127.0.0.1:2/metrics"]))
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parent.parent.glob("examples/targets/*.toml")), ids=str)
+def test_the_example_target_files_are_whole(path):
+    [target] = parse_targets([str(path)], RequestOptions())
+    assert not names_in(target.spec.without_ports().start.command)

@@ -6,15 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 from pytest import approx
-from test_reply import DONE, HEAD, delta
+from test_reply import DONE, HEAD, delta, protocol
 
 from harness.load.endpoint import Endpoint
 from harness.load.exchange import Exchange
-from harness.load.plan import LoadPlan, Route
+from harness.load.plan import LoadPlan
 from harness.load.requests import Prepared
+from harness.load.route import Route
 from harness.traffic.timing import Timing
 
-PLAN = LoadPlan(endpoint=Endpoint(base_url=""), trial_id="", routes=[], timing=Timing(0, 1, 0), timeout_s=9)
+PLAN = LoadPlan(endpoint=Endpoint(origin=""), trial_id="", routes=[], timing=Timing(0, 1, 0), timeout_s=9)
 TOKEN, END = delta(content="a"), b"0\r\n\r\n"
 
 
@@ -25,7 +26,7 @@ def chunk(data):
 def record(*reads, stamped=True, error=None):
     """Each read is its bytes, its time, and when the loop last looked before it."""
     pulse, ended = SimpleNamespace(polled_s=0), []
-    exchange = Exchange(Prepared("id", Route("", "", "chat"), True, 1, 1, b""), 0, 1, pulse, ended.append)
+    exchange = Exchange(Prepared("id", Route("", "", "chat", ""), protocol(), 1, 1, b""), 0, pulse, ended.append)
     zero_s = time.monotonic()
     for data, read_s, polled_s in [(HEAD, 0, 0), *reads]:
         pulse.polled_s = zero_s + polled_s

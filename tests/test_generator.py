@@ -21,7 +21,7 @@ HDR_JAR = Path("/usr/share/java/hdrhistogram.jar")
 @pytest.mark.parametrize("pace", ["--rate 100", "--concurrency 7", "--concurrency 64"])
 def test_a_count_is_all_that_the_server_gets(truth_server, tmp_path, pace):
     url = truth_server("--ttft-ms=50", "--itl-ms=0")
-    run = bench(f"run {url} {pace} --requests 50 --rounds 2 --max-requests 100", tmp_path)
+    run = bench(f"run {url} {pace} --requests 50 --rounds 2 --max-requests 101", tmp_path)
     assert len(truth(url)["arrivals_s"]) == run.result["requests"]["ok"] == 100
     if "concurrency" in pace:
         windows_s = [run.table("requests", f"*round{number}").ended_s.max() for number in (1, 2)]

@@ -1,12 +1,12 @@
 import json
+from types import SimpleNamespace
+from urllib.parse import parse_qsl
 
-import httpx
 import msgspec
 import pytest
-from made_up import record, trial
+from made_up import record, summary_of, trial
 from pytest import approx
 
-from harness.analysis.batching import batch_statistics
 from harness.analysis.join import split_latencies
 from harness.results.folder import TrialFolder
 from harness.results.records import Gap
@@ -40,8 +40,12 @@ def test_a_latency_splits_into_the_parts_worked_out_by_hand():
     assert split == approx({"latency": 75, **waits, "compute": 32, "padding": 10})
 
 
+def statistics_of(made):
+    return summary_of(made).results[0].batches
+
+
 def test_batch_statistics_worked_out_by_hand():
-    found = batch_statistics([trial(RECORDS, BATCHES, VISITS)], joined_fraction=1)
+    found = statistics_of(trial(RECORDS, BATCHES, VISITS))
     assert (found.mean_size, found.median_size, found.full_fraction) == (1.25, 1, 0.5)
     assert (found.padding_ratio, found.token_efficiency) == (approx(26 / 120), 5 / 10)
     assert (found.busy_fraction, found.preferred_fraction, found.queue_depth_p99) == (approx(0.0062), None, None)
@@ -49,7 +53,7 @@ def test_batch_statistics_worked_out_by_hand():
 
 def test_batches_outside_the_window_are_not_counted():
     outside = [batch(-900, -800, "w" * 9), *BATCHES, batch(10_100, 10_200, "c" * 9)]
-    assert batch_statistics([trial(RECORDS, outside, VISITS)], joined_fraction=1).mean_size == 1.25
+    assert statistics_of(trial(RECORDS, outside, VISITS)).mean_size == 1.25
 
 
 def test_another_workers_batches_are_not_this_requests_wait():
@@ -76,19 +80,20 @@ def test_what_the_log_cannot_explain_is_left_unjoined(visits, gaps, joined):
 def test_an_empty_log_joins_nothing():
     empty = trial(RECORDS, [], [])
     assert split_latencies(empty).empty
-    assert batch_statistics([empty], joined_fraction=0).mean_size is None
+    assert statistics_of(empty).mean_size is None
 
 
 def test_the_client_starts_at_the_end_of_the_log_and_notes_what_it_missed(tmp_path):
     batches = [Batch(start_s=second, end_s=second + 0.5, requests=[]) for second in range(1, 10)]
     log = LogBuffer(max_bytes=3 * len(msgspec.json.encode(batches[0])))
 
-    def answer(request):
-        page = log.page(int(request.url.params.get("cursor", 0)), int(request.url.params.get("limit", 2)), "cpu")
-        return httpx.Response(200, content=msgspec.json.encode(page))
+    def read(place, kind):
+        query = dict(parse_qsl(place.partition("?")[2]))
+        page = log.page(int(query.get("cursor", 0)), int(query.get("limit", 2)), "cpu")
+        return msgspec.json.decode(msgspec.json.encode(page), type=kind)
 
     log.append(batches[0])
-    client = BatchLogClient(httpx.Client(transport=httpx.MockTransport(answer)), "http://log", TrialFolder(tmp_path))
+    client = BatchLogClient(SimpleNamespace(read=read), "/telemetry", TrialFolder(tmp_path))
     for part in (batches[1:3], batches[3:]):
         for each in part:
             log.append(each)

@@ -2,16 +2,25 @@
 
 import itertools
 import json
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.load.apis import PROTOCOLS
+from harness.load.apis.base import Reported
+from harness.load.endpoint import Endpoint
 from harness.load.reply import Reply
+from harness.load.route import Route
 from harness.load.sse import EventReader
 
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 DONE = b"data: [DONE]\n\n"
+
+
+def protocol(api="chat", stream=True, inputs=1, **more):
+    return PROTOCOLS[api](Endpoint(origin="", stream=stream), Route("", "m", api, "/", **more), inputs)
 
 
 def event(**fields):
@@ -24,7 +33,7 @@ def delta(finish_reason=None, **fields):
 
 def stream(*reads, end=b"0\r\n\r\n"):
     """The nth read comes at n seconds."""
-    reply = Reply(stream=True)
+    reply = Reply(protocol())
     reply.feed(HEAD, 0)
     for second, data in enumerate(reads, 1):
         reply.feed(b"%x\r\n%s\r\n" % (len(data), data), second)
@@ -34,7 +43,7 @@ def stream(*reads, end=b"0\r\n\r\n"):
 
 
 def whole(body, status=200, stream=False):
-    reply = Reply(stream)
+    reply = Reply(protocol(stream=stream))
     head = b"HTTP/1.1 %d -\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % (status, len(body))
     reply.feed(head + body[:1], 1)
     reply.feed(body[1:], 2)
@@ -46,7 +55,7 @@ def test_only_output_is_timed():
     usage = event(choices=[], usage={"prompt_tokens": 3, "completion_tokens": 2})
     reads = [delta(role="assistant", content=""), b": ping\n\n", delta(content="a"), delta(content="b")]
     reply = stream(*reads, delta("stop"), usage, DONE)
-    assert (reply.output_times_s, reply.usage.completion_tokens, reply.fault) == ([3, 4], 2, None)
+    assert (reply.output_times_s, reply.reported.output_tokens, reply.fault) == ([3, 4], 2, None)
     assert reply.reusable
 
 
@@ -107,6 +116,21 @@ def test_an_error_keeps_its_message(status, body, fault):
     assert whole(body, status).fault == fault
 
 
+@given(st.lists(st.sampled_from(["data", "data:", "data: ", "é", " ", ":", "event", "\n", "\n", "\n\n", "\r", "\r\n"])))
+def test_any_stream_cut_at_any_byte_gives_the_events_of_the_standards_algorithm(parts):
+    wanted, buffer = [], ""
+    for line in re.split(r"\r\n|\r|\n", "".join(parts))[:-1]:
+        name, _, value = line.partition(":")
+        if name == "data":
+            buffer += value.removeprefix(" ") + "\n"
+        elif not line:
+            wanted, buffer = wanted + [buffer[:-1].encode()] * bool(buffer), ""
+    data = "".join(parts).encode()
+    for reads in [*([data[:cut], data[cut:]] for cut in range(len(data) + 1)), [bytes([byte]) for byte in data]]:
+        reader = EventReader()
+        assert [each for read in reads for each in reader.feed(read)] == wanted
+
+
 @given(ending=st.sampled_from([b"\n", b"\r\n", b"\r"]), cuts=st.sets(st.integers(0, 70)))
 def test_events_follow_the_sse_grammar_wherever_the_reads_end(ending, cuts):
     text = "\ufeffdata:é\n\n: note\n\nevent: x\ndata:  two\ndata\ndata: lines\n\ndata: unfinished\n"
@@ -122,11 +146,33 @@ def test_events_follow_the_sse_grammar_wherever_the_reads_end(ending, cuts):
     [
         ("vllm/chat_stream_no_usage.sse", 2, None, None),
         ("llama/chat_stream.sse", 8, 8, None),
+        ("llamacpp_chat_reasoning_tools.sse", 47, 72, None),
         ("tgi_chat.sse", 10, None, None),
-        ("vllm/error_overload_200.txt", 0, None, "error_in_reply"),
+        ("vllm/error_overload_200.txt", 0, None, "overload_in_reply"),
     ],
 )
 def test_streams_recorded_from_real_servers(shared_data, name, chunks, tokens, cause):
     reply = stream((shared_data / "servers" / name).read_bytes())
-    assert (len(reply.output_times_s), reply.usage.completion_tokens) == (chunks, tokens)
+    assert (len(reply.output_times_s), reply.reported.output_tokens) == (chunks, tokens)
     assert (reply.fault and reply.fault.cause) == cause
+
+
+@pytest.mark.parametrize(
+    ("name", "reported"),
+    [
+        (
+            "vllm/chat_stream.sse",
+            Reported(36, 8, 0, pytest.approx(0.0657, abs=1e-4), pytest.approx(215.0 + 576.4, abs=0.1)),
+        ),
+        ("llama/chat_stream.sse", Reported(23, 8, 0, None, pytest.approx(24.059 + 18.333))),
+    ],
+)
+def test_times_in_recorded_replies(shared_data, name, reported):
+    assert stream((shared_data / "servers" / name).read_bytes()).reported == reported
+
+
+def test_tgis_empty_finish_reason_is_none(shared_data):
+    chunks = json.loads((shared_data / "servers/tgi_completions_chunks.json").read_text())
+    reads = [event(**chunk) for chunk in chunks if chunk["choices"][0]["index"] == 3]
+    assert (stream(*reads).finished_s, stream(*reads).reported.output_tokens) == (10, 10)
+    assert stream(*reads[:-1]).fault.cause == "cut_stream"

@@ -1,10 +1,10 @@
 """`bench run` against a server whose truth is known. Bounds on time are loose: speed is for benchmarks/."""
 
-import os
 import resource
 import socket
 import subprocess
 
+import httpx
 import numpy as np
 import pytest
 from commands import bench, truth
@@ -114,7 +114,9 @@ def test_https_is_verified(truth_server, tmp_path):
     command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*command.split(), "-keyout", pem, "-out", tmp_path / "ca.pem"], check=True, capture_output=True)
     pem.write_text(pem.read_text() + (tmp_path / "ca.pem").read_text())
-    line = f"run {truth_server(f'--pem={pem}')} {QUICK}"
+    url = truth_server(f"--pem={pem}")
+    line = f"run {url} {QUICK}"
     assert "CERTIFICATE_VERIFY_FAILED" in bench(line, tmp_path).stderr
-    trusting = bench(line, tmp_path, env=os.environ | {"SSL_CERT_FILE": str(tmp_path / "ca.pem")})
+    trusting = bench(f"{line} --ca-file ca.pem --warmup 1", tmp_path)
+    assert trusting.table("requests").id.size > 2 * httpx.get(f"{url}/truth", verify=False).json()["connections"]
     assert (trusting.result["errors"], trusting.result["requests"]["ok"] > 20) == ({}, True)

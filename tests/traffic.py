@@ -7,8 +7,9 @@ import secrets
 from harness.experiment.options import Options
 from harness.experiment.planning import known_workload
 from harness.load.endpoint import Endpoint
-from harness.load.plan import LoadPlan, Route, Share
+from harness.load.plan import LoadPlan, Share
 from harness.load.requests import prepare
+from harness.load.route import Route
 from harness.traffic.catalog import SourceOptions, load_profiles
 from harness.traffic.rows import read_rows
 from harness.traffic.vocabulary import Vocabulary
@@ -37,9 +38,9 @@ def schedule(name, round_number=1, **fields):
 def requests_of(name, api="completions", tokenizer=None, trial_id=None, **fields):
     made = workload(name, tokenizer, **fields)
     plan = LoadPlan(
-        endpoint=Endpoint(base_url="http://server/v1"),
+        endpoint=Endpoint(origin="http://server"),
         trial_id=trial_id or secrets.token_hex(4),
-        routes=[Route(each.name, "m", api, each.prompts) for each in made.classes],
+        routes=[Route(each.name, "m", api, "/", each.prompts) for each in made.classes],
         vocabulary=tokenizer.vocabulary if tokenizer else Vocabulary(),
         timing=made.timing,
         timeout_s=1,

@@ -13,6 +13,7 @@ import time
 
 QUIRKS = ["role-first", "bundled", "no-usage", "error-in-stream", "cut", "overload", "close", "echo-key", "hang"]
 QUIRKS += ["silent-close", "buffered", "two-models", "short"]
+FAULTS = ["reset", "limited", "shed-in-stream", "garbage", "endless", "heartbeats", "huge"]
 
 
 class Server:
@@ -59,6 +60,9 @@ class Server:
     async def complete(self, path, headers, body, writer):
         """Returns whether to keep the connection."""
         options = self.options
+        if headers.get("x-request-id", "").startswith("preflight"):  # no part of the load, or of its truth
+            self.reply(writer, 200, {"choices": [{"text": "a"}]})
+            return True
         self.arrivals_s.append(time.monotonic())
         self.bodies.append(body)
         self.headers = headers
@@ -75,6 +79,8 @@ class Server:
         if unlucky and "overload" in self.quirks:
             self.reply(writer, 503, {"error": {"message": "queue full"}})
             return True
+        if unlucky and self.quirks & set(FAULTS):
+            return await self.misbehave(writer)
         if unlucky and "hang" in self.quirks:
             await asyncio.sleep(60)
         self.in_flight += 1
@@ -83,6 +89,25 @@ class Server:
             return await self.generate("chat" in path, body, writer, unlucky)
         finally:
             self.in_flight -= 1
+
+    async def misbehave(self, writer):
+        [fault] = self.quirks
+        if fault == "limited":
+            self.reply(writer, 429, {"error": {"message": "slow down"}})
+        elif fault == "garbage":
+            writer.write(b"SSH-2.0-OpenSSH\r\n")
+        elif fault != "reset":
+            kind = b"application/json" if fault == "huge" else b"text/event-stream"
+            writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: %s\r\n\r\n" % kind)
+            if fault == "shed-in-stream":
+                writer.write(b'data: {"error": {"message": "full", "code": 503}}\n\ndata: [DONE]\n\n')
+                return False
+            pieces = {"endless": b'data: {"choices": [{"text": "a"}]}\n\n', "heartbeats": b":\n\n"}
+            while True:
+                writer.write(pieces.get(fault, b" " * 2**23))
+                await writer.drain()
+                await asyncio.sleep(0.02)
+        return False
 
     async def generate(self, chat, body, writer, unlucky):
         options, started_s = self.options, time.monotonic()
@@ -149,6 +174,6 @@ if __name__ == "__main__":
     flags.add_argument("--itl-ms", type=float, default=5)
     flags.add_argument("--stall-at-s", type=float, default=0)
     flags.add_argument("--stall-s", type=float, default=0)
-    flags.add_argument("--quirk", action="append", choices=QUIRKS, default=[])
+    flags.add_argument("--quirk", action="append", choices=QUIRKS + FAULTS, default=[])
     flags.add_argument("--pem", help="a key and certificate: serve HTTPS")
     asyncio.run(main(flags.parse_args()))

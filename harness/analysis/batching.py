@@ -1,5 +1,6 @@
 """How well a target batched during the measured windows."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +12,10 @@ from harness.results.summary import BatchStatistics
 from harness.results.trial import Trial
 
 
-def batch_statistics(trials: Sequence[Trial], joined_fraction: float | None) -> BatchStatistics | None:
+def batch_statistics(
+    trials: Sequence[Trial], joined_fraction: float | None, splits: pd.DataFrame
+) -> BatchStatistics | None:
+    """`splits` are those of the measured requests."""
     logged = [(trial, trial.batches) for trial in trials if trial.batches is not None]
     if not logged:
         return None
@@ -32,11 +36,18 @@ def batch_statistics(trials: Sequence[Trial], joined_fraction: float | None) -> 
     return BatchStatistics(
         mean_size=float(sizes.mean()),
         median_size=float(sizes.median()),
+        size_counts=dict(sorted(Counter(sizes.tolist()).items())),
         full_fraction=_mean((sizes + batches.idle_slots >= batches.max_size)[batches.max_size.notna()]),
         preferred_fraction=_mean(batches.preferred.dropna()),
         padding_ratio=_ratio(padded_tokens.sum(), batches.computed_tokens[padded_tokens.index].sum()),
         token_efficiency=_ratio(decoding.generated_tokens.sum(), decode_positions),
         queue_depth_p99=float(depths[position - 1]) if (position := rank(99, len(depths))) else None,
+        queue_depth_mean=_mean(batches.queue_depth.dropna()),
+        queue_depth_max=float(depths[-1]) if len(depths) else None,
+        queue_ms=_mean(splits.fill_wait + splits.busy_wait),
+        compute_ms=_mean(splits.compute + splits.padding),
+        kv_used_fraction=_mean(kv_used := batches.kv_used_fraction.dropna()),
+        kv_used_max_fraction=float(kv_used.max()) if len(kv_used) else None,
         busy_fraction=float(np.concatenate(busy).mean()) if all(busy) else None,
         joined_fraction=joined_fraction,
         preemptions=int(batches.preemptions.sum()),

@@ -6,7 +6,7 @@ import numpy as np
 
 from harness.results.trial import Trial
 
-SHEDDING_CAUSES = ("http_429", "http_503", "timeout")
+SHEDDING_CAUSES = ("http_429", "http_503", "overload_in_reply", "timeout", "only_heartbeats")
 SHED_FRACTION = 0.01
 SEGMENTS = 4
 LATENCY_GROWTH = 0.02

@@ -14,6 +14,7 @@ from harness.analysis.comparison import compare
 from harness.analysis.join import PARTS
 from harness.analysis.overload import is_overloaded
 from harness.analysis.peak import best_probe, peak_problems, probe_rps
+from harness.analysis.server_metrics import metrics_problems, reported_split, server_statistics
 from harness.analysis.validity import result_problems, trial_problems
 from harness.results.histogram import Histogram
 from harness.results.records import Manifest
@@ -58,7 +59,9 @@ def _result(rounds: Sequence[Trial], probes: Sequence[Trial], splits: pd.DataFra
     problems = [*_problems_by_round(rounds), *result_problems(measured, len(completed), info)]
     problems += peak_problems(probe) if probe else []
     joined_fraction = float(succeeded.id.isin(splits.index).mean()) if len(succeeded) else None
-    batches = batch_statistics(rounds, joined_fraction)
+    own_splits = splits[splits.index.isin(succeeded.id)]
+    slowest = succeeded.nlargest(math.ceil(TAIL_FRACTION * len(succeeded)), "latency_ms")
+    batches = batch_statistics(rounds, joined_fraction, own_splits)
     if batches and joined_fraction is not None and joined_fraction < 1:
         message = f"the batch log explains only {joined_fraction:.1%} of the requests, and the split covers just those"
         problems.append(Problem("partial_join", message))
@@ -91,8 +94,9 @@ def _result(rounds: Sequence[Trial], probes: Sequence[Trial], splits: pd.DataFra
         tpot_ms=_distribution(trial.succeeded.tpot_ms for trial in rounds),
         itl_ms=_distribution(np.concatenate([[], *trial.succeeded.itl_ms]) for trial in rounds),
         send_lag_ms=_distribution(trial.measured.send_lag_ms for trial in rounds),
-        batches=batches,
-        tail_ms=_tail(succeeded, splits),
+        batches=batches or server_statistics(rounds, succeeded),
+        tail_ms=_tail(slowest, own_splits),
+        reported_tail_ms=reported_split(slowest),
         groups=list(_groups(rounds[0], measured)),
     )
 
@@ -101,7 +105,7 @@ def _problems_by_round(rounds: Sequence[Trial]) -> Iterable[Problem]:
     """One of each kind: the first, with the rounds that had it."""
     by_code: dict[str, list[tuple[int, Problem]]] = {}
     for trial in rounds:
-        for problem in trial_problems(trial):
+        for problem in (*trial_problems(trial), *metrics_problems(trial)):
             by_code.setdefault(problem.code, []).append((trial.info.round, problem))
     for (number, first), *others in by_code.values():
         also = f" (also in round {', '.join(str(other) for other, _ in others)})" if others else ""
@@ -121,8 +125,7 @@ def _distribution(rounds_ms: Iterable["pd.Series[float] | NDArray[np.float64]"])
     return Distribution(histogram.sum_ms / histogram.count, p50, p90, p95, p99, p999, histogram.max_ms)
 
 
-def _tail(succeeded: pd.DataFrame, splits: pd.DataFrame) -> Split | None:
-    slowest = succeeded.nlargest(math.ceil(TAIL_FRACTION * len(succeeded)), "latency_ms")
+def _tail(slowest: pd.DataFrame, splits: pd.DataFrame) -> Split | None:
     parts = splits.loc[splits.index.isin(slowest.id), PARTS]
     return Split(*parts.mean().tolist()) if len(parts) else None
 

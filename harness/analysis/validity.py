@@ -28,6 +28,10 @@ def trial_problems(trial: Trial) -> Iterator[Problem]:
     if info.target_exit_code is not None:
         message = f"the server ended with code {info.target_exit_code} under load: see the trial's server.log"
         yield Problem("target_died", message, True)
+    if info.target_went_silent:
+        yield Problem("target_died", "it stopped answering under load, and did not come back: see its own log", True)
+    if info.proxy_bypassed:
+        yield Problem("proxy_bypassed", "requests went straight to it, and not through the proxy in your environment")
     if len(starved := trial.records[trial.records.error == GENERATOR_LIMIT]):
         cause = f"{len(starved)} requests were never sent ({starved.error_message.iloc[0]})"
         yield Problem(

@@ -7,7 +7,7 @@ from harness.cli.measure import OutFlag, measure
 from harness.cli.report import JsonFlag
 
 DEFAULT_TARGETS = ["none", "static", "dynamic", "continuous"]
-HELP = "Modes, like dynamic:max_wait_ms=10, setup files or URLs. The first is the baseline."
+HELP = "Modes, like dynamic:max_wait_ms=10, URLs or TOML files. The first is the baseline."
 
 
 @with_shared_flags()

@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from typer import Option
 
 from harness.cli import values
 from harness.errors import InputError
+from harness.load.route import Api
 from harness.traffic.rows import MAX_TOKENS
 from targets.settings import parse_keys
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from harness.experiment.options import Options
 
 PACE, TIME, SIZE, SEND = "Traffic", "Timing (10, 10s, 500ms or 2m)", "Lengths", "Requests"
-TRACE, SPREAD = "Traces", "Workers"
+TRACE, EXTERNAL, SPREAD = "Traces", "External servers", "Workers"
 
 
 def _flag(panel: str, text: str, *names: str, **limits: Any) -> Any:
@@ -73,16 +74,23 @@ def options_from(
     model: Annotated[str | None, _flag(SEND, "Default: tiny-decoder, or the one that a URL lists.")] = None,
     device: Annotated[str | None, _flag(SEND, "For modes: cpu (the default), auto, cuda, cuda:N or mps.")] = None,
     api: Annotated[
-        Literal["chat", "completions", "embeddings"] | None,
-        _flag(SEND, "Default: chat, or embeddings for the reference server's encoders."),
+        Api | None,
+        _flag(SEND, f"{', '.join(get_args(Api))}. Default: by the URL, else chat.", metavar="API"),
     ] = None,
     stream: Annotated[bool, _flag(SEND, "Without streaming there is no TTFT.")] = True,
-    header: Annotated[list[str] | None, _flag(SEND, "'Name: value', for URLs. Never stored. Repeatable.")] = None,
+    header: Annotated[list[str] | None, _flag(EXTERNAL, "'Name: value'. Never stored. Repeatable.")] = None,
     extra_body: Annotated[str, _flag(SEND, "A JSON object to merge into each request.", show_default=False)] = "{}",
     ignore_eos: Annotated[bool, _flag(SEND, "Ask for every token of each output.", "--ignore-eos")] = False,
     inputs_per_request: Annotated[
         int, _flag(SEND, "Client-side batches, for embeddings or completions. Never streamed.", min=1, max=2048)
     ] = 1,
+    api_key_env: Annotated[str | None, _flag(EXTERNAL, "The environment variable that holds a bearer key.")] = None,
+    ca_file: Annotated[str | None, _flag(EXTERNAL, "The certificate authority to trust, in PEM.")] = None,
+    insecure: Annotated[bool, _flag(EXTERNAL, "Do not verify HTTPS certificates.", "--insecure")] = False,
+    metrics_url: Annotated[
+        list[str] | None, _flag(EXTERNAL, "Its Prometheus metrics, if not at /metrics. Repeat it for replicas.")
+    ] = None,
+    metrics_table: Annotated[str | None, _flag(EXTERNAL, "A TOML file that says how to read them.")] = None,
     workers: Annotated[
         int | None, _flag(SPREAD, "Load processes on this machine. Default: 1, or 0 with remote ones.", min=0, max=256)
     ] = None,
@@ -139,6 +147,11 @@ def options_from(
             stream=stream,
             ignore_eos=ignore_eos,
             inputs_per_request=inputs_per_request,
+            api_key_env=api_key_env,
+            ca_file=ca_file,
+            insecure=insecure,
+            metrics_urls=metrics_url or [],
+            metrics_table=metrics_table,
             headers=values.headers(header or []),
             extra_body=values.json_object("--extra-body", extra_body),
         ),

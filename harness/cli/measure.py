@@ -7,6 +7,7 @@ from typer import Option
 
 from harness.cli.flags import options_from
 from harness.cli.report import show
+from harness.errors import TargetError
 
 OutFlag = Annotated[Path | None, Option(help="A new or empty folder. Default: reports/<time>-<command>.")]
 
@@ -23,6 +24,11 @@ def measure(
     results = ResultsFolder.create(out, command)
     try:
         experiment.run(results)
+    except TargetError:
+        progress.close()
+        if any(folder.read_info().kind == "round" for folder in results.finished_trials()):
+            show(results.path, as_json)
+        raise
     except BaseException:
         if results.finished_trials():
             progress.say(f"Stopped early. Finished trials are kept: bench report {results.path}")

@@ -9,7 +9,7 @@ from harness.cli.report import JsonFlag
 
 @with_shared_flags()
 def run(
-    target: Annotated[str, Argument(help="A mode, like dynamic:max_wait_ms=10, a setup file or a URL.")],
+    target: Annotated[str, Argument(help="A mode, like dynamic:max_wait_ms=10, a URL or a TOML file.")],
     out: OutFlag = None,
     as_json: JsonFlag = False,
     **flags: Any,

@@ -11,7 +11,6 @@ from harness.errors import InputError, unknown
 UNITS_S = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600}
 MAX_TIME_S = 86_400
 MASTER_PORT = 5557
-OWN_HEADERS = ("content-length", "transfer-encoding", "x-request-id")
 
 
 def seconds(flag: str, text: str, zero_allowed: bool = False) -> float:
@@ -33,15 +32,10 @@ def positive(flag: str, value: float | None) -> float | None:
 
 
 def headers(texts: list[str]) -> dict[str, str]:
-    """Messages leave the text out, since it may hold a key."""
-    parsed = {}
-    for text in texts:
-        if not (found := re.fullmatch(r"\s*([\w!#$%&'*+.^`|~-]+):([\t -~]*)", text, re.ASCII)):
-            raise InputError("--header must be 'Name: value', on one line and in ASCII")
-        if found[1].lower() in OWN_HEADERS:
-            raise InputError(f"--header cannot set {found[1]}, which bench sets for each request: leave it out")
-        parsed[found[1]] = found[2].strip()
-    return parsed
+    from harness.load.endpoint import check_header
+
+    split = (text.partition(":") for text in texts)
+    return {name.strip(): check_header(name.strip() if colon else "", value) for name, colon, value in split}
 
 
 def host_and_port(flag: str, text: str) -> tuple[str, int]:

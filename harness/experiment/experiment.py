@@ -10,7 +10,7 @@ from harness.experiment.manifest import new_manifest, profile_info
 from harness.experiment.options import Options
 from harness.experiment.planning import DEFAULT_LOAD, check_request_budget, check_workers, known_workload, workload_at
 from harness.experiment.probe import probe
-from harness.experiment.target import ReferenceTarget, Target, parse_targets
+from harness.experiment.target import Target, is_running_already, parse_targets
 from harness.experiment.trial import TrialRunner
 from harness.results.folder import ResultsFolder
 from harness.results.trial import Trial
@@ -41,7 +41,7 @@ class Experiment:
         tokenizer = Tokenizer(options.tokenizer) if options.tokenizer else None
         self._sources = load_profiles(options.profiles, options.sources, tokenizer)
         self._known = {name: known_workload(name, each, options, self._targets) for name, each in self._sources.items()}
-        check_request_budget(list(self._known.values()), options, len(self._targets))
+        check_request_budget(list(self._known.values()), options, self._targets)
         vocabulary = tokenizer.vocabulary if tokenizer else Vocabulary()
         self._runner = TrialRunner(self._targets, self._sources.values(), vocabulary, options, progress.tick)
         self._manifest = new_manifest(command, self._targets, options)
@@ -71,7 +71,7 @@ class Experiment:
             errors = probes[-1].records.error_message.dropna()
             raise TargetError(f"{baseline.label} completed no request in its probe: {next(iter(errors), 'none sent')}")
         for target in others:
-            if isinstance(target, ReferenceTarget):
+            if not is_running_already(target):
                 self._probe(target, name, results)
         rate_rps = (self._options.load or DEFAULT_LOAD) * probe_rps(best)
         return workload_at(rate_rps, name, self._sources[name], self._options, self._targets)
@@ -98,4 +98,6 @@ class Experiment:
             self._progress.end(f"{probe_rps(trial):.1f} requests/s with {workload.concurrency} in flight")
         else:
             self._progress.end(f"{len(trial.succeeded)} ok, {len(trial.measured) - len(trial.succeeded)} failed")
+        if trial.info.target_went_silent and is_running_already(target):
+            raise TargetError(f"{target.label} stopped answering and stayed so, which ended the run early")
         return trial

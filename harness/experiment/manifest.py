@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from msgspec import to_builtins
@@ -25,6 +26,7 @@ def new_manifest(command: str, targets: Sequence[Target], options: Options) -> M
     settings = to_builtins(options)
     for key in ("headers", "extra_body"):
         settings["request"][key] = sorted(settings["request"][key])
+    del settings["request"]["api_key_env"]
     return Manifest(
         command=command,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -48,7 +50,9 @@ def profile_info(workload: Workload) -> ProfileInfo:
 
 def _target_settings(target: Target) -> dict[str, Any]:
     if not isinstance(target, ReferenceTarget):
-        return {"url": target.base_url}
+        spec = target.spec  # a command's arguments and environment may hold keys, like its headers
+        program = {"program": Path(str(spec.start.command[0])).name} if spec.start else {}
+        return {"url": spec.url, "api": spec.without_ports().location.api, **program, **spec.settings}
     models = {
         name: {
             "mode": each.mode,

@@ -4,7 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from harness.load.plan import Api, Workers
+from harness.load.plan import Workers
+from harness.load.route import Api
 from harness.traffic.catalog import SourceOptions
 from harness.traffic.schedule import LengthOverrides
 
@@ -18,6 +19,11 @@ class RequestOptions(Struct, frozen=True, kw_only=True):
     inputs_per_request: int = 1
     headers: dict[str, str] = {}
     extra_body: dict[str, Any] = {}
+    api_key_env: str | None = None
+    ca_file: str | None = None
+    insecure: bool = False
+    metrics_urls: list[str] = []
+    metrics_table: str | None = None
 
 
 class Options(Struct, frozen=True, kw_only=True):

@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.errors import InputError
 from harness.experiment.options import Options
-from harness.experiment.target import Target, UrlTarget
+from harness.experiment.target import ExternalTarget, Target, is_running_already
 from harness.traffic.profile import Profile
 from harness.traffic.rows import MAX_TOKENS, Texts
 from harness.traffic.timing import Timing
@@ -16,7 +16,7 @@ from harness.traffic.workload import Workload
 
 DEFAULT_LOAD = 0.8
 WANTED_REQUESTS = 400
-REFERENCE_WINDOW_S, URL_WINDOW_S, LONGEST_DEFAULT_WINDOW_S = 5, 20, 30
+REFERENCE_WINDOW_S, EXTERNAL_WINDOW_S, LONGEST_DEFAULT_WINDOW_S = 5, 20, 30
 DEFAULT_COOLDOWN_S = 10
 MAX_DURATION_S = 7 * 86_400
 MAX_RPS = 1_000_000
@@ -33,7 +33,7 @@ def known_workload(name: str, source: Profile | Trace, options: Options, targets
         return workload_at(None, name, source, options, targets)
     if rate_rps := options.rate_rps or source.own_rps:
         return workload_at(rate_rps, name, source, options, targets)
-    if url := next((target for target in targets if isinstance(target, UrlTarget)), None):
+    if url := next((target for target in targets if is_running_already(target)), None):
         raise InputError(f"{url.label} is not loaded to saturation unasked: give --rate, --concurrency or --load")
     return None
 
@@ -71,10 +71,16 @@ def workload_at(
     )
 
 
-def check_request_budget(workloads: Sequence[Workload | None], options: Options, targets: int) -> None:
+def check_request_budget(workloads: Sequence[Workload | None], options: Options, all_targets: Sequence[Target]) -> None:
     if options.max_requests is None:
         return
-    requests = 0
+    targets, models = len(all_targets), {each.model for workload in workloads if workload for each in workload.classes}
+    starts = sum(
+        1 if is_running_already(each) else options.rounds * len(workloads)
+        for each in all_targets
+        if isinstance(each, ExternalTarget)
+    )
+    requests = starts * len(models)  # the first request to each
     for workload in workloads:
         if workload and workload.rate_rps:
             rows = sum(len(workload.schedule(options.seed, number)) for number in range(1, options.rounds + 1))
@@ -85,7 +91,7 @@ def check_request_budget(workloads: Sequence[Workload | None], options: Options,
             cause = "--max-requests cannot bound a probe or a timed closed loop"
             raise InputError(f"{cause}, which have no count: give --rate, or --requests with no warm-up")
     if requests > options.max_requests:
-        cause = f"this plan could send {requests:,} requests, with warm-up and cool-down"
+        cause = f"this plan could send {requests:,} requests, with warm-up, cool-down and a first check"
         raise InputError(f"{cause}: lower the rate or --duration, or raise --max-requests from {options.max_requests}")
 
 
@@ -95,7 +101,7 @@ def check_workers(options: Options, targets: Sequence[Target]) -> None:
         raise InputError("--workers 0 leaves nothing to send the load: give --remote-workers too")
     if workers.remote and workers.master.host not in LOOPBACK:
         for target in targets:
-            if not isinstance(target, UrlTarget):
+            if not isinstance(target, ExternalTarget):
                 cause = f"other machines cannot reach {target.label}, which listens on loopback"
                 raise InputError(f"{cause}: start it with bench serve --host, and give its URL")
 
@@ -145,7 +151,9 @@ def _timing(source: Profile | Trace, rate_rps: float | None, options: Options, t
 
 def _default_window_s(source: Profile | Trace, rate_rps: float | None, rounds: int, targets: Sequence[Target]) -> float:
     """Long enough for a p99 over all rounds, within bounds, in whole cycles. Stages run once."""
-    shortest_s = URL_WINDOW_S if any(isinstance(target, UrlTarget) for target in targets) else REFERENCE_WINDOW_S
+    shortest_s = (
+        EXTERNAL_WINDOW_S if any(isinstance(target, ExternalTarget) for target in targets) else REFERENCE_WINDOW_S
+    )
     if not rate_rps:
         return shortest_s
     window_s = min(max(shortest_s, math.ceil(min(WANTED_REQUESTS / rate_rps / rounds, 1e9))), LONGEST_DEFAULT_WINDOW_S)

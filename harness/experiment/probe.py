@@ -8,7 +8,7 @@ from harness.results.trial import Trial
 from harness.traffic.timing import Timing
 
 WINDOWS_S = (3, 9, 27, 81)
-URL_CONCURRENCIES = (4, 16, 64, 256, 1024)
+EXTERNAL_CONCURRENCIES = (4, 16, 64, 256, 1024)
 MAX_CONCURRENCY = 2048
 WORTHWHILE_GAIN = 1.1
 
@@ -20,7 +20,7 @@ def probe(target: Target, run: Callable[[int, Timing], Trial]) -> list[Trial]:
         slots = sum(deployment.new_policy().max_batch_size for deployment in target.setup.models.values())
         concurrencies: tuple[int, ...] = (min(max(8, 2 * slots), MAX_CONCURRENCY),)
     else:
-        concurrencies = URL_CONCURRENCIES
+        concurrencies = EXTERNAL_CONCURRENCIES
     trials: list[Trial] = []
     windows_s = list(WINDOWS_S)
     for concurrency in concurrencies:

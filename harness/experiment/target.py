@@ -1,16 +1,20 @@
-"""Target strings: a mode or a setup file, each with its `:key=value,...`, or a URL; all after an optional `LABEL=`."""
+"""Target strings: a mode or a TOML file, each with its `:key=value,...`, or a URL; all after an optional `LABEL=`."""
 
 import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from urllib.parse import urlsplit
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
 
 from harness.errors import InputError
 from harness.experiment.options import RequestOptions
 from harness.experiment.processes import Cores, available_cores, divide_cores
-from harness.load.plan import API_PATHS, Api
-from targets.settings import Setup, parse_setup
+from harness.experiment.spec import Spec, read_target_file
+from harness.load.endpoint import is_credential
+from targets.settings import Setup, parse_keys, parse_setup, read_toml
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,8 @@ class ReferenceTarget:
     """The reference server, which `bench` starts afresh for each trial."""
 
     label: str
+    spec: Spec
+    """Its URL is known only once it is up."""
     setup: Setup
 
     @property
@@ -26,45 +32,69 @@ class ReferenceTarget:
 
 
 @dataclass(frozen=True)
-class UrlTarget:
+class ExternalTarget:
+    """Any other server: running already, or started for each trial by its `spec`."""
+
     label: str
-    base_url: str
-    api: Api | None
-    """That of the route, if the URL was given with one."""
+    spec: Spec
+
+    @property
+    def cores(self) -> Cores:
+        return divide_cores(available_cores(), engine_computes=False) if self.spec.start else Cores()
 
 
-Target = ReferenceTarget | UrlTarget
+Target = ReferenceTarget | ExternalTarget
 
 
-def parse_targets(texts: Sequence[str], request: RequestOptions) -> list[Target]:
+class _AnyFile(Struct):
+    models: Any = None
+
+
+def is_running_already(target: Target) -> bool:
+    return isinstance(target, ExternalTarget) and not target.spec.start
+
+
+def parse_targets(texts: Sequence[str], flags: RequestOptions) -> list[Target]:
     targets: list[Target] = []
+    own_specs = []
     for text in texts:
         named = re.fullmatch(r"([\w.-]+)=(.+)", text)
-        stem, spec = named.groups() if named else (text, text)
+        stem, text = named.groups() if named else (text, text)
         numbered = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         label = next(label for label in numbered if all(label != target.label for target in targets))
-        if "://" in spec:
-            targets.append(_url_target(label, spec))
-        elif re.match(r"(localhost|[\w-]+(\.[\w-]+)+|\[.*\]):\d+(/|$)", spec):
-            raise InputError(f"a URL needs its scheme: write http://{spec}")
+        if own := _external_spec(text):
+            (spec := own.under(flags)).check()
+            own_specs.append(own)
+            targets.append(ExternalTarget(label, spec))
         else:
-            targets.append(ReferenceTarget(label, parse_setup(spec, request.model, request.device)))
+            sent = {name: getattr(flags, name) for name in ("api", "stream", "ignore_eos", "extra_body")}
+            spec = Spec(url="http://127.0.0.1", **sent)
+            targets.append(ReferenceTarget(label, spec, parse_setup(text, flags.model, flags.device)))
+    _check_shared_flags(own_specs, flags)
     return targets
 
 
-def _url_target(label: str, text: str) -> UrlTarget:
-    """The URL may be given without its `/v1`, with it, or with a route after it."""
-    if re.search(r"://[^/]*@|[?#]", text):  # the URL itself is left out of this message
-        raise InputError("a URL is stored with the results, so it cannot hold a password or a query: use --header")
-    try:
-        url = urlsplit(text)
-        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0 and not re.search(r"\s", text)
-    except ValueError:
-        usable = False
-    if not usable or not text.isascii():
-        raise InputError(f"{text!r} is not a usable URL: write one like http://localhost:8000")
-    origin, path = f"{url.scheme}://{url.netloc}", url.path.rstrip("/")
-    for api, route in API_PATHS.items():
-        if path.endswith(route):
-            return UrlTarget(label, origin + path.removesuffix(route), api)
-    return UrlTarget(label, f"{origin}{path.removesuffix('/v1')}/v1", None)
+def _external_spec(text: str) -> Spec | None:
+    name, _, keys = text.partition(":")
+    if name.lower().endswith(".toml"):
+        path = Path(name).expanduser()
+        return None if read_toml(path, _AnyFile).models else read_target_file(path, parse_keys(keys))
+    if re.match(r"(localhost|[\w-]+(\.[\w-]+)+|\[.*\]):\d+(/|$)", text):
+        raise InputError(f"a URL needs its scheme: write http://{text}")
+    return Spec(url=text) if "://" in text else None
+
+
+def _check_shared_flags(own_specs: Sequence[Spec], flags: RequestOptions) -> None:
+    """A flag applies to every target that has no setting of its own, which is wrong for a key or a metrics URL."""
+    hosts = set()
+    for own in own_specs:
+        spec = own.under(flags)
+        if spec.api_key_env != own.api_key_env or any(map(is_credential, spec.headers.keys() - own.headers.keys())):
+            hosts.add(re.sub(r"(:(\d+|\{\w+\}))?(/.*)?$", "", own.url.partition("://")[2].lower()))
+    if len(hosts) > 1:
+        cause = f"a key in a flag would go to both {' and '.join(sorted(hosts)[:2])}"
+        raise InputError(f"{cause}: give each its own target file, with url and api_key_env")
+    if any("://" in url for url in flags.metrics_urls) and sum(not own.metrics_urls for own in own_specs) != 1:
+        raise InputError(
+            "--metrics-url describes one URL or target file: with several, set metrics_url in target files"
+        )

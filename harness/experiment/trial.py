@@ -3,31 +3,37 @@
 import secrets
 import time
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import msgspec
 from msgspec.structs import replace
 
+from harness.contact import Contact
 from harness.errors import InputError, TargetError
+from harness.experiment.discovery import (
+    ListedModel,
+    check_inputs,
+    choose_models,
+    describe_models,
+    listing_path,
+    proxy_is_bypassed,
+)
+from harness.experiment.liveness import Liveness
 from harness.experiment.options import Options
 from harness.experiment.processes import Child, Cores, confined_to, started
-from harness.experiment.serving import (
-    ListedModel,
-    endpoint_at,
-    list_models,
-    reference_server,
-    routes_for,
-    untimed_client,
-)
-from harness.experiment.target import ReferenceTarget, Target, UrlTarget
+from harness.experiment.readiness import Ready, get_ready
+from harness.experiment.starting import check_program, serving
+from harness.experiment.target import ReferenceTarget, Target, is_running_already
 from harness.load.endpoint import Endpoint
-from harness.load.plan import COMMAND, LoadPlan, LoadTotals, Refusal, Route, TrialJob
+from harness.load.plan import COMMAND, HALT, LoadPlan, LoadTotals, Refusal, TrialJob
+from harness.load.route import Route
 from harness.results.folder import ResultsFolder, TrialFolder
 from harness.results.records import TrialInfo
 from harness.results.trial import Trial
 from harness.telemetry.batch_log_client import BatchLogClient
+from harness.telemetry.tables import read_metrics_table
 from harness.traffic.profile import Profile
 from harness.traffic.timing import Timing
 from harness.traffic.trace import Trace
@@ -35,6 +41,7 @@ from harness.traffic.vocabulary import Vocabulary
 from harness.traffic.workload import Workload
 
 POLL_S = 0.5
+SCRAPES_IN_A_WINDOW, LONGEST_SCRAPE_GAP_S = 40, 1.5
 GRACE_S = 60
 """How long past its last possible timeout a generator may go on before it counts as lost."""
 
@@ -48,55 +55,59 @@ class TrialRunner:
         options: Options,
         tick: Callable[[], None],
     ) -> None:
-        """Checks every URL, model and device now, so that a wrong one is known before any load is sent."""
+        """Checks every URL, key, model and device that it can now, so that a wrong one is known before any load."""
         self._options = options
         self._vocabulary = vocabulary
         self._tick = tick
+        classes = [each for source in sources for each in source.classes]
         for target in targets:
-            if isinstance(target, UrlTarget):
-                listed = list_models(target.label, endpoint_at(target.base_url, options.request, with_headers=True))
-            else:
-                listed = [ListedModel(name) for name in target.setup.models]
-            for source in sources:
-                routes_for(target, listed, source.classes, options.request)
-        for target in targets if len(targets) > 1 else []:
-            if isinstance(target, ReferenceTarget) and target.setup.may_not_load:
-                with (
-                    TemporaryDirectory() as folder,
-                    reference_server(target, Cores(), Path(folder, "log"), lambda: None),
-                ):
+            check_inputs(target, target.spec.api, options.request.inputs_per_request)
+            if isinstance(target, ReferenceTarget):
+                choose_models(target, target.spec, [ListedModel(name) for name in target.setup.models], classes)
+            elif target.spec.start:
+                check_program(target.label, target.spec.start)
+            if target.spec.metrics_table:
+                read_metrics_table(Path(target.spec.metrics_table))
+        for target in targets:
+            if is_running_already(target):
+                with closing(Contact(target.spec.endpoint())) as contact:
+                    get_ready(target, target.spec, contact, classes, options, is_new=True)
+            elif len(targets) > 1 and isinstance(target, ReferenceTarget) and target.setup.may_not_load:
+                with TemporaryDirectory() as folder, serving(target, Cores(), Path(folder, "log"), lambda: None):
                     pass
 
     def run(self, target: Target, workload: Workload, round_number: int, results: ResultsFolder) -> Trial:
-        folder = results.new_trial(
-            target.label, workload.name, "probe" if workload.is_probe else f"round{round_number}"
-        )
-        cores = target.cores if isinstance(target, ReferenceTarget) else Cores()
-        request, is_url = self._options.request, isinstance(target, UrlTarget)
+        step = "probe" if workload.is_probe else f"round{round_number}"
+        folder, cores = results.new_trial(target.label, workload.name, step), target.cores
         with ExitStack() as stack:
-            stack.enter_context(confined_to(cores.generator))
             # First, so that it imports Locust while the server loads its model.
-            variables = endpoint_at("", request, with_headers=is_url).secrets_as_environment()
-            generator = stack.enter_context(started(COMMAND, folder.path / "generator.log", variables))
+            with confined_to(cores.generator):
+                variables = target.spec.without_ports().endpoint().secrets_as_environment()
+                generator = stack.enter_context(started(COMMAND, folder.path / "generator.log", variables))
             stack.callback(folder.schedule_path.unlink, missing_ok=True)
             scheduled = _write_schedule(workload, self._options.seed, round_number, folder)
-            if isinstance(target, ReferenceTarget):
-                serving = reference_server(target, cores, folder.path / "server.log", self._tick)
-                base_url, server = stack.enter_context(serving)
-            else:
-                base_url, server = target.base_url, None
-            endpoint = endpoint_at(base_url, request, with_headers=is_url)
-            listed = list_models(target.label, endpoint)
-            routes = routes_for(target, listed, workload.classes, request)
-            plan = self._plan(workload, endpoint, routes, outlives_trial=is_url)
-            totals, batch_log = self._apply_load(generator, plan, endpoint, folder)
+            spec, server = stack.enter_context(serving(target, cores, folder.path / "server.log", self._tick))
+            stack.enter_context(confined_to(cores.generator))
+            contact = stack.enter_context(closing(Contact(spec.endpoint())))
+            is_new = server is not None and not isinstance(target, ReferenceTarget)
+            ready = get_ready(target, spec, contact, workload.classes, self._options, is_new)
+            batch_log = BatchLogClient(contact, f"{spec.location.root.rstrip('/')}/telemetry", folder)
+            liveness = Liveness(contact, listing_path(spec.location), folder.lines_path("requests"))
+            plan = self._plan(workload, contact.endpoint, ready.routes, outlives_trial=server is None)
+
+            def is_dead() -> bool:
+                return (server is not None and server.process.poll() is not None) or liveness.is_dead()
+
+            totals = self._apply_load(generator, plan, folder, batch_log, ready, is_dead)
+            halted = totals is not None and totals.halted_s is not None
+            exit_code = server.process.poll() if server else None
             info = TrialInfo(
                 target=target.label,
                 profile=workload.name,
                 kind="probe" if workload.is_probe else "round",
                 round=round_number,
                 started_at=totals.started_at if totals else None,
-                model=_describe(routes, listed),
+                model=describe_models(ready.routes, ready.listed),
                 device=batch_log.device,
                 timing=_timing_as_run(plan, totals),
                 rate_rps=workload.rate_rps,
@@ -104,12 +115,15 @@ class TrialRunner:
                 spikes=workload.arrivals.spikes,
                 stages=workload.arrivals.stages,
                 inputs_per_request=workload.inputs_per_request,
-                scheduled_requests=scheduled,
+                scheduled_requests=None if halted else scheduled,
                 workers=totals.workers if totals else [],
                 expected_requests=totals.requests if totals else None,
                 generator_cpu_fraction=totals.cpu_fraction if totals else None,
-                target_exit_code=server.process.poll() if server else None,
+                target_exit_code=exit_code,
+                target_went_silent=exit_code is None and (halted or liveness.stays_dead()),
+                proxy_bypassed=server is None and proxy_is_bypassed(spec.location),
                 telemetry_gaps=batch_log.gaps,
+                scrapes=ready.scraper.scrapes,
             )
         folder.finish(info)
         return folder.read()
@@ -132,26 +146,41 @@ class TrialRunner:
         )
 
     def _apply_load(
-        self, generator: Child, plan: LoadPlan, endpoint: Endpoint, folder: TrialFolder
-    ) -> tuple[LoadTotals | None, BatchLogClient]:
+        self,
+        generator: Child,
+        plan: LoadPlan,
+        folder: TrialFolder,
+        batch_log: BatchLogClient,
+        ready: Ready,
+        is_dead: Callable[[], bool],
+    ) -> LoadTotals | None:
         workers, records_path = self._options.workers, folder.lines_path("requests")
         records_path.touch()
+        ready.scraper.scrape(metrics_path := folder.lines_path("metrics"))
         job = TrialJob(
             plan=plan, schedule_path=str(folder.schedule_path), records_path=str(records_path), workers=workers
         )
-        with untimed_client(endpoint) as http:
-            batch_log = BatchLogClient(http, endpoint.base_url.removesuffix("/v1") + "/telemetry", folder)
-            generator.send_line(msgspec.json.encode(job))
-            deadline_s = time.monotonic() + plan.timing.longest_s + plan.timeout_s + GRACE_S
-            deadline_s += workers.join_timeout_s * (workers.count > 1 or workers.remote)
-            while (line := generator.read_line(POLL_S)) is None and time.monotonic() < deadline_s:
-                batch_log.catch_up()
-                self._tick()
-            batch_log.finish()
+        generator.send_line(msgspec.json.encode(job))
+        scraped_s, halting = time.monotonic(), False
+        deadline_s = scraped_s + plan.timing.longest_s + plan.timeout_s + GRACE_S + workers.join_timeout_s
+        scrape_gap_s = min(plan.timing.duration_s / SCRAPES_IN_A_WINDOW, LONGEST_SCRAPE_GAP_S) * (not plan.requests)
+        while (line := generator.read_line(POLL_S)) is None and time.monotonic() < deadline_s:
+            if halting:
+                continue
+            if halting := is_dead():
+                generator.send_line(HALT)
+                continue
+            batch_log.catch_up()
+            if time.monotonic() >= scraped_s + scrape_gap_s:
+                ready.scraper.scrape(metrics_path)
+                scraped_s = time.monotonic()
+            self._tick()
+        batch_log.finish()
+        ready.scraper.scrape(metrics_path)
         outcome = msgspec.json.decode(line, type=LoadTotals | Refusal) if line else None
         if isinstance(outcome, Refusal):
             raise InputError(outcome.message) if outcome.is_bad_input else TargetError(outcome.message)
-        return outcome, batch_log
+        return outcome
 
 
 def _write_schedule(workload: Workload, seed: int, round_number: int, folder: TrialFolder) -> int | None:
@@ -163,14 +192,10 @@ def _write_schedule(workload: Workload, seed: int, round_number: int, folder: Tr
 
 
 def _timing_as_run(plan: LoadPlan, totals: LoadTotals | None) -> Timing:
-    """A closed loop of a given count has a window that ends with its last reply."""
-    if not (plan.requests and totals and totals.last_end_s):
-        return plan.timing
-    return replace(plan.timing, duration_s=min(plan.timing.duration_s, totals.last_end_s + 1e-6))
-
-
-def _describe(routes: Sequence[Route], listed: Sequence[ListedModel]) -> str:
-    """The models under load. An alias of the reference server's never hides that its model is synthetic."""
-    roots = {model.id: model.root for model in listed if model.kind and model.root != model.id}
-    models = dict.fromkeys(route.model for route in routes)
-    return " + ".join(f"{model} ({roots[model]})" if model in roots else model for model in models)
+    """The window ends early with the last reply of a closed loop of a given count, or when the load is halted."""
+    ends_s = [plan.timing.duration_s]
+    if totals and plan.requests and totals.last_end_s:
+        ends_s.append(totals.last_end_s + 1e-6)
+    if totals and totals.halted_s is not None:
+        ends_s.append(max(1e-3, totals.halted_s))
+    return replace(plan.timing, duration_s=min(ends_s))

@@ -20,6 +20,7 @@ from time import monotonic
 
 import gevent
 import msgspec
+from gevent.event import Event
 from gevent.socket import wait_read
 from msgspec.structs import replace
 
@@ -43,19 +44,22 @@ def make_room() -> None:
     gc.set_threshold(500_000)  # requests make no cycles, and a collection would pause them all
 
 
-def leave_with_parent() -> None:
-    wait_read(0)
-    os._exit(1)
+def obey_parent(halt: Event) -> None:
+    while True:
+        wait_read(0)
+        if not os.read(0, 64):
+            os._exit(1)
+        halt.set()
 
 
-def play_alone(job: TrialJob, store: Callable[[bytes], object]) -> LoadTotals:
+def play_alone(job: TrialJob, store: Callable[[bytes], object], halt: Event) -> LoadTotals:
     runner = locust.env.Environment(user_classes=[TrialUser]).create_local_runner()
     plan = replace(job.plan, endpoint=job.plan.endpoint.restore(job.plan.withheld, os.environ))
     with Path(job.schedule_path).open("rb") as schedule:
-        return Player(plan, schedule, Share(), store).play(runner, monotonic() + LEAD_S + plan.timing.warmup_s)
+        return Player(plan, schedule, Share(), store).play(runner, monotonic() + LEAD_S + plan.timing.warmup_s, halt)
 
 
-def do(job: TrialJob | WorkerJob) -> LoadTotals | Refusal:
+def do(job: TrialJob | WorkerJob, halt: Event) -> LoadTotals | Refusal:
     try:
         if isinstance(job, WorkerJob):
             return Worker(job.master).run()
@@ -65,7 +69,9 @@ def do(job: TrialJob | WorkerJob) -> LoadTotals | Refusal:
                 records.write(lines)
                 records.flush()
 
-            return Master(job, store).run() if job.workers.remote or job.workers.local > 1 else play_alone(job, store)
+            if job.workers.remote or job.workers.local > 1:
+                return Master(job, store).run(halt)
+            return play_alone(job, store, halt)
     except Refused as refused:
         return refused.refusal
 
@@ -78,8 +84,8 @@ def main() -> None:
         if line := sys.stdin.buffer.readline():
             job = msgspec.json.decode(line, type=TrialJob | WorkerJob)
             del line
-            gevent.spawn(leave_with_parent)
-            print(msgspec.json.encode(do(job)).decode(), flush=True)
+            gevent.spawn(obey_parent, halt := Event())
+            print(msgspec.json.encode(do(job, halt)).decode(), flush=True)
     except Exception:
         traceback.print_exc()
     os._exit(0)  # tearing down the interpreter would add to every trial

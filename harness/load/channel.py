@@ -69,12 +69,16 @@ class Stop(Struct, tag=True):
     pass
 
 
+class Halt(Struct, tag=True):
+    """At any time: the trial is to end early."""
+
+
 class Bye(Struct, tag=True):
     pass
 
 
 FromWorker = Hello | Pong | Ready | Records | Measured | LoadTotals | Refusal
-FromMaster = Ping | Rows | Assignment | Start | Stop | Bye | Refusal
+FromMaster = Ping | Rows | Assignment | Start | Stop | Halt | Bye | Refusal
 
 encode = msgspec.msgpack.encode
 decode_from_worker = msgspec.msgpack.Decoder(FromWorker).decode

@@ -23,11 +23,11 @@ class Client:
         self._plan = plan
         self._on_record = on_record
         self._pulse = Pulse(alarm, self._end_overdue)
-        self._pool = Pool(plan.endpoint.base_url, self._pulse)
+        self._pool = Pool(plan.endpoint, self._pulse)
         self._pool.open_ahead(connections_ahead)
 
     def send(self, request: Prepared, due_s: float) -> None:
-        exchange = Exchange(request, due_s, self._plan.inputs_per_request, self._pulse, self._end)
+        exchange = Exchange(request, due_s, self._pulse, self._end)
         self.in_flight[exchange] = None
         try:
             connection = self._pool.take()
@@ -44,7 +44,7 @@ class Client:
     def _end_overdue(self) -> None:
         latest_due_s = monotonic() - self.zero_s - self._plan.timeout_s
         while self.in_flight and (oldest := next(iter(self.in_flight))).due_s < latest_due_s:
-            oldest.abort("timeout", f"no complete reply within --timeout {self._plan.timeout_s:g}s")
+            oldest.time_out(self._plan.timeout_s)
 
     def _end(self, exchange: Exchange) -> None:
         del self.in_flight[exchange]

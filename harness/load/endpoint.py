@@ -1,17 +1,22 @@
 """Where and how to send, and how the secrets in that reach a load process: by its environment alone."""
 
+import json
 import re
-from collections.abc import Iterator, Mapping
+import ssl
+from collections.abc import Mapping
 from typing import Any
+from urllib.parse import quote, urlsplit
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.errors import InputError
+from harness.load.placeholders import texts_in
 
-HEADER_VALUE = r"[\t -~]*"
 EXTRA_BODY_VARIABLE = "BATCHLENS_EXTRA_BODY"
+OWN_HEADERS = ("content-length", "transfer-encoding", "x-request-id")
+HIDDEN = "[hidden]"
 
 
 class Withheld(Struct, frozen=True):
@@ -22,59 +27,98 @@ class Withheld(Struct, frozen=True):
 class Endpoint(Struct, frozen=True, kw_only=True):
     """Any header value, and any text in the extra body, may be a secret."""
 
-    base_url: str
-    """Up to and including `/v1`."""
+    origin: str
     stream: bool = True
     ignore_eos: bool = False
+    max_tokens_field: str = "max_tokens"
     headers: dict[str, str] = {}
     extra_body: dict[str, Any] = {}
+    ca_pem: str | None = None
+    insecure: bool = False
+
+    @property
+    def address(self) -> tuple[str, int]:
+        url = urlsplit(self.origin)
+        return url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
+
+    @property
+    def keys(self) -> list[str]:
+        """The values that are surely secret."""
+        return [value for name, value in self.headers.items() if is_credential(name)]
+
+    def tls_context(self) -> ssl.SSLContext:
+        context = ssl.create_default_context(cadata=self.ca_pem)
+        if self.insecure:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
 
     def redact(self, text: str) -> str:
-        """Remove secrets, which a server may echo, from text that will be stored or shown."""
-        for value in _texts([self.headers, self.extra_body]):
-            for secret in (value, value.rpartition(" ")[2]):
-                if len(secret) >= 4:
-                    text = text.replace(secret, "[hidden]")
+        """Remove secrets, which a server may echo, from a message that will be stored or shown."""
+        for secret in _spellings(list(texts_in([self.headers, self.extra_body])), shortest=4):
+            text = text.replace(secret, HIDDEN)
         return text
+
+    def without_keys(self, data: bytes) -> bytes:
+        """For what will be parsed. A short key, or another header's value, might be part of a name there."""
+        for secret in _spellings(self.keys, shortest=12):
+            data = data.replace(secret.encode(), HIDDEN.encode())
+        return data
 
     def secrets_as_environment(self) -> dict[str, str]:
         headers = {header_variable(name): value for name, value in self.headers.items()}
         return headers | {EXTRA_BODY_VARIABLE: msgspec.json.encode(self.extra_body).decode()}
 
     def withhold(self) -> tuple["Endpoint", Withheld]:
-        withheld = Withheld(tuple(self.headers), extra_body=any(_texts(self.extra_body)))
+        withheld = Withheld(tuple(self.headers), extra_body=any(texts_in(self.extra_body)))
         return replace(self, headers={}, extra_body={} if withheld.extra_body else self.extra_body), withheld
 
     def restore(self, withheld: Withheld, environment: Mapping[str, str]) -> "Endpoint":
-        headers = {name: environment.get(header_variable(name)) for name in withheld.headers}
-        for name, value in headers.items():
-            if value is None or not re.fullmatch(HEADER_VALUE, value.strip()):
-                raise InputError(f"set {header_variable(name)} to the value of the {name} header, on one line")
-        restored = replace(self, headers={name: str(value).strip() for name, value in headers.items()})
+        for name in withheld.headers:
+            if header_variable(name) not in environment:
+                raise InputError(f"set {header_variable(name)} to the value of the {name} header")
+        headers = {name: check_header(name, environment[header_variable(name)]) for name in withheld.headers}
         if not withheld.extra_body:
-            return restored
+            return replace(self, headers=headers)
         try:
             extra_body = msgspec.json.decode(environment.get(EXTRA_BODY_VARIABLE, ""), type=dict[str, Any])
         except msgspec.DecodeError:
-            raise InputError(
-                f"set {EXTRA_BODY_VARIABLE} to the JSON of --extra-body, whose text may be secret"
-            ) from None
-        return replace(restored, extra_body=extra_body)
+            raise InputError(f"set {EXTRA_BODY_VARIABLE} to the extra body's JSON, whose text may be secret") from None
+        return replace(self, headers=headers, extra_body=extra_body)
+
+
+def is_credential(name: str) -> bool:
+    """Of a header or an environment variable."""
+    return bool(re.search(r"(?i)auth|key|token(?!s|izer)|secret|passw|cookie|credential", name))
+
+
+def check_header(name: str, value: str) -> str:
+    """Returns the value, trimmed. Messages leave it out, since it may be a key."""
+    if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or not re.fullmatch(r"[\t -~]*", value.strip()):
+        raise InputError("a header must be 'Name: value', on one line and in ASCII")
+    if name.lower() in OWN_HEADERS:
+        raise InputError(f"bench sets the header {name} for each request: leave it out")
+    return value.strip()
 
 
 def header_variable(name: str) -> str:
     return "BATCHLENS_HEADER_" + re.sub(r"\W", "_", name).upper()
 
 
-def _texts(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
-
-
 def headers_in(environment: Mapping[str, str]) -> dict[str, str]:
     prefix = header_variable("")
-    names = tuple(name.removeprefix(prefix).replace("_", "-") for name in environment if name.startswith(prefix))
-    return Endpoint(base_url="").restore(Withheld(names), environment).headers
+    named = {
+        name.removeprefix(prefix).replace("_", "-"): value
+        for name, value in environment.items()
+        if name.startswith(prefix)
+    }
+    return {name: check_header(name, value) for name, value in named.items()}
+
+
+def _spellings(values: list[str], shortest: int) -> list[str]:
+    """Each value, with and without its scheme, as plain text, in JSON and in a URL; the longest first."""
+    plain = {secret for value in values for secret in (value, value.rpartition(" ")[2]) if len(secret) >= shortest}
+    in_json = {json.dumps(secret)[1:-1] for secret in plain}
+    spelled = (
+        plain | in_json | {each.replace("/", r"\/") for each in in_json} | {quote(each, safe="") for each in plain}
+    )
+    return sorted(spelled, key=len, reverse=True)

@@ -21,12 +21,10 @@ OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, er
 class Exchange:
     """Times are on the monotonic clock, but for `due_s`, which counts from the start of the window."""
 
-    def __init__(
-        self, request: Prepared, due_s: float, inputs: int, pulse: Pulse, on_end: Callable[["Exchange"], None]
-    ) -> None:
+    def __init__(self, request: Prepared, due_s: float, pulse: Pulse, on_end: Callable[["Exchange"], None]) -> None:
         self.due_s = due_s
         self.connection: Connection | None = None
-        self.reply = Reply(request.streamed, inputs)
+        self.reply = Reply(request.protocol)
         self._request = request
         self._pulse = pulse
         self._on_end = on_end
@@ -56,6 +54,11 @@ class Exchange:
         self._parse()
         self.abort(_cause(error, self.reply), str(error))
 
+    def time_out(self, timeout_s: float) -> None:
+        self._parse()
+        cause, message = self.reply.cause_of_timeout(self._request.output_tokens)
+        self.abort(cause, f"{message} within --timeout {timeout_s:g}s")
+
     def abort(self, cause: str, message: str) -> None:
         self._parse()
         self.held_up()
@@ -84,8 +87,11 @@ class Exchange:
             chunks=len(times_s),
             requested_prompt_tokens=request.prompt_tokens,
             requested_output_tokens=request.output_tokens,
-            prompt_tokens=reply.usage.prompt_tokens,
-            output_tokens=reply.usage.completion_tokens,
+            prompt_tokens=reply.reported.prompt_tokens,
+            output_tokens=reply.reported.output_tokens,
+            cached_tokens=reply.reported.cached_tokens,
+            server_queue_ms=reply.reported.queue_ms,
+            server_compute_ms=reply.reported.compute_ms,
             error=fault.cause if fault else None,
             error_message=plan.endpoint.redact(fault.message)[:MAX_MESSAGE_CHARACTERS] if fault else None,
         )

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import gevent
 import msgspec
+from gevent.event import Event
 from gevent.queue import Empty, Queue
 from locust.env import Environment
 from locust.exception import RPCError
@@ -62,13 +63,14 @@ class Master:
         here = Address("127.0.0.1" if address.host in ("0.0.0.0", "[::]") else address.host, self._runner.server.port)
         self._children = [_start_worker(here) for _ in range(job.workers.local)]
 
-    def run(self) -> LoadTotals:
+    def run(self, halt: Event) -> LoadTotals:
         try:
             self._await_workers()
             for worker in self._workers.values():  # one at a time, so that no round trip waits for another
                 self._attempt(self._compare_clocks, worker)
             schedule = Path(self._job.schedule_path).read_bytes()
             self._each(lambda worker: self._assign(worker, schedule))
+            gevent.spawn(halt.wait).link(lambda _: self._each(lambda worker: self._tell(worker, channel.Halt())))
             slowest_s = max(worker.round_trip_s or 0 for worker in self._workers.values())
             zero_s = monotonic() + LEAD_S + slowest_s + self._job.plan.timing.warmup_s
             self._each(lambda worker: self._ask(worker, channel.Start(zero_s + worker.clock_ahead_s), channel.Measured))
@@ -124,6 +126,7 @@ class Master:
         return LoadTotals(
             started_at=started_at,
             last_end_s=max((each.last_end_s for each in finished), default=0),
+            halted_s=max((each.halted_s for each in finished if each.halted_s is not None), default=None),
             requests=sum(worker.totals.requests if worker.totals else worker.records for worker in workers),
             cpu_fraction=max((each.cpu_fraction for each in finished), default=0),
             workers=[

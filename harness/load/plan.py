@@ -6,24 +6,15 @@ from typing import Literal
 from msgspec import Struct
 
 from harness.load.endpoint import Endpoint, Withheld
+from harness.load.route import Route
 from harness.results.records import WorkerInfo
-from harness.traffic.rows import Prefixes, Texts
 from harness.traffic.timing import Timing
 from harness.traffic.vocabulary import Vocabulary
 
 COMMAND = (sys.executable, "-P", "-m", "harness.load")
 
-Api = Literal["chat", "completions", "embeddings"]
-API_PATHS: dict[Api, str] = {"chat": "/chat/completions", "completions": "/completions", "embeddings": "/embeddings"}
-
-
-class Route(Struct, frozen=True):
-    """Where the requests of one length class go, and what they say."""
-
-    length_class: str
-    model: str
-    api: Api
-    prompts: Prefixes | Texts | None = None
+HALT = b"halt"
+"""A line that may follow the job: stop sending, and cancel what is in flight."""
 
 
 class LoadPlan(Struct, frozen=True, kw_only=True):
@@ -86,6 +77,7 @@ class LoadTotals(Struct, frozen=True, kw_only=True, tag=True):
     """The start of the window, in Unix time."""
     last_end_s: float
     """When the last measured request ended."""
+    halted_s: float | None = None
     requests: int
     cpu_fraction: float
     """Of the busiest process."""

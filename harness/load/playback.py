@@ -43,6 +43,7 @@ class Playback:
         self._sent = self._measured_in_flight = 0
         self._last_end_s = 0.0
         self._stopped = False
+        self._halted_s: float | None = None
         self._alarm = Alarm(self._dispatch)
         self._client = Client(plan, self._alarm, len(users) or self._connections_ahead(), self._ended)
 
@@ -66,9 +67,13 @@ class Playback:
         return LoadTotals(
             started_at=time() - self._now_s(),
             last_end_s=self._last_end_s,
+            halted_s=self._halted_s,
             requests=self._sent,
             cpu_fraction=cpu_fraction,
         )
+
+    def halt(self) -> None:
+        self._stopped, self._halted_s = True, self._now_s()
 
     def _connections_ahead(self) -> int:
         """Enough for quick replies at the opening rate, as each connection rests between two requests."""
@@ -136,5 +141,5 @@ class Playback:
 
     def _wait_while(self, condition: Callable[[], object]) -> None:
         gevent.sleep(CHECK_EVERY_S)
-        while condition():
+        while self._halted_s is None and condition():
             gevent.sleep(CHECK_EVERY_S)

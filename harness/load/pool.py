@@ -1,17 +1,16 @@
 """Keep-alive connections to one server. There is no cap: a request that finds none free opens its own."""
 
-import ssl
 from collections import deque
 from contextlib import suppress
 from time import monotonic
 from typing import Any
-from urllib.parse import urlsplit
 
 import gevent
 from gevent import socket
 
 from harness.load.clock import Pulse
 from harness.load.connection import Connection, TlsConnection
+from harness.load.endpoint import Endpoint
 
 REST_S = 0.025
 """Some servers close right after a reply, whatever its headers say. A short rest lets that close arrive."""
@@ -22,15 +21,14 @@ CONNECT_TIMEOUT_S = 5
 
 
 class Pool:
-    def __init__(self, base_url: str, pulse: Pulse) -> None:
+    def __init__(self, endpoint: Endpoint, pulse: Pulse) -> None:
         """Looks the name up now, and keeps to the first address that answers."""
-        url = urlsplit(base_url)
-        self._host, self._pulse = url.hostname or "", pulse
-        self._tls = ssl.create_default_context() if url.scheme == "https" else None
+        self._host, self._pulse = endpoint.address[0], pulse
+        self._tls = endpoint.tls_context() if endpoint.origin.startswith("https:") else None
         self._idle: deque[tuple[Connection, float]] = deque()
         self._address: tuple[int, Any] | OSError
         try:
-            self._address = _find_address(self._host, url.port or (443 if self._tls else 80))
+            self._address = _find_address(*endpoint.address)
         except OSError as error:
             self._address = error
 

@@ -6,6 +6,7 @@ import math
 import os
 import secrets
 from collections.abc import Iterator
+from contextlib import closing
 from time import monotonic
 from typing import Any, ClassVar
 
@@ -14,13 +15,15 @@ from gevent.queue import Queue
 from locust import User, events, task
 from locust.exception import StopUser
 
+from harness.contact import Contact
 from harness.errors import InputError, TargetError
+from harness.experiment.discovery import find_routes
 from harness.experiment.options import Options, RequestOptions
 from harness.experiment.planning import known_workload
-from harness.experiment.serving import endpoint_at, list_models, routes_for
-from harness.experiment.target import UrlTarget, parse_targets
+from harness.experiment.target import is_running_already, parse_targets
+from harness.load.apis import PROTOCOLS
 from harness.load.endpoint import headers_in
-from harness.load.plan import API_PATHS, LoadPlan, Share
+from harness.load.plan import LoadPlan, Share
 from harness.load.playback import Playback
 from harness.results.records import CANCELLED, RequestRecord
 from harness.traffic.catalog import load_profiles
@@ -38,7 +41,7 @@ def _add_options(parser: Any) -> None:
         "--bench-rate", type=float, default=0, help="Requests a second, for each user. 0: the profile's own, or 1"
     )
     parser.add_argument("--bench-model", default="", help="Default: the one that the host lists")
-    parser.add_argument("--bench-api", default="", choices=["", *API_PATHS], help="Default: chat")
+    parser.add_argument("--bench-api", default="", choices=["", *PROTOCOLS], help="Default: chat")
 
 
 events.init_command_line_parser.add_listener(_add_options)
@@ -95,7 +98,7 @@ class ProfileUser(User):
             extra_body=self.extra_body,
         )
         target = parse_targets([self.host], request)[0] if self.host else None
-        if not isinstance(target, UrlTarget):
+        if not (target and is_running_already(target)):
             raise InputError("give the server's URL as the host, like --host http://localhost:8000")
         (name, source), *others = load_profiles([option("profile", self.profile)]).items()
         rate_rps = option("rate", self.rate_rps) or source.own_rps or DEFAULT_RPS
@@ -104,11 +107,12 @@ class ProfileUser(User):
         options = Options(profiles=[name], rate_rps=rate_rps, warmup_s=0, cooldown_s=0, request=request)
         workload = known_workload(name, source, options, [target])
         assert workload
-        endpoint = endpoint_at(target.base_url, request, with_headers=True)
+        with closing(Contact(target.spec.endpoint())) as contact:
+            routes, _ = find_routes(target, target.spec, contact, workload.classes, inputs=1)
         return workload, LoadPlan(
-            endpoint=endpoint,
+            endpoint=contact.endpoint,
             trial_id=secrets.token_hex(4),
-            routes=routes_for(target, list_models(target.label, endpoint), workload.classes, request),
+            routes=routes,
             timing=Timing(0, math.inf, 0),
             timeout_s=options.timeout_s,
         )

@@ -1,14 +1,16 @@
 """One HTTP reply: stamped reads in, output times and an outcome out. Holds no socket and reads no clock."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httptools
-import msgspec
 
-from harness.load.openai_api import Usage, decode_message
+from harness.load.apis.base import OUTPUT, UNREADABLE, Protocol, Reported, error_in
+from harness.load.placeholders import spelled
 from harness.load.sse import EventReader
 
 MAX_REPLY_BYTES = 64 * 2**20
+HEARTBEATS = 2
+"""So many pieces of a stream without output are more than its opening role."""
 
 
 class Fault(NamedTuple):
@@ -17,26 +19,25 @@ class Fault(NamedTuple):
 
 
 class Reply:
-    def __init__(self, stream: bool, inputs: int = 1) -> None:
+    def __init__(self, protocol: Protocol) -> None:
         self.ended = False
         self.reusable = False
         self.chunked = False
-        self.streamed = stream
+        self.streamed = protocol.streamed
         self.fault: Fault | None = None
         self.status: int | None = None
         self.output_times_s: list[float] = []
         self.ends_in_output = False
         """Whether the latest read ended with an output, and not with another event or the stream's end."""
-        self.finish_reason: str | None = None
         self.finished_s: float | None = None
-        self.usage = Usage()
+        self.reported = Reported()
+        self._protocol = protocol
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
-        self._inputs = inputs
         self._events = EventReader()
+        self._headers: dict[bytes, bytes] = {}
         self._body = bytearray()
-        self._bytes = 0
+        self._bytes = self._pieces_without_output = 0
         self._read_s = 0.0
-        self._framed = False
         self._saw_done = False
 
     def feed(self, data: bytes, read_s: float) -> None:
@@ -53,7 +54,7 @@ class Reply:
                 self.abort("malformed_reply", f"the reply is not valid HTTP: {error}")
         elif self.status is None:
             self.abort("reset", "the server closed the connection without a reply")
-        elif self._framed:
+        elif self.chunked or b"content-length" in self._headers:
             self.abort("cut_stream", "the connection closed in the middle of the reply")
         else:
             self._conclude()
@@ -67,23 +68,31 @@ class Reply:
             self._fail(cause, message)
             self._end()
 
+    def cause_of_timeout(self, asked_tokens: int | None) -> Fault:
+        if self.finished_s is not None or len(self.output_times_s) > (asked_tokens or MAX_REPLY_BYTES):
+            return Fault(
+                "endless_stream",
+                f"the stream had all that was asked for, in {len(self.output_times_s)} chunks, but no end",
+            )
+        if self._pieces_without_output >= HEARTBEATS:
+            return Fault("only_heartbeats", "the stream sent heartbeats, but no more output")
+        return Fault("timeout", "no complete reply")
+
     def on_header(self, name: bytes, value: bytes) -> None:
-        name = name.lower()
-        if name == b"content-type":
-            # A server may ignore `stream`, either way.
-            self.streamed = b"event-stream" in value or (self.streamed and b"json" not in value)
-        elif name in (b"content-length", b"transfer-encoding"):
-            self._framed = True
-            self.chunked |= b"chunked" in value
+        self._headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
         if self._parser:
             self.status = self._parser.get_status_code()
+            self.chunked = b"chunked" in self._headers.get(b"transfer-encoding", b"").lower()
+            kind = self._headers.get(b"content-type", b"")  # a server may ignore `stream`, either way
+            self.streamed = self.status < 300 and (b"event-stream" in kind or (self.streamed and b"json" not in kind))
 
     def on_body(self, body: bytes) -> None:
-        if not self.streamed or self.status != 200:
+        if not self.streamed:
             self._body += body
             return
+        self._pieces_without_output += 1
         self.ends_in_output = False
         for data in self._events.feed(body):
             self.ends_in_output = False
@@ -99,35 +108,36 @@ class Reply:
 
     def _read_message(self, data: bytes) -> None:
         try:
-            message = decode_message(data)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            meaning = self._protocol.meaning(data, self._headers)
+        except UNREADABLE as error:
             return self._fail("malformed_reply", f"{error}: {data.decode(errors='replace')}")
-        if (message.error or message.object == "error") and (text := message.error_text):
-            return self._fail("error_in_reply", text)
-        if message.usage:
-            self.usage = message.usage
-        if self._inputs > 1 and (results := len(message.data or message.choices or ())) < self._inputs:
-            return self._fail("malformed_reply", f"{self._inputs} inputs got {results} results")
-        if message.data or (message.choices and message.choices[0].has_output):
+        if meaning is not OUTPUT:
+            if meaning.error:
+                return self._fail(
+                    "overload_in_reply" if _is_overload(meaning.error) else "error_in_reply", _message(meaning.error)
+                )
+            if meaning.results is not None and (inputs := self._protocol.inputs) > max(1, meaning.results):
+                return self._fail("malformed_reply", f"{inputs} inputs got {meaning.results} results")
+            if meaning.reported:
+                self.reported = meaning.reported
+            if meaning.finished:
+                self.finished_s = self._read_s
+        if meaning.has_output:
             self.output_times_s.append(self._read_s)
-            self.ends_in_output = True
-        for choice in message.choices or ():
-            if choice.finish_reason in ("error", "abort"):
-                self._fail("error_in_reply", f"the server gave the finish reason {choice.finish_reason!r}")
-            elif choice.finish_reason:
-                self.finish_reason, self.finished_s = choice.finish_reason, self._read_s
+            self.ends_in_output, self._pieces_without_output = True, 0
         return None
 
     def _conclude(self) -> None:
-        if self.status != 200:
-            self._fail(f"http_{self.status}", _error_text(bytes(self._body)))
+        if not 200 <= (self.status or 0) < 300:
+            self._fail(f"http_{self.status}", _message(error_in(bytes(self._body))))
         elif not self.streamed:
             self._read_message(bytes(self._body))
         else:
             self.ends_in_output = False
-        if not (self.output_times_s or self.finish_reason):
+        finished = self.finished_s is not None
+        if not (self.output_times_s or finished):
             self._fail("empty_reply", "the reply had neither output nor a finish reason")
-        elif self.streamed and not (self._saw_done or self.finish_reason):
+        elif self.streamed and self._protocol.marks_its_end and not (self._saw_done or finished):
             self._fail("cut_stream", "the stream ended with neither a finish reason nor [DONE]")
         self._end()
 
@@ -139,9 +149,10 @@ class Reply:
         self._parser = None  # it points back at us, and cycles would make work for the collector mid-trial
 
 
-def _error_text(body: bytes) -> str:
-    try:
-        text = decode_message(body).error_text
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        text = None
-    return text or body.decode(errors="replace")
+def _message(error: Any) -> str:
+    return spelled(error.get("message") or error if isinstance(error, dict) else error)
+
+
+def _is_overload(error: Any) -> bool:
+    """vLLM, SGLang and TGI can shed a request after they have answered it with a 200."""
+    return (isinstance(error, dict) and error.get("code") in (429, 503)) or "overloaded" in _message(error).lower()

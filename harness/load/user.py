@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import gevent
 import msgspec
-from gevent.event import AsyncResult
+from gevent.event import AsyncResult, Event
 from locust import User, task
 from locust.exception import StopUser
 from locust.runners import Runner
@@ -47,9 +47,12 @@ class Player:
         self._playback = Playback(plan, laps, share, self._keep)
         gc.freeze()
 
-    def play(self, runner: Runner, zero_s: float, await_other_workers: Callable[[], None] = lambda: None) -> LoadTotals:
+    def play(
+        self, runner: Runner, zero_s: float, halt: Event, await_other_workers: Callable[[], None] = lambda: None
+    ) -> LoadTotals:
         TrialUser.playing, TrialUser.outcome = lambda: self._playback.run(zero_s, await_other_workers), AsyncResult()
         runner.spawn_users({TrialUser.__name__: 1})
+        gevent.spawn(halt.wait).link(lambda _: self._playback.halt())
         while not TrialUser.outcome.ready():
             gevent.wait([TrialUser.outcome], timeout=FLUSH_EVERY_S)
             lines, self._lines = self._lines, bytearray()

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any
 
 import gevent
+from gevent.event import Event
 from gevent.queue import Queue
 from locust.env import Environment
 from msgspec.structs import replace
@@ -28,6 +29,7 @@ class Worker:
         self._inbox = Queue()
         self._silent_seconds = 0
         self._finished = False
+        self._halt = Event()
         self._greenlet = gevent.getcurrent()
         environment = Environment(user_classes=[TrialUser])
         try:
@@ -48,7 +50,7 @@ class Worker:
             plan = replace(message.plan, endpoint=endpoint)
             player = Player(plan, schedule, message.share, lambda lines: self._tell(channel.Records(lines)))
             zero_s = self._ask(channel.Ready()).zero_s
-            totals = player.play(self._runner, zero_s, lambda: self._ask(channel.Measured()))
+            totals = player.play(self._runner, zero_s, self._halt, lambda: self._ask(channel.Measured()))
         self._finished = True
         self._ask(totals)
         return totals
@@ -75,6 +77,8 @@ class Worker:
         message = channel.decode_from_master(msg.data)
         if isinstance(message, channel.Ping):
             self._tell(channel.Pong(monotonic()))
+        elif isinstance(message, channel.Halt):
+            self._halt.set()
         elif isinstance(message, Refusal):
             self._give_up(Refused(message.message, message.is_bad_input))
         elif isinstance(message, channel.Bye) and not self._finished:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import asdict
 
-from harness.results.summary import BatchStatistics, Comparison, Distribution, Result, Split, Summary
+from harness.results.summary import BatchStatistics, Comparison, Distribution, Result, Summary
 
 MISSING = "–"
 CAUSES = {
@@ -16,6 +16,11 @@ CAUSES = {
     "compute": ("computing", "in its own batches, on useful tokens"),
     "padding": ("padding", "in its own batches, on padding and on the slots of finished requests"),
     "paused": ("paused", "started, then preempted or passed over"),
+}
+REPORTED_CAUSES = {
+    "queue": ("server queue", "waiting, by the server's own account in each reply"),
+    "compute": ("server compute", "being computed, by the server's own account in each reply"),
+    "other": ("not reported", "outside the times in each reply: the network, and any queue that they leave out"),
 }
 
 
@@ -54,7 +59,7 @@ class Section:
     @property
     def causes(self) -> list[tuple[str, str]]:
         """The name and meaning of each main cause in the overview."""
-        return list(dict.fromkeys(CAUSES[_main_part(result.tail_ms)] for result in self.results if result.tail_ms))
+        return list(dict.fromkeys(found[0] for result in self.results if (found := _main_cause(result))))
 
     @property
     def notes(self) -> list[str]:
@@ -68,6 +73,26 @@ class Section:
             if result.tail_ms
         ]
         return Table(["target", "mean latency", *(name for name, _ in CAUSES.values())], rows)
+
+    @property
+    def reported_tail(self) -> Table:
+        rows = [
+            [result.target, *map(number, asdict(result.reported_tail_ms).values())]
+            for result in self.results
+            if result.reported_tail_ms and not result.tail_ms
+        ]
+        return Table(["target", *(name for name, _ in REPORTED_CAUSES.values())], rows)
+
+    @property
+    def sizes(self) -> Table:
+        """Those that the server counted. A batch log's would be too many to read."""
+        rows = [
+            [result.target, str(size), f"{count:,}", percent(count / sum(each.size_counts.values()))]
+            for result in self.results
+            if (each := result.batches) and each.source == "metrics" and each.size_counts
+            for size, count in each.size_counts.items()
+        ]
+        return Table(["target", "batch size", "batches", "share"], rows)
 
     @property
     def times(self) -> Table:
@@ -90,7 +115,7 @@ class Section:
                 percent(each.joined_fraction),
             ]
             for result in self.results
-            if (each := result.batches)
+            if (each := result.batches) and each.source == "batch_log"
         ]
         return Table([*headers, "joined"], rows)
 
@@ -150,10 +175,7 @@ def percent(fraction: float | None) -> str:
 
 def _overview_row(result: Result) -> list[str]:
     batches = result.batches or BatchStatistics()
-    cause = MISSING
-    if tail := result.tail_ms:
-        part = _main_part(tail)
-        cause = f"{CAUSES[part][0]} {percent(getattr(tail, part) / sum(asdict(tail).values()))}"
+    cause = f"{found[0][0]} {percent(found[1])}" if (found := _main_cause(result)) else MISSING
     return [
         result.target + ("" if result.valid and not result.overloaded else " !"),
         number(result.peak_rps),
@@ -171,13 +193,45 @@ def _percentiles(distribution: Distribution | None, *names: str) -> list[str]:
     return [number(getattr(distribution, name) if distribution else None) for name in names]
 
 
-def _main_part(split: Split) -> str:
-    return max(CAUSES, key=lambda part: getattr(split, part))
+def _main_cause(result: Result) -> tuple[tuple[str, str], float] | None:
+    """Its name and meaning, and its share of the tail."""
+    if not (tail := result.tail_ms or result.reported_tail_ms):
+        return None
+    parts = {part: value for part, value in asdict(tail).items() if value is not None}
+    main = max(parts, key=parts.__getitem__)
+    return (CAUSES if result.tail_ms else REPORTED_CAUSES)[main], parts[main] / sum(parts.values())
+
+
+def _server_note(result: Result) -> str | None:
+    """What a server without a batch log says of itself, and what it does not."""
+    if not (each := result.batches):
+        return (
+            "no batch telemetry was found: give --metrics-url, or turn on the server's metrics"
+            if result.requests.ok
+            else None
+        )
+    if each.source == "batch_log":
+        return None
+    figures = {
+        "mean batch": number(each.mean_size),
+        "queue depth": number(each.queue_depth_mean),
+        "queue ms": number(each.queue_ms),
+        "compute ms": number(each.compute_ms),
+        "KV use": percent(each.kv_used_fraction),
+        "preemptions": MISSING if each.preemptions is None else f"{each.preemptions:,}",
+        "prefix-cache hits": percent(each.prefix_cache_hit_fraction),
+    }
+    known = ", ".join(f"{name} {figure}" for name, figure in figures.items() if figure != MISSING)
+    unknown = ", ".join(name for name, figure in figures.items() if figure == MISSING)
+    source = f"{each.server}'s own averages" if each.server else "averages from its replies, as no metrics were found"
+    return f"{source}: {known or 'none'}" + (f". Not exposed: {unknown}" if unknown else "")
 
 
 def _notes(result: Result) -> Iterator[str]:
     for problem in sorted(result.problems, key=lambda problem: not problem.invalidates):
         yield f"INVALID: {problem.message}" if problem.invalidates else problem.message
+    if note := _server_note(result):
+        yield note
     if result.inputs_per_request > 1:
         yield f"{number(result.inputs_per_s)} inputs a second"
     if result.overloaded:

@@ -14,7 +14,7 @@ TERMS = {
     "p99": "99% of the successful requests were at least this fast",
     "mean batch": "requests served by each step of the model",
     "padding": "share of the computed tokens that served no request",
-    MISSING: "not measured, too few requests, or the server offers no batch log",
+    MISSING: "not measured, too few requests, or the server does not expose it",
 }
 
 

@@ -14,14 +14,20 @@ import pyarrow.parquet
 from msgspec import Struct
 
 from harness.errors import InputError
-from harness.results.records import FORMAT, Manifest, RequestRecord, TrialInfo
+from harness.results.records import FORMAT, Manifest, MetricSample, RequestRecord, TrialInfo
 from harness.results.tables import schema_of, seal
 from harness.results.trial import Trial
 from targets.batch_log import Batch, GpuSample, Visit
 
 StructT = TypeVar("StructT", bound=Struct)
 
-TABLES: dict[str, type[Struct]] = {"requests": RequestRecord, "batches": Batch, "visits": Visit, "gpu": GpuSample}
+TABLES: dict[str, type[Struct]] = {
+    "requests": RequestRecord,
+    "batches": Batch,
+    "visits": Visit,
+    "gpu": GpuSample,
+    "metrics": MetricSample,
+}
 
 
 class _Versioned(Struct):
@@ -46,13 +52,17 @@ class TrialFolder:
                 seal(self.lines_path(table), record_type)
         write_json(self.path / "trial.json", info)  # last: it marks the trial as whole
 
+    def read_info(self) -> TrialInfo:
+        return _read_json(self.path / "trial.json", TrialInfo)
+
     def read(self) -> Trial:
         joined = (self.path / "batches.parquet").exists()
         return Trial(
-            _read_json(self.path / "trial.json", TrialInfo),
+            info := self.read_info(),
             self._read_table("requests"),
             self._read_table("batches") if joined else None,
             self._read_table("visits") if joined else None,
+            self._read_table("metrics") if info.scrapes else None,
         )
 
     def _read_table(self, table: str) -> pd.DataFrame:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from harness.results.metrics_table import MetricsTable
 from harness.traffic.timing import Spikes, Stage, Timing
 
 FORMAT = 1
@@ -36,7 +37,10 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     requested_output_tokens: int | None
     prompt_tokens: int | None
     output_tokens: int | None
-    """As the server counted them."""
+    cached_tokens: int | None = None
+    server_queue_ms: float | None = None
+    server_compute_ms: float | None = None
+    """These five are as its reply gave them."""
     error: str | None
     error_message: str | None
 
@@ -46,6 +50,23 @@ class Gap(Struct, frozen=True):
 
     after_s: float | None
     before_s: float | None
+
+
+class MetricSample(Struct, gc=False):
+    scrape: int
+    at: float
+    """Unix time."""
+    source: int
+    name: str
+    labels: str
+    """A JSON object."""
+    value: float
+
+
+class Scrapes(Struct, frozen=True):
+    table: MetricsTable
+    tried: int
+    failed: int
 
 
 class WorkerInfo(Struct, frozen=True, kw_only=True):
@@ -81,7 +102,10 @@ class TrialInfo(Struct, kw_only=True):
     generator_cpu_fraction: float | None
     target_exit_code: int | None
     """Set if a server that `bench` started died during the trial."""
+    target_went_silent: bool = False
+    proxy_bypassed: bool = False
     telemetry_gaps: list[Gap]
+    scrapes: Scrapes | None = None
 
 
 class TargetInfo(Struct, kw_only=True):

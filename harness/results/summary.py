@@ -30,13 +30,25 @@ class Distribution(Struct):
 
 
 class BatchStatistics(Struct, kw_only=True):
+    source: Literal["batch_log", "metrics", "replies"] = "batch_log"
+    server: str | None = None
+    """Whose metrics they were."""
     mean_size: float | None = None
     median_size: float | None = None
+    size_counts: dict[int, int] | None = None
     full_fraction: float | None = None
     preferred_fraction: float | None = None
     padding_ratio: float | None = None
     token_efficiency: float | None = None
+    queue_depth_mean: float | None = None
     queue_depth_p99: float | None = None
+    queue_depth_max: float | None = None
+    queue_ms: float | None = None
+    compute_ms: float | None = None
+    """Both are means for a request."""
+    kv_used_fraction: float | None = None
+    kv_used_max_fraction: float | None = None
+    prefix_cache_hit_fraction: float | None = None
     busy_fraction: float | None = None
     joined_fraction: float | None = None
     preemptions: int | None = None
@@ -52,6 +64,14 @@ class Split(Struct):
     compute: float
     padding: float
     paused: float
+
+
+class ReportedSplit(Struct):
+    """A latency by the times in its reply, in milliseconds. `other` is the rest, with any part that is None."""
+
+    queue: float | None
+    compute: float | None
+    other: float
 
 
 class Group(Struct):
@@ -95,6 +115,7 @@ class Result(Struct, kw_only=True):
     send_lag_ms: Distribution | None
     batches: BatchStatistics | None
     tail_ms: Split | None
+    reported_tail_ms: ReportedSplit | None
     groups: list[Group]
 
 

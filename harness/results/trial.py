@@ -14,6 +14,7 @@ class Trial:
     records: pd.DataFrame
     batches: pd.DataFrame | None = None
     visits: pd.DataFrame | None = None
+    metrics: pd.DataFrame | None = None
 
     @cached_property
     def requests(self) -> pd.DataFrame:

@@ -1,25 +1,23 @@
 """Follows a server's batch log during a trial, and writes it down as it comes."""
 
-import httpx
 import msgspec
 
+from harness.contact import Contact
 from harness.results.folder import TrialFolder
 from harness.results.records import Gap
 from targets.batch_log import Batch, GpuSample, Page, Record, Visit
-
-_decode_page = msgspec.json.Decoder(Page[Record]).decode
 
 
 class BatchLogClient:
     """Does nothing if the server offers no batch log."""
 
-    def __init__(self, http: httpx.Client, url: str, folder: TrialFolder) -> None:
-        self._http = http
-        self._url = url
+    def __init__(self, contact: Contact, path: str, folder: TrialFolder) -> None:
+        self._contact = contact
+        self._path = path
         self._folder = folder
         self._last_end_s: float | None = None
         self.gaps: list[Gap] = []
-        first = self._fetch({"limit": 0})
+        first = self._fetch("limit=0")
         self.device = first.device if first else None
         self._cursor = first.end_cursor if first else None
 
@@ -27,7 +25,7 @@ class BatchLogClient:
         """Read up to what was the end of the log when we began. False if the server did not answer."""
         goal = None
         while self._cursor is not None and (goal is None or self._cursor < goal):
-            page = self._fetch({"cursor": self._cursor})
+            page = self._fetch(f"cursor={self._cursor}")
             if page is None:
                 return False
             if page.missed or page.next_cursor < self._cursor:  # it dropped records, or it restarted
@@ -59,8 +57,5 @@ class BatchLogClient:
                 with self._folder.lines_path(table).open("ab") as file:
                     file.write(msgspec.json.Encoder().encode_lines(rows))
 
-    def _fetch(self, query: dict[str, int]) -> Page[Record] | None:
-        try:
-            return _decode_page(self._http.get(self._url, params=query).raise_for_status().content)
-        except (httpx.HTTPError, UnicodeDecodeError, msgspec.DecodeError):
-            return None
+    def _fetch(self, query: str) -> Page[Record] | None:
+        return self._contact.read(f"{self._path}?{query}", Page[Record])

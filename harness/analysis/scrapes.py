@@ -1,0 +1,118 @@
+"""A trial's scraped series over its measured window, and the value of a table's formula on them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from harness.results.metrics_table import Formula, MetricsTable, Selector
+from harness.results.trial import Trial
+
+MOST_RESETS = 1
+"""Counters that go back more often are those of several replicas behind one URL."""
+ROUNDING_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class Source:
+    """One URL in one trial. Each frame has a row for each scrape, and a column for each of `series`."""
+
+    series: list[tuple[str, dict[str, str]]]
+    spanning: NDArray[np.float64]
+    """From the scrape nearest the window's start to the one nearest its end. A series not yet there is 0."""
+    inside: pd.DataFrame
+    unbroken: NDArray[np.bool_]
+    """For each step between those: whether no counter went back."""
+
+    @property
+    def resets(self) -> int:
+        return int((~self.unbroken).sum())
+
+    def columns(self, selector: Selector) -> list[int]:
+        return [number for number, each in enumerate(self.series) if selector.matches(*each)]
+
+    def growth(self, values: NDArray[np.float64]) -> float:
+        return float(np.diff(values, axis=0)[self.unbroken].sum())
+
+
+def sources_of(trial: Trial) -> list[Source]:
+    info = trial.info
+    if trial.metrics is None or not info.scrapes or info.started_at is None:
+        return []
+    counters = info.scrapes.table.counter_names()
+    sources = []
+    for _, rows in trial.metrics.groupby("source"):
+        wide = rows.pivot_table(index="scrape", columns=["name", "labels"], values="value")
+        series = [(each[0], msgspec.json.decode(each[1])) for each in wide.columns]
+        kept = _of_models(series, info.scrapes.table, set(trial.records.model))
+        wide, series = wide.iloc[:, kept].set_axis(range(len(kept)), axis=1), [series[number] for number in kept]
+        times_s = rows.groupby("scrape")["at"].first().to_numpy() - info.started_at
+        first, last = _bounds(times_s, trial)
+        spanning = wide.iloc[first : last + 1].fillna(0).to_numpy()
+        unbroken = np.diff(spanning[:, [name in counters for name, _ in series]], axis=0).min(axis=1, initial=0) >= 0
+        sources.append(Source(series, spanning, wide[(times_s >= 0) & (times_s <= info.timing.duration_s)], unbroken))
+    return sources
+
+
+def counted(formula: Formula, sources: Sequence[Source], digits: int | None) -> float | None:
+    """An increase, or a ratio of two, over all the sources. None if a series is missing or too coarse."""
+    if any(source.resets > MOST_RESETS and source.columns(formula.selectors()[0]) for source in sources):
+        return None
+    if formula.lifetime_mean:
+        terms = list(_lifetime_totals(formula.lifetime_mean, formula.per[0], sources))
+    else:
+        terms = _terms(formula.increase, sources)
+    top, bottom = _growth(terms, digits), _growth(_terms(formula.per, sources), digits) if formula.per else 1
+    return top / bottom * formula.scale if top is not None and top >= 0 and bottom and bottom > 0 else None
+
+
+def sampled(formula: Formula, sources: Sequence[Source]) -> pd.DataFrame:
+    """A gauge in one trial: a row for each scrape that all its sources answered, and a column for each series."""
+    selector = Selector(formula.gauge or "")
+    frames = [source.inside[columns] for source in sources if (columns := source.columns(selector))]
+    return pd.concat(frames, axis=1, join="inner") * formula.scale if frames else pd.DataFrame()
+
+
+def _terms(texts: Sequence[str], sources: Sequence[Source]) -> list[tuple[Source, NDArray[np.float64]]]:
+    terms = []
+    for selector in map(Selector, texts):
+        found = [
+            (each, selector.sign * each.spanning[:, columns]) for each in sources if (columns := each.columns(selector))
+        ]
+        if not found:
+            return []
+        terms += found
+    return terms
+
+
+def _lifetime_totals(mean: str, count: str, sources: Sequence[Source]) -> Iterator[tuple[Source, NDArray[np.float64]]]:
+    for source in sources:
+        counts = {str(source.series[number][1]): number for number in source.columns(Selector(count))}
+        for number in source.columns(Selector(mean)):
+            if (other := counts.get(str(source.series[number][1]))) is not None:
+                yield source, source.spanning[:, [number]] * source.spanning[:, [other]]
+
+
+def _growth(terms: Sequence[tuple[Source, NDArray[np.float64]]], digits: int | None) -> float | None:
+    if not any(source.unbroken.any() for source, _ in terms):
+        return None
+    growth = sum(source.growth(values) for source, values in terms)
+    rounding = sum(np.abs(values).max(axis=0).sum() for _, values in terms) * 10.0 ** (1 - digits) if digits else 0
+    return growth if rounding <= ROUNDING_SHARE * abs(growth) else None
+
+
+def _of_models(series: list[tuple[str, dict[str, str]]], table: MetricsTable, models: set[str]) -> list[int]:
+    """Leaves out other models' series. If none is named like those under load, they go by an alias: all are kept."""
+    named = [labels.get(table.model_label or "") for _, labels in series]
+    return [number for number, model in enumerate(named) if model is None or model in models or not models & set(named)]
+
+
+def _bounds(times_s: NDArray[np.float64], trial: Trial) -> tuple[int, int]:
+    """With no load outside the window, a scrape outside it is exact."""
+    timing = trial.info.timing
+    first = int(np.abs(times_s).argmin()) if timing.warmup_s else max(0, int(np.searchsorted(times_s, 0)) - 1)
+    last = int(np.abs(times_s - timing.duration_s).argmin()) if timing.cooldown_s else len(times_s) - 1
+    return first, max(last, first + 1)

@@ -1,0 +1,115 @@
+"""How well a server without a batch log batched, from its own metrics and from what its replies say."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from harness.analysis.scrapes import MOST_RESETS, Source, counted, sampled, sources_of
+from harness.results.histogram import rank
+from harness.results.metrics_table import SIZE_COUNT, Field, MetricsTable, Selector
+from harness.results.summary import BatchStatistics, Problem, ReportedSplit
+from harness.results.trial import Trial
+
+MOST = 0.95
+"""The share of replies that must carry a figure for their mean to stand for all."""
+
+
+def server_statistics(trials: Sequence[Trial], succeeded: pd.DataFrame) -> BatchStatistics | None:
+    """Replies beat metrics, since they describe just the measured requests."""
+    table = next((trial.info.scrapes.table for trial in trials if trial.info.scrapes), None)
+    statistics = _from_metrics(table, list(map(sources_of, trials))) if table else BatchStatistics(source="replies")
+    queue_ms, compute_ms = _mean(succeeded.server_queue_ms), _mean(succeeded.server_compute_ms)
+    cached, prompt_tokens = _mean(succeeded.cached_tokens), _mean(succeeded.prompt_tokens)
+    if queue_ms is not None:
+        statistics.queue_ms = queue_ms
+    if compute_ms is not None:
+        statistics.compute_ms = compute_ms
+    if cached is not None and prompt_tokens:
+        statistics.prefix_cache_hit_fraction = cached / prompt_tokens
+    return None if statistics == BatchStatistics(source="replies") else statistics
+
+
+def reported_split(slowest: pd.DataFrame) -> ReportedSplit | None:
+    """None if the server's times contradict ours: a reply for several inputs may add up those of each."""
+    queue_ms, compute_ms = _mean(slowest.server_queue_ms), _mean(slowest.server_compute_ms)
+    if queue_ms is None and compute_ms is None:
+        return None
+    other_ms = float(slowest.latency_ms.mean()) - (queue_ms or 0) - (compute_ms or 0)
+    return (
+        ReportedSplit(queue_ms, compute_ms, max(0, other_ms)) if other_ms > -0.02 * slowest.latency_ms.mean() else None
+    )
+
+
+def metrics_problems(trial: Trial) -> Iterator[Problem]:
+    if (scrapes := trial.info.scrapes) and scrapes.failed:
+        cause = f"{scrapes.failed} of {scrapes.tried} scrapes of its metrics failed"
+        yield Problem("metrics_gap", f"{cause}, so their figures may not fit the window")
+    if (resets := max((source.resets for source in sources_of(trial)), default=0)) > MOST_RESETS:
+        cause = f"its counters went back {resets} times, as those of replicas behind one address do, and are not used"
+        yield Problem("metrics_unstable", f"{cause}: give each replica's --metrics-url")
+    elif resets:
+        yield Problem(
+            "metrics_reset", "its counters were reset, as by a restart, so their figures leave out that moment"
+        )
+
+
+def _from_metrics(table: MetricsTable, rounds: Sequence[Sequence[Source]]) -> BatchStatistics:
+    sources = [source for each in rounds for source in each]
+
+    def gauge(field: Field) -> list[pd.DataFrame]:
+        options = (
+            [sampled(formula, each) for each in rounds] for formula in table.fields.get(field, ()) if formula.gauge
+        )
+        return next((found for frames in options if (found := [each for each in frames if each.size])), [])
+
+    def mean(field: Field) -> float | None:
+        formulas = [formula for formula in table.fields.get(field, ()) if not formula.gauge]
+        for formula in formulas:
+            if (value := counted(formula, sources, table.significant_digits)) is not None:
+                return value
+        values = _flat(gauge(field))
+        values = values[values > 0] if field == "mean_size" else values  # an idle moment is no batch
+        return float(values.mean()) if len(values) else None
+
+    depths, kv = (
+        np.sort(_flat([each.sum(axis=1).to_frame() for each in gauge("queue_depth")])),
+        _flat(gauge("kv_used_fraction")),
+    )
+    sizes, preemptions = _size_counts(sources), mean("preemptions")
+    return BatchStatistics(
+        source="metrics",
+        server=table.name,
+        mean_size=mean("mean_size"),
+        median_size=float(np.median(np.repeat(list(sizes), list(sizes.values())))) if sizes else None,
+        size_counts=sizes or None,
+        queue_depth_mean=float(depths.mean()) if len(depths) else None,
+        queue_depth_p99=float(depths[position - 1]) if (position := rank(99, len(depths))) else None,
+        queue_depth_max=float(depths[-1]) if len(depths) else None,
+        queue_ms=mean("queue_ms"),
+        compute_ms=mean("compute_ms"),
+        kv_used_fraction=float(kv.mean()) if len(kv) else None,
+        kv_used_max_fraction=float(kv.max()) if len(kv) else None,
+        preemptions=None if preemptions is None else round(preemptions),
+        prefix_cache_hit_fraction=mean("prefix_cache_hit_fraction"),
+    )
+
+
+def _size_counts(sources: Sequence[Source]) -> dict[int, int]:
+    counts: Counter[int] = Counter()
+    for source in sources:
+        for column in source.columns(Selector(SIZE_COUNT)):
+            if source.resets > MOST_RESETS:
+                return {}
+            counts[int(source.series[column][1]["size"])] += round(source.growth(source.spanning[:, column]))
+    return dict(sorted((+counts).items()))
+
+
+def _flat(frames: Sequence[pd.DataFrame]) -> np.ndarray:
+    values = np.concatenate([[], *(frame.to_numpy().ravel() for frame in frames)])
+    return np.asarray(values[~np.isnan(values)])
+
+
+def _mean(values: "pd.Series[float]") -> float | None:
+    return float(values.mean()) if values.notna().mean() >= MOST else None

@@ -1,0 +1,63 @@
+"""Runs a target's command, and ends it and all its descendants when standard input closes, however `bench` ends.
+
+It exits by itself, with the command's code, when that fails or nothing that it started is left.
+"""
+
+import ctypes
+import select
+import subprocess
+import sys
+from contextlib import suppress
+
+import msgspec
+import psutil
+from msgspec import Struct
+
+PR_SET_CHILD_SUBREAPER = 36
+CHECK_EVERY_S = 0.25
+
+
+class Guarded(Struct):
+    command: list[str]
+    stop_timeout_s: float
+
+
+def main() -> int:
+    if not (line := sys.stdin.buffer.readline()):
+        return 1
+    job = msgspec.json.decode(line, type=Guarded)
+    if sys.platform == "linux":  # so that a daemon, which leaves its parent and its session, is still found
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    try:
+        command = subprocess.Popen(job.command, stdin=subprocess.DEVNULL, stdout=sys.stderr)
+    except (OSError, ValueError) as error:
+        print(f"cannot run {job.command[0]}: {error}", file=sys.stderr)
+        return 127
+    while not select.select([0], [], [], CHECK_EVERY_S)[0]:
+        if (code := command.poll()) or (code == 0 and not _descendants()):
+            break
+    code = command.poll() or 0
+    for process in (living := _descendants()):
+        with suppress(psutil.Error):
+            process.terminate()
+    psutil.wait_procs(living, job.stop_timeout_s)
+    for _ in range(20):  # one may have started another meanwhile
+        if not (living := _descendants()):
+            break
+        for process in living:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(living, CHECK_EVERY_S)
+    return code if code >= 0 else 128 - code
+
+
+def _descendants() -> list[psutil.Process]:
+    living = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            living += [process] * (process.status() != psutil.STATUS_ZOMBIE)
+    return living
+
+
+if __name__ == "__main__":
+    sys.exit(main())

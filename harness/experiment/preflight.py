@@ -1,0 +1,71 @@
+"""One small request before the load, so that a wrong key, model or path is one clear message."""
+
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from time import monotonic
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from harness.contact import Contact
+from harness.errors import InputError
+from harness.experiment.discovery import ListedModel, key_advice
+from harness.load.plan import LoadPlan, Share
+from harness.load.reply import Fault, Reply
+from harness.load.requests import prepare
+from harness.load.route import Route
+from harness.traffic.timing import Timing
+
+PROMPT_TOKENS, OUTPUT_TOKENS = 8, 16
+LONGEST_WAIT_S = 30
+NOT_THIS_API = ("malformed_reply", "empty_reply", "http_405", "http_415", "http_501")
+
+
+def preflight(
+    label: str, contact: Contact, route: Route, listed: Sequence[ListedModel], inputs: int, timeout_s: float
+) -> None:
+    """A fault that load could cause, such as a 503 or a timeout, is left for the run to count."""
+    if not (fault := _send_one(contact, route, inputs, min(timeout_s, LONGEST_WAIT_S))):
+        return
+    known = [model.id for model in listed]
+    if fault.cause in ("http_401", "http_403"):
+        fix = key_advice(contact)
+    elif fault.cause in ("http_400", "http_404", "http_422") and known and route.model not in known:
+        fix = f"it lists {', '.join(known[:20])}, so check --model"
+    elif fault.cause in NOT_THIS_API or fault.cause.startswith(("http_404", "http_3")):
+        fix = "check the URL, --api and --model"
+    elif fault.cause in ("http_400", "http_413", "http_422"):
+        fix = "check --api, --model, and any fields that were added"
+    else:
+        return
+    message = contact.endpoint.redact(fault.message)[:300].strip() or "no message"
+    answer = fault.cause.removeprefix("http_").replace("_", " ")
+    raise InputError(
+        f"{label} answered a first request to {route.path.partition('?')[0]} with {answer} ({message}): {fix}"
+    )
+
+
+def _send_one(contact: Contact, route: Route, inputs: int, timeout_s: float) -> Fault | None:
+    """By the same code that makes and reads the timed requests."""
+    endpoint, url = contact.endpoint, urlsplit(contact.endpoint.origin)
+    plan = LoadPlan(
+        endpoint=endpoint,
+        trial_id="preflight",
+        routes=[replace(route, prompts=None)],
+        timing=Timing(0, 0, 0),
+        timeout_s=timeout_s,
+        inputs_per_request=inputs,
+    )
+    [(_, request)] = prepare(plan, [[(0, PROMPT_TOKENS, OUTPUT_TOKENS, 0, 0)] * inputs], Share())
+    reply, deadline_s = Reply(request.protocol), monotonic() + timeout_s
+    with suppress(OSError), ExitStack() as stack:
+        connection = stack.enter_context(socket.create_connection(endpoint.address, timeout_s))
+        if url.scheme == "https":
+            connection = stack.enter_context(
+                endpoint.tls_context().wrap_socket(connection, server_hostname=url.hostname)
+            )
+        connection.sendall(request.payload)
+        while not reply.ended and monotonic() < deadline_s:
+            reply.feed(connection.recv(65_536), 0)
+    return reply.fault

@@ -1,0 +1,89 @@
+"""How one kind of server's Prometheus series become the common fields. The format is in docs/telemetry.md."""
+
+import re
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+Field = Literal[
+    "mean_size", "queue_depth", "queue_ms", "compute_ms", "kv_used_fraction", "preemptions", "prefix_cache_hit_fraction"
+]
+STATS_PREFIX = "stats:"
+SIZE_COUNT = "stats:batch_count"
+"""Series made from Triton's `/stats`."""
+
+_MATCHER = r'\s*(\w+)\s*(=~|=)\s*"([^"]*)"\s*,?'
+_SELECTOR = re.compile(rf"(-?)([A-Za-z_:][\w:]*)(?:\{{((?:{_MATCHER})*)\}})?")
+
+
+class Selector:
+    """`name`, or `name{label="text", other=~"pattern"}`. After a minus sign it is subtracted."""
+
+    def __init__(self, text: str) -> None:
+        if not (found := _SELECTOR.fullmatch(text.strip())):
+            raise ValueError(f'{text!r} is not a series: write name, or name{{label="value"}}')
+        self.sign, self.name = -1 if found[1] else 1, found[2]
+        try:
+            self._patterns = {
+                label: re.compile(value if relation == "=~" else re.escape(value))
+                for label, relation, value in re.findall(_MATCHER, found[3] or "")
+            }
+        except re.error as error:
+            raise ValueError(f"{text!r} has a bad pattern: {error}") from None
+
+    def matches(self, name: str, labels: Mapping[str, str]) -> bool:
+        return name == self.name and all(
+            each.fullmatch(labels.get(label, "")) for label, each in self._patterns.items()
+        )
+
+
+class Formula(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    increase: list[str] = []
+    gauge: str | None = None
+    lifetime_mean: str | None = None
+    """A gauge that is a mean since the server started, over the one counter in `per`."""
+    per: list[str] = []
+    scale: float = 1
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.increase, self.gauge, self.lifetime_mean))) != 1:
+            raise ValueError("give one of increase, gauge and lifetime_mean")
+        if (self.gauge and self.per) or (self.lifetime_mean and len(self.per) != 1):
+            raise ValueError("a gauge takes no per, and a lifetime_mean takes one series in it")
+        self.selectors()
+
+    def selectors(self) -> list[Selector]:
+        return [Selector(text) for text in (*self.increase, *self.per, self.gauge, self.lifetime_mean) if text]
+
+
+class MetricsTable(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    name: str = ""
+    extends: str | None = None
+    prefix: str = ""
+    """Series that start with it show that this is the server."""
+    model_label: str | None = None
+    significant_digits: int | None = None
+    fields: dict[Field, list[Formula]] = {}
+    """The first formula whose series exist is used."""
+
+    def __post_init__(self) -> None:
+        for field, formulas in self.fields.items():
+            for formula in formulas:
+                if field in ("queue_depth", "kv_used_fraction") and not formula.gauge:
+                    raise ValueError(f"{field} needs a gauge")
+                if field == "preemptions" and (formula.per or not formula.increase):
+                    raise ValueError("preemptions needs an increase, and no per")
+                if field not in ("queue_depth", "kv_used_fraction", "preemptions") and not (
+                    formula.gauge or formula.per
+                ):
+                    raise ValueError(f"{field} needs a gauge, or a per")
+
+    def series_names(self) -> set[str]:
+        return {
+            selector.name for formulas in self.fields.values() for each in formulas for selector in each.selectors()
+        }
+
+    def counter_names(self) -> set[str]:
+        formulas = [each for listed in self.fields.values() for each in listed]
+        return {SIZE_COUNT, *(Selector(text).name for each in formulas for text in (*each.increase, *each.per))}
