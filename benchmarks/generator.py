@@ -115,7 +115,7 @@ def ladder(ttft_ms: float, flags: str, metric: str, rates: list[int]) -> None:
 
 
 def plain() -> None:
-    ladder(5, PLAIN, "latency", [500, 5000, 8000, 10_000, 12_000, 15_000])
+    ladder(5, PLAIN, "latency", [500, 5000, 6000, 7000, 8000, 9000, 10_000])
 
 
 def streams() -> None:
@@ -146,7 +146,7 @@ def memory() -> None:
     row("requests", "generator MiB", "bench MiB, with the analysis", "")
     for requests in (100_000, 1_000_000):
         with truth_server(5) as url:
-            run = bench(url, f"{PLAIN} --rate 8000 --requests {requests}")
+            run = bench(url, f"{PLAIN} --rate 5000 --requests {requests}")
         row(run.result["requests"]["ok"], f"{run.generator_mib:.1f}", f"{run.bench_mib:.0f}", run.notes)
 
 
@@ -179,6 +179,26 @@ def ordinary() -> None:
         row(count, len(runs), *counts, f"{max(run.error_ms('ttft') for run in runs):+.2f}")
 
 
+def traces() -> None:
+    """`bench profiles` on a million rows, start-up included."""
+    layouts = {
+        "azure.csv": ("TIMESTAMP,ContextTokens,GeneratedTokens\n", "2024-05-10 00:{0:02}:{1:02}.{2:07},{3},64\n"),
+        "mooncake.jsonl": ("", '{{"timestamp": {4}, "input_length": {3}, "output_length": 64, "hash_ids": {5}}}\n'),
+    }
+    for name, (header, layout) in layouts.items():
+        with tempfile.TemporaryDirectory() as folder:
+            rows = (
+                layout.format(
+                    n // 60_000, n // 1000 % 60, n % 1000 * 10_000, 1 + n % 5000, n // 10 * 3000, list(range(n, n + 10))
+                )
+                for n in range(10**6)
+            )
+            Path(folder, name).write_text(header + "".join(rows))
+            started_s = time.monotonic()
+            subprocess.run([BENCH, "profiles", name], cwd=folder, stdout=subprocess.DEVNULL, check=True)
+            row(name, f"{time.monotonic() - started_s:.1f} s")
+
+
 def peers() -> None:
     row("tool", "work", "asked", "arrived", "error", "beyond the run")
     for streamed, ttft_ms, rates in ((True, 50, (20, 100, 300)), (False, 5, (300, 1000))):
@@ -200,4 +220,9 @@ def peers() -> None:
 
 if __name__ == "__main__":
     os.sched_setaffinity(0, {GENERATOR_CORE, SERVER_CORE})
-    main({each.__name__: each for each in (plain, streams, start_up, open_streams, memory, crowded, ordinary, peers)})
+    main(
+        {
+            each.__name__: each
+            for each in (plain, streams, start_up, open_streams, memory, crowded, ordinary, traces, peers)
+        }
+    )

@@ -78,6 +78,13 @@ def test_groups_tell_lengths_and_spikes_apart():
     [
         (evenly(0.03, lag_s=0.02), {}, "generator_late", False),
         (evenly(0.5, itl_ms=[0, 0, 0, 40], chunks=5, late_gaps=4), {}, "generator_late", False),
+        (
+            evenly(lambda n: 0.01 if n != 500 else 2, lag_s=lambda n: 1.99 * (n == 500)),
+            {"concurrency": 1},
+            "generator_late",
+            False,
+        ),
+        (evenly(0.001, count=9000, lag_s=0.0002), {"concurrency": 1}, "generator_hiccup", True),
         (evenly(0.03), {"scheduled_requests": 1001}, "records_lost", False),
         (evenly(0.03, last_read_lag_ms=20), {}, "generator_late", False),
         (evenly(lambda n: 0.01 + 0.3 * (n < 30), lag_s=lambda n: 0.3 * (n < 30)), {}, "generator_late", False),

@@ -188,5 +188,13 @@ def test_a_wrong_key_model_or_path_is_found_before_the_load(answer, flags, words
         first_request({"/v1/models": {"data": [{"id": "only"}]}, "/v1/chat/completions": answer}, **flags)
 
 
+def test_a_setting_can_go_in_a_header_and_the_first_request_respects_min_tokens(tmp_path):
+    (tmp_path / "t.toml").write_text(
+        "url = ''\nsettings.tier = 1\nheaders.X-Tier = '{tier}'\nextra_body.min_tokens = 99"
+    )
+    sent = first_request({"/v1/chat/completions": CHAT}, f"{tmp_path}/t.toml:url={{}},tier=2", model="m")
+    assert (sent.headers["x-tier"], json.loads(sent.body)["max_tokens"]) == ("2", 99)
+
+
 def test_a_busy_server_is_no_mistake():
     assert first_request({"/v1/chat/completions": (503, {}, {})}, model="m").path == "/v1/chat/completions"

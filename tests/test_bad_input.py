@@ -65,6 +65,8 @@ def refusal(monkeypatch, capsys, tmp_path):
         ("run none --rate 1e-9 --requests 10", "days"),
         ("run none --concurrency 1 --requests 20000000", "over the limit"),
         ("run none --concurrency 1 --requests 5 --cooldown 1", "leave out --cooldown"),
+        ("run none --rate 5 --duration 1 --requests 1000000000000", "over the limit"),
+        ("run none -p chat --prompt-tokens 50", "shared prefix of 64"),
         ("run none --arrivals gamma", "needs --burstiness"),
         ("run none --burstiness nan", "from 0.01 to 100"),
         ("run none --inputs-per-request 4 --api chat", "one input"),

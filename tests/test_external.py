@@ -176,7 +176,9 @@ def test_a_batcher_that_is_not_ours_gets_the_full_join_with_each_setting(tmp_pat
 def with_a_daemon(tmp_path, then):
     """A command that prints its key, and leaves behind a process in another session that ignores SIGTERM."""
     daemon = "(setsid sh -c 'trap \"\" TERM; echo $$ > daemon.pid; exec sleep 100' &)"
-    command = json.dumps(["sh", "-c", f"echo key ${{SERVER_TOKEN}} {{port}}; {daemon}; {then}"])
+    command = json.dumps(
+        ["sh", "-c", f"echo key ${{SERVER_TOKEN}} {{port}} $1; {daemon}; {then}", "--hf-token", "other-hunter2"]
+    )
     (tmp_path / "t.toml").write_text(
         f"url = 'http://127.0.0.1:{{port}}'\n[request]\npath = '/score'\nbody.text = '{{prompt}}'\n"
         f"[start]\ncommand = {command}\nenvironment.SERVER_TOKEN = '{KEY}'\nstop_timeout_s = 0.5\nready_timeout_s = 3"
@@ -210,9 +212,9 @@ def test_a_started_target_ends_with_all_its_children_and_its_log_is_kept_without
 
 def test_a_started_target_does_not_outlive_a_killed_bench(tmp_path):
     with_a_daemon(tmp_path, "sleep 100")
-    with running("run t.toml --rate 20", tmp_path):
+    with running("run t.toml --rate 20", tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)}):
         eventually(lambda: (tmp_path / "daemon.pid").exists() and (tmp_path / "daemon.pid").read_text())
-    eventually(lambda: daemon_is_gone(tmp_path))
+    eventually(lambda: daemon_is_gone(tmp_path) and not list(tmp_path.glob("tmp*/log")))
 
 
 def test_another_server_on_the_port_is_never_measured_in_its_place(truth_server, tmp_path):

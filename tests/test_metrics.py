@@ -174,9 +174,20 @@ def test_a_reset_or_a_failed_scrape_is_survived_and_said(scraped):
     assert (batches.mean_size, problems) == (4, {"metrics_reset", "metrics_gap"})
 
 
-def test_replicas_behind_one_address_give_no_figure(scraped):
-    _, batches, problems = result_of(scraped([vllm(10, 5), vllm(900, 90), vllm(20, 10), vllm(910, 95), vllm(30, 15)]))
+@pytest.mark.parametrize("tokens", [(10, 900, 20, 910, 30), (10, 20, 900, 30, 40), (900, 910, 20, 920, 930)])
+def test_replicas_behind_one_address_give_no_figure(scraped, tokens):
+    _, batches, problems = result_of(scraped([vllm(count, count // 5) for count in tokens]))
     assert (batches.mean_size, problems) == (None, {"metrics_unstable"})
+
+
+def test_a_series_that_misses_a_scrape_does_not_start_over(scraped):
+    _, batches, problems = result_of(scraped([vllm(9000, 10), vllm("NaN", 20), vllm(9080, 30)]))
+    assert (batches.mean_size, problems) == (4, set())
+
+
+def test_steps_that_generate_nothing_give_no_size_and_another_models_name_is_said(scraped):
+    _, batches, problems = result_of(scraped([vllm(0, 10), vllm(0, 20)], model="ours"))
+    assert (batches.mean_size, problems) == (None, {"metrics_other_model"})
 
 
 def test_six_digits_cannot_show_a_short_window_of_an_old_llama_cpp(scraped):

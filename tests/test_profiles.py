@@ -12,7 +12,7 @@ from harness.errors import InputError
 from harness.experiment.options import RequestOptions
 from harness.report import preview
 from harness.traffic.catalog import SourceOptions
-from harness.traffic.rows import share_of
+from harness.traffic.schedule import share_of
 
 FIXED = "[[lengths]]\nprompt_tokens = 1\noutput_tokens = 1\n"
 WHOLE = {"warmup_s": 0, "cooldown_s": 0}
@@ -114,7 +114,24 @@ def test_a_probe_holds_the_whole_mix_in_each_stretch(inputs):
 def test_workers_split_a_schedule_by_whole_requests(inputs, workers):
     whole = schedule("mixed-length", rate_rps=10, requests=11, request=RequestOptions(inputs_per_request=inputs))
     for worker in range(workers):
-        assert share_of(whole.tobytes(), inputs, worker, workers) == whole.reshape(11, -1)[worker::workers].tobytes()
+        assert (
+            share_of(whole.tobytes(), inputs, None, worker, workers) == whole.reshape(11, -1)[worker::workers].tobytes()
+        )
+
+
+def test_workers_split_a_closed_loop_by_its_users_turns():
+    whole = schedule("mixed-length", concurrency=3)[:7]
+    assert [share_of(whole.tobytes(), 1, 3, worker, 2) for worker in (0, 1)] == [
+        whole[rows].tobytes() for rows in ([0, 2, 3, 5, 6], [1, 4])
+    ]
+
+
+def test_a_count_that_ends_a_cycle_does_not_wait_through_the_next_ones_silence(tmp_path):
+    load(tmp_path, "[[stages]]\nlength_s = 2\nrate = 0\n[[stages]]\nlength_s = 2\nrate = 50\n" + FIXED, "p.toml")
+    assert (
+        workload(tmp_path / "p.toml", requests=100).timing.duration_s,
+        len(schedule(tmp_path / "p.toml", requests=100)),
+    ) == (4, 100)
 
 
 def test_a_preview_shows_the_spikes_and_the_lengths():

@@ -73,6 +73,7 @@ def test_each_input_of_a_request_draws_its_own_length():
         ("p.csv", '\ufeffMy prompts\r\nid;Prompt\r\n1;Où est le café?\r\n\r\n2;"Say ""hi"", twice"\r\n'),
         ("p.csv", 'text\nOù est le café?\n"Say ""hi"", twice"'),
         ("p.json", json.dumps(SHAREGPT, indent=1)),
+        ("p.json", json.dumps(SHAREGPT).replace("human", " Human")),
     ],
 )
 def test_each_prompt_of_a_file_is_sent_once_a_pass_after_four_new_words(tmp_path, name, content):
@@ -80,6 +81,13 @@ def test_each_prompt_of_a_file_is_sent_once_a_pass_after_four_new_words(tmp_path
     texts = [body(request)["prompt"] for request in requests]
     assert Counter(text.split(" ", 4)[4] for text in texts) == dict.fromkeys(TEXTS, 3)
     assert (len(set(texts)), {request.prompt_tokens for request in requests}) == (6, {None})
+
+
+def test_classes_share_one_pass_of_a_file_and_between_tabs_a_quote_is_text(tmp_path):
+    texts = [f'"Question {number}, please' for number in range(60)]
+    (tmp_path / "p.tsv").write_text("\n".join(["prompt", *texts]))
+    sent = prompts_of("mixed-length", rate_rps=1, requests=60, sources=SourceOptions(prompts=str(tmp_path / "p.tsv")))
+    assert sorted(text.split(" ", 4)[4] for text in sent) == sorted(texts)
 
 
 def test_a_files_output_lengths_beat_the_profiles(tmp_path):
@@ -98,6 +106,8 @@ def test_a_verbatim_conversation_keeps_its_roles_and_leaves_out_its_answer(tmp_p
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
+        ("p.json", json.dumps(SHAREGPT).replace("human", "customer"), "item 1: .*none of human"),
+        ("p.csv", 'prompt,max_tokens\n"a\nb\nc",1\nd,many', "line 5"),
         ("p.txt", " \n", "holds no prompt"),
         ("p.csv", "prompt\ncafé".encode("cp1252"), "not UTF-8"),
         ("p.csv", "prompt\none\ntwo, three", "line 3"),

@@ -75,6 +75,8 @@ def test_an_event_cut_inside_a_character_is_timed_when_it_is_whole():
     ("reads", "end", "cause"),
     [
         ([delta(content="a"), event(error={"message": "died"}), DONE], b"0\r\n\r\n", "error_in_reply"),
+        ([delta(content="a"), b'error: {"code":500,"message":"full"}\n\n', DONE], b"0\r\n\r\n", "error_in_reply"),
+        ([delta(content="a"), b"event: error\n", event(message="died"), DONE], b"0\r\n\r\n", "error_in_reply"),
         ([delta(content="a"), delta("abort"), DONE], b"0\r\n\r\n", "error_in_reply"),
         ([delta(content="a")], b"", "cut_stream"),
         ([delta(content="a")], b"0\r\n\r\n", "cut_stream"),

@@ -98,6 +98,8 @@ def test_the_azure_trace_has_its_published_shape(shared_data):
         ("t.jsonl", lines(ROWS), {}),
         ("t.JSONL", "\ufeff\n" + lines(ROWS[::-1]).replace("\n", "\r\n\r\n").upper(), {}),
         ("t.jsonl", lines({"note": [1], **{key: str(value) for key, value in row.items()}} for row in ROWS), {}),
+        ("t.jsonl", lines(ROWS).replace("time", "timestamp").replace("prompt", "input_length"), {}),
+        ("t.csv", "at_ms,prompt,output\n0,100,7\n500,200,8\n2000,300,9", {"trace_columns": {"time": "at_ms"}}),
         ("t.json", json.dumps(ROWS, indent=2), {}),
         ("t.csv", "Time (ms),prompt,output\n0,100,7\n500,200,8\n2000,300,9", {}),
         (

@@ -8,11 +8,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from harness.results.metrics_table import Formula, MetricsTable, Selector
+from harness.results.metrics_table import Formula, Selector
 from harness.results.trial import Trial
 
-MOST_RESETS = 1
-"""Counters that go back more often are those of several replicas behind one URL."""
 ROUNDING_SHARE = 0.02
 
 
@@ -26,10 +24,10 @@ class Source:
     inside: pd.DataFrame
     unbroken: NDArray[np.bool_]
     """For each step between those: whether no counter went back."""
-
-    @property
-    def resets(self) -> int:
-        return int((~self.unbroken).sum())
+    is_one_server: bool
+    """False if counters move as those of several replicas behind one URL do."""
+    other_models: list[str]
+    """The models that it describes, if none is named like those under load."""
 
     def columns(self, selector: Selector) -> list[int]:
         return [number for number, each in enumerate(self.series) if selector.matches(*each)]
@@ -47,19 +45,26 @@ def sources_of(trial: Trial) -> list[Source]:
     for _, rows in trial.metrics.groupby("source"):
         wide = rows.pivot_table(index="scrape", columns=["name", "labels"], values="value")
         series = [(each[0], msgspec.json.decode(each[1])) for each in wide.columns]
-        kept = _of_models(series, info.scrapes.table, set(trial.records.model))
+        named, models = (
+            [labels.get(info.scrapes.table.model_label or "") for _, labels in series],
+            set(trial.records.model),
+        )
+        others = [] if models & set(named) else sorted(set(filter(None, named)))
+        kept = [number for number, model in enumerate(named) if model is None or model in models or others]
         wide, series = wide.iloc[:, kept].set_axis(range(len(kept)), axis=1), [series[number] for number in kept]
         times_s = rows.groupby("scrape")["at"].first().to_numpy() - info.started_at
         first, last = _bounds(times_s, trial)
-        spanning = wide.iloc[first : last + 1].fillna(0).to_numpy()
-        unbroken = np.diff(spanning[:, [name in counters for name, _ in series]], axis=0).min(axis=1, initial=0) >= 0
-        sources.append(Source(series, spanning, wide[(times_s >= 0) & (times_s <= info.timing.duration_s)], unbroken))
+        spanning = wide.ffill().fillna(0).iloc[first : last + 1].to_numpy()
+        counts = spanning[:, [name in counters for name, _ in series]]
+        unbroken = np.diff(counts, axis=0).min(axis=1, initial=0) >= 0
+        inside = wide[(times_s >= 0) & (times_s <= info.timing.duration_s)]
+        sources.append(Source(series, spanning, inside, unbroken, _is_one_server(counts, unbroken), others))
     return sources
 
 
 def counted(formula: Formula, sources: Sequence[Source], digits: int | None) -> float | None:
     """An increase, or a ratio of two, over all the sources. None if a series is missing or too coarse."""
-    if any(source.resets > MOST_RESETS and source.columns(formula.selectors()[0]) for source in sources):
+    if any(not source.is_one_server and source.columns(formula.selectors()[0]) for source in sources):
         return None
     if formula.lifetime_mean:
         terms = list(_lifetime_totals(formula.lifetime_mean, formula.per[0], sources))
@@ -104,10 +109,14 @@ def _growth(terms: Sequence[tuple[Source, NDArray[np.float64]]], digits: int | N
     return growth if rounding <= ROUNDING_SHARE * abs(growth) else None
 
 
-def _of_models(series: list[tuple[str, dict[str, str]]], table: MetricsTable, models: set[str]) -> list[int]:
-    """Leaves out other models' series. If none is named like those under load, they go by an alias: all are kept."""
-    named = [labels.get(table.model_label or "") for _, labels in series]
-    return [number for number, model in enumerate(named) if model is None or model in models or not models & set(named)]
+def _is_one_server(counts: NDArray[np.float64], unbroken: NDArray[np.bool_]) -> bool:
+    """After a restart, counters are below where they began and stay off their old track. Another replica's are not."""
+    if unbroken.all():
+        return True
+    step = int(unbroken.argmin())
+    fell = counts[step + 1] < counts[step]
+    restarted = (counts[step + 1, fell] < counts[0, fell]).any() and (counts[-1, fell] < counts[step, fell]).any()
+    return bool(restarted and unbroken[step + 1 :].all())
 
 
 def _bounds(times_s: NDArray[np.float64], trial: Trial) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from harness.analysis.scrapes import MOST_RESETS, Source, counted, sampled, sources_of
+from harness.analysis.scrapes import Source, counted, sampled, sources_of
 from harness.results.histogram import rank
 from harness.results.metrics_table import SIZE_COUNT, Field, MetricsTable, Selector
 from harness.results.summary import BatchStatistics, Problem, ReportedSplit
@@ -46,10 +46,14 @@ def metrics_problems(trial: Trial) -> Iterator[Problem]:
     if (scrapes := trial.info.scrapes) and scrapes.failed:
         cause = f"{scrapes.failed} of {scrapes.tried} scrapes of its metrics failed"
         yield Problem("metrics_gap", f"{cause}, so their figures may not fit the window")
-    if (resets := max((source.resets for source in sources_of(trial)), default=0)) > MOST_RESETS:
-        cause = f"its counters went back {resets} times, as those of replicas behind one address do, and are not used"
+    sources = sources_of(trial)
+    if others := [model for source in sources for model in source.other_models]:
+        cause = f"its metrics name {', '.join(dict.fromkeys(others[:3]))}, and not the model under load"
+        yield Problem("metrics_other_model", f"{cause}: unless that is an alias, give the right --metrics-url")
+    if not all(source.is_one_server for source in sources):
+        cause = "its counters jumped about, as those of replicas behind one address do, and are not used"
         yield Problem("metrics_unstable", f"{cause}: give each replica's --metrics-url")
-    elif resets:
+    elif not all(source.unbroken.all() for source in sources):
         yield Problem(
             "metrics_reset", "its counters were reset, as by a restart, so their figures leave out that moment"
         )
@@ -67,7 +71,8 @@ def _from_metrics(table: MetricsTable, rounds: Sequence[Sequence[Source]]) -> Ba
     def mean(field: Field) -> float | None:
         formulas = [formula for formula in table.fields.get(field, ()) if not formula.gauge]
         for formula in formulas:
-            if (value := counted(formula, sources, table.significant_digits)) is not None:
+            value = counted(formula, sources, table.significant_digits)
+            if value or (value == 0 and field != "mean_size"):  # a model that embeds generates no token to count
                 return value
         values = _flat(gauge(field))
         values = values[values > 0] if field == "mean_size" else values  # an idle moment is no batch
@@ -100,7 +105,7 @@ def _size_counts(sources: Sequence[Source]) -> dict[int, int]:
     counts: Counter[int] = Counter()
     for source in sources:
         for column in source.columns(Selector(SIZE_COUNT)):
-            if source.resets > MOST_RESETS:
+            if not source.is_one_server:
                 return {}
             counts[int(source.series[column][1]["size"])] += round(source.growth(source.spanning[:, column]))
     return dict(sorted((+counts).items()))

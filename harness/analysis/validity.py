@@ -16,6 +16,8 @@ ACCURACY = (LATE_READ_MS, 0.09)
 That leaves room, within the 5 ms or 10% that is promised, for what it cannot see: its own system calls."""
 TAIL_ACCURACY = (50.0, 0.25)
 """A shared machine pauses now and then, so p99 is only invalid past this. Between the two it gets a caveat."""
+TURN_MS = 0.5
+"""Any client takes a moment between a reply and its next request."""
 CLOCK_ERROR_MS = 5
 CHAT_TEMPLATE_TOKENS = 64
 UNFILLED_FRACTION = 0.05
@@ -37,8 +39,9 @@ def trial_problems(trial: Trial) -> Iterator[Problem]:
         yield Problem(
             GENERATOR_LIMIT, f"{cause}: raise `ulimit -n` or the range of local ports, or lower the rate", True
         )
-    if lateness := _generator_lateness(trial):
-        yield lateness
+    lateness = filter(None, (_generator_lateness(trial), _idle_users(trial)))
+    if worst := max(lateness, key=lambda problem: problem.invalidates, default=None):
+        yield worst
     if (error_ms := max((worker.clock_error_ms or 0 for worker in info.workers), default=0)) > CLOCK_ERROR_MS:
         cause = f"a worker's clock is known only to {error_ms:.0f} ms, so its requests may be shifted by that much"
         yield Problem("clock_uncertain", f"{cause}: for exact spikes, put the workers nearer the master")
@@ -81,16 +84,34 @@ def _generator_lateness(trial: Trial) -> Problem | None:
     for what, added_ms, base_ms, accuracy in _lateness_effects(trial):
         cause = f"late sends and reads moved {what} by up to {added_ms:.1f} ms"
         if added_ms > max(accuracy[0], accuracy[1] * base_ms):
-            busy = (trial.info.generator_cpu_fraction or 0) > 0.7
-            remedy = (
-                "add --workers on free cores, or lower the rate"
-                if busy
-                else "give it a core that other programs leave alone"
-            )
-            return Problem("generator_late", f"the load generator fell behind; {cause}: {remedy}", True)
+            return Problem("generator_late", f"the load generator fell behind; {cause}: {_remedy(trial)}", True)
         if added_ms > max(ACCURACY[0], ACCURACY[1] * base_ms):
             caveat = caveat or Problem("generator_hiccup", f"{cause}: for an exact tail, use a quieter machine")
     return caveat
+
+
+def _idle_users(trial: Trial) -> Problem | None:
+    """A pause delays only one request of each user, which no percentile shows, but it takes away their throughput."""
+    info, requests = trial.info, trial.requests
+    if not info.concurrency or requests.empty:
+        return None
+    since_s = requests.due_s.clip(0, info.timing.duration_s)
+    idle_s = (requests.sent_s.clip(0, info.timing.duration_s) - since_s).sum()
+    idle_s += (trial.measured.last_read_lag_ms - LATE_READ_MS).clip(0).sum() / 1000
+    if (share := idle_s / info.concurrency / info.timing.duration_s) <= ACCURACY[1]:
+        return None
+    cause = (
+        f"its users waited for the load generator {min(1, share):.0%} of the time, so throughput is that much too low"
+    )
+    if idle_s * 1000 / len(requests) < TURN_MS:
+        return Problem("generator_hiccup", f"{cause}: raise --concurrency for a target this quick")
+    return Problem("generator_late", f"{cause}: {_remedy(trial)}", True)
+
+
+def _remedy(trial: Trial) -> str:
+    if (trial.info.generator_cpu_fraction or 0) > 0.7:
+        return "add --workers on free cores, or lower the load"
+    return "give it a core that other programs leave alone"
 
 
 def _lateness_effects(trial: Trial) -> Iterator[tuple[str, float, float, tuple[float, float]]]:

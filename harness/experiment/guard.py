@@ -4,10 +4,12 @@ It exits by itself, with the command's code, when that fails or nothing that it 
 """
 
 import ctypes
+import os
 import select
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 import psutil
@@ -19,7 +21,11 @@ CHECK_EVERY_S = 0.25
 
 class Guarded(Struct):
     command: list[str]
+    environment: dict[str, str]
     stop_timeout_s: float
+    bench_pid: int
+    log_path: str
+    """It may hold keys, so it goes if `bench` is no longer there to remove them."""
 
 
 def main() -> int:
@@ -29,7 +35,9 @@ def main() -> int:
     if sys.platform == "linux":  # so that a daemon, which leaves its parent and its session, is still found
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
-        command = subprocess.Popen(job.command, stdin=subprocess.DEVNULL, stdout=sys.stderr)
+        command = subprocess.Popen(
+            job.command, stdin=subprocess.DEVNULL, stdout=sys.stderr, env=os.environ | job.environment
+        )
     except (OSError, ValueError) as error:
         print(f"cannot run {job.command[0]}: {error}", file=sys.stderr)
         return 127
@@ -48,6 +56,8 @@ def main() -> int:
             with suppress(psutil.Error):
                 process.kill()
         psutil.wait_procs(living, CHECK_EVERY_S)
+    if os.getppid() != job.bench_pid:
+        Path(job.log_path).unlink(missing_ok=True)
     return code if code >= 0 else 128 - code
 
 

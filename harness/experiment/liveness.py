@@ -1,11 +1,9 @@
 """Notices a target that stays dead, without sending a healthy one anything."""
 
 import os
+import re
 from pathlib import Path
 from time import monotonic, sleep
-
-import msgspec
-from msgspec import Struct
 
 from harness.contact import Contact, NoAnswer
 
@@ -13,11 +11,7 @@ DEAD_S = 10
 """Time for a server to be restarted."""
 GATEWAY_STATUSES = (502, 504)
 SILENT_CAUSES = ("refused", "reset", "unreachable", "tls", "timeout", "cut_stream", "http_502", "http_504")
-TAIL_BYTES = 4096
-
-
-class _Outcome(Struct):
-    error: str | None
+TAIL_BYTES = 2**16
 
 
 class Liveness:
@@ -27,15 +21,15 @@ class Liveness:
         self._contact = contact
         self._path = path
         self._records_path = records_path
+        self._bytes_seen = 0
         self._silent_since_s: float | None = None
 
     def is_dead(self) -> bool:
-        asked_s = monotonic()
-        if self._latest_error() not in SILENT_CAUSES or self._answers():
+        self._follow_records()
+        if self._silent_since_s and self._answers():
             self._silent_since_s = None
-            return False
-        self._silent_since_s = self._silent_since_s or asked_s
-        return monotonic() - self._silent_since_s >= DEAD_S
+        self._follow_records()  # asking may have taken long
+        return self._silent_since_s is not None and monotonic() - self._silent_since_s >= DEAD_S
 
     def stays_dead(self) -> bool:
         """After the load: waits until it is known."""
@@ -51,10 +45,12 @@ class Liveness:
         except NoAnswer:
             return False
 
-    def _latest_error(self) -> str | None:
-        """Only the file's end is read, and a record ends with its outcome."""
+    def _follow_records(self) -> None:
+        """Only the end of what is new is read, so that this costs nothing at any rate."""
         with self._records_path.open("rb") as records:
-            records.seek(max(0, records.seek(0, os.SEEK_END) - TAIL_BYTES))
-            whole = records.read().rpartition(b"\n")[0]
-        _, found, outcome = whole.rpartition(b',"error":')
-        return msgspec.json.decode(b'{"error":' + outcome, type=_Outcome).error if found else None
+            size = records.seek(0, os.SEEK_END)
+            records.seek(max(self._bytes_seen, size - TAIL_BYTES))
+            causes = re.findall(rb',"error":"?(\w+)', records.read())
+            self._bytes_seen = records.tell()
+        for cause in causes:
+            self._silent_since_s = (self._silent_since_s or monotonic()) if cause.decode() in SILENT_CAUSES else None

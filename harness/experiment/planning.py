@@ -51,7 +51,7 @@ def workload_at(
         timing = _timing(source, rate_rps, options, targets)
         requests = options.requests or 0
         if rate_rps and isinstance(source, Profile):
-            requests = source.settings.expected_requests(rate_rps, timing)
+            requests = max(requests, source.settings.expected_requests(rate_rps, timing))
     if timing.duration_s > MAX_DURATION_S:
         raise InputError(
             f"{name} would run for {timing.duration_s / 86_400:,.0f} days: raise --rate, or give --duration"
@@ -109,6 +109,13 @@ def check_workers(options: Options, targets: Sequence[Target]) -> None:
 def _check_source(name: str, source: Profile | Trace, options: Options) -> None:
     if options.lengths.prompt_tokens and any(isinstance(each.prompts, Texts) for each in source.classes):
         raise InputError(f"the prompts of {name} come from a file, at their own lengths: leave out --prompt-tokens")
+    for each in source.settings.lengths if isinstance(source, Profile) else ():
+        fixed = options.lengths.prompt_tokens or (
+            each.prompt_tokens * options.lengths.scale if isinstance(each.prompt_tokens, int) else math.inf
+        )
+        if each.shared_prefix and fixed <= (prefix := each.shared_prefix.tokens * options.lengths.scale):
+            cause = f"the prompts of {name} would be no more than their shared prefix of {prefix:g} tokens"
+            raise InputError(f"{cause}, so a cache could answer them whole: make them longer")
     if options.concurrency and options.requests and options.cooldown_s:
         raise InputError("a closed loop of --requests ends with its last reply: leave out --cooldown")
     if options.concurrency and (options.sources.arrivals or options.sources.burstiness):

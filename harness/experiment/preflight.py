@@ -11,10 +11,12 @@ from msgspec.structs import replace
 from harness.contact import Contact
 from harness.errors import InputError
 from harness.experiment.discovery import ListedModel, key_advice
+from harness.experiment.options import Options
 from harness.load.plan import LoadPlan, Share
 from harness.load.reply import Fault, Reply
 from harness.load.requests import prepare
 from harness.load.route import Route
+from harness.traffic.rows import Texts, as_text
 from harness.traffic.timing import Timing
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 8, 16
@@ -22,11 +24,9 @@ LONGEST_WAIT_S = 30
 NOT_THIS_API = ("malformed_reply", "empty_reply", "http_405", "http_415", "http_501")
 
 
-def preflight(
-    label: str, contact: Contact, route: Route, listed: Sequence[ListedModel], inputs: int, timeout_s: float
-) -> None:
+def preflight(label: str, contact: Contact, route: Route, listed: Sequence[ListedModel], options: Options) -> None:
     """A fault that load could cause, such as a 503 or a timeout, is left for the run to count."""
-    if not (fault := _send_one(contact, route, inputs, min(timeout_s, LONGEST_WAIT_S))):
+    if not (fault := _send_one(contact, route, options)):
         return
     known = [model.id for model in listed]
     if fault.cause in ("http_401", "http_403"):
@@ -46,18 +46,27 @@ def preflight(
     )
 
 
-def _send_one(contact: Contact, route: Route, inputs: int, timeout_s: float) -> Fault | None:
+def _send_one(contact: Contact, route: Route, options: Options) -> Fault | None:
     """By the same code that makes and reads the timed requests."""
     endpoint, url = contact.endpoint, urlsplit(contact.endpoint.origin)
+    inputs, timeout_s = options.request.inputs_per_request, min(options.timeout_s, LONGEST_WAIT_S)
+    # Small, but like the load where a server may insist: the user's own prompts, and no fewer tokens than min_tokens.
+    own, least = route.prompts, endpoint.extra_body.get("min_tokens")
+    shortest = (
+        replace(own, prompts=[min(own.prompts, key=lambda each: len(as_text(each)))])
+        if isinstance(own, Texts)
+        else None
+    )
+    output_tokens = max(options.lengths.output_tokens or OUTPUT_TOKENS, least if isinstance(least, int) else 1)
     plan = LoadPlan(
         endpoint=endpoint,
         trial_id="preflight",
-        routes=[replace(route, prompts=None)],
+        routes=[replace(route, prompts=shortest)],
         timing=Timing(0, 0, 0),
         timeout_s=timeout_s,
         inputs_per_request=inputs,
     )
-    [(_, request)] = prepare(plan, [[(0, PROMPT_TOKENS, OUTPUT_TOKENS, 0, 0)] * inputs], Share())
+    [(_, request)] = prepare(plan, [[(0, PROMPT_TOKENS, output_tokens, 0, 0)] * inputs], Share())
     reply, deadline_s = Reply(request.protocol), monotonic() + timeout_s
     with suppress(OSError), ExitStack() as stack:
         connection = stack.enter_context(socket.create_connection(endpoint.address, timeout_s))

@@ -30,7 +30,7 @@ def get_ready(
     routes, listed = find_routes(target, spec, contact, classes, inputs)
     by_model = {route.model: route for route in routes}
     for route in by_model.values() if is_new else ():
-        preflight(target.label, contact, route, listed, inputs, options.timeout_s)
+        preflight(target.label, contact, route, listed, options)
     usual = "/monitoring/prometheus/metrics" if location.api == "tf-serving" else "/metrics"
     guesses = (
         [] if isinstance(target, ReferenceTarget) else list(dict.fromkeys([location.root.rstrip("/") + usual, usual]))

@@ -15,7 +15,7 @@ from harness.errors import InputError, unknown
 from harness.experiment.location import Location, check_url, locate
 from harness.experiment.options import RequestOptions
 from harness.load.endpoint import Endpoint, check_header
-from harness.load.placeholders import fill, names_in
+from harness.load.placeholders import fill, names_in, spelled
 from harness.load.route import TEMPLATE_VALUES, Api, Template
 from targets.settings import read_toml
 
@@ -88,10 +88,12 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         )
 
     def filled(self, values: Mapping[str, object]) -> "Spec":
-        plain = msgspec.to_builtins(self)
-        untouched = {key: plain.pop(key) for key in ("headers", "settings")}
+        plain = fill(msgspec.to_builtins(self), values) | {"settings": self.settings}
+        plain["headers"] = {
+            name: each if isinstance(each, dict) else spelled(each) for name, each in plain["headers"].items()
+        }
         try:
-            return msgspec.convert(fill(plain, values) | untouched, Spec)
+            return msgspec.convert(plain, Spec)
         except msgspec.ValidationError as error:
             raise InputError(f"a setting does not fit where the target file uses it: {error}") from None
 
@@ -145,8 +147,9 @@ def read_target_file(path: Path, keys: Mapping[str, str]) -> Spec:
         except msgspec.DecodeError as error:
             raise InputError(f'{path}: the body is not JSON: {error}; quote placeholders, as in "{{prompt}}"') from None
     _check_placeholders(path, spec)
+    spec = spec.filled({**spec.settings, "folder": str(path.parent.absolute())})
     files = {key: str(path.parent / name) for key in ("ca_file", "metrics_table") if (name := getattr(spec, key))}
-    return replace(spec, **files).filled({**spec.settings, "folder": str(path.parent.absolute())})
+    return replace(spec, **files)
 
 
 def _check_placeholders(path: Path, spec: Spec) -> None:

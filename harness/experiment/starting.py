@@ -1,6 +1,7 @@
 """Start a target for one trial: the reference server, or a target file's command."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -74,31 +76,31 @@ def _command(label: str, spec: Spec, cores: Cores, log_path: Path, tick: Callabl
     start, endpoint = spec.start, spec.endpoint()
     with suppress(OSError), socket.create_connection(endpoint.address, 1):
         raise InputError(f"something already listens at {endpoint.origin}, and would be measured in place of {label}")
+    command = list(map(spelled, start.command))
     variables = {name: spelled(value) for name, value in start.environment.items()}
-    hiding = _with_secrets_of(os.environ | variables, endpoint)
+    hiding = _with_secrets_of(command, os.environ | variables, endpoint)
     with ExitStack() as stack:
         raw_log = Path(stack.enter_context(TemporaryDirectory()), "log")
         stack.callback(_copy_log, raw_log, log_path, hiding)
         with confined_to(sorted({*(cores.front or ()), *(cores.engine or ())})):
-            guard = stack.enter_context(
-                started([sys.executable, "-P", "-m", "harness.experiment.guard"], raw_log, variables)
-            )
+            guard = stack.enter_context(started([sys.executable, "-P", "-m", "harness.experiment.guard"], raw_log))
         stack.callback(_stop, guard, start)
-        guard.send_line(msgspec.json.encode(Guarded(list(map(spelled, start.command)), start.stop_timeout_s)))
+        guard.send_line(
+            msgspec.json.encode(Guarded(command, variables, start.stop_timeout_s, os.getpid(), str(raw_log)))
+        )
         if fault := _await_readiness(guard, start, spec, tick):
             raise TargetError("\n".join([f"{label} {fault}; {log_path} ends:", *map(hiding.redact, guard.log_tail())]))
         yield guard
 
 
 def _await_readiness(guard: Child, start: Start, spec: Spec, tick: Callable[[], None]) -> str | None:
-    place = start.ready if "://" in start.ready else spec.location.root.rstrip("/") + start.ready
     deadline_s, last = time.monotonic() + start.ready_timeout_s, "nothing"
     with closing(Contact(spec.endpoint())) as contact:
         while time.monotonic() < deadline_s:
             if (code := guard.process.poll()) is not None:
                 return f"ended with code {code} before it was ready"
             try:
-                if 200 <= (status := contact.ask(place, timeout_s=min(5, start.ready_timeout_s)).status) < 300:
+                if 200 <= (status := contact.ask(start.ready, timeout_s=min(5, start.ready_timeout_s)).status) < 300:
                     return None
                 last = f"status {status}"
             except NoAnswer as error:
@@ -115,8 +117,14 @@ def _stop(guard: Child, start: Start) -> None:
         guard.process.wait(start.stop_timeout_s + 10)
 
 
-def _with_secrets_of(environment: dict[str, str], endpoint: Endpoint) -> Endpoint:
-    secrets = {name: value for name, value in environment.items() if is_credential(name) and len(value) >= 8}
+def _with_secrets_of(command: list[str], environment: dict[str, str], endpoint: Endpoint) -> Endpoint:
+    words = [word for argument in command for word in re.split(r"[=\s]+", argument)]
+    named = [*environment.items(), *(pair for pair in pairwise(words) if pair[0].startswith("--"))]
+    secrets = {
+        str(n): value
+        for n, (name, value) in enumerate(named)
+        if is_credential(name) and len(value) >= 8 and value[:2] != "--"
+    }
     return replace(endpoint, headers=endpoint.headers | secrets)
 
 

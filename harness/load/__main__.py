@@ -24,11 +24,11 @@ from gevent.event import Event
 from gevent.socket import wait_read
 from msgspec.structs import replace
 
-from harness.load.channel import Refused
-from harness.load.master import Master
+from harness.load.distributed.channel import Refused
+from harness.load.distributed.master import Master
+from harness.load.distributed.worker import Worker
 from harness.load.plan import LoadTotals, Refusal, Share, TrialJob, WorkerJob
 from harness.load.user import LEAD_S, Player, TrialUser
-from harness.load.worker import Worker
 
 USEFUL_DESCRIPTORS = 2**16
 

@@ -33,6 +33,11 @@ from harness.traffic.workload import Workload
 
 DEFAULT_RPS = 1
 LATE_S = 0.05
+MOST_USERS = 1_000_000
+
+_user_numbers = itertools.count()
+_plans: dict[type, tuple[Workload, LoadPlan]] = {}
+"""Made once for each class in a test, since making one holds up the users that already run."""
 
 
 def _add_options(parser: Any) -> None:
@@ -45,6 +50,7 @@ def _add_options(parser: Any) -> None:
 
 
 events.init_command_line_parser.add_listener(_add_options)
+events.test_start.add_listener(lambda **_: _plans.clear())
 
 
 class ProfileUser(User):
@@ -67,7 +73,9 @@ class ProfileUser(User):
     @task
     def play(self) -> None:
         try:
-            workload, plan = self._plan()
+            if type(self) not in _plans:
+                _plans[type(self)] = self._plan()
+            workload, plan = _plans[type(self)]
         except (InputError, TargetError) as error:
             self.environment.process_exit_code = 2 if isinstance(error, InputError) else 4
             logging.error(error)
@@ -76,7 +84,7 @@ class ProfileUser(User):
             gevent.spawn(runner.quit if given and given.headless else runner.stop)
             raise StopUser from None
         records = Queue()  # listeners may wait, which the event loop's callbacks may not
-        playback = Playback(plan, _laps(workload), Share(), records.put)
+        playback = Playback(plan, _laps(workload), Share(next(_user_numbers), MOST_USERS), records.put)
         playing = gevent.spawn(playback.run, monotonic() + 0.05)
         try:
             for record in records:

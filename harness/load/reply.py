@@ -100,6 +100,8 @@ class Reply:
                 self._saw_done = True
             elif data:
                 self._read_message(data)
+        if self._events.error is not None:
+            self._fail_with(error_in(self._events.error))
 
     def on_message_complete(self) -> None:
         if self._parser and self.status and self.status >= 200:  # a 1xx comes before the real reply
@@ -113,9 +115,7 @@ class Reply:
             return self._fail("malformed_reply", f"{error}: {data.decode(errors='replace')}")
         if meaning is not OUTPUT:
             if meaning.error:
-                return self._fail(
-                    "overload_in_reply" if _is_overload(meaning.error) else "error_in_reply", _message(meaning.error)
-                )
+                return self._fail_with(meaning.error)
             if meaning.results is not None and (inputs := self._protocol.inputs) > max(1, meaning.results):
                 return self._fail("malformed_reply", f"{inputs} inputs got {meaning.results} results")
             if meaning.reported:
@@ -140,6 +140,9 @@ class Reply:
         elif self.streamed and self._protocol.marks_its_end and not (self._saw_done or finished):
             self._fail("cut_stream", "the stream ended with neither a finish reason nor [DONE]")
         self._end()
+
+    def _fail_with(self, error: Any) -> None:
+        self._fail("overload_in_reply" if _is_overload(error) else "error_in_reply", _message(error))
 
     def _fail(self, cause: str, message: str) -> None:
         self.fault = self.fault or Fault(cause, message)

@@ -25,7 +25,7 @@ class Prepared(Struct, gc=False):
 
 
 def prepare(plan: LoadPlan, laps: Iterable[Iterable[Row]], share: Share) -> Iterator[tuple[float, Prepared]]:
-    """Each with its due time. A request's number is its place in the whole schedule, however that was split."""
+    """Each with its due time. In an open loop, a request's number is its place in the whole schedule."""
     protocols = [PROTOCOLS[route.api](plan.endpoint, route, plan.inputs_per_request) for route in plan.routes]
     heads = [_head(plan.endpoint, *each) for each in zip(plan.routes, protocols, strict=True)]
     prompts = Prompts(plan.vocabulary, plan.trial_id)

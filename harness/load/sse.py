@@ -3,6 +3,9 @@
 
 class EventReader:
     def __init__(self) -> None:
+        self.error: bytes | None = None
+        """The data of an event of type `error`, or the `error` field that older llama.cpp sends."""
+        self._type = b""
         self._partial = b""
         self._data: list[bytes] = []
         self._after_cr = False
@@ -13,7 +16,9 @@ class EventReader:
         if not chunk:
             return []
         is_one_event = chunk.find(b"\n") == len(chunk) - 2 and chunk[-1] == 10 and 13 not in chunk
-        if is_one_event and chunk.startswith(b"data: ") and not (self._partial or self._data):  # the usual case
+        if (
+            is_one_event and chunk.startswith(b"data: ") and not (self._partial or self._data or self._type)
+        ):  # the usual case
             self._first_line = self._after_cr = False
             return [chunk[6:-2]]
         text = self._partial + (chunk.removeprefix(b"\n") if self._after_cr else chunk)
@@ -23,9 +28,18 @@ class EventReader:
             lines[0], self._first_line = lines[0].removeprefix(b"\xef\xbb\xbf"), False
         events = []
         for line in lines:
-            if line.startswith(b"data:") or line == b"data":
-                self._data.append(line[5:].removeprefix(b" "))
-            elif not line and self._data:
-                events.append(b"\n".join(self._data))
-                self._data = []
+            name, _, value = line.partition(b":")
+            value = value.removeprefix(b" ")
+            if name == b"data":
+                self._data.append(value)
+            elif name == b"event":
+                self._type = value
+            elif name == b"error":
+                self.error = value
+            elif not line:
+                if self._type == b"error":
+                    self.error = b"\n".join(self._data)
+                elif self._data:
+                    events.append(b"\n".join(self._data))
+                self._data, self._type = [], b""
         return events

@@ -63,8 +63,8 @@ class Arrivals(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         return self._stated_requests() / self.cycle_s if self.stages and self.cycle_s else self.rate
 
     def time_for_s(self, requests: int, rate_rps: float) -> float:
-        """The window in which that many requests are expected."""
-        return round(float(self._cycle(rate_rps).times_s(np.array(float(requests)))), 9)
+        """The shortest window in which that many requests are expected."""
+        return round(float(self._cycle(rate_rps).times_s(np.array(requests * (1 - 1e-14)))), 9)
 
     def expected_requests(self, rate_rps: float, timing: Timing) -> float:
         first, _, last = self._edges(self._cycle(rate_rps), timing)

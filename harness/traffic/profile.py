@@ -48,7 +48,7 @@ class Profile:
         weights = np.cumsum([each.weight for each in self.settings.lengths])
         classes = np.searchsorted(weights / weights[-1], which[::inputs], side="right").repeat(inputs)
         prompt_tokens, output_tokens, items = np.zeros((3, len(classes)), np.int64)
-        for number, (each, own_rng) in enumerate(zip(self.settings.lengths, rng.spawn(len(weights)), strict=True)):
+        for number, each in enumerate(self.settings.lengths):
             rows = np.flatnonzero(classes == number)
             if each.prompt_tokens:
                 prompt_tokens[rows] = tokens_at(prompt[rows], each.prompt_tokens)
@@ -56,13 +56,16 @@ class Profile:
                 output_tokens[rows] = tokens_at(output[rows], each.output_tokens)
             if each.shared_prefix:
                 items[rows] = prefix[rows] * each.shared_prefix.count
-            if each.prompts:
-                file = self.prompt_files[each.prompts]
-                passes = np.tile(np.arange(len(file.prompts)), (len(rows) // len(file.prompts) + 1, 1))
-                items[rows] = chosen = own_rng.permuted(passes, axis=1).ravel()[: len(rows)]
-                prompt_tokens[rows] = file.prompt_tokens[chosen] + (0 if each.verbatim else OPENING_WORDS)
-                stated = file.output_tokens[chosen]
-                output_tokens[rows] = np.where(np.isnan(stated), output_tokens[rows], stated)
+        for (name, file), own_rng in zip(
+            sorted(self.prompt_files.items()), rng.spawn(len(self.prompt_files)), strict=True
+        ):
+            rows = np.flatnonzero(np.array([each.prompts == name for each in self.settings.lengths])[classes])
+            passes = np.tile(np.arange(len(file.prompts)), (len(rows) // len(file.prompts) + 1, 1))
+            items[rows] = chosen = own_rng.permuted(passes, axis=1).ravel()[: len(rows)]
+            openings = np.array([0 if each.verbatim else OPENING_WORDS for each in self.settings.lengths])
+            prompt_tokens[rows] = file.prompt_tokens[chosen] + openings[classes[rows]]
+            stated = file.output_tokens[chosen]
+            output_tokens[rows] = np.where(np.isnan(stated), output_tokens[rows], stated)
         return Lengths(prompt_tokens, output_tokens[::inputs].repeat(inputs), classes, items)
 
     def _prompts(self, number: int, each: LengthClass) -> Prefixes | Texts | None:

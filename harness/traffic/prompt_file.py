@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from harness.errors import InputError
 from harness.traffic.rows import MAX_TOKENS, ChatMessage, as_text
-from harness.traffic.table import JSON_SUFFIXES, Table, check_size, read_table
+from harness.traffic.table import JSON_SUFFIXES, Table, check_size, plain, read_table
 
 COLUMNS = {
     "prompt": ("messages", "conversations", "prompt", "text", "question", "input"),
     "output": ("output_tokens", "max_tokens", "max_completion_tokens", "output_length"),
 }
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
+SHAREGPT_ROLES = {"human": "user", "user": "user", "system": "system"}
+SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "assistant"), "assistant")
 CHARACTERS_PER_TOKEN = 4
 
 CountTokens = Callable[[list[str]], list[int]]
@@ -65,7 +66,7 @@ def _from_text(path: Path) -> list[tuple[list[ChatMessage], str, float]]:
 
 
 def _from_table(path: Path) -> list[tuple[list[ChatMessage], str, float]]:
-    table = read_table(path, COLUMNS, ["prompt"], encoding_errors="strict")
+    table = read_table(path, COLUMNS, ["prompt"], is_prose=True)
     stated = table.tokens("output", may_be_empty=True) if "output" in table.names else np.full(len(table.cells), np.nan)
     entries = []
     for (line, cell), output_tokens in zip(table.cells.prompt.items(), stated, strict=True):
@@ -87,8 +88,10 @@ def _exchange(table: Table, line: object, cell: str | Raw) -> tuple[list[ChatMes
         raise table.fault(line, f"a prompt is a text, or a list of messages with texts: {error}") from None
     if all(turn.speaker for turn in turns):
         # ShareGPT: the first question. As published, it has empty conversations, and some that start with an answer.
-        messages = [ChatMessage(SHAREGPT_ROLES.get(t.speaker or "", t.speaker or ""), t.value or "") for t in turns]
+        messages = [ChatMessage(SHAREGPT_ROLES.get(plain(t.speaker or ""), ""), t.value or "") for t in turns]
         asked = next((n for n, each in enumerate(messages) if each.role == "user" and each.content.strip()), None)
+        if not all(each.role for each in messages[:asked]):
+            raise table.fault(line, f"a turn before the question is from none of {', '.join(SHAREGPT_ROLES)}")
         if asked is None:
             return None
         prompt = [each for each in messages[:asked] if each.role == "system"] + [messages[asked]]

@@ -53,15 +53,6 @@ def read_rows(file: BinaryIO) -> Iterator[Row]:
         yield from _ROW.iter_unpack(block)
 
 
-def share_of(schedule: bytes, inputs_per_request: int, worker: int, workers: int) -> bytes:
-    """Every `workers`th request."""
-    size = inputs_per_request * _ROW.size
-    share = bytearray(len(range(worker * size, len(schedule), workers * size)) * size)
-    for offset in range(size):
-        share[offset::size] = schedule[worker * size + offset :: workers * size]
-    return bytes(share)
-
-
 def as_text(prompt: list[ChatMessage]) -> str:
     """For an API without messages."""
     return "\n\n".join(message.content for message in prompt)

@@ -51,6 +51,13 @@ def as_schedule(due_s: NDArray[np.float64], lengths: Lengths) -> NDArray[np.void
     return schedule
 
 
+def share_of(schedule: bytes, inputs: int, concurrency: int | None, worker: int, workers: int) -> bytes:
+    """Every `workers`th request; in a closed loop, the turns of every `workers`th user."""
+    requests = np.frombuffer(schedule, f"V{inputs * SCHEDULE_ROW.itemsize}")
+    turns = np.arange(len(requests)) % (concurrency or workers)
+    return bytes(requests[turns % workers == worker].tobytes())
+
+
 def stratified(lengths: Lengths, inputs: int, rng: np.random.Generator, strata: int = 64) -> Lengths:
     """The same requests, reordered so that every run of `strata` of them holds the whole mix, in random order.
 

@@ -66,13 +66,14 @@ def check_size(path: Path) -> None:
         raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES // 2**30} GiB: cut out the part to use")
 
 
-def read_table(path: Path, columns: Columns, required: Sequence[str], encoding_errors: str) -> Table:
+def read_table(path: Path, columns: Columns, required: Sequence[str], is_prose: bool) -> Table:
+    """In prose every character counts, so it must be UTF-8, and between tabs its quotes are its own."""
     check_size(path)
-    with path.open(encoding="utf-8-sig", errors=encoding_errors) as file:
+    with path.open(encoding="utf-8-sig", errors="strict" if is_prose else "replace") as file:
         if path.suffix.lower() in JSON_SUFFIXES:
             return _read_json(path, file, columns, required)
         try:
-            return _read_csv(path, file, columns, required)
+            return _read_csv(path, file, columns, required, is_prose and path.suffix.lower() == ".tsv")
         except (csv.Error, pd.errors.ParserError) as error:
             raise InputError(f"{path} is not well-formed CSV: {error}") from None
 
@@ -81,13 +82,14 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_\"()\[\]-]", "", name).lower()
 
 
-def _read_csv(path: Path, file: TextIO, columns: Columns, required: Sequence[str]) -> Table:
+def _read_csv(path: Path, file: TextIO, columns: Columns, required: Sequence[str], plain_tabs: bool) -> Table:
     line, delimiter, header = _find_header(path, list(islice(file, HEADER_WITHIN_LINES)), columns, required)
     file.seek(0)
     width = len(header)
     rows = pd.read_csv(
         file,
-        sep=delimiter,
+        sep="\t" if plain_tabs else delimiter,
+        quoting=csv.QUOTE_NONE if plain_tabs else csv.QUOTE_MINIMAL,
         skiprows=line - 1,
         header=None,
         names=range(width + 1),
@@ -95,7 +97,8 @@ def _read_csv(path: Path, file: TextIO, columns: Columns, required: Sequence[str
         skip_blank_lines=False,
         na_filter=False,
     )[1:]
-    rows.index += line
+    breaks = sum(rows[column].str.count("\n").to_numpy(int) for column in rows)  # inside quoted cells
+    rows.index += line + np.cumsum(breaks) - breaks
     positions = _positions(header, columns)
     cells = pd.DataFrame({role: rows[position].str.strip() for role, position in positions.items()})
     table = Table(path, cells[(cells != "").any(axis=1)], {role: header[at] for role, at in positions.items()})

@@ -15,7 +15,7 @@ from harness.errors import InputError
 from harness.traffic.lengths import MAX_CLASSES
 from harness.traffic.rows import Prefixes, RequestClass
 from harness.traffic.schedule import Lengths
-from harness.traffic.table import JSON_SUFFIXES, Table, plain, read_table
+from harness.traffic.table import Table, plain, read_table
 
 COLUMNS = {
     "time": ("timestamp", "time", "time_s", "time_ms", "timestamp_ms"),
@@ -76,8 +76,8 @@ class Trace:
 def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace:
     """`mapped` names columns by role, in place of the usual names."""
     columns = COLUMNS | {role: (name,) for role, name in mapped.items()}
-    table = read_table(path, columns, [*REQUIRED, *mapped], encoding_errors="replace")
-    is_mooncake = path.suffix.lower() in JSON_SUFFIXES and _has(table, time="timestamp", prompt="input_length")
+    table = read_table(path, columns, [*REQUIRED, *mapped], is_prose=False)
+    is_mooncake = _has(table, time="timestamp", prompt="input_length", blocks="hash_ids")
     is_burstgpt = _has(table, prompt="Request tokens", output="Response tokens", **{"class": "Model"})
     notes = []
     if is_burstgpt and (failed := table.tokens("output") == 0).any():
@@ -85,9 +85,10 @@ def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace
         notes.append(f"{failed.sum():,} failed requests left out")
     if len(table.cells) < 2:
         raise InputError(f"{path} has {len(table.cells)} rows of data: a trace needs at least 2")
-    times_s = _times_s(
-        table, unit or ("ms" if is_mooncake or re.search(r"(time|stamp)ms$", table.names["time"]) else None)
-    )
+    if not unit and (is_mooncake or table.names["time"].endswith("ms")):
+        unit = "ms"
+        notes.append("times read as milliseconds")
+    times_s = _times_s(table, unit)
     if not times_s.any():
         raise InputError(f"{path}: every row has the same time, so there is no pace to replay")
     prompt_tokens, output_tokens = (table.tokens(role).astype(np.int64) for role in ("prompt", "output"))

@@ -15,8 +15,8 @@ from locust.env import Environment
 from msgspec.structs import replace
 
 from harness.errors import InputError
-from harness.load import channel
-from harness.load.channel import Refused
+from harness.load.distributed import channel
+from harness.load.distributed.channel import Refused
 from harness.load.plan import Address, LoadTotals, Refusal
 from harness.load.user import Player, TrialUser
 

@@ -17,12 +17,11 @@ from locust.exception import RPCError
 from locust.runners import STATE_MISSING
 from zmq import ZMQBaseError
 
-from harness.load import channel
-from harness.load.channel import Refused
+from harness.load.distributed import channel
+from harness.load.distributed.channel import Refused
 from harness.load.plan import COMMAND, Address, LoadTotals, Refusal, Share, TrialJob, WorkerJob
 from harness.load.user import TrialUser
 from harness.results.records import WorkerInfo
-from harness.traffic.rows import share_of
 
 PINGS = 8
 LEAD_S = 0.2
@@ -110,9 +109,11 @@ class Master:
                 worker.round_trip_s, worker.clock_ahead_s = round_trip_s, theirs_s - sent_s - round_trip_s / 2
 
     def _assign(self, worker: _Worker, schedule: bytes) -> None:
+        from harness.traffic.schedule import share_of  # numpy, which a process that sends does without
+
         plan = self._job.plan
         share = Share(list(self._workers).index(worker.client_id), len(self._workers))
-        rows = share_of(schedule, plan.inputs_per_request, share.worker, share.workers)
+        rows = share_of(schedule, plan.inputs_per_request, plan.concurrency, share.worker, share.workers)
         for start in range(0, len(rows), ROWS_BYTES):
             self._tell(worker, channel.Rows(rows[start : start + ROWS_BYTES]))
         self._ask(worker, channel.Assignment(plan, share), channel.Ready)

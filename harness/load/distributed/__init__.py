@@ -1,0 +1,1 @@
+"""Several load processes, through Locust's master and workers."""
