@@ -71,7 +71,9 @@ def competitors(count: int) -> Iterator[None]:
     spin = [sys.executable, "-c", "import time\nend = time.time() + 120\nwhile time.time() < end: pass"]
     with ExitStack() as stack:
         for _ in range(count):
-            stack.callback(stack.enter_context(subprocess.Popen(on(GENERATOR_CORE, spin))).kill)
+            # Each in a session of its own, since Linux may share a core out by sessions.
+            process = stack.enter_context(subprocess.Popen(on(GENERATOR_CORE, spin), start_new_session=True))
+            stack.callback(process.kill)
         yield
 
 

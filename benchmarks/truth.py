@@ -118,6 +118,7 @@ class Client:
             return b""
         seconds, nanoseconds = struct.unpack("ll", ancillary[0][2]) if ancillary else (time(), 0)
         self.read_s = seconds + nanoseconds * 1e-9
+        self.is_load = b"x-request-id: preflight" not in data
         self.parser.feed_data(data)
         return data
 
@@ -137,7 +138,8 @@ class Client:
         if key not in server.replies:
             server.replies[key] = writes(*key)
         self.arrived_s, self.writes, self.written = self.read_s, server.replies[key], 0
-        server.arrivals_s.append(self.arrived_s)
+        if self.is_load:
+            server.arrivals_s.append(self.arrived_s)
         server.in_flight += 1
         server.peak_in_flight = max(server.peak_in_flight, server.in_flight)
         if request.stream:

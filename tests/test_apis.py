@@ -11,7 +11,7 @@ from test_reply import protocol
 from harness.contact import Contact
 from harness.errors import InputError
 from harness.experiment.options import Options, RequestOptions
-from harness.experiment.readiness import get_ready
+from harness.experiment.readiness import check_server
 from harness.experiment.target import parse_targets
 from harness.load.apis.base import Inputs, Reported
 from harness.load.reply import Reply
@@ -40,7 +40,7 @@ def first_request(routes, text="{}", **flags):
         options = Options(profiles=[], request=RequestOptions(**flags))
         [target] = parse_targets([text.format(url)], options.request)
         with closing(Contact(target.spec.endpoint())) as contact:
-            get_ready(target, target.spec, contact, [RequestClass("")], options, is_new=True)
+            check_server(target, target.spec, contact, [RequestClass("")], options)
     [sent] = (each for each in seen if "x-request-id" in each.headers)
     return sent
 

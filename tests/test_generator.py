@@ -49,7 +49,7 @@ def test_stages_are_reported_apart(truth_server, tmp_path):
     assert {group["name"]: group["requests"]["ok"] for group in run.result["groups"]} == {"stage 1": 10, "stage 2": 50}
 
 
-@pytest.mark.parametrize("stream", ["--stream", "--no-stream"])
+@pytest.mark.parametrize("stream", ["--stream", "--no-stream --timeout 2"])
 def test_a_generator_that_is_paused_while_replies_come_is_right_or_invalid(truth_server, tmp_path, stream):
     """Every request is out before the pause, so only reads are late. The kernel's stamps save whole replies."""
     url = truth_server("--ttft-ms=1000", "--itl-ms=20")
@@ -65,7 +65,7 @@ def test_a_generator_that_is_paused_while_replies_come_is_right_or_invalid(truth
         assert (run.exit_code, "generator_late" in run.problems) == (4, True)
     else:
         assert run.result["latency_ms"]["p50"] == approx(np.median(truth(url)["latency_ms"]), rel=0.05)
-        assert run.result["valid"]
+        assert (run.result["valid"], run.result["errors"]) == (True, {})
 
 
 def test_a_generator_that_stays_out_of_descriptors_still_finishes(truth_server, tmp_path):

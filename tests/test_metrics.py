@@ -10,6 +10,7 @@ from harness.errors import InputError
 from harness.load.endpoint import Endpoint
 from harness.report import terminal
 from harness.telemetry import scraper
+from harness.telemetry.finding import find_metrics
 from harness.telemetry.tables import built_in_tables, read_metrics_table
 from harness.traffic.timing import Timing
 
@@ -29,13 +30,14 @@ def scraped(tmp_path, monkeypatch):
         count = len(stats or replicas[0])
         contact = Scripted(Endpoint(origin=""))
         contact.answers = {place: texts[-1] for place, texts in scripts.items()}
-        made = scraper.Scraper(
+        found = find_metrics(
             contact, [place for place in scripts if place != "/stats"], [], ["/stats"] * bool(stats), table
         )
+        made = scraper.Scraper(contact, found, tmp_path / "metrics.jsonl")
         for number, at_s in enumerate(times_s or [-1, *range(1, count - 1), 11]):
             contact.answers = {place: texts[number] for place, texts in scripts.items()}
             monkeypatch.setattr(scraper, "time", lambda at_s=at_s: at_s)
-            made.scrape(tmp_path / "metrics.jsonl")
+            made.scrape()
         metrics = pd.read_json(tmp_path / "metrics.jsonl", lines=True, precise_float=True)
         (tmp_path / "metrics.jsonl").unlink()
         records = evenly(0.05, count=100, model=model, **fields)

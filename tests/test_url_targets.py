@@ -109,14 +109,26 @@ def test_a_url_that_does_not_answer_exits_4(tmp_path):
     assert (run.exit_code, "does not answer" in run.stderr, run.folder.exists()) == (4, True, False)
 
 
-def test_https_is_verified(truth_server, tmp_path):
-    pem = tmp_path / "server.pem"
+@pytest.fixture
+def pem(tmp_path):
+    """A server's key and certificate. The certificate alone is in ca.pem."""
+    path = tmp_path / "server.pem"
     command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*command.split(), "-keyout", pem, "-out", tmp_path / "ca.pem"], check=True, capture_output=True)
-    pem.write_text(pem.read_text() + (tmp_path / "ca.pem").read_text())
+    subprocess.run([*command.split(), "-keyout", path, "-out", tmp_path / "ca.pem"], check=True, capture_output=True)
+    path.write_text(path.read_text() + (tmp_path / "ca.pem").read_text())
+    return path
+
+
+def test_https_is_verified_and_its_connections_are_opened_ahead_and_reused(truth_server, tmp_path, pem):
     url = truth_server(f"--pem={pem}")
-    line = f"run {url} {QUICK}"
-    assert "CERTIFICATE_VERIFY_FAILED" in bench(line, tmp_path).stderr
-    trusting = bench(f"{line} --ca-file ca.pem --warmup 1", tmp_path)
-    assert trusting.table("requests").id.size > 2 * httpx.get(f"{url}/truth", verify=False).json()["connections"]
-    assert (trusting.result["errors"], trusting.result["requests"]["ok"] > 20) == ({}, True)
+    assert "--ca-file" in bench(f"run {url} {QUICK}", tmp_path).stderr
+    run = bench(f"run {url} {QUICK} --ca-file ca.pem --warmup 1", tmp_path)
+    seen = httpx.get(f"{url}/truth", verify=False).json()
+    assert (run.result["errors"], run.result["requests"]["ok"] > 20) == ({}, True)
+    assert 8 < seen["connections_before_load"] <= seen["connections"] < len(seen["arrivals_s"]) / 2
+
+
+@pytest.mark.load
+def test_a_broken_tls_record_has_its_own_cause(truth_server, tmp_path, pem):
+    run = bench(f"run {truth_server(f'--pem={pem}', '--quirk=bad-tls')} --insecure --rate 20 --requests 8", tmp_path)
+    assert (run.result["errors"], run.result["requests"]["ok"]) == ({"tls": 2}, 6)

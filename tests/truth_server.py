@@ -13,7 +13,7 @@ import time
 
 QUIRKS = ["role-first", "bundled", "no-usage", "error-in-stream", "cut", "overload", "close", "echo-key", "hang"]
 QUIRKS += ["silent-close", "buffered", "two-models", "short"]
-FAULTS = ["reset", "limited", "shed-in-stream", "garbage", "endless", "heartbeats", "huge"]
+FAULTS = ["reset", "limited", "shed-in-stream", "garbage", "endless", "heartbeats", "huge", "bad-tls"]
 
 
 class Server:
@@ -21,6 +21,7 @@ class Server:
         self.options, self.quirks = options, set(options.quirk)
         self.arrivals_s, self.ttft_ms, self.latency_ms, self.bodies = [], [], [], []
         self.peers, self.headers = {}, {}
+        self.connections_before_load = 0
         self.connections = self.failed = self.in_flight = self.peak_in_flight = 0
 
     async def serve(self, reader, writer):
@@ -65,6 +66,7 @@ class Server:
             return True
         self.arrivals_s.append(time.monotonic())
         self.bodies.append(body)
+        self.connections_before_load = self.connections_before_load or self.connections
         self.headers = headers
         if options.stall_s and self.arrivals_s[-1] - self.arrivals_s[0] >= options.stall_at_s:
             time.sleep(options.stall_s)  # the whole server freezes, once
@@ -96,6 +98,8 @@ class Server:
             self.reply(writer, 429, {"error": {"message": "slow down"}})
         elif fault == "garbage":
             writer.write(b"SSH-2.0-OpenSSH\r\n")
+        elif fault == "bad-tls":
+            os.write(writer.get_extra_info("socket").fileno(), b"\x17\x03\x03\x00\x20" + b"?" * 32)
         elif fault != "reset":
             kind = b"application/json" if fault == "huge" else b"text/event-stream"
             writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: %s\r\n\r\n" % kind)

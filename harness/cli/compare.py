@@ -17,5 +17,5 @@ def compare(
     as_json: JsonFlag = False,
     **flags: Any,
 ) -> int:
-    """Send the same traffic to several targets, and say why each one's tail is slow."""
+    """Load several targets alike, and say why each tail is slow."""
     return measure("compare", targets or DEFAULT_TARGETS, default_rounds=3, out=out, as_json=as_json, **flags)

@@ -32,6 +32,8 @@ def main() -> int:
         sys.stdout.reconfigure(errors="replace")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
+    if sys.argv[1:] in ([], ["-h"], ["--help"]):
+        app.rich_markup_mode = None  # loading rich would double the time that this short list takes
     try:
         return int(app(sys.argv[1:] or ["--help"], standalone_mode=False))
     except typer.TyperException as error:

@@ -8,7 +8,7 @@ JsonFlag = Annotated[bool, Option("--json", help="Print summary.json alone on st
 
 
 def report(folder: Annotated[Path, Argument(help="A results folder.")], as_json: JsonFlag = False) -> int:
-    """Rebuild summary.json, report.md and the table from a results folder."""
+    """Rebuild the reports of a results folder."""
     return show(folder, as_json)
 
 

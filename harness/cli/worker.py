@@ -8,9 +8,9 @@ from harness.cli import values
 def worker(
     master: Annotated[str, Option(help="HOST[:PORT] of the run to join: its --master.")] = "127.0.0.1:5557",
 ) -> None:
-    """Send part of the load of runs started elsewhere with --remote-workers, until stopped.
+    """Send part of the load of runs elsewhere, until stopped.
 
-    Header values never travel: for each one that a run sends, set BATCHLENS_HEADER_<NAME> here.
+    Those need --remote-workers. Header values never travel: set BATCHLENS_HEADER_<NAME> here for each.
     """
     from harness.experiment.remote import work_for
     from harness.load.plan import Address

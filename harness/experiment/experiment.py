@@ -8,7 +8,8 @@ from harness.analysis.peak import best_probe, probe_rps
 from harness.errors import TargetError
 from harness.experiment.manifest import new_manifest, profile_info
 from harness.experiment.options import Options
-from harness.experiment.planning import DEFAULT_LOAD, check_request_budget, check_workers, known_workload, workload_at
+from harness.experiment.plan_checks import check_request_budget, check_workers
+from harness.experiment.planning import DEFAULT_LOAD, known_workload, workload_at
 from harness.experiment.probe import probe
 from harness.experiment.target import Target, is_running_already, parse_targets
 from harness.experiment.trial import TrialRunner

@@ -57,7 +57,9 @@ def _send_one(contact: Contact, route: Route, options: Options) -> Fault | None:
         if isinstance(own, Texts)
         else None
     )
-    output_tokens = max(options.lengths.output_tokens or OUTPUT_TOKENS, least if isinstance(least, int) else 1)
+    output_tokens = max(
+        min(options.lengths.output_tokens or OUTPUT_TOKENS, OUTPUT_TOKENS), least if isinstance(least, int) else 1
+    )
     plan = LoadPlan(
         endpoint=endpoint,
         trial_id="preflight",

@@ -17,13 +17,14 @@ from harness.experiment.discovery import (
     check_inputs,
     choose_models,
     describe_models,
+    find_routes,
     listing_path,
     proxy_is_bypassed,
 )
 from harness.experiment.liveness import Liveness
 from harness.experiment.options import Options
 from harness.experiment.processes import Child, Cores, confined_to, started
-from harness.experiment.readiness import Ready, get_ready
+from harness.experiment.readiness import check_server
 from harness.experiment.starting import check_program, serving
 from harness.experiment.target import ReferenceTarget, Target, is_running_already
 from harness.load.endpoint import Endpoint
@@ -33,6 +34,8 @@ from harness.results.folder import ResultsFolder, TrialFolder
 from harness.results.records import TrialInfo
 from harness.results.trial import Trial
 from harness.telemetry.batch_log_client import BatchLogClient
+from harness.telemetry.finding import Metrics
+from harness.telemetry.scraper import Scraper
 from harness.telemetry.tables import read_metrics_table
 from harness.traffic.profile import Profile
 from harness.traffic.timing import Timing
@@ -59,6 +62,7 @@ class TrialRunner:
         self._options = options
         self._vocabulary = vocabulary
         self._tick = tick
+        self._metrics: dict[str, Metrics | None] = {}
         classes = [each for source in sources for each in source.classes]
         for target in targets:
             check_inputs(target, target.spec.api, options.request.inputs_per_request)
@@ -71,7 +75,7 @@ class TrialRunner:
         for target in targets:
             if is_running_already(target):
                 with closing(Contact(target.spec.endpoint())) as contact:
-                    get_ready(target, target.spec, contact, classes, options, is_new=True)
+                    self._metrics[target.label] = check_server(target, target.spec, contact, classes, options)
             elif len(targets) > 1 and isinstance(target, ReferenceTarget) and target.setup.may_not_load:
                 with TemporaryDirectory() as folder, serving(target, Cores(), Path(folder, "log"), lambda: None):
                     pass
@@ -89,16 +93,18 @@ class TrialRunner:
             spec, server = stack.enter_context(serving(target, cores, folder.path / "server.log", self._tick))
             stack.enter_context(confined_to(cores.generator))
             contact = stack.enter_context(closing(Contact(spec.endpoint())))
-            is_new = server is not None and not isinstance(target, ReferenceTarget)
-            ready = get_ready(target, spec, contact, workload.classes, self._options, is_new)
+            if spec.start:
+                self._metrics[target.label] = check_server(target, spec, contact, workload.classes, self._options)
+            routes, listed = find_routes(target, spec, contact, workload.classes, workload.inputs_per_request)
+            scraper = Scraper(contact, self._metrics.get(target.label), folder.lines_path("metrics"))
             batch_log = BatchLogClient(contact, f"{spec.location.root.rstrip('/')}/telemetry", folder)
             liveness = Liveness(contact, listing_path(spec.location), folder.lines_path("requests"))
-            plan = self._plan(workload, contact.endpoint, ready.routes, outlives_trial=server is None)
+            plan = self._plan(workload, contact.endpoint, routes, outlives_trial=server is None)
 
             def is_dead() -> bool:
                 return (server is not None and server.process.poll() is not None) or liveness.is_dead()
 
-            totals = self._apply_load(generator, plan, folder, batch_log, ready, is_dead)
+            totals = self._apply_load(generator, plan, folder, batch_log, scraper, is_dead)
             halted = totals is not None and totals.halted_s is not None
             exit_code = server.process.poll() if server else None
             info = TrialInfo(
@@ -107,7 +113,7 @@ class TrialRunner:
                 kind="probe" if workload.is_probe else "round",
                 round=round_number,
                 started_at=totals.started_at if totals else None,
-                model=describe_models(ready.routes, ready.listed),
+                model=describe_models(routes, listed),
                 device=batch_log.device,
                 timing=_timing_as_run(plan, totals),
                 rate_rps=workload.rate_rps,
@@ -123,7 +129,7 @@ class TrialRunner:
                 target_went_silent=exit_code is None and (halted or liveness.stays_dead()),
                 proxy_bypassed=server is None and proxy_is_bypassed(spec.location),
                 telemetry_gaps=batch_log.gaps,
-                scrapes=ready.scraper.scrapes,
+                scrapes=scraper.scrapes,
             )
         folder.finish(info)
         return folder.read()
@@ -151,12 +157,12 @@ class TrialRunner:
         plan: LoadPlan,
         folder: TrialFolder,
         batch_log: BatchLogClient,
-        ready: Ready,
+        scraper: Scraper,
         is_dead: Callable[[], bool],
     ) -> LoadTotals | None:
         workers, records_path = self._options.workers, folder.lines_path("requests")
         records_path.touch()
-        ready.scraper.scrape(metrics_path := folder.lines_path("metrics"))
+        scraper.scrape()
         job = TrialJob(
             plan=plan, schedule_path=str(folder.schedule_path), records_path=str(records_path), workers=workers
         )
@@ -172,11 +178,11 @@ class TrialRunner:
                 continue
             batch_log.catch_up()
             if time.monotonic() >= scraped_s + scrape_gap_s:
-                ready.scraper.scrape(metrics_path)
+                scraper.scrape()
                 scraped_s = time.monotonic()
             self._tick()
         batch_log.finish()
-        ready.scraper.scrape(metrics_path)
+        scraper.scrape()
         outcome = msgspec.json.decode(line, type=LoadTotals | Refusal) if line else None
         if isinstance(outcome, Refusal):
             raise InputError(outcome.message) if outcome.is_bad_input else TargetError(outcome.message)

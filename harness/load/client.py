@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from time import monotonic
 
 from harness.load.clock import Alarm, Pulse
 from harness.load.exchange import Exchange
@@ -42,7 +41,8 @@ class Client:
         self._pulse.close()
 
     def _end_overdue(self) -> None:
-        latest_due_s = monotonic() - self.zero_s - self._plan.timeout_s
+        """By the last poll and not the clock, so that a pause here does not fail replies that wait to be read."""
+        latest_due_s = self._pulse.polled_s - self.zero_s - self._plan.timeout_s
         while self.in_flight and (oldest := next(iter(self.in_flight))).due_s < latest_due_s:
             oldest.time_out(self._plan.timeout_s)
 

@@ -1,13 +1,13 @@
 """What a report says, as plain text in tables. Each format lays it out, and escapes it, in its own way."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import asdict
 
+from harness.report.notes import notes_on
+from harness.report.text import MISSING, number, percent
 from harness.results.summary import BatchStatistics, Comparison, Distribution, Result, Summary
 
-MISSING = "–"
 CAUSES = {
     "send_lag": ("late sending", "the load generator sent the request late"),
     "transport": ("network, HTTP", "outside the batcher: connecting, the network, parsing and writing"),
@@ -63,7 +63,7 @@ class Section:
 
     @property
     def notes(self) -> list[str]:
-        return [f"{result.target}: {note}" for result in self.results for note in _notes(result)]
+        return [f"{result.target}: {note}" for result in self.results for note in notes_on(result)]
 
     @property
     def tail(self) -> Table:
@@ -160,19 +160,6 @@ def sections(summary: Summary) -> list[Section]:
     ]
 
 
-def number(value: float | None) -> str:
-    if value is None:
-        return MISSING
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 0.995 or not value else f"{value:.2f}"
-
-
-def percent(fraction: float | None) -> str:
-    """Never rounds to 0% or 100% what is not."""
-    if fraction is None:
-        return MISSING
-    return "<1%" if 0 < fraction <= 0.005 else ">99%" if 0.995 <= fraction < 1 else f"{fraction:.0%}"
-
-
 def _overview_row(result: Result) -> list[str]:
     batches = result.batches or BatchStatistics()
     cause = f"{found[0][0]} {percent(found[1])}" if (found := _main_cause(result)) else MISSING
@@ -200,41 +187,3 @@ def _main_cause(result: Result) -> tuple[tuple[str, str], float] | None:
     parts = {part: value for part, value in asdict(tail).items() if value is not None}
     main = max(parts, key=parts.__getitem__)
     return (CAUSES if result.tail_ms else REPORTED_CAUSES)[main], parts[main] / sum(parts.values())
-
-
-def _server_note(result: Result) -> str | None:
-    """What a server without a batch log says of itself, and what it does not."""
-    if not (each := result.batches):
-        return (
-            "no batch telemetry was found: give --metrics-url, or turn on the server's metrics"
-            if result.requests.ok
-            else None
-        )
-    if each.source == "batch_log":
-        return None
-    figures = {
-        "mean batch": number(each.mean_size),
-        "queue depth": number(each.queue_depth_mean),
-        "queue ms": number(each.queue_ms),
-        "compute ms": number(each.compute_ms),
-        "KV use": percent(each.kv_used_fraction),
-        "preemptions": MISSING if each.preemptions is None else f"{each.preemptions:,}",
-        "prefix-cache hits": percent(each.prefix_cache_hit_fraction),
-    }
-    known = ", ".join(f"{name} {figure}" for name, figure in figures.items() if figure != MISSING)
-    unknown = ", ".join(name for name, figure in figures.items() if figure == MISSING)
-    source = f"{each.server}'s own averages" if each.server else "averages from its replies, as no metrics were found"
-    return f"{source}: {known or 'none'}" + (f". Not exposed: {unknown}" if unknown else "")
-
-
-def _notes(result: Result) -> Iterator[str]:
-    for problem in sorted(result.problems, key=lambda problem: not problem.invalidates):
-        yield f"INVALID: {problem.message}" if problem.invalidates else problem.message
-    if note := _server_note(result):
-        yield note
-    if result.inputs_per_request > 1:
-        yield f"{number(result.inputs_per_s)} inputs a second"
-    if result.overloaded:
-        yield "OVERLOADED: it shed load, timed out or fell ever further behind; lower the rate to see it keep up"
-    for cause, count in result.errors.items():
-        yield f"{count:,} failed with {cause}, for example: {result.error_samples[cause]}"

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.report.content import number, percent
-from harness.report.text import printable
+from harness.report.text import number, percent, printable
 from harness.traffic.profile import Profile
 from harness.traffic.rows import Prefixes, RequestClass, Texts
 from harness.traffic.trace import Trace

@@ -3,8 +3,8 @@
 import textwrap
 from collections.abc import Iterator
 
-from harness.report.content import MISSING, Section, Table, sections
-from harness.report.text import printable
+from harness.report.content import Section, Table, sections
+from harness.report.text import MISSING, printable
 from harness.results.summary import Summary
 
 WIDTH = 100

@@ -1,6 +1,21 @@
-"""Text from users and servers, made safe to show."""
+"""Figures as text, and the text of users and servers made safe to show."""
+
+MISSING = "–"
 
 
 def printable(text: str) -> str:
     """One line, without the control characters that could steer a terminal."""
     return "".join(character if character.isprintable() else " " for character in text)
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return MISSING
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 0.995 or not value else f"{value:.2f}"
+
+
+def percent(fraction: float | None) -> str:
+    """Never rounds to 0% or 100% what is not."""
+    if fraction is None:
+        return MISSING
+    return "<1%" if 0 < fraction <= 0.005 else ">99%" if 0.995 <= fraction < 1 else f"{fraction:.0%}"

@@ -2,58 +2,21 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from time import time
 
 import msgspec
-from msgspec import Struct
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness.contact import Contact, NoAnswer
-from harness.errors import InputError
-from harness.results.metrics_table import SIZE_COUNT, STATS_PREFIX, MetricsTable
+from harness.contact import Contact
+from harness.results.metrics_table import SIZE_COUNT, MetricsTable
 from harness.results.records import MetricSample, Scrapes
-from harness.telemetry.tables import built_in_tables, recognise
+from harness.telemetry.finding import Metrics, metrics_text
+from harness.telemetry.tables import recognise
+from harness.telemetry.triton_stats import Sample, read_statistics
 
-TIMEOUT_S = 5
 ANSWERED = "up"
 """A row for each scrape that worked, since a server may have no series until it has served a request."""
-Sample = tuple[str, dict[str, str], float]
-
-
-class _Duration(Struct):
-    count: int = 0
-    ns: int = 0
-
-
-class _SizeStatistics(Struct):
-    batch_size: int
-    compute_infer: _Duration
-
-
-class _ModelStatistics(Struct):
-    name: str
-    version: str = ""
-    inference_count: int = 0
-    execution_count: int = 0
-    inference_stats: dict[str, _Duration] = {}
-    batch_stats: list[_SizeStatistics] = []
-
-
-class TritonStatistics(Struct):
-    model_stats: list[_ModelStatistics]
-
-    def samples(self) -> Iterator[Sample]:
-        for model in self.model_stats:
-            labels = {"model": model.name, "version": model.version}
-            yield f"{STATS_PREFIX}inference_count", labels, model.inference_count
-            yield f"{STATS_PREFIX}execution_count", labels, model.execution_count
-            for name, duration in model.inference_stats.items():
-                yield f"{STATS_PREFIX}{name}_count", labels, duration.count
-                yield f"{STATS_PREFIX}{name}_ns", labels, duration.ns
-            for size in model.batch_stats:
-                yield SIZE_COUNT, labels | {"size": str(size.batch_size)}, size.compute_infer.count
 
 
 def parse_samples(text: str, names: set[str]) -> list[Sample]:
@@ -64,92 +27,44 @@ def parse_samples(text: str, names: set[str]) -> list[Sample]:
 
 
 class Scraper:
-    """Does nothing if the server has no metrics that a table knows."""
+    """Does nothing if no metrics were found."""
 
-    def __init__(
-        self,
-        contact: Contact,
-        given: Sequence[str],
-        guesses: Sequence[str],
-        stats_paths: Sequence[str],
-        own: MetricsTable | None,
-    ) -> None:
-        """Each of `given` must work. Without those, the first of `guesses` that does is used."""
+    def __init__(self, contact: Contact, metrics: Metrics | None, lines_path: Path) -> None:
         self._contact = contact
-        self._table: MetricsTable | None = None
-        self._urls: list[str] = []
-        self._rounds = self._failures = 0
-        for url in given:
-            self._table = self._insist_on(url, own)
-            self._urls.append(url)
-        for url in [] if given else guesses:
-            if table := recognise(self._text(url) or "", own):
-                self._table, self._urls = table, [url]
-                break
-        if own and not self._table:
-            raise InputError(f"no metrics at {' or '.join(guesses)} fit the table {own.name}: give --metrics-url")
-        # They are one server's, so they would misdescribe several replicas.
-        self._stats_paths = [path for path in stats_paths if len(given) < 2 and self._statistics(path) is not None]
-        if self._stats_paths and not self._table:
-            self._table = built_in_tables()["triton"]
-        self._names = self._table.series_names() | {SIZE_COUNT} if self._table else set()
+        self._metrics = metrics
+        self._lines_path = lines_path
+        self._names = metrics.table.series_names() | {SIZE_COUNT, ANSWERED} if metrics else set()
+        self._rounds = self._tried = self._failed = 0
 
     @property
     def scrapes(self) -> Scrapes | None:
-        return (
-            Scrapes(self._table, self._rounds * len(self._urls + self._stats_paths), self._failures)
-            if self._table
-            else None
-        )
+        return Scrapes(self._metrics.table, self._tried, self._failed) if self._metrics else None
 
-    def scrape(self, lines_path: Path) -> None:
-        if not self._table:
+    def scrape(self) -> None:
+        if not self._metrics:
             return
+        table, urls, stats_paths = self._metrics
         self._rounds += 1
         rows = []
-        for source, place in enumerate(self._urls + self._stats_paths):
+        for source, place in enumerate(urls + stats_paths):
             began_at = time()
-            samples = self._statistics(place) if place in self._stats_paths else self._samples(place)
+            samples = self._samples(place, table) if place in urls else read_statistics(self._contact, place)
             at = (began_at + time()) / 2
-            self._failures += samples is None
-            rows += [] if samples is None else [MetricSample(self._rounds, at, source, ANSWERED, "{}", 1)]
+            self._tried += 1
+            self._failed += samples is None
             rows += [
                 MetricSample(
                     self._rounds, at, source, name, msgspec.json.encode(labels, order="sorted").decode(), value
                 )
-                for name, labels, value in samples or ()
+                for name, labels, value in ([] if samples is None else [(ANSWERED, {}, 1), *samples])
                 if name in self._names and math.isfinite(value)
             ]
-        with lines_path.open("ab") as file:
+        with self._lines_path.open("ab") as file:
             file.write(msgspec.json.Encoder().encode_lines(rows))
 
-    def _insist_on(self, url: str, own: MetricsTable | None) -> MetricsTable:
+    def _samples(self, url: str, table: MetricsTable) -> list[Sample] | None:
+        text = metrics_text(self._contact, url)
         try:
-            status, body = self._contact.ask(url)
-        except NoAnswer as error:
-            raise InputError(f"the metrics at {url} do not answer: {error}; check that URL") from None
-        if status != 200:
-            raise InputError(f"the metrics at {url} answered {status}: check that URL, and that the server has them on")
-        if not (table := recognise(body.decode(errors="replace"), own)):
-            raise InputError(f"the metrics at {url} are of no known server: describe them with --metrics-table")
-        if self._table not in (None, table):
-            raise InputError(f"the metrics at {url} are {table.name}'s, unlike the others: give replicas of one server")
-        return table
-
-    def _samples(self, url: str) -> list[Sample] | None:
-        text = self._text(url)
-        try:
-            return parse_samples(text, self._names) if text and recognise(text, self._table) else None
+            return parse_samples(text, self._names) if text and recognise(text, table) else None
         except (ValueError, IndexError):
             return None
-
-    def _statistics(self, path: str) -> list[Sample] | None:
-        statistics = self._contact.read(path, TritonStatistics)
-        return list(statistics.samples()) if statistics else None
-
-    def _text(self, url: str) -> str | None:
-        try:
-            status, body = self._contact.ask(url, timeout_s=TIMEOUT_S)
-        except NoAnswer:
-            return None
-        return body.decode(errors="replace") if status == 200 else None

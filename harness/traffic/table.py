@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import msgspec
 import numpy as np
@@ -124,40 +124,48 @@ def _find_header(path: Path, lines: list[str], columns: Columns, required: Seque
 
 
 def _read_json(path: Path, file: TextIO, columns: Columns, required: Sequence[str]) -> Table:
+    names: dict[str, str] = {}
+
     @cache
-    def keys_by_role(keys: tuple[str, ...]) -> dict[str, str]:
-        return {role: keys[at] for role, at in _positions([plain(key) for key in keys], columns).items()}
+    def keys_in_order(keys: tuple[str, ...]) -> list[str | None]:
+        """For each role, its key in an object that has these."""
+        found = {role: keys[at] for role, at in _positions([plain(key) for key in keys], columns).items()}
+        if not found.keys() >= set(required):
+            raise _missing(f"{path}, {counted_in} {number}", found, columns, required)
+        names.update(found)
+        return [found.get(role) for role in columns]
 
     is_array = file.read(1000).lstrip().startswith("[")
     file.seek(0)
     counted_in, number = "item" if is_array else "line", 0
-    cells: dict[str, list[str | Raw]] = {role: [] for role in columns}
-    numbers, names = [], {}
+    numbers: list[int] = []
+    values: list[Raw | None] = []
     try:
         entries: Iterable[str | Raw] = msgspec.json.decode(file.read(), type=list[Raw]) if is_array else file
         for number, entry in enumerate(entries, 1):
             if isinstance(entry, str) and entry.isspace():
                 continue
-            values = _decode_object(entry)
-            keys = keys_by_role(tuple(values))
-            if not all(map(keys.__contains__, required)):
-                raise _missing(f"{path}, {counted_in} {number}", keys, columns, required)
-            names.update(keys)
+            row: dict[Any, Raw] = _decode_object(entry)
+            values += map(row.get, keys_in_order(tuple(row)))
             numbers.append(number)
-            for role, column in cells.items():
-                column.append(_cell(values[keys[role]]) if role in keys else "")
+        found = {
+            role: pd.Series(_cells(values[at :: len(columns)]), numbers)
+            for at, role in enumerate(columns)
+            if role in names or role in required
+        }
     except (msgspec.DecodeError, RecursionError) as error:
         where = f"{path}, {counted_in} {number}" if number else path
         raise InputError(f"{where} is not JSON with one object for each row: {error}") from None
-    found = {role: pd.Series(iter(cells[role]), numbers, object) for role in {*names, *required}}
     return Table(path, pd.DataFrame(found), {role: plain(key) for role, key in names.items()}, counted_in)
 
 
-def _cell(value: Raw) -> str | Raw:
-    text = str(value, "utf-8")
-    if text[0] == '"':
-        return msgspec.json.decode(value, type=str)
-    return value.copy() if text[0] in "[{" else "" if text == "null" else text
+def _cells(values: list[Raw | None]) -> NDArray[np.object_]:
+    def cell(value: Raw | None) -> str | Raw:
+        if value is None or (text := str(value, "utf-8")) == "null":
+            return ""
+        return value if text[0] in "[{" else msgspec.json.decode(value, type=str) if text[0] == '"' else text
+
+    return np.fromiter(map(cell, values), object, len(values))
 
 
 def _positions(header: list[str], columns: Columns) -> dict[str, int]:

@@ -151,7 +151,7 @@ def _classes(table: Table, prefixes: Prefixes | None) -> tuple[NDArray[np.int64]
 def _prefixes(table: Table, order: NDArray[np.intp]) -> Prefixes:
     decode = msgspec.json.Decoder(list[int]).decode
     offsets, ids = array("q", [0]), array("q")
-    for line, cell in table.cells.blocks.iloc[order].items():
+    for line, cell in zip(table.cells.index[order].tolist(), table.cells.blocks.to_numpy()[order], strict=True):
         try:
             ids.fromlist(decode(cell or "[]"))
         except (msgspec.DecodeError, OverflowError) as error:

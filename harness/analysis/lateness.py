@@ -1,0 +1,87 @@
+"""Whether the generator's own delays moved the figures."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from harness.results.histogram import rank
+from harness.results.records import LATE_READ_MS
+from harness.results.summary import Problem
+from harness.results.trial import Trial
+
+ACCURACY = (LATE_READ_MS, 0.09)
+"""The generator's own delay may move a percentile by this many milliseconds or this share, whichever is more.
+That leaves room, within the 5 ms or 10% that is promised, for what it cannot see: its own system calls."""
+TAIL_ACCURACY = (50.0, 0.25)
+"""A shared machine pauses now and then, so p99 is only invalid past this. Between the two it gets a caveat."""
+TURN_MS = 0.5
+"""Any client takes a moment between a reply and its next request."""
+
+
+def generator_lateness(trial: Trial) -> Problem | None:
+    found = filter(None, (_moved_percentiles(trial), _idle_users(trial)))
+    return max(found, key=lambda problem: problem.invalidates, default=None)
+
+
+def _moved_percentiles(trial: Trial) -> Problem | None:
+    caveat = None
+    for what, added_ms, base_ms, accuracy in _lateness_effects(trial):
+        cause = f"late sends and reads moved {what} by up to {added_ms:.1f} ms"
+        if added_ms > max(accuracy[0], accuracy[1] * base_ms):
+            return Problem("generator_late", f"the load generator fell behind; {cause}: {_remedy(trial)}", True)
+        if added_ms > max(ACCURACY[0], ACCURACY[1] * base_ms):
+            caveat = caveat or Problem("generator_hiccup", f"{cause}: for an exact tail, use a quieter machine")
+    return caveat
+
+
+def _idle_users(trial: Trial) -> Problem | None:
+    """A pause delays only one request of each user, which no percentile shows, but it takes away their throughput."""
+    info, requests = trial.info, trial.requests
+    if not info.concurrency or requests.empty:
+        return None
+    since_s = requests.due_s.clip(0, info.timing.duration_s)
+    idle_s = (requests.sent_s.clip(0, info.timing.duration_s) - since_s).sum()
+    idle_s += (trial.measured.last_read_lag_ms - LATE_READ_MS).clip(0).sum() / 1000
+    if (share := idle_s / info.concurrency / info.timing.duration_s) <= ACCURACY[1]:
+        return None
+    cause = (
+        f"its users waited for the load generator {min(1, share):.0%} of the time, so throughput is that much too low"
+    )
+    if idle_s * 1000 / len(requests) < TURN_MS:
+        return Problem("generator_hiccup", f"{cause}: raise --concurrency for a target this quick")
+    return Problem("generator_late", f"{cause}: {_remedy(trial)}", True)
+
+
+def _remedy(trial: Trial) -> str:
+    if (trial.info.generator_cpu_fraction or 0) > 0.7:
+        return "add --workers on free cores, or lower the load"
+    return "give it a core that other programs leave alone"
+
+
+def _lateness_effects(trial: Trial) -> Iterator[tuple[str, float, float, tuple[float, float]]]:
+    """For each percentile: the most that the generator's delays moved it, what it is without them, and its limit."""
+    # Late sends distort the load on a target that fails, too, and can be the very reason for a timeout.
+    requests = trial.measured
+    late_ms = requests.send_lag_ms + requests.last_read_lag_ms
+    either_end_ms = np.maximum(requests.first_read_lag_ms, requests.last_read_lag_ms)
+    elapsed_ms = requests.latency_ms.where(requests.ok, (requests.ended_s - requests.due_s) * 1000)
+    medians, tails = [(50, ACCURACY)], [(90, ACCURACY), (99, TAIL_ACCURACY)]
+    for metric, values_ms, own_ms, limits in (
+        ("latency", elapsed_ms, late_ms, medians + tails),
+        ("latency", trial.succeeded.latency_ms, late_ms[requests.ok], medians),
+        ("ttft", requests.ttft_ms, requests.send_lag_ms + requests.first_read_lag_ms, medians + tails),
+        ("tpot", requests.tpot_ms, either_end_ms / (requests.tokens - 1), medians),
+    ):
+        seen_ms, true_ms = np.sort(values_ms.dropna()), np.sort((values_ms - own_ms).dropna().clip(0))
+        for percent, accuracy in limits:
+            if position := rank(percent, len(seen_ms)):
+                base_ms = true_ms[position - 1]
+                # A late first read shortens a TPOT, perhaps to nothing, so there the delay itself is the measure.
+                added_ms = own_ms[values_ms.notna()].median() if metric == "tpot" else seen_ms[position - 1] - base_ms
+                yield f"{metric} p{percent}", added_ms, base_ms, accuracy
+    if late_gaps := trial.succeeded.late_gaps.sum():
+        # Whatever those gaps really were, the true median lies within that many ranks of the one seen.
+        gaps_ms = np.concatenate(trial.succeeded.itl_ms.tolist())
+        share = min(0.5, late_gaps / len(gaps_ms))
+        low_ms, median_ms, high_ms = np.quantile(gaps_ms, [0.5 - share, 0.5, 0.5 + share]).tolist()
+        yield "itl p50", max(median_ms - low_ms, high_ms - median_ms), low_ms, ACCURACY

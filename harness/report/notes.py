@@ -1,0 +1,44 @@
+"""The sentences under a result's row: its problems, its failures, and what its server says."""
+
+from collections.abc import Iterator
+
+from harness.report.text import MISSING, number, percent
+from harness.results.summary import Result
+
+
+def notes_on(result: Result) -> Iterator[str]:
+    for problem in sorted(result.problems, key=lambda problem: not problem.invalidates):
+        yield f"INVALID: {problem.message}" if problem.invalidates else problem.message
+    if note := _server_note(result):
+        yield note
+    if result.inputs_per_request > 1:
+        yield f"{number(result.inputs_per_s)} inputs a second"
+    if result.overloaded:
+        yield "OVERLOADED: it shed load, timed out or fell ever further behind; lower the rate to see it keep up"
+    for cause, count in result.errors.items():
+        yield f"{count:,} failed with {cause}, for example: {result.error_samples[cause]}"
+
+
+def _server_note(result: Result) -> str | None:
+    """What a server without a batch log says of itself, and what it does not."""
+    if not (each := result.batches):
+        return (
+            "no batch telemetry was found: give --metrics-url, or turn on the server's metrics"
+            if result.requests.ok
+            else None
+        )
+    if each.source == "batch_log":
+        return None
+    figures = {
+        "mean batch": number(each.mean_size),
+        "queue depth": number(each.queue_depth_mean),
+        "queue ms": number(each.queue_ms),
+        "compute ms": number(each.compute_ms),
+        "KV use": percent(each.kv_used_fraction),
+        "preemptions": MISSING if each.preemptions is None else f"{each.preemptions:,}",
+        "prefix-cache hits": percent(each.prefix_cache_hit_fraction),
+    }
+    known = ", ".join(f"{name} {figure}" for name, figure in figures.items() if figure != MISSING)
+    unknown = ", ".join(name for name, figure in figures.items() if figure == MISSING)
+    source = f"{each.server}'s own averages" if each.server else "averages from its replies, as no metrics were found"
+    return f"{source}: {known or 'none'}" + (f". Not exposed: {unknown}" if unknown else "")
