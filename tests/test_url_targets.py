@@ -55,6 +55,7 @@ def test_a_closed_loop_holds_its_concurrency_and_staggers_its_start(truth_server
     assert (seen["bodies"][0]["ignore_eos"], seen["bodies"][0]["top_k"]) == (True, 1)
 
 
+@pytest.mark.load
 @pytest.mark.parametrize(
     ("quirk", "cause"),
     [("overload", "http_503"), ("error-in-stream", "error_in_reply"), ("cut", "cut_stream"), ("hang", "timeout")],
@@ -68,6 +69,7 @@ def test_each_failure_is_counted_once_with_its_cause(truth_server, tmp_path, qui
     assert cause in run.stdout
 
 
+@pytest.mark.load
 @pytest.mark.parametrize("quirk", ["close", "silent-close"])
 def test_a_server_that_closes_its_connections_has_no_failures(truth_server, tmp_path, quirk):
     run = bench(f"run {truth_server(f'--quirk={quirk}')} {QUICK} --rate 100 --output-tokens 2", tmp_path)
