@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.join import busy_time_s, window_start_s
-from harness.results.histogram import rank
+from harness.results.histogram import exact_percentile
 from harness.results.summary import BatchStatistics
 from harness.results.trial import Trial
 
@@ -41,7 +41,7 @@ def batch_statistics(
         preferred_fraction=_mean(batches.preferred.dropna()),
         padding_ratio=_ratio(padded_tokens.sum(), batches.computed_tokens[padded_tokens.index].sum()),
         token_efficiency=_ratio(decoding.generated_tokens.sum(), decode_positions),
-        queue_depth_p99=float(depths[position - 1]) if (position := rank(99, len(depths))) else None,
+        queue_depth_p99=exact_percentile(depths, 99),
         queue_depth_mean=_mean(batches.queue_depth.dropna()),
         queue_depth_max=float(depths[-1]) if len(depths) else None,
         queue_ms=_mean(splits.fill_wait + splits.busy_wait),

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from harness.results.histogram import rank
+from harness.results.histogram import exact_percentile
 from harness.results.summary import Comparison
 from harness.results.trial import Trial
 
@@ -45,8 +45,7 @@ def _percentile_ms(trial: Trial, metric: str, percent: float) -> float | None:
     if len(trial.succeeded) and trial.succeeded[f"{metric}_ms"].isna().all():
         return None
     values_ms = np.sort(measured[f"{metric}_ms"].where(measured.ok, math.inf).dropna())
-    position = rank(percent, len(values_ms))
-    return float(values_ms[position - 1]) if position else None
+    return exact_percentile(values_ms, percent)
 
 
 def _judge(comparison: Comparison, baseline: np.ndarray, candidate: np.ndarray) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.scrapes import Source, counted, sampled, sources_of
-from harness.results.histogram import rank
+from harness.results.histogram import exact_percentile
 from harness.results.metrics_table import SIZE_COUNT, Field, MetricsTable, Selector
 from harness.results.summary import BatchStatistics, Problem, ReportedSplit
 from harness.results.trial import Trial
@@ -90,7 +90,7 @@ def _from_metrics(table: MetricsTable, rounds: Sequence[Sequence[Source]]) -> Ba
         median_size=float(np.median(np.repeat(list(sizes), list(sizes.values())))) if sizes else None,
         size_counts=sizes or None,
         queue_depth_mean=float(depths.mean()) if len(depths) else None,
-        queue_depth_p99=float(depths[position - 1]) if (position := rank(99, len(depths))) else None,
+        queue_depth_p99=exact_percentile(depths, 99),
         queue_depth_max=float(depths[-1]) if len(depths) else None,
         queue_ms=mean("queue_ms"),
         compute_ms=mean("compute_ms"),

@@ -39,7 +39,7 @@ def preflight(label: str, contact: Contact, route: Route, listed: Sequence[Liste
         fix = "check --api, --model, and any fields that were added"
     else:
         return
-    message = contact.endpoint.redact(fault.message)[:300].strip() or "no message"
+    message = contact.endpoint.excerpt(fault.message).strip() or "no message"
     answer = fault.cause.removeprefix("http_").replace("_", " ")
     raise InputError(
         f"{label} answered a first request to {route.path.partition('?')[0]} with {answer} ({message}): {fix}"

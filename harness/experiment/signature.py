@@ -129,7 +129,7 @@ def _metadata(label: str, contact: Contact, path: str, kind: type[KindT]) -> Kin
         status, body = contact.ask(path)
         if status == 200:
             return msgspec.json.decode(body, type=kind, strict=False)
-        cause = f"{status}: {contact.endpoint.redact(spelled(error_in(body)))[:300]}"
+        cause = f"{status}: {contact.endpoint.excerpt(spelled(error_in(body)))}"
     except NoAnswer as error:
         raise TargetError(f"{label} does not answer: {error}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -22,7 +22,6 @@ import gevent
 import msgspec
 from gevent.event import Event
 from gevent.socket import wait_read
-from msgspec.structs import replace
 
 from harness.load.distributed.channel import Refused
 from harness.load.distributed.master import Master
@@ -54,7 +53,7 @@ def obey_parent(halt: Event) -> None:
 
 def play_alone(job: TrialJob, store: Callable[[bytes], object], halt: Event) -> LoadTotals:
     runner = locust.env.Environment(user_classes=[TrialUser]).create_local_runner()
-    plan = replace(job.plan, endpoint=job.plan.endpoint.restore(job.plan.withheld, os.environ))
+    plan = job.plan.with_secrets(os.environ)
     with Path(job.schedule_path).open("rb") as schedule:
         return Player(plan, schedule, Share(), store).play(runner, monotonic() + LEAD_S + plan.timing.warmup_s, halt)
 

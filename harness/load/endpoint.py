@@ -17,6 +17,7 @@ from harness.load.placeholders import texts_in
 EXTRA_BODY_VARIABLE = "BATCHLENS_EXTRA_BODY"
 OWN_HEADERS = ("content-length", "transfer-encoding", "x-request-id")
 HIDDEN = "[hidden]"
+MAX_MESSAGE_CHARACTERS = 300
 
 
 class Withheld(Struct, frozen=True):
@@ -57,6 +58,10 @@ class Endpoint(Struct, frozen=True, kw_only=True):
         for secret in _spellings(list(texts_in([self.headers, self.extra_body])), shortest=4):
             text = text.replace(secret, HIDDEN)
         return text
+
+    def excerpt(self, message: str) -> str:
+        """Cut only once it is redacted, or half a secret could be left."""
+        return self.redact(message)[:MAX_MESSAGE_CHARACTERS]
 
     def without_keys(self, data: bytes) -> bytes:
         """For what will be parsed. A short key, or another header's value, might be part of a name there."""

@@ -13,7 +13,6 @@ from harness.load.reply import Reply
 from harness.load.requests import Prepared
 from harness.results.records import GENERATOR_LIMIT, LATE_READ_MS, RequestRecord
 
-MAX_MESSAGE_CHARACTERS = 300
 PARSED_AT_ONCE = 16
 OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 
@@ -93,7 +92,7 @@ class Exchange:
             server_queue_ms=reply.reported.queue_ms,
             server_compute_ms=reply.reported.compute_ms,
             error=fault.cause if fault else None,
-            error_message=plan.endpoint.redact(fault.message)[:MAX_MESSAGE_CHARACTERS] if fault else None,
+            error_message=plan.endpoint.excerpt(fault.message) if fault else None,
         )
 
     def _parse(self) -> None:

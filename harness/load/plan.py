@@ -1,9 +1,11 @@
 """What `bench` and the load process tell each other, over its standard input and output. Imports no gevent."""
 
 import sys
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from harness.load.endpoint import Endpoint, Withheld
 from harness.load.route import Route
@@ -33,6 +35,9 @@ class LoadPlan(Struct, frozen=True, kw_only=True):
     inputs_per_request: int = 1
     wait_for: Literal["all", "measured", "none"] = "all"
     """Which requests may finish once sending stops. The others are recorded as cancelled."""
+
+    def with_secrets(self, environment: Mapping[str, str]) -> "LoadPlan":
+        return replace(self, endpoint=self.endpoint.restore(self.withheld, environment))
 
 
 class Share(Struct, frozen=True):

@@ -53,6 +53,12 @@ def rank(percent: float, count: int) -> int | None:
     return position if position < count else None
 
 
+def exact_percentile(ordered: NDArray[np.float64], percent: float) -> float | None:
+    """The sorted value at `rank`."""
+    position = rank(percent, len(ordered))
+    return float(ordered[position - 1]) if position else None
+
+
 def interval_log(succeeded: pd.DataFrame, started_at: float) -> str:
     """A standard interval log of latencies, a line for each second of due times. hdrh's own writer is broken."""
     lines = [

@@ -2,8 +2,7 @@
 
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from tempfile import TemporaryFile
 from time import monotonic
 from typing import Any
@@ -12,12 +11,11 @@ import gevent
 from gevent.event import Event
 from gevent.queue import Queue
 from locust.env import Environment
-from msgspec.structs import replace
 
 from harness.errors import InputError
 from harness.load.distributed import channel
 from harness.load.distributed.channel import Refused
-from harness.load.plan import Address, LoadTotals, Refusal
+from harness.load.plan import Address, LoadPlan, LoadTotals, Refusal
 from harness.load.user import Player, TrialUser
 
 SILENT_SECONDS = 6
@@ -45,9 +43,7 @@ class Worker:
         with TemporaryFile() as schedule:
             while not isinstance(message := self._inbox.get(), channel.Assignment):
                 schedule.write(message.data)
-            with self._telling_why_not():
-                endpoint = message.plan.endpoint.restore(message.plan.withheld, os.environ)
-            plan = replace(message.plan, endpoint=endpoint)
+            plan = self._with_secrets(message.plan)
             player = Player(plan, schedule, message.share, lambda lines: self._tell(channel.Records(lines)))
             zero_s = self._ask(channel.Ready()).zero_s
             totals = player.play(self._runner, zero_s, self._halt, lambda: self._ask(channel.Measured()))
@@ -55,10 +51,10 @@ class Worker:
         self._ask(totals)
         return totals
 
-    @contextmanager
-    def _telling_why_not(self) -> Iterator[None]:
+    def _with_secrets(self, plan: LoadPlan) -> LoadPlan:
+        """If one is missing, the master is told why."""
         try:
-            yield
+            return plan.with_secrets(os.environ)
         except InputError as error:
             refused = Refused(str(error), is_bad_input=True)
             with suppress(Refused):
