@@ -12,7 +12,7 @@ import msgspec
 
 MAX_TOML_BYTES = 2**20
 
-StructT = TypeVar("StructT", bound=msgspec.Struct)
+T = TypeVar("T")
 
 
 class InputError(ValueError):
@@ -56,7 +56,7 @@ def arguments_for(constructor: Callable[..., object], keys: Mapping[str, object]
     return arguments
 
 
-def read_toml(path: Path, kind: type[StructT]) -> StructT:
+def read_toml(path: Path, kind: type[T]) -> T:
     try:
         if path.stat().st_size > MAX_TOML_BYTES:
             raise InputError(f"{path} is over the limit of 1 MiB for a TOML file")

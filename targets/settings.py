@@ -11,10 +11,10 @@ from msgspec import Meta, Struct
 
 from targets.keys import InputError, arguments_for, keys_of, parse_keys, read_toml, unknown
 from targets.models.options import BUILT_IN, SyntheticOptions, options_of
-from targets.modes import policy_class, split_mode
+from targets.modes import MODES, policy_class, split_mode
 from targets.policies.base import Count, Milliseconds, Policy
 
-__all__ = ["Deployment", "InputError", "Launch", "Setup", "parse_keys", "parse_setup", "read_toml", "unknown"]
+__all__ = ["MODES", "Deployment", "InputError", "Launch", "Setup", "parse_keys", "parse_setup", "read_toml", "unknown"]
 
 Queues = Literal["shared", "per-model", "pools"]
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from harness.cli.main import main
-from harness.cli.values import seconds
 from harness.errors import InputError
 from harness.experiment.options import RequestOptions
 from harness.experiment.target import parse_targets
+from harness.experiment.values import seconds
 from harness.load.placeholders import names_in
 
 

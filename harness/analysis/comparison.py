@@ -1,69 +1,121 @@
-"""A candidate against the baseline, round by round.
-
-Requests in a trial share a queue, so they are not independent: the trial is the unit. The two trials of a round
-share a schedule, so the interval is a paired Student's t, at 95%, on the logarithms of the rounds' ratios.
-"""
+"""One target against another, round by round, and the best of several."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from harness.results.histogram import exact_percentile
-from harness.results.summary import Comparison
+from harness.analysis.intervals import Interval, Risks, difference, finite
+from harness.analysis.metric import Metric, Sample
+from harness.results.histogram import rank
+from harness.results.summary import Comparison, Ranking, Result
 from harness.results.trial import Trial
 
-PERCENTILES = [(metric, percent) for metric in ("latency", "ttft") for percent in (50, 95, 99)]
+PERCENTILES = [Metric(name, percent) for name in ("latency", "ttft") for percent in (50, 95, 99)]
+THROUGHPUT, TAIL = Metric("throughput"), Metric("latency", 95)
+RISKS = Risks(0.025, 0.025)
+ERROR_RATE_SLACK = 0.001
+
+
+@dataclass(frozen=True)
+class Sides:
+    """A sample for each round. If `paired`, those at one index shared a schedule."""
+
+    baseline: Sequence[Sample]
+    candidate: Sequence[Sample]
+    paired: bool = True
+
+    @classmethod
+    def of(cls, metric: Metric, baseline: Sequence[Trial], candidate: Sequence[Trial]) -> "Sides":
+        if paired := len({trial.info.seed for trial in (*baseline, *candidate)}) == 1:
+            shared = {trial.info.round for trial in baseline} & {trial.info.round for trial in candidate}
+            baseline, candidate = (
+                sorted((trial for trial in side if trial.info.round in shared), key=lambda trial: trial.info.round)
+                for side in (baseline, candidate)
+            )
+        return cls(list(map(metric.sample, baseline)), list(map(metric.sample, candidate)), paired)
+
+    @property
+    def rounds(self) -> int:
+        return min(len(self.baseline), len(self.candidate))
+
+    def is_enough_for(self, metric: Metric) -> bool:
+        fewest = min(map(len, (*self.baseline, *self.candidate))) if self.rounds else 0
+        return bool(rank(metric.percent, fewest) if metric.percent else fewest)
+
+    def values(self, metric: Metric) -> tuple[Sample, Sample]:
+        return np.array([metric.of(each) for each in self.baseline]), np.array(
+            [metric.of(each) for each in self.candidate]
+        )
+
+    def log_ratio(self, metric: Metric, risks: Risks) -> Interval:
+        """A failed request, or a rate of 0, gives no ratio. Only a clean sweep then names a side."""
+        with np.errstate(divide="ignore"):
+            baseline, candidate = map(np.log, self.values(metric))
+        if np.isfinite(baseline).all() and np.isfinite(candidate).all():
+            return difference(baseline, candidate, self.paired, risks)
+        for lost, kept, sign in ((candidate, baseline, 1), (baseline, candidate, -1)):
+            if self.rounds > 1 and np.isinf(lost).all() and np.isfinite(kept).all():
+                return Interval(*[sign * float(lost[0])] * 3)
+        return Interval(math.nan, -math.inf, math.inf)
 
 
 def compare(baseline: Sequence[Trial], candidate: Sequence[Trial], valid: bool) -> Iterator[Comparison]:
     """If either side is not `valid`, no outcome is named."""
-    by_round = {trial.info.round: trial for trial in baseline}
-    pairs = [(by_round[trial.info.round], trial) for trial in candidate if trial.info.round in by_round]
-    metrics = {
-        f"{metric}.p{percent}": [[_percentile_ms(trial, metric, percent) for trial in pair] for pair in pairs]
-        for metric, percent in PERCENTILES
-    }
-    if baseline[0].info.concurrency:  # in an open loop, throughput only echoes the rate
-        metrics["throughput"] = [[trial.throughput_rps or None for trial in pair] for pair in pairs]
-    for metric, values in metrics.items():
-        table = np.array(values, dtype=float)
-        if table.size and not np.isnan(table).any():
-            info = candidate[0].info
-            comparison = Comparison(
-                baseline=baseline[0].info.target, candidate=info.target, profile=info.profile, metric=metric, ratio=None
-            )
-            _judge(comparison, table[:, 0], table[:, 1])
-            if not valid:
-                comparison.outcome = "unclear"
+    # In an open loop, throughput only echoes the rate.
+    for metric in [*PERCENTILES, THROUGHPUT] if baseline[0].info.concurrency else PERCENTILES:
+        if comparison := _comparison(metric, baseline, candidate, valid):
             yield comparison
 
 
-def _percentile_ms(trial: Trial, metric: str, percent: float) -> float | None:
-    """Failures rank above every latency, so that shedding load cannot win."""
-    measured = trial.measured
-    if len(trial.succeeded) and trial.succeeded[f"{metric}_ms"].isna().all():
+def ranking(results: Sequence[Result], rounds: Mapping[str, Sequence[Trial]]) -> Ranking:
+    """Of the targets on one profile. The leader wins only if it beats every other."""
+    metric = THROUGHPUT if results[0].loop == "closed" else TAIL
+
+    def score(result: Result) -> float:
+        with np.errstate(divide="ignore"):
+            mean = np.log([metric.of(metric.sample(trial)) for trial in rounds[result.target]]).mean()
+        return math.inf if np.isnan(mean) else float(-mean if metric.higher_is_better else mean)
+
+    leader, *others = ordered = sorted(results, key=score)
+    valid = all(result.valid for result in results)
+    margins = [_comparison(metric, rounds[other.target], rounds[leader.target], valid) for other in others]
+    reason = None
+    if not valid:
+        reason = "a measurement is invalid"
+    elif (leader.error_rate or 0) > min(other.error_rate or 0 for other in others) + ERROR_RATE_SLACK:
+        reason = f"{leader.target} leads, but failed more requests"
+    elif not all(margins):
+        reason = f"a round has too few requests for {metric}: raise --duration"
+    elif close := [each.baseline for each in margins if each and each.outcome != "better"]:
+        reason = f"the rounds cannot tell {leader.target} from {' or '.join(close)}: raise --rounds"
+    return Ranking(
+        profile=leader.profile,
+        metric=str(metric),
+        order=[result.target for result in ordered],
+        winner=None if reason else leader.target,
+        margin=margins[0],
+        reason=reason,
+    )
+
+
+def _comparison(
+    metric: Metric, baseline: Sequence[Trial], candidate: Sequence[Trial], valid: bool
+) -> Comparison | None:
+    sides = Sides.of(metric, baseline, candidate)
+    if not sides.is_enough_for(metric) or any(map(metric.is_lacking_in, (*baseline, *candidate))):
         return None
-    values_ms = np.sort(measured[f"{metric}_ms"].where(measured.ok, math.inf).dropna())
-    return exact_percentile(values_ms, percent)
-
-
-def _judge(comparison: Comparison, baseline: np.ndarray, candidate: np.ndarray) -> None:
-    rounds = len(baseline)
-    baseline_failed, candidate_failed = np.isinf(baseline), np.isinf(candidate)
-    if baseline_failed.any() or candidate_failed.any():
-        # The percentile is a failed request, so there is no ratio. Only a clean sweep names a side.
-        if rounds > 1 and candidate_failed.all() and not baseline_failed.any():
-            comparison.outcome = "worse"
-        elif rounds > 1 and baseline_failed.all() and not candidate_failed.any():
-            comparison.outcome = "better"
-        return
-    logs = np.log(candidate / baseline)
-    comparison.ratio = math.exp(logs.mean())
-    if rounds > 1:
-        from scipy.special import stdtrit  # slow to import, and a single target never needs it
-
-        margin = float(stdtrit(rounds - 1, 0.975)) * logs.std(ddof=1) / math.sqrt(rounds)
-        comparison.low, comparison.high = math.exp(logs.mean() - margin), math.exp(logs.mean() + margin)
-        if comparison.low > 1 or comparison.high < 1:
-            comparison.outcome = "better" if (comparison.ratio > 1) == (comparison.metric == "throughput") else "worse"
+    ratio, low, high = sides.log_ratio(metric, RISKS).exp()
+    comparison = Comparison(
+        baseline=baseline[0].info.target,
+        candidate=candidate[0].info.target,
+        profile=candidate[0].info.profile,
+        metric=str(metric),
+        ratio=finite(ratio) or None,
+        low=finite(low) or None,
+        high=finite(high) or None,
+    )
+    if valid and (low > 1 or high < 1):
+        comparison.outcome = "better" if (low > 1) == metric.higher_is_better else "worse"
+    return comparison

@@ -14,6 +14,7 @@ from harness.results.summary import Split
 from harness.results.trial import Trial
 
 PARTS = list(Split.__struct_fields__)
+NO_SPLITS = pd.DataFrame(columns=["latency", *PARTS], index=pd.Index([], dtype=str, name="id"), dtype=float)
 CLOCK_RESOLUTION_MS = 0.05
 
 
@@ -21,7 +22,7 @@ def split_latencies(trial: Trial) -> pd.DataFrame:
     """Indexed by request id: `latency` and its parts in milliseconds, for each success that the log explains."""
     requests = trial.requests[trial.requests.ok].set_index("id")
     if trial.batches is None:
-        return pd.DataFrame(columns=["latency", *PARTS], dtype=float).rename_axis("id")
+        return NO_SPLITS
     visits = _whole_visits(trial, requests.index)
     rides = _rides(trial.batches, visits)
     visits, requests = visits.loc[rides.index], requests.loc[rides.index]

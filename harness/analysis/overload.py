@@ -8,6 +8,7 @@ from harness.results.trial import Trial
 
 SHEDDING_CAUSES = ("http_429", "http_503", "overload_in_reply", "timeout", "only_heartbeats")
 SHED_FRACTION = 0.01
+BACKLOG_FRACTION = 0.1
 SEGMENTS = 4
 LATENCY_GROWTH = 0.02
 """Of the window's length."""
@@ -17,6 +18,15 @@ def is_overloaded(trial: Trial) -> bool:
     if trial.measured.error.isin(SHEDDING_CAUSES).mean() > SHED_FRACTION:
         return True
     return trial.info.concurrency is None and _backlog_keeps_growing(trial)
+
+
+def leaves_backlog(trial: Trial) -> bool:
+    return is_shortfall(len(trial.succeeded), len(trial.completed_in_window))
+
+
+def is_shortfall(due: int, completed: int) -> bool:
+    """Of the successes that ended in a window, against those that were due in it."""
+    return due - completed > max(BACKLOG_FRACTION * due, 2 * math.sqrt(due))
 
 
 def _backlog_keeps_growing(trial: Trial) -> bool:

@@ -33,13 +33,30 @@ def best_probe(probes: Sequence[Trial]) -> Trial | None:
     return best if best and best.throughput_rps else None
 
 
+def peak_rps(probes: Sequence[Trial]) -> float | None:
+    """The mean of a gate's saturating trials, or else the best probe."""
+    if repeated := [probe_rps(probe) for probe in probes if probe.info.round]:
+        return float(np.mean(repeated))
+    return probe_rps(best) if (best := best_probe(probes)) else None
+
+
+def is_generator_bound(probe: Trial) -> bool:
+    """A device that was kept busy was not held back, however late the generator ran."""
+    if probe.info.generator_cpu_fraction is None:
+        return True
+    if max(busy_fractions(probe), default=0) >= SATURATED_FRACTION:
+        return False
+    is_spent = probe.info.generator_cpu_fraction > SATURATED_FRACTION
+    return is_spent or any(problem.invalidates for problem in trial_problems(probe))
+
+
 def peak_problems(probe: Trial) -> Iterator[Problem]:
-    busy, cpu = max(busy_fractions(probe), default=None), probe.info.generator_cpu_fraction
+    busy = max(busy_fractions(probe), default=None)
     if not is_settled(probe):
         yield Problem("rough_peak", "few requests finished during the probe, so the peak is only a rough figure")
     elif busy is not None:
         if busy < SATURATED_FRACTION:
             cause = f"the probe kept the device only {busy:.0%} busy"
             yield Problem("peak_is_a_floor", f"{cause}: HTTP, the generator or a queue limit set this peak")
-    elif (cpu or 1) > SATURATED_FRACTION or any(problem.invalidates for problem in trial_problems(probe)):
+    elif is_generator_bound(probe):
         yield Problem("peak_is_a_floor", "the load generator could not keep up in the probe: the true peak is higher")

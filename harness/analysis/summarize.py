@@ -1,146 +1,154 @@
-"""Merge trials over rounds into the summary."""
+"""From a run's trials to its summary."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 import pandas as pd
-from msgspec.structs import replace
-from numpy.typing import NDArray
 
-from harness.analysis.batching import batch_statistics
-from harness.analysis.comparison import compare
-from harness.analysis.join import PARTS
-from harness.analysis.overload import is_overloaded
-from harness.analysis.peak import best_probe, peak_problems, probe_rps
-from harness.analysis.server_metrics import metrics_problems, reported_split, server_statistics
-from harness.analysis.validity import result_problems, trial_problems
-from harness.results.histogram import Histogram
-from harness.results.records import Manifest
-from harness.results.summary import Counts, Distribution, Group, Problem, Result, Split, Summary
+from harness.analysis.comparison import compare, ranking
+from harness.analysis.merge import merge
+from harness.analysis.verdicts.capacity import Point, Search
+from harness.analysis.verdicts.gate import gate_checks
+from harness.analysis.verdicts.rules import Clause, parse_clause
+from harness.analysis.verdicts.slo import meets_limits, slo_checks
+from harness.analysis.verdicts.standing import STAYS_UP, worst
+from harness.results.records import Manifest, Rules, TargetInfo
+from harness.results.summary import Check, CurvePoint, Problem, Summary, Verdict
 from harness.results.trial import Trial
 
-TAIL_FRACTION = 0.05
+Rounds = dict[tuple[str, str], list[Trial]]
+"""By target and profile."""
 
 
 def summarize(manifest: Manifest, trials: Sequence[Trial], splits: pd.DataFrame) -> Summary:
     """`splits` holds the split latencies of all the trials, by request id."""
-    found: dict[tuple[str, str, str], list[Trial]] = {}
+    summary, reported = Summary(results=[]), reported_trials(manifest, trials)
+    summary.checks = gate_checks(manifest, trials)
+    for target in manifest.targets:
+        for profile in _profiles(manifest):
+            own = _own(trials, target.label, profile)
+            clauses, rounds = _clauses(manifest, profile), reported.get((target.label, profile), [])
+            if rounds:
+                summary.results.append(
+                    result := merge(rounds, [each for each in own if each.info.kind == "probe"], splits)
+                )
+                result.problems += _origin_problems(target, manifest)
+                result.goodput_rps = _goodput_rps(clauses, rounds)
+            if manifest.command == "capacity":
+                _add_capacity(summary, target.label, profile, Search(clauses, manifest.question, own), splits)
+            elif manifest.command != "gate" or target is manifest.targets[1]:
+                summary.checks += _slo_checks(manifest, target.label, profile, rounds)
+    if manifest.command != "capacity":
+        _add_comparisons(summary, manifest, reported)
+    summary.verdict = _verdict(summary)
+    return summary
+
+
+def reported_trials(manifest: Manifest, trials: Sequence[Trial]) -> Rounds:
+    """Those that each result is merged from: for a capacity, the ones at the rate that it found."""
+    found: Rounds = defaultdict(list)
     for trial in trials:
-        found.setdefault((trial.info.target, trial.info.profile, trial.info.kind), []).append(trial)
-    results = {
-        (target.label, profile.name): _result(rounds, found.get((target.label, profile.name, "probe"), []), splits)
-        for target in manifest.targets
-        for profile in manifest.profiles
-        if (rounds := found.get((target.label, profile.name, "round")))
+        if trial.info.kind != "probe":
+            found[trial.info.target, trial.info.profile].append(trial)
+    if manifest.command != "capacity":
+        return dict(found)
+    return {
+        key: Search(_clauses(manifest, key[1]), manifest.question, own).reported.trials for key, own in found.items()
     }
-    baseline = manifest.targets[0].label
-    comparisons = [
-        comparison
-        for (target, profile), result in results.items()
-        if target != baseline and (baseline, profile) in results
-        for comparison in compare(
-            found[baseline, profile, "round"],
-            found[target, profile, "round"],
-            valid=result.valid and results[baseline, profile].valid,
+
+
+def _profiles(manifest: Manifest) -> list[str]:
+    """Also those that a stopped run never reached."""
+    return list(dict.fromkeys([*manifest.question.rules, *(profile.name for profile in manifest.profiles)]))
+
+
+def _own(trials: Sequence[Trial], target: str, profile: str) -> list[Trial]:
+    return [trial for trial in trials if (trial.info.target, trial.info.profile) == (target, profile)]
+
+
+def _clauses(manifest: Manifest, profile: str) -> list[Clause]:
+    return list(map(parse_clause, manifest.question.rules.get(profile, Rules()).slos))
+
+
+def _slo_checks(manifest: Manifest, target: str, profile: str, rounds: Sequence[Trial]) -> list[Check]:
+    if not (clauses := _clauses(manifest, profile)):
+        return []
+    is_gate = manifest.command == "gate"
+    count = sum(len(rules.slos) for rules in manifest.question.rules.values()) * (
+        1 if is_gate else len(manifest.targets)
+    )
+    checks = slo_checks(target, profile, clauses, rounds, manifest.question.looks[0], count)
+    return [check for check in checks if not (is_gate and check.rule == STAYS_UP)]  # the gate has said so
+
+
+def _goodput_rps(clauses: Sequence[Clause], rounds: Sequence[Trial]) -> float | None:
+    if not clauses:
+        return None
+    good = sum(meets_limits(clauses, trial)[trial.completed_in_window.index].sum() for trial in rounds)
+    return float(good / sum(trial.info.timing.duration_s for trial in rounds))
+
+
+def _origin_problems(target: TargetInfo, manifest: Manifest) -> Iterator[Problem]:
+    if target.origin:
+        cause = f"it was measured apart, on {target.origin.created}"
+        yield Problem("stored_side", f"{cause}, so no interval covers a change in the machine since")
+        here = [
+            each.origin.machine if each.origin else manifest.machine for each in manifest.targets if each is not target
+        ]
+        theirs, ours = target.origin.machine, here[0]
+        if differences := [
+            f"{key} {theirs.get(key)}, not {ours.get(key)}" for key in ours if theirs.get(key) != ours[key]
+        ]:
+            cause = f"it was measured on another machine ({'; '.join(differences)})"
+            yield Problem("other_machine", f"{cause}: take the verdict as advice, or measure both sides here")
+
+
+def _add_comparisons(summary: Summary, manifest: Manifest, reported: Rounds) -> None:
+    for profile in _profiles(manifest):
+        results = [result for result in summary.results if result.profile == profile]
+        rounds = {result.target: reported[result.target, profile] for result in results}
+        if len(results) > 1 and results[0].target == manifest.targets[0].label:
+            baseline, *others = results
+            for result in others:
+                summary.comparisons += compare(
+                    rounds[baseline.target], rounds[result.target], baseline.valid and result.valid
+                )
+            if manifest.command == "compare":
+                summary.rankings.append(ranking(results, rounds))
+
+
+def _add_capacity(summary: Summary, target: str, profile: str, search: Search, splits: pd.DataFrame) -> None:
+    if not search.points:
+        reason = "the run was stopped before its search"
+        summary.checks.append(
+            Check(target=target, profile=profile, rule="capacity", verdict="inconclusive", reason=reason)
         )
-    ]
-    return Summary(results=list(results.values()), comparisons=comparisons)
+        return
+    summary.capacity.append(capacity := search.conclusion())
+    capacity.curve = [_curve_point(point, splits[:0]) for point in search.points]
+    if search.reported.step.kind == "round":
+        summary.checks += search.reported.checks
 
 
-def _result(rounds: Sequence[Trial], probes: Sequence[Trial], splits: pd.DataFrame) -> Result:
-    info = rounds[0].info
-    measured = pd.concat([trial.measured for trial in rounds], ignore_index=True)
-    succeeded, failed = measured[measured.ok], measured[~measured.ok]
-    completed = pd.concat([trial.completed_in_window for trial in rounds])
-    seconds = sum(trial.info.timing.duration_s for trial in rounds)
-    probe = best_probe(probes)
-    problems = [*_problems_by_round(rounds), *result_problems(measured, len(completed), info)]
-    problems += peak_problems(probe) if probe else []
-    joined_fraction = float(succeeded.id.isin(splits.index).mean()) if len(succeeded) else None
-    own_splits = splits[splits.index.isin(succeeded.id)]
-    slowest = succeeded.nlargest(math.ceil(TAIL_FRACTION * len(succeeded)), "latency_ms")
-    batches = batch_statistics(rounds, joined_fraction, own_splits)
-    if batches and joined_fraction is not None and joined_fraction < 1:
-        message = f"the batch log explains only {joined_fraction:.1%} of the requests, and the split covers just those"
-        problems.append(Problem("partial_join", message))
-    return Result(
-        target=info.target,
-        profile=info.profile,
-        model=info.model,
-        device=info.device,
-        loop="closed" if info.concurrency else "open",
-        rate_rps=info.rate_rps,
-        concurrency=info.concurrency,
-        duration_s=round(seconds / len(rounds), 9),
-        inputs_per_request=info.inputs_per_request,
-        rounds=len(rounds),
-        valid=not any(problem.invalidates for problem in problems),
-        problems=problems,
-        overloaded=2 * sum(map(is_overloaded, rounds)) >= len(rounds),
-        requests=_counts(measured),
-        errors={str(cause): count for cause, count in failed.error.value_counts().items()},
-        error_samples={str(cause): text for cause, text in failed.groupby("error").error_message.first().items()},
-        error_rate=len(failed) / len(measured) if len(measured) else None,
-        offered_rps=len(measured) / seconds,
-        throughput_rps=len(completed) / seconds,
-        inputs_per_s=len(completed) * info.inputs_per_request / seconds,
-        peak_rps=probe_rps(probe) if probe else None,
-        output_tokens=int(succeeded.tokens.sum()) if succeeded.tokens.notna().all() else None,
-        output_tokens_per_s=float(completed.tokens.sum()) / seconds if completed.tokens.notna().all() else None,
-        latency_ms=_distribution(trial.succeeded.latency_ms for trial in rounds),
-        ttft_ms=_distribution(trial.succeeded.ttft_ms for trial in rounds),
-        tpot_ms=_distribution(trial.succeeded.tpot_ms for trial in rounds),
-        itl_ms=_distribution(np.concatenate([[], *trial.succeeded.itl_ms]) for trial in rounds),
-        send_lag_ms=_distribution(trial.measured.send_lag_ms for trial in rounds),
-        batches=batches or server_statistics(rounds, succeeded),
-        tail_ms=_tail(slowest, own_splits),
-        reported_tail_ms=reported_split(slowest),
-        groups=list(_groups(rounds[0], measured)),
+def _curve_point(point: Point, splits: pd.DataFrame) -> CurvePoint:
+    result = merge(point.trials, [], splits)
+    return CurvePoint(
+        stage="search" if point.step.kind == "search" else "confirmation",
+        rate_rps=point.step.rate_rps,
+        rounds=result.rounds,
+        throughput_rps=result.throughput_rps,
+        requests=result.requests,
+        latency_ms=result.latency_ms,
+        ttft_ms=result.ttft_ms,
+        missed=point.missed,
     )
 
 
-def _problems_by_round(rounds: Sequence[Trial]) -> Iterable[Problem]:
-    """One of each kind: the first, with the rounds that had it."""
-    by_code: dict[str, list[tuple[int, Problem]]] = {}
-    for trial in rounds:
-        for problem in (*trial_problems(trial), *metrics_problems(trial)):
-            by_code.setdefault(problem.code, []).append((trial.info.round, problem))
-    for (number, first), *others in by_code.values():
-        also = f" (also in round {', '.join(str(other) for other, _ in others)})" if others else ""
-        yield replace(first, message=f"in round {number}, {first.message}{also}") if len(rounds) > 1 else first
-
-
-def _counts(requests: pd.DataFrame) -> Counts:
-    ok = int(requests.ok.sum())
-    return Counts(scheduled=len(requests), ok=ok, failed=len(requests) - ok)
-
-
-def _distribution(rounds_ms: Iterable["pd.Series[float] | NDArray[np.float64]"]) -> Distribution | None:
-    histogram = Histogram.merged(Histogram(np.asarray(pd.Series(values_ms).dropna())) for values_ms in rounds_ms)
-    if not histogram.count:
-        return None
-    p50, p90, p95, p99, p999 = (histogram.percentile_ms(percent) for percent in (50, 90, 95, 99, 99.9))
-    return Distribution(histogram.sum_ms / histogram.count, p50, p90, p95, p99, p999, histogram.max_ms)
-
-
-def _tail(slowest: pd.DataFrame, splits: pd.DataFrame) -> Split | None:
-    parts = splits.loc[splits.index.isin(slowest.id), PARTS]
-    return Split(*parts.mean().tolist()) if len(parts) else None
-
-
-def _groups(first: Trial, measured: pd.DataFrame) -> Iterator[Group]:
-    names: dict[Literal["model", "length", "phase"], pd.Series[str]] = {"model": measured.model}
-    if not measured.length_class.equals(measured.model):
-        names["length"] = measured.length_class
-    if spikes := first.info.spikes:
-        names["phase"] = pd.Series(np.where(spikes.contain(measured.due_s.to_numpy()), "spike", "base"), dtype=str)
-    if stages := first.info.stages:
-        ends_s = np.cumsum([stage.length_s for stage in stages])
-        numbers = np.searchsorted(ends_s, measured.due_s % ends_s[-1], side="right") + 1
-        names["phase"] = "stage " + pd.Series(numbers).astype(str).str.zfill(len(str(len(stages))))
-    for by, column in names.items():
-        if column.nunique() > 1:
-            for name, requests in measured.groupby(column):
-                yield Group(by, str(name), _counts(requests), _distribution([requests.latency_ms[requests.ok]]))
+def _verdict(summary: Summary) -> Verdict | None:
+    verdicts = [
+        *(check.verdict for check in summary.checks),
+        *(each.verdict for each in summary.capacity if each.verdict),
+    ]
+    if verdicts and not all(result.valid for result in summary.results):
+        verdicts.append("invalid")
+    return worst(verdicts)

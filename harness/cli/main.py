@@ -8,7 +8,9 @@ from types import FrameType
 
 import typer
 
+from harness.cli.capacity import capacity
 from harness.cli.compare import compare
+from harness.cli.gate import gate
 from harness.cli.profiles import profiles
 from harness.cli.report import report
 from harness.cli.run import run
@@ -23,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (compare, run, serve, report, profiles, worker):
+for command in (compare, run, gate, capacity, serve, report, profiles, worker):
     app.command()(command)
 
 

@@ -1,38 +1,36 @@
-"""The way from the flags of `compare` and `run` to an exit code."""
+"""The way from the flags of a command that sends load to its output and exit code."""
 
+import os
+import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Option
-
-from harness.cli.flags import options_from
-from harness.cli.report import show
-from harness.errors import TargetError
-
-OutFlag = Annotated[Path | None, Option(help="A new or empty folder. Default: reports/<time>-<command>.")]
+from harness.report.text import printable
+from harness.results.outcome import Outcome
 
 
 def measure(
-    command: str, targets: list[str], default_rounds: int, out: Path | None, as_json: bool, **flags: Any
+    command: str, targets: list[str | None], config: Path | None, out: Path | None, as_json: bool, **flags: Any
 ) -> int:
-    from harness.experiment.experiment import Experiment
+    from harness.experiment.commands import conduct
     from harness.report.progress import TerminalProgress
-    from harness.results.folder import ResultsFolder
 
-    progress = TerminalProgress()
-    experiment = Experiment(command, targets, options_from(default_rounds, **flags), progress)
-    results = ResultsFolder.create(out, command)
-    try:
-        experiment.run(results)
-    except TargetError:
-        progress.close()
-        if any(folder.read_info().kind == "round" for folder in results.finished_trials()):
-            show(results.path, as_json)
-        raise
-    except BaseException:
-        if results.finished_trials():
-            progress.say(f"Stopped early. Finished trials are kept: bench report {results.path}")
-        raise
-    finally:
-        progress.close()
-    return show(results.path, as_json)
+    given = {key: value for key, value in flags.items() if value != []}
+    outcome = conduct(command, [each for each in targets if each is not None], given, config, out, TerminalProgress())
+    show(outcome, as_json)
+    if step_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with Path(step_summary).open("ab") as page:
+                page.write((outcome.folder / "summary.md").read_bytes() + b"\n")
+        except OSError as error:  # the verdict matters more
+            print(f"warning: cannot write $GITHUB_STEP_SUMMARY: {error.strerror}", file=sys.stderr)
+    if outcome.error:
+        print("error:", *map(printable, outcome.error.splitlines()), file=sys.stderr)
+    return outcome.exit_code
+
+
+def show(outcome: Outcome, as_json: bool) -> None:
+    if as_json:
+        sys.stdout.buffer.write((outcome.folder / "summary.json").read_bytes())
+    else:
+        print(f"\n{outcome}")

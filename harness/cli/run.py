@@ -2,17 +2,17 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from harness.cli.flags import with_shared_flags
-from harness.cli.measure import OutFlag, measure
-from harness.cli.report import JsonFlag
+from harness.cli.flags import ConfigFlag, JsonFlag, OutFlag, with_settings
+from harness.cli.measure import measure
 
 
-@with_shared_flags()
+@with_settings()
 def run(
-    target: Annotated[str, Argument(help="A mode, like dynamic:max_wait_ms=10, a URL or a TOML file.")],
+    target: Annotated[str | None, Argument(help="A mode, like dynamic:max_wait_ms=10, a URL or a TOML file.")] = None,
+    config: ConfigFlag = None,
     out: OutFlag = None,
     as_json: JsonFlag = False,
     **flags: Any,
 ) -> int:
-    """Measure one target."""
-    return measure("run", [target], default_rounds=1, out=out, as_json=as_json, **flags)
+    """Measure one target; with --slo, judge it."""
+    return measure("run", [target], config, out, as_json, **flags)

@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
-from harness.cli import values
+from harness.experiment import values
 
 
 def worker(

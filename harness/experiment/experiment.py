@@ -1,16 +1,21 @@
-"""A whole run: for each profile, probe if the rate is open, then run the targets in shuffled rounds."""
+"""A run's targets, profiles and question, and the probes and rounds that every command is made of."""
 
 import random
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from msgspec.structs import replace
 
 from harness.analysis.peak import best_probe, probe_rps
 from harness.errors import TargetError
 from harness.experiment.manifest import new_manifest, profile_info
-from harness.experiment.options import Options
-from harness.experiment.plan_checks import check_request_budget, check_workers
-from harness.experiment.planning import DEFAULT_LOAD, known_workload, workload_at
+from harness.experiment.options import Options, options_from
+from harness.experiment.plan_checks import check_request_budget, check_source, check_workers
+from harness.experiment.planning import DEFAULT_LOAD, GATE_LOAD, known_workload, workload_at
 from harness.experiment.probe import probe
+from harness.experiment.progress import Progress
+from harness.experiment.question import Criteria, groups_of
+from harness.experiment.settings import Settings, as_arguments, overlaid
 from harness.experiment.target import Target, is_running_already, parse_targets
 from harness.experiment.trial import TrialRunner
 from harness.results.folder import ResultsFolder
@@ -21,84 +26,133 @@ from harness.traffic.tokenizer import Tokenizer
 from harness.traffic.vocabulary import Vocabulary
 from harness.traffic.workload import Workload
 
-
-class Progress(Protocol):
-    def say(self, text: str) -> None: ...
-
-    def begin(self, step: str, expected_s: float) -> None: ...
-
-    def tick(self) -> None: ...
-
-    def end(self, outcome: str) -> None: ...
+VERDICT_ROUNDS = 5
+PLAIN_ROUNDS = {"compare": 3, "run": 1}
 
 
 class Experiment:
-    def __init__(self, command: str, target_texts: Sequence[str], options: Options, progress: Progress) -> None:
-        """Checks all that can be checked without sending load."""
-        self._options = options
-        self._progress = progress
-        self._targets = parse_targets(target_texts, options.request)
-        check_workers(options, self._targets)
-        tokenizer = Tokenizer(options.tokenizer) if options.tokenizer else None
-        self._sources = load_profiles(options.profiles, options.sources, tokenizer)
-        self._known = {name: known_workload(name, each, options, self._targets) for name, each in self._sources.items()}
-        check_request_budget(list(self._known.values()), options, self._targets)
-        vocabulary = tokenizer.vocabulary if tokenizer else Vocabulary()
-        self._runner = TrialRunner(self._targets, self._sources.values(), vocabulary, options, progress.tick)
-        self._manifest = new_manifest(command, self._targets, options)
+    def __init__(
+        self,
+        command: str,
+        target_texts: Sequence[str],
+        settings: Settings,
+        progress: Progress,
+        paces: Mapping[str, Settings] | None = None,
+    ) -> None:
+        """Checks all that it can without a target. `paces` holds, by profile, what `settings` may leave open."""
+        self.progress = progress
+        self.criteria = Criteria(command, settings)
+        rounds = VERDICT_ROUNDS if self.criteria.clauses else PLAIN_ROUNDS.get(command, VERDICT_ROUNDS)
+        defaults = Settings(rounds=rounds, extend=command not in PLAIN_ROUNDS)
+        self.options = self._options_for(overlaid(defaults, settings))
+        self.targets = parse_targets(target_texts, self.options.request)
+        check_workers(self.options, self.targets)
+        tokenizer = Tokenizer(self.options.tokenizer) if self.options.tokenizer else None
+        self._vocabulary = tokenizer.vocabulary if tokenizer else Vocabulary()
+        self.sources = load_profiles(self.options.profiles, self.options.sources, tokenizer)
+        groups = {name: groups_of(source, self.options) for name, source in self.sources.items()}
+        question = self.criteria.question(groups, self.options, self.targets)
+        self.manifest = new_manifest(
+            command, [*target_texts, *as_arguments(settings)], self.targets, self.options, question
+        )
+        self.known: dict[str, Workload | None] = {}
+        """None for a profile whose rate waits on a probe or a search."""
+        for name, source in self.sources.items():
+            options = self._options_for(overlaid(defaults | (paces or {}).get(name, {}), settings))
+            check_source(name, source, options)
+            self.known[name] = None if command == "capacity" else known_workload(name, source, options, self.targets)
+        check_request_budget(list(self.known.values()), self.options, self.targets)
+        self._order = random.Random(self.options.seed)
+        self._best_probes: dict[tuple[str, str], Trial | None] = {}
 
-    def run(self, results: ResultsFolder) -> None:
-        results.write_manifest(self._manifest)
-        if remote := self._options.workers.remote:
-            self._progress.say(f"waiting for {remote} to run: bench worker --master {self._options.workers.master}")
-        order = random.Random(self._options.seed)
-        rounds = self._options.rounds
-        for name, known in self._known.items():
-            workload = known or self._workload_from_probes(name, results)
-            self._manifest.profiles.append(profile_info(workload))
-            results.write_manifest(self._manifest)
-            pace = f"{workload.rate_rps:.4g} requests/s" if workload.rate_rps else f"{workload.concurrency} in flight"
-            extent = f"{workload.requests:,} requests" if workload.requests else f"{workload.timing.duration_s:.4g} s"
-            self._progress.say(f"{name}: {pace}, {rounds} × {extent} for each target")
-            for number in range(1, rounds + 1):
-                for target in order.sample(self._targets, len(self._targets)):
-                    self._trial(f"round {number}/{rounds}", target, workload, number, results)
+    def reach_targets(self) -> None:
+        self._runner = TrialRunner(self.targets, self.sources.values(), self._vocabulary, self.options, self.progress)
 
-    def _workload_from_probes(self, name: str, results: ResultsFolder) -> Workload:
-        self._progress.say(f"{name}: finding peak throughput")
-        baseline, *others = self._targets
-        probes = self._probe(baseline, name, results)
-        if not (best := best_probe(probes)):
-            errors = probes[-1].records.error_message.dropna()
-            raise TargetError(f"{baseline.label} completed no request in its probe: {next(iter(errors), 'none sent')}")
-        for target in others:
-            if not is_running_already(target):
-                self._probe(target, name, results)
-        rate_rps = (self._options.load or DEFAULT_LOAD) * probe_rps(best)
-        return workload_at(rate_rps, name, self._sources[name], self._options, self._targets)
+    def begin(self, results: ResultsFolder) -> None:
+        self._results = results
+        results.write_manifest(self.manifest)
+        if remote := self.options.workers.remote:
+            self.progress.say(f"waiting for {remote} to run: bench worker --master {self.options.workers.master}")
 
-    def _probe(self, target: Target, name: str, results: ResultsFolder) -> list[Trial]:
-        def run(concurrency: int, timing: Timing) -> Trial:
-            workload = Workload(
-                name=name,
-                source=self._sources[name],
-                overrides=self._options.lengths,
-                timing=timing,
-                concurrency=concurrency,
-                inputs_per_request=self._options.request.inputs_per_request,
-                is_probe=True,
+    def run_rounds(self, results: ResultsFolder) -> None:
+        """All of `compare` and `run`."""
+        self.begin(results)
+        for name in self.sources:
+            workload = self.settle(name)
+            self.progress.expect([workload] * self.options.rounds * len(self.targets))
+            for number in range(1, self.options.rounds + 1):
+                for target in self.shuffled():
+                    self.trial(f"round {number}/{self.options.rounds}", target, workload, number)
+
+    def settle(self, name: str) -> Workload:
+        workload = self.known[name] or self._workload_from_probes(name)
+        self.record(workload)
+        pace = f"{workload.rate_rps:.4g} requests/s" if workload.rate_rps else f"{workload.concurrency} in flight"
+        extent = f"{workload.requests:,} requests" if workload.requests else f"{workload.timing.duration_s:.4g} s"
+        self.progress.say(f"{name}: {pace}, {self.options.rounds} × {extent} for each target")
+        return workload
+
+    def record(self, workload: Workload) -> None:
+        self.manifest.profiles.append(profile_info(workload, self.options))
+        self._results.write_manifest(self.manifest)
+
+    def shuffled(self) -> list[Target]:
+        return self._order.sample(self.targets, len(self.targets))
+
+    def workload_at(self, rate_rps: float, name: str) -> Workload:
+        return workload_at(rate_rps, name, self.sources[name], self.options, self.targets)
+
+    def saturating(self, name: str, concurrency: int, timing: Timing) -> Workload:
+        return Workload(
+            name=name,
+            source=self.sources[name],
+            overrides=self.options.lengths,
+            timing=timing,
+            concurrency=concurrency,
+            inputs_per_request=self.options.request.inputs_per_request,
+            is_probe=True,
+        )
+
+    def probe(self, target: Target, name: str, must_answer: bool = False) -> Trial | None:
+        """The best of its probes, which run once. None if it completed no request."""
+        if (target.label, name) not in self._best_probes:
+            trials = probe(
+                target, lambda users, timing: self.trial("probe", target, self.saturating(name, users, timing), 0)
             )
-            return self._trial("probe", target, workload, 0, results)
+            self._best_probes[target.label, name] = best_probe(trials)
+            if must_answer and not best_probe(trials):
+                error = next(iter(trials[-1].records.error_message.dropna()), "none sent")
+                raise TargetError(f"{target.label} completed no request in its probe: {error}")
+        return self._best_probes[target.label, name]
 
-        return probe(target, run)
-
-    def _trial(self, step: str, target: Target, workload: Workload, number: int, results: ResultsFolder) -> Trial:
-        self._progress.begin(f"{step}  {target.label}", workload.timing.warmup_s + workload.timing.duration_s)
-        trial = self._runner.run(target, workload, number, results)
+    def trial(
+        self, step: str, target: Target, workload: Workload, number: int, kind: Literal["round", "search"] = "round"
+    ) -> Trial:
+        self.progress.begin(f"{step}  {target.label}", workload)
+        trial = self._runner.run(target, workload, "probe" if workload.is_probe else kind, number, self._results)
         if workload.is_probe:
-            self._progress.end(f"{probe_rps(trial):.1f} requests/s with {workload.concurrency} in flight")
+            self.progress.end(f"{probe_rps(trial):.1f} requests/s with {workload.concurrency} in flight")
         else:
-            self._progress.end(f"{len(trial.succeeded)} ok, {len(trial.measured) - len(trial.succeeded)} failed")
+            self.progress.end(f"{len(trial.succeeded)} ok, {len(trial.measured) - len(trial.succeeded)} failed")
+            self.criteria.check_against(trial, self.manifest.question.rules[workload.name])
+            self._results.write_manifest(self.manifest)
         if trial.info.target_went_silent and is_running_already(target):
             raise TargetError(f"{target.label} stopped answering and stayed so, which ended the run early")
         return trial
+
+    def _options_for(self, settings: Settings) -> Options:
+        options = options_from(settings)
+        return replace(
+            options, wanted_requests=max(options.wanted_requests, self.criteria.wanted_requests(options.rounds))
+        )
+
+    def _workload_from_probes(self, name: str) -> Workload:
+        self.progress.say(f"{name}: finding peak throughput")
+        baseline, *others = self.targets
+        best = self.probe(baseline, name, must_answer=True)
+        assert best
+        for target in others:
+            if not is_running_already(target):
+                self.probe(target, name)
+        load = self.options.load or (GATE_LOAD if self.manifest.command == "gate" else DEFAULT_LOAD)
+        return self.workload_at(load * probe_rps(best), name)

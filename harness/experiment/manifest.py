@@ -1,7 +1,9 @@
 """What a results folder says of the run that made it. Header and extra-body values are left out: they may be keys."""
 
+import hashlib
 import os
 import platform
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -9,19 +11,22 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from msgspec import to_builtins
+from msgspec import msgpack, to_builtins
 
 from harness.experiment.options import Options
 from harness.experiment.processes import available_cores
 from harness.experiment.target import ReferenceTarget, Target
-from harness.results.records import Manifest, ProfileInfo, TargetInfo
+from harness.results.records import Manifest, ProfileInfo, Question, TargetInfo
+from harness.traffic.profile import Profile
 from harness.traffic.trace import Trace
 from harness.traffic.workload import Workload
 
 PACKAGES = ("batchlens", "locust", "gevent", "torch", "numpy")
 
 
-def new_manifest(command: str, targets: Sequence[Target], options: Options) -> Manifest:
+def new_manifest(
+    command: str, arguments: Sequence[str], targets: Sequence[Target], options: Options, question: Question
+) -> Manifest:
     """Profiles are added as their rates are settled."""
     settings = to_builtins(options)
     for key in ("headers", "extra_body"):
@@ -29,6 +34,8 @@ def new_manifest(command: str, targets: Sequence[Target], options: Options) -> M
     del settings["request"]["api_key_env"]
     return Manifest(
         command=command,
+        arguments=[command, *arguments],
+        question=question,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         targets=[TargetInfo(label=target.label, settings=_target_settings(target)) for target in targets],
         profiles=[],
@@ -36,16 +43,53 @@ def new_manifest(command: str, targets: Sequence[Target], options: Options) -> M
         versions={"python": platform.python_version(), **{name: version(name) for name in PACKAGES}},
         machine={
             "platform": platform.platform(),
+            "processor": _processor(),
             "cores": len(available_cores()) or os.cpu_count(),
         },
     )
 
 
-def profile_info(workload: Workload) -> ProfileInfo:
-    source = workload.source
+def profile_info(workload: Workload, options: Options) -> ProfileInfo:
+    """All that makes the workload what it is, so that two can be compared."""
+    source, request = workload.source, options.request
     settings = {"description": source.description} if isinstance(source, Trace) else to_builtins(source.settings)
-    pace = {"rate": workload.rate_rps, "concurrency": workload.concurrency, **to_builtins(workload.timing)}
-    return ProfileInfo(name=workload.name, settings=settings | pace)
+    settings |= {
+        "rate": workload.rate_rps,
+        "concurrency": workload.concurrency,
+        "requests": workload.requests,
+        **to_builtins(workload.timing),
+        "timeout": options.timeout_s,
+        "loop": options.loop,
+        "prompt_tokens": workload.overrides.prompt_tokens,
+        "output_tokens": workload.overrides.output_tokens,
+        "length_scale": workload.overrides.scale,
+        "exact_lengths": bool(options.tokenizer),
+        "file_digest": _file_digest(source),
+        **{key: getattr(request, key) for key in ("inputs_per_request", "stream", "ignore_eos", "api")},
+        "extra_body_keys": ", ".join(sorted(request.extra_body)) or None,
+    }
+    return ProfileInfo(name=workload.name, settings=settings)
+
+
+def _file_digest(source: Profile | Trace) -> str | None:
+    """Of a trace's rows, or a profile's own prompts."""
+    if isinstance(source, Trace):
+        columns = [source.times_s.round(6), *vars(source.lengths).values()]
+    else:
+        columns = [
+            column
+            for file in map(source.prompt_files.get, sorted(source.prompt_files))
+            if file
+            for column in (file.prompt_tokens, file.output_tokens)
+        ]
+    parts = [msgpack.encode(source.classes), *(column.astype("<f8").tobytes() for column in columns)]
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16] if columns else None
+
+
+def _processor() -> str:
+    details = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", details.read_text()) if details.exists() else None
+    return found[1] if found else platform.processor()
 
 
 def _target_settings(target: Target) -> dict[str, Any]:

@@ -20,18 +20,19 @@ def check_request_budget(workloads: Sequence[Workload | None], options: Options,
     if options.max_requests is None:
         return
     targets, models = len(all_targets), {each.model for workload in workloads if workload for each in workload.classes}
+    rounds = options.looks[-1]
     starts = sum(
-        1 if is_running_already(each) else options.rounds * len(workloads)
+        1 if is_running_already(each) else rounds * len(workloads)
         for each in all_targets
         if isinstance(each, ExternalTarget)
     )
     requests = starts * len(models)  # the first request to each
     for workload in workloads:
         if workload and workload.rate_rps:
-            rows = sum(len(workload.schedule(options.seed, number)) for number in range(1, options.rounds + 1))
+            rows = sum(len(workload.schedule(options.seed, number)) for number in range(1, rounds + 1))
             requests += targets * rows // workload.inputs_per_request
         elif workload and workload.requests and not workload.timing.warmup_s:
-            requests += targets * options.rounds * workload.requests
+            requests += targets * rounds * workload.requests
         else:
             cause = "--max-requests cannot bound a probe or a timed closed loop"
             raise InputError(f"{cause}, which have no count: give --rate, or --requests with no warm-up")

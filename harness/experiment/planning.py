@@ -14,8 +14,7 @@ from harness.traffic.timing import Timing
 from harness.traffic.trace import Trace
 from harness.traffic.workload import Workload
 
-DEFAULT_LOAD = 0.8
-WANTED_REQUESTS = 400
+DEFAULT_LOAD, GATE_LOAD = 0.8, 0.6
 REFERENCE_WINDOW_S, EXTERNAL_WINDOW_S, LONGEST_DEFAULT_WINDOW_S = 5, 20, 30
 DEFAULT_COOLDOWN_S = 10
 MAX_DURATION_S = 7 * 86_400
@@ -84,7 +83,7 @@ def _timing(source: Profile | Trace, rate_rps: float | None, options: Options, t
         if rate_rps and isinstance(source, Profile):
             needed_s = source.settings.time_for_s(options.requests, rate_rps)
         return Timing(options.warmup_s or 0, min(needed_s, options.duration_s or needed_s), options.cooldown_s or 0)
-    duration_s = options.duration_s or _default_window_s(source, rate_rps, options.rounds, targets)
+    duration_s = options.duration_s or _default_window_s(source, rate_rps, options, targets)
     return Timing(
         warmup_s=max(1, duration_s / 10) if options.warmup_s is None else options.warmup_s,
         duration_s=duration_s,
@@ -92,14 +91,19 @@ def _timing(source: Profile | Trace, rate_rps: float | None, options: Options, t
     )
 
 
-def _default_window_s(source: Profile | Trace, rate_rps: float | None, rounds: int, targets: Sequence[Target]) -> float:
-    """Long enough for a p99 over all rounds, within bounds, in whole cycles. Stages run once."""
+def _default_window_s(
+    source: Profile | Trace, rate_rps: float | None, options: Options, targets: Sequence[Target]
+) -> float:
+    """Long enough for the requests wanted, within bounds, in whole cycles. Stages run once."""
     shortest_s = (
         EXTERNAL_WINDOW_S if any(isinstance(target, ExternalTarget) for target in targets) else REFERENCE_WINDOW_S
     )
     if not rate_rps:
         return shortest_s
-    window_s = min(max(shortest_s, math.ceil(min(WANTED_REQUESTS / rate_rps / rounds, 1e9))), LONGEST_DEFAULT_WINDOW_S)
+    window_s = min(
+        max(shortest_s, math.ceil(min(options.wanted_requests / rate_rps / options.rounds, 1e9))),
+        LONGEST_DEFAULT_WINDOW_S,
+    )
     if isinstance(source, Profile) and (cycle_s := source.settings.cycle_s):
         return cycle_s if source.settings.stages else max(2, math.ceil(window_s / cycle_s)) * cycle_s
     return window_s

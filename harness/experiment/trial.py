@@ -24,6 +24,7 @@ from harness.experiment.discovery import (
 from harness.experiment.liveness import Liveness
 from harness.experiment.options import Options
 from harness.experiment.processes import Child, Cores, confined_to, started
+from harness.experiment.progress import Progress
 from harness.experiment.readiness import check_server
 from harness.experiment.starting import check_program, serving
 from harness.experiment.target import ReferenceTarget, Target, is_running_already
@@ -31,7 +32,7 @@ from harness.load.endpoint import Endpoint
 from harness.load.plan import COMMAND, HALT, LoadPlan, LoadTotals, Refusal, TrialJob
 from harness.load.route import Route
 from harness.results.folder import ResultsFolder, TrialFolder
-from harness.results.records import TrialInfo
+from harness.results.records import Kind, TrialInfo
 from harness.results.trial import Trial
 from harness.telemetry.batch_log_client import BatchLogClient
 from harness.telemetry.finding import Metrics
@@ -56,12 +57,12 @@ class TrialRunner:
         sources: Collection[Profile | Trace],
         vocabulary: Vocabulary,
         options: Options,
-        tick: Callable[[], None],
+        progress: Progress,
     ) -> None:
         """Checks every URL, key, model and device that it can now, so that a wrong one is known before any load."""
         self._options = options
         self._vocabulary = vocabulary
-        self._tick = tick
+        self._progress = progress
         self._metrics: dict[str, Metrics | None] = {}
         classes = [each for source in sources for each in source.classes]
         for target in targets:
@@ -80,8 +81,8 @@ class TrialRunner:
                 with TemporaryDirectory() as folder, serving(target, Cores(), Path(folder, "log"), lambda: None):
                     pass
 
-    def run(self, target: Target, workload: Workload, round_number: int, results: ResultsFolder) -> Trial:
-        step = "probe" if workload.is_probe else f"round{round_number}"
+    def run(self, target: Target, workload: Workload, kind: Kind, round_number: int, results: ResultsFolder) -> Trial:
+        step = f"{kind}{round_number or ''}"
         folder, cores = results.new_trial(target.label, workload.name, step), target.cores
         with ExitStack() as stack:
             # First, so that it imports Locust while the server loads its model.
@@ -90,7 +91,7 @@ class TrialRunner:
                 generator = stack.enter_context(started(COMMAND, folder.path / "generator.log", variables))
             stack.callback(folder.schedule_path.unlink, missing_ok=True)
             scheduled = _write_schedule(workload, self._options.seed, round_number, folder)
-            spec, server = stack.enter_context(serving(target, cores, folder.path / "server.log", self._tick))
+            spec, server = stack.enter_context(serving(target, cores, folder.path / "server.log", self._progress.tick))
             stack.enter_context(confined_to(cores.generator))
             contact = stack.enter_context(closing(Contact(spec.endpoint())))
             if spec.start:
@@ -110,8 +111,10 @@ class TrialRunner:
             info = TrialInfo(
                 target=target.label,
                 profile=workload.name,
-                kind="probe" if workload.is_probe else "round",
+                kind=kind,
                 round=round_number,
+                seed=self._options.seed,
+                timeout_s=self._options.timeout_s,
                 started_at=totals.started_at if totals else None,
                 model=describe_models(routes, listed),
                 device=batch_log.device,
@@ -162,6 +165,7 @@ class TrialRunner:
     ) -> LoadTotals | None:
         workers, records_path = self._options.workers, folder.lines_path("requests")
         records_path.touch()
+        self._progress.follow(folder)
         scraper.scrape()
         job = TrialJob(
             plan=plan, schedule_path=str(folder.schedule_path), records_path=str(records_path), workers=workers
@@ -180,7 +184,7 @@ class TrialRunner:
             if time.monotonic() >= scraped_s + scrape_gap_s:
                 scraper.scrape()
                 scraped_s = time.monotonic()
-            self._tick()
+            self._progress.tick()
         batch_log.finish()
         scraper.scrape()
         outcome = msgspec.json.decode(line, type=LoadTotals | Refusal) if line else None

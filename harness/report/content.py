@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec.structs import asdict
 
 from harness.report.notes import notes_on
-from harness.report.text import MISSING, number, percent
+from harness.report.text import MISSING, Table, number, percent
 from harness.results.summary import BatchStatistics, Comparison, Distribution, Result, Summary
 
 CAUSES = {
@@ -25,19 +25,13 @@ REPORTED_CAUSES = {
 
 
 @dataclass(frozen=True)
-class Table:
-    headers: list[str]
-    """A header may have two lines."""
-    rows: list[list[str]]
-
-
-@dataclass(frozen=True)
 class Section:
     """All targets on one profile."""
 
     profile: str
     results: list[Result]
     comparisons: list[Comparison]
+    is_ranked: bool
 
     @property
     def setting(self) -> str:
@@ -45,6 +39,8 @@ class Section:
         models = dict.fromkeys(f"{each.model} on {each.device or 'an unknown device'}" for each in self.results)
         if first.loop == "closed":
             pace = f"closed loop, {first.concurrency} in flight"
+        elif len({each.rate_rps for each in self.results}) > 1:
+            return f"{', '.join(models)}; each target at the rate found for it"
         else:
             pace = f"{first.requests.scheduled:,} requests each at {number(first.offered_rps)}/s"
         pace += f", {first.inputs_per_request} inputs in each" if first.inputs_per_request > 1 else ""
@@ -52,9 +48,17 @@ class Section:
 
     @property
     def overview(self) -> Table:
-        headers = ["target", "peak\nreq/s", "served\nreq/s", "latency\np50 ms", "\np90 ms", "\np99 ms", "TTFT\np50 ms"]
-        headers += ["\np99 ms", "failed", "mean\nbatch", "padding", "main cause of\nthe slowest 5%"]
-        return Table(headers, [_overview_row(result) for result in self.results])
+        headers = [
+            "target",
+            "peak\nreq/s",
+            "served\nreq/s",
+            "latency\np50 ms",
+            "latency\np90 ms",
+            "latency\np99 ms",
+            "TTFT\np50 ms",
+        ]
+        headers += ["TTFT\np99 ms", "failed", "mean\nbatch", "padding", "main cause of\nthe slowest 5%"]
+        return Table(headers, [_overview_row(result) for result in self.results]).without_empty_columns()
 
     @property
     def causes(self) -> list[tuple[str, str]]:
@@ -141,12 +145,29 @@ class Section:
                 each.candidate,
                 each.metric,
                 f"{each.ratio:.2f}×" if each.ratio else MISSING,
-                f"{each.low:.2f} to {each.high:.2f}" if each.low else MISSING,
+                f"{each.low:.2f} to {each.high:.2f}" if each.low and each.high else MISSING,
                 each.outcome,
             ]
             for each in self.comparisons
         ]
         return Table(["target", "metric", "ratio", "95% interval", "outcome"], rows)
+
+    @property
+    def brief_ratios(self) -> Table:
+        """A row for each target."""
+        metrics = ("latency.p50", "latency.p95", "throughput")
+        found = {(each.candidate, each.metric): _ratio_text(each) for each in self.comparisons}
+        targets = dict.fromkeys(each.candidate for each in self.comparisons if each.metric in metrics)
+        rows = [[target, *(found.get((target, metric), MISSING) for metric in metrics)] for target in targets]
+        return Table(
+            ["over the\nbaseline", *(f"{metric}\nratio (95% interval)" for metric in metrics)], rows
+        ).without_empty_columns()
+
+
+def _ratio_text(each: Comparison) -> str:
+    if not each.ratio:
+        return f"{each.outcome}: failures"
+    return f"{each.ratio:.2f}× " + (f"({each.low:.2f} to {each.high:.2f})" if each.low and each.high else "(unknown)")
 
 
 def sections(summary: Summary) -> list[Section]:
@@ -155,6 +176,7 @@ def sections(summary: Summary) -> list[Section]:
             profile,
             [result for result in summary.results if result.profile == profile],
             [comparison for comparison in summary.comparisons if comparison.profile == profile],
+            any(ranking.profile == profile for ranking in summary.rankings),
         )
         for profile in dict.fromkeys(result.profile for result in summary.results)
     ]

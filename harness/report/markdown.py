@@ -1,11 +1,12 @@
-"""`report.md`."""
+"""`report.md`, and the short `summary.md` for a pull request."""
 
 import re
 
 import jinja2
 
-from harness.report.content import CAUSES, Table, sections
-from harness.report.text import printable
+from harness.report import verdicts
+from harness.report.content import CAUSES, sections
+from harness.report.text import Table, printable
 from harness.results.records import Manifest
 from harness.results.summary import Summary
 
@@ -14,7 +15,7 @@ class _Markdown(str):
     """Text that is already escaped."""
 
 
-def render(summary: Summary, manifest: Manifest) -> str:
+def render(name: str, summary: Summary, manifest: Manifest) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("harness.report"),
         finalize=_escape,  # applied to every value that the template prints
@@ -23,8 +24,10 @@ def render(summary: Summary, manifest: Manifest) -> str:
         keep_trailing_newline=True,
     )
     environment.filters |= {"table": _table, "settings": _settings}
-    template = environment.get_template("report.md.j2")
-    return template.render(sections=sections(summary), manifest=manifest, causes=CAUSES.values())
+    template = environment.get_template(f"{name}.j2")
+    return template.render(
+        summary=summary, verdicts=verdicts, sections=sections(summary), manifest=manifest, causes=CAUSES.values()
+    )
 
 
 def _escape(value: object) -> str:
@@ -35,11 +38,7 @@ def _escape(value: object) -> str:
 
 
 def _table(table: Table) -> _Markdown:
-    headers, group = [], ""
-    for header in table.headers:
-        top, two_lines, bottom = header.rpartition("\n")
-        group = top or group  # an empty first line continues the one to its left
-        headers.append(f"{group} {bottom}" if two_lines else bottom)
+    headers = [header.replace("\n", " ") for header in table.headers]
     rows = [[_escape(cell) for cell in row] for row in (headers, *table.rows)]
     rows.insert(1, ["---"] + ["--:"] * (len(headers) - 1))
     return _Markdown("\n".join(f"| {' | '.join(row)} |" for row in rows))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from harness.report.text import MISSING, number, percent
-from harness.results.summary import Result
+from harness.results.summary import Recovery, Result
 
 
 def notes_on(result: Result) -> Iterator[str]:
@@ -11,12 +11,25 @@ def notes_on(result: Result) -> Iterator[str]:
         yield f"INVALID: {problem.message}" if problem.invalidates else problem.message
     if note := _server_note(result):
         yield note
+    if result.goodput_rps is not None:
+        yield f"goodput is {number(result.goodput_rps)} of the {number(result.throughput_rps)} served a second"
+    if result.spikes:
+        yield _spike_note(result.spikes)
     if result.inputs_per_request > 1:
         yield f"{number(result.inputs_per_s)} inputs a second"
     if result.overloaded:
         yield "OVERLOADED: it shed load, timed out or fell ever further behind; lower the rate to see it keep up"
     for cause, count in result.errors.items():
         yield f"{count:,} failed with {cause}, for example: {result.error_samples[cause]}"
+
+
+def _spike_note(spikes: list[Recovery]) -> str:
+    worst_ms = max((spike.worst_latency_ms for spike in spikes if spike.worst_latency_ms), default=None)
+    times_s = [spike.recovery_s for spike in spikes if spike.recovery_s is not None]
+    recovery = f"it recovered within {max(times_s, default=0):.2f} s of each"
+    if missed := len(spikes) - len(times_s):
+        recovery = f"after {missed} it had not recovered by the next spike or the trial's end"
+    return f"over {len(spikes)} spikes the worst latency was {number(worst_ms)} ms, and {recovery}"
 
 
 def _server_note(result: Result) -> str | None:

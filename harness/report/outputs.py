@@ -1,23 +1,27 @@
 """Derive every output from a results folder alone. A live run and `bench report` both come through here."""
 
+import shutil
+
 import pandas as pd
 
-from harness.analysis.join import split_latencies
+from harness.analysis.join import NO_SPLITS, split_latencies
 from harness.analysis.summarize import summarize
 from harness.errors import InputError
-from harness.report import markdown
+from harness.report import junit, markdown, terminal
 from harness.results.folder import ResultsFolder, write_file, write_json
 from harness.results.histogram import interval_log
-from harness.results.summary import Summary
+from harness.results.outcome import Outcome, exit_code
 
 
-def write_outputs(results: ResultsFolder) -> Summary:
+def write_outputs(results: ResultsFolder, error: str | None = None) -> Outcome:
+    """`error` says why the run ended early."""
     manifest = results.read_manifest()
     trials = {folder: folder.read() for folder in results.finished_trials()}
-    splits = {folder: split_latencies(trial) for folder, trial in trials.items() if trial.info.kind == "round"}
-    if not splits:
+    splits = {folder: split_latencies(trial) for folder, trial in trials.items() if trial.info.kind != "probe"}
+    if not (splits or (trials and manifest.command == "gate")):
         raise InputError(f"{results.path} holds no finished trial, so there is nothing to report: run it again")
-    summary = summarize(manifest, list(trials.values()), pd.concat(splits.values()))
+    joined = pd.concat([NO_SPLITS, *splits.values()])
+    summary = summarize(manifest, list(trials.values()), joined[~joined.index.duplicated()])
     try:
         for folder, split in splits.items():
             trial = trials[folder]
@@ -25,9 +29,14 @@ def write_outputs(results: ResultsFolder) -> Summary:
             if trial.batches is not None:
                 write_file(folder.path / "split.parquet", split.add_suffix("_ms").reset_index().to_parquet())
         write_json(results.path / "summary.json", summary)
-        write_file(results.path / "report.md", markdown.render(summary, manifest).encode())
-    except OSError as error:
+        for name in ("report.md", "summary.md"):
+            write_file(results.path / name, markdown.render(name, summary, manifest).encode())
+        write_file(results.path / "junit.xml", junit.render(summary, manifest))
+    except OSError as fault:
         raise InputError(
-            f"cannot write in {results.path}: {error.strerror}; mend that, then run bench report"
+            f"cannot write in {results.path}: {fault.strerror}; mend that, then run bench report"
         ) from None
-    return summary
+    text = terminal.render(summary, results.path / "report.md", max(60, min(shutil.get_terminal_size().columns, 120)))
+    return Outcome(
+        results.path, exit_code(summary, manifest.question.on_inconclusive, bool(error)), summary, text, error
+    )

@@ -1,59 +1,97 @@
-"""The summary for a terminal of 100 columns. Plain text: nothing in a label or a message can become markup."""
+"""The summary for a terminal. Plain text: nothing in a label or a message can become markup."""
 
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 
-from harness.report.content import Section, Table, sections
-from harness.report.text import MISSING, printable
+from harness.report import verdicts
+from harness.report.content import Section, sections
+from harness.report.text import MISSING, Table, printable
 from harness.results.summary import Summary
 
-WIDTH = 100
 TERMS = {
     "peak": "requests a second with the queue kept full",
-    "TTFT": "time to first token; like latency, it counts from when the request was due",
+    "TTFT": "time to first token; like latency, it counts from the due time",
     "p99": "99% of the successful requests were at least this fast",
     "mean batch": "requests served by each step of the model",
     "padding": "share of the computed tokens that served no request",
-    MISSING: "not measured, too few requests, or the server does not expose it",
+    MISSING: "not measured, too few requests, or not exposed by the server",
 }
 
 
-def render(summary: Summary) -> str:
+def render(summary: Summary, report_path: Path, width: int) -> str:
     parts = sections(summary)
-    causes = {name: meaning for section in parts for name, meaning in section.causes if name not in TERMS}
-    shown = any(MISSING in row for section in parts for row in section.overview.rows)
-    terms = {name: meaning for name, meaning in (TERMS | causes).items() if name != MISSING or shown}
-    lines = [f"  {name:<14} {meaning}" for name, meaning in terms.items()]
-    for section in parts:
-        lines += ["", *_section(section)]
-    return "\n".join(lines)
+    paragraphs = [_legend(parts, width), *(lines for section in parts for lines in _section(section, width))]
+    for capacity in summary.capacity:
+        paragraphs.append(_wrap([f"{capacity.target} on {capacity.profile}, by rate:"], width))
+        paragraphs += _table(verdicts.curve_table(capacity), width)
+    if summary.checks:
+        paragraphs += [
+            *_table(verdicts.checks_table(summary.checks), width),
+            _wrap(verdicts.check_reasons(summary.checks), width),
+        ]
+    paragraphs.append(_wrap([*verdicts.answers(summary), verdicts.verdict_line(summary) or ""], width))
+    paragraphs.append([f"Report: {printable(str(report_path))}"])
+    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
 
-def _section(section: Section) -> Iterator[str]:
-    yield from _wrap(f"{section.profile}: {section.setting}")
-    yield ""
-    yield from _table(section.overview)
-    if section.notes:
-        yield ""
-    for note in section.notes:
-        yield from _wrap(note)
+def _legend(parts: list[Section], width: int) -> list[str]:
+    shown = " ".join(
+        cell for section in parts for row in (section.overview.headers, *section.overview.rows) for cell in row
+    )
+    terms = {name: meaning for name, meaning in TERMS.items() if name in shown.replace("\n", " ")}
+    terms |= {name: meaning for section in parts for name, meaning in section.causes if name not in terms}
+    lines = (
+        textwrap.wrap(f"  {name:<14} {meaning}", width, subsequent_indent=" " * 17) for name, meaning in terms.items()
+    )
+    return [line for wrapped in lines for line in wrapped]
 
 
-def _wrap(text: str) -> list[str]:
-    return textwrap.wrap(printable(text), WIDTH, subsequent_indent="  ")
+def _section(section: Section, width: int) -> Iterator[list[str]]:
+    yield _wrap([f"{section.profile}: {section.setting}"], width)
+    yield from _table(section.overview, width)
+    if section.is_ranked and section.brief_ratios.rows:
+        yield from _table(section.brief_ratios, width)
+    yield _wrap(section.notes, width)
 
 
-def _table(table: Table) -> Iterator[str]:
-    """Figures are right-aligned between a label and a phrase. A label too long to fit gets a line to itself."""
-    tops, _, bottoms = zip(*(header.rpartition("\n") for header in table.headers), strict=True)
-    rows = [list(tops), list(bottoms), *([printable(cell) for cell in row] for row in table.rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    widths[0] = max(len(bottoms[0]), min(widths[0], WIDTH - sum(widths[1:]) - len(widths)))
-    for number, (label, *figures, phrase) in enumerate(rows):
-        if len(label) > widths[0]:
-            yield from _wrap(label)
+def _wrap(texts: list[str], width: int) -> list[str]:
+    return [
+        line
+        for text in texts
+        for line in textwrap.wrap(printable(text), width, subsequent_indent="  ", break_on_hyphens=False)
+    ]
+
+
+def _table(table: Table, width: int) -> Iterator[list[str]]:
+    """Columns that do not fit go on in another table below. A label too long to fit gets a line to itself."""
+    columns = [
+        [*header.rpartition("\n")[::2], *(printable(row[number]) for row in table.rows)]
+        for number, header in enumerate(table.headers)
+    ]
+    labels, *others = columns
+    widths = [max(map(len, column)) for column in others]
+    label_width = min(max(map(len, labels)), max(width // 3, width - sum(widths) - len(widths) - 2))
+    while others:
+        count = max(1, sum(label_width + sum(widths[: n + 1]) + n + 2 <= width for n in range(len(others))))
+        yield list(_lines(labels, label_width, others[:count], count == len(others) and table.ends_in_words, width))
+        others, widths = others[count:], widths[count:]
+
+
+def _lines(
+    labels: list[str], label_width: int, columns: list[list[str]], ends_in_words: bool, width: int
+) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in columns]
+    for number, (label, *cells) in enumerate(zip(labels, *columns, strict=True)):
+        if number == 0:  # a heading over several columns is written once
+            cells = [top * (top != left) for top, left in zip(cells, ["", *cells], strict=False)]
+        if len(label) > label_width:
+            yield from _wrap([label], width)
             label = ""
-        cells = [label.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]
-        yield f"{' '.join(cells)}  {phrase}".rstrip()
+        aligned = [*map(str.rjust, cells, widths)]
+        if ends_in_words:
+            aligned[-1] = f" {cells[-1]}"
+        if line := " ".join([label.ljust(label_width), *aligned]).rstrip():
+            yield line
         if number == 1:
-            yield "─" * (sum(widths) + len(widths))
+            yield "─" * min(width, label_width + sum(widths) + len(widths) + ends_in_words)

@@ -1,6 +1,24 @@
-"""Figures as text, and the text of users and servers made safe to show."""
+"""Figures and tables as text, and the text of users and servers made safe to show."""
+
+from dataclasses import dataclass
 
 MISSING = "–"
+
+
+@dataclass(frozen=True)
+class Table:
+    headers: list[str]
+    """A header may have two lines."""
+    rows: list[list[str]]
+    """A label, and then figures."""
+
+    @property
+    def ends_in_words(self) -> bool:
+        return any(row[-1][:1].isalpha() for row in self.rows)
+
+    def without_empty_columns(self) -> "Table":
+        kept = [n for n in range(len(self.headers)) if not n or any(row[n] != MISSING for row in self.rows)]
+        return Table([self.headers[n] for n in kept], [[row[n] for n in kept] for row in self.rows])
 
 
 def printable(text: str) -> str:

@@ -63,6 +63,7 @@ class TrialFolder:
             self._read_table("batches") if joined else None,
             self._read_table("visits") if joined else None,
             self._read_table("metrics") if info.scrapes else None,
+            self._read_table("gpu") if (self.path / "gpu.parquet").exists() else None,
         )
 
     def _read_table(self, table: str) -> pd.DataFrame:
@@ -108,6 +109,25 @@ class ResultsFolder:
         path = trials / f"{len(list(trials.iterdir())) + 1:04}-{name}"
         path.mkdir()
         return TrialFolder(path)
+
+    def copy_in(self, trial: Trial) -> None:
+        """One of another run, so that this folder stands alone."""
+        info = trial.info
+        folder = self.new_trial(info.target, info.profile, f"{info.kind}{info.round}")
+        tables = {
+            "requests": trial.records,
+            "batches": trial.batches,
+            "visits": trial.visits,
+            "metrics": trial.metrics,
+            "gpu": trial.gpu,
+        }
+        for name, frame in tables.items():
+            if frame is not None:
+                table = pa.Table.from_pandas(
+                    frame, schema_of(TABLES[name]), preserve_index=False
+                ).replace_schema_metadata()
+                pyarrow.parquet.write_table(table, folder.path / f"{name}.parquet", compression="zstd")
+        folder.finish(info)
 
     def finished_trials(self) -> list[TrialFolder]:
         return [TrialFolder(path.parent) for path in sorted(self.path.glob("trials/*/trial.json"))]

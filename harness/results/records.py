@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from harness.results.metrics_table import MetricsTable
 from harness.traffic.timing import Spikes, Stage, Timing
@@ -11,6 +11,8 @@ FORMAT = 1
 CANCELLED = "cancelled"
 GENERATOR_LIMIT = "generator_limit"
 LATE_READ_MS = 4.5
+
+Kind = Literal["round", "probe", "search"]
 
 
 class RequestRecord(Struct, kw_only=True, gc=False):
@@ -82,8 +84,11 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
 class TrialInfo(Struct, kw_only=True):
     target: str
     profile: str
-    kind: Literal["round", "probe"]
+    kind: Kind
     round: int
+    """With the seed, it gives the schedule. A probe has 0, unless it is a gate's saturating trial."""
+    seed: int = 0
+    timeout_s: float = 120
     started_at: float | None
     """The start of the window, in Unix time."""
     model: str
@@ -108,9 +113,17 @@ class TrialInfo(Struct, kw_only=True):
     scrapes: Scrapes | None = None
 
 
+class Origin(Struct, frozen=True):
+    """The run that a gate's stored side came from."""
+
+    created: str
+    machine: dict[str, Any]
+
+
 class TargetInfo(Struct, kw_only=True):
     label: str
     settings: dict[str, Any]
+    origin: Origin | None = None
 
 
 class ProfileInfo(Struct, kw_only=True):
@@ -118,12 +131,32 @@ class ProfileInfo(Struct, kw_only=True):
     settings: dict[str, Any]
 
 
+class Rules(Struct):
+    slos: list[str] = []
+    tolerances: list[str] = []
+
+
+class Question(Struct, kw_only=True):
+    """What is to be judged, and how. It is fixed before the first trial."""
+
+    rules: dict[str, Rules] = {}
+    """For each profile of the plan."""
+    looks: list[int] = field(default_factory=lambda: [1])
+    """The numbers of rounds after which a verdict may be given."""
+    on_inconclusive: Literal["pass", "fail"] | None = None
+    max_rate_rps: float | None = None
+    launch_rate_rps: float | None = None
+
+
 class Manifest(Struct, kw_only=True):
     format: int = FORMAT
     command: str
+    arguments: list[str] = []
+    """Those of `bench` that repeat the run, with `...` for what may be a secret."""
     created: str
     targets: list[TargetInfo]
     profiles: list[ProfileInfo]
+    question: Question = field(default_factory=Question)
     settings: dict[str, Any]
     versions: dict[str, str]
     machine: dict[str, Any]

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from harness.results.records import FORMAT
 
+Verdict = Literal["pass", "fail", "inconclusive", "invalid"]
+
 
 class Problem(Struct, frozen=True):
     code: str
@@ -81,6 +83,18 @@ class Group(Struct):
     latency_ms: Distribution | None
 
 
+class Recovery(Struct, kw_only=True):
+    """One spike, and the requests due from its start to the next."""
+
+    round: int
+    start_s: float
+    worst_latency_ms: float | None
+    failed: int
+    recovery_s: float | None
+    """From its end; None if it had not recovered after `watched_s`."""
+    watched_s: float
+
+
 class Result(Struct, kw_only=True):
     """One target on one profile, merged over rounds."""
 
@@ -117,6 +131,7 @@ class Result(Struct, kw_only=True):
     tail_ms: Split | None
     reported_tail_ms: ReportedSplit | None
     groups: list[Group]
+    spikes: list[Recovery]
 
 
 class Comparison(Struct, kw_only=True):
@@ -130,12 +145,72 @@ class Comparison(Struct, kw_only=True):
     outcome: Literal["better", "worse", "unclear"] = "unclear"
 
 
+class Ranking(Struct, kw_only=True):
+    profile: str
+    metric: str
+    order: list[str]
+    winner: str | None
+    margin: Comparison | None
+    """The first of `order` over the second."""
+    reason: str | None
+    """Why there is no winner."""
+
+
+class Check(Struct, kw_only=True):
+    """An SLO's clause, a gate's tolerance, or a condition of both, which has no `metric`."""
+
+    target: str = ""
+    profile: str = ""
+    rule: str
+    metric: str | None = None
+    unit: str | None = None
+    """Of the next four. For a clause: ms, per_s or fraction. For a tolerance: ratio, or points (as a fraction)."""
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    limit: float | None = None
+    baseline_value: float | None = None
+    candidate_value: float | None = None
+    rounds: int | None = None
+    verdict: Verdict
+    reason: str | None = None
+    needed_rounds: int | None = None
+    needed_requests: int | None = None
+
+
+class CurvePoint(Struct, kw_only=True):
+    stage: Literal["search", "confirmation"]
+    rate_rps: float
+    rounds: int
+    throughput_rps: float
+    requests: Counts
+    latency_ms: Distribution | None
+    ttft_ms: Distribution | None
+    missed: str | None
+    """Like `limited_by`; None if the rate was met."""
+
+
+class Capacity(Struct, kw_only=True):
+    target: str
+    profile: str
+    max_rps: float | None
+    at_least_rps: float | None
+    """Set where the search ended before the target's own limit."""
+    limited_by: str
+    verdict: Verdict | None
+    launch_rps: float | None
+    headroom: float | None
+    replicas: int | None
+    curve: list[CurvePoint] = []
+
+
 class Summary(Struct, kw_only=True):
     format: int = FORMAT
-    verdict: str | None = None
+    verdict: Verdict | None = None
     results: list[Result]
-    comparisons: list[Comparison]
-    checks: list[Any] = []
+    comparisons: list[Comparison] = []
+    rankings: list[Ranking] = []
+    checks: list[Check] = []
     findings: list[Any] = []
-    capacity: list[Any] = []
+    capacity: list[Capacity] = []
     tuning: None = None

@@ -15,6 +15,7 @@ class Trial:
     batches: pd.DataFrame | None = None
     visits: pd.DataFrame | None = None
     metrics: pd.DataFrame | None = None
+    gpu: pd.DataFrame | None = None
 
     @cached_property
     def requests(self) -> pd.DataFrame:

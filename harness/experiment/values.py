@@ -1,4 +1,4 @@
-"""The values of flags, from text."""
+"""The values of settings, from text."""
 
 import math
 import re
@@ -13,7 +13,8 @@ MAX_TIME_S = 86_400
 MASTER_PORT = 5557
 
 
-def seconds(flag: str, text: str, zero_allowed: bool = False) -> float:
+def seconds(flag: str, given: str | float, zero_allowed: bool = False) -> float:
+    text = given if isinstance(given, str) else f"{given:.15f}".rstrip("0")
     found = re.fullmatch(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*([A-Za-z]*)\s*", text)
     if not found:
         raise InputError(f"{flag} {text!r} is not a time: write 10, 10s, 500ms or 2m")
@@ -45,8 +46,9 @@ def host_and_port(flag: str, text: str) -> tuple[str, int]:
     return found[1], int(found[2] or MASTER_PORT)
 
 
-def json_object(flag: str, text: str) -> dict[str, Any]:
+def json_object(flag: str, given: str | dict[str, Any]) -> dict[str, Any]:
     try:
+        text = given if isinstance(given, str) else msgspec.json.encode(given)
         return msgspec.json.decode(text, type=dict[str, Any])
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, TypeError) as error:
         raise InputError(f"""{flag} must be a JSON object, like '{{"temperature": 0}}': {error}""") from None

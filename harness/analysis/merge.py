@@ -1,0 +1,115 @@
+"""Merge one target's rounds on one profile into a result."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import get_args
+
+import numpy as np
+import pandas as pd
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from harness.analysis.batching import batch_statistics
+from harness.analysis.groups import By, group_names
+from harness.analysis.join import PARTS
+from harness.analysis.overload import is_overloaded
+from harness.analysis.peak import best_probe, peak_problems, peak_rps
+from harness.analysis.recovery import recoveries
+from harness.analysis.server_metrics import metrics_problems, reported_split, server_statistics
+from harness.analysis.validity import result_problems, trial_problems
+from harness.results.histogram import Histogram
+from harness.results.summary import Counts, Distribution, Group, Problem, Result, Split
+from harness.results.trial import Trial
+
+TAIL_FRACTION = 0.05
+
+
+def merge(rounds: Sequence[Trial], probes: Sequence[Trial], splits: pd.DataFrame) -> Result:
+    """`splits` holds split latencies by request id, and may hold those of other trials too."""
+    info = rounds[0].info
+    measured = pd.concat([trial.measured for trial in rounds], ignore_index=True)
+    succeeded, failed = measured[measured.ok], measured[~measured.ok]
+    completed = pd.concat([trial.completed_in_window for trial in rounds])
+    seconds = sum(trial.info.timing.duration_s for trial in rounds)
+    probe = best_probe(probes)
+    problems = [*_problems_by_round(rounds), *result_problems(measured, len(completed), info)]
+    problems += peak_problems(probe) if probe else []
+    joined_fraction = float(succeeded.id.isin(splits.index).mean()) if len(succeeded) else None
+    own_splits = splits[splits.index.isin(succeeded.id)]
+    slowest = succeeded.nlargest(math.ceil(TAIL_FRACTION * len(succeeded)), "latency_ms")
+    batches = batch_statistics(rounds, joined_fraction, own_splits)
+    if batches and joined_fraction is not None and joined_fraction < 1:
+        message = f"the batch log explains only {joined_fraction:.1%} of the requests, and the split covers just those"
+        problems.append(Problem("partial_join", message))
+    return Result(
+        target=info.target,
+        profile=info.profile,
+        model=info.model,
+        device=info.device,
+        loop="closed" if info.concurrency else "open",
+        rate_rps=info.rate_rps,
+        concurrency=info.concurrency,
+        duration_s=round(seconds / len(rounds), 9),
+        inputs_per_request=info.inputs_per_request,
+        rounds=len(rounds),
+        valid=not any(problem.invalidates for problem in problems),
+        problems=problems,
+        overloaded=2 * sum(map(is_overloaded, rounds)) >= len(rounds),
+        requests=_counts(measured),
+        errors={str(cause): count for cause, count in failed.error.value_counts().items()},
+        error_samples={str(cause): text for cause, text in failed.groupby("error").error_message.first().items()},
+        error_rate=len(failed) / len(measured) if len(measured) else None,
+        offered_rps=len(measured) / seconds,
+        throughput_rps=len(completed) / seconds,
+        inputs_per_s=len(completed) * info.inputs_per_request / seconds,
+        peak_rps=peak_rps(probes),
+        output_tokens=int(succeeded.tokens.sum()) if succeeded.tokens.notna().all() else None,
+        output_tokens_per_s=float(completed.tokens.sum()) / seconds if completed.tokens.notna().all() else None,
+        latency_ms=_distribution(trial.succeeded.latency_ms for trial in rounds),
+        ttft_ms=_distribution(trial.succeeded.ttft_ms for trial in rounds),
+        tpot_ms=_distribution(trial.succeeded.tpot_ms for trial in rounds),
+        itl_ms=_distribution(np.concatenate([[], *trial.succeeded.itl_ms]) for trial in rounds),
+        send_lag_ms=_distribution(trial.measured.send_lag_ms for trial in rounds),
+        batches=batches or server_statistics(rounds, succeeded),
+        tail_ms=_tail(slowest, own_splits),
+        reported_tail_ms=reported_split(slowest),
+        groups=list(_groups(rounds[0], measured)),
+        spikes=[each for trial in rounds for each in recoveries(trial)],
+    )
+
+
+def _problems_by_round(rounds: Sequence[Trial]) -> Iterable[Problem]:
+    """One of each kind: the first, with the rounds that had it."""
+    by_code: dict[str, list[tuple[int, Problem]]] = {}
+    for trial in rounds:
+        for problem in (*trial_problems(trial), *metrics_problems(trial)):
+            by_code.setdefault(problem.code, []).append((trial.info.round, problem))
+    for (number, first), *others in by_code.values():
+        also = f" (also in round {', '.join(str(other) for other, _ in others)})" if others else ""
+        yield replace(first, message=f"in round {number}, {first.message}{also}") if len(rounds) > 1 else first
+
+
+def _counts(requests: pd.DataFrame) -> Counts:
+    ok = int(requests.ok.sum())
+    return Counts(scheduled=len(requests), ok=ok, failed=len(requests) - ok)
+
+
+def _distribution(rounds_ms: Iterable["pd.Series[float] | NDArray[np.float64]"]) -> Distribution | None:
+    histogram = Histogram.merged(Histogram(np.asarray(pd.Series(values_ms).dropna())) for values_ms in rounds_ms)
+    if not histogram.count:
+        return None
+    p50, p90, p95, p99, p999 = (histogram.percentile_ms(percent) for percent in (50, 90, 95, 99, 99.9))
+    return Distribution(histogram.sum_ms / histogram.count, p50, p90, p95, p99, p999, histogram.max_ms)
+
+
+def _tail(slowest: pd.DataFrame, splits: pd.DataFrame) -> Split | None:
+    parts = splits.loc[splits.index.isin(slowest.id), PARTS]
+    return Split(*parts.mean().tolist()) if len(parts) else None
+
+
+def _groups(first: Trial, measured: pd.DataFrame) -> Iterator[Group]:
+    for by in get_args(By):
+        column = group_names(by, measured, first.info)
+        if column.nunique() > 1 and not (by == "length" and column.equals(measured.model)):
+            for name, requests in measured.groupby(column):
+                yield Group(by, str(name), _counts(requests), _distribution([requests.latency_ms[requests.ok]]))

@@ -1,0 +1,1 @@
+"""SLOs, gates and capacity: from trials to pass, fail, inconclusive or invalid."""

@@ -1,0 +1,94 @@
+"""SLO clauses, such as `ttft.p99<500ms`, and a gate's tolerances, such as `latency.p99=25%`."""
+
+import re
+from dataclasses import dataclass
+from typing import cast, get_args
+
+from harness.analysis.groups import By
+from harness.analysis.metric import RATES, TIMES, Metric
+from harness.errors import InputError, unknown
+
+MAX_RULES = 100
+_NUMBER = r"([0-9]{1,12}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})"
+_METRIC = r"\s*(\w+)(?:\.([\w.]+))?\s*(?:\[\s*(\w+)\s*=([^\]]+)\])?\s*"
+_TIME_UNITS_MS = {"us": 0.001, "ms": 1, "s": 1000, "m": 60_000}
+
+
+@dataclass(frozen=True)
+class Clause:
+    text: str
+    metric: Metric
+    limit: float
+    """In milliseconds, as a fraction, or for a second. It bounds a rate from below, and all else from above."""
+
+    def is_met_by(self, value: float) -> bool:
+        return value >= self.limit if self.metric.higher_is_better else value <= self.limit
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    text: str
+    metric: Metric
+    fraction: float
+    """Of the baseline's figure; for the error rate, of all requests."""
+
+    @property
+    def limit(self) -> float:
+        """Of the ratio, or of the error rate's rise."""
+        if self.metric.name == "error_rate":
+            return self.fraction
+        return 1 - self.fraction if self.metric.higher_is_better else 1 + self.fraction
+
+
+def parse_clause(text: str) -> Clause:
+    try:
+        if not (found := re.fullmatch(rf"{_METRIC}([<>])=?\s*{_NUMBER}\s*([^\s0-9.]*)\s*", text)):
+            raise InputError("it needs a metric, < or >, and a limit")
+        metric, (relation, number, unit) = _metric(*found.groups()[:4]), found.groups()[4:]
+        if (relation == ">") != metric.higher_is_better:
+            raise InputError(f"{metric.name} takes {'<' if relation == '>' else '>'}")
+        units = _TIME_UNITS_MS if metric.name in TIMES else {"": 1, "/s": 1} if metric.name in RATES else {"%": 0.01}
+        if unit.lower() not in units:
+            raise InputError(f"its limit needs the unit {' or '.join(filter(None, units))}")
+        limit = round(float(number) * units[unit.lower()], 15)
+        if not limit or (metric.name == "error_rate" and limit >= 1):
+            raise InputError("no run can prove a limit of 0" if not limit else "every run meets it")
+    except InputError as error:
+        examples = "'ttft.p99<500ms', 'latency.mean[length=short]<1s', 'error_rate<1%' or 'throughput>100'"
+        raise InputError(f"--slo {text!r}: {error}. Write it like {examples}") from None
+    return Clause(text.strip(), metric, limit)
+
+
+def parse_tolerance(text: str) -> Tolerance:
+    try:
+        if not (found := re.fullmatch(rf"{_METRIC}=\s*{_NUMBER}\s*(%?)\s*", text)):
+            raise InputError("it needs a metric, = and a percentage")
+        metric, fraction = _metric(*found.groups()[:4]), float(found[5]) / 100
+        if not found[6]:
+            raise InputError("it needs the unit %")
+        if metric.higher_is_better and metric != Metric("throughput"):
+            raise InputError("the only rate that a gate takes is the whole throughput")
+        if not fraction or (metric.name not in TIMES and fraction >= 1):
+            raise InputError("no run can prove a tolerance of 0" if not fraction else "every run meets it")
+    except InputError as error:
+        examples = "'latency.p99=25%', 'throughput=10%' or 'error_rate=0.5%'"
+        raise InputError(f"--tolerance {text!r}: {error}. Write it like {examples}") from None
+    return Tolerance(text.strip(), metric, fraction)
+
+
+def _metric(name: str, statistic: str | None, by: str | None, group: str | None) -> Metric:
+    if (name := name.lower()) not in (known := (*TIMES, *RATES, "error_rate")):
+        raise unknown("metric", name, known)
+    if by and by not in get_args(By):
+        raise unknown("kind of group", by, get_args(By))
+    scope = (cast(By, by), group.strip()) if by and group else None
+    if name not in TIMES:
+        if statistic:
+            raise InputError(f"{name} takes no .{statistic}")
+        return Metric(name, None, scope)
+    if (statistic := (statistic or "").lower()) == "mean":
+        return Metric(name, None, scope)
+    found = re.fullmatch(r"p([0-9]{1,2}(?:\.[0-9]{1,3})?)", statistic.replace("p999", "p99.9"))
+    if not found or not float(found[1]):
+        raise InputError(f"{name} needs .mean or a percentile from .p1 to .p99.999")
+    return Metric(name, float(found[1]), scope)

@@ -1,0 +1,55 @@
+"""`bench capacity`: each target's search, a step at a time and in shuffled turns, so that drift favours none."""
+
+from collections.abc import Sequence
+
+from harness.analysis.peak import probe_rps
+from harness.analysis.verdicts.capacity import Search, Step, rounded_rps
+from harness.analysis.verdicts.rules import parse_clause
+from harness.errors import InputError
+from harness.experiment.experiment import Experiment
+from harness.experiment.progress import Progress
+from harness.experiment.settings import Settings
+from harness.experiment.target import Target
+from harness.results.folder import ResultsFolder
+
+FIRST_FRACTION = 0.3
+SEARCH_ROUND = 1
+"""Every step of a search has this round's schedule. Confirmations take the later ones."""
+
+
+class CapacitySearch:
+    def __init__(self, texts: Sequence[str], settings: Settings, progress: Progress) -> None:
+        self._experiment = experiment = Experiment("capacity", texts, settings, progress)
+        rate_rps, most_rps = experiment.options.rate_rps, experiment.manifest.question.max_rate_rps
+        if rate_rps and most_rps and rate_rps > most_rps:
+            raise InputError("--rate is the first rate to try, so it cannot be above --max-rate")
+        # A probe is a closed loop, which no rate bounds.
+        self._first_rps = rate_rps or (most_rps and rounded_rps(FIRST_FRACTION * most_rps))
+        for name in experiment.sources if self._first_rps else ():
+            experiment.workload_at(self._first_rps or 0, name)
+        experiment.reach_targets()
+
+    def run(self, results: ResultsFolder) -> None:
+        experiment, question = self._experiment, self._experiment.manifest.question
+        experiment.begin(results)
+        for name in experiment.sources:
+            experiment.progress.say(f"{name}: searching for the highest rate")
+            clauses = list(map(parse_clause, question.rules[name].slos))
+            searches = {target.label: Search(clauses, question) for target in experiment.targets}
+            steps: dict[str, Step | None] = {each.label: self._first_step(each, name) for each in experiment.targets}
+            experiment.record(experiment.workload_at(min(step.rate_rps for step in steps.values() if step), name))
+            while any(steps.values()):
+                for target in experiment.shuffled():
+                    if step := steps[target.label]:
+                        search, workload = searches[target.label], experiment.workload_at(step.rate_rps, name)
+                        number = SEARCH_ROUND + (search.rounds + 1 if step.kind == "round" else 0)
+                        what = f"{'confirm' if step.kind == 'round' else 'try'} {step.rate_rps:g}/s"
+                        search.add(experiment.trial(what, target, workload, number, step.kind))
+                        steps[target.label] = search.next_step()
+
+    def _first_step(self, target: Target, name: str) -> Step:
+        if self._first_rps:
+            return Step("search", self._first_rps)
+        best = self._experiment.probe(target, name, must_answer=True)
+        assert best
+        return Step("search", rounded_rps(FIRST_FRACTION * probe_rps(best)))

@@ -1,0 +1,68 @@
+"""The way from a command's targets and settings to its results, for the command line and for Python."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from harness.errors import InputError, TargetError
+from harness.experiment.capacity import CapacitySearch
+from harness.experiment.config import read_config
+from harness.experiment.experiment import Experiment
+from harness.experiment.gate import prepare_gate
+from harness.experiment.progress import Progress
+from harness.experiment.settings import FLAGS, Settings, checked, flag_name, overlaid
+from harness.report.outputs import write_outputs
+from harness.results.folder import ResultsFolder
+from harness.results.outcome import Outcome
+
+DEFAULT_TARGETS = ["none", "static", "dynamic", "continuous"]
+
+
+def conduct(
+    command: str,
+    targets: Sequence[str],
+    given: Mapping[str, object],
+    config: Path | None,
+    out: Path | None,
+    progress: Progress,
+) -> Outcome:
+    """A target that is lost after a round ends the run, and `Outcome.error` says so. Before one, it raises."""
+    settings = checked(given)
+    for key in settings:
+        if command not in FLAGS[key].commands:
+            raise InputError(f"{flag_name(key)} is for {' and '.join(FLAGS[key].commands)}, and not for {command}")
+    if config:
+        listed, below = read_config(config, command)
+        targets, settings = targets or listed, overlaid(below, settings)
+    run = _prepare(command, targets or (DEFAULT_TARGETS if command == "compare" else []), settings, progress)
+    results = ResultsFolder.create(out, command)
+    try:
+        run(results)
+    except TargetError as error:
+        infos = [folder.read_info() for folder in results.finished_trials()]
+        if not any(info.kind != "probe" or (command == "gate" and info.target_went_silent) for info in infos):
+            raise
+        return write_outputs(results, str(error))
+    except BaseException:
+        if results.finished_trials():
+            progress.say(f"Stopped early. Finished trials are kept: bench report {results.path}")
+        raise
+    finally:
+        progress.close()
+    return write_outputs(results)
+
+
+def _prepare(
+    command: str, targets: Sequence[str], settings: Settings, progress: Progress
+) -> Callable[[ResultsFolder], None]:
+    """Checks all that can be checked without sending load."""
+    wanted = {"run": (1, "one target"), "gate": (2, "a baseline and a candidate")}.get(command)
+    if not targets or (wanted and len(targets) != wanted[0]):
+        needs = f"bench {command} takes {wanted[1] if wanted else 'a target or more'}, and was given {len(targets)}"
+        raise InputError(f"{needs}: give them as arguments, or as `targets` in --config")
+    if command == "gate":
+        return prepare_gate(targets, settings, progress).run
+    if command == "capacity":
+        return CapacitySearch(targets, settings, progress).run
+    experiment = Experiment(command, targets, settings, progress)
+    experiment.reach_targets()
+    return experiment.run_rounds

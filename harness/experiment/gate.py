@@ -1,0 +1,134 @@
+"""`bench gate`: shuffled pairs of trials, and once more as many for the metrics that they left open."""
+
+from collections.abc import Sequence
+
+from harness.analysis.comparison import THROUGHPUT
+from harness.analysis.verdicts.gate import gate_checks, should_extend
+from harness.analysis.verdicts.standing import died
+from harness.errors import InputError
+from harness.experiment.experiment import Experiment
+from harness.experiment.manifest import profile_info
+from harness.experiment.progress import Progress
+from harness.experiment.settings import Settings, as_arguments, overlaid
+from harness.experiment.stored import Stored, StoredGate, adopt, read_stored
+from harness.experiment.target import is_running_already
+from harness.results.folder import ResultsFolder
+from harness.results.records import Manifest
+from harness.results.trial import Trial
+from harness.traffic.catalog import built_in_profiles
+from harness.traffic.workload import Workload
+
+
+def prepare_gate(texts: Sequence[str], settings: Settings, progress: Progress) -> "Gate | StoredGate":
+    baseline, candidate = sides = [read_stored(text) for text in texts]
+    return (
+        StoredGate(texts, baseline, candidate, settings)
+        if baseline and candidate
+        else Gate(texts, sides, settings, progress)
+    )
+
+
+class Gate:
+    def __init__(
+        self, texts: Sequence[str], sides: Sequence[Stored | None], settings: Settings, progress: Progress
+    ) -> None:
+        """At most one side is stored, and the other then repeats its workload."""
+        self._stored = stored = sides[0] or sides[1]
+        self._trials: list[Trial] = []
+        live = [text for text, side in zip(texts, sides, strict=True) if not side]
+        if stored:
+            self._experiment = experiment = Experiment(
+                "gate", live, _repeating(stored, settings), progress, stored.paces()
+            )
+            stored.require_profiles(experiment.sources)
+            stored.require_workload(
+                {name: profile_info(each, experiment.options) for name, each in experiment.known.items() if each}
+            )
+            self._trials = adopt(sides, self._manifest, experiment.criteria)
+            self._manifest.arguments = ["gate", *texts, *as_arguments(settings)]
+        else:
+            self._experiment = Experiment("gate", live, settings, progress)
+        self._settle_throughput()
+        self._experiment.reach_targets()
+
+    @property
+    def _manifest(self) -> Manifest:
+        return self._experiment.manifest
+
+    def run(self, results: ResultsFolder) -> None:
+        experiment = self._experiment
+        experiment.begin(results)
+        for trial in self._trials:
+            results.copy_in(trial)
+        first, *extended = self._manifest.question.looks
+        plans = []
+        for name in experiment.sources:
+            workloads = [experiment.settle(name), *([self._saturating(name)] if self._saturates(name) else [])]
+            plans += workloads
+            if not self._pairs(workloads, range(1, first + 1)):
+                return
+        if extended and should_extend(checks := gate_checks(self._manifest, self._trials)):
+            undecided = {
+                (check.profile, check.metric == str(THROUGHPUT) and not experiment.options.concurrency)
+                for check in checks
+                if check.verdict == "inconclusive"
+            }
+            experiment.progress.say(f"inconclusive after {first} rounds: extending once, to {extended[0]}")
+            self._pairs(
+                [each for each in plans if (each.name, each.is_probe) in undecided], range(first + 1, extended[0] + 1)
+            )
+
+    def _pairs(self, workloads: Sequence[Workload], numbers: range) -> bool:
+        """False if a target died, which settles the gate."""
+        experiment = self._experiment
+        experiment.progress.expect([*workloads] * len(numbers) * len(experiment.targets))
+        for number in numbers:
+            for workload in workloads:
+                step = f"{'peak' if workload.is_probe else 'round'} {number}/{numbers[-1]}"
+                self._trials += (
+                    pair := [experiment.trial(step, each, workload, number) for each in experiment.shuffled()]
+                )
+                if any(map(died, pair)):
+                    return False
+        return True
+
+    def _settle_throughput(self) -> None:
+        """In an open loop it takes saturating trials, which not every gate may have."""
+        experiment = self._experiment
+        criteria, options, rules = experiment.criteria, experiment.options, self._manifest.question.rules
+        for name in filter(self._saturates, experiment.sources):
+            assert criteria.throughput
+            has_url = any(map(is_running_already, experiment.targets))
+            if options.max_requests:
+                criteria.drop(criteria.throughput, [rules[name]], "--max-requests cannot bound a saturating trial")
+            elif has_url and criteria.is_default(criteria.throughput) and not options.load:
+                criteria.drop(criteria.throughput, [rules[name]], "a URL is not loaded to saturation unasked")
+
+    def _saturates(self, name: str) -> bool:
+        tolerance, known = self._experiment.criteria.throughput, self._experiment.known[name]
+        is_gated = tolerance is not None and tolerance.text in self._manifest.question.rules[name].tolerances
+        return is_gated and not (known and known.concurrency)
+
+    def _saturating(self, name: str) -> Workload:
+        """The same closed loop for both sides, with enough users for either."""
+        experiment = self._experiment
+        if self._stored:
+            probes = self._stored.saturating(name)
+        else:
+            found = [
+                experiment.probe(each, name, must_answer=each is experiment.targets[0]) for each in experiment.targets
+            ]
+            probes = list(filter(None, found))
+        timing = max((each.info.timing for each in probes), key=lambda timing: timing.duration_s)
+        return experiment.saturating(name, max(each.info.concurrency or 1 for each in probes), timing)
+
+
+def _repeating(stored: Stored, settings: Settings) -> Settings:
+    if "profile" not in settings and (files := stored.profiles.keys() - built_in_profiles().keys()):
+        raise InputError(f"{stored.name} ran {min(files)}, from a file: give it with --profile")
+    given = settings | {"extend": False}
+    if given.pop("load", None) not in (None, stored.manifest.settings.get("load")):
+        raise InputError(f"{stored.name} has its own rate, which the other side repeats: leave out --load")
+    if given.get("rounds", 0) > stored.rounds:
+        raise InputError(f"{stored.name} has {stored.rounds} rounds: lower --rounds, or store more")
+    return overlaid(stored.settings(), given)

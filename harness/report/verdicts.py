@@ -1,0 +1,129 @@
+"""The answer to what was asked, in sentences: a verdict, a capacity, or the best target."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from harness.analysis.verdicts.capacity import GENERATOR, MAX_RATE, SATURATION
+from harness.report.text import MISSING, Table, number, percent
+from harness.results.summary import Capacity, Check, Ranking, Summary
+
+
+def verdict_line(summary: Summary) -> str | None:
+    if not summary.verdict:
+        return None
+    word, counts = summary.verdict.upper(), Counter(check.verdict for check in summary.checks)
+    if summary.verdict == "invalid":
+        return f"{word}: the measurement cannot be trusted, so nothing was proven"
+    if summary.capacity:
+        found = sum(bool(each.max_rps) for each in summary.capacity)
+        return f"{word}: {found} of {len(summary.capacity)} searches confirmed a rate that meets the SLO"
+    if summary.verdict == "pass":
+        return f"{word}: " + (f"all {counts['pass']} checks hold" if counts["pass"] > 1 else "the check holds")
+    rules = dict.fromkeys(check.rule for check in summary.checks if check.verdict == summary.verdict)
+    return f"{word}: {', '.join(rules)} ({counts[summary.verdict]} of {len(summary.checks)} checks)"
+
+
+def answers(summary: Summary) -> list[str]:
+    """A sentence for each capacity, and for each profile's best target."""
+    return [*map(_capacity_sentence, summary.capacity), *map(_ranking_sentence, summary.rankings)]
+
+
+def checks_table(checks: Sequence[Check]) -> Table:
+    rows = [
+        [
+            name,
+            figure(check.baseline_value, _own_unit(check)),
+            figure(check.candidate_value, _own_unit(check)),
+            figure(check.value, check.unit),
+            interval(check),
+            check.verdict,
+        ]
+        for name, check in zip(check_names(checks), checks, strict=True)
+    ]
+    return Table(["rule", "baseline", "candidate", "value", "interval", "verdict"], rows).without_empty_columns()
+
+
+def check_reasons(checks: Sequence[Check]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for name, check in zip(check_names(checks), checks, strict=True):
+        if check.reason:
+            names.setdefault(check.reason, []).append(name)
+    return [f"{', '.join(each)}: {reason}" for reason, each in names.items()]
+
+
+def check_names(checks: Sequence[Check]) -> list[str]:
+    """The rule, after as much as tells it from the others."""
+    differing = [key for key in ("target", "profile") if len({getattr(check, key) for check in checks}) > 1]
+    return [" ".join([*(getattr(check, key) for key in differing), check.rule]) for check in checks]
+
+
+def curve_table(capacity: Capacity) -> Table:
+    rows = [
+        [
+            f"{point.rate_rps:g}" + (f" × {point.rounds} rounds" if point.stage == "confirmation" else ""),
+            number(point.throughput_rps),
+            *(number(getattr(point.latency_ms, name, None)) for name in ("mean", "p50", "p99")),
+            number(getattr(point.ttft_ms, "p99", None)),
+            f"{point.requests.failed:,}",
+            point.missed or "nothing",
+        ]
+        for point in capacity.curve
+    ]
+    headers = ["rate\nreq/s", "served\nreq/s", "latency\nmean ms", "latency\np50 ms", "latency\np99 ms", "TTFT\np99 ms"]
+    return Table([*headers, "failed", "missed"], rows).without_empty_columns()
+
+
+def figure(value: float | None, unit: str | None) -> str:
+    if value is None:
+        return MISSING
+    if unit in ("fraction", "points"):
+        return f"{value * 100:+.2f} pt" if unit == "points" else f"{value * 100:.3g}%"
+    return f"{value - 1:+.1%}" if unit == "ratio" else f"{number(value)}{' ms' if unit == 'ms' else '/s'}"
+
+
+def interval(check: Check) -> str:
+    low, high = figure(check.low, check.unit), figure(check.high, check.unit)
+    if MISSING in (low, high):
+        return MISSING if low == high else f"over {low}" if high == MISSING else f"under {high}"
+    return f"{low.removesuffix(' ms').removesuffix(' pt').removesuffix('/s')} to {high}"
+
+
+def _own_unit(check: Check) -> str:
+    return {"error_rate": "fraction", "throughput": "per_s"}.get((check.metric or "").partition("[")[0], "ms")
+
+
+def _capacity_sentence(each: Capacity) -> str:
+    subject, rate = f"{each.target} on {each.profile}", f"{number(each.max_rps or each.at_least_rps)} requests a second"
+    if each.limited_by == GENERATOR:
+        reached = f"It holds at least {rate}" if each.at_least_rps else "No rate was confirmed"
+        return f"{subject}: the load generator gave out first, so its capacity is unknown. {reached}: add --workers."
+    if not each.max_rps:
+        lowest = f"down to {min(point.rate_rps for point in each.curve):g} a second"
+        found = "no rate was confirmed" if each.verdict == "inconclusive" else "no rate was met"
+        return f"{subject}: {found}, {lowest}" + (
+            "." if each.limited_by == MAX_RATE else f"; the limit is {each.limited_by}."
+        )
+    if each.limited_by == MAX_RATE:
+        sentence = f"{subject} holds at least {rate}: the search ended at {MAX_RATE}."
+    elif each.verdict:
+        sentence = f"{subject} holds the SLO up to {rate}; the limit is {each.limited_by}."
+    else:
+        sentence = f"{subject} reaches {SATURATION} at about {rate}."
+    if each.headroom is None:
+        return sentence
+    launch = f"For {number(each.launch_rps)} a second"
+    if each.headroom >= 0:
+        return f"{sentence} {launch}, that leaves {percent(each.headroom)} headroom."
+    return f"{sentence} {launch}, run {each.replicas} replicas, if load splits evenly."
+
+
+def _ranking_sentence(each: Ranking) -> str:
+    margin = each.margin
+    size = ""
+    if margin and margin.ratio:
+        bounds = f" (95% interval {margin.low:.2f} to {margin.high:.2f})" if margin.low and margin.high else ""
+        size = f" The {each.metric} of {margin.candidate} is {margin.ratio:.2f}× that of {margin.baseline}{bounds}."
+    if each.winner:
+        size = size or f" The others failed too many requests to have a {each.metric}."
+        return f"Best on {each.profile}: {each.winner}.{size}"
+    return f"No winner on {each.profile}: {each.reason}.{size}"

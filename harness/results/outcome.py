@@ -1,0 +1,34 @@
+"""What a command comes to."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from harness.results.summary import Summary, Verdict
+
+EXIT_CODES: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3, "invalid": 4}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    exit_code: int
+    """As `bench` would exit."""
+    summary: Summary = field(repr=False)
+    text: str = field(repr=False)
+    """What `bench` would print."""
+    error: str | None = None
+    """Why the run ended early, if it did."""
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.summary.verdict
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def exit_code(summary: Summary, on_inconclusive: Verdict | None, ended_early: bool) -> int:
+    if summary.verdict != "fail" and (ended_early or not all(result.valid for result in summary.results)):
+        return EXIT_CODES["invalid"]
+    verdict = summary.verdict or "pass"
+    return EXIT_CODES[on_inconclusive or verdict if verdict == "inconclusive" else verdict]
