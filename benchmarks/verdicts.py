@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from harness.analysis.verdicts import gate, slo
 from harness.analysis.verdicts.rules import Tolerance, parse_clause, parse_tolerance
 from harness.analysis.verdicts.standing import worst
 
-REPEATS, ROUNDS, WARM_UP = 1000, 5, 0.1
+SEEDS, ROUNDS, WARM_UP = range(1000), 5, 0.1
 SERVER = "none:model=synthetic,fixed_ms=10,per_item_ms=0"
 
 
@@ -75,18 +75,22 @@ def slowed(queue: Queue, tolerances: list[Tolerance], multiple: float) -> Queue:
         sides = pairs(queue, replace(queue, slowness=slowness), 10**6, 1500)
         quiet = pairs(queue, queue, 10**6, 1500)  # the same draws of noise, which so cancel
         ratios = [np.log(sides.values(each.metric)[1] / quiet.values(each.metric)[1]).mean() for each in tolerances]
-        return float(max(math.expm1(ratio) / each.fraction for ratio, each in zip(ratios, tolerances, strict=True)) - multiple)
+        return float(
+            max(math.expm1(ratio) / each.fraction for ratio, each in zip(ratios, tolerances, strict=True)) - multiple
+        )
 
     return replace(queue, slowness=brentq(excess, 1, 1.6, xtol=1e-4)) if multiple else queue
 
 
-def shares(decide: Callable[[int], str]) -> dict[str, float]:
-    counts = Counter(map(decide, range(REPEATS)))
-    return {verdict: counts[verdict] / REPEATS for verdict in ("pass", "inconclusive", "fail")}
+def shares(verdicts: Iterable[str]) -> dict[str, float]:
+    counts = Counter(verdicts)
+    return {verdict: counts[verdict] / len(SEEDS) for verdict in ("pass", "inconclusive", "fail")}
 
 
 def simulated_gates() -> None:
-    print("\n| queue | noise | tolerances | no change: fail, pass | at the tolerance: fail, pass | power at 1.5× | 2× | 3× |")
+    print(
+        "\n| queue | noise | tolerances | no change: fail, pass | at the tolerance | 1.5 times it | 2 times: fail | 3 times |"
+    )
     print("|---" * 8 + "|")
     for queue, texts in (
         (Queue("M/D/1", 0.5, 250, 0.01), ["latency.p50=10%"]),
@@ -97,21 +101,32 @@ def simulated_gates() -> None:
         tolerances, cells = list(map(parse_tolerance, texts)), []
         for multiple in (0, 1, 1.5, 2, 3):
             candidate = slowed(queue, tolerances, multiple)
-            found = shares(lambda seed: simulated_gate(tolerances, pairs(queue, candidate, seed, 2 * ROUNDS)))  # noqa: B023
-            cells.append(f"{found['fail']:.1%}" + (f", {found['pass']:.1%}" if multiple <= 1 else ""))
+            found = shares(simulated_gate(tolerances, pairs(queue, candidate, seed, 2 * ROUNDS)) for seed in SEEDS)
+            cells.append(f"{found['fail']:.1%}" + (f", {found['pass']:.1%}" if multiple <= 1.5 else ""))
         setting = f"{queue.name} at {queue.utilisation:.0%}, {queue.requests:,} a trial | {queue.noise:.0%}"
         print(f"| {setting} | {', '.join(texts)} | {' | '.join(cells)} |", flush=True)
 
 
 def simulated_slos() -> None:
-    print("\n| utilisation | requests a trial | percentile | limit at the truth: pass, fail | 25% above: pass | 50% above |")
+    print(
+        "\n| utilisation | requests a trial | percentile | limit at the truth: pass, fail | 25% above: pass | 50% above |"
+    )
     print("|---" * 6 + "|")
-    for utilisation, requests, percent in ((0.5, 400, 99), (0.7, 400, 99), (0.9, 400, 99), (0.5, 5000, 99), (0.7, 5000, 99), (0.9, 5000, 99), (0.7, 400, 50)):
+    for utilisation, requests, percent in (
+        (0.5, 400, 99),
+        (0.7, 400, 99),
+        (0.9, 400, 99),
+        (0.5, 5000, 99),
+        (0.7, 5000, 99),
+        (0.9, 5000, 99),
+        (0.9, 400, 95),
+        (0.7, 400, 50),
+    ):
         queue, cells = Queue("M/M/1", utilisation, requests), []
         true_ms = -math.log(1 - percent / 100) * 10 / (1 - utilisation)  # its latency is exponential
         for factor in (1, 1.25, 1.5):
             clause = parse_clause(f"latency.p{percent}<{factor * true_ms:.4f}ms")
-            found = shares(lambda seed: slo.judge(clause, pairs(queue, queue, seed, ROUNDS).baseline).verdict)  # noqa: B023
+            found = shares(slo.judge(clause, pairs(queue, queue, seed, ROUNDS).baseline).verdict for seed in SEEDS)
             cells.append(f"{found['pass']:.1%}" + (f", {found['fail']:.1%}" if factor == 1 else ""))
         print(f"| {utilisation:.0%} | {requests:,} | p{percent} | {' | '.join(cells)} |", flush=True)
 
@@ -127,7 +142,10 @@ def live(line: str, repeats: int) -> None:
             f"{each['rule']} {each['verdict']} {' '.join(f'{each[key] or 0:.3f}' for key in ('value', 'low', 'high'))} in {each['rounds']}"
             for each in summary.get("checks", [])
         ]
-        print(f"{summary.get('verdict') or done.stderr}, {time.monotonic() - began_s:.0f} s, {out}: {'; '.join(found)}", flush=True)
+        print(
+            f"{summary.get('verdict') or done.stderr}, {time.monotonic() - began_s:.0f} s, {out}: {'; '.join(found)}",
+            flush=True,
+        )
 
 
 def against(candidate: str, repeats: int) -> Callable[[], None]:

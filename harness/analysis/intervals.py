@@ -12,6 +12,7 @@ import numpy as np
 from harness.analysis.metric import Sample
 
 MOST_ROUNDS = 1000
+MEMORIES = 10
 POWER_Z = 0.84
 """The normal quantile of 80%."""
 
@@ -85,6 +86,28 @@ def order_bounds(sample: Sample, percent: float, risks: Risks) -> tuple[float, f
     at_most = bdtr(below, count, fraction)  # the chance that the value at this index is above the percentile
     lows, highs, ordered = below[at_most <= risks.low], below[at_most >= 1 - risks.high], np.sort(sample)
     return float(ordered[lows[-1]]) if len(lows) else 0, float(ordered[highs[0]]) if len(highs) else math.inf
+
+
+def queue_error(parts: Sequence[Sample], percent: float) -> float:
+    """The standard error of a percentile, if the tail is exponential and neighbours are as alike as they seem.
+
+    Short trials near capacity can all miss the long busy spells that make the tail, and then agree with each other.
+    How long the queue remembers still shows in the middle of the distribution. A trial that is not many times that
+    long understates even this, so the error is raised by a factor that benchmarks/verdicts.py checks.
+    """
+    longest = max(map(len, parts))
+    spectra = [
+        np.abs(np.fft.rfft((part > np.median(part)) - (part > np.median(part)).mean(), 2 * longest)) ** 2
+        for part in parts
+    ]
+    covariances = np.fft.irfft(np.sum(spectra, axis=0))[:longest]
+    pooled = np.concatenate(parts)
+    excess = pooled[np.isfinite(pooled) & (pooled > np.median(pooled))] - np.median(pooled)
+    if covariances[0] <= 0 or not len(excess):
+        return 0
+    memory = 2 * covariances[: np.argmax(np.r_[covariances, 0] <= 0)].sum() / covariances[0] - 1
+    error = excess.mean() * math.sqrt(memory * percent / (100 - percent) / len(pooled))
+    return float(error * (1 + MEMORIES * memory / longest))
 
 
 def requests_needed(seen: float, allowed: float, risk: float) -> int | None:

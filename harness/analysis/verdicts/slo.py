@@ -11,10 +11,12 @@ from harness.analysis.intervals import (
     Risks,
     finite,
     order_bounds,
+    queue_error,
     requests_needed,
     rounds_needed,
     sectioned,
     share,
+    student,
 )
 from harness.analysis.metric import TIMES, Metric, Sample
 from harness.analysis.overload import is_overloaded
@@ -38,6 +40,7 @@ def slo_checks(
     blocks = math.ceil(SECTIONS / len(rounds)) if rounds else 0
     risk = min(RISK, ALL_FALSE_FAILS / max(1, count))
     overloaded = sum(map(is_overloaded, rounds))
+    is_steady = not any(trial.info.spikes or trial.info.stages for trial in rounds)
     checks = []
     for clause in clauses:
         goods = [meets_limits(clauses, trial) if clause.metric.name == "goodput" else None for trial in rounds]
@@ -46,7 +49,7 @@ def slo_checks(
             for trial, good in zip(rounds, goods, strict=True)
             for block in range(blocks)
         ]
-        checks.append(check := judge(clause, parts, risk))
+        checks.append(check := judge(clause, parts, risk, is_steady))
         check.target, check.profile, check.rounds = target, profile, len(rounds)
         if overloaded:
             withhold_pass(check, "the target was overloaded, so a longer run would be worse")
@@ -62,8 +65,8 @@ def slo_checks(
     return checks + (death(trials) if clauses else [])
 
 
-def judge(clause: Clause, parts: Sequence[Sample], false_fail_risk: float = RISK) -> Check:
-    """`parts` are the samples of independent rounds."""
+def judge(clause: Clause, parts: Sequence[Sample], false_fail_risk: float = RISK, is_steady: bool = True) -> Check:
+    """`parts` are the samples of independent rounds, in order. A rate that moves would pass for a queue's memory."""
     metric = clause.metric
     unit = "ms" if metric.name in TIMES else "per_s" if metric.higher_is_better else "fraction"
     check = Check(rule=clause.text, metric=str(metric), unit=unit, limit=clause.limit, verdict="inconclusive")
@@ -72,7 +75,7 @@ def judge(clause: Clause, parts: Sequence[Sample], false_fail_risk: float = RISK
         check.reason = "there is no measurement of it"
         return check
     risks = Risks(RISK, false_fail_risk) if metric.higher_is_better else Risks(false_fail_risk, RISK)
-    interval = _interval(metric, filled, risks)
+    interval = _interval(metric, filled, risks, is_steady)
     check.value, check.low, check.high = map(finite, interval)
     best, worst = (interval.high, interval.low) if metric.higher_is_better else (interval.low, interval.high)
     if not clause.is_met_by(best):
@@ -97,7 +100,7 @@ def meets_limits(clauses: Sequence[Clause], trial: Trial) -> "pd.Series[bool]":
     return good
 
 
-def _interval(metric: Metric, parts: Sequence[Sample], risks: Risks) -> Interval:
+def _interval(metric: Metric, parts: Sequence[Sample], risks: Risks, is_steady: bool) -> Interval:
     if metric.name == "error_rate":
         return share(parts, risks)
     pooled = np.concatenate(parts)
@@ -107,6 +110,9 @@ def _interval(metric: Metric, parts: Sequence[Sample], risks: Risks) -> Interval
     if np.isinf(each).any():
         return Interval(whole, -math.inf, math.inf)
     interval = sectioned(math.log(whole), np.log(each), risks).exp()._replace(value=whole)
+    if metric.percent and metric.percent >= 50 and is_steady and metric.name != "itl":
+        reach = student(math.log(whole), queue_error(parts, metric.percent) / whole, math.inf, risks).exp()
+        interval = interval.widened(whole, reach.high)
     if metric.percent:
         return interval.widened(*order_bounds(pooled, metric.percent, risks))
     return interval if len(pooled) >= REQUESTS_FOR_A_MEAN else interval._replace(high=math.inf)
