@@ -89,7 +89,7 @@ def shares(verdicts: Iterable[str]) -> dict[str, float]:
 
 def simulated_gates() -> None:
     print(
-        "\n| queue | noise | tolerances | no change: fail, pass | at the tolerance | 1.5 times it | 2 times: fail | 3 times |"
+        "\n| queue | noise | tolerances | no change: fail, pass | at the tolerance | 1.5× it | 2×: fail | 3× |"
     )
     print("|---" * 8 + "|")
     for queue, texts in (
@@ -109,7 +109,7 @@ def simulated_gates() -> None:
 
 def simulated_slos() -> None:
     print(
-        "\n| utilisation | requests a trial | percentile | limit at the truth: pass, fail | 25% above: pass | 50% above |"
+        "\n| utilisation | requests a trial | percentile | true limit: pass, fail | 25% above: pass | 50% |"
     )
     print("|---" * 6 + "|")
     for utilisation, requests, percent in (
@@ -138,10 +138,10 @@ def live(line: str, repeats: int) -> None:
         command = [BENCH, *shlex.split(line), "--seed", str(seed), "--json", "--out", str(out)]
         done = subprocess.run(command, capture_output=True, text=True)
         summary: dict[str, Any] = json.loads(done.stdout or "{}")
-        found = [f"{each['max_rps']} a second" for each in summary.get("capacity", [])] + [
-            f"{each['rule']} {each['verdict']} {' '.join(f'{each[key] or 0:.3f}' for key in ('value', 'low', 'high'))} in {each['rounds']}"
-            for each in summary.get("checks", [])
-        ]
+        found = [f"{each['max_rps']} a second" for each in summary.get("capacity", [])]
+        for check in summary.get("checks", []):
+            figures = " ".join(f"{check[key] or 0:.3f}" for key in ("value", "low", "high"))
+            found.append(f"{check['rule']} {check['verdict']} {figures} in {check['rounds']}")
         print(
             f"{summary.get('verdict') or done.stderr}, {time.monotonic() - began_s:.0f} s, {out}: {'; '.join(found)}",
             flush=True,

@@ -48,7 +48,7 @@ def bench(line, cwd, **options):
     )
     done = subprocess.run([BENCH, *arguments], cwd=cwd, capture_output=True, text=True, timeout=240, **options)
     assert "Traceback" not in done.stderr, done.stderr
-    return Run(done.returncode, done.stdout, done.stderr, cwd / "out")
+    return Run(done.returncode, done.stdout, done.stderr, cwd / (arguments[-1] if "--out" in arguments[-2:] else "out"))
 
 
 @contextmanager

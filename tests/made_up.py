@@ -1,12 +1,13 @@
 """Trials written by hand, whose right answers are known."""
 
 import msgspec
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from harness.analysis.join import split_latencies
 from harness.analysis.summarize import summarize
-from harness.results.records import Manifest, ProfileInfo, RequestRecord, TargetInfo, TrialInfo
+from harness.results.records import Manifest, ProfileInfo, Question, RequestRecord, Rules, TargetInfo, TrialInfo
 from harness.results.tables import schema_of
 from harness.results.trial import Trial
 from harness.traffic.timing import Timing
@@ -76,10 +77,30 @@ def trial(records, batches=None, visits=None, metrics=None, **fields):
     return Trial(TrialInfo(**defaults | fields), *tables, metrics)
 
 
-def summary_of(*trials):
-    targets = [TargetInfo(label=label, settings={}) for label in "ab"]
-    profiles = [ProfileInfo(name="p", settings={})]
-    manifest = Manifest(
-        command="", created="", targets=targets, profiles=profiles, settings={}, versions={}, machine={}
+def queued(rate_rps, service_s, number, duration_s=10, **fields):
+    """A trial of an M/D/1 queue."""
+    timing, rng = Timing(1, duration_s, 1), np.random.default_rng(number)
+    due_s = np.cumsum(rng.exponential(1 / rate_rps, int(2 * rate_rps * timing.longest_s) + 20)) - 1
+    records, free_s = [], -1
+    for at_s in due_s[due_s < duration_s + 1].tolist():
+        free_s = max(free_s, at_s) + service_s
+        records.append(record(len(records), at_s, free_s - at_s, phase=timing.phase(at_s)))
+    return trial(records, round=number, rate_rps=rate_rps, timing=timing, **fields)
+
+
+def manifest_of(command="compare", slos=(), tolerances=(), labels=None, settings=None, **question):
+    labels = labels or ("ab" if command in ("compare", "gate") else "a")
+    return Manifest(
+        command=command,
+        created="",
+        targets=[TargetInfo(label=label, settings=settings or {}) for label in labels],
+        profiles=[ProfileInfo(name="p", settings={})],
+        question=Question(rules={"p": Rules(list(slos), list(tolerances))}, **question),
+        settings={},
+        versions={},
+        machine={},
     )
-    return summarize(manifest, trials, pd.concat(map(split_latencies, trials)))
+
+
+def summary_of(*trials, **asked):
+    return summarize(manifest_of(**asked), trials, pd.concat(map(split_latencies, trials)))

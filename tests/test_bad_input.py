@@ -86,11 +86,43 @@ def refusal(monkeypatch, capsys, tmp_path):
         ("run localhost:8000", "write http://localhost:8000"),
         ("run http://127.0.0.1:port --rate 1", "not a usable URL"),
         ("run", "target"),
+        ("run none --slo ttft.p99<500", "Write it like"),
+        ("run none --slo ttft.p99<1s --no-stream", "is not streamed"),
+        ("run none --slo latency.p99<3m", "raise --timeout"),
+        ("run none --slo latency.p99[length=shrt]<1s", "did you mean 'short'?"),
+        ("run none --slo latency.p99[phase=spike]<1s", "no profile has a phase"),
+        ("run none --tolerance latency.p99=5%", "--tolerance"),
+        ("run none --rounds 0", "--rounds"),
+        ("gate none", "a baseline and a candidate"),
+        ("gate none none --tolerance latency.p50=5% --tolerance latency.p50=6%", "two tolerances"),
+        ("gate none none --rate 1 --max-requests 99999 --tolerance throughput=5%", "cannot bound"),
+        ("gate reports/gone none", "no manifest.json"),
+        ("gate --config gone.toml", "cannot read gone.toml"),
+        ("capacity none --slo throughput>5", "--launch-rate"),
+        ("capacity none --rate 9 --max-rate 5", "above --max-rate"),
+        ("capacity none --max-rate 0", "above 0"),
         ("report nowhere", "no manifest.json"),
     ],
 )
 def test_bad_input(refusal, line, words):
     assert words in refusal(line)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("slos = []", "did you mean 'slo'?"),
+        ("rate = 'fast'", "--rate is not valid"),
+        ("targets = [1]", "list of strings"),
+        ("targets = ['none', 'dynamic']", "takes one target"),
+        ("length-scale = 1\nlength_scale = 2", "twice"),
+        ("targets = 'none'\nduration = -1", "not a time"),
+        ("rate = ", "line 1"),
+    ],
+)
+def test_a_bad_config(refusal, tmp_path, text, words):
+    (tmp_path / "bench.toml").write_text(text + "\n")
+    assert words in refusal("run --config bench.toml")
 
 
 def test_a_password_in_a_url_is_refused_without_being_shown(refusal):

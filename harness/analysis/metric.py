@@ -26,6 +26,7 @@ class Metric:
     percent: float | None = None
     """None for a mean."""
     group: tuple[By, str] | None = None
+    counts_failures: bool = True
 
     def __str__(self) -> str:
         statistic = f".p{self.percent:g}" if self.percent else ".mean" if self.name in TIMES else ""
@@ -89,4 +90,4 @@ class Metric:
         else:
             times_ms, failures = succeeded[f"{self.name}_ms"].dropna().to_numpy(), len(failed)
         failure_ms = math.inf if self.percent else timeout_s * 1000
-        return np.concatenate([times_ms.clip(RESOLUTION_MS), np.full(failures, failure_ms)])
+        return np.concatenate([times_ms.clip(RESOLUTION_MS), np.full(failures * self.counts_failures, failure_ms)])

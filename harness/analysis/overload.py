@@ -1,6 +1,7 @@
 """Whether a target failed to keep up with the load offered."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,7 +9,6 @@ from harness.results.trial import Trial
 
 SHEDDING_CAUSES = ("http_429", "http_503", "overload_in_reply", "timeout", "only_heartbeats")
 SHED_FRACTION = 0.01
-BACKLOG_FRACTION = 0.1
 SEGMENTS = 4
 LATENCY_GROWTH = 0.02
 """Of the window's length."""
@@ -20,13 +20,19 @@ def is_overloaded(trial: Trial) -> bool:
     return trial.info.concurrency is None and _backlog_keeps_growing(trial)
 
 
-def leaves_backlog(trial: Trial) -> bool:
-    return is_shortfall(len(trial.succeeded), len(trial.completed_in_window))
+def filled_s(trial: Trial) -> float:
+    """The part of the window in which a healthy target completes requests: a slow one is still filling at its start."""
+    succeeded, timing = trial.requests[trial.requests.ok], trial.info.timing
+    earliest = succeeded.nsmallest(max(1, len(succeeded) // 20), "due_s")
+    filling_s = (earliest.latency_ms / 1000 - timing.warmup_s).clip(0).mean() if len(earliest) else 0
+    return float(max(0, timing.duration_s - filling_s))
 
 
-def is_shortfall(due: int, completed: int) -> bool:
-    """Of the successes that ended in a window, against those that were due in it."""
-    return due - completed > max(BACKLOG_FRACTION * due, 2 * math.sqrt(due))
+def leaves_backlog(trials: Sequence[Trial]) -> bool:
+    """Whether, all told, clearly fewer requests were served than came. It shows overloads too slight for one trial."""
+    due = sum(len(trial.succeeded) * filled_s(trial) / trial.info.timing.duration_s for trial in trials)
+    shortfall = due - sum(len(trial.completed_in_window) for trial in trials)
+    return shortfall > 2 * math.sqrt(due) and not any(trial.info.concurrency for trial in trials)
 
 
 def _backlog_keeps_growing(trial: Trial) -> bool:

@@ -23,17 +23,12 @@ def recoveries(trial: Trial) -> Iterator[Recovery]:
     def in_flight(at_s: np.ndarray) -> np.ndarray:
         return np.asarray(np.searchsorted(due_s, at_s, "right") - np.searchsorted(ended_s, at_s, "right"))
 
-    starts_s = np.arange(spikes.start_s, timing.duration_s - spikes.length_s, spikes.every_s).tolist()
+    starts_s = np.arange(spikes.start_s, timing.duration_s - spikes.length_s + 1e-9, spikes.every_s).tolist()
     calm_s = CALM_FRACTION * (spikes.every_s - spikes.length_s)
-    # The lowest, as a target that never catches up has no calm after the first.
-    calm = min(
-        (
-            in_flight(np.linspace(max(at_s - calm_s, -timing.warmup_s), at_s)).mean()
-            for at_s in starts_s
-            if at_s > due_s[0]
-        ),
-        default=0,
-    )
+    # The lowest, as a target that never catches up has no calm after the first; but not while it is still filling.
+    filled_s = float(requests.nsmallest(5, "due_s").ended_s.median())
+    calms = [in_flight(np.linspace(max(at_s - calm_s, filled_s), at_s)).mean() for at_s in starts_s if at_s > filled_s]
+    calm = min(calms, default=0)
     for start_s in starts_s:
         end_s = start_s + spikes.length_s
         until_s = max(end_s, min(start_s + spikes.every_s, max(due_s[-1], timing.duration_s)))

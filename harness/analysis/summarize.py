@@ -11,7 +11,7 @@ from harness.analysis.verdicts.capacity import Point, Search
 from harness.analysis.verdicts.gate import gate_checks
 from harness.analysis.verdicts.rules import Clause, parse_clause
 from harness.analysis.verdicts.slo import meets_limits, slo_checks
-from harness.analysis.verdicts.standing import STAYS_UP, worst
+from harness.analysis.verdicts.standing import FINISHES, STAYS_UP, worst
 from harness.results.records import Manifest, Rules, TargetInfo
 from harness.results.summary import Check, CurvePoint, Problem, Summary, Verdict
 from harness.results.trial import Trial
@@ -40,6 +40,11 @@ def summarize(manifest: Manifest, trials: Sequence[Trial], splits: pd.DataFrame)
                 summary.checks += _slo_checks(manifest, target.label, profile, rounds)
     if manifest.command != "capacity":
         _add_comparisons(summary, manifest, reported)
+    if manifest.command == "gate":
+        _add_gate_caveats(summary, manifest, reported)
+    if manifest.ended_early and (summary.checks or summary.capacity):
+        where = summary.checks[-1] if summary.checks else summary.capacity[-1]
+        summary.checks.append(Check(target=where.target, profile=where.profile, rule=FINISHES, verdict="invalid", reason=manifest.ended_early))
     summary.verdict = _verdict(summary)
     return summary
 
@@ -101,6 +106,17 @@ def _origin_problems(target: TargetInfo, manifest: Manifest) -> Iterator[Problem
         ]:
             cause = f"it was measured on another machine ({'; '.join(differences)})"
             yield Problem("other_machine", f"{cause}: take the verdict as advice, or measure both sides here")
+
+
+def _add_gate_caveats(summary: Summary, manifest: Manifest, reported: Rounds) -> None:
+    dropped = (each for rules in manifest.question.rules.values() for each in rules.dropped.items())
+    summary.not_gated = [f"{rule}: not gated, as {cause}" for rule, cause in dict.fromkeys(dropped)]
+    for result in summary.results:
+        if baseline := reported.get((manifest.targets[0].label, result.profile)):
+            theirs, own = baseline[0].info, reported[result.target, result.profile][0].info
+            pairs = {key: (getattr(own, key), getattr(theirs, key)) for key in ("model", "device", "api")}
+            if unlike := [f"its {key} is {pair[0]}, and the baseline's {pair[1]}" for key, pair in pairs.items() if all(pair) and pair[0] != pair[1]]:
+                result.problems.append(Problem("unlike_sides", f"{'; '.join(unlike)}: check that this is the change meant"))
 
 
 def _add_comparisons(summary: Summary, manifest: Manifest, reported: Rounds) -> None:

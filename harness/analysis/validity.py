@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import pandas as pd
 
 from harness.analysis.lateness import generator_lateness
-from harness.analysis.overload import is_shortfall
 from harness.results.records import GENERATOR_LIMIT, TrialInfo
 from harness.results.summary import Problem
 from harness.results.trial import Trial
@@ -13,6 +12,7 @@ from harness.results.trial import Trial
 CLOCK_ERROR_MS = 5
 CHAT_TEMPLATE_TOKENS = 64
 UNFILLED_FRACTION = 0.05
+BACKLOG_FRACTION = 0.1
 
 
 def trial_problems(trial: Trial) -> Iterator[Problem]:
@@ -77,7 +77,7 @@ def _window_problems(succeeded: pd.DataFrame, completed: int, info: TrialInfo) -
         times = f"a window of {timing.duration_s:.4g} s after {timing.warmup_s:.4g} s of warm-up"
         cause = f"{times} is short for a latency p90 of {latencies_s.quantile(0.9):.2g} s"
         yield Problem("short_window", f"{cause}, so throughput may read low: raise --duration or --warmup")
-    elif is_shortfall(len(succeeded), completed):
+    elif len(succeeded) - completed > max(BACKLOG_FRACTION * len(succeeded), 2 * math.sqrt(len(succeeded))):
         cause = f"it served {1 - completed / len(succeeded):.0%} fewer requests than came during the window"
         yield Problem("backlog_left", f"{cause}, so it is at or past its capacity: lower the rate")
     if info.spikes:

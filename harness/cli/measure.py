@@ -25,7 +25,7 @@ def measure(
         except OSError as error:  # the verdict matters more
             print(f"warning: cannot write $GITHUB_STEP_SUMMARY: {error.strerror}", file=sys.stderr)
     if outcome.error:
-        print("error:", *map(printable, outcome.error.splitlines()), file=sys.stderr)
+        print("error:", "\n".join(map(printable, outcome.error.splitlines())), file=sys.stderr)
     return outcome.exit_code
 
 

@@ -19,14 +19,18 @@ SEARCH_ROUND = 1
 
 class CapacitySearch:
     def __init__(self, texts: Sequence[str], settings: Settings, progress: Progress) -> None:
+        if "max_requests" in settings:
+            raise InputError("--max-requests cannot bound a search, whose length is not known: use --max-rate")
         self._experiment = experiment = Experiment("capacity", texts, settings, progress)
         rate_rps, most_rps = experiment.options.rate_rps, experiment.manifest.question.max_rate_rps
         if rate_rps and most_rps and rate_rps > most_rps:
             raise InputError("--rate is the first rate to try, so it cannot be above --max-rate")
-        # A probe is a closed loop, which no rate bounds.
-        self._first_rps = rate_rps or (most_rps and rounded_rps(FIRST_FRACTION * most_rps))
-        for name in experiment.sources if self._first_rps else ():
-            experiment.workload_at(self._first_rps or 0, name)
+        self._first_rps: dict[str, float] = {}
+        for name, source in experiment.sources.items():
+            # A probe is a closed loop, which no rate bounds.
+            if first_rps := rate_rps or source.own_rps or FIRST_FRACTION * (most_rps or 0):
+                self._first_rps[name] = rounded_rps(min(first_rps, most_rps or first_rps))
+                experiment.workload_at(self._first_rps[name], name)
         experiment.reach_targets()
 
     def run(self, results: ResultsFolder) -> None:
@@ -48,8 +52,8 @@ class CapacitySearch:
                         steps[target.label] = search.next_step()
 
     def _first_step(self, target: Target, name: str) -> Step:
-        if self._first_rps:
-            return Step("search", self._first_rps)
+        if name in self._first_rps:
+            return Step("search", self._first_rps[name])
         best = self._experiment.probe(target, name, must_answer=True)
         assert best
         return Step("search", rounded_rps(FIRST_FRACTION * probe_rps(best)))

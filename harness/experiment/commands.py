@@ -1,7 +1,10 @@
 """The way from a command's targets and settings to its results, for the command line and for Python."""
 
 from collections.abc import Callable, Mapping, Sequence
+import dataclasses
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from harness.errors import InputError, TargetError
 from harness.experiment.capacity import CapacitySearch
@@ -41,7 +44,8 @@ def conduct(
         infos = [folder.read_info() for folder in results.finished_trials()]
         if not any(info.kind != "probe" or (command == "gate" and info.target_went_silent) for info in infos):
             raise
-        return write_outputs(results, str(error))
+        results.write_manifest(replace(results.read_manifest(), ended_early=str(error).partition("\n")[0]))
+        return dataclasses.replace(write_outputs(results), error=str(error))
     except BaseException:
         if results.finished_trials():
             progress.say(f"Stopped early. Finished trials are kept: bench report {results.path}")

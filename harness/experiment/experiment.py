@@ -134,7 +134,7 @@ class Experiment:
             self.progress.end(f"{probe_rps(trial):.1f} requests/s with {workload.concurrency} in flight")
         else:
             self.progress.end(f"{len(trial.succeeded)} ok, {len(trial.measured) - len(trial.succeeded)} failed")
-            self.criteria.check_against(trial, self.manifest.question.rules[workload.name])
+            self.criteria.check_against(trial, self.manifest)
             self._results.write_manifest(self.manifest)
         if trial.info.target_went_silent and is_running_already(target):
             raise TargetError(f"{target.label} stopped answering and stayed so, which ended the run early")

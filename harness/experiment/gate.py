@@ -46,9 +46,11 @@ class Gate:
             )
             self._trials = adopt(sides, self._manifest, experiment.criteria)
             self._manifest.arguments = ["gate", *texts, *as_arguments(settings)]
+            # As the stored side has them, so that this folder can be the next gate's baseline.
+            self._manifest.settings |= {key: stored.manifest.settings.get(key) for key in ("load", "duration_s")}
         else:
             self._experiment = Experiment("gate", live, settings, progress)
-        self._settle_throughput()
+        self._settle_throughput(may_saturate="load" in settings)
         self._experiment.reach_targets()
 
     @property
@@ -92,7 +94,7 @@ class Gate:
                     return False
         return True
 
-    def _settle_throughput(self) -> None:
+    def _settle_throughput(self, may_saturate: bool) -> None:
         """In an open loop it takes saturating trials, which not every gate may have."""
         experiment = self._experiment
         criteria, options, rules = experiment.criteria, experiment.options, self._manifest.question.rules
@@ -100,9 +102,9 @@ class Gate:
             assert criteria.throughput
             has_url = any(map(is_running_already, experiment.targets))
             if options.max_requests:
-                criteria.drop(criteria.throughput, [rules[name]], "--max-requests cannot bound a saturating trial")
-            elif has_url and criteria.is_default(criteria.throughput) and not options.load:
-                criteria.drop(criteria.throughput, [rules[name]], "a URL is not loaded to saturation unasked")
+                criteria.drop(criteria.throughput, rules[name], "--max-requests cannot bound a saturating trial")
+            elif has_url and criteria.is_default(criteria.throughput) and not may_saturate:
+                criteria.drop(criteria.throughput, rules[name], "a URL is not loaded to saturation unasked")
 
     def _saturates(self, name: str) -> bool:
         tolerance, known = self._experiment.criteria.throughput, self._experiment.known[name]
@@ -129,6 +131,5 @@ def _repeating(stored: Stored, settings: Settings) -> Settings:
     given = settings | {"extend": False}
     if given.pop("load", None) not in (None, stored.manifest.settings.get("load")):
         raise InputError(f"{stored.name} has its own rate, which the other side repeats: leave out --load")
-    if given.get("rounds", 0) > stored.rounds:
-        raise InputError(f"{stored.name} has {stored.rounds} rounds: lower --rounds, or store more")
+    stored.require_rounds(max(2, given.get("rounds", 0)))
     return overlaid(stored.settings(), given)

@@ -66,7 +66,7 @@ def profile_info(workload: Workload, options: Options) -> ProfileInfo:
         "exact_lengths": bool(options.tokenizer),
         "file_digest": _file_digest(source),
         **{key: getattr(request, key) for key in ("inputs_per_request", "stream", "ignore_eos", "api")},
-        "extra_body_keys": ", ".join(sorted(request.extra_body)) or None,
+        "extra_body_digest": _extra_body_digest(request.extra_body),
     }
     return ProfileInfo(name=workload.name, settings=settings)
 
@@ -84,6 +84,12 @@ def _file_digest(source: Profile | Trace) -> str | None:
         ]
     parts = [msgpack.encode(source.classes), *(column.astype("<f8").tobytes() for column in columns)]
     return hashlib.sha256(b"".join(parts)).hexdigest()[:16] if columns else None
+
+
+def _extra_body_digest(body: dict[str, Any]) -> str | None:
+    """Of its keys and numbers. Its text may be a secret."""
+    plain = sorted((key, value if isinstance(value, int | float) else None) for key, value in body.items())
+    return hashlib.sha256(repr(plain).encode()).hexdigest()[:16] if body else None
 
 
 def _processor() -> str:

@@ -12,7 +12,7 @@ from harness.experiment import values
 from harness.experiment.options import Options
 from harness.experiment.settings import Settings, listed
 from harness.experiment.target import Target
-from harness.results.records import Question, Rules
+from harness.results.records import Manifest, Question, Rules
 from harness.results.trial import Trial
 from harness.traffic.arrivals import Arrivals
 from harness.traffic.profile import Profile
@@ -78,29 +78,32 @@ class Criteria:
         )
         for rule in self._rules:
             for target in targets:
-                if rule.metric.name in STREAM_TIMES and target.spec.stream is False:
-                    self.drop(rule, question.rules.values(), f"{target.label} is not streamed")
+                if rule.metric.name in STREAM_TIMES and target.spec.stream is False and rule not in self._defaults:
+                    self.drop(rule, Rules(), f"{target.label} is not streamed")
         return question
 
-    def check_against(self, trial: Trial, rules: Rules) -> None:
+    def check_against(self, trial: Trial, manifest: Manifest) -> None:
         """Only replies can show that a server does not stream, or what its model is called."""
+        rules, label = manifest.question.rules[trial.info.profile], trial.info.target
         for rule in self._rules:
-            metric, label = rule.metric, trial.info.target
-            if rule.text in (*rules.slos, *rules.tolerances):
+            metric = rule.metric
+            # What the baseline has and the candidate has lost stays, and cannot pass.
+            is_kept = rule in self._defaults and label != manifest.targets[0].label
+            if rule.text in (*rules.slos, *rules.tolerances) and not is_kept:
                 if metric.is_lacking_in(trial):
-                    self.drop(rule, [rules], f"the replies of {label} have no {metric.name}")
+                    self.drop(rule, rules, f"the replies of {label} have no {metric.name}")
                 elif (
                     metric.group
                     and metric.group[0] == "model"
                     and metric.group[1] not in re.split(r" \+ | \(", trial.info.model)
                 ):
-                    self.drop(rule, [rules], f"{label} was asked for {trial.info.model}")
+                    self.drop(rule, rules, f"{label} was asked for {trial.info.model}")
 
-    def drop(self, rule: Clause | Tolerance, affected: Iterable[Rules], cause: str) -> None:
+    def drop(self, rule: Clause | Tolerance, rules: Rules, cause: str) -> None:
         if rule not in self._defaults:
             raise InputError(f"{rule.text!r} cannot be judged, as {cause}: leave it out")
-        for rules in affected:
-            rules.tolerances = [text for text in rules.tolerances if text != rule.text]
+        rules.tolerances = [text for text in rules.tolerances if text != rule.text]
+        rules.dropped[rule.text] = cause
 
     @property
     def throughput(self) -> Tolerance | None:

@@ -76,7 +76,7 @@ class Settings(TypedDict, total=False):
     seed: Annotated[
         int, Meta(ge=0, le=2**63 - 1), Flag(PACE, "Fixes due times, lengths and the order of targets. Default: 0.")
     ]
-    max_requests: Annotated[int, Meta(ge=1), Flag(PACE, "Refuse a plan that could send more.", _FIXED_RATE)]
+    max_requests: Annotated[int, Meta(ge=1), Flag(PACE, "Refuse a plan that could send more.")]
 
     duration: Annotated[_Time, Flag(TIME, "The measured window. Default: 5 to 30 s, by the rate.")]
     warmup: Annotated[_Time, Flag(TIME, "Load before it. Default: a tenth of it, at least 1 s.")]
@@ -136,11 +136,17 @@ def checked(given: Mapping[str, object]) -> Settings:
         if value is not None:
             try:
                 settings[key] = msgspec.convert(
-                    fspath(value) if isinstance(value, PathLike) else value, Settings.__annotations__[key]
+                    _plain(value), Settings.__annotations__[key]
                 )
             except msgspec.ValidationError as error:
                 raise InputError(f"{flag_name(key)} is not valid: {str(error).replace('`', '').lower()}") from None
     return cast(Settings, settings)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return fspath(value) if isinstance(value, PathLike) else value
 
 
 def overlaid(below: Settings, above: Settings) -> Settings:
@@ -162,6 +168,7 @@ def as_arguments(settings: Settings) -> list[str]:
             arguments.append(flag_name(key if value else f"no_{key}"))
             continue
         for each in value if isinstance(value, list) else [value]:
-            text = "..." if key in ("header", "extra_body", "api_key_env") else str(each)
+            is_secret = key in ("header", "extra_body", "api_key_env") or (key == "metrics_url" and {*"@?#"} & {*str(each)})
+            text = "..." if is_secret else str(each)
             arguments += [flag_name(key), text.removesuffix(".0") if isinstance(each, float) else text]
     return arguments

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any, get_args
 from msgspec.structs import replace
 
 from harness.analysis.groups import By, group_names
+from harness.analysis.verdicts.standing import died
+from harness.experiment import values
 from harness.errors import InputError, unknown
 from harness.experiment.manifest import new_manifest
 from harness.experiment.options import options_from
@@ -19,7 +22,7 @@ from harness.results.folder import ResultsFolder
 from harness.results.records import Manifest, Origin, ProfileInfo, TargetInfo
 from harness.results.trial import Trial
 from harness.traffic.catalog import ALL
-from targets.settings import MODES
+from targets.settings import BUILT_IN, MODES
 
 SHARED_KEYS = (
     "prompt_tokens",
@@ -33,7 +36,7 @@ SHARED_KEYS = (
     "timeout",
     "requests",
 )
-UNCOMPARED = re.compile(r"description|lengths\.\d+\.prompts")
+UNCOMPARED = re.compile(r"description|api|lengths\.\d+\.prompts")
 """A file is known by its digest, wherever it lies."""
 
 
@@ -57,7 +60,7 @@ class Stored:
     @property
     def rounds(self) -> int:
         """A gate's first look, as its extension may have covered only some metrics."""
-        return min(self.manifest.question.looks[0], max(trial.info.round for trial in self.trials))
+        return self.manifest.question.looks[0]
 
     def groups(self, profile: str) -> Groups:
         trials = [trial for trial in self.trials if trial.info.profile == profile]
@@ -67,13 +70,15 @@ class Stored:
         }
 
     def settings(self) -> Settings:
-        """Its workload, for the other side to repeat. No file or model, so that a folder cannot have one read."""
+        """Its workload, for the other side to repeat. No file or model to fetch, so that a folder cannot have one read."""
         first, given = self.manifest.profiles[0].settings, self.manifest.settings.get("sources", {})
+        model = self.manifest.settings.get("request", {}).get("model")
         return checked(
             {key: first.get(key) for key in SHARED_KEYS}
             | {key: given.get(key) for key in ("arrivals", "burstiness")}
             | {
                 "profile": list(self.profiles),
+                "model": model if model in BUILT_IN else None,
                 "seed": self.trials[0].info.seed,
                 "rounds": self.rounds,
             }
@@ -90,7 +95,11 @@ class Stored:
         return paces
 
     def saturating(self, profile: str) -> list[Trial]:
-        return [each for each in self.trials if each.info.profile == profile and each.info.kind == "probe"]
+        return [each for each in self.trials if each.info.profile == profile and each.info.kind == "probe" and each.info.round]
+
+    def require_rounds(self, rounds: int) -> None:
+        if rounds > self.rounds:
+            raise InputError(f"{self.name} has {self.rounds} of the {rounds} rounds needed: store it with --rounds {max(rounds, 5)}")
 
     def require_profiles(self, names: Iterable[str]) -> None:
         if missing := set(names) - self.profiles.keys():
@@ -134,9 +143,12 @@ def read_stored(text: str) -> Stored | None:
         raise InputError(f"{path} holds {', '.join(targets)}: name one, as in {path}:{next(iter(targets), 'LABEL')}")
     target = targets[chosen] if chosen else manifest.targets[0]
     infos = {folder: folder.read_info() for folder in results.finished_trials()}
-    trials = [folder.read() for folder, info in infos.items() if info.target == target.label and info.round]
+    trials = [folder.read() for folder, info in infos.items() if info.target == target.label]
     if not trials or not manifest.profiles:
         raise InputError(f"{path} holds no finished trial of {target.label}: run it again")
+    ran = Counter(trial.info.profile for trial in trials if trial.info.kind == "round")
+    if any(ran[name] < manifest.question.looks[0] for name in manifest.question.rules) and not any(map(died, trials)):
+        raise InputError(f"{path} was stopped before {target.label} had all its rounds: run it again")
     return Stored(text, label, manifest, target, trials)
 
 
@@ -151,16 +163,17 @@ def adopt(sides: Sequence[Stored | None], manifest: Manifest, criteria: Criteria
                 position, TargetInfo(label=label, settings=side.target.settings, origin=side.origin)
             )
             for trial in side.trials:
-                if trial.info.profile in rules and trial.info.round <= manifest.question.looks[0]:
-                    criteria.check_against(trial, rules[trial.info.profile])
+                if trial.info.profile in rules and (0 < trial.info.round <= manifest.question.looks[0] or died(trial)):
                     trials.append(dataclasses.replace(trial, info=replace(trial.info, target=label)))
+    for trial in trials:
+        criteria.check_against(trial, manifest)
     stored = list(filter(None, sides))
     for name in rules:
         shapes = [{(each.info.concurrency, each.info.timing) for each in side.saturating(name)} for side in stored]
         is_open = not stored[0].profiles[name].settings.get("concurrency")
         if criteria.throughput and is_open and not (shapes[0] and shapes[0] == shapes[-1]):
             criteria.drop(
-                criteria.throughput, [rules[name]], "the stored results have no saturating trials, or unlike ones"
+                criteria.throughput, rules[name], "the stored results have no saturating trials, or unlike ones"
             )
     return trials
 
@@ -178,6 +191,13 @@ class StoredGate:
         baseline.require_profiles(names)
         candidate.require_workload({name: baseline.profiles[name] for name in names})
         rounds = settings.get("rounds") or min(baseline.rounds, candidate.rounds)
+        stated = {key: value for key, value in settings.items() if key in (*SHARED_KEYS, "rate", "concurrency", "arrivals", "burstiness")}
+        for key in ("duration", "warmup", "cooldown", "timeout"):
+            if key in settings:
+                stated[key if key == "timeout" else f"{key}_s"] = values.seconds(f"--{key}", settings[key], True)
+        for side in (baseline, candidate):
+            side.require_rounds(rounds)
+            side.require_workload({name: ProfileInfo(name=name, settings=side.profiles[name].settings | stated) for name in names})
         options = options_from({"rounds": rounds, "timeout": baseline.trials[0].info.timeout_s})
         criteria = Criteria("gate", settings)
         question = criteria.question({name: baseline.groups(name) for name in names}, options, [])
@@ -196,5 +216,5 @@ def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict | list):
         for inner, each in value.items() if isinstance(value, dict) else enumerate(value, 1):
             yield from _flat(each, f"{key}.{inner}" if key else str(inner))
-    elif value is not None:
+    elif value is not None and (key, value) not in (("arrivals", "poisson"), ("arrivals", "gamma")):  # both are implied
         yield key, float(f"{value:.9g}") if isinstance(value, float) else value

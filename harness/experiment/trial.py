@@ -118,6 +118,7 @@ class TrialRunner:
                 started_at=totals.started_at if totals else None,
                 model=describe_models(routes, listed),
                 device=batch_log.device,
+                api=routes[0].api,
                 timing=_timing_as_run(plan, totals),
                 rate_rps=workload.rate_rps,
                 concurrency=workload.concurrency,

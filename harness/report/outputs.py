@@ -13,8 +13,7 @@ from harness.results.histogram import interval_log
 from harness.results.outcome import Outcome, exit_code
 
 
-def write_outputs(results: ResultsFolder, error: str | None = None) -> Outcome:
-    """`error` says why the run ended early."""
+def write_outputs(results: ResultsFolder) -> Outcome:
     manifest = results.read_manifest()
     trials = {folder: folder.read() for folder in results.finished_trials()}
     splits = {folder: split_latencies(trial) for folder, trial in trials.items() if trial.info.kind != "probe"}
@@ -38,5 +37,5 @@ def write_outputs(results: ResultsFolder, error: str | None = None) -> Outcome:
         ) from None
     text = terminal.render(summary, results.path / "report.md", max(60, min(shutil.get_terminal_size().columns, 120)))
     return Outcome(
-        results.path, exit_code(summary, manifest.question.on_inconclusive, bool(error)), summary, text, error
+        results.path, exit_code(summary, manifest.question.on_inconclusive, bool(manifest.ended_early)), summary, text, manifest.ended_early
     )

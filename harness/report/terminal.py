@@ -28,7 +28,7 @@ def render(summary: Summary, report_path: Path, width: int) -> str:
     if summary.checks:
         paragraphs += [
             *_table(verdicts.checks_table(summary.checks), width),
-            _wrap(verdicts.check_reasons(summary.checks), width),
+            _wrap(verdicts.check_reasons(summary), width),
         ]
     paragraphs.append(_wrap([*verdicts.answers(summary), verdicts.verdict_line(summary) or ""], width))
     paragraphs.append([f"Report: {printable(str(report_path))}"])

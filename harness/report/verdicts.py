@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from harness.analysis.verdicts.capacity import GENERATOR, MAX_RATE, SATURATION
+from harness.analysis.verdicts.standing import FINISHES
 from harness.report.text import MISSING, Table, number, percent
 from harness.results.summary import Capacity, Check, Ranking, Summary
 
@@ -13,6 +14,8 @@ def verdict_line(summary: Summary) -> str | None:
         return None
     word, counts = summary.verdict.upper(), Counter(check.verdict for check in summary.checks)
     if summary.verdict == "invalid":
+        if lost := next((check for check in summary.checks if check.rule == FINISHES), None):
+            return f"{word}: {lost.reason}"
         return f"{word}: the measurement cannot be trusted, so nothing was proven"
     if summary.capacity:
         found = sum(bool(each.max_rps) for each in summary.capacity)
@@ -43,12 +46,13 @@ def checks_table(checks: Sequence[Check]) -> Table:
     return Table(["rule", "baseline", "candidate", "value", "interval", "verdict"], rows).without_empty_columns()
 
 
-def check_reasons(checks: Sequence[Check]) -> list[str]:
+def check_reasons(summary: Summary) -> list[str]:
+    checks = summary.checks
     names: dict[str, list[str]] = {}
     for name, check in zip(check_names(checks), checks, strict=True):
         if check.reason:
             names.setdefault(check.reason, []).append(name)
-    return [f"{', '.join(each)}: {reason}" for reason, each in names.items()]
+    return [f"{', '.join(each)}: {reason}" for reason, each in names.items()] + summary.not_gated
 
 
 def check_names(checks: Sequence[Check]) -> list[str]:
@@ -98,8 +102,9 @@ def _capacity_sentence(each: Capacity) -> str:
         reached = f"It holds at least {rate}" if each.at_least_rps else "No rate was confirmed"
         return f"{subject}: the load generator gave out first, so its capacity is unknown. {reached}: add --workers."
     if not each.max_rps:
-        lowest = f"down to {min(point.rate_rps for point in each.curve):g} a second"
-        found = "no rate was confirmed" if each.verdict == "inconclusive" else "no rate was met"
+        tried = [point for point in each.curve if point.stage == "confirmation"] or each.curve
+        lowest = f"down to {tried[0].rate_rps:g} a second"
+        found = "no rate was confirmed" if tried is not each.curve or each.verdict == "inconclusive" else "no rate was met"
         return f"{subject}: {found}, {lowest}" + (
             "." if each.limited_by == MAX_RATE else f"; the limit is {each.limited_by}."
         )
@@ -112,9 +117,10 @@ def _capacity_sentence(each: Capacity) -> str:
     if each.headroom is None:
         return sentence
     launch = f"For {number(each.launch_rps)} a second"
+    at_least, at_most = ("at least ", "at most ") if each.at_least_rps else ("", "")
     if each.headroom >= 0:
-        return f"{sentence} {launch}, that leaves {percent(each.headroom)} headroom."
-    return f"{sentence} {launch}, run {each.replicas} replicas, if load splits evenly."
+        return f"{sentence} {launch}, that leaves {at_least}{percent(each.headroom)} headroom."
+    return f"{sentence} {launch}, it takes {at_most}{each.replicas} replicas, if load splits evenly."
 
 
 def _ranking_sentence(each: Ranking) -> str:

@@ -23,6 +23,9 @@ class Outcome:
     def verdict(self) -> Verdict | None:
         return self.summary.verdict
 
+    def __bool__(self) -> bool:
+        return self.exit_code == 0
+
     def __str__(self) -> str:
         return self.text
 

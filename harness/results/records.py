@@ -93,6 +93,7 @@ class TrialInfo(Struct, kw_only=True):
     """The start of the window, in Unix time."""
     model: str
     device: str | None
+    api: str | None = None
     timing: Timing
     rate_rps: float | None
     concurrency: int | None
@@ -134,6 +135,8 @@ class ProfileInfo(Struct, kw_only=True):
 class Rules(Struct):
     slos: list[str] = []
     tolerances: list[str] = []
+    dropped: dict[str, str] = {}
+    """Default tolerances that could not apply, each with the cause."""
 
 
 class Question(Struct, kw_only=True):
@@ -160,3 +163,5 @@ class Manifest(Struct, kw_only=True):
     settings: dict[str, Any]
     versions: dict[str, str]
     machine: dict[str, Any]
+    ended_early: str | None = None
+    """Why, if a target was lost or never came up."""

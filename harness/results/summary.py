@@ -211,6 +211,8 @@ class Summary(Struct, kw_only=True):
     comparisons: list[Comparison] = []
     rankings: list[Ranking] = []
     checks: list[Check] = []
+    not_gated: list[str] = []
+    """Each default tolerance that could not apply, and why."""
     findings: list[Any] = []
     capacity: list[Capacity] = []
     tuning: None = None

@@ -10,18 +10,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from harness.analysis.overload import is_overloaded, leaves_backlog
+from harness.analysis.overload import filled_s, is_overloaded, leaves_backlog
 from harness.analysis.verdicts.rules import Clause
-from harness.analysis.verdicts.slo import slo_checks
+from harness.analysis.verdicts.slo import fewest_requests, slo_checks
 from harness.analysis.verdicts.standing import died, is_sound, worst
 from harness.results.records import Question
 from harness.results.summary import Capacity, Check, Verdict
 from harness.results.trial import Trial
 
-CLIMB, PRECISION, LOWEST = 1.5, 1.06, 1 / 16
+CLIMB, PRECISION, HALVINGS = 1.5, 1.06, 4
 STEP_DOWN, ATTEMPTS = 0.93, 4
-MOST_STEPS = 40
+MOST_STEPS, STRAY_FAILURES = 40, 2
 GENERATOR, SATURATION, MAX_RATE = "generator", "saturation", "--max-rate"
+DEATH, NO_REQUESTS = "its dying", "too short a --duration"
 
 
 class Step(NamedTuple):
@@ -48,11 +49,26 @@ class Point:
 
     @cached_property
     def is_saturated(self) -> bool:
-        return any(died(trial) or is_overloaded(trial) or leaves_backlog(trial) for trial in self.trials)
+        return any(map(is_overloaded, self.trials)) or leaves_backlog(self.trials)
+
+    @property
+    def served_rps(self) -> float:
+        seconds = sum(map(filled_s, self.trials))
+        return sum(len(trial.completed_in_window) for trial in self.trials) / seconds if seconds else 0
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether it has too few requests to pass at all. A lower rate has fewer still."""
+        return any(
+            check.needed_requests and sum(len(clause.metric.sample(trial)) for trial in self.trials) < fewest_requests(clause)
+            for clause, check in zip(self.clauses, self.checks, strict=False)
+        )
 
     @cached_property
     def missed(self) -> str | None:
         """What keeps the target from this rate, if anything does."""
+        if any(map(died, self.trials)):
+            return DEATH
         if self.step.kind == "round":
             undecided = [
                 each for kind in ("fail", "invalid", "inconclusive") for each in self.checks if each.verdict == kind
@@ -61,13 +77,15 @@ class Point:
                 return None
             return GENERATOR if self.verdict == "invalid" else undecided[0].rule if undecided[0].metric else SATURATION
         [trial] = self.trials
-        if not died(trial) and not is_sound(trial):
+        if not is_sound(trial):
             return GENERATOR
+        if trial.measured.empty:
+            return NO_REQUESTS
         excess = {clause.text: clause.metric.of(clause.metric.sample(trial)) / clause.limit for clause in self.clauses}
         over = {text: ratio for text, ratio in excess.items() if ratio > 1}
         if over:
             return max(over, key=over.__getitem__)
-        return SATURATION if self.is_saturated or (len(trial.measured) and trial.succeeded.empty) else None
+        return SATURATION if self.is_saturated or trial.succeeded.empty else None
 
 
 class Search:
@@ -116,20 +134,16 @@ class Search:
         )
         if is_hopeful and len(last.trials) < looks[-1]:
             return last.step
-        # A lower rate has fewer requests still.
-        is_thin = last.verdict == "inconclusive" and any(
-            check.needed_requests and check.high is None for check in last.checks
-        )
-        if last.verdict == "pass" or is_thin or len(self._confirmations) == ATTEMPTS:
+        if last.verdict == "pass" or (last.verdict == "inconclusive" and last.is_thin) or len(self._confirmations) == ATTEMPTS:
             return None
         return Step("round", rounded_rps(last.step.rate_rps * STEP_DOWN ** len(self._confirmations)))
 
     def conclusion(self) -> Capacity:
         info, last = self.reported.trials[0].info, next(iter(self._confirmations), None)
-        # The nearest rate above that the target itself missed says more than one that the generator did.
         above = [point.missed for point in (*self._confirmations, self._missed) if point and point.missed]
-        limited_by = next((each for each in above if each != GENERATOR), GENERATOR if above else MAX_RATE)
-        if above[:1] == [GENERATOR]:
+        limited_by = next((each for each in above if each != GENERATOR), MAX_RATE)
+        # One spoilt confirmation is a hiccup, if the search ran soundly above it.
+        if GENERATOR in above and (above[-1] == GENERATOR or above.count(GENERATOR) > 1):
             limited_by = GENERATOR
         found_rps: float | None = self._found_rps if self._met else None
         verdict: Verdict | None = None
@@ -137,8 +151,8 @@ class Search:
             found_rps, verdict, limited_by = None, "inconclusive", "an unfinished search"
         elif last:
             found_rps, verdict = last.step.rate_rps if last.verdict == "pass" else None, last.verdict
-        elif self._clauses:
-            verdict = "fail"
+        elif not self._met:
+            verdict = "inconclusive" if limited_by == NO_REQUESTS else "fail" if self._clauses else "invalid"
         if limited_by == GENERATOR:
             verdict = "invalid"
         max_rps, launch_rps = None if limited_by == GENERATOR else found_rps, self._question.launch_rate_rps
@@ -179,19 +193,22 @@ class Search:
         sound = [point for point in self._searched if point.missed != GENERATOR]
         if not any(point.is_saturated for point in sound):
             return self._met.step.rate_rps
-        return min(self._met.step.rate_rps, max(point.trials[0].throughput_rps for point in sound))
+        return min(self._met.step.rate_rps, max(point.served_rps for point in sound) or math.inf)
 
     def _next_search_rps(self) -> float | None:
         latest = self._tries[-1]
         if self._confirmations or len(self._tries) >= MOST_STEPS:
             return None
-        if self._points[latest].missed == GENERATOR and self._tries.count(latest) == 1:
+        point = self._points[latest]
+        has_stray_failure = not point.is_saturated and 0 < (~point.trials[0].measured.ok).sum() <= STRAY_FAILURES
+        if (point.missed == GENERATOR or (point.missed and has_stray_failure)) and self._tries.count(latest) == 1:
             return latest.rate_rps  # it may have been a hiccup
-        met, missed = (point and point.step.rate_rps for point in (self._met, self._missed))
+        met, missed = (each and each.step.rate_rps for each in (self._met, self._missed))
         if met and missed:
             return rounded_rps(math.sqrt(met * missed)) if missed / met > PRECISION else None
         if missed:
-            return rounded_rps(missed / 2) if missed / 2 > 0.99 * LOWEST * self._tries[0].rate_rps else None
+            served_rps = point.served_rps if point.is_saturated else missed
+            return rounded_rps(min(missed, served_rps or missed) / 2) if len(self._searched) <= HALVINGS else None
         assert met
         most_rps = self._question.max_rate_rps or math.inf
         return min(rounded_rps(met * CLIMB), most_rps) if met < most_rps else None

@@ -8,6 +8,8 @@ twice, and spends half of each risk at each look.
 import math
 from collections.abc import Iterator, Sequence
 
+from dataclasses import replace
+
 import numpy as np
 
 from harness.analysis.comparison import THROUGHPUT, Sides
@@ -23,6 +25,8 @@ from harness.results.trial import Trial
 
 RISK = 0.05
 LESS_WORK = 0.95
+SWEEP_ROUNDS = 3
+"""Failing in every round, where the other side did in none, is then no chance."""
 
 
 def gate_checks(manifest: Manifest, trials: Sequence[Trial]) -> list[Check]:
@@ -56,8 +60,8 @@ def judge(tolerance: Tolerance, sides: Sides, metrics: int, looks: int) -> Check
         rounds=sides.rounds,
         verdict="inconclusive",
     )
-    if not sides.rounds:
-        check.reason = "there is no measurement of it"
+    if not sides.rounds or not all(any(map(len, side)) for side in (sides.baseline, sides.candidate)):
+        check.reason = "a side has no measurement of it"
         return check
     if not sides.is_enough_for(metric):
         check.needed_requests = math.ceil(round(100 / (100 - (metric.percent or 0)), 6))
@@ -76,13 +80,15 @@ def judge(tolerance: Tolerance, sides: Sides, metrics: int, looks: int) -> Check
     sign = -1 if metric.higher_is_better else 1
     limit = sign * (tolerance.limit if is_share else math.log(tolerance.limit))
     value, (best, most) = sign * interval.value, sorted([sign * interval.low, sign * interval.high])
-    if best > limit:
+    if math.isinf(value) and sides.rounds < SWEEP_ROUNDS:
+        check.needed_rounds, check.reason = SECTIONS, f"that figure is a failed request: use --rounds {SECTIONS}"
+    elif best > limit:
         check.verdict = "fail"
         check.reason = "failures rank above every latency" if math.isinf(best) and metric.name in TIMES else None
     elif most < limit:
         check.verdict = "pass"
     elif sides.rounds == 1:
-        check.needed_rounds, check.reason = SECTIONS, f"one round a side gives no verdict: use --rounds {SECTIONS}"
+        check.needed_rounds, check.reason = SECTIONS, f"one round a side gives no verdict: measure both with --rounds {SECTIONS}"
     elif math.isnan(value):
         check.reason = "in some rounds that figure is a failed request"
     else:
@@ -104,6 +110,14 @@ def _checks(
         saturates = tolerance.metric == THROUGHPUT and not is_closed
         ran, sound = (saturating, sound_saturating) if saturates else (rounds, sound_rounds)
         check = judge(tolerance, Sides.of(tolerance.metric, *sound), metrics, len(looks))
+        if tolerance.metric.name in TIMES and not all(trial.measured.ok.all() for trial in sound[0]):
+            # The baseline's failures would hide any slowdown behind them.
+            served = judge(tolerance, Sides.of(replace(tolerance.metric, counts_failures=False), *sound), metrics, len(looks))
+            if served.verdict == "fail" and any(map(is_overloaded, sound[0])):
+                withhold_pass(check, "its successes were slower than those of the baseline, which shed load")
+            elif worst([check.verdict, served.verdict]) != check.verdict:
+                check = served
+                check.reason = check.reason or "that is among the successes, as the baseline has failures too"
         if (count := min(map(len, ran))) not in looks:
             withhold_pass(check, f"it was stopped after {count} rounds")
         if overloaded and not saturates:
@@ -134,10 +148,8 @@ def _rise(sides: Sides, risks: Risks) -> Interval:
 
 def _does_less_work(baseline: Sequence[Trial], candidate: Sequence[Trial]) -> bool:
     def given_share(side: Sequence[Trial]) -> float:
-        counted = [trial.succeeded.dropna(subset=["output_tokens", "requested_output_tokens"]) for trial in side]
-        given, asked = (
-            sum(each[name].sum() for each in counted) for name in ("output_tokens", "requested_output_tokens")
-        )
-        return float(given / asked) if asked else math.nan
+        counted = [trial.succeeded.dropna(subset="tokens") for trial in side]
+        asked = sum(each.requested_output_tokens.fillna(1).sum() for each in counted)
+        return float(sum(each.tokens.sum() for each in counted) / asked) if asked else math.nan
 
     return given_share(candidate) < LESS_WORK * given_share(baseline)

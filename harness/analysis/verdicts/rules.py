@@ -83,6 +83,8 @@ def _metric(name: str, statistic: str | None, by: str | None, group: str | None)
         raise unknown("kind of group", by, get_args(By))
     scope = (cast(By, by), group.strip()) if by and group else None
     if name not in TIMES:
+        if name in RATES and by == "phase":
+            raise InputError("a rate cannot be limited to a phase")
         if statistic:
             raise InputError(f"{name} takes no .{statistic}")
         return Metric(name, None, scope)

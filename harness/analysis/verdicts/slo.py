@@ -1,7 +1,7 @@
 """One target against fixed limits. A clause passes when its whole interval is within its limit."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,7 @@ from harness.analysis.intervals import (
     student,
 )
 from harness.analysis.metric import TIMES, Metric, Sample
-from harness.analysis.overload import is_overloaded
+from harness.analysis.overload import is_overloaded, leaves_backlog
 from harness.analysis.verdicts.rules import Clause
 from harness.analysis.verdicts.standing import KEEPS_UP, death, is_sound, mark_invalid, withhold_pass
 from harness.results.summary import Check
@@ -36,12 +36,14 @@ def slo_checks(
     target: str, profile: str, clauses: Sequence[Clause], trials: Sequence[Trial], planned_rounds: int, count: int
 ) -> list[Check]:
     """`count` is the number of clauses in the whole run, which share the risk of a false fail."""
+    if not clauses:
+        return []
     rounds = list(filter(is_sound, trials))
     blocks = math.ceil(SECTIONS / len(rounds)) if rounds else 0
     risk = min(RISK, ALL_FALSE_FAILS / max(1, count))
     overloaded = sum(map(is_overloaded, rounds))
     is_steady = not any(trial.info.spikes or trial.info.stages for trial in rounds)
-    checks = []
+    doubts, checks = list(_doubts(rounds, len(trials), planned_rounds, overloaded)), []
     for clause in clauses:
         goods = [meets_limits(clauses, trial) if clause.metric.name == "goodput" else None for trial in rounds]
         parts = [
@@ -51,18 +53,16 @@ def slo_checks(
         ]
         checks.append(check := judge(clause, parts, risk, is_steady))
         check.target, check.profile, check.rounds = target, profile, len(rounds)
-        if overloaded:
-            withhold_pass(check, "the target was overloaded, so a longer run would be worse")
-        if len(trials) < planned_rounds:
-            withhold_pass(check, f"only {len(trials)} of {planned_rounds} rounds were run")
+        for doubt in doubts:
+            withhold_pass(check, doubt)
         if blocks > 1:
             _qualify_blocks(check, rounds, blocks)
         if len(rounds) < len(trials):
             mark_invalid(check)
-    if clauses and overloaded and 2 * overloaded >= len(trials):
+    if overloaded and 2 * overloaded >= len(trials):
         reason = f"it was overloaded in {overloaded} of {len(trials)} rounds"
         checks.append(Check(target=target, profile=profile, rule=KEEPS_UP, verdict="fail", reason=reason))
-    return checks + (death(trials) if clauses else [])
+    return checks + death(trials)
 
 
 def judge(clause: Clause, parts: Sequence[Sample], false_fail_risk: float = RISK, is_steady: bool = True) -> Check:
@@ -98,6 +98,15 @@ def meets_limits(clauses: Sequence[Clause], trial: Trial) -> "pd.Series[bool]":
             own_ms = requests.itl_ms.map(metric.of) if metric.name == "itl" else requests[f"{metric.name}_ms"]
             good &= ~(own_ms > clause.limit) | ~metric.covers(requests, trial)
     return good
+
+
+def _doubts(rounds: Sequence[Trial], ran: int, planned: int, overloaded: int) -> Iterator[str]:
+    if overloaded or leaves_backlog(rounds):
+        yield "the target fell behind, so a longer run would be worse"
+    if ran < planned:
+        yield f"only {ran} of {planned} rounds were run"
+    if any(each.info.spikes and each.info.timing.duration_s < each.info.spikes.every_s for each in rounds):
+        yield "the window is not a whole cycle of spikes: raise --duration"
 
 
 def _interval(metric: Metric, parts: Sequence[Sample], risks: Risks, is_steady: bool) -> Interval:
@@ -152,10 +161,16 @@ def _say_what_is_needed(check: Check, clause: Clause, parts: Sequence[Sample], i
         check.reason = more_rounds(check.needed_rounds, len(parts), "limit")
 
 
+def fewest_requests(clause: Clause) -> int:
+    """That could ever pass it."""
+    allowed = 1 - percent / 100 if (percent := clause.metric.percent) else clause.limit
+    return (requests_needed(0, allowed, RISK) or 0) if percent or clause.metric.name == "error_rate" else REQUESTS_FOR_A_MEAN
+
+
 def more_rounds(needed: int | None, rounds: int, boundary: str) -> str:
     if not needed:
         return f"it lies too near its {boundary} for more rounds to settle it"
-    return f"about {needed - rounds} more rounds would settle it: run again with --rounds {needed}"
+    return f"about {needed - rounds} more rounds would settle it: measure again with --rounds {needed}"
 
 
 def _qualify_blocks(check: Check, rounds: Sequence[Trial], blocks: int) -> None:

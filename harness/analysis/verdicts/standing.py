@@ -8,7 +8,7 @@ from harness.results.summary import Check, Verdict
 from harness.results.trial import Trial
 
 PRECEDENCE: tuple[Verdict, ...] = ("fail", "invalid", "inconclusive", "pass")
-STAYS_UP, KEEPS_UP = "stays up", "keeps up"
+STAYS_UP, KEEPS_UP, FINISHES = "stays up", "keeps up", "the run finishes"
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict | None:

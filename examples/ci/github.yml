@@ -1,0 +1,32 @@
+# Copy to .github/workflows/. Both sides run in one job, so that they share a machine.
+name: performance
+on: pull_request
+
+permissions:
+  contents: read
+  pull-requests: write
+
+jobs:
+  gate:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Install
+        run: pip install -r requirements-bench.txt  # names your copy of batchlens, and your server
+      - name: Gate  # also writes the job's summary
+        run: bench gate --config bench.toml --out gate
+      - name: Comment
+        if: ${{ !cancelled() && hashFiles('gate/summary.md') != '' && !github.event.pull_request.head.repo.fork }}
+        env:
+          GH_TOKEN: ${{ github.token }}
+          NUMBER: ${{ github.event.pull_request.number }}
+        run: gh pr comment "$NUMBER" --body-file gate/summary.md
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: gate
+          path: gate
