@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-load test-servers test-models check format
+.PHONY: install demo test test-load test-browser test-servers test-models check format
 
 install: $(INSTALLED)
 
@@ -19,6 +19,9 @@ test: check
 
 test-load: install
 	$(BIN)/pytest -m load
+
+test-browser: install
+	$(BIN)/pytest -m browser
 
 test-servers: install .servers/llama/bin/llama-server .servers/tiny.gguf
 	$(BIN)/pytest -m servers

@@ -14,14 +14,17 @@ BENCH = str(Path(sys.executable).with_name("bench"))
 
 
 def bench(line: str) -> list[Result]:
+    return list(summary(line)["results"])
+
+
+def summary(line: str) -> dict[str, Any]:
     print(f"\n    bench {line}", flush=True)
     with tempfile.TemporaryDirectory() as out:
         command = [BENCH, *shlex.split(line), "--json", "--out", out]
         done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent.parent)
     if not done.stdout:
         sys.exit(done.stderr)
-    results: list[Result] = json.loads(done.stdout)["results"]
-    return results
+    return dict(json.loads(done.stdout))
 
 
 def table(results: list[Result], *paths: str) -> None:

@@ -88,9 +88,7 @@ def shares(verdicts: Iterable[str]) -> dict[str, float]:
 
 
 def simulated_gates() -> None:
-    print(
-        "\n| queue | noise | tolerances | no change: fail, pass | at the tolerance | 1.5× it | 2×: fail | 3× |"
-    )
+    print("\n| queue | noise | tolerances | no change: fail, pass | at the tolerance | 1.5× it | 2×: fail | 3× |")
     print("|---" * 8 + "|")
     for queue, texts in (
         (Queue("M/D/1", 0.5, 250, 0.01), ["latency.p50=10%"]),
@@ -108,9 +106,7 @@ def simulated_gates() -> None:
 
 
 def simulated_slos() -> None:
-    print(
-        "\n| utilisation | requests a trial | percentile | true limit: pass, fail | 25% above: pass | 50% |"
-    )
+    print("\n| utilisation | requests a trial | percentile | true limit: pass, fail | 25% above: pass | 50% |")
     print("|---" * 6 + "|")
     for utilisation, requests, percent in (
         (0.5, 400, 99),

@@ -14,7 +14,18 @@ from targets.models.options import BUILT_IN, SyntheticOptions, options_of
 from targets.modes import MODES, policy_class, split_mode
 from targets.policies.base import Count, Milliseconds, Policy
 
-__all__ = ["BUILT_IN", "MODES", "Deployment", "InputError", "Launch", "Setup", "parse_keys", "parse_setup", "read_toml", "unknown"]
+__all__ = [
+    "BUILT_IN",
+    "MODES",
+    "Deployment",
+    "InputError",
+    "Launch",
+    "Setup",
+    "parse_keys",
+    "parse_setup",
+    "read_toml",
+    "unknown",
+]
 
 Queues = Literal["shared", "per-model", "pools"]
 

@@ -2,11 +2,9 @@
 
 import msgspec
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
-from harness.analysis.join import split_latencies
-from harness.analysis.summarize import summarize
+from harness.analysis.summarize import gather, summarize
 from harness.results.records import Manifest, ProfileInfo, Question, RequestRecord, Rules, TargetInfo, TrialInfo
 from harness.results.tables import schema_of
 from harness.results.trial import Trial
@@ -71,7 +69,7 @@ def trial(records, batches=None, visits=None, metrics=None, **fields):
         "telemetry_gaps": [],
     }
     tables = [
-        None if rows is None else pa.Table.from_pylist(msgspec.to_builtins(rows), schema_of(kind)).to_pandas()
+        None if rows is None else pa.Table.from_pylist(msgspec.to_builtins(rows, enc_hook=float), schema_of(kind)).to_pandas()
         for rows, kind in ((records, RequestRecord), (batches, Batch), (visits, Visit))
     ]
     return Trial(TrialInfo(**defaults | fields), *tables, metrics)
@@ -103,4 +101,5 @@ def manifest_of(command="compare", slos=(), tolerances=(), labels=None, settings
 
 
 def summary_of(*trials, **asked):
-    return summarize(manifest_of(**asked), trials, pd.concat(map(split_latencies, trials)))
+    manifest = manifest_of(**asked)
+    return summarize(manifest, trials, gather(manifest, trials))

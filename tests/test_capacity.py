@@ -1,4 +1,4 @@
-"""The capacity search, on an M/D/1 queue of 10 ms. Its mean latency is 20 ms at 66.7 a second, and it saturates at 100."""
+"""The capacity search, on an M/D/1 queue of 10 ms: a mean of 20 ms at 66.7 a second, and saturation at 100."""
 
 import math
 
@@ -16,7 +16,11 @@ def md1(step, number):
 
 def searched(*slos, run=md1, first_rps=30, stop_after=100, **question):
     asked = {"command": "capacity", "slos": slos, "looks": [5, 10], **question}
-    search, step, trials = Search(list(map(parse_clause, slos)), manifest_of(**asked).question), Step("search", first_rps), []
+    search, step, trials = (
+        Search(list(map(parse_clause, slos)), manifest_of(**asked).question),
+        Step("search", first_rps),
+        [],
+    )
     while step and len(trials) < stop_after:
         trials.append(run(step, 1 + (search.rounds + 1) * (step.kind == "round")))
         search.add(trials[-1])
@@ -37,7 +41,11 @@ def test_it_finds_the_rate_of_the_formula_from_below_or_above(first_rps):
 @pytest.mark.parametrize("slos", [[], ["latency.p50<100s"]])
 def test_no_rate_above_saturation_is_reported(slos):
     summary, found = searched(*slos)
-    assert (85 < found.max_rps <= 100.1, found.limited_by, summary.verdict) == (True, "saturation", "pass" if slos else None)
+    assert (85 < found.max_rps <= 100.1, found.limited_by, summary.verdict) == (
+        True,
+        "saturation",
+        "pass" if slos else None,
+    )
 
 
 def test_max_rate_bounds_every_trial_and_the_answer_is_a_floor():
@@ -49,7 +57,12 @@ def test_max_rate_bounds_every_trial_and_the_answer_is_a_floor():
 def test_a_limit_of_the_generator_is_not_the_servers():
     def run(step, number):
         lag_s = 0.1 * (step.rate_rps > 50)
-        return trial(evenly(0.01 + lag_s, math.ceil(step.rate_rps * 10), lag_s=lag_s), kind=step.kind, round=number, rate_rps=step.rate_rps)
+        return trial(
+            evenly(0.01 + lag_s, math.ceil(step.rate_rps * 10), lag_s=lag_s),
+            kind=step.kind,
+            round=number,
+            rate_rps=step.rate_rps,
+        )
 
     summary, found = searched("latency.mean<20ms", run=run, launch_rate_rps=10)
     assert (summary.verdict, found.max_rps, found.limited_by, found.headroom) == ("invalid", None, "generator", None)
@@ -69,14 +82,22 @@ def test_a_stopped_search_gives_no_rate(stop_after):
 
 def test_a_slow_server_is_not_taken_for_a_saturated_one():
     def run(step, number):
-        return trial(evenly(4, round(step.rate_rps * 10)), kind=step.kind, round=number, rate_rps=step.rate_rps, timing=Timing(0, 10, 0))
+        return trial(
+            evenly(4, round(step.rate_rps * 10)),
+            kind=step.kind,
+            round=number,
+            rate_rps=step.rate_rps,
+            timing=Timing(0, 10, 0),
+        )
 
     assert searched("latency.p50<5s", run=run, max_rate_rps=60)[1].max_rps == 60
 
 
 def test_a_target_that_only_fails_ends_the_search_even_when_a_trial_is_empty():
     def run(step, number):
-        return trial(evenly(1, int(step.rate_rps), error="timeout"), kind=step.kind, round=number, rate_rps=step.rate_rps)
+        return trial(
+            evenly(1, int(step.rate_rps), error="timeout"), kind=step.kind, round=number, rate_rps=step.rate_rps
+        )
 
     summary, found = searched("latency.p50<5s", run=run, first_rps=4)
     assert (found.max_rps, summary.verdict in ("inconclusive", "invalid")) == (None, True)

@@ -54,10 +54,11 @@ def test_the_tail_is_blamed_on_the_wait_that_was_planted(run):
     assert waiting["tail_ms"]["fill_wait"] == approx(200, rel=0.15)
     assert (unbatched["batches"]["mean_size"], waiting["batches"]["mean_size"] > 2) == (1, True)
     assert run.summary["comparisons"][0]["ratio"] > 5
+    assert [(each["target"], each["code"]) for each in run.summary["findings"]] == [(WAITING, "needless_wait")]
 
 
-def test_the_table_fits_100_columns_and_names_the_model(run):
-    assert max(map(len, run.stdout.splitlines())) <= 100
+def test_the_table_fits_80_columns_and_names_the_model(run):
+    assert max(map(len, run.stdout.splitlines())) <= 80
     assert all(words in run.stdout for words in (WAITING, "synthetic on cpu", "filling batch"))
     assert run.stderr.count("round") == 4
 
@@ -80,17 +81,21 @@ def test_the_summary_has_the_documented_keys(run):
     batches tail_ms groups"""
     result = run.summary["results"][0]
     assert set(keys.split()) <= set(result)
-    assert (list(result["tail_ms"]), " ".join(result["latency_ms"])) == (PARTS, "mean p50 p90 p95 p99 p999 max")
+    assert (list(result["tail_ms"]), " ".join(result["latency_ms"])) == (PARTS, "mean p50 p90 p95 p99 p999 max samples")
 
 
 def test_report_rebuilds_every_output_from_the_facts_alone(run, tmp_path):
     shutil.copytree(run.folder, tmp_path / "out")
-    derived = [path for name in ("summary.json", "*.md", "*.hlog", "split.*") for path in tmp_path.rglob(name)]
+    derived = [
+        path
+        for name in ("summary.json", "*.md", "*.hlog", "split.*", "*.html", "*.xml", "*.csv")
+        for path in tmp_path.rglob(name)
+    ]
     before = [path.read_bytes() for path in derived]
     for path in derived:
         path.unlink()
     assert bench("report out", tmp_path).stdout == run.stdout
-    assert ([path.read_bytes() for path in derived], len(derived)) == (before, 10)
+    assert ([path.read_bytes() for path in derived], len(derived) > 14) == (before, True)
     next(tmp_path.rglob("requests.parquet")).write_bytes(b"PAR1")
     damaged = bench("report out", tmp_path)
     assert (damaged.exit_code, "requests.parquet" in damaged.stderr) == (2, True)

@@ -21,13 +21,18 @@ def rounds_at(latencies_s, **fields):
 def gated(baseline, candidate, *tolerances, looks=(5, 10), **candidate_fields):
     trials = [trial(records, round=number) for number, records in enumerate(baseline, 1)]
     trials += [trial(records, round=n, target="b", **candidate_fields) for n, records in enumerate(candidate, 1)]
-    return summary_of(*trials, command="gate", tolerances=[*(tolerances or ["latency.p50=10%"]), "error_rate=1%"], looks=looks)
+    return summary_of(
+        *trials, command="gate", tolerances=[*(tolerances or ["latency.p50=10%"]), "error_rate=1%"], looks=looks
+    )
 
 
 BASE = rounds_at([0.1] * 5)
 
 
-@pytest.mark.parametrize(("factor", "verdict"), [(0.5, "pass"), (1, "pass"), (1.05, "pass"), (1.09, "inconclusive"), (1.12, "inconclusive"), (1.2, "fail")])
+@pytest.mark.parametrize(
+    ("factor", "verdict"),
+    [(0.5, "pass"), (1, "pass"), (1.05, "pass"), (1.09, "inconclusive"), (1.12, "inconclusive"), (1.2, "fail")],
+)
 def test_the_interval_is_judged_against_the_tolerance(factor, verdict):
     assert gated(BASE, rounds_at(0.1 * factor * NOISE)).verdict == verdict
 
@@ -55,7 +60,10 @@ def test_the_rounds_that_an_inconclusive_gate_asks_for_settle_it():
 def test_a_candidate_that_looks_faster_by_shedding_fails():
     summary = gated(BASE, rounds_at([0.05] * 5, error=lambda n: "http_503" if n % 5 == 0 else None))
     assert summary.checks[0].value == approx(0.5)
-    assert [(each.rule, each.verdict) for each in summary.checks][1:] == [("error_rate=1%", "fail"), ("keeps up", "fail")]
+    assert [(each.rule, each.verdict) for each in summary.checks][1:] == [
+        ("error_rate=1%", "fail"),
+        ("keeps up", "fail"),
+    ]
     assert summary.checks[1].value == approx(0.2)
 
 
@@ -93,7 +101,14 @@ def test_a_percentile_with_nothing_beyond_it_says_how_many_requests_it_needs():
 @pytest.mark.parametrize(("count", "verdict"), [(1000, "pass"), (950, "pass"), (800, "fail")])
 def test_throughput_comes_from_the_saturating_trials(count, verdict):
     trials = [trial(BASE[0], round=n, target=label) for label in "ab" for n in range(1, 6)] + [
-        trial(evenly(0.01, round(total * NOISE[n - 1] ** (label == "b"))), round=n, target=label, kind="probe", concurrency=1, rate_rps=None)
+        trial(
+            evenly(0.01, round(total * NOISE[n - 1] ** (label == "b"))),
+            round=n,
+            target=label,
+            kind="probe",
+            concurrency=1,
+            rate_rps=None,
+        )
         for label, total in (("a", 1000), ("b", count))
         for n in range(1, 6)
     ]
@@ -106,7 +121,9 @@ def test_two_overloaded_sides_settle_nothing():
     assert summary_of(*trials, command="gate", tolerances=["latency.p50=10%"], looks=[5]).verdict == "inconclusive"
 
 
-@pytest.mark.parametrize(("override", "code", "tag"), [(None, 3, "failure"), ("pass", 0, "skipped"), ("fail", 1, "failure")])
+@pytest.mark.parametrize(
+    ("override", "code", "tag"), [(None, 3, "failure"), ("pass", 0, "skipped"), ("fail", 1, "failure")]
+)
 def test_inconclusive_in_the_exit_code_and_in_junit(override, code, tag):
     summary, manifest = gated(BASE, rounds_at(0.11 * NOISE)), manifest_of(command="gate", on_inconclusive=override)
     case = fromstring(junit.render(summary, manifest)).find("*/testcase[@name='latency.p50=10%']")
@@ -125,7 +142,11 @@ def test_inconclusive_in_the_exit_code_and_in_junit(override, code, tag):
     ids=["quicker", "slower", "noise", "one round", "failures"],
 )
 def test_compare_names_a_winner_only_when_the_rounds_can_tell(candidate, winner):
-    trials = [trial(each, round=n, target=label) for label, side in zip("ab", (BASE, candidate), strict=True) for n, each in enumerate(side)]
+    trials = [
+        trial(each, round=n, target=label)
+        for label, side in zip("ab", (BASE, candidate), strict=True)
+        for n, each in enumerate(side)
+    ]
     [ranking] = summary_of(*trials).rankings
     assert (ranking.winner, ranking.reason is None) == (winner, winner is not None)
 

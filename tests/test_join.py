@@ -35,7 +35,7 @@ RECORDS = [record("x", 0, 0.014), record("a", 0, 0.075, lag_s=0.001), record("b"
 
 
 def test_a_latency_splits_into_the_parts_worked_out_by_hand():
-    split = split_latencies(trial(RECORDS, BATCHES, VISITS)).loc["a"].to_dict()
+    split = split_latencies(trial(RECORDS, BATCHES, VISITS)).loc[1].to_dict()
     waits = {"send_lag": 1, "transport": 7, "busy_wait": 10, "fill_wait": 7, "paused": 8}
     assert split == approx({"latency": 75, **waits, "compute": 32, "padding": 10})
 
@@ -58,7 +58,7 @@ def test_batches_outside_the_window_are_not_counted():
 
 def test_another_workers_batches_are_not_this_requests_wait():
     batches = [batch(0, 50, "x", worker=1), batch(10, 20, "a")]
-    split = split_latencies(trial([record("a", 0, 0.02)], batches, [visit("a", 0, 20)])).loc["a"]
+    split = split_latencies(trial([record("a", 0, 0.02)], batches, [visit("a", 0, 20)])).loc[0]
     assert (split.fill_wait, split.busy_wait, split.compute) == approx((10, 0, 10))
 
 
@@ -74,7 +74,12 @@ def test_another_workers_batches_are_not_this_requests_wait():
     ],
 )
 def test_what_the_log_cannot_explain_is_left_unjoined(visits, gaps, joined):
-    assert "".join(split_latencies(trial(RECORDS, BATCHES, visits, telemetry_gaps=gaps)).index) == joined
+    assert (
+        "".join(
+            sorted("xab"[row] for row in split_latencies(trial(RECORDS, BATCHES, visits, telemetry_gaps=gaps)).index)
+        )
+        == joined
+    )
 
 
 def test_an_empty_log_joins_nothing():
@@ -101,3 +106,8 @@ def test_the_client_starts_at_the_end_of_the_log_and_notes_what_it_missed(tmp_pa
     lines = (tmp_path / "batches.jsonl").read_text().splitlines()
     assert [json.loads(line)["start_s"] for line in lines] == [2, 3, 7, 8, 9]
     assert client.gaps == [Gap(3.5, 7)]
+
+
+def test_a_visit_that_names_no_worker_has_that_of_its_batches():
+    elsewhere = [msgspec.structs.replace(each, worker=1) for each in BATCHES]
+    assert split_latencies(trial(RECORDS, elsewhere, VISITS)).equals(split_latencies(trial(RECORDS, BATCHES, VISITS)))

@@ -1,5 +1,7 @@
 """From a server's scrapes to the common fields, through the real scraper."""
 
+from pathlib import Path
+
 import pandas as pd
 import pytest
 from made_up import evenly, summary_of, trial
@@ -91,7 +93,9 @@ def test_llama_cpp_as_recorded_and_the_report_says_what_it_lacks(shared_data, sc
     summary = scraped(recorded(shared_data, "llama/metrics_{}.txt", "before", "during", "after"))
     _, batches, _ = result_of(summary)
     assert (batches.mean_size, batches.queue_depth_mean, batches.preemptions) == (approx(3.99, abs=0.005), 4, None)
-    assert "Not exposed: queue ms, compute ms, KV use, preemptions" in " ".join(terminal.render(summary).split())
+    assert "Not exposed: queue ms, compute ms, KV use, preemptions" in " ".join(
+        terminal.render(summary, Path(), 80).split()
+    )
 
 
 @pytest.mark.parametrize("with_metrics", [True, False])

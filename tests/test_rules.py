@@ -64,7 +64,9 @@ def test_a_malformed_rule_is_refused_with_an_example_that_works(parse, text, wor
     assert all(parse(example).limit for example in examples.split("'")[1::2])
 
 
-@given(st.lists(st.sampled_from([*"<>=.[]% 0159e-", "latency", "throughput", "error_rate", "p", "mean", "ms", "model"])))
+@given(
+    st.lists(st.sampled_from([*"<>=.[]% 0159e-", "latency", "throughput", "error_rate", "p", "mean", "ms", "model"]))
+)
 def test_any_text_is_refused_or_has_a_usable_limit(pieces):
     for parse in (parse_clause, parse_tolerance):
         with suppress(InputError):

@@ -19,7 +19,9 @@ def judged(rounds, *slos, **fields):
     return summary_of(*trials, command="run", slos=slos, looks=[len(rounds)])
 
 
-@pytest.mark.parametrize(("percent", "over", "count"), [(90, 0, 44), (95, 5, 259), (99, 0, 459), (99, 10, 2010), (99.9, 1, 6636)])
+@pytest.mark.parametrize(
+    ("percent", "over", "count"), [(90, 0, 44), (95, 5, 259), (99, 0, 459), (99, 10, 2010), (99.9, 1, 6636)]
+)
 def test_the_high_bound_is_mlperfs_table(percent, over, count):
     def passes(total):
         sample = np.r_[np.ones(total - over), np.full(over, 9.0)]
@@ -43,7 +45,9 @@ def test_the_whole_interval_decides(limit, verdict):
 
 
 def test_too_few_requests_is_inconclusive_with_the_number_needed_unless_they_prove_a_fail():
-    quick, slow, errors = judged([evenly(0.01, 50)] * 5, "latency.p99<1s", "latency.p99.9<1ms", "error_rate<0.1%").checks
+    quick, slow, errors = judged(
+        [evenly(0.01, 50)] * 5, "latency.p99<1s", "latency.p99.9<1ms", "error_rate<0.1%"
+    ).checks
     assert (quick.verdict, quick.needed_requests, "459" in quick.reason) == ("inconclusive", 459, True)
     assert (slow.verdict, errors.verdict, errors.needed_requests) == ("fail", "inconclusive", 4603)
 
@@ -67,12 +71,19 @@ def test_all_failing_is_a_fail_and_no_requests_is_no_pass():
 
 
 def test_an_overloaded_target_cannot_pass_a_loose_limit():
-    summary = summary_of(*(queued(130, 0.01, n) for n in range(1, 6)), command="run", slos=["latency.p50<100s"], looks=[5])
-    assert [(each.rule, each.verdict) for each in summary.checks] == [("latency.p50<100s", "inconclusive"), ("keeps up", "fail")]
+    summary = summary_of(
+        *(queued(130, 0.01, n) for n in range(1, 6)), command="run", slos=["latency.p50<100s"], looks=[5]
+    )
+    assert [(each.rule, each.verdict) for each in summary.checks] == [
+        ("latency.p50<100s", "inconclusive"),
+        ("keeps up", "fail"),
+    ]
 
 
 def test_a_late_generator_neither_passes_nor_fails_the_target():
-    assert {judged([evenly(0.2, lag_s=0.19)] * 5, slo).verdict for slo in ("latency.p50<1s", "latency.p50<50ms")} == {"invalid"}
+    assert {judged([evenly(0.2, lag_s=0.19)] * 5, slo).verdict for slo in ("latency.p50<1s", "latency.p50<50ms")} == {
+        "invalid"
+    }
 
 
 def test_a_target_that_dies_fails_and_a_stopped_run_does_not_pass():
@@ -83,7 +94,11 @@ def test_a_target_that_dies_fails_and_a_stopped_run_does_not_pass():
 def test_a_clause_can_be_limited_to_a_group_and_goodput_follows_each_requests_own_limits():
     records = evenly(lambda n: (0.01, 0.05, 0.01, 0.3)[n % 4], length_class=lambda n: "long" if n % 2 else "short")
     summary = judged([records] * 5, "latency.p90[length=short]<20ms", "latency.p90[length=long]<100ms", "goodput>70")
-    assert [(each.value, each.verdict) for each in summary.checks] == [(approx(10), "pass"), (approx(300), "fail"), (approx(75, abs=0.3), "pass")]
+    assert [(each.value, each.verdict) for each in summary.checks] == [
+        (approx(10), "pass"),
+        (approx(300), "fail"),
+        (approx(75, abs=0.3), "pass"),
+    ]
     assert summary.results[0].goodput_rps == approx(75, abs=0.3)
 
 

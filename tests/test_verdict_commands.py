@@ -64,12 +64,16 @@ def test_an_inconclusive_gate_extends_once_and_exits_3(truth_server, tmp_path):
 
 def test_a_halved_peak_fails_the_saturating_trials_though_latency_holds(tmp_path):
     mode = "dynamic:model=synthetic,fixed_ms=40,per_item_ms=0,max_wait_ms=0,max_batch_size="
-    run = bench(f"gate {mode}8 {mode}4 --rate 10 --duration 1 --warmup 0 --rounds 3 --tolerance throughput=10%", tmp_path)
+    run = bench(
+        f"gate {mode}8 {mode}4 --rate 10 --duration 1 --warmup 0 --rounds 3 --tolerance throughput=10%", tmp_path
+    )
     assert (run.exit_code, run.summary["checks"][0]["value"]) == (1, pytest.approx(0.5, rel=0.1))
 
 
 def test_a_candidate_that_dies_under_load_fails(tmp_path):
-    with running("gate a=none b=none --model synthetic --rate 50 --duration 2 --tolerance latency.p50=10% --out out", tmp_path) as process:
+    with running(
+        "gate a=none b=none --model synthetic --rate 50 --duration 2 --tolerance latency.p50=10% --out out", tmp_path
+    ) as process:
         eventually(lambda: any(path.stat().st_size for path in tmp_path.glob("out/trials/*-b-*/requests.jsonl")))
         children = psutil.Process(process.pid).children(recursive=True)
         next(each for each in children if "targets.engine" in each.cmdline()).kill()
@@ -83,7 +87,11 @@ def test_an_slo_on_what_the_replies_lack_exits_2(truth_server, tmp_path):
 
 def test_capacity_stays_under_max_rate(truth_server, tmp_path):
     url = truth_server()
-    run = bench(f"capacity {url} --slo 'latency.p50<1s' --rate 80 --max-rate 100 --duration 1 --warmup 0 --output-tokens 1 --launch-rate 50", tmp_path)
+    run = bench(
+        f"capacity {url} --slo 'latency.p50<1s' --rate 80 --max-rate 100 "
+        "--duration 1 --warmup 0 --output-tokens 1 --launch-rate 50",
+        tmp_path,
+    )
     [found] = run.summary["capacity"]
     assert (run.exit_code, found["max_rps"], found["limited_by"], found["headroom"]) == (0, 100, "--max-rate", 1)
     assert len(truth(url)["arrivals_s"]) < 7 * 130
@@ -97,7 +105,8 @@ import harness
 
 def test_it(tmp_path):
     before = socket.socket
-    outcome = harness.run("{truth_server()}", rate=200, duration=2, rounds=1, output_tokens=1, slo="latency.p50<1ms", out=tmp_path / "a")
+    outcome = harness.run("{truth_server()}", rate=200, duration=2, rounds=1, output_tokens=1,
+                          slo="latency.p50<1ms", out=tmp_path / "a")
     assert (outcome.verdict, outcome.exit_code, outcome.summary.checks[0].limit) == ("fail", 1, 1)
     assert "FAIL" in str(outcome) and harness.gate(outcome.folder, outcome.folder, out=tmp_path / "b").exit_code == 3
     with pytest.raises(harness.InputError, match="did you mean 'rounds'"):

@@ -1,42 +1,39 @@
 """How well a target batched during the measured windows."""
 
 from collections import Counter
-from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from harness.analysis.join import busy_time_s, window_start_s
+from harness.analysis.evidence import Evidence
+from harness.analysis.join import busy_time_s
 from harness.results.histogram import exact_percentile
 from harness.results.summary import BatchStatistics
 from harness.results.trial import Trial
 
+MOST_TRIGGERS = 20
 
-def batch_statistics(
-    trials: Sequence[Trial], joined_fraction: float | None, splits: pd.DataFrame
-) -> BatchStatistics | None:
-    """`splits` are those of the measured requests."""
-    logged = [(trial, trial.batches) for trial in trials if trial.batches is not None]
-    if not logged:
+
+def batch_statistics(evidence: Evidence) -> BatchStatistics | None:
+    if not (logged := [trial for trial in evidence.rounds if trial.batches is not None]):
         return None
-    windows = [
-        batches[batches.start_s.between(start_s, start_s + trial.info.timing.duration_s)]
-        for trial, batches in logged
-        if (start_s := window_start_s(trial)) is not None
-    ]
-    if not sum(map(len, windows)):
+    splits = evidence.joined
+    joined_fraction = _ratio(len(splits), len(evidence.succeeded))
+    if (batches := evidence.batches) is None:
         return BatchStatistics(joined_fraction=joined_fraction)
-    batches = pd.concat(windows, ignore_index=True)
-    sizes = batches.requests.map(len)
-    decoding = batches[batches.generated_tokens.notna()]
+    sizes = batches.members
+    decoding = batches[["generated_tokens", "idle_slots", "recomputed_tokens"]].dropna()
     decode_positions = (decoding.generated_tokens + decoding.idle_slots + decoding.recomputed_tokens).sum()
     padded_tokens = (batches.computed_tokens - batches.useful_tokens).dropna()
     depths = np.sort(batches.queue_depth.dropna())
-    busy = [busy_fractions(trial) for trial, _ in logged]
+    busy = [busy_fractions(trial) for trial in logged]
     return BatchStatistics(
         mean_size=float(sizes.mean()),
         median_size=float(sizes.median()),
         size_counts=dict(sorted(Counter(sizes.tolist()).items())),
+        single_fraction=_mean(sizes + batches.idle_slots == 1),
+        triggers={str(name): count for name, count in batches.trigger.value_counts().head(MOST_TRIGGERS).items()}
+        or None,
         full_fraction=_mean((sizes + batches.idle_slots >= batches.max_size)[batches.max_size.notna()]),
         preferred_fraction=_mean(batches.preferred.dropna()),
         padding_ratio=_ratio(padded_tokens.sum(), batches.computed_tokens[padded_tokens.index].sum()),
@@ -56,13 +53,16 @@ def batch_statistics(
 
 def busy_fractions(trial: Trial) -> list[float]:
     """The share of the window that each worker spent in batches. Unknown, so empty, if part of the log is lost."""
-    start_s = window_start_s(trial)
+    start_s = trial.window_start_s
     if trial.batches is None or trial.batches.empty or start_s is None or trial.info.telemetry_gaps:
         return []
     end_s = start_s + trial.info.timing.duration_s
     if trial.info.kind == "probe" and (logged_s := trial.batches.end_s.max()) > start_s:
         end_s = min(end_s, logged_s)  # it is stopped in the middle of a batch, which is never logged
-    busy_s = [np.diff(busy_time_s(batches, [start_s, end_s]))[0] for _, batches in trial.batches.groupby("worker")]
+    busy_s = [
+        np.diff(busy_time_s(batches, [start_s, end_s]))[0]
+        for _, batches in trial.batches[["worker", "start_s", "end_s"]].groupby("worker")
+    ]
     return [min(1.0, float(each / (end_s - start_s))) for each in busy_s]
 
 

@@ -14,71 +14,72 @@ from harness.results.summary import Split
 from harness.results.trial import Trial
 
 PARTS = list(Split.__struct_fields__)
-NO_SPLITS = pd.DataFrame(columns=["latency", *PARTS], index=pd.Index([], dtype=str, name="id"), dtype=float)
 CLOCK_RESOLUTION_MS = 0.05
 
 
 def split_latencies(trial: Trial) -> pd.DataFrame:
-    """Indexed by request id: `latency` and its parts in milliseconds, for each success that the log explains."""
-    requests = trial.requests[trial.requests.ok].set_index("id")
+    """`latency` and its parts in milliseconds, for each success that the log explains, by its row of the records."""
     if trial.batches is None:
-        return NO_SPLITS
-    visits = _whole_visits(trial, requests.index)
-    rides = _rides(trial.batches, visits)
-    visits, requests = visits.loc[rides.index], requests.loc[rides.index]
-
-    busy_wait_s = pd.Series(0.0, rides.index)
-    for worker, batches in trial.batches.groupby("worker"):
-        here = visits.worker == worker
-        busy_wait_s[here] = busy_time_s(batches, rides.start_s[here]) - busy_time_s(batches, visits.arrived_s[here])
+        return pd.DataFrame(columns=["latency", *PARTS], index=pd.RangeIndex(0), dtype=float)
+    stays = _whole_stays(trial).drop(columns="worker").join(_rides(trial), how="inner")
+    requests = trial.requests[["latency_ms", "send_lag_ms"]].loc[stays.index]
+    busy_wait_s = time_behind_s(trial.batches, stays.worker, stays.arrived_s, stays.start_s)
 
     split = pd.DataFrame({"latency": requests.latency_ms, "send_lag": requests.send_lag_ms})
-    split["transport"] = split.latency - split.send_lag - (visits.last_output_s - visits.arrived_s) * 1000
-    split["fill_wait"] = (rides.start_s - visits.arrived_s - busy_wait_s) * 1000
+    split["transport"] = split.latency - split.send_lag - (stays.last_output_s - stays.arrived_s) * 1000
+    split["fill_wait"] = (stays.start_s - stays.arrived_s - busy_wait_s) * 1000
     split["busy_wait"] = busy_wait_s * 1000
-    split["compute"] = (rides.riding_s - rides.padding_s) * 1000
-    split["padding"] = rides.padding_s * 1000
-    split["paused"] = (visits.last_output_s - rides.start_s - rides.riding_s) * 1000
+    split["compute"] = (stays.riding_s - stays.padding_s) * 1000
+    split["padding"] = stays.padding_s * 1000
+    split["paused"] = (stays.last_output_s - stays.start_s - stays.riding_s) * 1000
     # A clearly negative part means that the log contradicts the client. That request stays unexplained.
     return split[(split >= -CLOCK_RESOLUTION_MS).all(axis=1)].round(6) + 0.0
 
 
+def time_behind_s(
+    batches: pd.DataFrame, workers: "pd.Series[float]", from_s: "pd.Series[float]", to_s: "pd.Series[float]"
+) -> "pd.Series[float]":
+    """How much of each span its worker spent on these batches."""
+    behind_s = pd.Series(0.0, workers.index)
+    for worker, own in batches[["worker", "start_s", "end_s"]].groupby("worker"):
+        here = workers == worker
+        behind_s[here] = busy_time_s(own, to_s[here]) - busy_time_s(own, from_s[here])
+    return behind_s
+
+
 def busy_time_s(batches: pd.DataFrame, times_s: ArrayLike) -> NDArray[np.float64]:
     """How long one worker had run batches, in all, up to each of these times."""
-    batches = batches.sort_values("start_s")
-    edges_s = batches[["start_s", "end_s"]].to_numpy()
+    edges_s = batches[["start_s", "end_s"]].sort_values("start_s").to_numpy()
     after_s = (edges_s[:, 1] - edges_s[:, 0]).cumsum()
     before_s = np.r_[0, after_s[:-1]]
     totals_s = np.column_stack([before_s, after_s])
     return np.asarray(np.interp(np.asarray(times_s, dtype=float), edges_s.ravel(), totals_s.ravel()))
 
 
-def window_start_s(trial: Trial) -> float | None:
-    """When the measured window opened, on the server's clock. Late by the quickest request's time in transit."""
-    if trial.visits is None:
-        return None
-    both = trial.visits.merge(trial.records[["id", "sent_s"]], on="id")
-    return float((both.arrived_s - both.sent_s).min()) if len(both) else None
-
-
-def _whole_visits(trial: Trial, ids: "pd.Index[str]") -> pd.DataFrame:
-    assert trial.visits is not None
-    visits = trial.visits.drop_duplicates("id", keep=False).dropna(subset="last_output_s").set_index("id")
-    visits = visits[visits.index.isin(ids)]
+def _whole_stays(trial: Trial) -> pd.DataFrame:
+    stays = trial.stays[trial.requests.ok & trial.stays.last_output_s.notna()]
     for gap in trial.info.telemetry_gaps:
-        ended_before = visits.last_output_s <= (-np.inf if gap.after_s is None else gap.after_s)
-        came_after = visits.arrived_s >= (np.inf if gap.before_s is None else gap.before_s)
-        visits = visits[ended_before | came_after]
-    return visits
+        ended_before = stays.last_output_s <= (-np.inf if gap.after_s is None else gap.after_s)
+        came_after = stays.arrived_s >= (np.inf if gap.before_s is None else gap.before_s)
+        stays = stays[ended_before | came_after]
+    return stays
 
 
-def _rides(batches: pd.DataFrame, visits: pd.DataFrame) -> pd.DataFrame:
-    """For each request: when its first batch began, its time in batches, and the padding's share of that time."""
-    wasted = (1 - batches.useful_tokens / batches.computed_tokens).fillna(0)
-    members = batches[["start_s", "end_s", "requests"]].assign(wasted=wasted).explode("requests")
-    members = members.astype({"requests": "str"}).drop_duplicates(["requests", "start_s"])
-    members = members.join(visits[["arrived_s", "last_output_s"]], on="requests", how="inner")
-    start_s = np.maximum(members.start_s, members.arrived_s)
-    riding_s = np.maximum(np.minimum(members.end_s, members.last_output_s) - start_s, 0)
-    members = members.assign(start_s=start_s, riding_s=riding_s, padding_s=riding_s * members.wasted)
-    return members.groupby("requests").agg({"start_s": "min", "riding_s": "sum", "padding_s": "sum"}).rename_axis("id")
+def _rides(trial: Trial) -> pd.DataFrame:
+    """Each request's worker, when its first batch began, its time in batches, and the padding's share of that."""
+    assert trial.batches is not None
+    count, batches = len(trial.records), trial.batches
+    wasted = (1 - batches.useful_tokens / batches.computed_tokens).fillna(0).to_numpy()
+    starts_s, ends_s = batches.start_s.to_numpy(), batches.end_s.to_numpy()
+    arrived_s, last_output_s = trial.stays.arrived_s.to_numpy(), trial.stays.last_output_s.to_numpy()
+    first_s, riding_s, padding_s = np.full(count, np.inf), np.zeros(count), np.zeros(count)
+    workers = np.zeros(count, int)
+    for numbers, rows in trial.riders():
+        workers[rows] = batches.worker.to_numpy()[numbers]
+        start_s = np.maximum(starts_s[numbers], arrived_s[rows])
+        ridden_s = np.maximum(np.minimum(ends_s[numbers], last_output_s[rows]) - start_s, 0)
+        np.fmin.at(first_s, rows, start_s)
+        riding_s += np.bincount(rows, ridden_s, count)
+        padding_s += np.bincount(rows, ridden_s * wasted[numbers], count)
+    rides = pd.DataFrame({"worker": workers, "start_s": first_s, "riding_s": riding_s, "padding_s": padding_s})
+    return rides[rides.start_s < np.inf]

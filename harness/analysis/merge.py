@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from harness.analysis.batching import batch_statistics
+from harness.analysis.evidence import Evidence
 from harness.analysis.groups import By, group_names
 from harness.analysis.join import PARTS
 from harness.analysis.overload import is_overloaded
@@ -22,24 +23,39 @@ from harness.results.summary import Counts, Distribution, Group, Problem, Result
 from harness.results.trial import Trial
 
 TAIL_FRACTION = 0.05
+MERGED_COLUMNS = [
+    *(
+        "ok",
+        "error",
+        "error_message",
+        "model",
+        "length_class",
+        "due_s",
+        "first_output_s",
+        "last_output_s",
+        "latency_ms",
+    ),
+    *("chunks", "tokens", "prompt_tokens", "output_tokens", "requested_prompt_tokens", "requested_output_tokens"),
+    *("cached_tokens", "server_queue_ms", "server_compute_ms"),
+]
 
 
-def merge(rounds: Sequence[Trial], probes: Sequence[Trial], splits: pd.DataFrame) -> Result:
-    """`splits` holds split latencies by request id, and may hold those of other trials too."""
-    info = rounds[0].info
-    measured = pd.concat([trial.measured for trial in rounds], ignore_index=True)
-    succeeded, failed = measured[measured.ok], measured[~measured.ok]
-    completed = pd.concat([trial.completed_in_window for trial in rounds])
+def merge(evidence: Evidence, probes: Sequence[Trial]) -> Result:
+    rounds, info = evidence.rounds, evidence.rounds[0].info
+    measured = pd.concat([trial.measured[MERGED_COLUMNS] for trial in rounds], ignore_index=True)
+    succeeded, failed = measured if measured.ok.all() else measured[measured.ok], measured[~measured.ok]
+    completed = pd.concat([trial.completed_in_window[["tokens"]] for trial in rounds])
     seconds = sum(trial.info.timing.duration_s for trial in rounds)
     probe = best_probe(probes)
     problems = [*_problems_by_round(rounds), *result_problems(measured, len(completed), info)]
     problems += peak_problems(probe) if probe else []
-    joined_fraction = float(succeeded.id.isin(splits.index).mean()) if len(succeeded) else None
-    own_splits = splits[splits.index.isin(succeeded.id)]
-    slowest = succeeded.nlargest(math.ceil(TAIL_FRACTION * len(succeeded)), "latency_ms")
-    batches = batch_statistics(rounds, joined_fraction, own_splits)
-    if batches and joined_fraction is not None and joined_fraction < 1:
-        message = f"the batch log explains only {joined_fraction:.1%} of the requests, and the split covers just those"
+    by_latency = evidence.succeeded.latency_ms.sort_values(ascending=False, kind="stable").index
+    slowest = evidence.succeeded.loc[by_latency[: math.ceil(TAIL_FRACTION * len(by_latency))]]
+    middle = by_latency[len(by_latency) // 4 : len(by_latency) - len(by_latency) // 4]
+    batches = batch_statistics(evidence)
+    if batches and batches.joined_fraction is not None and batches.joined_fraction < 1:
+        share = f"{math.floor(batches.joined_fraction * 1000) / 1000:.1%}"
+        message = f"the batch log explains only {share} of the requests, and the split covers just those"
         problems.append(Problem("partial_join", message))
     return Result(
         target=info.target,
@@ -71,7 +87,8 @@ def merge(rounds: Sequence[Trial], probes: Sequence[Trial], splits: pd.DataFrame
         itl_ms=_distribution(np.concatenate([[], *trial.succeeded.itl_ms]) for trial in rounds),
         send_lag_ms=_distribution(trial.measured.send_lag_ms for trial in rounds),
         batches=batches or server_statistics(rounds, succeeded),
-        tail_ms=_tail(slowest, own_splits),
+        typical_ms=_mean_split(evidence.succeeded.loc[middle, PARTS]),
+        tail_ms=_mean_split(slowest[PARTS]),
         reported_tail_ms=reported_split(slowest),
         groups=list(_groups(rounds[0], measured)),
         spikes=[each for trial in rounds for each in recoveries(trial)],
@@ -99,17 +116,16 @@ def _distribution(rounds_ms: Iterable["pd.Series[float] | NDArray[np.float64]"])
     if not histogram.count:
         return None
     p50, p90, p95, p99, p999 = (histogram.percentile_ms(percent) for percent in (50, 90, 95, 99, 99.9))
-    return Distribution(histogram.sum_ms / histogram.count, p50, p90, p95, p99, p999, histogram.max_ms)
+    return Distribution(histogram.sum_ms / histogram.count, p50, p90, p95, p99, p999, histogram.max_ms, histogram.count)
 
 
-def _tail(slowest: pd.DataFrame, splits: pd.DataFrame) -> Split | None:
-    parts = splits.loc[splits.index.isin(slowest.id), PARTS]
-    return Split(*parts.mean().tolist()) if len(parts) else None
+def _mean_split(parts: pd.DataFrame) -> Split | None:
+    return Split(*parts.mean().tolist()) if parts.compute.notna().any() else None
 
 
 def _groups(first: Trial, measured: pd.DataFrame) -> Iterator[Group]:
     for by in get_args(By):
         column = group_names(by, measured, first.info)
         if column.nunique() > 1 and not (by == "length" and column.equals(measured.model)):
-            for name, requests in measured.groupby(column):
+            for name, requests in measured[["ok", "latency_ms"]].groupby(column):
                 yield Group(by, str(name), _counts(requests), _distribution([requests.latency_ms[requests.ok]]))

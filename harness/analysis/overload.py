@@ -22,7 +22,7 @@ def is_overloaded(trial: Trial) -> bool:
 
 def filled_s(trial: Trial) -> float:
     """The part of the window in which a healthy target completes requests: a slow one is still filling at its start."""
-    succeeded, timing = trial.requests[trial.requests.ok], trial.info.timing
+    succeeded, timing = trial.requests.loc[trial.requests.ok, ["due_s", "latency_ms"]], trial.info.timing
     earliest = succeeded.nsmallest(max(1, len(succeeded) // 20), "due_s")
     filling_s = (earliest.latency_ms / 1000 - timing.warmup_s).clip(0).mean() if len(earliest) else 0
     return float(max(0, timing.duration_s - filling_s))

@@ -21,6 +21,8 @@ class Source:
     series: list[tuple[str, dict[str, str]]]
     spanning: NDArray[np.float64]
     """From the scrape nearest the window's start to the one nearest its end. A series not yet there is 0."""
+    times_s: NDArray[np.float64]
+    """Of those, from the start of the window."""
     inside: pd.DataFrame
     unbroken: NDArray[np.bool_]
     """For each step between those: whether no counter went back."""
@@ -58,7 +60,11 @@ def sources_of(trial: Trial) -> list[Source]:
         counts = spanning[:, [name in counters for name, _ in series]]
         unbroken = np.diff(counts, axis=0).min(axis=1, initial=0) >= 0
         inside = wide[(times_s >= 0) & (times_s <= info.timing.duration_s)]
-        sources.append(Source(series, spanning, inside, unbroken, _is_one_server(counts, unbroken), others))
+        sources.append(
+            Source(
+                series, spanning, times_s[first : last + 1], inside, unbroken, _is_one_server(counts, unbroken), others
+            )
+        )
     return sources
 
 
@@ -79,6 +85,27 @@ def sampled(formula: Formula, sources: Sequence[Source]) -> pd.DataFrame:
     selector = Selector(formula.gauge or "")
     frames = [source.inside[columns] for source in sources if (columns := source.columns(selector))]
     return pd.concat(frames, axis=1, join="inner") * formula.scale if frames else pd.DataFrame()
+
+
+def over_time(formula: Formula, source: Source) -> pd.DataFrame | None:
+    """For each step between scrapes: `at_s`, and the `top` and `bottom` of the formula's ratio."""
+    if formula.lifetime_mean:
+        tops = list(_lifetime_totals(formula.lifetime_mean, formula.per[0], [source]))
+    else:
+        tops = _terms([formula.gauge] if formula.gauge else formula.increase, [source])
+    bottoms = _terms(formula.per, [source])
+    if not tops or (formula.per and not (bottoms and source.is_one_server)):
+        return None
+    top = np.hstack([values for _, values in tops]) * formula.scale
+    if formula.gauge:
+        return pd.DataFrame({"at_s": source.times_s, "top": top.sum(axis=1), "bottom": float(top.shape[1])})
+    bottom = np.hstack([values for _, values in bottoms])
+    steps = {
+        "at_s": (source.times_s[1:] + source.times_s[:-1]) / 2,
+        "top": np.diff(top.sum(axis=1)),
+        "bottom": np.diff(bottom.sum(axis=1)),
+    }
+    return pd.DataFrame(steps)[source.unbroken]
 
 
 def _terms(texts: Sequence[str], sources: Sequence[Source]) -> list[tuple[Source, NDArray[np.float64]]]:

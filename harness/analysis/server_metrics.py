@@ -89,6 +89,7 @@ def _from_metrics(table: MetricsTable, rounds: Sequence[Sequence[Source]]) -> Ba
         mean_size=mean("mean_size"),
         median_size=float(np.median(np.repeat(list(sizes), list(sizes.values())))) if sizes else None,
         size_counts=sizes or None,
+        single_fraction=sizes.get(1, 0) / sum(sizes.values()) if sizes else None,
         queue_depth_mean=float(depths.mean()) if len(depths) else None,
         queue_depth_p99=exact_percentile(depths, 99),
         queue_depth_max=float(depths[-1]) if len(depths) else None,

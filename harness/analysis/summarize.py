@@ -1,65 +1,82 @@
 """From a run's trials to its summary."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-
-import pandas as pd
+from collections.abc import Sequence
 
 from harness.analysis.comparison import compare, ranking
+from harness.analysis.evidence import Evidence
+from harness.analysis.findings import findings
 from harness.analysis.merge import merge
+from harness.analysis.sides import origin_problems, unlike_sides
 from harness.analysis.verdicts.capacity import Point, Search
 from harness.analysis.verdicts.gate import gate_checks
 from harness.analysis.verdicts.rules import Clause, parse_clause
 from harness.analysis.verdicts.slo import meets_limits, slo_checks
 from harness.analysis.verdicts.standing import FINISHES, STAYS_UP, worst
 from harness.results.records import Manifest, Rules, TargetInfo
-from harness.results.summary import Check, CurvePoint, Problem, Summary, Verdict
+from harness.results.summary import Check, CurvePoint, Result, Summary, Verdict
 from harness.results.trial import Trial
 
-Rounds = dict[tuple[str, str], list[Trial]]
+Gathered = dict[tuple[str, str], Evidence]
 """By target and profile."""
 
 
-def summarize(manifest: Manifest, trials: Sequence[Trial], splits: pd.DataFrame) -> Summary:
-    """`splits` holds the split latencies of all the trials, by request id."""
-    summary, reported = Summary(results=[]), reported_trials(manifest, trials)
-    summary.checks = gate_checks(manifest, trials)
-    for target in manifest.targets:
-        for profile in _profiles(manifest):
-            own = _own(trials, target.label, profile)
-            clauses, rounds = _clauses(manifest, profile), reported.get((target.label, profile), [])
-            if rounds:
-                summary.results.append(
-                    result := merge(rounds, [each for each in own if each.info.kind == "probe"], splits)
-                )
-                result.problems += _origin_problems(target, manifest)
-                result.goodput_rps = _goodput_rps(clauses, rounds)
-            if manifest.command == "capacity":
-                _add_capacity(summary, target.label, profile, Search(clauses, manifest.question, own), splits)
-            elif manifest.command != "gate" or target is manifest.targets[1]:
-                summary.checks += _slo_checks(manifest, target.label, profile, rounds)
-    if manifest.command != "capacity":
-        _add_comparisons(summary, manifest, reported)
-    if manifest.command == "gate":
-        _add_gate_caveats(summary, manifest, reported)
-    if manifest.ended_early and (summary.checks or summary.capacity):
-        where = summary.checks[-1] if summary.checks else summary.capacity[-1]
-        summary.checks.append(Check(target=where.target, profile=where.profile, rule=FINISHES, verdict="invalid", reason=manifest.ended_early))
-    summary.verdict = _verdict(summary)
-    return summary
-
-
-def reported_trials(manifest: Manifest, trials: Sequence[Trial]) -> Rounds:
-    """Those that each result is merged from: for a capacity, the ones at the rate that it found."""
-    found: Rounds = defaultdict(list)
+def gather(manifest: Manifest, trials: Sequence[Trial]) -> Gathered:
+    """The trials that each result is merged from: for a capacity, the ones at the rate that it found."""
+    found = defaultdict(list)
     for trial in trials:
         if trial.info.kind != "probe":
             found[trial.info.target, trial.info.profile].append(trial)
     if manifest.command != "capacity":
-        return dict(found)
-    return {
-        key: Search(_clauses(manifest, key[1]), manifest.question, own).reported.trials for key, own in found.items()
-    }
+        return {key: Evidence(rounds) for key, rounds in found.items()}
+    searches = {key: Search(_clauses(manifest, key[1]), manifest.question, own) for key, own in found.items()}
+    return {key: Evidence(search.reported.trials) for key, search in searches.items()}
+
+
+def summarize(manifest: Manifest, trials: Sequence[Trial], gathered: Gathered) -> Summary:
+    dropped = dict.fromkeys(each for rules in manifest.question.rules.values() for each in rules.dropped.items())
+    summary = Summary(
+        results=[],
+        checks=gate_checks(manifest, trials),
+        not_gated=[f"{rule}: not gated, as {cause}" for rule, cause in dropped],
+    )
+    for target in manifest.targets:
+        for profile in _profiles(manifest):
+            own, evidence = _own(trials, target.label, profile), gathered.get((target.label, profile))
+            if evidence:
+                summary.results.append(result := _result(manifest, target, own, gathered))
+                summary.findings += findings(result, evidence, target.settings)
+            if manifest.command == "capacity":
+                _add_capacity(
+                    summary, target.label, profile, Search(_clauses(manifest, profile), manifest.question, own)
+                )
+            elif manifest.command != "gate" or target is manifest.targets[1]:
+                summary.checks += _slo_checks(manifest, target.label, profile, evidence.rounds if evidence else [])
+    if manifest.command != "capacity":
+        _add_comparisons(summary, manifest, gathered)
+    if manifest.ended_early and (summary.checks or summary.capacity):
+        where = summary.checks[-1] if summary.checks else summary.capacity[-1]
+        summary.checks.append(
+            Check(
+                target=where.target,
+                profile=where.profile,
+                rule=FINISHES,
+                verdict="invalid",
+                reason=manifest.ended_early,
+            )
+        )
+    summary.verdict = _verdict(summary)
+    return summary
+
+
+def _result(manifest: Manifest, target: TargetInfo, own: Sequence[Trial], gathered: Gathered) -> Result:
+    evidence = gathered[target.label, profile := own[0].info.profile]
+    result = merge(evidence, [trial for trial in own if trial.info.kind == "probe"])
+    result.goodput_rps = _goodput_rps(_clauses(manifest, profile), evidence.rounds)
+    result.problems += origin_problems(target, manifest)
+    if manifest.command in ("gate", "report") and (baseline := gathered.get((manifest.targets[0].label, profile))):
+        result.problems += unlike_sides(evidence.rounds[0].info, baseline.rounds[0].info)
+    return result
 
 
 def _profiles(manifest: Manifest) -> list[str]:
@@ -93,47 +110,19 @@ def _goodput_rps(clauses: Sequence[Clause], rounds: Sequence[Trial]) -> float | 
     return float(good / sum(trial.info.timing.duration_s for trial in rounds))
 
 
-def _origin_problems(target: TargetInfo, manifest: Manifest) -> Iterator[Problem]:
-    if target.origin:
-        cause = f"it was measured apart, on {target.origin.created}"
-        yield Problem("stored_side", f"{cause}, so no interval covers a change in the machine since")
-        here = [
-            each.origin.machine if each.origin else manifest.machine for each in manifest.targets if each is not target
-        ]
-        theirs, ours = target.origin.machine, here[0]
-        if differences := [
-            f"{key} {theirs.get(key)}, not {ours.get(key)}" for key in ours if theirs.get(key) != ours[key]
-        ]:
-            cause = f"it was measured on another machine ({'; '.join(differences)})"
-            yield Problem("other_machine", f"{cause}: take the verdict as advice, or measure both sides here")
-
-
-def _add_gate_caveats(summary: Summary, manifest: Manifest, reported: Rounds) -> None:
-    dropped = (each for rules in manifest.question.rules.values() for each in rules.dropped.items())
-    summary.not_gated = [f"{rule}: not gated, as {cause}" for rule, cause in dict.fromkeys(dropped)]
-    for result in summary.results:
-        if baseline := reported.get((manifest.targets[0].label, result.profile)):
-            theirs, own = baseline[0].info, reported[result.target, result.profile][0].info
-            pairs = {key: (getattr(own, key), getattr(theirs, key)) for key in ("model", "device", "api")}
-            if unlike := [f"its {key} is {pair[0]}, and the baseline's {pair[1]}" for key, pair in pairs.items() if all(pair) and pair[0] != pair[1]]:
-                result.problems.append(Problem("unlike_sides", f"{'; '.join(unlike)}: check that this is the change meant"))
-
-
-def _add_comparisons(summary: Summary, manifest: Manifest, reported: Rounds) -> None:
+def _add_comparisons(summary: Summary, manifest: Manifest, gathered: Gathered) -> None:
     for profile in _profiles(manifest):
         results = [result for result in summary.results if result.profile == profile]
-        rounds = {result.target: reported[result.target, profile] for result in results}
-        if len(results) > 1 and results[0].target == manifest.targets[0].label:
-            baseline, *others = results
-            for result in others:
-                summary.comparisons += compare(
-                    rounds[baseline.target], rounds[result.target], baseline.valid and result.valid
-                )
-            if manifest.command == "compare":
-                summary.rankings.append(ranking(results, rounds))
+        rounds = {result.target: gathered[result.target, profile].rounds for result in results}
+        for result in results[1:]:
+            summary.comparisons += compare(
+                rounds[results[0].target], rounds[result.target], results[0].valid and result.valid
+            )
+        if len(results) > 1 and manifest.command != "gate":
+            summary.rankings.append(ranking(results, rounds))
 
 
-def _add_capacity(summary: Summary, target: str, profile: str, search: Search, splits: pd.DataFrame) -> None:
+def _add_capacity(summary: Summary, target: str, profile: str, search: Search) -> None:
     if not search.points:
         reason = "the run was stopped before its search"
         summary.checks.append(
@@ -141,13 +130,13 @@ def _add_capacity(summary: Summary, target: str, profile: str, search: Search, s
         )
         return
     summary.capacity.append(capacity := search.conclusion())
-    capacity.curve = [_curve_point(point, splits[:0]) for point in search.points]
+    capacity.curve = [_curve_point(point) for point in search.points]
     if search.reported.step.kind == "round":
         summary.checks += search.reported.checks
 
 
-def _curve_point(point: Point, splits: pd.DataFrame) -> CurvePoint:
-    result = merge(point.trials, [], splits)
+def _curve_point(point: Point) -> CurvePoint:
+    result = merge(Evidence(point.trials), [])
     return CurvePoint(
         stage="search" if point.step.kind == "search" else "confirmation",
         rate_rps=point.step.rate_rps,
@@ -156,6 +145,8 @@ def _curve_point(point: Point, splits: pd.DataFrame) -> CurvePoint:
         requests=result.requests,
         latency_ms=result.latency_ms,
         ttft_ms=result.ttft_ms,
+        tpot_ms=result.tpot_ms,
+        itl_ms=result.itl_ms,
         missed=point.missed,
     )
 

@@ -1,5 +1,6 @@
 """What makes a measurement untrustworthy, or in need of a caveat. Each message says what to do."""
 
+import math
 from collections.abc import Iterator
 
 import pandas as pd
@@ -41,7 +42,7 @@ def trial_problems(trial: Trial) -> Iterator[Problem]:
 
 def result_problems(measured: pd.DataFrame, completed: int, info: TrialInfo) -> Iterator[Problem]:
     """Over the measured requests of all rounds. `completed` counts the successes that ended inside the windows."""
-    succeeded = measured[measured.ok]
+    succeeded = measured if measured.ok.all() else measured[measured.ok]
     if measured.empty:
         yield Problem("no_requests", "no request was due inside the window: raise the rate or --duration", True)
     elif succeeded.empty:
@@ -96,7 +97,7 @@ def _length_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
         ),
         ("output", 0, "pass --ignore-eos, if the server has it, so that every target does the same work"),
     ):
-        counted = succeeded.dropna(subset=[f"{side}_tokens", f"requested_{side}_tokens"])
+        counted = succeeded[[f"{side}_tokens", f"requested_{side}_tokens"]].dropna()
         actual, asked = counted[f"{side}_tokens"].mean(), counted[f"requested_{side}_tokens"].mean()
         if actual < 0.95 * asked or actual > 1.05 * asked + allowance:
             lengths = f"the server counted {actual:.1f} {side} tokens a request, where {asked:.1f} were asked for"
@@ -104,7 +105,9 @@ def _length_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
 
 
 def _stream_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
-    streams = succeeded[succeeded.first_output_s.notna()]
+    streams = succeeded.loc[
+        succeeded.first_output_s.notna(), ["output_tokens", "chunks", "first_output_s", "last_output_s"]
+    ]
     if streams.output_tokens.isna().any():
         yield Problem("tokens_are_chunks", "the server reported no usage, so token counts and TPOT count chunks")
     several = streams[streams.chunks >= 4]

@@ -1,7 +1,7 @@
 """The way from a command's targets and settings to its results, for the command line and for Python."""
 
-from collections.abc import Callable, Mapping, Sequence
 import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace

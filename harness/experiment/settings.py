@@ -135,9 +135,7 @@ def checked(given: Mapping[str, object]) -> Settings:
             raise unknown("setting", key, FLAGS)
         if value is not None:
             try:
-                settings[key] = msgspec.convert(
-                    _plain(value), Settings.__annotations__[key]
-                )
+                settings[key] = msgspec.convert(_plain(value), Settings.__annotations__[key])
             except msgspec.ValidationError as error:
                 raise InputError(f"{flag_name(key)} is not valid: {str(error).replace('`', '').lower()}") from None
     return cast(Settings, settings)
@@ -168,7 +166,9 @@ def as_arguments(settings: Settings) -> list[str]:
             arguments.append(flag_name(key if value else f"no_{key}"))
             continue
         for each in value if isinstance(value, list) else [value]:
-            is_secret = key in ("header", "extra_body", "api_key_env") or (key == "metrics_url" and {*"@?#"} & {*str(each)})
+            is_secret = key in ("header", "extra_body", "api_key_env") or (
+                key == "metrics_url" and {*"@?#"} & {*str(each)}
+            )
             text = "..." if is_secret else str(each)
             arguments += [flag_name(key), text.removesuffix(".0") if isinstance(each, float) else text]
     return arguments

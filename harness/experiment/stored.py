@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from harness.analysis.groups import By, group_names
 from harness.analysis.verdicts.standing import died
-from harness.experiment import values
 from harness.errors import InputError, unknown
+from harness.experiment import values
 from harness.experiment.manifest import new_manifest
 from harness.experiment.options import options_from
 from harness.experiment.question import Criteria, Groups
@@ -70,7 +70,7 @@ class Stored:
         }
 
     def settings(self) -> Settings:
-        """Its workload, for the other side to repeat. No file or model to fetch, so that a folder cannot have one read."""
+        """Its workload, for the other side to repeat. No file or download, so that a folder cannot ask for one."""
         first, given = self.manifest.profiles[0].settings, self.manifest.settings.get("sources", {})
         model = self.manifest.settings.get("request", {}).get("model")
         return checked(
@@ -95,11 +95,17 @@ class Stored:
         return paces
 
     def saturating(self, profile: str) -> list[Trial]:
-        return [each for each in self.trials if each.info.profile == profile and each.info.kind == "probe" and each.info.round]
+        return [
+            each
+            for each in self.trials
+            if each.info.profile == profile and each.info.kind == "probe" and each.info.round
+        ]
 
     def require_rounds(self, rounds: int) -> None:
         if rounds > self.rounds:
-            raise InputError(f"{self.name} has {self.rounds} of the {rounds} rounds needed: store it with --rounds {max(rounds, 5)}")
+            raise InputError(
+                f"{self.name} has {self.rounds} of the {rounds} rounds needed: store it with --rounds {max(rounds, 5)}"
+            )
 
     def require_profiles(self, names: Iterable[str]) -> None:
         if missing := set(names) - self.profiles.keys():
@@ -109,17 +115,14 @@ class Stored:
     def require_workload(self, others: Mapping[str, ProfileInfo]) -> None:
         self.require_profiles(others)
         for name, other in others.items():
-            theirs, ours = dict(_flat(self.profiles[name].settings)), dict(_flat(other.settings))
-            keys = [
-                key for key in {**theirs, **ours} if theirs.get(key) != ours.get(key) and not UNCOMPARED.fullmatch(key)
-            ]
-            if keys:
-                differences = "; ".join(
-                    f"{key} is {theirs.get(key)} there and {ours.get(key)} here" for key in keys[:6]
-                )
-                raise InputError(
-                    f"{self.name} has another workload, so the two cannot be compared: in {name}, {differences}"
-                )
+            if differences := workload_differences(self.profiles[name], other):
+                raise InputError(f"{self.name} has another workload: in {name}, {'; '.join(differences[:6])}")
+
+
+def workload_differences(there: ProfileInfo, here: ProfileInfo) -> list[str]:
+    theirs, ours = dict(_flat(there.settings)), dict(_flat(here.settings))
+    keys = [key for key in theirs | ours if theirs.get(key) != ours.get(key) and not UNCOMPARED.fullmatch(key)]
+    return [f"{key} is {theirs.get(key)} there and {ours.get(key)} here" for key in keys]
 
 
 def read_stored(text: str) -> Stored | None:
@@ -191,13 +194,19 @@ class StoredGate:
         baseline.require_profiles(names)
         candidate.require_workload({name: baseline.profiles[name] for name in names})
         rounds = settings.get("rounds") or min(baseline.rounds, candidate.rounds)
-        stated = {key: value for key, value in settings.items() if key in (*SHARED_KEYS, "rate", "concurrency", "arrivals", "burstiness")}
+        stated = {
+            key: value
+            for key, value in settings.items()
+            if key in (*SHARED_KEYS, "rate", "concurrency", "arrivals", "burstiness")
+        }
         for key in ("duration", "warmup", "cooldown", "timeout"):
             if key in settings:
                 stated[key if key == "timeout" else f"{key}_s"] = values.seconds(f"--{key}", settings[key], True)
         for side in (baseline, candidate):
             side.require_rounds(rounds)
-            side.require_workload({name: ProfileInfo(name=name, settings=side.profiles[name].settings | stated) for name in names})
+            side.require_workload(
+                {name: ProfileInfo(name=name, settings=side.profiles[name].settings | stated) for name in names}
+            )
         options = options_from({"rounds": rounds, "timeout": baseline.trials[0].info.timeout_s})
         criteria = Criteria("gate", settings)
         question = criteria.question({name: baseline.groups(name) for name in names}, options, [])

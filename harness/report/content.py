@@ -1,12 +1,16 @@
 """What a report says, as plain text in tables. Each format lays it out, and escapes it, in its own way."""
 
+import shlex
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from msgspec.structs import asdict
 
 from harness.report.notes import notes_on
-from harness.report.text import MISSING, Table, number, percent
-from harness.results.summary import BatchStatistics, Comparison, Distribution, Result, Summary
+from harness.report.text import FEW, FEW_BEYOND, MISSING, Table, number, percent, percentile, printable, ratio
+from harness.results.records import Manifest
+from harness.results.summary import BatchStatistics, Comparison, Distribution, Result, Split, Summary
 
 CAUSES = {
     "send_lag": ("late sending", "the load generator sent the request late"),
@@ -22,6 +26,17 @@ REPORTED_CAUSES = {
     "compute": ("server compute", "being computed, by the server's own account in each reply"),
     "other": ("not reported", "outside the times in each reply: the network, and any queue that they leave out"),
 }
+TERMS = {
+    "peak": "requests a second with the queue kept full",
+    "TTFT": "time to first token",
+    "p99": "99% of the successful requests were at least this fast",
+    "mean batch": "requests served by each step of the model",
+    "padding": "share of the computed tokens that served no request",
+    "!": "overloaded or invalid",
+    FEW: f"fewer than {FEW_BEYOND} samples lie beyond this percentile",
+    MISSING: "not measured, too few requests, or not exposed by the server",
+}
+MOST_TRIGGERS, MOST_SPIKES = 8, 50
 
 
 @dataclass(frozen=True)
@@ -42,9 +57,11 @@ class Section:
         elif len({each.rate_rps for each in self.results}) > 1:
             return f"{', '.join(models)}; each target at the rate found for it"
         else:
-            pace = f"{first.requests.scheduled:,} requests each at {number(first.offered_rps)}/s"
+            counts = _span(each.requests.scheduled for each in self.results)
+            pace = f"{counts} requests each at {number(first.offered_rps)}/s"
         pace += f", {first.inputs_per_request} inputs in each" if first.inputs_per_request > 1 else ""
-        return f"{', '.join(models)}; {pace}; {first.rounds} × {first.duration_s:.4g} s"
+        windows = _span(float(f"{each.duration_s:.4g}") for each in self.results)
+        return f"{', '.join(models)}; {pace}; {_span(each.rounds for each in self.results)} × {windows} s"
 
     @property
     def overview(self) -> Table:
@@ -53,7 +70,7 @@ class Section:
             "peak\nreq/s",
             "served\nreq/s",
             "latency\np50 ms",
-            "latency\np90 ms",
+            "latency\np95 ms",
             "latency\np99 ms",
             "TTFT\np50 ms",
         ]
@@ -101,7 +118,7 @@ class Section:
     @property
     def times(self) -> Table:
         rows = [
-            [result.target, metric, *map(number, asdict(distribution).values())]
+            [result.target, metric, *_percentiles(distribution, "mean", "p50", "p90", "p95", "p99", "p999", "max")]
             for metric in ("latency", "ttft", "tpot", "itl", "send_lag")
             for result in self.results
             if (distribution := getattr(result, f"{metric}_ms"))
@@ -109,19 +126,71 @@ class Section:
         return Table(["target", "metric", "mean", "p50", "p90", "p95", "p99", "p99.9", "max"], rows)
 
     @property
+    def parts_shown(self) -> list[tuple[str, tuple[str, str]]]:
+        """Each part that is a hundredth of some latency, with its name and meaning."""
+        shown: dict[tuple[str, str], str] = {}
+        for result in self.results:
+            for split in filter(None, (result.typical_ms, result.tail_ms or result.reported_tail_ms)):
+                parts, names = asdict(split), CAUSES if isinstance(split, Split) else REPORTED_CAUSES
+                total = sum(filter(None, parts.values()))
+                shown |= {names[part]: part for part, value in parts.items() if value and value >= 0.01 * total}
+        return [(shown[names], names) for names in (*CAUSES.values(), *REPORTED_CAUSES.values()) if names in shown]
+
+    @property
     def batching(self) -> Table:
-        headers = ["target", "mean size", "median size", "queue p99", "full", "padding", "token efficiency", "busy"]
+        headers = [
+            "target",
+            "mean\nsize",
+            "median\nsize",
+            "queue p99,\nrequests",
+            "full",
+            "preferred\nsize",
+            "single",
+            "padding",
+        ]
         rows = [
             [
                 result.target,
                 *map(number, [each.mean_size, each.median_size, each.queue_depth_p99]),
-                *map(percent, [each.full_fraction, each.padding_ratio, each.token_efficiency, each.busy_fraction]),
-                percent(each.joined_fraction),
+                *map(percent, [each.full_fraction, each.preferred_fraction, each.single_fraction, each.padding_ratio]),
+                *map(
+                    percent,
+                    [each.token_efficiency, each.busy_fraction, each.kv_used_max_fraction, each.joined_fraction],
+                ),
             ]
             for result in self.results
-            if (each := result.batches) and each.source == "batch_log"
+            if (each := result.batches) and each.mean_size
         ]
-        return Table([*headers, "joined"], rows)
+        return Table(
+            [*headers, "token\nefficiency", "device\nbusy", "KV use,\nat most", "requests\njoined"], rows
+        ).without_empty_columns()
+
+    @property
+    def triggers(self) -> Table:
+        counts = {
+            each.target: Counter(each.batches.triggers)
+            for each in self.results
+            if each.batches and each.batches.triggers
+        }
+        names = [name for name, _ in sum(counts.values(), Counter()).most_common(MOST_TRIGGERS)]
+        rows = [[target, *(percent(own[name] / own.total()) for name in names)] for target, own in counts.items()]
+        return Table(["target", *map(printable, names)], rows)
+
+    @property
+    def spikes(self) -> Table:
+        rows = [
+            [
+                result.target,
+                str(each.round),
+                f"{each.start_s:g}",
+                number(each.worst_latency_ms),
+                f"{each.failed:,}",
+                f"> {each.watched_s:.2f}" if each.recovery_s is None else f"{each.recovery_s:.2f}",
+            ]
+            for result in self.results
+            for each in result.spikes[:MOST_SPIKES]
+        ]
+        return Table(["target", "round", "start, s", "worst latency, ms", "failed", "recovery, s"], rows)
 
     @property
     def groups(self) -> Table:
@@ -144,8 +213,8 @@ class Section:
             [
                 each.candidate,
                 each.metric,
-                f"{each.ratio:.2f}×" if each.ratio else MISSING,
-                f"{each.low:.2f} to {each.high:.2f}" if each.low and each.high else MISSING,
+                f"{ratio(each.ratio)}×" if each.ratio else MISSING,
+                f"{ratio(each.low)} to {ratio(each.high)}" if each.low and each.high else MISSING,
                 each.outcome,
             ]
             for each in self.comparisons
@@ -164,10 +233,17 @@ class Section:
         ).without_empty_columns()
 
 
+def _span(values: Iterable[float]) -> str:
+    ordered = sorted(set(values))
+    return " to ".join(f"{value:,.10g}" for value in dict.fromkeys([ordered[0], ordered[-1]]))
+
+
 def _ratio_text(each: Comparison) -> str:
     if not each.ratio:
         return f"{each.outcome}: failures"
-    return f"{each.ratio:.2f}× " + (f"({each.low:.2f} to {each.high:.2f})" if each.low and each.high else "(unknown)")
+    return f"{ratio(each.ratio)}× " + (
+        f"({ratio(each.low)} to {ratio(each.high)})" if each.low and each.high else "(unknown)"
+    )
 
 
 def sections(summary: Summary) -> list[Section]:
@@ -182,6 +258,20 @@ def sections(summary: Summary) -> list[Section]:
     ]
 
 
+def terms(parts: list[Section]) -> dict[str, str]:
+    """The meaning of those that the overviews use."""
+    tables = [section.overview for section in parts]
+    shown = " ".join(cell for table in tables for row in (table.headers, *table.rows) for cell in row).replace(
+        "\n", " "
+    )
+    used = {name: meaning for name, meaning in TERMS.items() if name in shown}
+    return used | {name: meaning for section in parts for name, meaning in section.causes if name not in used}
+
+
+def command_line(manifest: Manifest) -> str:
+    return shlex.join(["bench", *manifest.arguments])
+
+
 def _overview_row(result: Result) -> list[str]:
     batches = result.batches or BatchStatistics()
     cause = f"{found[0][0]} {percent(found[1])}" if (found := _main_cause(result)) else MISSING
@@ -189,7 +279,7 @@ def _overview_row(result: Result) -> list[str]:
         result.target + ("" if result.valid and not result.overloaded else " !"),
         number(result.peak_rps),
         number(result.throughput_rps),
-        *_percentiles(result.latency_ms, "p50", "p90", "p99"),
+        *_percentiles(result.latency_ms, "p50", "p95", "p99"),
         *_percentiles(result.ttft_ms, "p50", "p99"),
         f"{result.requests.failed:,}",
         number(batches.mean_size),
@@ -199,7 +289,7 @@ def _overview_row(result: Result) -> list[str]:
 
 
 def _percentiles(distribution: Distribution | None, *names: str) -> list[str]:
-    return [number(getattr(distribution, name) if distribution else None) for name in names]
+    return [percentile(distribution, name) for name in names]
 
 
 def _main_cause(result: Result) -> tuple[tuple[str, str], float] | None:

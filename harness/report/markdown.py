@@ -4,9 +4,8 @@ import re
 
 import jinja2
 
-from harness.report import verdicts
-from harness.report.content import CAUSES, sections
-from harness.report.text import Table, printable
+from harness.report import content, notes, verdicts
+from harness.report.text import Table, listing, printable
 from harness.results.records import Manifest
 from harness.results.summary import Summary
 
@@ -23,10 +22,15 @@ def render(name: str, summary: Summary, manifest: Manifest) -> str:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"table": _table, "settings": _settings}
+    environment.filters |= {"table": _table, "code": _code, "settings": listing}
     template = environment.get_template(f"{name}.j2")
     return template.render(
-        summary=summary, verdicts=verdicts, sections=sections(summary), manifest=manifest, causes=CAUSES.values()
+        summary=summary,
+        verdicts=verdicts,
+        notes=notes,
+        content=content,
+        sections=content.sections(summary),
+        manifest=manifest,
     )
 
 
@@ -34,7 +38,14 @@ def _escape(value: object) -> str:
     if isinstance(value, _Markdown):
         return value
     # An underscore between letters is no emphasis, and the names of settings are full of those.
-    return re.sub(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", printable(str(value)))
+    return re.sub(
+        r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=[Ww]{3})\.", r"\\\g<0>", printable(str(value))
+    )
+
+
+def _code(text: str) -> _Markdown:
+    """A block, by its indent: no text on one line can end it."""
+    return _Markdown(f"    {printable(text)}")
 
 
 def _table(table: Table) -> _Markdown:
@@ -42,12 +53,3 @@ def _table(table: Table) -> _Markdown:
     rows = [[_escape(cell) for cell in row] for row in (headers, *table.rows)]
     rows.insert(1, ["---"] + ["--:"] * (len(headers) - 1))
     return _Markdown("\n".join(f"| {' | '.join(row)} |" for row in rows))
-
-
-def _settings(settings: dict[str, object]) -> str:
-    shown = {
-        key: value for key, value in settings.items() if isinstance(value, str | int | float | list) and value != []
-    }
-    return ", ".join(
-        f"{key}={value:g}" if isinstance(value, float) else f"{key}={value}" for key, value in shown.items()
-    )

@@ -1,9 +1,47 @@
-"""The sentences under a result's row: its problems, its failures, and what its server says."""
+"""The sentences beside the tables: problems, failures, what a server says, and the top findings."""
 
 from collections.abc import Iterator
 
+from harness.analysis.findings import RULES
 from harness.report.text import MISSING, number, percent
-from harness.results.summary import Recovery, Result
+from harness.results.records import Manifest
+from harness.results.summary import Finding, Recovery, Result, Summary
+
+TOP_FINDINGS = 4
+GRAVE_CAVEATS = ("other_machine", "unlike_sides", "output_length_mismatch", "short_window", "telemetry_gap")
+
+
+def top_findings(summary: Summary) -> list[Finding]:
+    """The most pressing, with every kind and every target heard once before any is twice."""
+    codes = [rule.__name__ for rule in RULES]
+    left = sorted(summary.findings, key=lambda finding: codes.index(finding.code))
+    top: list[Finding] = []
+    while left and len(top) < TOP_FINDINGS:
+        repeats = [sum((each.code == other.code) + (each.target == other.target) for other in top) for each in left]
+        top.append(left.pop(repeats.index(min(repeats))))
+    return top
+
+
+def run_warnings(summary: Summary, manifest: Manifest) -> list[str]:
+    """Those that belong to no one result."""
+    found = [f"The run ended early: {manifest.ended_early}"] if manifest.ended_early else []
+    planned = len(manifest.targets) * len(manifest.question.rules)
+    is_short = len(summary.results) < planned or any(
+        each.rounds < manifest.question.looks[0] for each in summary.results
+    )
+    if is_short and not found and manifest.command != "capacity":
+        found.append("The run was stopped before all its trials had run.")
+    return found + manifest.remarks
+
+
+def warnings(summary: Summary, manifest: Manifest) -> list[str]:
+    """What a reader must know before trusting any figure."""
+    return run_warnings(summary, manifest) + [
+        f"{result.target} on {result.profile}{' is INVALID' * problem.invalidates}: {problem.message}"
+        for result in summary.results
+        for problem in result.problems
+        if problem.invalidates or problem.code in GRAVE_CAVEATS
+    ]
 
 
 def notes_on(result: Result) -> Iterator[str]:

@@ -28,7 +28,7 @@ class TerminalProgress(Progress):
         self._coming: deque[Workload] = deque()
         self._workload: Workload | None = None
         self._figures: LiveFigures | None = None
-        self._step = ""
+        self._step = self._scope = ""
         self._began_s = self._read_s = self._said_s = 0.0
         self._overhead_s = 3.0
 
@@ -41,6 +41,7 @@ class TerminalProgress(Progress):
     def begin(self, step: str, workload: Workload) -> None:
         self._step, self._workload, self._figures = f"  {printable(step)}", workload, None
         self._began_s = self._said_s = time.monotonic()
+        self._scope = f" of {workload.name}" if self._coming else " of this trial"
         if self._coming:
             self._coming.popleft()
         if self._is_live:
@@ -60,13 +61,15 @@ class TerminalProgress(Progress):
         left_s = max(1, expected_s - elapsed_s) + sum(map(self._expected_s, self._coming))
         # A closed loop of a given count has no length that is known.
         timing = (
-            f"{elapsed_s:.0f} s" if self._workload.concurrency and self._workload.requests else f"{_span(left_s)} left"
+            f"{elapsed_s:.0f} s"
+            if self._workload.concurrency and self._workload.requests
+            else f"{_span(left_s)} left{self._scope}"
         )
         figures = str(self._figures or "starting")
         if self._is_live:
             line = Table.grid(padding=(0, 2))
             bar = ProgressBar(total=1, completed=min(0.97, elapsed_s / expected_s), width=20)
-            line.add_row(Text(self._step, no_wrap=True, overflow="ellipsis"), bar, timing)
+            line.add_row(Text(self._step, no_wrap=True, overflow="ellipsis"), bar, Text(printable(timing)))
             self._live.update(Group(line, Text(f"    {figures}")), refresh=True)
         elif now_s >= self._said_s + LINE_EVERY_S:
             self._said_s = now_s

@@ -1,27 +1,24 @@
 """The summary for a terminal. Plain text: nothing in a label or a message can become markup."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from harness.report import verdicts
-from harness.report.content import Section, sections
-from harness.report.text import MISSING, Table, printable
+from harness.report.content import Section, sections, terms
+from harness.report.notes import top_findings
+from harness.report.text import Table, printable
 from harness.results.summary import Summary
 
-TERMS = {
-    "peak": "requests a second with the queue kept full",
-    "TTFT": "time to first token; like latency, it counts from the due time",
-    "p99": "99% of the successful requests were at least this fast",
-    "mean batch": "requests served by each step of the model",
-    "padding": "share of the computed tokens that served no request",
-    MISSING: "not measured, too few requests, or not exposed by the server",
-}
 
-
-def render(summary: Summary, report_path: Path, width: int) -> str:
+def render(summary: Summary, report_path: Path, width: int, warnings: Sequence[str] = ()) -> str:
     parts = sections(summary)
     paragraphs = [_legend(parts, width), *(lines for section in parts for lines in _section(section, width))]
+    top = top_findings(summary)
+    findings = [f"- {each.target}{f' on {each.profile}' * (len(parts) > 1)}: {each.message}" for each in top]
+    if more := len(summary.findings) - len(top):
+        findings.append(f"- and {more} more, in the report")
+    paragraphs.append(_wrap(["Findings", *findings] if findings else [], width))
     for capacity in summary.capacity:
         paragraphs.append(_wrap([f"{capacity.target} on {capacity.profile}, by rate:"], width))
         paragraphs += _table(verdicts.curve_table(capacity), width)
@@ -30,19 +27,15 @@ def render(summary: Summary, report_path: Path, width: int) -> str:
             *_table(verdicts.checks_table(summary.checks), width),
             _wrap(verdicts.check_reasons(summary), width),
         ]
-    paragraphs.append(_wrap([*verdicts.answers(summary), verdicts.verdict_line(summary) or ""], width))
+    paragraphs.append(_wrap([*warnings, *verdicts.answers(summary), verdicts.verdict_line(summary) or ""], width))
     paragraphs.append([f"Report: {printable(str(report_path))}"])
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
 
 def _legend(parts: list[Section], width: int) -> list[str]:
-    shown = " ".join(
-        cell for section in parts for row in (section.overview.headers, *section.overview.rows) for cell in row
-    )
-    terms = {name: meaning for name, meaning in TERMS.items() if name in shown.replace("\n", " ")}
-    terms |= {name: meaning for section in parts for name, meaning in section.causes if name not in terms}
     lines = (
-        textwrap.wrap(f"  {name:<14} {meaning}", width, subsequent_indent=" " * 17) for name, meaning in terms.items()
+        textwrap.wrap(f"  {name:<14} {meaning}", width, subsequent_indent=" " * 17)
+        for name, meaning in terms(parts).items()
     )
     return [line for wrapped in lines for line in wrapped]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from harness.analysis.verdicts.capacity import GENERATOR, MAX_RATE, SATURATION
 from harness.analysis.verdicts.standing import FINISHES
-from harness.report.text import MISSING, Table, number, percent
+from harness.report.text import MISSING, Table, number, percent, percentile, ratio
 from harness.results.summary import Capacity, Check, Ranking, Summary
 
 
@@ -29,6 +29,20 @@ def verdict_line(summary: Summary) -> str | None:
 def answers(summary: Summary) -> list[str]:
     """A sentence for each capacity, and for each profile's best target."""
     return [*map(_capacity_sentence, summary.capacity), *map(_ranking_sentence, summary.rankings)]
+
+
+def plain_answers(summary: Summary) -> list[str]:
+    """Where nothing was judged or compared."""
+    sentences = []
+    for each in summary.results:
+        figures = [
+            f"{name} {value} ms" for name in ("p50", "p99") if (value := percentile(each.latency_ms, name)) != MISSING
+        ]
+        served = f"{each.target} served {number(each.throughput_rps)} requests a second on {each.profile}."
+        failed = f"{each.requests.failed:,} of {each.requests.scheduled:,} requests failed."
+        latency = f"Latency: {', '.join(figures)}. " if figures else ""
+        sentences.append(f"{served} {latency}{failed}")
+    return sentences
 
 
 def checks_table(checks: Sequence[Check]) -> Table:
@@ -66,8 +80,8 @@ def curve_table(capacity: Capacity) -> Table:
         [
             f"{point.rate_rps:g}" + (f" × {point.rounds} rounds" if point.stage == "confirmation" else ""),
             number(point.throughput_rps),
-            *(number(getattr(point.latency_ms, name, None)) for name in ("mean", "p50", "p99")),
-            number(getattr(point.ttft_ms, "p99", None)),
+            *(percentile(point.latency_ms, name) for name in ("mean", "p50", "p99")),
+            percentile(point.ttft_ms, "p99"),
             f"{point.requests.failed:,}",
             point.missed or "nothing",
         ]
@@ -104,7 +118,9 @@ def _capacity_sentence(each: Capacity) -> str:
     if not each.max_rps:
         tried = [point for point in each.curve if point.stage == "confirmation"] or each.curve
         lowest = f"down to {tried[0].rate_rps:g} a second"
-        found = "no rate was confirmed" if tried is not each.curve or each.verdict == "inconclusive" else "no rate was met"
+        found = (
+            "no rate was confirmed" if tried is not each.curve or each.verdict == "inconclusive" else "no rate was met"
+        )
         return f"{subject}: {found}, {lowest}" + (
             "." if each.limited_by == MAX_RATE else f"; the limit is {each.limited_by}."
         )
@@ -127,8 +143,8 @@ def _ranking_sentence(each: Ranking) -> str:
     margin = each.margin
     size = ""
     if margin and margin.ratio:
-        bounds = f" (95% interval {margin.low:.2f} to {margin.high:.2f})" if margin.low and margin.high else ""
-        size = f" The {each.metric} of {margin.candidate} is {margin.ratio:.2f}× that of {margin.baseline}{bounds}."
+        bounds = f" (95% interval {ratio(margin.low)} to {ratio(margin.high)})" if margin.low and margin.high else ""
+        size = f" The {each.metric} of {margin.candidate} is {ratio(margin.ratio)}× that of {margin.baseline}{bounds}."
     if each.winner:
         size = size or f" The others failed too many requests to have a {each.metric}."
         return f"Best on {each.profile}: {each.winner}.{size}"

@@ -68,8 +68,11 @@ class TrialFolder:
 
     def _read_table(self, table: str) -> pd.DataFrame:
         path, schema = self.path / f"{table}.parquet", schema_of(TABLES[table])
+        ids = pa.list_(pa.field("element", pa.string()))
         try:
-            frame: pd.DataFrame = pyarrow.parquet.ParquetFile(path).read().select(schema.names).to_pandas()
+            columns = pyarrow.parquet.ParquetFile(path).read().select(schema.names)
+            # A batch's members stay in Arrow's memory: as Python strings they would take several times as much.
+            frame: pd.DataFrame = columns.to_pandas(types_mapper={ids: pd.ArrowDtype(ids)}.get)
         except (OSError, KeyError, pa.ArrowException) as error:
             raise InputError(f"cannot read {path}: {error}; restore it, or move that trial's folder away") from None
         return frame
@@ -130,7 +133,12 @@ class ResultsFolder:
         folder.finish(info)
 
     def finished_trials(self) -> list[TrialFolder]:
-        return [TrialFolder(path.parent) for path in sorted(self.path.glob("trials/*/trial.json"))]
+        paths = [path.parent for path in sorted(self.path.glob("trials/*/trial.json"))]
+        if outside := next((path for path in paths if not path.resolve().is_relative_to(self.path.resolve())), None):
+            raise InputError(
+                f"{outside} is a link out of its results folder, where reports would be written: copy it in"
+            )
+        return list(map(TrialFolder, paths))
 
 
 def write_file(path: Path, data: bytes) -> None:

@@ -165,3 +165,5 @@ class Manifest(Struct, kw_only=True):
     machine: dict[str, Any]
     ended_early: str | None = None
     """Why, if a target was lost or never came up."""
+    remarks: list[str] = []
+    """On folders that were set side by side."""

@@ -1,6 +1,6 @@
 """The shape of `summary.json`. What is unknown or does not apply is None, never 0."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
@@ -29,6 +29,7 @@ class Distribution(Struct):
     p99: float | None
     p999: float | None
     max: float
+    samples: int
 
 
 class BatchStatistics(Struct, kw_only=True):
@@ -38,6 +39,8 @@ class BatchStatistics(Struct, kw_only=True):
     mean_size: float | None = None
     median_size: float | None = None
     size_counts: dict[int, int] | None = None
+    single_fraction: float | None = None
+    triggers: dict[str, int] | None = None
     full_fraction: float | None = None
     preferred_fraction: float | None = None
     padding_ratio: float | None = None
@@ -128,6 +131,8 @@ class Result(Struct, kw_only=True):
     itl_ms: Distribution | None
     send_lag_ms: Distribution | None
     batches: BatchStatistics | None
+    typical_ms: Split | None
+    """Of the middle half of the successes."""
     tail_ms: Split | None
     reported_tail_ms: ReportedSplit | None
     groups: list[Group]
@@ -178,6 +183,16 @@ class Check(Struct, kw_only=True):
     needed_requests: int | None = None
 
 
+class Finding(Struct, kw_only=True):
+    code: str
+    target: str
+    profile: str
+    message: str
+    """What was seen, and then the `advice`."""
+    advice: str
+    evidence: dict[str, float]
+
+
 class CurvePoint(Struct, kw_only=True):
     stage: Literal["search", "confirmation"]
     rate_rps: float
@@ -186,6 +201,8 @@ class CurvePoint(Struct, kw_only=True):
     requests: Counts
     latency_ms: Distribution | None
     ttft_ms: Distribution | None
+    tpot_ms: Distribution | None
+    itl_ms: Distribution | None
     missed: str | None
     """Like `limited_by`; None if the rate was met."""
 
@@ -213,6 +230,6 @@ class Summary(Struct, kw_only=True):
     checks: list[Check] = []
     not_gated: list[str] = []
     """Each default tolerance that could not apply, and why."""
-    findings: list[Any] = []
+    findings: list[Finding] = []
     capacity: list[Capacity] = []
     tuning: None = None

@@ -1,11 +1,18 @@
 """One trial's facts in memory, and the metrics that follow from single requests."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute
+from numpy.typing import NDArray
 
 from harness.results.records import TrialInfo
+
+RIDES_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -39,14 +46,63 @@ class Trial:
 
     @cached_property
     def succeeded(self) -> pd.DataFrame:
-        return self.measured[self.measured.ok]
+        return self.measured if self.measured.ok.all() else self.measured[self.measured.ok]
 
     @cached_property
     def completed_in_window(self) -> pd.DataFrame:
         """Whenever they were due."""
         requests = self.requests
-        return requests[requests.ok & requests.last_output_s.between(0, self.info.timing.duration_s, inclusive="left")]
+        inside = requests.ok & requests.last_output_s.between(0, self.info.timing.duration_s, inclusive="left")
+        return requests.loc[inside, ["due_s", "last_output_s", "tokens", "length_class", "model"]]
 
     @property
     def throughput_rps(self) -> float:
         return len(self.completed_in_window) / self.info.timing.duration_s
+
+    @cached_property
+    def stays(self) -> pd.DataFrame:
+        """Each record's visit in the batch log. NaN if it has none, or several."""
+        assert self.visits is not None
+        visits = self.visits[["worker", "arrived_s", "last_output_s"]].set_axis(self._rows_of(pa.array(self.visits.id)))
+        return visits[~visits.index.duplicated(keep=False)].reindex(self.records.index)
+
+    @cached_property
+    def window_start_s(self) -> float | None:
+        """When the measured window opened, on the server's clock. Late by the quickest request's time in transit."""
+        if self.visits is None:
+            return None
+        rows = self._rows_of(pa.array(self.visits.id))
+        offsets_s = self.visits.arrived_s.to_numpy()[rows >= 0] - self.records.sent_s.to_numpy()[rows[rows >= 0]]
+        return float(offsets_s.min()) if len(offsets_s) else None
+
+    @cached_property
+    def batch_sizes(self) -> NDArray[np.int32]:
+        return np.asarray(pyarrow.compute.list_value_length(self._members))
+
+    def riders(self, first: int = 0, end: int | None = None) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
+        """Pairs of a batch's row and a record's, each once, over a range of batches. A decoder has one for each token,
+        so they come in pieces."""
+        edges, end = np.r_[0, self.batch_sizes.cumsum()], len(self.batch_sizes) if end is None else end
+        while first < end:
+            last = min(end, max(first + 1, int(np.searchsorted(edges, edges[first] + RIDES_AT_ONCE))))
+            numbers = np.repeat(np.arange(first, last), self.batch_sizes[first:last])
+            rows = self._member_rows[edges[first] : edges[last]]
+            pairs = np.sort((numbers << 32 | rows)[rows >= 0])
+            pairs = pairs[np.diff(pairs, prepend=-1) > 0]
+            yield pairs >> 32, pairs & 0xFFFFFFFF
+            first = last
+
+    @property
+    def _members(self) -> pa.Array:
+        assert self.batches is not None
+        return pa.array(self.batches.requests, pa.list_(pa.string()))
+
+    @cached_property
+    def _member_rows(self) -> NDArray[np.int32]:
+        return self._rows_of(pyarrow.compute.list_flatten(self._members))
+
+    def _rows_of(self, ids: pa.Array) -> NDArray[np.int32]:
+        """-1 for an id that is not among the records."""
+        return np.asarray(
+            pyarrow.compute.index_in(ids, value_set=pa.array(self.records.id).cast(ids.type)).fill_null(-1)
+        )

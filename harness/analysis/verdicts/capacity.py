@@ -60,7 +60,8 @@ class Point:
     def is_thin(self) -> bool:
         """Whether it has too few requests to pass at all. A lower rate has fewer still."""
         return any(
-            check.needed_requests and sum(len(clause.metric.sample(trial)) for trial in self.trials) < fewest_requests(clause)
+            check.needed_requests
+            and sum(len(clause.metric.sample(trial)) for trial in self.trials) < fewest_requests(clause)
             for clause, check in zip(self.clauses, self.checks, strict=False)
         )
 
@@ -134,7 +135,11 @@ class Search:
         )
         if is_hopeful and len(last.trials) < looks[-1]:
             return last.step
-        if last.verdict == "pass" or (last.verdict == "inconclusive" and last.is_thin) or len(self._confirmations) == ATTEMPTS:
+        if (
+            last.verdict == "pass"
+            or (last.verdict == "inconclusive" and last.is_thin)
+            or len(self._confirmations) == ATTEMPTS
+        ):
             return None
         return Step("round", rounded_rps(last.step.rate_rps * STEP_DOWN ** len(self._confirmations)))
 

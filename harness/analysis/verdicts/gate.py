@@ -7,7 +7,6 @@ twice, and spends half of each risk at each look.
 
 import math
 from collections.abc import Iterator, Sequence
-
 from dataclasses import replace
 
 import numpy as np
@@ -88,7 +87,10 @@ def judge(tolerance: Tolerance, sides: Sides, metrics: int, looks: int) -> Check
     elif most < limit:
         check.verdict = "pass"
     elif sides.rounds == 1:
-        check.needed_rounds, check.reason = SECTIONS, f"one round a side gives no verdict: measure both with --rounds {SECTIONS}"
+        check.needed_rounds, check.reason = (
+            SECTIONS,
+            f"one round a side gives no verdict: measure both with --rounds {SECTIONS}",
+        )
     elif math.isnan(value):
         check.reason = "in some rounds that figure is a failed request"
     else:
@@ -112,7 +114,9 @@ def _checks(
         check = judge(tolerance, Sides.of(tolerance.metric, *sound), metrics, len(looks))
         if tolerance.metric.name in TIMES and not all(trial.measured.ok.all() for trial in sound[0]):
             # The baseline's failures would hide any slowdown behind them.
-            served = judge(tolerance, Sides.of(replace(tolerance.metric, counts_failures=False), *sound), metrics, len(looks))
+            served = judge(
+                tolerance, Sides.of(replace(tolerance.metric, counts_failures=False), *sound), metrics, len(looks)
+            )
             if served.verdict == "fail" and any(map(is_overloaded, sound[0])):
                 withhold_pass(check, "its successes were slower than those of the baseline, which shed load")
             elif worst([check.verdict, served.verdict]) != check.verdict:

@@ -164,7 +164,11 @@ def _say_what_is_needed(check: Check, clause: Clause, parts: Sequence[Sample], i
 def fewest_requests(clause: Clause) -> int:
     """That could ever pass it."""
     allowed = 1 - percent / 100 if (percent := clause.metric.percent) else clause.limit
-    return (requests_needed(0, allowed, RISK) or 0) if percent or clause.metric.name == "error_rate" else REQUESTS_FOR_A_MEAN
+    return (
+        (requests_needed(0, allowed, RISK) or 0)
+        if percent or clause.metric.name == "error_rate"
+        else REQUESTS_FOR_A_MEAN
+    )
 
 
 def more_rounds(needed: int | None, rounds: int, boundary: str) -> str:

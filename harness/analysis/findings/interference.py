@@ -1,0 +1,80 @@
+"""Requests that hold up others."""
+
+import numpy as np
+import pandas as pd
+
+from harness.analysis.evidence import Evidence
+from harness.analysis.findings.symptom import Symptom, ms
+from harness.analysis.join import time_behind_s
+from harness.results.summary import Result
+from harness.results.trial import Trial
+
+HEAVY = 5
+"""Times the lower quartile of compute."""
+STALL_GAPS, STALL_MS, LONG_PROMPT_TOKENS = 5, 20, 256
+CHUNKS = 4
+"""A prompt may take that many more steps as long, after the one that was the longest gap."""
+STREAMS_LOOKED_AT = 5000
+
+
+def head_of_line(result: Result, evidence: Evidence) -> Symptom | None:
+    """Light requests wait longer for heavy ones than they take themselves."""
+    joined = evidence.joined
+    if joined.empty or not (is_heavy := joined.compute > (heavy_ms := HEAVY * joined.compute.quantile(0.25))).any():
+        return None
+    light, blocked_ms = joined[~is_heavy], 0.0
+    for number, (trial, split) in enumerate(zip(evidence.rounds, evidence.splits, strict=True)):
+        if trial.batches is not None and len(own := light[light.trial == number].set_index("row")):
+            heavy_rows = (split.compute > heavy_ms).reindex(trial.records.index, fill_value=False).to_numpy()
+            carries_heavy = np.zeros(len(trial.batches), bool)
+            for numbers, rows in trial.riders():
+                carries_heavy[numbers[heavy_rows[rows]]] = True
+            stays = trial.stays.loc[own.index]
+            started_s = stays.arrived_s + (own.fill_wait + own.busy_wait) / 1000
+            behind = trial.batches.loc[carries_heavy, ["worker", "start_s", "end_s"]]
+            blocked_ms += time_behind_s(behind, stays.worker, stays.arrived_s, started_s).sum() * 1000 / len(light)
+    own_ms, others_ms = light.compute.mean(), joined.compute[is_heavy].mean()
+    if blocked_ms < own_ms or blocked_ms < 0.25 * light.latency_ms.mean():
+        return None
+    return Symptom(
+        f"Requests that compute for {ms(own_ms)} wait {ms(blocked_ms)} on average behind the "
+        f"{max(0.01, is_heavy.mean()):.0%} that compute for {ms(others_ms)}.",
+        {"blocked_ms": blocked_ms, "light_compute_ms": own_ms, "heavy_compute_ms": others_ms},
+    )
+
+
+def prefill_stall(result: Result, evidence: Evidence) -> Symptom | None:
+    """It needs no telemetry: a stream's longest gap lasts until about when a long prompt gets its first token."""
+    if not (result.itl_ms and (usual_ms := result.itl_ms.p50)):
+        return None
+    streams = pd.concat(
+        [_stalls_ms(trial, usual_ms, STREAMS_LOOKED_AT // len(evidence.rounds) + 1) for trial in evidence.rounds]
+    )
+    if (stalled := streams.dropna()).size < max(5, 0.05 * streams.size):
+        return None
+    share = stalled.size / streams.size
+    return Symptom(
+        f"{share:.0%} of the streams stall for about {ms(stalled.median())} while another request's long prompt is "
+        f"computed, where the usual gap is {ms(usual_ms)}.",
+        {"stalled_fraction": share, "stall_ms": stalled.median(), "itl_p50_ms": usual_ms},
+    )
+
+
+def _stalls_ms(trial: Trial, usual_ms: float, most: int) -> "pd.Series[float]":
+    """For an even sample of the streams: the longest gap, if a long prompt explains it, and else NaN."""
+    requests, streams = trial.requests, trial.succeeded.tpot_ms.dropna()
+    tokens = requests.prompt_tokens.fillna(requests.requested_prompt_tokens)
+    prompts = requests.loc[
+        (tokens >= LONG_PROMPT_TOKENS) & requests.first_output_s.notna(), ["sent_s", "first_output_s"]
+    ]
+    sent_s, first_s = prompts.sort_values("first_output_s").to_numpy().T
+    stalls_ms = pd.Series(np.nan, streams.index[:: len(streams) // most + 1])
+    for row in stalls_ms.index if len(prompts) else ():
+        gaps_ms = requests.itl_ms[row]
+        if len(gaps_ms) and (gap_ms := gaps_ms.max()) >= max(STALL_MS, STALL_GAPS * usual_ms):
+            end_s = requests.first_output_s[row] + gaps_ms[: gaps_ms.argmax() + 1].sum() / 1000
+            slack_s = max(2, 0.1 * gap_ms) / 1000
+            first, last = np.searchsorted(first_s, [end_s - slack_s, end_s + CHUNKS * gap_ms / 1000])
+            if (sent_s[first:last] <= end_s - gap_ms / 1000 + slack_s).any():
+                stalls_ms[row] = gap_ms
+    return stalls_ms

@@ -1,0 +1,64 @@
+"""Too much load, and things on the way that change what is measured."""
+
+import numpy as np
+
+from harness.analysis.evidence import Evidence
+from harness.analysis.findings.symptom import Symptom, ms
+from harness.analysis.overload import SHED_FRACTION
+from harness.results.summary import Result
+
+WARM_FRACTION = 0.5
+"""A chat template alone can give a short prompt many hits."""
+
+
+def overload(result: Result, evidence: Evidence) -> Symptom | None:
+    if not result.overloaded:
+        return None
+    fate = (
+        f"{result.requests.failed:,} requests failed"
+        if (result.error_rate or 0) > SHED_FRACTION
+        else "its backlog keeps growing"
+    )
+    return Symptom(
+        f"It is overloaded: it serves {result.throughput_rps:,.1f} of the {result.offered_rps:,.1f} requests that come "
+        f"a second, and {fate}.",
+        {"offered_rps": result.offered_rps, "throughput_rps": result.throughput_rps, "error_rate": result.error_rate},
+    )
+
+
+def slow_recovery(result: Result, evidence: Evidence) -> Symptom | None:
+    """Most spikes take longer to clear than they lasted, and than a request takes anyway."""
+    if not (spikes := evidence.rounds[0].info.spikes) or not result.spikes or result.overloaded:
+        return None
+    recovery_s = float(
+        np.median([each.watched_s if each.recovery_s is None else each.recovery_s for each in result.spikes])
+    )
+    if not recovery_s > max(spikes.length_s, 3 * evidence.succeeded.latency_ms.quantile(0.1) / 1000):
+        return None
+    worst_ms = max(each.worst_latency_ms or 0 for each in result.spikes)
+    at_least = "at least " * (2 * sum(each.recovery_s is None for each in result.spikes) >= len(result.spikes))
+    return Symptom(
+        f"A spike of {spikes.length_s:g} s takes {at_least}{recovery_s:.1f} s more to clear, "
+        f"with latencies up to {ms(worst_ms)}.",
+        {"recovery_s": recovery_s, "spike_s": spikes.length_s, "worst_latency_ms": worst_ms},
+    )
+
+
+def buffering_proxy(result: Result, evidence: Evidence) -> Symptom | None:
+    if not (result.ttft_ms and result.latency_ms and any(each.code == "buffered_stream" for each in result.problems)):
+        return None
+    return Symptom(
+        f"Streams arrive in one piece: the first token comes after {ms(result.ttft_ms.mean)}, and the last after "
+        f"{ms(result.latency_ms.mean)}.",
+        {"ttft_mean_ms": result.ttft_ms.mean, "latency_mean_ms": result.latency_ms.mean},
+    )
+
+
+def warm_prefix_cache(result: Result, evidence: Evidence) -> Symptom | None:
+    if (hits := (result.batches and result.batches.prefix_cache_hit_fraction) or 0) < WARM_FRACTION:
+        return None
+    return Symptom(
+        f"{hits:.0%} of the prompt tokens came from a prefix cache, "
+        "so these times hold only for traffic that shares as much.",
+        {"prefix_cache_hit_fraction": hits},
+    )

@@ -1,0 +1,12 @@
+"""What a rule saw."""
+
+from typing import NamedTuple
+
+
+class Symptom(NamedTuple):
+    sentence: str
+    evidence: dict[str, float | None]
+
+
+def ms(value_ms: float) -> str:
+    return f"{value_ms:,.0f} ms" if value_ms >= 9.95 else f"{value_ms:.1f} ms"

@@ -1,0 +1,114 @@
+"""What happened when: a result's figures in equal bins of time, and the moments around one request."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from harness.analysis.evidence import Evidence
+from harness.analysis.scrapes import over_time, sources_of
+from harness.results.metrics_table import Field
+from harness.results.records import CANCELLED
+from harness.results.trial import Trial
+
+MOST_BINS, FEWEST_BINS, REQUESTS_IN_A_BIN = 240, 10, 12
+NEIGHBOURS = 12
+SCRAPED: tuple[Field, ...] = ("queue_depth", "mean_size", "kv_used_fraction")
+
+
+def over_the_run(evidence: Evidence, has_sizes: bool = True) -> pd.DataFrame:
+    """Indexed by the middle of each bin. An unknown figure has no column. `has_sizes` is false of coarse metrics."""
+    total_s, placed = evidence.offsets_s[-1], list(zip(evidence.rounds, evidence.offsets_s, strict=False))
+    requests = pd.concat(
+        [each.measured[["ok", "latency_ms"]].assign(at_s=each.measured.due_s + at_s) for each, at_s in placed]
+    )
+    count = int(np.clip(len(requests) // REQUESTS_IN_A_BIN, FEWEST_BINS, MOST_BINS))
+    bin_s = total_s / count
+
+    def bins(frame: pd.DataFrame) -> np.ndarray:
+        return np.minimum(frame.at_s.to_numpy() // bin_s, count - 1).astype(int)
+
+    table = pd.DataFrame(index=range(count))
+    table["offered_rps"] = np.bincount(bins(requests), minlength=count) / bin_s
+    table["failed_rps"] = np.bincount(bins(requests[~requests.ok]), minlength=count) / bin_s
+    succeeded = requests[requests.ok]
+    table["latency_ms"] = succeeded.latency_ms.groupby(bins(succeeded)).quantile(0.95, interpolation="higher")
+    if (batches := evidence.batches) is not None:
+        means = batches[["queue_depth", "members", "kv_used_fraction"]].groupby(bins(batches)).mean()
+        table[list(SCRAPED)] = means.reindex(table.index)
+    else:
+        for field in SCRAPED if has_sizes else ("queue_depth", "kv_used_fraction"):
+            if len(scraped := pd.concat([_scraped(trial, field, at_s) for trial, at_s in placed])):
+                sums = scraped.groupby(bins(scraped)).sum()
+                means_here = sums.top / sums.bottom.where(sums.bottom > 0)
+                table[field] = means_here.where(means_here >= 1) if field == "mean_size" else means_here
+    for trial, at_s in placed:
+        if trial.gpu is not None and trial.window_start_s is not None:
+            samples = trial.gpu.assign(at_s=trial.gpu.at_s - trial.window_start_s + at_s)
+            samples = samples[samples.at_s.between(at_s, at_s + trial.info.timing.duration_s)]
+            table = table.combine_first(samples.busy_fraction.groupby(bins(samples)).mean().to_frame("gpu_fraction"))
+    return table.dropna(axis=1, how="all").set_axis((np.arange(count) + 0.5) * bin_s)
+
+
+def _scraped(trial: Trial, field: Field, offset_s: float) -> pd.DataFrame:
+    sources = sources_of(trial)
+    for formula in trial.info.scrapes.table.fields.get(field, ()) if trial.info.scrapes else ():
+        if frames := [each for source in sources if (each := over_time(formula, source)) is not None]:
+            frame = pd.concat(frames)
+            frame = frame[frame.at_s.between(0, trial.info.timing.duration_s)]
+            if field == "queue_depth":  # queues add up, where the others are means
+                frame = frame.assign(bottom=1 / len(frames))
+            return frame.assign(at_s=frame.at_s + offset_s)
+    return pd.DataFrame()
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Times are milliseconds from the request's due time."""
+
+    requests: pd.DataFrame
+    """It and its neighbours, by due time: `due_ms`, `started_ms` (NaN if unknown), `ended_ms`, `is_self`, `shared`."""
+    batches: pd.DataFrame | None
+    """Those of its worker meanwhile: `start_ms`, `end_ms`, `members`, `is_own`."""
+
+
+def around(trial: Trial, split: pd.DataFrame, row: int) -> Moment:
+    requests = trial.requests
+    due_s, end_s = float(requests.due_s[row]), float(requests.last_output_s[row])
+    overlaps = (requests.ended_s > due_s) & (requests.due_s < end_s) & (requests.error != CANCELLED)
+    others = requests.index[overlaps & (requests.index != row)]
+    batches, shared = None, np.zeros(0, int)
+    if trial.batches is not None and row in split.index:
+        # Only durations are known, so the time in transit is put half on each side of its stay.
+        zero_s = trial.stays.arrived_s[row] - (split.send_lag[row] + split.transport[row] / 2) / 1000
+        log = trial.batches
+        during = log.index[(log.end_s > zero_s) & (log.start_s < zero_s + end_s - due_s)]
+        pieces = trial.riders(during.min(), during.max() + 1) if len(during) else [(shared, shared)]
+        numbers, rows = (np.concatenate(column) for column in zip(*pieces, strict=True))
+        shared = rows[np.isin(numbers, own := numbers[rows == row])]
+        near = log.loc[during, ["worker", "start_s", "end_s"]]
+        near = near[near.worker.isin(log.worker[own])]
+        batches = pd.DataFrame(
+            {
+                "start_ms": (near.start_s - zero_s) * 1000,
+                "end_ms": (near.end_s - zero_s) * 1000,
+                "members": trial.batch_sizes[near.index],
+                "is_own": near.index.isin(own),
+            }
+        )
+    # Those that held the device longest say most about its wait; failing that, the nearest in time.
+    riding_ms = (split.compute + split.padding).reindex(others).fillna(0)
+    nearest = pd.DataFrame({"riding": -riding_ms, "gap": (requests.due_s[others] - due_s).abs()})
+    longest = nearest.nsmallest(NEIGHBOURS // 2, ["riding", "gap"]).index
+    chosen = requests.loc[[row, *longest, *nearest.drop(longest).nsmallest(NEIGHBOURS - len(longest), "gap").index]]
+    own_split = split.reindex(chosen.index)
+    waited_ms = own_split.send_lag + own_split.transport / 2 + own_split.fill_wait + own_split.busy_wait
+    due_ms = (chosen.due_s - due_s) * 1000
+    chosen = chosen.assign(
+        due_ms=due_ms,
+        started_ms=due_ms + (waited_ms if batches is not None else chosen.ttft_ms),
+        ended_ms=(chosen.last_output_s.where(chosen.ok, chosen.ended_s) - due_s) * 1000,
+        is_self=chosen.index == row,
+        shared=chosen.index.isin(shared),
+    )
+    return Moment(chosen.sort_values("due_ms"), batches)

@@ -1,0 +1,71 @@
+"""Several results folders as one comparison."""
+
+import dataclasses
+import itertools
+from collections.abc import Container, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from harness.errors import InputError
+from harness.experiment.stored import workload_differences
+from harness.results.folder import ResultsFolder
+from harness.results.records import Origin, ProfileInfo, Question, TargetInfo
+
+
+def set_side_by_side(paths: Sequence[Path], out: Path | None) -> ResultsFolder:
+    """Profiles of one name but unlike workloads are kept apart, and so never compared. Nothing is judged."""
+    sources = [(folder := ResultsFolder(path), folder.read_manifest()) for path in paths]
+    targets: dict[str, TargetInfo] = {}
+    profiles: dict[str, ProfileInfo] = {}
+    trials, remarks = [], []
+    for folder, manifest in sources:
+        if manifest.command == "capacity":
+            raise InputError(f"{folder.path} is a capacity search, at many rates: report it alone")
+        labels, names, stem = {}, {}, folder.path.resolve().name
+        for target in manifest.targets:
+            label = labels[target.label] = _unused(
+                f"{stem}/{target.label}" if len(manifest.targets) > 1 else stem, targets
+            )
+            targets[label] = replace(
+                target, label=label, origin=target.origin or Origin(manifest.created, manifest.machine)
+            )
+        for profile in manifest.profiles:
+            unlike = [name for name, other in profiles.items() if workload_differences(other, profile)]
+            name = names[profile.name] = _unused(profile.name, unlike)
+            if name != profile.name:
+                differences = "; ".join(workload_differences(profiles[profile.name], profile)[:3])
+                remarks.append(
+                    f"In {stem}, {profile.name} is another workload, so it stands apart as {name}: {differences}."
+                )
+            profiles.setdefault(name, replace(profile, name=name))
+        if manifest.ended_early:
+            remarks.append(f"{stem} ended early: {manifest.ended_early}")
+        found = [each.read() for each in folder.finished_trials()]
+        if not (found := [each for each in found if each.info.profile in names and each.info.target in labels]):
+            raise InputError(f"{folder.path} holds no finished trial, so there is nothing to report: run it again")
+        for trial in found:
+            info = replace(trial.info, target=labels[trial.info.target], profile=names[trial.info.profile])
+            trials.append(dataclasses.replace(trial, info=info))
+    results = ResultsFolder.create(out, "report")
+    results.write_manifest(
+        replace(
+            sources[0][1],
+            command="report",
+            arguments=["report", *map(str, paths)],
+            targets=list(targets.values()),
+            profiles=list(profiles.values()),
+            question=Question(),
+            ended_early=None,
+            remarks=remarks,
+        )
+    )
+    for trial in trials:
+        results.copy_in(trial)
+    return results
+
+
+def _unused(stem: str, taken: Container[str]) -> str:
+    return next(
+        name for name in itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2))) if name not in taken
+    )

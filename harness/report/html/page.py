@@ -1,0 +1,58 @@
+"""The page, from a summary and the evidence behind it."""
+
+from collections.abc import Mapping
+from importlib.resources import files
+
+import jinja2
+from markupsafe import Markup
+
+from harness.analysis.evidence import Evidence
+from harness.analysis.verdicts.rules import parse_clause
+from harness.report import content, notes, text, verdicts
+from harness.report.html import bars, charts
+from harness.report.html.colours import PART_COLOURS, look_of
+from harness.results.records import Manifest
+from harness.results.summary import Summary
+
+SLOWEST, ALL_SLOWEST = 5, 120
+
+
+def render(summary: Summary, manifest: Manifest, evidence: Mapping[tuple[str, str], Evidence]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("harness.report"),
+        autoescape=True,
+        finalize=lambda value: text.printable(value) if type(value) is str else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    looks = {target.label: look_of(number) for number, target in enumerate(manifest.targets)}
+    sections = content.sections(summary)
+    return environment.get_template("report.html.j2").render(
+        summary=summary,
+        manifest=manifest,
+        sections=sections,
+        looks=looks,
+        series={
+            section.profile: [
+                charts.Series(each, evidence[each.target, each.profile], looks[each.target]) for each in section.results
+            ]
+            for section in sections
+        },
+        searches={
+            section.profile: [
+                (each, looks[each.target]) for each in summary.capacity if each.profile == section.profile
+            ]
+            for section in sections
+        },
+        clauses={name: list(map(parse_clause, rules.slos)) for name, rules in manifest.question.rules.items()},
+        slowest_count=max(1, min(SLOWEST, ALL_SLOWEST // max(1, len(summary.results)))),
+        part_colours=PART_COLOURS,
+        plotly_js=Markup(files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8")),
+        bars=bars,
+        charts=charts,
+        content=content,
+        notes=notes,
+        text=text,
+        verdicts=verdicts,
+    )

@@ -1,0 +1,48 @@
+"""The summary's tables as CSV."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+from msgspec import to_builtins
+
+from harness.report.text import printable
+from harness.results.summary import Summary
+
+FORMULA_STARTS = tuple("=+-@＝＋－＠")  # noqa: RUF001
+NESTED = ("groups", "spikes", "curve", "size_counts", "error_samples")
+
+
+def render(summary: Summary) -> Iterator[tuple[str, bytes]]:
+    """The name and content of each that has rows."""
+    plain = to_builtins(summary)
+    tables = {name: plain[name] for name in ("results", "comparisons", "checks", "findings", "capacity")}
+    for parent, name in (("results", "groups"), ("results", "spikes"), ("capacity", "curve")):
+        tables[name] = [
+            {key: row[key] for key in ("target", "profile")} | each for row in plain[parent] for each in row[name]
+        ]
+    for name, rows in tables.items():
+        if rows:
+            frame = pd.DataFrame([dict(_cells(row)) for row in rows], dtype=object).dropna(axis=1, how="all")
+            # The mark tells Excel that it is UTF-8.
+            yield f"{name}.csv", frame.to_csv(index=False).encode("utf-8-sig")
+
+
+def _cells(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in row.items():
+        if key in NESTED and prefix in ("", "batches."):
+            continue
+        name = prefix + printable(str(key)).replace(";", " ")
+        if isinstance(value, dict):
+            yield from _cells(value, f"{name}.")
+        elif name == "problems":
+            yield name, " ".join(problem["code"] for problem in value)
+        else:
+            yield name, _as_text(value) if isinstance(value, str) else value
+
+
+def _as_text(text: str) -> str:
+    """Also after a semicolon, where a spreadsheet of another locale starts a cell."""
+    return ";".join(
+        f"'{part}" if part.lstrip(' "').startswith(FORMULA_STARTS) else part for part in printable(text).split(";")
+    )
