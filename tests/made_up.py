@@ -69,7 +69,9 @@ def trial(records, batches=None, visits=None, metrics=None, **fields):
         "telemetry_gaps": [],
     }
     tables = [
-        None if rows is None else pa.Table.from_pylist(msgspec.to_builtins(rows, enc_hook=float), schema_of(kind)).to_pandas()
+        None
+        if rows is None
+        else pa.Table.from_pylist(msgspec.to_builtins(rows, enc_hook=float), schema_of(kind)).to_pandas()
         for rows, kind in ((records, RequestRecord), (batches, Batch), (visits, Visit))
     ]
     return Trial(TrialInfo(**defaults | fields), *tables, metrics)

@@ -161,5 +161,8 @@ def test_the_baselines_failures_hide_no_slowdown(tolerance, candidate_fails):
 
 
 def test_shorter_streams_are_less_work_even_without_usage():
-    sides = [rounds_at([0.1] * 5, output_tokens=None, first_output_s=10, chunks=chunks) for chunks in (4, 2)]
+    sides = [
+        rounds_at([0.1] * 5, output_tokens=None, first_output_s=lambda n: n / 20 + 0.01, chunks=chunks)
+        for chunks in (4, 2)
+    ]
     assert "less work" in gated(*sides).checks[0].reason

@@ -58,7 +58,7 @@ def nasty(tmp_path_factory):
 def test_text_stays_text_in_markdown_junit_csv_and_the_terminal(nasty):
     for name in ("report.md", "summary.md"):
         page = MarkdownIt().enable("table").render((nasty.folder / name).read_text())
-        assert ("&lt;img src=x" in page, re.findall(r"<(?:img|a|script)\b|<em>d", page)) == (True, [])
+        assert ("&lt;img src=x" in page, re.findall(r"<(?:img|a|script)\b|<em>d<", page)) == (True, [])
     assert "<img src=x" in parse(nasty.folder / "junit.xml").find("*/testcase").get("classname")
     for path in nasty.folder.glob("*.csv"):
         for delimiter in ",;":

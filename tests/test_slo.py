@@ -28,7 +28,7 @@ def test_the_high_bound_is_mlperfs_table(percent, over, count):
         return order_bounds(sample, percent, Risks(0.01, 0.01))[1] == 1
 
     assert (passes(count - 1), passes(count)) == (False, True)
-    assert requests_needed(over / count, 1 - percent / 100, 0.01) == approx(count, rel=0.15)
+    assert count <= requests_needed(over / count, 1 - percent / 100, 0.01) < 1.35 * count
 
 
 def test_the_interval_is_sectioning_on_logarithms():

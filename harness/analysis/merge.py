@@ -112,7 +112,9 @@ def _counts(requests: pd.DataFrame) -> Counts:
 
 
 def _distribution(rounds_ms: Iterable["pd.Series[float] | NDArray[np.float64]"]) -> Distribution | None:
-    histogram = Histogram.merged(Histogram(np.asarray(pd.Series(values_ms).dropna())) for values_ms in rounds_ms)
+    histogram = Histogram.merged(
+        Histogram(np.asarray(pd.Series(values_ms, copy=False).dropna())) for values_ms in rounds_ms
+    )
     if not histogram.count:
         return None
     p50, p90, p95, p99, p999 = (histogram.percentile_ms(percent) for percent in (50, 90, 95, 99, 99.9))

@@ -83,11 +83,12 @@ class Metric:
 
     def _times_ms(self, requests: pd.DataFrame, timeout_s: float) -> Sample:
         """Failures rank above every time, so that shedding load cannot win. In a mean they count as the timeout."""
-        succeeded, failed = requests[requests.ok], requests[~requests.ok]
+        succeeded, failed = requests.loc[requests.ok, f"{self.name}_ms"], requests[~requests.ok]
         if self.name == "itl":
-            times_ms = np.concatenate([[], *succeeded.itl_ms])
+            times_ms = np.concatenate([[], *succeeded])
             failures = int((failed.requested_output_tokens.fillna(2) - 1).clip(1).sum())
         else:
-            times_ms, failures = succeeded[f"{self.name}_ms"].dropna().to_numpy(), len(failed)
+            times_ms, failures = succeeded.dropna().to_numpy(copy=True), len(failed)
         failure_ms = math.inf if self.percent else timeout_s * 1000
-        return np.concatenate([times_ms.clip(RESOLUTION_MS), np.full(failures * self.counts_failures, failure_ms)])
+        np.maximum(times_ms, RESOLUTION_MS, out=times_ms)
+        return np.append(times_ms, np.full(failures, failure_ms)) if failures and self.counts_failures else times_ms

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from harness.errors import InputError
 from harness.results.records import FORMAT, Manifest, MetricSample, RequestRecord, TrialInfo
-from harness.results.tables import schema_of, seal
+from harness.results.tables import read_frame, schema_of, seal
 from harness.results.trial import Trial
 from targets.batch_log import Batch, GpuSample, Visit
 
@@ -67,15 +67,11 @@ class TrialFolder:
         )
 
     def _read_table(self, table: str) -> pd.DataFrame:
-        path, schema = self.path / f"{table}.parquet", schema_of(TABLES[table])
-        ids = pa.list_(pa.field("element", pa.string()))
+        path = self.path / f"{table}.parquet"
         try:
-            columns = pyarrow.parquet.ParquetFile(path).read().select(schema.names)
-            # A batch's members stay in Arrow's memory: as Python strings they would take several times as much.
-            frame: pd.DataFrame = columns.to_pandas(types_mapper={ids: pd.ArrowDtype(ids)}.get)
+            return read_frame(path, TABLES[table])
         except (OSError, KeyError, pa.ArrowException) as error:
             raise InputError(f"cannot read {path}: {error}; restore it, or move that trial's folder away") from None
-        return frame
 
 
 @dataclass(frozen=True)

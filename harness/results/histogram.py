@@ -7,6 +7,7 @@ import pandas as pd
 from hdrh.histogram import HdrHistogram
 from numpy.typing import NDArray
 
+AT_ONCE = 2**20
 HIGHEST_US = 2**40
 """Twelve days: beyond any timeout that `bench` accepts."""
 
@@ -18,10 +19,14 @@ class Histogram:
         self.sum_ms = self.max_ms = 0.0
         if values_ms is not None and len(values_ms):
             self.count, self.sum_ms, self.max_ms = len(values_ms), float(values_ms.sum()), float(values_ms.max())
-            values_us, counts = np.unique(np.rint(values_ms * 1000).astype(np.int64), return_counts=True)
-            for value_us, count in zip(values_us.tolist(), counts.tolist(), strict=True):
-                if not self._hdr.record_value(value_us, count):  # hdrh would drop it without a word
-                    raise ValueError(f"{value_us} µs is outside the histogram's range")
+            for start in range(0, len(values_ms), AT_ONCE):
+                self._record(values_ms[start : start + AT_ONCE])
+
+    def _record(self, values_ms: NDArray[np.float64]) -> None:
+        values_us, counts = np.unique(np.rint(values_ms * 1000).astype(np.int64), return_counts=True)
+        for value_us, count in zip(values_us.tolist(), counts.tolist(), strict=True):
+            if not self._hdr.record_value(value_us, count):  # hdrh would drop it without a word
+                raise ValueError(f"{value_us} µs is outside the histogram's range")
 
     @classmethod
     def merged(cls, parts: Iterable["Histogram"]) -> "Histogram":

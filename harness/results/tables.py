@@ -4,12 +4,16 @@ import io
 from pathlib import Path
 
 import msgspec
+import numpy as np
+import pandas as pd
 import pyarrow as pa
+import pyarrow.compute
 import pyarrow.json
 import pyarrow.parquet
 from msgspec import Struct, inspect
 
 BLOCK_BYTES = 2**25
+MEMBERS = pa.list_(pa.dictionary(pa.int32(), pa.string()))
 _SCALARS = {
     inspect.StrType: pa.string(),
     inspect.IntType: pa.int64(),
@@ -36,6 +40,23 @@ def seal(lines_path: Path, record_type: type[Struct]) -> None:
                 reading = pyarrow.json.ReadOptions(block_size=len(whole) + 1)
                 writer.write_table(pyarrow.json.read_json(io.BytesIO(whole), reading, parsing))
     lines_path.unlink()
+
+
+def read_frame(path: Path, record_type: type[Struct]) -> pd.DataFrame:
+    """Requests come in the order of their due times."""
+    table = pyarrow.parquet.ParquetFile(path).read().select(schema_of(record_type).names)
+    if "due_s" in table.column_names:
+        table = table.sort_by("due_s")
+    if "requests" in table.column_names:
+        # A decoder's log names a request once for each token. As strings, those would take most of the memory.
+        sizes = pyarrow.compute.list_value_length(table["requests"]).fill_null(0)
+        names = pyarrow.compute.list_flatten(table["requests"]).dictionary_encode().combine_chunks()
+        members = pa.ListArray.from_arrays(np.r_[0, np.cumsum(sizes)].astype(np.int32), names)
+        table = table.set_column(table.column_names.index("requests"), "requests", members)
+    frame: pd.DataFrame = table.to_pandas(types_mapper={MEMBERS: pd.ArrowDtype(MEMBERS)}.get, split_blocks=True)
+    del table
+    pa.default_memory_pool().release_unused()
+    return frame
 
 
 def _column_type(kind: inspect.Type) -> pa.DataType:

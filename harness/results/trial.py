@@ -11,6 +11,7 @@ import pyarrow.compute
 from numpy.typing import NDArray
 
 from harness.results.records import TrialInfo
+from harness.results.tables import MEMBERS
 
 RIDES_AT_ONCE = 2**20
 
@@ -42,7 +43,9 @@ class Trial:
     @cached_property
     def measured(self) -> pd.DataFrame:
         """Those due inside the window."""
-        return self.requests[self.requests.phase == "measured"]
+        rows = np.flatnonzero(self.requests.phase == "measured")
+        is_one_stretch = len(rows) and rows[-1] - rows[0] < len(rows)  # and so needs no copy
+        return self.requests.iloc[rows[0] : rows[-1] + 1] if is_one_stretch else self.requests.iloc[rows]
 
     @cached_property
     def succeeded(self) -> pd.DataFrame:
@@ -95,11 +98,12 @@ class Trial:
     @property
     def _members(self) -> pa.Array:
         assert self.batches is not None
-        return pa.array(self.batches.requests, pa.list_(pa.string()))
+        return pa.array(self.batches.requests, MEMBERS)
 
     @cached_property
     def _member_rows(self) -> NDArray[np.int32]:
-        return self._rows_of(pyarrow.compute.list_flatten(self._members))
+        names = self._members.flatten()
+        return self._rows_of(names.dictionary).take(np.asarray(names.indices, np.int32))
 
     def _rows_of(self, ids: pa.Array) -> NDArray[np.int32]:
         """-1 for an id that is not among the records."""
