@@ -31,7 +31,7 @@ def batch_statistics(evidence: Evidence) -> BatchStatistics | None:
         mean_size=float(sizes.mean()),
         median_size=float(sizes.median()),
         size_counts=dict(sorted(Counter(sizes.tolist()).items())),
-        single_fraction=_mean(sizes + batches.idle_slots == 1),
+        single_fraction=_mean(sizes == 1),
         triggers={str(name): count for name, count in batches.trigger.value_counts().head(MOST_TRIGGERS).items()}
         or None,
         full_fraction=_mean((sizes + batches.idle_slots >= batches.max_size)[batches.max_size.notna()]),

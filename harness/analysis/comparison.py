@@ -87,9 +87,9 @@ def ranking(results: Sequence[Result], rounds: Mapping[str, Sequence[Trial]]) ->
     elif (leader.error_rate or 0) > min(other.error_rate or 0 for other in others) + ERROR_RATE_SLACK:
         reason = f"{leader.target} leads, but failed more requests"
     elif not all(margins):
-        reason = f"a round has too few requests for {metric}: raise --duration"
+        reason = f"a round has too few requests for {metric} (raise --duration)"
     elif close := [each.baseline for each in margins if each and each.outcome != "better"]:
-        reason = f"the rounds cannot tell {leader.target} from {' or '.join(close)}: raise --rounds"
+        reason = f"the rounds cannot tell {leader.target} from {' or '.join(close)} (raise --rounds)"
     return Ranking(
         profile=leader.profile,
         metric=str(metric),

@@ -172,6 +172,9 @@ class Section:
             for each in self.results
             if each.batches and each.batches.triggers
         }
+        for own in counts.values():
+            if len(own) > 1:
+                del own["continue"]  # the later steps of a gang
         names = [name for name, _ in sum(counts.values(), Counter()).most_common(MOST_TRIGGERS)]
         rows = [[target, *(percent(own[name] / own.total()) for name in names)] for target, own in counts.items()]
         return Table(["target", *map(printable, names)], rows)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from harness.analysis.verdicts.capacity import GENERATOR, MAX_RATE, SATURATION
 from harness.analysis.verdicts.standing import FINISHES
 from harness.report.text import MISSING, Table, number, percent, percentile, ratio
+from harness.results.records import Manifest
 from harness.results.summary import Capacity, Check, Ranking, Summary
 
 
@@ -29,6 +30,11 @@ def verdict_line(summary: Summary) -> str | None:
 def answers(summary: Summary) -> list[str]:
     """A sentence for each capacity, and for each profile's best target."""
     return [*map(_capacity_sentence, summary.capacity), *map(_ranking_sentence, summary.rankings)]
+
+
+def sides(manifest: Manifest) -> list[str]:
+    labels = [target.label for target in manifest.targets]
+    return [f"The candidate is {labels[1]}, and the baseline {labels[0]}"] if manifest.command == "gate" else []
 
 
 def plain_answers(summary: Summary) -> list[str]:
@@ -57,7 +63,8 @@ def checks_table(checks: Sequence[Check]) -> Table:
         ]
         for name, check in zip(check_names(checks), checks, strict=True)
     ]
-    return Table(["rule", "baseline", "candidate", "value", "interval", "verdict"], rows).without_empty_columns()
+    value = "change" if all(check.unit in ("ratio", "points", None) for check in checks) else "value"
+    return Table(["rule", "baseline", "candidate", value, "interval", "verdict"], rows).without_empty_columns()
 
 
 def check_reasons(summary: Summary) -> list[str]:

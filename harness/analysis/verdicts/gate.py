@@ -125,7 +125,7 @@ def _checks(
         if (count := min(map(len, ran))) not in looks:
             withhold_pass(check, f"it was stopped after {count} rounds")
         if overloaded and not saturates:
-            withhold_pass(check, "the candidate was overloaded: gate at a rate that the baseline keeps up with")
+            withhold_pass(check, "the candidate was overloaded, so its figures say little")
         if tolerance.metric.name != "error_rate" and _does_less_work(*sound_rounds):
             withhold_pass(check, "the candidate's outputs were shorter, so it did less work: pass --ignore-eos")
         if list(map(len, sound)) != list(map(len, ran)):

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.intervals import (
+    MOST_ROUNDS,
     Interval,
     Risks,
     finite,
@@ -173,7 +174,7 @@ def fewest_requests(clause: Clause) -> int:
 
 def more_rounds(needed: int | None, rounds: int, boundary: str) -> str:
     if not needed:
-        return f"it lies too near its {boundary} for more rounds to settle it"
+        return f"it lies so near its {boundary} that even {MOST_ROUNDS:,} such rounds may not settle it"
     return f"about {needed - rounds} more rounds would settle it: measure again with --rounds {needed}"
 
 

@@ -26,7 +26,7 @@ TITLES = {
 PERCENTS = [round(100 - 100 / 10 ** (step / 12), 3) for step in range(1, 61)]
 ROWS = {
     "offered_rps": "Offered, requests/s",
-    "latency_ms": "Latency, ms: the p95 of each bin, or the slowest of under 20",
+    "latency_ms": "Latency p95, ms",
     "failed_rps": "Failed, requests/s",
     "queue_depth": "Queue depth, requests",
     "mean_size": "Mean batch size, requests",
@@ -108,6 +108,9 @@ def by_time(targets: Sequence[Series]) -> tuple[Figure, list[str]]:
             "showarrow": False,
         }
         figure.layout["annotations"].append(heading | {"xanchor": "left", "yanchor": "bottom"})
+        if row == "offered_rps" and all(table[row].equals(tables[0][row]) for table in tables):
+            figure.add("every target", Look(INK, "circle", ""), tables[0].index, tables[0][row], mode="lines", line={"color": INK, "width": 1})
+            continue
         for (result, own, look), table in zip(targets, tables, strict=True):
             if row in table:
                 is_sampled = row == "gpu_fraction" or (own.batches is None and row != "latency_ms")
@@ -132,7 +135,7 @@ def by_batch_size(targets: Sequence[Series]) -> Iterator[Figure]:
         "Batch sizes", {"xaxis": size_axis, "yaxis": axis("share of batches", tickformat=".0%", rangemode="tozero")}
     )
     times = Figure(
-        "Batch time by size: median and quartiles", {"xaxis": size_axis, "yaxis": axis("ms", rangemode="tozero")}
+        "Batch time by size: median and quartiles", {"xaxis": size_axis | {"title": {"text": "batch size, with idle slots"}}, "yaxis": axis("ms", rangemode="tozero")}
     )
     for result, evidence, look in targets:
         if counts := result.batches and result.batches.size_counts:

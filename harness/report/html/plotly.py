@@ -30,6 +30,7 @@ class Figure:
                 "x": [each if isinstance(each, str) else _short(each) for each in x],
                 "y": list(map(_short, y)),
                 "mode": "lines+markers",
+                "cliponaxis": False,
                 "line": {"color": look.colour, "width": 1.75, "dash": dash},
                 "marker": {"color": look.colour, "symbol": look.symbol, "size": 7, "maxdisplayed": 24},
                 **more,
@@ -53,14 +54,19 @@ class Figure:
 
     @property
     def json(self) -> Markup:
-        layout = {
+        layout: Json = {
             "height": 300,
             "margin": {"l": 56, "r": 16, "t": 16, "b": 44},
             "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
             "showlegend": False,
             "hoverlabel": {"namelength": -1},
         }
-        text = msgspec.json.encode({"data": self.traces, "layout": layout | self.layout}).decode()
+        layout |= self.layout
+        for name, own in self.layout.items():
+            if name.startswith("yaxis") and own.get("type") == "log":
+                drawn = [each for each in self.traces if each.get("yaxis", "y") == name.replace("axis", "")]
+                layout[name] = _with_ticks(own, [y for each in drawn for y in each["y"] if y and y > 0])
+        text = msgspec.json.encode({"data": self.traces, "layout": layout}).decode()
         return Markup(text.replace("<", "\\u003c"))  # nothing in it can end its script element
 
 
@@ -77,7 +83,16 @@ def axis(title: str = "", **more: Any) -> Json:
 
 
 def log_axis(title: str = "", **more: Any) -> Json:
-    return axis(title, type="log", minorloglabels="complete", **more)
+    return axis(title, type="log", **more)
+
+
+def _with_ticks(axis: Json, values: list[float]) -> Json:
+    """Plotly's own crowd each other. Where the values span little, a plain scale from 0 is more honest."""
+    if not values or max(values) < 5 * min(values):
+        return axis | {"type": "linear", "rangemode": "tozero"}
+    steps = (1, 2, 5) if max(values) < 10 ** (axis.get("nticks", 7) / 3) * min(values) else (1,)
+    ticks = [float(f"{step}e{power}") for power in range(-3, 10) for step in steps]
+    return axis | {"tickvals": ticks, "ticktext": [f"{tick:,.10g}" for tick in ticks]}
 
 
 def label(text: str) -> str:
