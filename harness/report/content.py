@@ -14,7 +14,7 @@ from harness.results.summary import BatchStatistics, Comparison, Distribution, R
 
 CAUSES = {
     "send_lag": ("late sending", "the load generator sent the request late"),
-    "transport": ("network, HTTP", "outside the batcher: connecting, the network, parsing and writing"),
+    "transport": ("network, HTTP", "outside the batcher: connecting, sending and parsing"),
     "fill_wait": ("filling batch", "the device sat idle while the batcher waited for more requests"),
     "busy_wait": ("device busy", "queued while the device ran other requests"),
     "compute": ("computing", "in its own batches, on useful tokens"),

@@ -109,7 +109,14 @@ def by_time(targets: Sequence[Series]) -> tuple[Figure, list[str]]:
         }
         figure.layout["annotations"].append(heading | {"xanchor": "left", "yanchor": "bottom"})
         if row == "offered_rps" and all(table[row].equals(tables[0][row]) for table in tables):
-            figure.add("every target", Look(INK, "circle", ""), tables[0].index, tables[0][row], mode="lines", line={"color": INK, "width": 1})
+            figure.add(
+                "every target",
+                Look(INK, "circle", ""),
+                tables[0].index,
+                tables[0][row],
+                mode="lines",
+                line={"color": INK, "width": 1},
+            )
             continue
         for (result, own, look), table in zip(targets, tables, strict=True):
             if row in table:
@@ -135,7 +142,11 @@ def by_batch_size(targets: Sequence[Series]) -> Iterator[Figure]:
         "Batch sizes", {"xaxis": size_axis, "yaxis": axis("share of batches", tickformat=".0%", rangemode="tozero")}
     )
     times = Figure(
-        "Batch time by size: median and quartiles", {"xaxis": size_axis | {"title": {"text": "batch size, with idle slots"}}, "yaxis": axis("ms", rangemode="tozero")}
+        "Batch time by size: median and quartiles",
+        {
+            "xaxis": size_axis | {"title": {"text": "batch size, with idle slots"}},
+            "yaxis": axis("ms", rangemode="tozero"),
+        },
     )
     for result, evidence, look in targets:
         if counts := result.batches and result.batches.size_counts:
