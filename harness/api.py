@@ -52,6 +52,13 @@ def capacity(
     return _conduct("capacity", targets, config, out, settings)
 
 
+def tune(
+    *targets: _Place, config: _Place | None = None, out: _Place | None = None, **settings: Unpack[Settings]
+) -> Outcome:
+    """Search settings in simulation, and confirm the best few live."""
+    return _conduct("tune", targets, config, out, settings)
+
+
 def _conduct(
     command: str, targets: Sequence[_Place | None], config: _Place | None, out: _Place | None, settings: Settings
 ) -> Outcome:

@@ -24,6 +24,9 @@ class Batch(Struct, tag="batch", kw_only=True):
     idle_slots: int = 0
     computed_tokens: int | None = None
     useful_tokens: int | None = None
+    prompt_tokens: int | None = None
+    context_tokens: int | None = None
+    attention_pairs: int | None = None
     generated_tokens: int | None = None
     recomputed_tokens: int = 0
     queue_depth: int | None = None

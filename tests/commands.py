@@ -44,7 +44,9 @@ def bench(line, cwd, **options):
     """Results go to `cwd`/out."""
     arguments = shlex.split(line)
     arguments += (
-        ["--out", "out"] if arguments[0] in ("run", "compare", "gate", "capacity") and "--out" not in arguments else []
+        ["--out", "out"]
+        if arguments[0] in ("run", "compare", "gate", "capacity", "tune") and "--out" not in arguments
+        else []
     )
     done = subprocess.run([BENCH, *arguments], cwd=cwd, capture_output=True, text=True, timeout=240, **options)
     assert "Traceback" not in done.stderr, done.stderr

@@ -13,7 +13,9 @@ from harness.analysis.verdicts.gate import gate_checks
 from harness.analysis.verdicts.rules import Clause, parse_clause
 from harness.analysis.verdicts.slo import meets_limits, slo_checks
 from harness.analysis.verdicts.standing import FINISHES, STAYS_UP, worst
+from harness.analysis.verdicts.tuning import tuning
 from harness.results.records import Manifest, Rules, TargetInfo
+from harness.results.simulation import Simulation
 from harness.results.summary import Check, CurvePoint, Result, Summary, Verdict
 from harness.results.trial import Trial
 
@@ -23,11 +25,11 @@ Gathered = dict[tuple[str, str], Evidence]
 
 def gather(manifest: Manifest, trials: Sequence[Trial]) -> Gathered:
     """The trials that each result is merged from: for a capacity, the ones at the rate that it found."""
-    found = defaultdict(list)
+    found, labels = defaultdict(list), {target.label for target in manifest.targets}
     for trial in trials:
-        if trial.info.kind != "probe":
+        if trial.info.kind != "probe" and trial.info.target in labels:
             found[trial.info.target, trial.info.profile].append(trial)
-    if manifest.command != "capacity":
+    if not manifest.question.finds_rate:
         return {key: Evidence(rounds) for key, rounds in found.items()}
     searches = {key: Search(_clauses(manifest, key[1]), manifest.question, own) for key, own in found.items()}
     return {key: Evidence(search.reported.trials) for key, search in searches.items()}
@@ -46,14 +48,16 @@ def summarize(manifest: Manifest, trials: Sequence[Trial], gathered: Gathered) -
             if evidence:
                 summary.results.append(result := _result(manifest, target, own, gathered))
                 summary.findings += findings(result, evidence, target.settings)
-            if manifest.command == "capacity":
+            if manifest.question.finds_rate:
                 _add_capacity(
                     summary, target.label, profile, Search(_clauses(manifest, profile), manifest.question, own)
                 )
             elif manifest.command != "gate" or target is manifest.targets[1]:
                 summary.checks += _slo_checks(manifest, target.label, profile, evidence.rounds if evidence else [])
-    if manifest.command != "capacity":
+    if not manifest.question.finds_rate:
         _add_comparisons(summary, manifest, gathered)
+    if manifest.simulation:
+        _add_tuning(summary, manifest, manifest.simulation, gathered)
     if manifest.ended_early and (summary.checks or summary.capacity):
         where = summary.checks[-1] if summary.checks else summary.capacity[-1]
         summary.checks.append(
@@ -118,8 +122,16 @@ def _add_comparisons(summary: Summary, manifest: Manifest, gathered: Gathered) -
             summary.comparisons += compare(
                 rounds[results[0].target], rounds[result.target], results[0].valid and result.valid
             )
-        if len(results) > 1 and manifest.command != "gate":
+        if len(results) > 1 and manifest.command not in ("gate", "tune"):
             summary.rankings.append(ranking(results, rounds))
+
+
+def _add_tuning(summary: Summary, manifest: Manifest, simulation: Simulation, gathered: Gathered) -> None:
+    """Only the pick's checks stay, or the nearest's: that others fail is no fault."""
+    clauses = {profile: _clauses(manifest, profile) for profile in _profiles(manifest)}
+    rounds = {key: evidence.rounds for key, evidence in gathered.items()}
+    summary.tuning = tuning(summary, simulation, [target.label for target in manifest.targets], clauses, rounds)
+    summary.checks = [check for check in summary.checks if check.target == summary.tuning.confirmed[0].target]
 
 
 def _add_capacity(summary: Summary, target: str, profile: str, search: Search) -> None:
@@ -152,6 +164,8 @@ def _curve_point(point: Point) -> CurvePoint:
 
 
 def _verdict(summary: Summary) -> Verdict | None:
+    if summary.tuning:
+        return worst([summary.tuning.confirmed[0].verdict, *(check.verdict for check in summary.checks)])
     verdicts = [
         *(check.verdict for check in summary.checks),
         *(each.verdict for each in summary.capacity if each.verdict),

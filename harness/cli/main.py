@@ -15,6 +15,7 @@ from harness.cli.profiles import profiles
 from harness.cli.report import report
 from harness.cli.run import run
 from harness.cli.serve import serve
+from harness.cli.tune import tune
 from harness.cli.worker import worker
 from harness.errors import InputError, Interrupted, TargetError
 from harness.report.text import printable
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (compare, run, gate, capacity, serve, report, profiles, worker):
+for command in (compare, run, gate, capacity, tune, serve, report, profiles, worker):
     app.command()(command)
 
 

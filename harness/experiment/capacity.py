@@ -1,6 +1,6 @@
 """`bench capacity`: each target's search, a step at a time and in shuffled turns, so that drift favours none."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from harness.analysis.peak import probe_rps
 from harness.analysis.verdicts.capacity import Search, Step, rounded_rps
@@ -34,26 +34,33 @@ class CapacitySearch:
         experiment.reach_targets()
 
     def run(self, results: ResultsFolder) -> None:
-        experiment, question = self._experiment, self._experiment.manifest.question
+        experiment = self._experiment
         experiment.begin(results)
         for name in experiment.sources:
-            experiment.progress.say(f"{name}: searching for the highest rate")
-            clauses = list(map(parse_clause, question.rules[name].slos))
-            searches = {target.label: Search(clauses, question) for target in experiment.targets}
-            steps: dict[str, Step | None] = {each.label: self._first_step(each, name) for each in experiment.targets}
-            experiment.record(experiment.workload_at(min(step.rate_rps for step in steps.values() if step), name))
-            while any(steps.values()):
-                for target in experiment.shuffled():
-                    if step := steps[target.label]:
-                        search, workload = searches[target.label], experiment.workload_at(step.rate_rps, name)
-                        number = SEARCH_ROUND + (search.rounds + 1 if step.kind == "round" else 0)
-                        what = f"{'confirm' if step.kind == 'round' else 'try'} {step.rate_rps:g}/s"
-                        search.add(experiment.trial(what, target, workload, number, step.kind))
-                        steps[target.label] = search.next_step()
+            search_profile(
+                experiment, name, {each.label: self._first_rate_rps(each, name) for each in experiment.targets}
+            )
 
-    def _first_step(self, target: Target, name: str) -> Step:
+    def _first_rate_rps(self, target: Target, name: str) -> float:
         if name in self._first_rps:
-            return Step("search", self._first_rps[name])
+            return self._first_rps[name]
         best = self._experiment.probe(target, name, must_answer=True)
         assert best
-        return Step("search", rounded_rps(FIRST_FRACTION * probe_rps(best)))
+        return rounded_rps(FIRST_FRACTION * probe_rps(best))
+
+
+def search_profile(experiment: Experiment, name: str, first_rps: Mapping[str, float]) -> None:
+    question = experiment.manifest.question
+    experiment.progress.say(f"{name}: searching for the highest rate")
+    clauses = list(map(parse_clause, question.rules[name].slos))
+    searches = {label: Search(clauses, question) for label in first_rps}
+    steps: dict[str, Step | None] = {label: Step("search", rate_rps) for label, rate_rps in first_rps.items()}
+    experiment.record(experiment.workload_at(min(first_rps.values()), name))
+    while any(steps.values()):
+        for target in experiment.shuffled():
+            if step := steps[target.label]:
+                search, workload = searches[target.label], experiment.workload_at(step.rate_rps, name)
+                number = SEARCH_ROUND + (search.rounds + 1 if step.kind == "round" else 0)
+                what = f"{'confirm' if step.kind == 'round' else 'try'} {step.rate_rps:g}/s"
+                search.add(experiment.trial(what, target, workload, number, step.kind))
+                steps[target.label] = search.next_step()

@@ -11,13 +11,17 @@ from harness.experiment.capacity import CapacitySearch
 from harness.experiment.config import read_config
 from harness.experiment.experiment import Experiment
 from harness.experiment.gate import prepare_gate
+from harness.experiment.options import options_from
 from harness.experiment.progress import Progress
-from harness.experiment.settings import FLAGS, Settings, checked, flag_name, overlaid
+from harness.experiment.settings import FLAGS, Settings, as_arguments, checked, flag_name, listed, overlaid
+from harness.experiment.space import varied
+from harness.experiment.tune import Tune
 from harness.report.outputs import write_outputs
 from harness.results.folder import ResultsFolder
 from harness.results.outcome import Outcome
 
 DEFAULT_TARGETS = ["none", "static", "dynamic", "continuous"]
+MOST_SWEPT = 64
 
 
 def conduct(
@@ -34,15 +38,17 @@ def conduct(
         if command not in FLAGS[key].commands:
             raise InputError(f"{flag_name(key)} is for {' and '.join(FLAGS[key].commands)}, and not for {command}")
     if config:
-        listed, below = read_config(config, command)
-        targets, settings = targets or listed, overlaid(below, settings)
+        named, below = read_config(config, command)
+        targets, settings = targets or named, overlaid(below, settings)
     run = _prepare(command, targets or (DEFAULT_TARGETS if command == "compare" else []), settings, progress)
     results = ResultsFolder.create(out, command)
     try:
         run(results)
     except TargetError as error:
         infos = [folder.read_info() for folder in results.finished_trials()]
-        if not any(info.kind != "probe" or (command == "gate" and info.target_went_silent) for info in infos):
+        if not any(
+            (info.kind != "probe" and info.round) or (command == "gate" and info.target_went_silent) for info in infos
+        ):
             raise
         results.write_manifest(replace(results.read_manifest(), ended_early=str(error).partition("\n")[0]))
         return dataclasses.replace(write_outputs(results), error=str(error))
@@ -67,6 +73,12 @@ def _prepare(
         return prepare_gate(targets, settings, progress).run
     if command == "capacity":
         return CapacitySearch(targets, settings, progress).run
+    if command == "tune":
+        return Tune(targets, settings, progress).run
+    given = [command, *targets, *as_arguments(settings)]
+    if vary := listed(settings.get("vary")):
+        targets = varied(targets, vary, options_from(settings).request, MOST_SWEPT)
     experiment = Experiment(command, targets, settings, progress)
+    experiment.manifest.arguments = given
     experiment.reach_targets()
     return experiment.run_rounds

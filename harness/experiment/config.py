@@ -11,7 +11,7 @@ from harness.experiment.settings import FLAGS, Settings, checked, listed
 from harness.traffic.catalog import built_in_profiles
 from targets.settings import MODES, read_toml
 
-PATH_KEYS = ("prompts", "tokenizer", "ca_file", "metrics_table")
+PATH_KEYS = ("prompts", "tokenizer", "ca_file", "metrics_table", "calibration")
 
 
 def read_config(path: Path, command: str) -> tuple[list[str], Settings]:

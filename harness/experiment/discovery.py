@@ -24,7 +24,8 @@ class ListedModel(Struct):
     id: str
     root: str | None = None
     kind: str | None = None
-    """Only the reference server says."""
+    kv_blocks: int | None = None
+    """Only the reference server gives these two."""
 
 
 class _Listing(Struct):

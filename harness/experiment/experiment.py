@@ -28,6 +28,7 @@ from harness.traffic.workload import Workload
 
 VERDICT_ROUNDS = 5
 PLAIN_ROUNDS = {"compare": 3, "run": 1}
+TUNING_ROUNDS = 3
 
 
 class Experiment:
@@ -43,7 +44,7 @@ class Experiment:
         self.progress = progress
         self.criteria = Criteria(command, settings)
         rounds = VERDICT_ROUNDS if self.criteria.clauses else PLAIN_ROUNDS.get(command, VERDICT_ROUNDS)
-        defaults = Settings(rounds=rounds, extend=command not in PLAIN_ROUNDS)
+        defaults = Settings(rounds=TUNING_ROUNDS if command == "tune" else rounds, extend=command not in PLAIN_ROUNDS)
         self.options = self._options_for(overlaid(defaults, settings))
         self.targets = parse_targets(target_texts, self.options.request)
         check_workers(self.options, self.targets)
@@ -151,7 +152,7 @@ class Experiment:
         baseline, *others = self.targets
         best = self.probe(baseline, name, must_answer=True)
         assert best
-        for target in others:
+        for target in others if self.manifest.command != "tune" else ():
             if not is_running_already(target):
                 self.probe(target, name)
         load = self.options.load or (GATE_LOAD if self.manifest.command == "gate" else DEFAULT_LOAD)

@@ -37,7 +37,7 @@ def new_manifest(
         arguments=[command, *arguments],
         question=question,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        targets=[TargetInfo(label=target.label, settings=_target_settings(target)) for target in targets],
+        targets=list(map(target_info, targets)),
         profiles=[],
         settings=settings,
         versions={"python": platform.python_version(), **{name: version(name) for name in PACKAGES}},
@@ -47,6 +47,10 @@ def new_manifest(
             "cores": len(available_cores()) or os.cpu_count(),
         },
     )
+
+
+def target_info(target: Target) -> TargetInfo:
+    return TargetInfo(label=target.label, settings=_target_settings(target))
 
 
 def profile_info(workload: Workload, options: Options) -> ProfileInfo:

@@ -72,6 +72,7 @@ class Criteria:
         question = Question(
             rules={name: Rules(texts(self.clauses, own), texts(self.tolerances, own)) for name, own in groups.items()},
             looks=options.looks,
+            finds_rate=self._command == "capacity",
             on_inconclusive=self._settings.get("on_inconclusive"),
             max_rate_rps=values.positive("--max-rate", self._settings.get("max_rate")),
             launch_rate_rps=values.positive("--launch-rate", self._settings.get("launch_rate")),

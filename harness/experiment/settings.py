@@ -13,6 +13,7 @@ from harness.traffic.rows import MAX_TOKENS
 
 PACE, TIME, SIZE, SEND = "Traffic", "Timing (10, 10s, 500ms or 2m)", "Lengths", "Requests"
 JUDGE, TRACE, EXTERNAL, SPREAD = "Verdicts", "Traces", "External servers", "Workers"
+TUNE = "Settings to try"
 PACE_KEYS = ("rate", "load", "concurrency")
 
 
@@ -21,7 +22,7 @@ class Flag(NamedTuple):
 
     panel: str
     help: str
-    commands: tuple[str, ...] = ("compare", "run", "gate", "capacity")
+    commands: tuple[str, ...] = ("compare", "run", "gate", "capacity", "tune")
 
 
 _Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
@@ -37,11 +38,17 @@ class Settings(TypedDict, total=False):
         Flag(JUDGE, "Like 'latency.p99=25%'. Repeatable. They replace the defaults, but for error_rate=1%.", ("gate",)),
     ]
     extend: Annotated[
-        bool, Flag(JUDGE, "Double the rounds, once, if inconclusive. On by default.", ("gate", "capacity"))
+        bool, Flag(JUDGE, "Double the rounds, once, if inconclusive. On by default.", ("gate", "capacity", "tune"))
     ]
     on_inconclusive: Annotated[Literal["pass", "fail"], Flag(JUDGE, "Exit with 0 or 1 in place of 3.")]
     max_rate: Annotated[float, Flag(JUDGE, "Never offer more requests a second, on average.", ("capacity",))]
     launch_rate: Annotated[float, Flag(JUDGE, "The rate expected, for headroom and replicas.", ("capacity",))]
+    vary: Annotated[
+        _Several, Flag(TUNE, "A key and its values, like max_wait_ms=0,2,5. Repeatable.", ("compare", "tune"))
+    ]
+    calibration: Annotated[
+        str, Flag(TUNE, "A results folder to take step costs from, in place of a live run.", ("tune",))
+    ]
 
     profile: Annotated[
         _Several,
@@ -53,7 +60,7 @@ class Settings(TypedDict, total=False):
         Flag(
             PACE,
             "The rate as a fraction of the first target's probed peak. For modes: 0.8, or 0.6 in a gate.",
-            _FIXED_RATE,
+            (*_FIXED_RATE, "tune"),
         ),
     ]
     concurrency: Annotated[

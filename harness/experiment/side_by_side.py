@@ -20,7 +20,7 @@ def set_side_by_side(paths: Sequence[Path], out: Path | None) -> ResultsFolder:
     profiles: dict[str, ProfileInfo] = {}
     trials, remarks = [], []
     for folder, manifest in sources:
-        if manifest.command == "capacity":
+        if manifest.question.finds_rate:
             raise InputError(f"{folder.path} is a capacity search, at many rates: report it alone")
         labels, names, stem = {}, {}, folder.path.resolve().name
         for target in manifest.targets:
@@ -58,6 +58,7 @@ def set_side_by_side(paths: Sequence[Path], out: Path | None) -> ResultsFolder:
             question=Question(),
             ended_early=None,
             remarks=remarks,
+            simulation=None,
         )
     )
     for trial in trials:

@@ -58,6 +58,7 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     request: Template | None = None
     inputs: dict[str, InputChoice] = {}
     start: Start | None = None
+    simulate_as: str | None = None
     settings: dict[str, Scalar] = {}
 
     @property
@@ -155,7 +156,7 @@ def read_target_file(path: Path, keys: Mapping[str, str]) -> Spec:
 def _check_placeholders(path: Path, spec: Spec) -> None:
     known = {*spec.settings, "folder", *(PORTS if spec.start else ())}
     body, request_path = (spec.request.body, spec.request.path) if spec.request else (None, "")
-    elsewhere = [spec.url, spec.model, spec.metrics_url, msgspec.to_builtins(spec.start)]
+    elsewhere = [spec.url, spec.model, spec.simulate_as, spec.metrics_url, msgspec.to_builtins(spec.start)]
     for value, names in ((elsewhere, known), (body, {*known, *TEMPLATE_VALUES}), (request_path, {*known, "model"})):
         for name in names_in(value) - names:
             raise InputError(f"{path}: {unknown('placeholder', name, names)}")

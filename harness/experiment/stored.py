@@ -138,7 +138,7 @@ def read_stored(text: str) -> Stored | None:
     results = ResultsFolder(path)
     manifest = results.read_manifest()
     targets = {target.label: target for target in manifest.targets}
-    if manifest.command == "capacity":
+    if manifest.question.finds_rate:
         raise InputError(f"{path} is a capacity search, at many rates: gate on the results of bench run")
     if chosen and chosen not in targets:
         raise unknown(f"target in {path}:", chosen, targets)

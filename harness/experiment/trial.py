@@ -108,6 +108,7 @@ class TrialRunner:
             totals = self._apply_load(generator, plan, folder, batch_log, scraper, is_dead)
             halted = totals is not None and totals.halted_s is not None
             exit_code = server.process.poll() if server else None
+            served = next((model for model in listed if model.id == routes[0].model), ListedModel(""))
             info = TrialInfo(
                 target=target.label,
                 profile=workload.name,
@@ -119,6 +120,8 @@ class TrialRunner:
                 model=describe_models(routes, listed),
                 device=batch_log.device,
                 api=routes[0].api,
+                model_kind=served.kind,
+                kv_blocks=served.kv_blocks,
                 timing=_timing_as_run(plan, totals),
                 rate_rps=workload.rate_rps,
                 concurrency=workload.concurrency,

@@ -40,8 +40,11 @@ def _cases(summary: Summary) -> Iterator[tuple[str, str, Verdict, str]]:
             check.verdict,
             "; ".join(filter(None, [measured, check.reason])),
         )
-    for each, sentence in zip(summary.capacity, answers(summary), strict=False):
+    for each, sentence in zip([] if summary.tuning else summary.capacity, answers(summary), strict=False):
         yield f"{each.target} on {each.profile}", "highest rate", each.verdict or "pass", sentence
+    if summary.tuning:
+        yield "tuning", "a setting meets the SLO", summary.tuning.confirmed[0].verdict, answers(summary)[0]
+        return
     for result in summary.results:
         detail = "; ".join(problem.message for problem in result.problems)
         yield f"{result.target} on {result.profile}", "valid measurement", "pass" if result.valid else "invalid", detail

@@ -4,7 +4,7 @@ import re
 
 import jinja2
 
-from harness.report import content, notes, verdicts
+from harness.report import content, notes, tuning, verdicts
 from harness.report.text import Table, listing, printable
 from harness.results.records import Manifest
 from harness.results.summary import Summary
@@ -28,6 +28,7 @@ def render(name: str, summary: Summary, manifest: Manifest) -> str:
         summary=summary,
         verdicts=verdicts,
         notes=notes,
+        tuning=tuning,
         content=content,
         sections=content.sections(summary),
         manifest=manifest,

@@ -29,7 +29,7 @@ def run_warnings(summary: Summary, manifest: Manifest) -> list[str]:
     is_short = len(summary.results) < planned or any(
         each.rounds < manifest.question.looks[0] for each in summary.results
     )
-    if is_short and not found and manifest.command != "capacity":
+    if is_short and not found and not manifest.question.finds_rate:
         found.append("The run was stopped before all its trials had run.")
     return found + manifest.remarks
 

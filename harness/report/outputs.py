@@ -11,6 +11,7 @@ from harness.errors import InputError
 from harness.report import junit, markdown, spreadsheets, terminal
 from harness.report.html import page
 from harness.report.notes import run_warnings
+from harness.report.tuning import handed_over
 from harness.results.folder import ResultsFolder, TrialFolder, as_json, write_file
 from harness.results.histogram import interval_log
 from harness.results.outcome import Outcome, exit_code
@@ -22,7 +23,11 @@ NARROWEST, WIDEST = 60, 120
 def write_outputs(results: ResultsFolder) -> Outcome:
     manifest = results.read_manifest()
     trials = {folder: folder.read() for folder in results.finished_trials()}
-    if not any(trial.info.kind != "probe" or manifest.command == "gate" for trial in trials.values()):
+    labels = {target.label for target in manifest.targets}
+    if not any(
+        (trial.info.kind != "probe" and trial.info.target in labels) or manifest.command == "gate"
+        for trial in trials.values()
+    ):
         raise InputError(f"{results.path} holds no finished trial, so there is nothing to report: run it again")
     evidence = gather(manifest, list(trials.values()))
     summary = summarize(manifest, list(trials.values()), evidence)
@@ -42,7 +47,9 @@ def write_outputs(results: ResultsFolder) -> Outcome:
         ) from None
     width = max(NARROWEST, min(shutil.get_terminal_size().columns, WIDEST))
     code = exit_code(summary, manifest.question.on_inconclusive, bool(manifest.ended_early))
-    text = terminal.render(summary, results.path / "report.html", width, run_warnings(summary, manifest))
+    text = terminal.render(
+        summary, results.path / "report.html", width, run_warnings(summary, manifest), handed_over(summary, manifest)
+    )
     return Outcome(results.path, code, summary, text, manifest.ended_early)
 
 

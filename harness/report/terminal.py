@@ -4,14 +4,17 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from harness.report import verdicts
+from harness.report import tuning, verdicts
 from harness.report.content import Section, sections, terms
+from harness.report.handover import Handover
 from harness.report.notes import top_findings
 from harness.report.text import Table, printable
 from harness.results.summary import Summary
 
 
-def render(summary: Summary, report_path: Path, width: int, warnings: Sequence[str] = ()) -> str:
+def render(
+    summary: Summary, report_path: Path, width: int, warnings: Sequence[str] = (), handovers: Sequence[Handover] = ()
+) -> str:
     parts = sections(summary)
     paragraphs = [_legend(parts, width), *(lines for section in parts for lines in _section(section, width))]
     top = top_findings(summary)
@@ -22,6 +25,17 @@ def render(summary: Summary, report_path: Path, width: int, warnings: Sequence[s
     for capacity in summary.capacity:
         paragraphs.append(_wrap([f"{capacity.target} on {capacity.profile}, by rate:"], width))
         paragraphs += _table(verdicts.curve_table(capacity), width)
+    if summary.tuning:
+        for title, table in tuning.tables(summary.tuning).items():
+            paragraphs += [[f"{title}:"], *_table(table, width)] if table.rows else []
+        paragraphs.append(_wrap(tuning.notes(summary.tuning), width))
+    for each in handovers:
+        paragraphs.append(
+            [
+                *_wrap([f"For {each.server}. {each.difference}"], width),
+                *(f"    {printable(line)}" for line in each.lines),
+            ]
+        )
     if summary.checks:
         paragraphs += [
             *_table(verdicts.checks_table(summary.checks), width),

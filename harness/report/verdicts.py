@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from harness.analysis.verdicts.capacity import GENERATOR, MAX_RATE, SATURATION
 from harness.analysis.verdicts.standing import FINISHES
+from harness.report import tuning
 from harness.report.text import MISSING, Table, number, percent, percentile, ratio
 from harness.results.records import Manifest
 from harness.results.summary import Capacity, Check, Ranking, Summary
@@ -18,6 +19,8 @@ def verdict_line(summary: Summary) -> str | None:
         if lost := next((check for check in summary.checks if check.rule == FINISHES), None):
             return f"{word}: {lost.reason}"
         return f"{word}: the measurement cannot be trusted, so nothing was proven"
+    if summary.tuning:
+        return f"{word}: {'a' if summary.tuning.best else 'no'} setting was shown live to meet the SLO"
     if summary.capacity:
         found = sum(bool(each.max_rps) for each in summary.capacity)
         return f"{word}: {found} of {len(summary.capacity)} searches confirmed a rate that meets the SLO"
@@ -29,6 +32,8 @@ def verdict_line(summary: Summary) -> str | None:
 
 def answers(summary: Summary) -> list[str]:
     """A sentence for each capacity, and for each profile's best target."""
+    if summary.tuning:
+        return [tuning.answer(summary)]
     return [*map(_capacity_sentence, summary.capacity), *map(_ranking_sentence, summary.rankings)]
 
 

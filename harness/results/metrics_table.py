@@ -10,7 +10,7 @@ Field = Literal[
     "mean_size", "queue_depth", "queue_ms", "compute_ms", "kv_used_fraction", "preemptions", "prefix_cache_hit_fraction"
 ]
 STATS_PREFIX = "stats:"
-SIZE_COUNT = "stats:batch_count"
+SIZE_COUNT, SIZE_NS = "stats:batch_count", "stats:batch_ns"
 """Series made from Triton's `/stats`."""
 
 _MATCHER = r'\s*(\w+)\s*(=~|=)\s*"([^"]*)"\s*,?'
@@ -86,4 +86,8 @@ class MetricsTable(Struct, frozen=True, forbid_unknown_fields=True, omit_default
 
     def counter_names(self) -> set[str]:
         formulas = [each for listed in self.fields.values() for each in listed]
-        return {SIZE_COUNT, *(Selector(text).name for each in formulas for text in (*each.increase, *each.per))}
+        return {
+            SIZE_COUNT,
+            SIZE_NS,
+            *(Selector(text).name for each in formulas for text in (*each.increase, *each.per)),
+        }

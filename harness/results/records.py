@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from harness.results.metrics_table import MetricsTable
+from harness.results.simulation import Simulation
 from harness.traffic.timing import Spikes, Stage, Timing
 
 FORMAT = 1
@@ -94,6 +95,8 @@ class TrialInfo(Struct, kw_only=True):
     model: str
     device: str | None
     api: str | None = None
+    model_kind: str | None = None
+    kv_blocks: int | None = None
     timing: Timing
     rate_rps: float | None
     concurrency: int | None
@@ -146,6 +149,7 @@ class Question(Struct, kw_only=True):
     """For each profile of the plan."""
     looks: list[int] = field(default_factory=lambda: [1])
     """The numbers of rounds after which a verdict may be given."""
+    finds_rate: bool = False
     on_inconclusive: Literal["pass", "fail"] | None = None
     max_rate_rps: float | None = None
     launch_rate_rps: float | None = None
@@ -167,3 +171,4 @@ class Manifest(Struct, kw_only=True):
     """Why, if a target was lost or never came up."""
     remarks: list[str] = []
     """On folders that were set side by side."""
+    simulation: Simulation | None = None

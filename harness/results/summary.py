@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from harness.results.records import FORMAT
+from harness.results.simulation import CostModel, Prediction
 
 Verdict = Literal["pass", "fail", "inconclusive", "invalid"]
 
@@ -221,6 +222,28 @@ class Capacity(Struct, kw_only=True):
     curve: list[CurvePoint] = []
 
 
+class Confirmed(Struct, kw_only=True):
+    """Each figure is that of the worst profile."""
+
+    target: str
+    predicted: dict[str, float | None]
+    measured: dict[str, float | None]
+    margin: float | None
+    verdict: Verdict
+    """Both from the live trials."""
+    extrapolated: bool
+
+
+class Tuning(Struct, kw_only=True):
+    best: str | None
+    simulated: int
+    simulation_s: float
+    confirmed: list[Confirmed]
+    """The best, or the nearest, first."""
+    simulated_frontier: list[Prediction]
+    cost: CostModel
+
+
 class Summary(Struct, kw_only=True):
     format: int = FORMAT
     verdict: Verdict | None = None
@@ -232,4 +255,4 @@ class Summary(Struct, kw_only=True):
     """Each default tolerance that could not apply, and why."""
     findings: list[Finding] = []
     capacity: list[Capacity] = []
-    tuning: None = None
+    tuning: Tuning | None = None

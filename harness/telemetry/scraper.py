@@ -9,7 +9,7 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness.contact import Contact
-from harness.results.metrics_table import SIZE_COUNT, MetricsTable
+from harness.results.metrics_table import SIZE_COUNT, SIZE_NS, MetricsTable
 from harness.results.records import MetricSample, Scrapes
 from harness.telemetry.finding import Metrics, metrics_text
 from harness.telemetry.tables import recognise
@@ -33,7 +33,7 @@ class Scraper:
         self._contact = contact
         self._metrics = metrics
         self._lines_path = lines_path
-        self._names = metrics.table.series_names() | {SIZE_COUNT, ANSWERED} if metrics else set()
+        self._names = metrics.table.series_names() | {SIZE_COUNT, SIZE_NS, ANSWERED} if metrics else set()
         self._rounds = self._tried = self._failed = 0
 
     @property

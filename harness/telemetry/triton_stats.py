@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from harness.contact import Contact
-from harness.results.metrics_table import SIZE_COUNT, STATS_PREFIX
+from harness.results.metrics_table import SIZE_COUNT, SIZE_NS, STATS_PREFIX
 
 Sample = tuple[str, dict[str, str], float]
 
 
-class _Duration(Struct):
+class _Duration(Struct, frozen=True):
     count: int = 0
     ns: int = 0
 
@@ -18,6 +18,8 @@ class _Duration(Struct):
 class _SizeStatistics(Struct):
     batch_size: int
     compute_infer: _Duration
+    compute_input: _Duration = _Duration()
+    compute_output: _Duration = _Duration()
 
 
 class _ModelStatistics(Struct):
@@ -41,7 +43,9 @@ class _Statistics(Struct):
                 yield f"{STATS_PREFIX}{name}_count", labels, duration.count
                 yield f"{STATS_PREFIX}{name}_ns", labels, duration.ns
             for size in model.batch_stats:
-                yield SIZE_COUNT, labels | {"size": str(size.batch_size)}, size.compute_infer.count
+                own = labels | {"size": str(size.batch_size)}
+                yield SIZE_COUNT, own, size.compute_infer.count
+                yield SIZE_NS, own, size.compute_input.ns + size.compute_infer.ns + size.compute_output.ns
 
 
 def read_statistics(contact: Contact, path: str) -> list[Sample] | None:

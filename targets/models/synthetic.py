@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from targets.models.options import SyntheticDecoderOptions, SyntheticOptions
 from targets.models.words import VOCABULARY_SIZE
-from targets.scheduling.work import ModelTraits, Output, Row
+from targets.scheduling.work import ModelTraits, Output, Row, Shape
 
 MAX_CONTEXT_TOKENS = 131_072
 DEFAULT_KV_TOKENS = 2**20
@@ -40,8 +40,7 @@ class SyntheticDecoder:
 
     def cost_ms(self, rows: Sequence[Row]) -> float:
         """Idle slots count as items, and padding and recomputation as prompt tokens."""
-        prompt_tokens = sum(width for job, start, _, width in rows if job and (width > 1 or start < job.prompt_tokens))
-        return _batch_ms(self._options, len(rows)) + self._options.per_token_ms * prompt_tokens
+        return _batch_ms(self._options, len(rows)) + self._options.per_token_ms * Shape.of(rows).prompt_tokens
 
     def run(self, rows: Sequence[Row]) -> list[Output]:
         return [Output(row.job.key, [0]) for row in rows if row.job and row.yields]

@@ -12,7 +12,7 @@ from targets.batch_log import Batch
 from targets.policies.base import Finished, Gang, Policy, QueueState, Step, Wait
 from targets.scheduling.blocks import BlockPool
 from targets.scheduling.decisions import PolicyFault, ask
-from targets.scheduling.work import Failure, FinishReason, Job, ModelTraits, Output, Row
+from targets.scheduling.work import Failure, FinishReason, Job, ModelTraits, Output, Row, Shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +20,7 @@ class Plan:
     """One batch, about to run."""
 
     rows: list[Row]
+    shape: Shape
     trigger: str
     queue_depth: int
     kv_used_fraction: float | None
@@ -131,6 +132,9 @@ class Scheduler:
             idle_slots=len(plan.rows) - len(members),
             computed_tokens=sum(row.width for row in plan.rows),
             useful_tokens=sum(row.tokens for row in plan.rows),
+            prompt_tokens=plan.shape.prompt_tokens,
+            context_tokens=plan.shape.context_tokens,
+            attention_pairs=plan.shape.attention_pairs,
             generated_tokens=len(outputs) if self.pool else None,
             recomputed_tokens=recomputed_tokens,
             queue_depth=plan.queue_depth,
@@ -193,7 +197,14 @@ class Scheduler:
         return True
 
     def _as_plan(self, rows: list[Row], trigger: str, preemptions: int = 0) -> Plan:
-        return Plan(rows, trigger, len(self._waiting), self.pool.used_fraction if self.pool else None, preemptions)
+        return Plan(
+            rows,
+            Shape.of(rows),
+            trigger,
+            len(self._waiting),
+            self.pool.used_fraction if self.pool else None,
+            preemptions,
+        )
 
     def _finish_reason(self, job: Job) -> FinishReason | None:
         if not job.ignore_eos and job.tokens[-1] in self.traits.eos_tokens:

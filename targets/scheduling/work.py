@@ -1,5 +1,6 @@
 """What passes between the scheduler and a model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -60,6 +61,28 @@ class Row(NamedTuple):
     def yields(self) -> bool:
         """Whether the row reaches the job's last known token, so that the model has an output for it."""
         return self.job is not None and self.start + self.tokens == len(self.job.tokens)
+
+
+class Shape(NamedTuple):
+    """What a step's cost depends on. Padding and idle slots count."""
+
+    sequences: int
+    prompt_tokens: int
+    context_tokens: int
+    """Those that its decoding rows attend to."""
+    attention_pairs: int
+    """Of a prompt's token with one that it attends to."""
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "Shape":
+        prompt_tokens = context_tokens = pairs = 0
+        for job, start, _, width in rows:
+            if job and (width > 1 or start < job.prompt_tokens):
+                prompt_tokens += width
+                pairs += width * (start + width)
+            else:
+                context_tokens += start
+        return cls(len(rows), prompt_tokens, context_tokens, pairs)
 
 
 class Output(Struct, array_like=True):

@@ -65,7 +65,14 @@ class Routes:
     async def models(self, request: Request) -> Response:
         common = {"object": "model", "created": 0, "owned_by": "batchlens"}
         data = [
-            {"id": each.name, **common, "root": each.root, "kind": each.traits.kind} for each in self._models.values()
+            {
+                "id": each.name,
+                **common,
+                "root": each.root,
+                "kind": each.traits.kind,
+                "kv_blocks": each.traits.kv_blocks or None,
+            }
+            for each in self._models.values()
         ]
         return json_response({"object": "list", "data": data})
 

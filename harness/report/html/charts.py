@@ -1,7 +1,7 @@
 """The charts of one profile."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from harness.report.html.colours import Look
 from harness.report.html.plotly import INK, Figure, Json, axis, label, log_axis
 from harness.report.text import FEW_BEYOND, number, percentile
 from harness.results.histogram import rank
+from harness.results.simulation import Prediction
 from harness.results.summary import Capacity, Result
 
 TITLES = {
@@ -243,6 +244,41 @@ def by_rate(searches: Sequence[tuple[Capacity, Look]], clauses: Sequence[Clause]
                 if clause.metric == metric:
                     figure.add_limit(clause.text, clause.limit)
             yield figure
+
+
+def by_setting(predictions: Sequence[Prediction], frontier: Sequence[Prediction], looks: Mapping[str, Look]) -> Figure:
+    across = "rate that meets the SLO" if any(each.rate_rps for each in predictions) else "peak"
+    layout = {
+        "height": 380,
+        "xaxis": axis(f"simulated {across}, requests/s", rangemode="tozero"),
+        "yaxis": log_axis("simulated latency p95, ms"),
+    }
+    figure = Figure("Latency against throughput, simulated", layout)
+
+    def add(look: Look, chosen: Iterable[Prediction], mode: str, size: int) -> None:
+        kept = [each for each in chosen if each.margin is not None]
+        x, y = (
+            [each.rate_rps or each.figures["peak_rps"] for each in kept],
+            [each.figures.get("latency.p95") for each in kept],
+        )
+        marker = {"color": look.colour, "symbol": look.symbol, "size": size}
+        figure.add(
+            "simulated",
+            look,
+            x,
+            y,
+            mode=mode,
+            marker=marker,
+            text=[label(each.target) for each in kept],
+            hoverinfo="x+y+text",
+        )
+
+    add(Look("#b8c2cc", "circle", ""), predictions, "markers", 5)
+    add(Look(INK, "circle", ""), frontier, "lines+markers", 5)
+    for each in predictions:
+        if each.target in looks:
+            add(looks[each.target], [each], "markers", 12)
+    return figure
 
 
 def _shading(all_evidence: Sequence[Evidence]) -> Iterator[Json]:

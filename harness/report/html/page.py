@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.verdicts.rules import parse_clause
-from harness.report import content, notes, text, verdicts
+from harness.report import content, notes, text, tuning, verdicts
 from harness.report.html import bars, charts
 from harness.report.html.colours import PART_COLOURS, look_of
 from harness.results.records import Manifest
@@ -54,5 +54,6 @@ def render(summary: Summary, manifest: Manifest, evidence: Mapping[tuple[str, st
         content=content,
         notes=notes,
         text=text,
+        tuning=tuning,
         verdicts=verdicts,
     )

@@ -1,0 +1,1 @@
+"""Settings tried in simulation: a model of a step's cost, simulated trials, and the search. No clocks."""

@@ -1,0 +1,119 @@
+"""Drives the real scheduler and a policy on a virtual clock: arrivals in, a batch log out."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from targets.batch_log import Batch, Visit
+from targets.keys import InputError
+from targets.scheduling.decisions import PolicyFault
+from targets.scheduling.scheduler import Plan, Scheduler
+from targets.scheduling.work import Job, ModelTraits, Output, Shape
+from targets.settings import Deployment
+
+__all__ = ["Arrival", "Log", "ModelTraits", "Shape", "simulate"]
+
+HOPELESS_BACKLOG = 500
+"""Beyond four full batches. Once its oldest has waited `patience_s`, it ends the simulation."""
+
+
+class Arrival(NamedTuple):
+    at_s: float
+    prompt_tokens: int
+    output_tokens: int
+
+
+@dataclass
+class Log:
+    """A request's id is its number, in the order in which the arrivals were given."""
+
+    batches: list[Batch] = field(default_factory=list)
+    visits: list[Visit] = field(default_factory=list)
+    arrivals_s: list[float] = field(default_factory=list)
+    outputs_s: list[list[float]] = field(default_factory=list)
+
+
+def simulate(
+    deployment: Deployment,
+    traits: ModelTraits,
+    arrivals: Iterable[Arrival],
+    step_s: Callable[[Shape], float],
+    users: int | None = None,
+    turn_s: float = 0,
+    patience_s: float = 0,
+) -> Log:
+    """With `users`, a closed loop: each arrival after the first that many comes `turn_s` after a request ends.
+
+    It stops when the arrivals run out in a closed loop, and when all have ended in an open one.
+    """
+    common, log, coming = deployment.common, Log(), iter(arrivals)
+    scheduler = Scheduler(
+        deployment.new_policy(), traits, common.block_size, common.max_queue_size, common.queue_timeout_ms
+    )
+    due: list[tuple[float, int, Job]] = []
+    is_spent = False
+
+    def take(at_s: float | None = None) -> None:
+        nonlocal is_spent
+        if not (arrival := next(coming, None)):
+            is_spent = True
+            return
+        key, at_s = len(log.arrivals_s), arrival.at_s if at_s is None else at_s
+        output_tokens = 0 if traits.kind == "encoder" else arrival.output_tokens
+        heapq.heappush(due, (at_s, key, Job(key, str(key), at_s, [0] * arrival.prompt_tokens, output_tokens, True)))
+        log.arrivals_s.append(at_s)
+        log.outputs_s.append([])
+
+    def end(key: int, at_s: float, outcome: str) -> None:
+        last_output_s = at_s if outcome == "ok" else None
+        log.visits.append(
+            Visit(id=str(key), arrived_s=log.arrivals_s[key], last_output_s=last_output_s, outcome=outcome)
+        )
+        if users:
+            take(at_s + turn_s)
+
+    for _ in range(users or 1):
+        take()
+    now_s, most_held = -math.inf, (users or HOPELESS_BACKLOG) + 4 * scheduler.policy.max_batch_size
+    while not (users and is_spent):
+        if (
+            len(log.arrivals_s) - len(log.visits) > most_held
+            and now_s - (scheduler.oldest_arrival_s or now_s) > patience_s
+        ):
+            break
+        while due and due[0][0] <= now_s:
+            at_s, _, job = heapq.heappop(due)
+            for failure in [*scheduler.expire(at_s), *filter(None, [scheduler.submit(job)])]:
+                end(failure.key, at_s, failure.cause)
+            if not users:
+                take()
+        for failure in scheduler.expire(now_s):
+            end(failure.key, now_s, failure.cause)
+        try:
+            plan = scheduler.plan(now_s)
+        except PolicyFault as fault:
+            raise InputError(f"in simulation, {fault}") from None
+        if isinstance(plan, Plan):
+            outputs = _outputs(plan, traits)
+            start_s, now_s = now_s, now_s + step_s(plan.shape)
+            log.batches.append(scheduler.complete(plan, outputs, start_s, now_s))
+            for output in outputs:
+                log.outputs_s[output.key].append(now_s)
+                if output.finish_reason:
+                    end(output.key, now_s, "ok")
+            continue
+        wakes_s = [plan.until_s if plan else None, due[0][0] if due else None, scheduler.next_expiry_s()]
+        if (now_s := min((at_s for at_s in wakes_s if at_s is not None), default=math.inf)) == math.inf:
+            break
+    return log
+
+
+def _outputs(plan: Plan, traits: ModelTraits) -> list[Output]:
+    is_decoder = traits.kind == "decoder"
+    return [
+        Output(row.job.key, [0] * (1 if is_decoder else row.job.max_tokens))
+        for row in plan.rows
+        if row.job and row.yields
+    ]
