@@ -130,7 +130,7 @@ def triton() -> None:
     os.environ["LD_LIBRARY_PATH"] = f"{sys.base_prefix}/lib"
     space = "--vary batch=1,2,4,8,16,32 --vary delay_us=0,1000,2000,5000,10000,20000"
     tuned(
-        f"tests/servers/triton.toml:delay_us=20000 {space} -p steady --rate 200 --duration 3 --slo 'latency.p95<25ms'"
+        f"tests/servers/triton.toml:delay_us=20000 {space} -p steady --rate 200 --duration 3 --slo 'latency.p95<35ms'"
     )
 
 

@@ -10,7 +10,8 @@ from harness.experiment.experiment import Experiment
 from harness.experiment.manifest import profile_info
 from harness.experiment.progress import Progress
 from harness.experiment.settings import Settings, as_arguments, overlaid
-from harness.experiment.stored import Stored, StoredGate, adopt, read_stored
+from harness.experiment.stored import Stored, read_stored
+from harness.experiment.stored_gate import StoredGate, adopt
 from harness.experiment.target import is_running_already
 from harness.results.folder import ResultsFolder
 from harness.results.records import Manifest

@@ -28,8 +28,9 @@ Vector = NDArray[np.float64]
 
 
 def fit(trials: Sequence[Trial], needs_sizes: bool) -> CostModel:
-    frames = [_logged(trial) if trial.batches is not None else _by_size(trial) for trial in trials]
-    steps = pd.concat([pd.DataFrame(columns=[*SHAPE, "ms"], dtype=float), *frames], ignore_index=True).astype(float)
+    steps = pd.concat(
+        [pd.DataFrame(columns=[*SHAPE, "ms"], dtype=float), *map(timed_steps, trials)], ignore_index=True
+    ).astype(float)
     steps = steps[steps.ms > 0]
     if len(steps) < FEWEST_BATCHES or (needs_sizes and steps.sequences.nunique() < 2):
         found = f"{len(steps):,} timed batches, of {steps.sequences.nunique()} sizes"
@@ -93,9 +94,10 @@ def _misfit(steps: pd.DataFrame, exponent: float, coefficients: Vector) -> float
     return float(np.abs(steps.ms / np.maximum(_terms(steps, exponent) @ coefficients, 1e-6) - 1).mean())
 
 
-def _logged(trial: Trial) -> pd.DataFrame:
-    assert trial.batches is not None
-    log = trial.batches
+def timed_steps(trial: Trial) -> pd.DataFrame:
+    """The fields of each one's `Shape`, and its `ms`."""
+    if (log := trial.batches) is None:
+        return _by_size(trial)
     steps = (
         log[SHAPE[1:]]
         .fillna(0)
