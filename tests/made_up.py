@@ -95,7 +95,9 @@ def manifest_of(command="compare", slos=(), tolerances=(), labels=None, settings
         created="",
         targets=[TargetInfo(label=label, settings=settings or {}) for label in labels],
         profiles=[ProfileInfo(name="p", settings={})],
-        question=Question(rules={"p": Rules(list(slos), list(tolerances))}, **question),
+        question=Question(
+            rules={"p": Rules(list(slos), list(tolerances))}, finds_rate=command == "capacity", **question
+        ),
         settings={},
         versions={},
         machine={},

@@ -106,6 +106,7 @@ def test_a_terminal_without_unicode_still_gets_the_table(run):
     assert plain.stdout == run.stdout.encode("ascii", "replace").decode()
 
 
+@pytest.mark.load
 def test_with_no_rate_the_peak_is_probed_and_sets_it(tmp_path):
     run = bench("run static:batch_size=4,model=synthetic,fixed_ms=60,per_item_ms=10 --duration 1", tmp_path)
     assert run.result["peak_rps"] == approx(4 / 0.1, rel=0.15)
@@ -162,6 +163,7 @@ def under_load(folder):
     eventually(lambda: any(path.stat().st_size for path in folder.glob("out/trials/*/requests.jsonl")))
 
 
+@pytest.mark.load
 @pytest.mark.parametrize(("number", "exit_code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_no_child_outlives_bench(tmp_path, number, exit_code):
     with running("run none --model synthetic --rate 50 --duration 60 --out out", tmp_path) as process:
@@ -172,6 +174,7 @@ def test_no_child_outlives_bench(tmp_path, number, exit_code):
     eventually(lambda: all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in children), 5)
 
 
+@pytest.mark.load
 @pytest.mark.parametrize(
     ("module", "number", "words"),
     [

@@ -124,6 +124,7 @@ def test_a_percentile_on_few_samples_is_marked(tmp_path):
     assert ("50.0*" in few, "*" in many) == (True, False)
 
 
+@pytest.mark.load
 def test_folders_side_by_side_are_compared_only_on_like_workloads(tmp_path):
     for name, latency_s in (("old", 0.1), ("new", 0.05), ("other", 0.01)):
         stored(tmp_path / name, [trial(evenly(latency_s + n / 1000, 100), round=n) for n in (1, 2, 3)], command="run")
