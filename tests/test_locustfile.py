@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -48,9 +49,11 @@ def test_the_web_ui_starts_and_stops_it(truth_server, tmp_path):
                 data={"user_count": 1, "spawn_rate": 1, "host": url, "bench_profile": "steady", "bench_rate": 50},
             )
             eventually(lambda: any(row["num_requests"] > 20 for row in ui.get("/stats/requests").json()["stats"]))
-            ui.get("/stop")
+            ui.post("/stop").raise_for_status()
             eventually(lambda: not truth(url)["in_flight"])
-            assert {body["max_tokens"] for body in truth(url)["bodies"]} == {16}
+            sent = len(truth(url)["bodies"])
+            time.sleep(0.5)
+            assert [body["max_tokens"] for body in truth(url)["bodies"]] == [16] * sent
         finally:
             process.kill()
 
