@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from harness.analysis.peak import probe_rps
 from harness.analysis.verdicts.capacity import Search, Step, rounded_rps
-from harness.analysis.verdicts.rules import parse_clause
+from harness.analysis.verdicts.rules import clauses_by_profile
 from harness.errors import InputError
 from harness.experiment.experiment import Experiment
 from harness.experiment.progress import Progress
@@ -52,7 +52,7 @@ class CapacitySearch:
 def search_profile(experiment: Experiment, name: str, first_rps: Mapping[str, float]) -> None:
     question = experiment.manifest.question
     experiment.progress.say(f"{name}: searching for the highest rate")
-    clauses = list(map(parse_clause, question.rules[name].slos))
+    clauses = clauses_by_profile(question)[name]
     searches = {label: Search(clauses, question) for label in first_rps}
     steps: dict[str, Step | None] = {label: Step("search", rate_rps) for label, rate_rps in first_rps.items()}
     experiment.record(experiment.workload_at(min(first_rps.values()), name))

@@ -1,14 +1,14 @@
 """Several results folders as one comparison."""
 
 import dataclasses
-import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from harness.errors import InputError
 from harness.experiment.stored import workload_differences
+from harness.experiment.target import unused_name
 from harness.results.folder import ResultsFolder
 from harness.results.records import Origin, ProfileInfo, Question, TargetInfo
 
@@ -24,7 +24,7 @@ def set_side_by_side(paths: Sequence[Path], out: Path | None) -> ResultsFolder:
             raise InputError(f"{folder.path} is a capacity search, at many rates: report it alone")
         labels, names, stem = {}, {}, folder.path.resolve().name
         for target in manifest.targets:
-            label = labels[target.label] = _unused(
+            label = labels[target.label] = unused_name(
                 f"{stem}/{target.label}" if len(manifest.targets) > 1 else stem, targets
             )
             targets[label] = replace(
@@ -32,7 +32,7 @@ def set_side_by_side(paths: Sequence[Path], out: Path | None) -> ResultsFolder:
             )
         for profile in manifest.profiles:
             unlike = [name for name, other in profiles.items() if workload_differences(other, profile)]
-            name = names[profile.name] = _unused(profile.name, unlike)
+            name = names[profile.name] = unused_name(profile.name, unlike)
             if name != profile.name:
                 differences = "; ".join(workload_differences(profiles[profile.name], profile)[:3])
                 remarks.append(
@@ -64,9 +64,3 @@ def set_side_by_side(paths: Sequence[Path], out: Path | None) -> ResultsFolder:
     for trial in trials:
         results.copy_in(trial)
     return results
-
-
-def _unused(stem: str, taken: Container[str]) -> str:
-    return next(
-        name for name in itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2))) if name not in taken
-    )

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from harness.errors import InputError
 from harness.experiment.options import RequestOptions
-from harness.experiment.target import parse_targets
+from harness.experiment.target import parse_targets, split_label
 from targets.settings import parse_keys
 
 Space = dict[str, list[str]]
@@ -55,10 +55,6 @@ def varied(texts: Sequence[str], vary: Sequence[str], flags: RequestOptions, mos
     return list(dict.fromkeys(found))
 
 
-def unlabelled(text: str) -> str:
-    return re.sub(r"^[\w.-]+=", "", text)
-
-
 def _parse(vary: Sequence[str]) -> Space:
     space: Space = {}
     for text in vary:
@@ -86,7 +82,7 @@ def _default_space(text: str) -> Space:
 
 
 def _split(text: str) -> tuple[str, dict[str, str]]:
-    found = re.fullmatch(r"(?s)([^:]*\.py:\w+|[^:]*):?(.*)", unlabelled(text))
+    found = re.fullmatch(r"(?s)([^:]*\.py:\w+|[^:]*):?(.*)", split_label(text)[1])
     assert found
     if found[2].startswith("//"):
         raise InputError(

@@ -12,6 +12,7 @@ from harness.analysis.verdicts.standing import died
 from harness.errors import InputError, unknown
 from harness.experiment.question import Groups
 from harness.experiment.settings import Settings, checked
+from harness.experiment.target import split_label
 from harness.results.folder import ResultsFolder
 from harness.results.records import Manifest, Origin, ProfileInfo, TargetInfo
 from harness.results.trial import Trial
@@ -120,8 +121,7 @@ def workload_differences(there: ProfileInfo, here: ProfileInfo) -> list[str]:
 
 def read_stored(text: str) -> Stored | None:
     """None if the text names no folder. A mode's name is the mode, even beside a folder of that name."""
-    named = re.fullmatch(r"([\w.-]+)=(.+)", text)
-    label, text = named.groups() if named else (None, text)
+    label, text = split_label(text)
     name, _, chosen = text.partition(":")
     path = Path(name).expanduser()
     if name in MODES or chosen.startswith("//") or name.lower().endswith((".toml", ".py")):

@@ -16,7 +16,7 @@ from harness.experiment.stored import SHARED_KEYS, Stored
 from harness.results.folder import ResultsFolder
 from harness.results.records import Manifest, ProfileInfo, TargetInfo
 from harness.results.trial import Trial
-from harness.traffic.catalog import ALL
+from harness.traffic.catalog import expanded
 
 
 def adopt(sides: Sequence[Stored | None], manifest: Manifest, criteria: Criteria) -> list[Trial]:
@@ -49,11 +49,7 @@ class StoredGate:
     """Of two stored sides. It sends nothing, and needs none of their files."""
 
     def __init__(self, texts: Sequence[str], baseline: Stored, candidate: Stored, settings: Settings) -> None:
-        chosen = [
-            Path(each).stem
-            for given in listed(settings.get("profile"))
-            for each in (ALL if given == "all" else [given])
-        ]
+        chosen = [Path(each).stem for each in expanded(listed(settings.get("profile")))]
         names = chosen or list(baseline.profiles | candidate.profiles)
         baseline.require_profiles(names)
         candidate.require_workload({name: baseline.profiles[name] for name in names})

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,14 +54,22 @@ def is_running_already(target: Target) -> bool:
     return isinstance(target, ExternalTarget) and not target.spec.start
 
 
+def split_label(text: str) -> tuple[str | None, str]:
+    named = re.fullmatch(r"([\w.-]+)=(.+)", text)
+    return (named[1], named[2]) if named else (None, text)
+
+
+def unused_name(stem: str, taken: Container[str]) -> str:
+    numbered = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(name for name in numbered if name not in taken)
+
+
 def parse_targets(texts: Sequence[str], flags: RequestOptions) -> list[Target]:
     targets: list[Target] = []
     own_specs = []
     for text in texts:
-        named = re.fullmatch(r"([\w.-]+)=(.+)", text)
-        stem, text = named.groups() if named else (text, text)
-        numbered = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-        label = next(label for label in numbered if all(label != target.label for target in targets))
+        stem, text = split_label(text)
+        label = unused_name(stem or text, [target.label for target in targets])
         if own := _external_spec(text):
             (spec := own.under(flags)).check()
             own_specs.append(own)

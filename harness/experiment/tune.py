@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.analysis.peak import probe_rps
 from harness.analysis.verdicts.capacity import rounded_rps
-from harness.analysis.verdicts.rules import parse_clause
+from harness.analysis.verdicts.rules import clauses_by_profile
 from harness.analysis.verdicts.slo import slo_checks
 from harness.analysis.verdicts.standing import died, worst
 from harness.errors import InputError, TargetError
@@ -16,8 +16,8 @@ from harness.experiment.experiment import Experiment
 from harness.experiment.manifest import target_info
 from harness.experiment.progress import Progress
 from harness.experiment.settings import Settings, as_arguments, listed
-from harness.experiment.space import unlabelled, varied
-from harness.experiment.target import ReferenceTarget, Target, parse_targets
+from harness.experiment.space import varied
+from harness.experiment.target import ReferenceTarget, Target, parse_targets, split_label
 from harness.results.folder import ResultsFolder
 from harness.results.records import CANCELLED
 from harness.results.simulation import CostModel, Prediction, Simulation
@@ -41,7 +41,7 @@ class Tune:
             raise InputError("tuning needs a goal: give --slo, like 'latency.p95<100ms'")
         if "max_requests" in settings or settings.get("inputs_per_request", 1) > 1:
             raise InputError("tuning takes neither --max-requests nor --inputs-per-request: use bench compare --vary")
-        texts = list(dict.fromkeys(map(unlabelled, texts)))
+        texts = list(dict.fromkeys(split_label(text)[1] for text in texts))
         self.experiment = experiment = Experiment("tune", texts, settings, progress)
         self._finds_rate = not experiment.options.load and not any(experiment.known.values())
         if self._finds_rate:
@@ -97,9 +97,7 @@ class Tune:
                 search_profile(experiment, name, _first_rates(predictions, experiment.targets))
 
     def simulator(self, cost: CostModel) -> Simulator:
-        manifest = self.experiment.manifest
-        clauses = {name: list(map(parse_clause, rules.slos)) for name, rules in manifest.question.rules.items()}
-        return Simulator(cost, clauses, self.experiment.options.seed)
+        return Simulator(cost, clauses_by_profile(self.experiment.manifest.question), self.experiment.options.seed)
 
     def calibrate(self) -> CostModel:
         """Each mode's widest setting is kept full, for large batches, and then loaded lightly, for small ones."""
@@ -175,15 +173,13 @@ class Tune:
                     for target in experiment.shuffled():
                         trial = experiment.trial(f"round {number}/{rounds}", target, workload, number)
                         trials.setdefault((target.label, workload.name), []).append(trial)
-            done, rules = rounds, experiment.manifest.question.rules
-            count = len(experiment.targets) * sum(len(each.slos) for each in rules.values())
+            done, clauses = rounds, clauses_by_profile(experiment.manifest.question)
+            count = len(experiment.targets) * sum(map(len, clauses.values()))
             verdicts = {
                 worst(
                     check.verdict
-                    for name, own in rules.items()
-                    for check in slo_checks(
-                        target.label, name, list(map(parse_clause, own.slos)), trials[target.label, name], rounds, count
-                    )
+                    for name, own in clauses.items()
+                    for check in slo_checks(target.label, name, own, trials[target.label, name], rounds, count)
                 )
                 for target in experiment.targets
             }

@@ -43,13 +43,17 @@ def built_in_profiles() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(profiles.__file__).parent.glob("*.toml"))}
 
 
+def expanded(names: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(each for given in names for each in (ALL if given == "all" else [given])))
+
+
 def load_profiles(
     names: Sequence[str], options: SourceOptions | None = None, tokenizer: Tokenizer | None = None
 ) -> dict[str, Profile | Trace]:
     """Keyed by the name that reports use: a file goes by its stem."""
     options = options or SourceOptions()
     sources: dict[str, Profile | Trace] = {}
-    for name in dict.fromkeys(each for given in names for each in (ALL if given == "all" else [given])):
+    for name in expanded(names):
         path = built_in_profiles().get(name, Path(name))
         if path.stem in sources:
             raise InputError(f"two profiles would both be called {path.stem!r}: rename {name}")

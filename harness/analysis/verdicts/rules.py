@@ -7,6 +7,7 @@ from typing import cast, get_args
 from harness.analysis.groups import By
 from harness.analysis.metric import RATES, TIMES, Metric
 from harness.errors import InputError, unknown
+from harness.results.records import Question
 
 MAX_RULES = 100
 _NUMBER = r"([0-9]{1,12}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})"
@@ -57,6 +58,10 @@ def parse_clause(text: str) -> Clause:
         examples = "'ttft.p99<500ms', 'latency.mean[length=short]<1s', 'error_rate<1%' or 'throughput>100'"
         raise InputError(f"--slo {text!r}: {error}. Write it like {examples}") from None
     return Clause(text.strip(), metric, limit)
+
+
+def clauses_by_profile(question: Question) -> dict[str, list[Clause]]:
+    return {name: list(map(parse_clause, rules.slos)) for name, rules in question.rules.items()}
 
 
 def parse_tolerance(text: str) -> Tolerance:

@@ -7,7 +7,7 @@ import jinja2
 from markupsafe import Markup
 
 from harness.analysis.evidence import Evidence
-from harness.analysis.verdicts.rules import parse_clause
+from harness.analysis.verdicts.rules import clauses_by_profile
 from harness.report import content, notes, text, tuning, verdicts
 from harness.report.html import bars, charts
 from harness.report.html.colours import PART_COLOURS, look_of
@@ -45,7 +45,7 @@ def render(summary: Summary, manifest: Manifest, evidence: Mapping[tuple[str, st
             ]
             for section in sections
         },
-        clauses={name: list(map(parse_clause, rules.slos)) for name, rules in manifest.question.rules.items()},
+        clauses=clauses_by_profile(manifest.question),
         slowest_count=max(1, min(SLOWEST, ALL_SLOWEST // max(1, len(summary.results)))),
         part_colours=PART_COLOURS,
         plotly_js=Markup(files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8")),
