@@ -1,9 +1,21 @@
 """Load testing for batching inference servers."""
 
 from harness.api import capacity, compare, gate, run, tune
-from harness.errors import InputError, TargetError
-from harness.experiment.settings import Settings
+from harness.errors import InputError, StorageError, TargetError
+from harness.experiment.plan.settings import Settings
 from harness.results.outcome import Outcome
 from harness.results.summary import Summary
 
-__all__ = ["InputError", "Outcome", "Settings", "Summary", "TargetError", "capacity", "compare", "gate", "run", "tune"]
+__all__ = [
+    "InputError",
+    "Outcome",
+    "Settings",
+    "StorageError",
+    "Summary",
+    "TargetError",
+    "capacity",
+    "compare",
+    "gate",
+    "run",
+    "tune",
+]

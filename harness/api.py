@@ -1,6 +1,7 @@
 """The commands as functions. They print nothing, and Locust stays in its own process, so nothing here is patched.
 
-A keyword is a flag's name with underscores. Bad input raises `InputError`, and a silent target `TargetError`.
+A keyword is a flag's name with underscores. Bad input raises `InputError`, a silent target `TargetError`, and a full
+disk `StorageError`. A `KeyboardInterrupt` passes through, once what was measured has been reported.
 """
 
 from collections.abc import Sequence
@@ -8,8 +9,8 @@ from os import fspath
 from pathlib import Path
 from typing import Unpack
 
+from harness.experiment.plan.settings import Settings
 from harness.experiment.progress import Progress
-from harness.experiment.settings import Settings
 from harness.results.outcome import Outcome
 
 _Place = str | Path

@@ -21,17 +21,17 @@ class Batch(Struct, tag="batch", kw_only=True):
     trigger: str | None = None
     max_size: int | None = None
     preferred: bool | None = None
-    idle_slots: int = 0
+    idle_slots: int | None = None
     computed_tokens: int | None = None
     useful_tokens: int | None = None
     prompt_tokens: int | None = None
     context_tokens: int | None = None
     attention_pairs: int | None = None
     generated_tokens: int | None = None
-    recomputed_tokens: int = 0
+    recomputed_tokens: int | None = None
     queue_depth: int | None = None
     kv_used_fraction: float | None = None
-    preemptions: int = 0
+    preemptions: int | None = None
 
 
 class Visit(Struct, tag="visit", kw_only=True):

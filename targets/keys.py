@@ -1,18 +1,13 @@
-"""Settings from `key=value` text and from TOML files, checked against annotations."""
+"""Settings from `key=value` text, checked against annotations."""
 
 import difflib
 import inspect
-import re
-import tomllib
+import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, get_origin
+from typing import Any, get_origin
 
 import msgspec
-
-MAX_TOML_BYTES = 2**20
-
-T = TypeVar("T")
 
 
 class InputError(ValueError):
@@ -24,6 +19,13 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     nearest = difflib.get_close_matches(name.lower(), choices, n=1)
     fix = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
     return InputError(f"unknown {kind} {name!r}: {fix}")
+
+
+def path_from(text: str) -> Path:
+    """A shell leaves a `~` inside a target or a file unexpanded. One that names nobody's home stays as it is."""
+    if "\0" in text:
+        raise InputError(f"{text!r} is not a path")
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def parse_keys(text: str) -> dict[str, str]:
@@ -54,24 +56,6 @@ def arguments_for(constructor: Callable[..., object], keys: Mapping[str, object]
         else:
             arguments[key] = parameter.default
     return arguments
-
-
-def read_toml(path: Path, kind: type[T]) -> T:
-    try:
-        if path.stat().st_size > MAX_TOML_BYTES:
-            raise InputError(f"{path} is over the limit of 1 MiB for a TOML file")
-        return msgspec.convert(tomllib.loads(path.read_text(encoding="utf-8-sig")), kind)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
-        if key := re.search(r"unknown field `(.*?)`", str(error)):
-            structs = msgspec.json.schema(kind)["$defs"].values()
-            known = {field for struct in structs for field in struct["properties"]}
-            if key[1] not in known:  # else it is only in the wrong table, which the error locates
-                raise InputError(f"{path}: {unknown('key', key[1], known)}") from None
-        raise InputError(f"{path} is not valid: {error}") from None
 
 
 def _type_of(parameter: inspect.Parameter) -> Any:

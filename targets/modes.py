@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from functools import cache
 from pathlib import Path
 
-from targets.keys import InputError, unknown
+from targets.keys import InputError, path_from, unknown
 from targets.policies.adaptive import Adaptive
 from targets.policies.base import Policy
 from targets.policies.bucketed import Bucketed
@@ -35,7 +35,7 @@ def split_mode(text: str, folder: Path) -> tuple[str, str]:
     name, _, rest = rest.partition(":")
     if not name.isidentifier():
         raise InputError(f"name the class in that file, as in {mode}:ClassName")
-    return f"{(folder / Path(mode).expanduser()).resolve()}:{name}", rest
+    return f"{(folder / path_from(mode)).resolve()}:{name}", rest
 
 
 @cache

@@ -9,10 +9,11 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta, Struct
 
-from targets.keys import InputError, arguments_for, keys_of, parse_keys, read_toml, unknown
+from targets.keys import InputError, arguments_for, keys_of, parse_keys, path_from, unknown
 from targets.models.options import BUILT_IN, SyntheticOptions, options_of
 from targets.modes import MODES, policy_class, split_mode
 from targets.policies.base import Count, Milliseconds, Policy
+from targets.toml_file import read_toml
 
 __all__ = [
     "BUILT_IN",
@@ -23,6 +24,7 @@ __all__ = [
     "Setup",
     "parse_keys",
     "parse_setup",
+    "path_from",
     "read_toml",
     "unknown",
 ]
@@ -115,7 +117,7 @@ def parse_setup(text: str, model: str | None = None, device: str | None = None) 
     if not name.lower().endswith(".toml"):
         deployment = _parse_deployment(text, Path(), flags, {})
         return Setup({deployment.common.model: deployment})
-    path = Path(name).expanduser()
+    path = path_from(name)
     file, keys = read_toml(path, _SetupFile), parse_keys(rest)
     if (queues := keys.pop("queues", file.queues)) not in get_args(Queues):
         raise unknown("value for queues", queues, get_args(Queues))

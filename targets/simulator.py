@@ -39,13 +39,14 @@ def simulate(
     deployment: Deployment,
     traits: ModelTraits,
     arrivals: Iterable[Arrival],
-    step_s: Callable[[Shape], float],
+    step_s: Callable[[Shape, float], float],
     users: int | None = None,
     turn_s: float = 0,
     patience_s: float = 0,
 ) -> Log:
-    """With `users`, a closed loop: each arrival after the first that many comes `turn_s` after a request ends.
+    """`step_s` gives a step's time, from its shape and how long the device rested before it.
 
+    With `users`, a closed loop: each arrival after the first that many comes `turn_s` after a request ends.
     It stops when the arrivals run out in a closed loop, and when all have ended in an open one.
     """
     common, log, coming = deployment.common, Log(), iter(arrivals)
@@ -97,7 +98,8 @@ def simulate(
             raise InputError(f"in simulation, {fault}") from None
         if isinstance(plan, Plan):
             outputs = _outputs(plan, traits)
-            start_s, now_s = now_s, now_s + step_s(plan.shape)
+            rest_s = now_s - log.batches[-1].end_s if log.batches else math.inf
+            start_s, now_s = now_s, now_s + step_s(plan.shape, rest_s)
             log.batches.append(scheduler.complete(plan, outputs, start_s, now_s))
             for output in outputs:
                 log.outputs_s[output.key].append(now_s)

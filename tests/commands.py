@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx
 import pandas as pd
+import psutil
 
 BENCH = str(Path(sys.executable).with_name("bench"))
 
@@ -90,3 +91,9 @@ def eventually(condition, timeout_s=30):
         assert time.monotonic() < deadline_s, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def child(process, module):
+    return next(
+        (each for each in psutil.Process(process.pid).children(recursive=True) if module in each.cmdline()), None
+    )

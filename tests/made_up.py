@@ -56,7 +56,7 @@ def trial(records, batches=None, visits=None, metrics=None, **fields):
         "profile": "p",
         "kind": "round",
         "round": 1,
-        "started_at": 0,
+        "started_unix_s": 0,
         "model": "m",
         "device": None,
         "timing": Timing(1, 10, 1),

@@ -33,7 +33,7 @@ def test_the_rank_rounds_up_and_needs_a_sample_beyond_it(count, percent, rank):
 
 def test_the_interval_log_reads_back_whole(tmp_path):
     succeeded = trial(evenly(lambda n: 90_000 if n == 7 else 0.002)).succeeded
-    (tmp_path / "log").write_text(interval_log(succeeded, started_at=1_700_000_000))
+    (tmp_path / "log").write_text(interval_log(succeeded, started_unix_s=1_700_000_000))
     reader = HistogramLogReader(str(tmp_path / "log"), HdrHistogram(1, HIGHEST_US, 3))
     intervals = list(iter(reader.get_next_interval_histogram, None))
     assert [each.get_total_count() for each in intervals] == [100] * 10

@@ -10,9 +10,9 @@ from test_reply import protocol
 
 from harness.contact import Contact
 from harness.errors import InputError
-from harness.experiment.options import Options, RequestOptions
-from harness.experiment.readiness import check_server
-from harness.experiment.target import parse_targets
+from harness.experiment.plan.options import Options, RequestOptions
+from harness.experiment.servers.readiness import check_server
+from harness.experiment.servers.target import parse_targets
 from harness.load.apis.base import Inputs, Reported
 from harness.load.reply import Reply
 from harness.load.route import Template

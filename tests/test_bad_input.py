@@ -9,9 +9,9 @@ import pytest
 
 from harness.cli.main import main
 from harness.errors import InputError
-from harness.experiment.options import RequestOptions
-from harness.experiment.target import parse_targets
-from harness.experiment.values import seconds
+from harness.experiment.plan.options import RequestOptions
+from harness.experiment.plan.values import seconds
+from harness.experiment.servers.target import parse_targets
 from harness.load.placeholders import names_in
 
 
@@ -183,6 +183,12 @@ TARGET = "url = 'http://127.0.0.1:{port}'\nsettings.slots = 4\nstart.command = [
 def test_a_bad_target_file(refusal, tmp_path, content, keys, words):
     (tmp_path / "t.toml").write_text(content)
     assert words in refusal(f"run t.toml{keys} --rate 1")
+
+
+def test_our_own_keys_may_be_in_any_case_and_the_users_stay_as_they_are(tmp_path):
+    (tmp_path / "t.toml").write_text("\ufeffURL = 'http://h'\r\nAPI = 'Completions'\r\n[Extra-Body]\r\ntopK = 1\r\n")
+    [target] = parse_targets([str(tmp_path / "t.toml")], RequestOptions())
+    assert (target.spec.url, target.spec.api, target.spec.extra_body) == ("http://h", "completions", {"topK": 1})
 
 
 def test_a_key_given_in_place_of_its_variable_is_not_shown(refusal):

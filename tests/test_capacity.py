@@ -69,6 +69,15 @@ def test_a_limit_of_the_generator_is_not_the_servers():
     assert 40 < found.at_least_rps <= 50
 
 
+def test_too_few_rounds_are_not_taken_for_too_high_a_rate():
+    def slow(step, number):
+        return trial(evenly(0.3, round(step.rate_rps * 10)), kind=step.kind, round=number, rate_rps=step.rate_rps)
+
+    summary, found = searched("latency.p50<9s", run=slow, looks=[2], max_rate_rps=40)
+    assert (summary.verdict, [each.rate_rps for each in found.curve if each.rounds == 2]) == ("inconclusive", [40])
+    assert "raise --rounds" in summary.checks[0].reason
+
+
 def test_an_slo_that_no_rate_meets_fails():
     summary, found = searched("latency.p50<5ms")
     assert (summary.verdict, found.max_rps, found.limited_by) == ("fail", None, "latency.p50<5ms")

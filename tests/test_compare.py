@@ -3,12 +3,9 @@
 import json
 import os
 import shutil
-import signal
-import time
 
-import psutil
 import pytest
-from commands import bench, eventually, running, serving
+from commands import bench, child, eventually, running, serving
 from pytest import approx
 
 PARTS = ["send_lag", "transport", "fill_wait", "busy_wait", "compute", "padding", "paused"]
@@ -67,6 +64,7 @@ def test_the_summary_has_the_documented_keys(run):
     assert set(run.summary) == {
         "format",
         "verdict",
+        "partial",
         "results",
         "comparisons",
         "rankings",
@@ -151,45 +149,3 @@ def test_a_target_that_never_comes_up_exits_4_with_the_end_of_its_log(tmp_path):
         assert process.stderr.read().endswith(
             "server.log ends:\nerror: the engine process ended before its model was ready\n"
         )
-
-
-def child(process, module):
-    return next(
-        (each for each in psutil.Process(process.pid).children(recursive=True) if module in each.cmdline()), None
-    )
-
-
-def under_load(folder):
-    eventually(lambda: any(path.stat().st_size for path in folder.glob("out/trials/*/requests.jsonl")))
-
-
-@pytest.mark.load
-@pytest.mark.parametrize(("number", "exit_code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
-def test_no_child_outlives_bench(tmp_path, number, exit_code):
-    with running("run none --model synthetic --rate 50 --duration 60 --out out", tmp_path) as process:
-        under_load(tmp_path)
-        children = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(number)
-        assert (process.wait(10), len(children)) == (exit_code, 3)
-    eventually(lambda: all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in children), 5)
-
-
-@pytest.mark.load
-@pytest.mark.parametrize(
-    ("module", "number", "words"),
-    [
-        ("harness.load", signal.SIGSTOP, "the load generator fell behind"),
-        ("harness.load", signal.SIGKILL, "the load generator did not finish"),
-        ("targets.engine", signal.SIGKILL, "the server ended"),
-    ],
-)
-def test_a_trial_whose_processes_were_disturbed_is_invalid(tmp_path, module, number, words):
-    with running("run none --model synthetic --rate 100 --duration 3 --warmup 0 --out out", tmp_path) as process:
-        under_load(tmp_path)
-        victim = child(process, module)
-        victim.send_signal(number)
-        if number == signal.SIGSTOP:
-            time.sleep(1)
-            victim.resume()
-        assert process.wait(30) == 4
-        assert f"INVALID: {words}" in process.stdout.read()

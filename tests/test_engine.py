@@ -5,7 +5,7 @@ import msgspec
 from virtual import deployment_of, new_scheduler
 
 from targets.engine.loop import Engine
-from targets.engine.messages import Failed, MessageReader, Submit, ToFront, encode
+from targets.engine.messages import Alive, Failed, MessageReader, Submit, ToFront, encode
 from targets.models.loading import load_model
 
 
@@ -20,7 +20,7 @@ def test_a_step_that_runs_out_of_memory_fails_only_its_own_requests():
     threading.Thread(target=engine.run_forever, daemon=True).start()
     reader, messages = MessageReader(msgspec.json.Decoder(ToFront)), []
     while len(messages) < 3:
-        messages += reader.feed(front.recv(65_536))
+        messages += [each for each in reader.feed(front.recv(65_536)) if not isinstance(each, Alive)]
     front.detach()  # never closed: an engine ends its whole process when its socket closes
     first, failed, last = messages
     assert (first.outputs[0].key, last.outputs[0].key, isinstance(failed, Failed)) == (0, 2, True)

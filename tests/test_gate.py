@@ -127,7 +127,7 @@ def test_two_overloaded_sides_settle_nothing():
 def test_inconclusive_in_the_exit_code_and_in_junit(override, code, tag):
     summary, manifest = gated(BASE, rounds_at(0.11 * NOISE)), manifest_of(command="gate", on_inconclusive=override)
     case = fromstring(junit.render(summary, manifest)).find("*/testcase[@name='latency.p50=10%']")
-    assert (exit_code(summary, override, False), case[0].tag) == (code, tag)
+    assert (exit_code(summary, override), case[0].tag) == (code, tag)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from urllib.parse import parse_qsl
 import msgspec
 import pytest
 from made_up import record, summary_of, trial
+from msgspec.structs import replace
 from pytest import approx
 
 from harness.analysis.join import split_latencies
@@ -25,10 +26,13 @@ def visit(name, arrived_ms, last_output_ms, **fields):
 
 
 BATCHES = [
-    batch(1, 13, "x", computed_tokens=10, useful_tokens=10, generated_tokens=1, max_size=2),
-    batch(20, 60, "ab", computed_tokens=100, useful_tokens=75, generated_tokens=2, max_size=2),
-    batch(60, 68, "b", computed_tokens=2, useful_tokens=1, generated_tokens=1, idle_slots=1, max_size=2),
-    batch(68, 70, "a", computed_tokens=8, useful_tokens=8, generated_tokens=1, recomputed_tokens=4, max_size=2),
+    replace(each, idle_slots=each.idle_slots or 0, recomputed_tokens=each.recomputed_tokens or 0)
+    for each in (
+        batch(1, 13, "x", computed_tokens=10, useful_tokens=10, generated_tokens=1, max_size=2),
+        batch(20, 60, "ab", computed_tokens=100, useful_tokens=75, generated_tokens=2, max_size=2),
+        batch(60, 68, "b", computed_tokens=2, useful_tokens=1, generated_tokens=1, idle_slots=1, max_size=2),
+        batch(68, 70, "a", computed_tokens=8, useful_tokens=8, generated_tokens=1, recomputed_tokens=4, max_size=2),
+    )
 ]
 VISITS = [visit("x", 0, 13), visit("a", 3, 70), visit("b", 15, 68)]
 RECORDS = [record("x", 0, 0.014), record("a", 0, 0.075, lag_s=0.001), record("b", 0.014, 0.055)]
@@ -49,6 +53,11 @@ def test_batch_statistics_worked_out_by_hand():
     assert (found.mean_size, found.median_size, found.full_fraction) == (1.25, 1, 0.5)
     assert (found.padding_ratio, found.token_efficiency) == (approx(26 / 120), 5 / 10)
     assert (found.busy_fraction, found.preferred_fraction, found.queue_depth_p99) == (approx(0.0062), None, None)
+
+
+def test_what_a_log_leaves_out_is_unknown():
+    found = statistics_of(trial(RECORDS[:1], [batch(1, 13, "x", generated_tokens=1, max_size=1)], VISITS[:1]))
+    assert (found.preemptions, found.token_efficiency, found.full_fraction) == (None, None, 1)
 
 
 def test_batches_outside_the_window_are_not_counted():

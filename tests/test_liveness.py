@@ -5,7 +5,7 @@ import pytest
 from made_up import record
 
 from harness.contact import NoAnswer
-from harness.experiment import liveness
+from harness.experiment.servers import liveness
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from harness.errors import InputError
 from harness.load.endpoint import Endpoint
 from harness.report import terminal
 from harness.telemetry import scraper
-from harness.telemetry.finding import find_metrics
+from harness.telemetry.locating import find_metrics
 from harness.telemetry.tables import built_in_tables, read_metrics_table
 from harness.traffic.timing import Timing
 

@@ -9,7 +9,7 @@ from scipy import stats
 from traffic import load, schedule, source, workload
 
 from harness.errors import InputError
-from harness.experiment.options import RequestOptions
+from harness.experiment.plan.options import RequestOptions
 from harness.report import preview
 from harness.traffic.catalog import SourceOptions
 from harness.traffic.schedule import share_of

@@ -6,7 +6,7 @@ import tokenizers
 from traffic import body, load, prompts_of, requests_of
 
 from harness.errors import InputError
-from harness.experiment.options import RequestOptions
+from harness.experiment.plan.options import RequestOptions
 from harness.traffic.catalog import SourceOptions
 from harness.traffic.schedule import LengthOverrides
 from harness.traffic.tokenizer import Tokenizer

@@ -84,7 +84,7 @@ def test_the_csv_has_the_summarys_figures(nasty):
 
 def test_a_chrome_trace_has_every_request_and_batch_in_slices_that_nest(nasty):
     results = ResultsFolder(nasty.folder)
-    made, lanes = results.finished_trials()[2].read(), defaultdict(list)
+    made, lanes = results.trial_folders()[2].read(), defaultdict(list)
     for event in json.loads(export(results, "3").read_text())["traceEvents"]:
         if event["ph"] == "X" and event["args"]:
             lanes[event["pid"], event["tid"]].append(event)

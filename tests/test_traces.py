@@ -1,4 +1,6 @@
 import json
+import os
+from datetime import datetime, timedelta
 
 import numpy as np
 import pytest
@@ -84,6 +86,91 @@ def test_a_trace_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
 def test_a_bad_trace_names_its_line_and_cause(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path, content)
+
+
+def dated(*times):
+    return "time,prompt,output\n" + "".join(f'"{time}",1,1\n' for time in times)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "%m/%d/%Y %H:%M:%S.%f",
+        "%d/%m/%Y %H:%M:%S.%f",
+        "%d.%m.%Y %H:%M:%S,%f",
+        "%d.%m.%y %H:%M:%S,%f",
+        "%m/%d/%y %I:%M:%S.%f %p",
+        "%Y/%m/%d %H:%M:%S.%f",
+        "%Y-%m-%d %H:%M:%S,%f",
+        "%Y-%m-%d %H:%M:%S.%f UTC",
+        "%d %b %Y %H:%M:%S.%f",
+        "%b %d, %Y %I:%M:%S.%f %p",
+        "%a, %d %b %Y %H:%M:%S.%f +0100",
+        "%d/%b/%Y:%H:%M:%S.%f +0000",
+    ],
+)
+@pytest.mark.parametrize("first", [datetime(2024, 1, 12, 23, 59, 59), datetime(2024, 3, 4, 12, 59, 59)])
+def test_a_date_in_any_spelling_that_cannot_be_misread(tmp_path, spelling, first):
+    times = [(first + timedelta(seconds=each)).strftime(spelling) for each in (0.5, 0, 2)]
+    content = dated(*(time.replace(".000000", "") for time in times))
+    assert load(tmp_path, content).times_s.tolist() == [0, 0.5, 2]
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        (("01/02/2024 23:59:59", "02/02/2024 00:00:01"), "line 3.*the day and which the month"),
+        (("13/02/2024 10:00:00", "02/14/2024 10:00:00"), "line 3"),
+        (("13/02/2024 10:00", "13/02/2024 10:01"), "line 2"),
+        (("2024-02-13 10:00", "2024-02-13 10:01"), "line 2.*to the second"),
+        (("2024-02-13", "2024-02-14"), "line 2.*to the second"),
+        (("23:59:59", "00:00:01"), "line 2.*add the date"),
+    ],
+)
+def test_a_date_that_could_be_misread_is_refused(tmp_path, times, message):
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, dated(*times))
+
+
+def test_a_date_in_its_own_column_keeps_the_days_apart(tmp_path):
+    content = "Date;Time;prompt;output\n13.02.2024;09:00:00;1;1\n14.02.2024;09:00:30;1;1"
+    assert load(tmp_path, content).times_s.tolist() == [0, 86_430]
+
+
+def test_milliseconds_with_a_thousands_point_are_refused_and_decimals_are_not(tmp_path):
+    content = "time_ms;prompt;output\n0;1;1\n500;1;1\n1.200;1;1"
+    with pytest.raises(InputError, match=r"line 4.*thousands separator"):
+        load(tmp_path, content)
+    assert load(tmp_path, content.replace("1.200", "1.25")).times_s == approx([0, 0.00125, 0.5])
+
+
+def test_a_log_in_whole_seconds_is_said_to_come_in_clumps(tmp_path):
+    assert (
+        "50% have the time of the one before" in load(tmp_path, "time,prompt,output\n0,1,1\n0,1,1\n1,1,1").description
+    )
+
+
+def test_qwens_layout_is_in_seconds_and_blocks_of_16(tmp_path):
+    rows = [(0.0, 521, 33), (61.114, 32, 2), (62.5, 4000, 250)]
+    content = lines(
+        {"timestamp": at_s, "input_length": tokens, "output_length": 5, "hash_ids": list(range(blocks))}
+        for at_s, tokens, blocks in rows
+    )
+    trace = load(tmp_path, content, "t.jsonl")
+    assert (trace.times_s.tolist(), trace.classes[0].prompts.block_tokens) == ([0, 61.114, 62.5], 16)
+
+
+@pytest.mark.parametrize("count", ['"1,200"', "1.200", "1 200", "1'200", "1\u202f200"])
+def test_thousands_separators(tmp_path, count):
+    assert load(tmp_path, CLEAN.replace("200", count)).lengths.prompt_tokens.tolist() == [100, 1200, 300]
+
+
+def test_a_file_past_a_limit_is_refused_unparsed(tmp_path):
+    with pytest.raises(InputError, match="30,000,000 lines"):
+        load(tmp_path, "\n" * 30_000_001)
+    os.truncate(tmp_path / "trace.csv", 2**31 + 1)
+    with pytest.raises(InputError, match="2 GiB"):
+        source(tmp_path / "trace.csv")
 
 
 def test_the_azure_trace_has_its_published_shape(shared_data):

@@ -17,8 +17,8 @@ from harness.analysis.evidence import Evidence
 from harness.analysis.peak import probe_rps
 from harness.analysis.summarize import gather, summarize
 from harness.analysis.verdicts.rules import parse_clause
-from harness.experiment.options import RequestOptions
-from harness.experiment.space import varied
+from harness.experiment.plan.options import RequestOptions
+from harness.experiment.plan.space import varied
 from harness.report.handover import handovers
 from harness.report.verdicts import answers
 from harness.results.simulation import TERMS, CostModel, Prediction, Simulation
@@ -41,17 +41,24 @@ def formula(kind="one-step", sizes=1000, **cost_ms):
         "held_out_error": 0,
         "fitted_up_to": fitted,
     }
-    return CostModel(kind=kind, kv_blocks=None, cost_ms=dict.fromkeys(TERMS, 0) | cost_ms, **known)
+    return CostModel(kind=kind, kv_tokens=None, cost_ms=dict.fromkeys(TERMS, 0) | cost_ms, **known)
 
 
 def run(mode, cost, made):
     return Simulated(deployment_of(mode), cost, made, made.schedule(0, 1)[: 2000 if made.concurrency else None], 0)
 
 
+@pytest.mark.parametrize("block_size", [4, 16])
+def test_the_cache_holds_the_tokens_that_it_did_in_calibration_whatever_the_block(block_size):
+    cost = replace(formula("decoder", step=1), kv_tokens=3 * (32 + 16))
+    log = run(f"dynamic:{DECODER},block_size={block_size}", cost, workload("steady", concurrency=16)).log
+    assert max(len(batch.requests) for batch in log.batches) == 3
+
+
 def test_the_mean_is_that_of_an_md1_queue():
     times_s = np.random.default_rng(0).exponential(0.02, 40_000).cumsum().tolist()
     traits = ModelTraits(kind="one-step", max_context_tokens=9, vocabulary_size=1, device="")
-    visits = simulate(deployment_of("none"), traits, (Arrival(at_s, 1, 1) for at_s in times_s), lambda _: 0.01).visits
+    visits = simulate(deployment_of("none"), traits, (Arrival(at_s, 1, 1) for at_s in times_s), lambda *_: 0.01).visits
     assert np.mean([each.last_output_s - each.arrived_s for each in visits]) == approx(0.015, rel=0.02)
 
 
@@ -101,6 +108,14 @@ def test_the_fit_recovers_a_models_formula(mode, rate_rps, kind, cost_ms, expone
     found = fit([simulated(mode, "mixed-length", rate_rps, 3, model_kind=kind)], needs_sizes=True)
     assert (found.cost_ms, found.exponent) == (approx(dict.fromkeys(TERMS, 0) | cost_ms, abs=1e-4), exponent)
     assert (found.held_out_error, found.overhead_ms[25]) == approx((0, 0.2), abs=1e-4)
+
+
+def test_a_step_after_a_rest_pays_to_wake_and_the_fit_finds_how_much():
+    truth = formula(step=4, sequence=0.6, wake=2)
+    lone = run("none", truth, workload("steady", rate_rps=1, duration_s=10)).trial()
+    assert lone.succeeded.latency_ms.median() == approx(4 + 0.6 + 2 + 0.2)
+    busy = run("dynamic:max_wait_ms=0", truth, workload("steady", rate_rps=150, duration_s=5)).trial(with_log=True)
+    assert fit([busy], needs_sizes=True).cost_ms == approx(truth.cost_ms, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +181,7 @@ def test_the_pick_rests_on_the_live_trials_whatever_was_predicted(latencies_s, v
         extrapolated=False,
         peak_extrapolated=False,
     )
-    simulation = Simulation(cost=formula(), predictions=[flattering], seconds=0)
+    simulation = Simulation(cost=formula(), predictions=[flattering], simulation_s=0)
     manifest = replace(manifest_of("tune", ["latency.p95<40ms"], labels="ab", looks=[5]), simulation=simulation)
     summary = summarize(manifest, trials, gather(manifest, trials))
     assert (summary.verdict, words in answers(summary)[0], summary.tuning.confirmed[1].predicted["latency.p95"]) == (

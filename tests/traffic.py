@@ -4,8 +4,8 @@ import io
 import json
 import secrets
 
-from harness.experiment.options import Options
-from harness.experiment.planning import known_workload
+from harness.experiment.plan.options import Options
+from harness.experiment.plan.workloads import known_workload
 from harness.load.endpoint import Endpoint
 from harness.load.plan import LoadPlan, Share
 from harness.load.requests import prepare

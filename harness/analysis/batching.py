@@ -34,7 +34,7 @@ def batch_statistics(evidence: Evidence) -> BatchStatistics | None:
         single_fraction=_mean(sizes == 1),
         triggers={str(name): count for name, count in batches.trigger.value_counts().head(MOST_TRIGGERS).items()}
         or None,
-        full_fraction=_mean((sizes + batches.idle_slots >= batches.max_size)[batches.max_size.notna()]),
+        full_fraction=_mean((batches.slots >= batches.max_size)[batches.max_size.notna()]),
         preferred_fraction=_mean(batches.preferred.dropna()),
         padding_ratio=_ratio(padded_tokens.sum(), batches.computed_tokens[padded_tokens.index].sum()),
         token_efficiency=_ratio(decoding.generated_tokens.sum(), decode_positions),
@@ -47,7 +47,7 @@ def batch_statistics(evidence: Evidence) -> BatchStatistics | None:
         kv_used_max_fraction=float(kv_used.max()) if len(kv_used) else None,
         busy_fraction=float(np.concatenate(busy).mean()) if all(busy) else None,
         joined_fraction=joined_fraction,
-        preemptions=int(batches.preemptions.sum()),
+        preemptions=int(batches.preemptions.sum()) if batches.preemptions.notna().any() else None,
     )
 
 

@@ -52,6 +52,7 @@ class Evidence:
                 frame = trial.batches.drop(columns=["requests", "model"]).assign(
                     at_s=at_s + offset_s,
                     members=trial.batch_sizes,
+                    slots=trial.batch_sizes + trial.batches.idle_slots.fillna(0).astype(int),
                     duration_ms=(trial.batches.end_s - trial.batches.start_s) * 1000,
                 )
                 frames.append(frame[at_s.between(0, trial.info.timing.duration_s)])

@@ -14,7 +14,7 @@ from harness.analysis.evidence import Evidence
 from harness.analysis.groups import By, group_names
 from harness.analysis.join import PARTS
 from harness.analysis.overload import is_overloaded
-from harness.analysis.peak import best_probe, peak_problems, peak_rps
+from harness.analysis.peak import peak_problems, peak_rps
 from harness.analysis.recovery import recoveries
 from harness.analysis.server_metrics import metrics_problems, reported_split, server_statistics
 from harness.analysis.validity import result_problems, trial_problems
@@ -46,9 +46,8 @@ def merge(evidence: Evidence, probes: Sequence[Trial]) -> Result:
     succeeded, failed = measured if measured.ok.all() else measured[measured.ok], measured[~measured.ok]
     completed = pd.concat([trial.completed_in_window[["tokens"]] for trial in rounds])
     seconds = sum(trial.info.timing.duration_s for trial in rounds)
-    probe = best_probe(probes)
     problems = [*_problems_by_round(rounds), *result_problems(measured, len(completed), info)]
-    problems += peak_problems(probe) if probe else []
+    problems += peak_problems(probes)
     by_latency = evidence.succeeded.latency_ms.sort_values(ascending=False, kind="stable").index
     slowest = evidence.succeeded.loc[by_latency[: math.ceil(TAIL_FRACTION * len(by_latency))]]
     middle = by_latency[len(by_latency) // 4 : len(by_latency) - len(by_latency) // 4]
@@ -68,6 +67,7 @@ def merge(evidence: Evidence, probes: Sequence[Trial]) -> Result:
         duration_s=round(seconds / len(rounds), 9),
         inputs_per_request=info.inputs_per_request,
         rounds=len(rounds),
+        partial=any(trial.info.partial for trial in rounds),
         valid=not any(problem.invalidates for problem in problems),
         problems=problems,
         overloaded=2 * sum(map(is_overloaded, rounds)) >= len(rounds),

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from harness.analysis.batching import busy_fractions
-from harness.analysis.validity import trial_problems
+from harness.analysis.validity import died, trial_problems
 from harness.results.summary import Problem
 from harness.results.trial import Trial
 
@@ -28,7 +28,7 @@ def probe_rps(probe: Trial) -> float:
 
 
 def best_probe(probes: Sequence[Trial]) -> Trial | None:
-    usable = [probe for probe in probes if is_settled(probe)] or probes[-1:]
+    usable = [probe for probe in probes if is_settled(probe) and not died(probe)] or probes[-1:]
     best = max(usable, key=probe_rps, default=None)
     return best if best and best.throughput_rps else None
 
@@ -50,7 +50,12 @@ def is_generator_bound(probe: Trial) -> bool:
     return is_spent or any(problem.invalidates for problem in trial_problems(probe))
 
 
-def peak_problems(probe: Trial) -> Iterator[Problem]:
+def peak_problems(probes: Sequence[Trial]) -> Iterator[Problem]:
+    if fatal := next(filter(died, probes), None):
+        cause = f"it died when the probe for its peak kept {fatal.info.concurrency} in flight"
+        yield Problem("died_in_probe", f"{cause}, so the peak is unreliable: see that trial's server.log")
+    if not (probe := best_probe(probes)) or died(probe):
+        return
     busy = max(busy_fractions(probe), default=None)
     if not is_settled(probe):
         yield Problem("rough_peak", "few requests finished during the probe, so the peak is only a rough figure")

@@ -40,7 +40,7 @@ class Source:
 
 def sources_of(trial: Trial) -> list[Source]:
     info = trial.info
-    if trial.metrics is None or not info.scrapes or info.started_at is None:
+    if trial.metrics is None or not info.scrapes or info.started_unix_s is None:
         return []
     counters = info.scrapes.table.counter_names()
     sources = []
@@ -54,7 +54,7 @@ def sources_of(trial: Trial) -> list[Source]:
         others = [] if models & set(named) else sorted(set(filter(None, named)))
         kept = [number for number, model in enumerate(named) if model is None or model in models or others]
         wide, series = wide.iloc[:, kept].set_axis(range(len(kept)), axis=1), [series[number] for number in kept]
-        times_s = rows.groupby("scrape")["at"].first().to_numpy() - info.started_at
+        times_s = rows.groupby("scrape")["unix_s"].first().to_numpy() - info.started_unix_s
         first, last = _bounds(times_s, trial)
         spanning = wide.ffill().fillna(0).iloc[first : last + 1].to_numpy()
         counts = spanning[:, [name in counters for name, _ in series]]

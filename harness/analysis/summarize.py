@@ -12,7 +12,7 @@ from harness.analysis.verdicts.capacity import Point, Search
 from harness.analysis.verdicts.gate import gate_checks
 from harness.analysis.verdicts.rules import Clause, parse_clause
 from harness.analysis.verdicts.slo import meets_limits, slo_checks
-from harness.analysis.verdicts.standing import FINISHES, STAYS_UP, worst
+from harness.analysis.verdicts.standing import FINISHES, STAYS_UP, withhold_pass, worst
 from harness.analysis.verdicts.tuning import tuning
 from harness.results.records import Manifest, Rules, TargetInfo
 from harness.results.simulation import Simulation
@@ -31,15 +31,17 @@ def gather(manifest: Manifest, trials: Sequence[Trial]) -> Gathered:
             found[trial.info.target, trial.info.profile].append(trial)
     if not manifest.question.finds_rate:
         return {key: Evidence(rounds) for key, rounds in found.items()}
-    searches = {key: Search(_clauses(manifest, key[1]), manifest.question, own) for key, own in found.items()}
+    searches = {key: Search(_clauses(manifest, key[1]), manifest.question, _whole(own)) for key, own in found.items()}
     return {key: Evidence(search.reported.trials) for key, search in searches.items()}
 
 
 def summarize(manifest: Manifest, trials: Sequence[Trial], gathered: Gathered) -> Summary:
+    """A partial trial is part of its result, but of no comparison or verdict."""
     dropped = dict.fromkeys(each for rules in manifest.question.rules.values() for each in rules.dropped.items())
     summary = Summary(
+        partial=bool(manifest.ended_early) or any(trial.info.partial for trial in trials),
         results=[],
-        checks=gate_checks(manifest, trials),
+        checks=gate_checks(manifest, _whole(trials)),
         not_gated=[f"{rule}: not gated, as {cause}" for rule, cause in dropped],
     )
     for target in manifest.targets:
@@ -50,10 +52,12 @@ def summarize(manifest: Manifest, trials: Sequence[Trial], gathered: Gathered) -
                 summary.findings += findings(result, evidence, target.settings)
             if manifest.question.finds_rate:
                 _add_capacity(
-                    summary, target.label, profile, Search(_clauses(manifest, profile), manifest.question, own)
+                    summary, target.label, profile, Search(_clauses(manifest, profile), manifest.question, _whole(own))
                 )
             elif manifest.command != "gate" or target is manifest.targets[1]:
-                summary.checks += _slo_checks(manifest, target.label, profile, evidence.rounds if evidence else [])
+                summary.checks += _slo_checks(
+                    manifest, target.label, profile, _whole(evidence.rounds if evidence else [])
+                )
     if not manifest.question.finds_rate:
         _add_comparisons(summary, manifest, gathered)
     if manifest.simulation:
@@ -92,6 +96,10 @@ def _own(trials: Sequence[Trial], target: str, profile: str) -> list[Trial]:
     return [trial for trial in trials if (trial.info.target, trial.info.profile) == (target, profile)]
 
 
+def _whole(trials: Sequence[Trial]) -> list[Trial]:
+    return [trial for trial in trials if not trial.info.partial]
+
+
 def _clauses(manifest: Manifest, profile: str) -> list[Clause]:
     return list(map(parse_clause, manifest.question.rules.get(profile, Rules()).slos))
 
@@ -117,7 +125,10 @@ def _goodput_rps(clauses: Sequence[Clause], rounds: Sequence[Trial]) -> float | 
 def _add_comparisons(summary: Summary, manifest: Manifest, gathered: Gathered) -> None:
     for profile in _profiles(manifest):
         results = [result for result in summary.results if result.profile == profile]
-        rounds = {result.target: gathered[result.target, profile].rounds for result in results}
+        rounds = {result.target: _whole(gathered[result.target, profile].rounds) for result in results}
+        if (len(rounds) < len(manifest.targets) and manifest.ended_early) or not all(rounds.values()):
+            continue
+        results = [merge(Evidence(rounds[each.target]), []) if each.partial else each for each in results]
         for result in results[1:]:
             summary.comparisons += compare(
                 rounds[results[0].target], rounds[result.target], results[0].valid and result.valid
@@ -129,8 +140,10 @@ def _add_comparisons(summary: Summary, manifest: Manifest, gathered: Gathered) -
 def _add_tuning(summary: Summary, manifest: Manifest, simulation: Simulation, gathered: Gathered) -> None:
     """Only the pick's checks stay, or the nearest's: that others fail is no fault."""
     clauses = {profile: _clauses(manifest, profile) for profile in _profiles(manifest)}
-    rounds = {key: evidence.rounds for key, evidence in gathered.items()}
+    rounds = {key: whole for key, evidence in gathered.items() if (whole := _whole(evidence.rounds))}
     summary.tuning = tuning(summary, simulation, [target.label for target in manifest.targets], clauses, rounds)
+    if manifest.ended_early:
+        summary.tuning.best = None
     summary.checks = [check for check in summary.checks if check.target == summary.tuning.confirmed[0].target]
 
 
@@ -144,7 +157,9 @@ def _add_capacity(summary: Summary, target: str, profile: str, search: Search) -
     summary.capacity.append(capacity := search.conclusion())
     capacity.curve = [_curve_point(point) for point in search.points]
     if search.reported.step.kind == "round":
-        summary.checks += search.reported.checks
+        summary.checks += (checks := search.reported.checks)
+        for check in checks if search.next_step() else ():
+            withhold_pass(check, "the search was stopped before its end")
 
 
 def _curve_point(point: Point) -> CurvePoint:

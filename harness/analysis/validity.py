@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from harness.analysis.lateness import generator_lateness
-from harness.results.records import GENERATOR_LIMIT, TrialInfo
+from harness.results.records import CANCELLED, GENERATOR_LIMIT, TrialInfo
 from harness.results.summary import Problem
 from harness.results.trial import Trial
 
@@ -14,16 +14,25 @@ CLOCK_ERROR_MS = 5
 CHAT_TEMPLATE_TOKENS = 64
 UNFILLED_FRACTION = 0.05
 BACKLOG_FRACTION = 0.1
+STALLED_REQUESTS, STALLED_S = 10, 5
+
+
+def died(trial: Trial) -> bool:
+    return trial.info.target_exit_code is not None or trial.info.target_went_silent
 
 
 def trial_problems(trial: Trial) -> Iterator[Problem]:
     info = trial.info
-    yield from _count_problems(trial)
+    yield from [_partial(trial)] if info.partial else _count_problems(trial)
     if info.target_exit_code is not None:
         message = f"the server ended with code {info.target_exit_code} under load: see the trial's server.log"
         yield Problem("target_died", message, True)
     if info.target_went_silent:
         yield Problem("target_died", "it stopped answering under load, and did not come back: see its own log", True)
+    yield from _stall_problems(trial)
+    if info.beside_another_run:
+        cause = "another bench run was sending load from this machine, perhaps on the same cores"
+        yield Problem("another_run", f"{cause}: run one at a time")
     if info.proxy_bypassed:
         yield Problem("proxy_bypassed", "requests went straight to it, and not through the proxy in your environment")
     if len(starved := trial.records[trial.records.error == GENERATOR_LIMIT]):
@@ -51,6 +60,35 @@ def result_problems(measured: pd.DataFrame, completed: int, info: TrialInfo) -> 
         yield from _window_problems(succeeded, completed, info)
         yield from _length_problems(succeeded)
         yield from _stream_problems(succeeded)
+
+
+def _partial(trial: Trial) -> Problem:
+    message = (
+        f"it was stopped early, so it is partial: its figures are of its first {trial.info.timing.duration_s:.3g} s"
+    )
+    cancelled = trial.records[trial.records.error == CANCELLED]
+    if cancelled.empty:
+        message += ", and lack any request that was still in flight at the stop"
+    else:
+        oldest_s, counted = (cancelled.ended_s - cancelled.due_s).max(), (cancelled.phase == "measured").sum()
+        message += f". {len(cancelled):,} requests were still in flight, the oldest for {oldest_s:.3g} s"
+        message += f", and the {counted:,} that were due in that time count as failed" if counted else ""
+    return Problem("partial", message)
+
+
+def _stall_problems(trial: Trial) -> Iterator[Problem]:
+    """A server whose engine is frozen may still answer everything but requests."""
+    records, info = trial.records, trial.info
+    last_s = records.last_output_s.max()
+    unanswered = records.error[records.due_s > last_s]
+    stopped_in_silence = info.partial and records.ended_s.max() > last_s + STALLED_S
+    if (
+        len(unanswered) >= STALLED_REQUESTS
+        and unanswered.isin(["timeout", CANCELLED] if stopped_in_silence else ["timeout"]).sum() > len(unanswered) / 2
+        and not info.target_went_silent
+    ):
+        cause = f"it gave no output after {last_s:.3g} s, and {len(unanswered):,} later requests got none"
+        yield Problem("target_stalled", f"{cause}: it is frozen, or so far behind that each waits out --timeout")
 
 
 def _count_problems(trial: Trial) -> Iterator[Problem]:

@@ -1,10 +1,13 @@
 """The entry point: commands, signals and exit codes."""
 
 import io
+import math
 import signal
 import sys
+import time
 import traceback
 from types import FrameType
+from typing import Annotated
 
 import typer
 
@@ -17,8 +20,10 @@ from harness.cli.run import run
 from harness.cli.serve import serve
 from harness.cli.tune import tune
 from harness.cli.worker import worker
-from harness.errors import InputError, Interrupted, TargetError
+from harness.errors import InputError, Interrupted, StorageError, TargetError
 from harness.report.text import printable
+
+REPEAT_S = 1
 
 app = typer.Typer(
     help="Load-test batching inference servers, and see why the tail is slow. Start with: bench compare",
@@ -30,11 +35,27 @@ for command in (compare, run, gate, capacity, tune, serve, report, profiles, wor
     app.command()(command)
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"batchlens {version('batchlens')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _interrupt)
+    _raise_on_signals()
     if sys.argv[1:] in ([], ["-h"], ["--help"]):
         app.rich_markup_mode = None  # loading rich would double the time that this short list takes
     try:
@@ -43,7 +64,9 @@ def main() -> int:
         return _complain([f"{error.format_message()} (see --help)"], 2)
     except InputError as error:
         return _complain([str(error).strip()], 2)
-    except TargetError as error:
+    except PermissionError as error:
+        return _complain([f"{error.filename or 'a file'}: {error.strerror}"], 2)
+    except (TargetError, StorageError) as error:
         return _complain(str(error).splitlines(), 4)
     except Interrupted as interruption:
         return interruption.exit_code
@@ -52,8 +75,18 @@ def main() -> int:
         return _complain(["this is a bug in batchlens: please report it, with the traceback above"], 5)
 
 
-def _interrupt(number: int, frame: FrameType | None) -> None:
-    raise Interrupted(number)
+def _raise_on_signals() -> None:
+    """One that repeats at once is the same request, which a wrapper such as `timeout` has also passed on."""
+    latest_s = -math.inf
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        nonlocal latest_s
+        if time.monotonic() > latest_s + REPEAT_S:
+            latest_s = time.monotonic()
+            raise Interrupted(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
 
 
 def _complain(lines: list[str], exit_code: int) -> int:

@@ -1,10 +1,12 @@
 """The way from the flags of a command that sends load to its output and exit code."""
 
+import dataclasses
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
+from harness.errors import Interrupted
 from harness.report.text import printable
 from harness.results.outcome import Outcome
 
@@ -16,7 +18,14 @@ def measure(
     from harness.report.progress import TerminalProgress
 
     given = {key: value for key, value in flags.items() if value != []}
-    outcome = conduct(command, [each for each in targets if each is not None], given, config, out, TerminalProgress())
+    try:
+        outcome = conduct(
+            command, [each for each in targets if each is not None], given, config, out, TerminalProgress()
+        )
+    except Interrupted as interruption:
+        if interruption.outcome is None:
+            raise
+        outcome = dataclasses.replace(interruption.outcome, exit_code=interruption.exit_code, error=None)
     show(outcome, as_json)
     if step_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:

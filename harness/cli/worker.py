@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
-from harness.experiment import values
+from harness.experiment.plan import values
 
 
 def worker(

@@ -7,9 +7,9 @@ from harness.analysis.verdicts.capacity import Search, Step, rounded_rps
 from harness.analysis.verdicts.rules import clauses_by_profile
 from harness.errors import InputError
 from harness.experiment.experiment import Experiment
+from harness.experiment.plan.settings import Settings
 from harness.experiment.progress import Progress
-from harness.experiment.settings import Settings
-from harness.experiment.target import Target
+from harness.experiment.servers.target import Target
 from harness.results.folder import ResultsFolder
 
 FIRST_FRACTION = 0.3

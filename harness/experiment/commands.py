@@ -1,24 +1,26 @@
 """The way from a command's targets and settings to its results, for the command line and for Python."""
 
 import dataclasses
+import shlex
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from harness.errors import InputError, TargetError
+from harness.errors import InputError, Interrupted, TargetError
 from harness.experiment.capacity import CapacitySearch
-from harness.experiment.config import read_config
 from harness.experiment.experiment import Experiment
 from harness.experiment.gate import prepare_gate
-from harness.experiment.options import options_from
+from harness.experiment.plan.config import read_config
+from harness.experiment.plan.options import options_from
+from harness.experiment.plan.settings import FLAGS, Settings, as_arguments, checked, flag_name, listed, overlaid
+from harness.experiment.plan.space import varied
 from harness.experiment.progress import Progress
-from harness.experiment.settings import FLAGS, Settings, as_arguments, checked, flag_name, listed, overlaid
-from harness.experiment.space import varied
 from harness.experiment.tune import Tune
-from harness.report.outputs import write_outputs
-from harness.results.folder import ResultsFolder
-from harness.results.outcome import Outcome
+from harness.report.outputs import NothingMeasured, write_outputs
+from harness.results.folder import ResultsFolder, writing_in
+from harness.results.outcome import EXIT_CODES, Outcome
 
 DEFAULT_TARGETS = ["none", "static", "dynamic", "continuous"]
 MOST_SWEPT = 64
@@ -42,23 +44,46 @@ def conduct(
         targets, settings = targets or named, overlaid(below, settings)
     run = _prepare(command, targets or (DEFAULT_TARGETS if command == "compare" else []), settings, progress)
     results = ResultsFolder.create(out, command)
-    try:
-        run(results)
-    except TargetError as error:
-        infos = [folder.read_info() for folder in results.finished_trials()]
-        if not any(
-            (info.kind != "probe" and info.round) or (command == "gate" and info.target_went_silent) for info in infos
-        ):
+    with writing_in(results):
+        try:
+            with closing(progress):
+                run(results)
+        except TargetError as error:
+            if (outcome := _report_so_far(results, str(error).partition("\n")[0])) is None:
+                raise
+            code = outcome.exit_code if outcome.verdict == "fail" else EXIT_CODES["invalid"]
+            return dataclasses.replace(outcome, exit_code=code, error=str(error))
+        except (Interrupted, KeyboardInterrupt) as interruption:
+            progress.say("stopped: reporting what was measured")
+            if (outcome := _report_so_far(results, "it was interrupted")) is None:
+                progress.say("too little had been measured, so there is no report")
+            if isinstance(interruption, Interrupted):
+                interruption.outcome = outcome
             raise
-        results.write_manifest(replace(results.read_manifest(), ended_early=str(error).partition("\n")[0]))
-        return dataclasses.replace(write_outputs(results), error=str(error))
-    except BaseException:
-        if results.finished_trials():
-            progress.say(f"Stopped early. Finished trials are kept: bench report {results.path}")
+        except (InputError, OSError) as error:
+            with suppress(OSError, InputError):
+                _end(results, getattr(error, "strerror", None) or str(error))
+            raise
+        _end(results, None)
+    try:
+        return write_outputs(results)
+    except (Interrupted, KeyboardInterrupt):
+        progress.say(f"stopped: all was measured, so finish with: bench report {shlex.quote(str(results.path))}")
         raise
-    finally:
-        progress.close()
-    return write_outputs(results)
+
+
+def _end(results: ResultsFolder, early_cause: str | None) -> None:
+    results.write_manifest(replace(results.read_manifest(), ended_early=early_cause))
+
+
+def _report_so_far(results: ResultsFolder, cause: str) -> Outcome | None:
+    if not results.trial_folders():
+        return None
+    _end(results, cause)
+    try:
+        return write_outputs(results)
+    except NothingMeasured:
+        return None
 
 
 def _prepare(

@@ -1,7 +1,7 @@
 """A run's targets, profiles and question, and the probes and rounds that every command is made of."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from msgspec.structs import replace
@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from harness.analysis.peak import best_probe, probe_rps
 from harness.errors import TargetError
 from harness.experiment.manifest import new_manifest, profile_info
-from harness.experiment.options import Options, options_from
-from harness.experiment.plan_checks import check_request_budget, check_source, check_workers
-from harness.experiment.planning import DEFAULT_LOAD, GATE_LOAD, known_workload, workload_at
+from harness.experiment.plan.checks import check_request_budget, check_source, check_workers
+from harness.experiment.plan.options import Options, options_from
+from harness.experiment.plan.question import Criteria, groups_of
+from harness.experiment.plan.settings import Settings, as_arguments, overlaid
+from harness.experiment.plan.workloads import DEFAULT_LOAD, GATE_LOAD, known_workload, workload_at
 from harness.experiment.probe import probe
 from harness.experiment.progress import Progress
-from harness.experiment.question import Criteria, groups_of
-from harness.experiment.settings import Settings, as_arguments, overlaid
-from harness.experiment.target import Target, is_running_already, parse_targets
+from harness.experiment.servers.target import Target, is_running_already, parse_targets
 from harness.experiment.trial import TrialRunner
 from harness.results.folder import ResultsFolder
 from harness.results.trial import Trial
@@ -79,11 +79,16 @@ class Experiment:
         """All of `compare` and `run`."""
         self.begin(results)
         for name in self.sources:
-            workload = self.settle(name)
-            self.progress.expect([workload] * self.options.rounds * len(self.targets))
-            for number in range(1, self.options.rounds + 1):
-                for target in self.shuffled():
-                    self.trial(f"round {number}/{self.options.rounds}", target, workload, number)
+            for _ in self.rounds([self.settle(name)], range(1, self.options.rounds + 1)):
+                pass
+
+    def rounds(self, workloads: Sequence[Workload], numbers: range) -> Iterator[list[Trial]]:
+        """Runs each workload against every target, in shuffled order, for each number, as they are asked for."""
+        self.progress.expect([*workloads] * len(numbers) * len(self.targets))
+        for number in numbers:
+            for workload in workloads:
+                step = f"{'peak' if workload.is_probe else 'round'} {number}/{numbers[-1]}"
+                yield [self.trial(step, target, workload, number) for target in self.shuffled()]
 
     def settle(self, name: str) -> Workload:
         workload = self.known[name] or self._workload_from_probes(name)

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from harness.analysis.comparison import THROUGHPUT
+from harness.analysis.validity import died
 from harness.analysis.verdicts.gate import gate_checks, should_extend
-from harness.analysis.verdicts.standing import died
 from harness.errors import InputError
 from harness.experiment.experiment import Experiment
 from harness.experiment.manifest import profile_info
+from harness.experiment.plan.settings import Settings, as_arguments, overlaid
 from harness.experiment.progress import Progress
-from harness.experiment.settings import Settings, as_arguments, overlaid
-from harness.experiment.stored import Stored, read_stored
-from harness.experiment.stored_gate import StoredGate, adopt
-from harness.experiment.target import is_running_already
+from harness.experiment.servers.target import is_running_already
+from harness.experiment.stored.gate import StoredGate, adopt
+from harness.experiment.stored.side import Stored, read_stored
 from harness.results.folder import ResultsFolder
 from harness.results.records import Manifest
 from harness.results.trial import Trial
@@ -83,16 +83,10 @@ class Gate:
 
     def _pairs(self, workloads: Sequence[Workload], numbers: range) -> bool:
         """False if a target died, which settles the gate."""
-        experiment = self._experiment
-        experiment.progress.expect([*workloads] * len(numbers) * len(experiment.targets))
-        for number in numbers:
-            for workload in workloads:
-                step = f"{'peak' if workload.is_probe else 'round'} {number}/{numbers[-1]}"
-                self._trials += (
-                    pair := [experiment.trial(step, each, workload, number) for each in experiment.shuffled()]
-                )
-                if any(map(died, pair)):
-                    return False
+        for pair in self._experiment.rounds(workloads, numbers):
+            self._trials += pair
+            if any(map(died, pair)):
+                return False
         return True
 
     def _settle_throughput(self, may_saturate: bool) -> None:

@@ -13,11 +13,12 @@ from typing import Any
 
 from msgspec import msgpack, to_builtins
 
-from harness.experiment.options import Options
+from harness.experiment.plan.options import Options
 from harness.experiment.processes import available_cores
-from harness.experiment.target import ReferenceTarget, Target
+from harness.experiment.servers.target import ReferenceTarget, Target
 from harness.results.records import Manifest, ProfileInfo, Question, TargetInfo
 from harness.traffic.profile import Profile
+from harness.traffic.rows import Prefixes, Texts
 from harness.traffic.trace import Trace
 from harness.traffic.workload import Workload
 
@@ -28,10 +29,6 @@ def new_manifest(
     command: str, arguments: Sequence[str], targets: Sequence[Target], options: Options, question: Question
 ) -> Manifest:
     """Profiles are added as their rates are settled."""
-    settings = to_builtins(options)
-    for key in ("headers", "extra_body"):
-        settings["request"][key] = sorted(settings["request"][key])
-    del settings["request"]["api_key_env"]
     return Manifest(
         command=command,
         arguments=[command, *arguments],
@@ -39,7 +36,8 @@ def new_manifest(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         targets=list(map(target_info, targets)),
         profiles=[],
-        settings=settings,
+        settings=_run_settings(options),
+        ended_early="it was killed, or is still under way",
         versions={"python": platform.python_version(), **{name: version(name) for name in PACKAGES}},
         machine={
             "platform": platform.platform(),
@@ -47,6 +45,23 @@ def new_manifest(
             "cores": len(available_cores()) or os.cpu_count(),
         },
     )
+
+
+def _run_settings(options: Options) -> dict[str, Any]:
+    request, lengths = options.request, options.lengths
+    own = ("rate_rps", "load", "concurrency", "duration_s", "requests", "rounds", "seed", "tokenizer")
+    return {
+        **{key: getattr(options, key) for key in own},
+        **{key: getattr(options.sources, key) for key in ("arrivals", "burstiness")},
+        **{key: getattr(request, key) for key in ("model", "device")},
+        "lengths": {
+            "prompt_tokens": lengths.prompt_tokens,
+            "output_tokens": lengths.output_tokens,
+            "length_scale": lengths.scale,
+        },
+        "header_names": sorted(request.headers),
+        "extra_body_keys": sorted(request.extra_body),
+    }
 
 
 def target_info(target: Target) -> TargetInfo:
@@ -62,7 +77,7 @@ def profile_info(workload: Workload, options: Options) -> ProfileInfo:
         "concurrency": workload.concurrency,
         "requests": workload.requests,
         **to_builtins(workload.timing),
-        "timeout": options.timeout_s,
+        "timeout_s": options.timeout_s,
         "loop": options.loop,
         "prompt_tokens": workload.overrides.prompt_tokens,
         "output_tokens": workload.overrides.output_tokens,
@@ -76,9 +91,10 @@ def profile_info(workload: Workload, options: Options) -> ProfileInfo:
 
 
 def _file_digest(source: Profile | Trace) -> str | None:
-    """Of a trace's rows, or a profile's own prompts."""
+    """Of a trace's rows, or a profile's own prompts. Stored baselines are known by it, so it can never change."""
     if isinstance(source, Trace):
-        columns = [source.times_s.round(6), *vars(source.lengths).values()]
+        lengths = source.lengths
+        columns = [source.times_s.round(6), lengths.prompt_tokens, lengths.output_tokens, lengths.length_class]
     else:
         columns = [
             column
@@ -86,8 +102,15 @@ def _file_digest(source: Profile | Trace) -> str | None:
             if file
             for column in (file.prompt_tokens, file.output_tokens)
         ]
-    parts = [msgpack.encode(source.classes), *(column.astype("<f8").tobytes() for column in columns)]
+    classes = [(each.name, each.model, _content_of(each.prompts)) for each in source.classes]
+    parts = [msgpack.encode(classes), *(column.astype("<f8").tobytes() for column in columns)]
     return hashlib.sha256(b"".join(parts)).hexdigest()[:16] if columns else None
+
+
+def _content_of(prompts: Prefixes | Texts | None) -> object:
+    if isinstance(prompts, Texts):
+        return [[(message.role, message.content) for message in prompt] for prompt in prompts.prompts]
+    return prompts and (prompts.offsets, prompts.ids)
 
 
 def _extra_body_digest(body: dict[str, Any]) -> str | None:
@@ -106,11 +129,11 @@ def _target_settings(target: Target) -> dict[str, Any]:
     if not isinstance(target, ReferenceTarget):
         spec = target.spec  # a command's arguments and environment may hold keys, like its headers
         program = {"program": Path(str(spec.start.command[0])).name} if spec.start else {}
-        return {"url": spec.url, "api": spec.without_ports().location.api, **program, **spec.settings}
+        return spec.settings | {"url": spec.url, "api": spec.without_ports().location.api, **program}
     models = {
         name: {
-            "mode": each.mode,
             **to_builtins(each.policy_arguments, enc_hook=repr),
+            "mode": Path(each.mode).name,
             **to_builtins(each.common),
             **each.model_keys,
         }

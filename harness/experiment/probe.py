@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from harness.analysis.peak import best_probe, is_settled, probe_rps
-from harness.experiment.target import ReferenceTarget, Target
+from harness.experiment.servers.target import ReferenceTarget, Target
 from harness.results.trial import Trial
 from harness.traffic.timing import Timing
 

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 LOG_TAIL_LINES = 15
 
 
@@ -64,7 +66,7 @@ class Child:
             self.process.stdin.flush()
 
     def read_line(self, timeout_s: float | None) -> bytes | None:
-        """The one line that a child prints; None if it has not yet, and empty if it ended without."""
+        """None if it has printed none yet, and empty if it has ended. It must end once it has printed a second."""
         assert self.process.stdout
         return self.process.stdout.readline() if select.select([self.process.stdout], [], [], timeout_s)[0] else None
 
@@ -87,3 +89,11 @@ def started(command: Sequence[str], log_path: Path, variables: Mapping[str, str]
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+def runs_elsewhere(command: Sequence[str]) -> bool:
+    """Whether a process that is not our child runs with these arguments, under any Python."""
+    return any(
+        (each.info["cmdline"] or [])[1:] == list(command[1:]) and each.info["ppid"] != os.getpid()
+        for each in psutil.process_iter(["cmdline", "ppid"])
+    )

@@ -1,23 +1,25 @@
 """`bench tune`: calibrate, search in simulation, and confirm the best few live."""
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from harness.analysis.peak import probe_rps
+from harness.analysis.validity import died
 from harness.analysis.verdicts.capacity import rounded_rps
 from harness.analysis.verdicts.rules import clauses_by_profile
 from harness.analysis.verdicts.slo import slo_checks
-from harness.analysis.verdicts.standing import died, worst
+from harness.analysis.verdicts.standing import worst
 from harness.errors import InputError, TargetError
 from harness.experiment.capacity import search_profile
 from harness.experiment.experiment import Experiment
 from harness.experiment.manifest import target_info
+from harness.experiment.plan.settings import Settings, as_arguments, listed
+from harness.experiment.plan.space import varied
 from harness.experiment.progress import Progress
-from harness.experiment.settings import Settings, as_arguments, listed
-from harness.experiment.space import varied
-from harness.experiment.target import ReferenceTarget, Target, parse_targets, split_label
+from harness.experiment.servers.target import ReferenceTarget, Target, parse_targets, split_label
 from harness.results.folder import ResultsFolder
 from harness.results.records import CANCELLED
 from harness.results.simulation import CostModel, Prediction, Simulation
@@ -32,6 +34,7 @@ MOST_SETTINGS, FINALISTS = 2000, 3
 CALIBRATION = "calibration"
 CALIBRATION_WINDOWS_S = (2, 8, 32)
 CALM_LOAD, CALM_S = 0.4, (2, 120)
+STEADY_ERROR, NOISY_PASSES = 0.03, 3
 FIRST_OF_PREDICTED = 0.6
 
 
@@ -80,7 +83,7 @@ class Tune:
                 starting,
             )
         experiment.manifest.simulation = Simulation(
-            cost=cost, predictions=predictions, seconds=time.monotonic() - began_s
+            cost=cost, predictions=predictions, simulation_s=time.monotonic() - began_s
         )
         experiment.targets += [
             self._targets[each.target] for each in distinct(predictions)[:FINALISTS] if each.target not in starting
@@ -88,7 +91,7 @@ class Tune:
         experiment.manifest.targets = list(map(target_info, experiment.targets))
         results.write_manifest(experiment.manifest)
         experiment.progress.say(
-            f"simulated in {experiment.manifest.simulation.seconds:.0f} s; running {len(experiment.targets)} live"
+            f"simulated in {experiment.manifest.simulation.simulation_s:.0f} s; running {len(experiment.targets)} live"
         )
         if workloads:
             self._confirm(workloads)
@@ -100,6 +103,15 @@ class Tune:
         return Simulator(cost, clauses_by_profile(self.experiment.manifest.question), self.experiment.options.seed)
 
     def calibrate(self) -> CostModel:
+        """A machine whose speed wanders gets more passes, as one may fall within a single slow or quick spell."""
+        trials = self._calibration_pass()
+        if (cost := fit(trials, self._needs_sizes)).held_out_error < STEADY_ERROR:
+            return cost
+        for _ in range(NOISY_PASSES - 1):
+            trials += self._calibration_pass()
+        return fit(trials, self._needs_sizes)
+
+    def _calibration_pass(self) -> list[Trial]:
         """Each mode's widest setting is kept full, for large batches, and then loaded lightly, for small ones."""
         experiment, trials = self.experiment, []
         by_width = sorted(self.settings, key=lambda name: _width(self.settings[name]))
@@ -116,7 +128,7 @@ class Tune:
                 window_s = min(max(CALM_S[0], 2 * FEWEST_BATCHES / rate_rps), CALM_S[1])
                 calm = dataclasses.replace(calm, requests=None, timing=Timing(0.5, window_s, 0))
                 trials.append(experiment.trial("calibrate", target, calm, 0, "search"))
-        return fit(trials, self._needs_sizes)
+        return trials
 
     @property
     def _needs_sizes(self) -> bool:
@@ -144,7 +156,7 @@ class Tune:
         results = ResultsFolder(folder)
         manifest, ours = results.read_manifest(), target_info(self.experiment.targets[0]).settings
         model_keys = (
-            ["model", "device", *next(iter(self.settings.values())).model_keys] if "mode" in ours else ["program"]
+            ["program"] if "url" in ours else ["model", "device", *next(iter(self.settings.values())).model_keys]
         )
         alike = {
             each.label
@@ -159,7 +171,7 @@ class Tune:
             raise InputError(
                 f"{folder} ran other profiles or lengths, whose costs may not carry over: leave out --calibration"
             )
-        trials = [each.read() for each in results.finished_trials() if each.read_info().target in (*alike, CALIBRATION)]
+        trials = list(results.read_trials({*alike, CALIBRATION}).values())
         return fit(trials, self._needs_sizes)
 
     def _confirm(self, workloads: Sequence[Workload]) -> None:
@@ -167,12 +179,8 @@ class Tune:
         experiment, done = self.experiment, 0
         trials: dict[tuple[str, str], list[Trial]] = {}
         for rounds in experiment.manifest.question.looks:
-            experiment.progress.expect([*workloads] * (rounds - done) * len(experiment.targets))
-            for number in range(done + 1, rounds + 1):
-                for workload in workloads:
-                    for target in experiment.shuffled():
-                        trial = experiment.trial(f"round {number}/{rounds}", target, workload, number)
-                        trials.setdefault((target.label, workload.name), []).append(trial)
+            for trial in itertools.chain.from_iterable(experiment.rounds(workloads, range(done + 1, rounds + 1))):
+                trials.setdefault((trial.info.target, trial.info.profile), []).append(trial)
             done, clauses = rounds, clauses_by_profile(experiment.manifest.question)
             count = len(experiment.targets) * sum(map(len, clauses.values()))
             verdicts = {

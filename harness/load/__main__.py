@@ -1,4 +1,4 @@
-"""The Locust process: reads one job on standard input, and prints its `LoadTotals` or a `Refusal`.
+"""The Locust process: reads one job on standard input, and prints when it starts and how it ended.
 
 It leaves at once when its standard input closes, which happens however `bench` ends. Locust is used as a library:
 its command line would read the user's locust.conf, and import from their folder.
@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from time import monotonic
+from time import monotonic, time
 
 import gevent
 import msgspec
@@ -26,7 +26,7 @@ from gevent.socket import wait_read
 from harness.load.distributed.channel import Refused
 from harness.load.distributed.master import Master
 from harness.load.distributed.worker import Worker
-from harness.load.plan import LoadTotals, Refusal, Share, TrialJob, WorkerJob
+from harness.load.plan import LoadTotals, Refusal, Share, Started, TrialJob, Unstored, WorkerJob
 from harness.load.user import LEAD_S, Player, TrialUser
 
 USEFUL_DESCRIPTORS = 2**16
@@ -51,28 +51,42 @@ def obey_parent(halt: Event) -> None:
         halt.set()
 
 
+def say(message: Started | LoadTotals | Refusal | Unstored) -> None:
+    print(msgspec.json.encode(message).decode(), flush=True)
+
+
+def announce(zero_s: float) -> None:
+    say(Started(time() - monotonic() + zero_s))
+
+
 def play_alone(job: TrialJob, store: Callable[[bytes], object], halt: Event) -> LoadTotals:
     runner = locust.env.Environment(user_classes=[TrialUser]).create_local_runner()
     plan = job.plan.with_secrets(os.environ)
     with Path(job.schedule_path).open("rb") as schedule:
-        return Player(plan, schedule, Share(), store).play(runner, monotonic() + LEAD_S + plan.timing.warmup_s, halt)
+        player = Player(plan, schedule, Share(), store)
+        announce(zero_s := monotonic() + LEAD_S + plan.timing.warmup_s)
+        return player.play(runner, zero_s, halt)
 
 
-def do(job: TrialJob | WorkerJob, halt: Event) -> LoadTotals | Refusal:
-    try:
-        if isinstance(job, WorkerJob):
-            return Worker(job.master).run()
-        with Path(job.records_path).open("wb") as records:
+def play(job: TrialJob, halt: Event) -> LoadTotals | Unstored:
+    unstored = None
+    with Path(job.records_path).open("wb", buffering=0) as records:
 
-            def store(lines: bytes) -> None:
-                records.write(lines)
-                records.flush()
+        def store(lines: bytes) -> None:
+            nonlocal unstored
+            try:
+                while lines and not unstored:
+                    lines = lines[records.write(lines) :]
+            except OSError as error:
+                unstored = Unstored(error.errno or 0)
+                halt.set()
 
-            if job.workers.remote or job.workers.local > 1:
-                return Master(job, store).run(halt)
-            return play_alone(job, store, halt)
-    except Refused as refused:
-        return refused.refusal
+        totals = (
+            Master(job, store).run(halt, announce)
+            if job.workers.remote or job.workers.local > 1
+            else play_alone(job, store, halt)
+        )
+    return unstored or totals
 
 
 def main() -> None:
@@ -84,7 +98,9 @@ def main() -> None:
             job = msgspec.json.decode(line, type=TrialJob | WorkerJob)
             del line
             gevent.spawn(obey_parent, halt := Event())
-            print(msgspec.json.encode(do(job, halt)).decode(), flush=True)
+            say(Worker(job.master).run() if isinstance(job, WorkerJob) else play(job, halt))
+    except Refused as refused:
+        say(refused.refusal)
     except Exception:
         traceback.print_exc()
     os._exit(0)  # tearing down the interpreter would add to every trial

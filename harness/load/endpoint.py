@@ -49,6 +49,7 @@ class Endpoint(Struct, frozen=True, kw_only=True):
 
     def tls_context(self) -> ssl.SSLContext:
         context = ssl.create_default_context(cadata=self.ca_pem)
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # on from Python 3.13, and many private authorities fail it
         if self.insecure:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context

@@ -14,6 +14,8 @@ from harness.traffic.timing import Timing
 from harness.traffic.vocabulary import Vocabulary
 
 COMMAND = (sys.executable, "-P", "-m", "harness.load")
+TRIAL_COMMAND = (*COMMAND, "trial")
+"""The last word only lets one run tell another's generator from a worker."""
 
 HALT = b"halt"
 """A line that may follow the job: stop sending, and cancel what is in flight."""
@@ -77,9 +79,12 @@ class WorkerJob(Struct, frozen=True, tag=True):
     master: Address
 
 
-class LoadTotals(Struct, frozen=True, kw_only=True, tag=True):
-    started_at: float
+class Started(Struct, frozen=True, tag=True):
+    window_at: float
     """The start of the window, in Unix time."""
+
+
+class LoadTotals(Struct, frozen=True, kw_only=True, tag=True):
     last_end_s: float
     """When the last measured request ended."""
     halted_s: float | None = None
@@ -94,3 +99,9 @@ class Refusal(Struct, frozen=True, tag=True):
 
     message: str
     is_bad_input: bool
+
+
+class Unstored(Struct, frozen=True, tag=True):
+    """The records could not be written, so the load was halted."""
+
+    errno: int

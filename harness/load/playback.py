@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from time import monotonic, process_time, time
+from time import monotonic, process_time
 
 import gevent
 
@@ -65,7 +65,6 @@ class Playback:
             self._alarm.close()
             self._client.close()
         return LoadTotals(
-            started_at=time() - self._now_s(),
             last_end_s=self._last_end_s,
             halted_s=self._halted_s,
             requests=self._sent,

@@ -17,10 +17,10 @@ from locust.exception import StopUser
 
 from harness.contact import Contact
 from harness.errors import InputError, TargetError
-from harness.experiment.discovery import find_routes
-from harness.experiment.options import Options, RequestOptions
-from harness.experiment.planning import known_workload
-from harness.experiment.target import is_running_already, parse_targets
+from harness.experiment.plan.options import Options, RequestOptions
+from harness.experiment.plan.workloads import known_workload
+from harness.experiment.servers.discovery import find_routes
+from harness.experiment.servers.target import is_running_already, parse_targets
 from harness.load.apis import PROTOCOLS
 from harness.load.endpoint import headers_in
 from harness.load.plan import LoadPlan, Share

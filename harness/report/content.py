@@ -7,25 +7,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import asdict
 
+from harness.report.causes import CAUSES, REPORTED_CAUSES, main_cause
 from harness.report.notes import notes_on
 from harness.report.text import FEW, FEW_BEYOND, MISSING, Table, number, percent, percentile, printable, ratio
 from harness.results.records import Manifest
 from harness.results.summary import BatchStatistics, Comparison, Distribution, Result, Split, Summary
 
-CAUSES = {
-    "send_lag": ("late sending", "the load generator sent the request late"),
-    "transport": ("network, HTTP", "outside the batcher: connecting, sending and parsing"),
-    "fill_wait": ("filling batch", "the device sat idle while the batcher waited for more requests"),
-    "busy_wait": ("device busy", "queued while the device ran other requests"),
-    "compute": ("computing", "in its own batches, on useful tokens"),
-    "padding": ("padding", "in its own batches, on padding and on the slots of finished requests"),
-    "paused": ("paused", "started, then preempted or passed over"),
-}
-REPORTED_CAUSES = {
-    "queue": ("server queue", "waiting, by the server's own account in each reply"),
-    "compute": ("server compute", "being computed, by the server's own account in each reply"),
-    "other": ("not reported", "outside the times in each reply: the network, and any queue that they leave out"),
-}
 TERMS = {
     "peak": "requests a second with the queue kept full",
     "TTFT": "time to first token",
@@ -80,7 +67,7 @@ class Section:
     @property
     def causes(self) -> list[tuple[str, str]]:
         """The name and meaning of each main cause in the overview."""
-        return list(dict.fromkeys(found[0] for result in self.results if (found := _main_cause(result))))
+        return list(dict.fromkeys(found[0] for result in self.results if (found := main_cause(result))))
 
     @property
     def notes(self) -> list[str]:
@@ -277,7 +264,7 @@ def command_line(manifest: Manifest) -> str:
 
 def _overview_row(result: Result) -> list[str]:
     batches = result.batches or BatchStatistics()
-    cause = f"{found[0][0]} {percent(found[1])}" if (found := _main_cause(result)) else MISSING
+    cause = f"{found[0][0]} {percent(found[1])}" if (found := main_cause(result)) else MISSING
     return [
         result.target + ("" if result.valid and not result.overloaded else " !"),
         number(result.peak_rps),
@@ -293,12 +280,3 @@ def _overview_row(result: Result) -> list[str]:
 
 def _percentiles(distribution: Distribution | None, *names: str) -> list[str]:
     return [percentile(distribution, name) for name in names]
-
-
-def _main_cause(result: Result) -> tuple[tuple[str, str], float] | None:
-    """Its name and meaning, and its share of the tail."""
-    if not (tail := result.tail_ms or result.reported_tail_ms):
-        return None
-    parts = {part: value for part, value in asdict(tail).items() if value is not None}
-    main = max(parts, key=parts.__getitem__)
-    return (CAUSES if result.tail_ms else REPORTED_CAUSES)[main], parts[main] / sum(parts.values())

@@ -17,7 +17,7 @@ class Handover(NamedTuple):
 
 def handovers(settings: Mapping[str, Any]) -> Iterator[Handover]:
     """None for a policy of the user's own, or for a target file, which is in its server's terms already."""
-    mode = settings.get("mode")
+    mode = None if "url" in settings else settings.get("mode")
     if mode == "continuous":
         flags = (
             f"--max-num-seqs {settings['max_num_seqs']} --max-num-batched-tokens {settings['max_num_batched_tokens']}"

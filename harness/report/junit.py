@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from harness.analysis.verdicts.standing import FINISHES
 from harness.report.text import printable
 from harness.report.verdicts import answers, figure, interval
 from harness.results.records import Manifest
@@ -42,8 +43,10 @@ def _cases(summary: Summary) -> Iterator[tuple[str, str, Verdict, str]]:
         )
     for each, sentence in zip([] if summary.tuning else summary.capacity, answers(summary), strict=False):
         yield f"{each.target} on {each.profile}", "highest rate", each.verdict or "pass", sentence
+    if summary.partial and not summary.verdict:
+        yield "the run", FINISHES, "invalid", "it ended early"
     if summary.tuning:
-        yield "tuning", "a setting meets the SLO", summary.tuning.confirmed[0].verdict, answers(summary)[0]
+        yield "tuning", "a setting meets the SLO", summary.verdict or "invalid", answers(summary)[0]
         return
     for result in summary.results:
         detail = "; ".join(problem.message for problem in result.problems)

@@ -5,6 +5,7 @@ import re
 import jinja2
 
 from harness.report import content, notes, tuning, verdicts
+from harness.report.causes import CAUSES
 from harness.report.text import Table, listing, printable
 from harness.results.records import Manifest
 from harness.results.summary import Summary
@@ -30,6 +31,7 @@ def render(name: str, summary: Summary, manifest: Manifest) -> str:
         notes=notes,
         tuning=tuning,
         content=content,
+        causes=CAUSES,
         sections=content.sections(summary),
         manifest=manifest,
     )

@@ -8,7 +8,17 @@ from harness.results.records import Manifest
 from harness.results.summary import Finding, Recovery, Result, Summary
 
 TOP_FINDINGS = 4
-GRAVE_CAVEATS = ("other_machine", "unlike_sides", "output_length_mismatch", "short_window", "telemetry_gap")
+GRAVE_CAVEATS = (
+    "partial",
+    "target_stalled",
+    "died_in_probe",
+    "another_run",
+    "other_machine",
+    "unlike_sides",
+    "output_length_mismatch",
+    "short_window",
+    "telemetry_gap",
+)
 
 
 def top_findings(summary: Summary) -> list[Finding]:
@@ -24,13 +34,13 @@ def top_findings(summary: Summary) -> list[Finding]:
 
 def run_warnings(summary: Summary, manifest: Manifest) -> list[str]:
     """Those that belong to no one result."""
-    found = [f"The run ended early: {manifest.ended_early}"] if manifest.ended_early else []
+    found = [f"PARTIAL: the run ended early ({manifest.ended_early})."] if manifest.ended_early else []
     planned = len(manifest.targets) * len(manifest.question.rules)
     is_short = len(summary.results) < planned or any(
         each.rounds < manifest.question.looks[0] for each in summary.results
     )
     if is_short and not found and not manifest.question.finds_rate:
-        found.append("The run was stopped before all its trials had run.")
+        found.append("Not all of the trials that were planned are here.")
     return found + manifest.remarks
 
 
@@ -65,8 +75,9 @@ def _spike_note(spikes: list[Recovery]) -> str:
     worst_ms = max((spike.worst_latency_ms for spike in spikes if spike.worst_latency_ms), default=None)
     times_s = [spike.recovery_s for spike in spikes if spike.recovery_s is not None]
     recovery = f"it recovered within {max(times_s, default=0):.2f} s of each"
-    if missed := len(spikes) - len(times_s):
-        recovery = f"after {missed} it had not recovered by the next spike or the trial's end"
+    if missed_s := [spike.watched_s for spike in spikes if spike.recovery_s is None]:
+        left = f"the {max(missed_s):.2f} s before the next spike or the trial's end"
+        recovery = f"after {len(missed_s)} it had not recovered in {left}"
     return f"over {len(spikes)} spikes the worst latency was {number(worst_ms)} ms, and {recovery}"
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from harness.analysis.join import PARTS, split_latencies
 from harness.errors import InputError, unknown
-from harness.results.folder import ResultsFolder, write_file
+from harness.results.folder import ResultsFolder, write_file, writing_in
 from harness.results.trial import Trial
 
 MOST_ROWS = 500_000
@@ -21,7 +21,7 @@ Event = dict[str, Any]
 def export(results: ResultsFolder, name: str) -> Path:
     """`name` is that of a trial's folder, or its number."""
     results.read_manifest()
-    folders = {folder.path.name: folder for folder in results.finished_trials()}
+    folders = {folder.path.name: folder for folder in results.trial_folders()}
     found = [folder for own, folder in folders.items() if name == own or own.startswith(f"{name.zfill(4)}-")]
     if not found:
         raise unknown("trial", name, folders)
@@ -30,10 +30,8 @@ def export(results: ResultsFolder, name: str) -> Path:
         raise InputError(
             f"that trial has {rows:,} requests and batches, over the limit of {MOST_ROWS:,}: export a shorter one"
         )
-    try:
+    with writing_in(results):
         write_file(path, msgspec.json.encode({"displayTimeUnit": "ms", "traceEvents": list(events(trial))}))
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
     return path
 
 

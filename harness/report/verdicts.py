@@ -16,8 +16,8 @@ def verdict_line(summary: Summary) -> str | None:
         return None
     word, counts = summary.verdict.upper(), Counter(check.verdict for check in summary.checks)
     if summary.verdict == "invalid":
-        if lost := next((check for check in summary.checks if check.rule == FINISHES), None):
-            return f"{word}: {lost.reason}"
+        if any(check.rule == FINISHES for check in summary.checks):
+            return f"{word}: the run ended early, so nothing passes"
         return f"{word}: the measurement cannot be trusted, so nothing was proven"
     if summary.tuning:
         return f"{word}: {'a' if summary.tuning.best else 'no'} setting was shown live to meet the SLO"
@@ -133,9 +133,9 @@ def _capacity_sentence(each: Capacity) -> str:
         found = (
             "no rate was confirmed" if tried is not each.curve or each.verdict == "inconclusive" else "no rate was met"
         )
-        return f"{subject}: {found}, {lowest}" + (
-            "." if each.limited_by == MAX_RATE else f"; the limit is {each.limited_by}."
-        )
+        limit = "in doubt" if each.verdict == "inconclusive" and tried is not each.curve else "the limit"
+        cause = "" if each.limited_by == MAX_RATE else f"; {limit} is {each.limited_by}"
+        return f"{subject}: {found}, {lowest}{cause}."
     if each.limited_by == MAX_RATE:
         sentence = f"{subject} holds at least {rate}: the search ended at {MAX_RATE}."
     elif each.verdict:
@@ -144,7 +144,7 @@ def _capacity_sentence(each: Capacity) -> str:
         sentence = f"{subject} reaches {SATURATION} at about {rate}."
     if each.headroom is None:
         return sentence
-    launch = f"For {number(each.launch_rps)} a second"
+    launch = f"For {number(each.launch_rate_rps)} a second"
     at_least, at_most = ("at least ", "at most ") if each.at_least_rps else ("", "")
     if each.headroom >= 0:
         return f"{sentence} {launch}, that leaves {at_least}{percent(each.headroom)} headroom."

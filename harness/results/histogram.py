@@ -64,12 +64,12 @@ def exact_percentile(ordered: NDArray[np.float64], percent: float) -> float | No
     return float(ordered[position - 1]) if position else None
 
 
-def interval_log(succeeded: pd.DataFrame, started_at: float) -> str:
+def interval_log(succeeded: pd.DataFrame, started_unix_s: float) -> str:
     """A standard interval log of latencies, a line for each second of due times. hdrh's own writer is broken."""
     lines = [
         "#[Histogram log format version 1.3]",
-        f"#[StartTime: {started_at:.3f} (seconds since epoch)]",
-        f"#[BaseTime: {started_at:.3f} (seconds since epoch)]",
+        f"#[StartTime: {started_unix_s:.3f} (seconds since epoch)]",
+        f"#[BaseTime: {started_unix_s:.3f} (seconds since epoch)]",
         "#Values are microseconds, and Interval_Max is milliseconds: use -outputValueUnitRatio 1000",
         '"StartTimestamp","Interval_Length","Interval_Max","Interval_Compressed_Histogram"',
     ]

@@ -30,9 +30,9 @@ class Outcome:
         return self.text
 
 
-def exit_code(summary: Summary, on_inconclusive: Verdict | None, ended_early: bool) -> int:
+def exit_code(summary: Summary, on_inconclusive: Verdict | None) -> int:
     is_valid = bool(summary.tuning) or all(result.valid for result in summary.results)  # a pick has its own verdict
-    if summary.verdict != "fail" and (ended_early or not is_valid):
+    if summary.verdict != "fail" and not is_valid:
         return EXIT_CODES["invalid"]
     verdict = summary.verdict or "pass"
     return EXIT_CODES[on_inconclusive or verdict if verdict == "inconclusive" else verdict]

@@ -57,8 +57,7 @@ class Gap(Struct, frozen=True):
 
 class MetricSample(Struct, gc=False):
     scrape: int
-    at: float
-    """Unix time."""
+    unix_s: float
     source: int
     name: str
     labels: str
@@ -88,15 +87,17 @@ class TrialInfo(Struct, kw_only=True):
     kind: Kind
     round: int
     """With the seed, it gives the schedule. A probe has 0, unless it is a gate's saturating trial."""
+    partial: bool = False
+    """True until its load has ended, and so for good if `bench` was stopped. Such a trial is never judged."""
     seed: int = 0
     timeout_s: float = 120
-    started_at: float | None
-    """The start of the window, in Unix time."""
+    started_unix_s: float | None = None
+    """The start of the window."""
     model: str
     device: str | None
     api: str | None = None
     model_kind: str | None = None
-    kv_blocks: int | None = None
+    kv_tokens: int | None = None
     timing: Timing
     rate_rps: float | None
     concurrency: int | None
@@ -106,14 +107,15 @@ class TrialInfo(Struct, kw_only=True):
     scheduled_requests: int | None = None
     """Due inside the window; None in a closed loop."""
     workers: list[WorkerInfo] = []
-    expected_requests: int | None
+    expected_requests: int | None = None
     """As the generator counted them; None if it never finished."""
-    generator_cpu_fraction: float | None
-    target_exit_code: int | None
+    generator_cpu_fraction: float | None = None
+    target_exit_code: int | None = None
     """Set if a server that `bench` started died during the trial."""
     target_went_silent: bool = False
     proxy_bypassed: bool = False
-    telemetry_gaps: list[Gap]
+    beside_another_run: bool = False
+    telemetry_gaps: list[Gap] = []
     scrapes: Scrapes | None = None
 
 
@@ -168,7 +170,7 @@ class Manifest(Struct, kw_only=True):
     versions: dict[str, str]
     machine: dict[str, Any]
     ended_early: str | None = None
-    """Why, if a target was lost or never came up."""
+    """Why. It is set from the start, in case the run gets no chance to say, and cleared at its end."""
     remarks: list[str] = []
     """On folders that were set side by side."""
     simulation: Simulation | None = None

@@ -4,24 +4,28 @@ from typing import Literal
 
 from msgspec import Struct
 
-TERMS = ("step", "sequence", "prefill", "prompt_token", "context_token", "attention_pair")
+TERMS = ("step", "sequence", "prefill", "prompt_token", "context_token", "attention_pair", "wake")
 
 
-class CostModel(Struct, frozen=True, kw_only=True):
-    kind: Literal["decoder", "encoder", "one-step"]
-    kv_blocks: int | None
+class StepCost(Struct, frozen=True, kw_only=True):
     cost_ms: dict[str, float]
-    """For each of `TERMS`. `prefill` is paid once by a step that computes any prompt."""
+    """For each of `TERMS`. `prefill` is paid once by a step that computes any prompt, and `wake` by one that
+    follows a rest, whose caches have gone cold."""
     exponent: float
     """Of the number of sequences."""
-    noise: list[float]
-    """Equally likely factors of a step's cost, with a mean of 1."""
-    overhead_ms: list[float]
-    """Equally likely times that a request spends outside the batcher."""
     batches: int
     held_out_error: float
     """The median relative error, on batches that the fit did not see."""
     fitted_up_to: dict[str, float]
+
+
+class CostModel(StepCost, frozen=True, kw_only=True):
+    kind: Literal["decoder", "encoder", "one-step"]
+    kv_tokens: int | None
+    noise: list[float]
+    """Equally likely factors of a step's cost, with a mean of 1."""
+    overhead_ms: list[float]
+    """Equally likely times that a request spends outside the batcher."""
 
 
 class Prediction(Struct, kw_only=True):
@@ -42,4 +46,4 @@ class Simulation(Struct, kw_only=True):
     cost: CostModel
     predictions: list[Prediction]
     """The best first."""
-    seconds: float
+    simulation_s: float

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from harness.results.records import FORMAT
-from harness.results.simulation import CostModel, Prediction
+from harness.results.simulation import Prediction, StepCost
 
 Verdict = Literal["pass", "fail", "inconclusive", "invalid"]
 
@@ -112,6 +112,8 @@ class Result(Struct, kw_only=True):
     duration_s: float
     inputs_per_request: int
     rounds: int
+    partial: bool
+    """Whether one of those was cut short."""
     valid: bool
     problems: list[Problem]
     overloaded: bool
@@ -216,7 +218,7 @@ class Capacity(Struct, kw_only=True):
     """Set where the search ended before the target's own limit."""
     limited_by: str
     verdict: Verdict | None
-    launch_rps: float | None
+    launch_rate_rps: float | None
     headroom: float | None
     replicas: int | None
     curve: list[CurvePoint] = []
@@ -241,12 +243,14 @@ class Tuning(Struct, kw_only=True):
     confirmed: list[Confirmed]
     """The best, or the nearest, first."""
     simulated_frontier: list[Prediction]
-    cost: CostModel
+    cost: StepCost
 
 
 class Summary(Struct, kw_only=True):
     format: int = FORMAT
     verdict: Verdict | None = None
+    partial: bool = False
+    """Whether the run ended before all that was planned had been measured."""
     results: list[Result]
     comparisons: list[Comparison] = []
     rankings: list[Ranking] = []

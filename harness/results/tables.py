@@ -1,6 +1,7 @@
 """Records on disk: JSON lines while a trial runs, Parquet after it. A record's fields are its table's columns."""
 
 import io
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -28,23 +29,21 @@ def schema_of(record_type: type[Struct]) -> pa.Schema:
 
 
 def seal(lines_path: Path, record_type: type[Struct]) -> None:
-    """Replace a `.jsonl` file by a `.parquet` one. A last line that a dying writer cut short is left out."""
-    schema = schema_of(record_type)
-    parsing = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
-    with (
-        lines_path.open("rb") as lines,
-        pyarrow.parquet.ParquetWriter(lines_path.with_suffix(".parquet"), schema, compression="zstd") as writer,
-    ):
-        while data := lines.read(BLOCK_BYTES) + lines.readline():
-            if whole := data[: data.rfind(b"\n") + 1]:
-                reading = pyarrow.json.ReadOptions(block_size=len(whole) + 1)
-                writer.write_table(pyarrow.json.read_json(io.BytesIO(whole), reading, parsing))
+    """Replace a `.jsonl` file by a `.parquet` one."""
+    schema, path = schema_of(record_type), lines_path.with_suffix(".parquet")
+    with path.open("wb") as file, pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
+        for block in _blocks(lines_path, schema):
+            writer.write_table(block)
     lines_path.unlink()
 
 
 def read_frame(path: Path, record_type: type[Struct]) -> pd.DataFrame:
-    """Requests come in the order of their due times."""
-    table = pyarrow.parquet.ParquetFile(path).read().select(schema_of(record_type).names)
+    """Of either kind of file. Requests come in the order of their due times."""
+    schema = schema_of(record_type)
+    if path.suffix == ".jsonl":
+        table = pa.concat_tables([schema.empty_table(), *_blocks(path, schema)])
+    else:
+        table = pyarrow.parquet.ParquetFile(path).read().select(schema.names).cast(schema)
     if "due_s" in table.column_names:
         table = table.sort_by("due_s")
     if "requests" in table.column_names:
@@ -57,6 +56,18 @@ def read_frame(path: Path, record_type: type[Struct]) -> pd.DataFrame:
     del table
     pa.default_memory_pool().release_unused()
     return frame
+
+
+def _blocks(lines_path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
+    """A last line that a dying writer cut short is left out."""
+    parsing = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
+    with lines_path.open("rb") as lines:
+        while data := lines.read(BLOCK_BYTES) + lines.readline():
+            if whole := data[: data.rfind(b"\n") + 1]:
+                reading = pyarrow.json.ReadOptions(block_size=len(whole) + 1)
+                yield pyarrow.json.read_json(io.BytesIO(whole), reading, parsing)
+            if len(whole) < len(data):  # a writer that is still at work would go on in the middle of that line
+                return
 
 
 def _column_type(kind: inspect.Type) -> pa.DataType:

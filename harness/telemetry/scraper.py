@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from harness.contact import Contact
 from harness.results.metrics_table import SIZE_COUNT, SIZE_NS, MetricsTable
 from harness.results.records import MetricSample, Scrapes
-from harness.telemetry.finding import Metrics, metrics_text
+from harness.telemetry.locating import Metrics, metrics_text
 from harness.telemetry.tables import recognise
 from harness.telemetry.triton_stats import Sample, read_statistics
 

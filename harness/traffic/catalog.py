@@ -7,7 +7,6 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-import profiles
 from harness.errors import InputError, unknown
 from harness.traffic.arrivals import BURSTINESS, Gaps
 from harness.traffic.profile import Profile, ProfileSettings
@@ -17,6 +16,8 @@ from harness.traffic.trace import COLUMNS, Trace, read_trace
 from targets.settings import read_toml
 
 ALL = ("steady", "spiky", "mixed-length")
+BUILT_IN_FOLDER = Path(__file__).parents[2] / "profiles"
+"""Not found by an import, which the `profiles` of a user's own program would shadow."""
 
 
 class SourceOptions(Struct, frozen=True, kw_only=True):
@@ -40,7 +41,7 @@ class SourceOptions(Struct, frozen=True, kw_only=True):
 
 
 def built_in_profiles() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(Path(profiles.__file__).parent.glob("*.toml"))}
+    return {path.stem: path for path in sorted(BUILT_IN_FOLDER.glob("*.toml"))}
 
 
 def expanded(names: Sequence[str]) -> list[str]:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from harness.errors import InputError
 from harness.traffic.rows import MAX_TOKENS
 
-MAX_FILE_BYTES = 2 * 2**30
+MAX_FILE_BYTES, MAX_LINES = 2 * 2**30, 30_000_000
 HEADER_WITHIN_LINES = 20
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
@@ -44,7 +44,7 @@ class Table:
         return cells.astype(str).str.strip()
 
     def tokens(self, role: str, may_be_empty: bool = False) -> NDArray[np.float64]:
-        cells = self.text(role)
+        cells = _ungrouped(self.text(role))
         # 1.000 might be one or a thousand, so only one or two decimal zeros are taken to be decimals.
         whole = cells.str.fullmatch(r"\+?[0-9]{1,7}(\.00?)?|[0-9](\.[0-9]+)?[eE]\+?0?[0-6]")
         counts = cells.where(whole).astype("float64[pyarrow]").to_numpy(float, na_value=np.nan).round(6)
@@ -61,9 +61,24 @@ class Table:
         return InputError(f"{self.path}, {self.counted_in} {line}: {cause}")
 
 
+def _ungrouped(cells: "pd.Series[str]") -> "pd.Series[str]":
+    """Without thousands separators. A count is whole, so 1,234 can mean nothing else, unless all have decimals."""
+    grouped = cells.str.fullmatch("[1-9][0-9]{0,2}([,.' \u00a0\u202f\u2019][0-9]{3})+")
+    if not grouped.any() or cells[grouped].str.fullmatch("[0-9]+[,.]000").all():
+        return cells
+    if cells.str.fullmatch(r"[0-9]+\.[0-9]{3}").all():
+        return cells
+    return cells.mask(grouped, cells.str.replace("[^0-9]", "", regex=True))
+
+
 def check_size(path: Path) -> None:
+    if not path.is_file() and path.exists():
+        raise InputError(f"{path} is not a plain file: save its content in one")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES // 2**30} GiB: cut out the part to use")
+    with path.open("rb") as file:
+        if sum(block.count(b"\n") for block in iter(lambda: file.read(2**20), b"")) > MAX_LINES:
+            raise InputError(f"{path} is over the limit of {MAX_LINES:,} lines: cut out the part to use")
 
 
 def read_table(path: Path, columns: Columns, required: Sequence[str], is_prose: bool) -> Table:

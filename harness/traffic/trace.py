@@ -12,13 +12,15 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from harness.errors import InputError
+from harness.traffic.dates import seconds_since_earliest
 from harness.traffic.lengths import MAX_CLASSES
 from harness.traffic.rows import Prefixes, RequestClass
 from harness.traffic.schedule import Lengths
 from harness.traffic.table import Table, plain, read_table
 
 COLUMNS = {
-    "time": ("timestamp", "time", "time_s", "time_ms", "timestamp_ms"),
+    "time": ("timestamp", "time", "time_s", "time_ms", "timestamp_ms", "datetime"),
+    "date": ("date", "day"),
     "prompt": ("prompt_tokens", "ContextTokens", "Request tokens", "input_tokens", "input_length", "prompt"),
     "output": ("output_tokens", "GeneratedTokens", "Response tokens", "completion_tokens", "output_length", "output"),
     "class": ("length_class", "class", "model"),
@@ -28,6 +30,7 @@ COLUMNS = {
 REQUIRED = ("time", "prompt", "output")
 UNITS_S = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 BLOCK_TOKENS = 512
+CLUMPED = 0.25
 LATEST_UNIX_S = 1e11
 """The year 5138. A larger timestamp is in a finer unit."""
 
@@ -78,7 +81,8 @@ def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace
     columns = COLUMNS | {role: (name,) for role, name in mapped.items()}
     table = read_table(path, columns, [*REQUIRED, *mapped], is_prose=False)
     is_mooncake = _has(table, time="timestamp", prompt="input_length", blocks="hash_ids")
-    is_burstgpt = _has(table, prompt="Request tokens", output="Response tokens", **{"class": "Model"})
+    is_mooncake &= bool(table.text("time").str.fullmatch(r"[0-9]+(\.0+)?").all())  # Qwen's are in seconds
+    is_burstgpt = _has(table, prompt="Request tokens", output="Response tokens") and "class" in table.names
     notes = []
     if is_burstgpt and (failed := table.tokens("output") == 0).any():
         table = replace(table, cells=table.cells[~failed])
@@ -101,7 +105,12 @@ def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace
             order = order[np.lexsort((np.random.default_rng(0).random(len(order)), times_s))]
         times_s = _spread(times_s, ticks_s, tick_s)
         notes.append(f"spread within its ticks of {tick_s:.3g} s")
-    numbers, classes = _classes(table, _prefixes(table, order) if "blocks" in table.names else None)
+    elif (tied := float(np.mean(np.diff(times_s) == 0))) > CLUMPED:
+        notes.append(f"{tied:.0%} have the time of the one before, so they are sent in clumps")
+    prefixes = _prefixes(table, order, prompt_tokens[order]) if "blocks" in table.names else None
+    if prefixes and prefixes.block_tokens != BLOCK_TOKENS:
+        notes.append(f"blocks read as {prefixes.block_tokens:g} tokens")
+    numbers, classes = _classes(table, prefixes)
     lengths = Lengths(prompt_tokens[order], output_tokens[order], numbers[order], np.arange(len(order)))
     return Trace(times_s, lengths, classes, notes)
 
@@ -122,10 +131,20 @@ def _times_s(table: Table, unit: str | None) -> NDArray[np.float64]:
         table.require(cells, np.isfinite(values), f"a number of {unit or 'seconds'}, such as 12.5")
         if not unit:
             table.require(cells, values < LATEST_UNIX_S, "a time in seconds: give its unit with --trace-unit")
+        elif unit != "s" and _has_thousands_points(cells):
+            table.require(
+                cells, ~cells.str.contains(".", regex=False).to_numpy(), "clear: drop its thousands separator"
+            )
         return np.asarray((values - values.min()) * UNITS_S[unit or "s"])
-    moments = pd.to_datetime(cells, format="ISO8601", utc=True, errors="coerce")
-    table.require(cells, moments.notna().to_numpy(), "a time such as 2024-01-31 18:17:03.98, or seconds")
-    return np.asarray((moments - moments.min()).dt.total_seconds(), dtype=float)
+    if "date" in table.names and re.match(r"\d\d?:", cells.iloc[0]):
+        cells = table.text("date") + " " + cells
+    return seconds_since_earliest(table, cells)
+
+
+def _has_thousands_points(cells: "pd.Series[str]") -> bool:
+    """Like 500 and 1.200: whatever wrote the first without decimals would not pad those of the second."""
+    whole, grouped = cells.str.fullmatch("[0-9]{1,3}"), cells.str.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}")
+    return bool((whole | grouped).all() and whole.any() and cells[grouped].str.endswith("0").any())
 
 
 def _spread(times_s: NDArray[np.float64], ticks_s: NDArray[np.float64], tick_s: float) -> NDArray[np.float64]:
@@ -148,7 +167,8 @@ def _classes(table: Table, prefixes: Prefixes | None) -> tuple[NDArray[np.int64]
     return np.zeros(len(table.cells), np.int64), [RequestClass("all", None, prefixes)]
 
 
-def _prefixes(table: Table, order: NDArray[np.intp]) -> Prefixes:
+def _prefixes(table: Table, order: NDArray[np.intp], prompt_tokens: NDArray[np.int64]) -> Prefixes:
+    """A block is the largest power of two, up to Mooncake's, that leaves the median prompt some for its last."""
     decode = msgspec.json.Decoder(list[int]).decode
     offsets, ids = array("q", [0]), array("q")
     for line, cell in zip(table.cells.index[order].tolist(), table.cells.blocks.to_numpy()[order], strict=True):
@@ -157,4 +177,7 @@ def _prefixes(table: Table, order: NDArray[np.intp]) -> Prefixes:
         except (msgspec.DecodeError, OverflowError) as error:
             raise table.fault(line, f"{table.names['blocks']} is not a list of 64-bit integers: {error}") from None
         offsets.append(len(ids))
-    return Prefixes(BLOCK_TOKENS, offsets.tobytes(), ids.tobytes())
+    full_blocks = np.diff(offsets) - 1
+    room = np.median(prompt_tokens[several] / full_blocks[several]) if (several := full_blocks > 0).any() else np.inf
+    block_tokens = max(size for size in (2**power for power in range(BLOCK_TOKENS.bit_length())) if size < max(room, 2))
+    return Prefixes(block_tokens, offsets.tobytes(), ids.tobytes())

@@ -17,19 +17,21 @@ from targets.simulator import Shape
 
 FEWEST_BATCHES, MOST_BATCHES = 100, 50_000
 EXPONENTS = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
-WORTHWHILE = 0.9
-"""A curve must cut the error to this share of a straight line's."""
+WORTHWHILE, NEGLIGIBLE = 0.9, 0.001
+"""A curve must cut the error to that share of a straight line's, and by more than a negligible amount."""
 LEVELS = (np.arange(50) + 0.5) / 50
 HELD_OUT_RUNS = 20
 PAUSE = 5
 """Times a step's cost. Any more is taken for a pause of the whole machine."""
+COLD_AFTER_S = 0.01
+"""A shorter rest costs that share of a wake."""
 SHAPE = list(Shape._fields)
 Vector = NDArray[np.float64]
 
 
 def fit(trials: Sequence[Trial], needs_sizes: bool) -> CostModel:
     steps = pd.concat(
-        [pd.DataFrame(columns=[*SHAPE, "ms"], dtype=float), *map(timed_steps, trials)], ignore_index=True
+        [pd.DataFrame(columns=[*SHAPE, "rest_s", "ms"], dtype=float), *map(timed_steps, trials)], ignore_index=True
     ).astype(float)
     steps = steps[steps.ms > 0]
     if len(steps) < FEWEST_BATCHES or (needs_sizes and steps.sequences.nunique() < 2):
@@ -42,14 +44,15 @@ def fit(trials: Sequence[Trial], needs_sizes: bool) -> CostModel:
     is_held_out = np.arange(len(sample)) * HELD_OUT_RUNS // len(sample) % 4 == 2
     errors = {each: _misfit(sample, each, _coefficients(sample, each)) for each in EXPONENTS}
     exponent = min(errors, key=errors.__getitem__)
-    exponent = exponent if errors[exponent] < WORTHWHILE * errors[1] and steps.sequences.nunique() > 2 else 1
+    if errors[exponent] > min(WORTHWHILE * errors[1], errors[1] - NEGLIGIBLE) or steps.sequences.nunique() < 3:
+        exponent = 1
     unseen = _terms(sample[is_held_out], exponent) @ _coefficients(sample[~is_held_out], exponent)
     coefficients = _coefficients(sample, exponent)
     factors = np.minimum(sample.ms.to_numpy() / (_terms(sample, exponent) @ coefficients), PAUSE)
     noise, info = np.quantile(factors, LEVELS), trials[0].info
     return CostModel(
         kind="decoder" if info.model_kind == "decoder" else "encoder" if info.model_kind == "encoder" else "one-step",
-        kv_blocks=info.kv_blocks,
+        kv_tokens=info.kv_tokens,
         cost_ms=dict(zip(TERMS, (coefficients * factors.mean()).tolist(), strict=True)),
         exponent=exponent,
         noise=(noise / noise.mean()).round(5).tolist(),
@@ -60,17 +63,19 @@ def fit(trials: Sequence[Trial], needs_sizes: bool) -> CostModel:
     )
 
 
-def cost_ms(model: CostModel, shape: Shape) -> float:
-    step, sequence, prefill, prompt, context, attention = model.cost_ms.values()
+def cost_ms(model: CostModel, shape: Shape, rest_s: float) -> float:
+    step, sequence, prefill, prompt, context, attention, wake = model.cost_ms.values()
     sequences, prompt_tokens, context_tokens, pairs = shape
     reading_ms = prefill + prompt * prompt_tokens + attention * pairs if prompt_tokens else 0
-    return float(step + sequence * sequences**model.exponent + reading_ms + context * context_tokens)
+    waking_ms = wake * min(1, rest_s / COLD_AFTER_S)
+    return float(step + sequence * sequences**model.exponent + reading_ms + context * context_tokens + waking_ms)
 
 
 def _terms(steps: pd.DataFrame, exponent: float) -> Vector:
     sequences, prompt_tokens, context_tokens, pairs = steps[SHAPE].to_numpy().T
+    cold = np.minimum(1, steps.rest_s.to_numpy() / COLD_AFTER_S)
     return np.column_stack(
-        [np.ones(len(steps)), sequences**exponent, prompt_tokens > 0, prompt_tokens, context_tokens, pairs]
+        [np.ones(len(steps)), sequences**exponent, prompt_tokens > 0, prompt_tokens, context_tokens, pairs, cold]
     )
 
 
@@ -95,13 +100,17 @@ def _misfit(steps: pd.DataFrame, exponent: float, coefficients: Vector) -> float
 
 
 def timed_steps(trial: Trial) -> pd.DataFrame:
-    """The fields of each one's `Shape`, and its `ms`."""
+    """The fields of each one's `Shape`, the `rest_s` before it, and its `ms`."""
     if (log := trial.batches) is None:
         return _by_size(trial)
     steps = (
         log[SHAPE[1:]]
         .fillna(0)
-        .assign(sequences=trial.batch_sizes + log.idle_slots, ms=(log.end_s - log.start_s) * 1000)
+        .assign(
+            sequences=trial.batch_sizes + log.idle_slots.fillna(0),
+            rest_s=(log.start_s - log.end_s.shift()).fillna(COLD_AFTER_S).clip(0),
+            ms=(log.end_s - log.start_s) * 1000,
+        )
     )
     return steps[log.start_s >= (trial.window_start_s or 0)]
 
@@ -118,7 +127,7 @@ def _by_size(trial: Trial) -> pd.DataFrame:
     sizes = sizes.loc[sizes.index.repeat(sizes[SIZE_COUNT].round().astype(int))]
     return pd.DataFrame(
         {
-            **dict.fromkeys(SHAPE, 0),
+            **dict.fromkeys([*SHAPE, "rest_s"], 0),
             "sequences": sizes.index,
             "ms": (sizes[SIZE_NS] / sizes[SIZE_COUNT]).to_numpy() / 1e6,
         }

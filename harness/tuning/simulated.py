@@ -19,7 +19,7 @@ from targets.batch_log import Batch, Visit
 from targets.settings import Deployment
 from targets.simulator import Arrival, Log, ModelTraits, Shape, simulate
 
-UNLIMITED_BLOCKS = 2**16
+UNLIMITED_KV_TOKENS = 2**20
 BEYOND, SHARE_BEYOND = 1.25, 0.05
 """A trial is extrapolated if that share of its time was in steps that many times the largest fitted."""
 
@@ -45,14 +45,15 @@ class Simulated:
         )
         self._all_s = self._beyond_s = 0.0
 
-        def step_s(shape: Shape) -> float:
-            took_s = cost_ms(cost, shape) * next(noise) / 1000
+        def step_s(shape: Shape, rest_s: float) -> float:
+            took_s = cost_ms(cost, shape, rest_s) * next(noise) / 1000
             self._all_s += took_s
             if any(0 < limit < value for value, limit in zip(shape, limits, strict=True)):
                 self._beyond_s += took_s
             return float(took_s)
 
-        blocks = deployment.common.kv_blocks or cost.kv_blocks or UNLIMITED_BLOCKS
+        common = deployment.common
+        blocks = common.kv_blocks or -(-(cost.kv_tokens or UNLIMITED_KV_TOKENS) // common.block_size)
         traits = ModelTraits(
             kind=cost.kind, max_context_tokens=2 * MAX_TOKENS, vocabulary_size=1, device="", kv_blocks=blocks
         )
@@ -119,7 +120,6 @@ class Simulated:
             profile=workload.name,
             kind="probe" if workload.concurrency else "round",
             round=0,
-            started_at=None,
             model=self._model,
             device=None,
             timing=timing,
@@ -129,8 +129,6 @@ class Simulated:
             stages=workload.arrivals.stages,
             expected_requests=count,
             generator_cpu_fraction=0,
-            target_exit_code=None,
-            telemetry_gaps=[],
         )
         tables = ((log.batches, Batch), (log.visits, Visit)) if with_log else ()
         return Trial(

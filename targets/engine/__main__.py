@@ -2,8 +2,10 @@
 
 import gc
 import os
+import select
 import socket
 import sys
+import threading
 
 import msgspec
 
@@ -14,16 +16,26 @@ from targets.scheduling.scheduler import Scheduler
 from targets.settings import InputError, Launch
 
 
+def _leave_with(front: socket.socket, loaded: threading.Event) -> None:
+    """Loading can take minutes, and all that the front can send before then is its end."""
+    while not loaded.wait(0.5):
+        if select.select([front], [], [], 0)[0] and not loaded.is_set():
+            os._exit(0)
+
+
 def main() -> None:
     launch, worker = msgspec.json.decode(sys.argv[1], type=Launch), int(sys.argv[2])
     setup, front = launch.setup, socket.socket(fileno=0)
     if cpus := launch.engine_cpus:
         os.sched_setaffinity(0, cpus[worker % len(cpus) :: len(setup.workers)])
+    loaded = threading.Event()
+    threading.Thread(target=_leave_with, args=(front, loaded), daemon=True).start()
     try:
         models = {name: load_model(setup.models[name]) for name in setup.workers[worker]}
     except InputError as error:
         front.sendall(encode(Refused(str(error))))
         return
+    loaded.set()
     schedulers = {}
     for name, model in models.items():
         policy, common = setup.models[name].new_policy(), setup.models[name].common

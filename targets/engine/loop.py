@@ -10,9 +10,9 @@ from collections.abc import Mapping
 
 import msgspec
 
-from targets.engine.messages import Cancel, Failed, MessageReader, Ran, ToEngine, ToFront, encode
+from targets.engine.messages import Alive, Cancel, Failed, MessageReader, Ran, ToEngine, ToFront, encode
 from targets.models.loading import Model
-from targets.models.synthetic import Synthetic, SyntheticDecoder
+from targets.models.synthetic import Sleeper
 from targets.policies.base import Wait
 from targets.scheduling.decisions import PolicyFault
 from targets.scheduling.lanes import Lanes
@@ -20,6 +20,8 @@ from targets.scheduling.scheduler import Plan, Scheduler
 from targets.scheduling.work import Failure, Job, Output
 
 ATTEND_EVERY_S = 0.01
+SIGN_EVERY_S = 1
+"""Of life, for the front."""
 WAKE_EARLY_S = 0.0002
 
 
@@ -38,6 +40,7 @@ class Engine:
         self._schedulers = schedulers
         self._lanes = Lanes(schedulers, shared_queue)
         self._reader: MessageReader[ToEngine] = MessageReader(msgspec.json.Decoder(ToEngine))
+        self._sign_due_s = 0.0
         self._lock = threading.Lock()
         """Guards the schedulers and the socket. The main thread lets go of it only while the model runs."""
 
@@ -82,7 +85,7 @@ class Engine:
     def _idle(self, wait: Wait | None) -> None:
         expiries_s = [scheduler.next_expiry_s() for scheduler in self._schedulers.values()]
         wake_times_s = [at_s for at_s in (wait.until_s if wait else None, *expiries_s) if at_s]
-        timeout_s = max(0, min(wake_times_s) - time.monotonic()) if wake_times_s else None
+        timeout_s = min([SIGN_EVERY_S, *(max(0, at_s - time.monotonic()) for at_s in wake_times_s)])
         select.select([self._front], [], [], timeout_s)
 
     def _attend_during_steps(self) -> None:
@@ -104,6 +107,9 @@ class Engine:
         for scheduler in self._schedulers.values():
             failures += scheduler.expire(time.monotonic())
         self._report(failures)
+        if time.monotonic() > self._sign_due_s:
+            self._send(Alive())
+            self._sign_due_s = time.monotonic() + SIGN_EVERY_S
 
     def _report(self, failures: list[Failure]) -> None:
         if failures:
@@ -126,7 +132,7 @@ class Engine:
 
 def _execute(model: Model, plan: Plan, start_s: float) -> list[Output]:
     outputs = model.run(plan.rows)
-    if isinstance(model, Synthetic | SyntheticDecoder):
+    if isinstance(model, Sleeper):
         # The batch lasts as long as its formula says, bookkeeping included: a queue magnifies any excess many
         # times. So the time counts from the batch's start, and the last moment, which a sleep would overshoot, is spun.
         end_s = max(start_s, *(job.arrived_s for job in plan.jobs)) + model.cost_ms(plan.rows) / 1000

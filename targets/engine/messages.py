@@ -46,8 +46,12 @@ class Failed(Struct, tag=True):
     failures: list[Failure]
 
 
+class Alive(Struct, tag=True):
+    pass
+
+
 ToEngine = Submit | Cancel
-ToFront = Ready | Refused | Ran | Failed
+ToFront = Ready | Refused | Ran | Failed | Alive
 
 
 def encode(message: ToEngine | ToFront) -> bytes:

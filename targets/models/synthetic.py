@@ -1,5 +1,6 @@
 """Models whose cost is a formula, which the engine sleeps out: the known truth for queueing experiments."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from targets.models.options import SyntheticDecoderOptions, SyntheticOptions
@@ -10,7 +11,12 @@ MAX_CONTEXT_TOKENS = 131_072
 DEFAULT_KV_TOKENS = 2**20
 
 
-class Synthetic:
+class Sleeper(ABC):
+    @abstractmethod
+    def cost_ms(self, rows: Sequence[Row]) -> float: ...
+
+
+class Synthetic(Sleeper):
     """Answers in one step. An item costs the same whatever its length, so nothing is padded."""
 
     traits = ModelTraits(
@@ -27,7 +33,7 @@ class Synthetic:
         return [Output(row.job.key, [0] * row.job.max_tokens) for row in rows if row.job]
 
 
-class SyntheticDecoder:
+class SyntheticDecoder(Sleeper):
     def __init__(self, options: SyntheticDecoderOptions, kv_blocks: int | None, block_size: int) -> None:
         self._options = options
         self.traits = ModelTraits(

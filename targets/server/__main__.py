@@ -3,9 +3,12 @@
 import asyncio
 import gc
 import os
+import resource
 import signal
 import socket
 import sys
+import threading
+from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
@@ -18,6 +21,7 @@ from targets.server.engine_link import EngineDied, EngineLink
 from targets.server.gpu import sample_gpus
 from targets.server.log_buffer import LogBuffer
 from targets.server.metrics import Metrics
+from targets.server.protocol import BoundedProtocol, close_slow_connections
 from targets.server.replies import ServedModel
 from targets.server.routes import Routes
 from targets.settings import InputError, Launch
@@ -44,8 +48,9 @@ async def start_models(launch: Launch, engines: list[EngineLink]) -> list[Served
         if isinstance(ready := await engine.ready, Exception):
             raise ready
         for name, traits in ready.items():
-            root = launch.setup.models[name].common.model
-            models.append(ServedModel(name, root, traits, load_tokenizer(root), engine))
+            common = launch.setup.models[name].common
+            kv_tokens = traits.kv_blocks * common.block_size or None
+            models.append(ServedModel(name, common.model, traits, kv_tokens, load_tokenizer(common.model), engine))
     return models
 
 
@@ -69,7 +74,8 @@ async def serve(launch: Launch) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, leave, 128 + number)
     if launch.exit_with_stdin:
-        loop.add_reader(0, leave, 0)
+        # In a thread, as loading a tokenizer holds up the loop for seconds.
+        threading.Thread(target=lambda: os.read(0, 1) or leave(0), daemon=True).start()
 
     try:
         models = await start_models(launch, engines)
@@ -77,13 +83,23 @@ async def serve(launch: Launch) -> None:
             os.sched_setaffinity(0, launch.front_cpus)
         app = Routes(models, log, metrics).app()
         config = uvicorn.Config(
-            app, http="httptools", lifespan="off", log_level="warning", proxy_headers=False, backlog=BACKLOG
+            app,
+            http=BoundedProtocol,
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            proxy_headers=False,
+            backlog=BACKLOG,
         )
         config.load()
         gc.freeze()
         host, port = listener.getsockname()[:2]
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(uvicorn.Server(config).serve([listener.dup() for _ in range(ACCEPTS_PER_TURN)]))
+            server = uvicorn.Server(config)
+            tasks.create_task(server.serve([listener.dup() for _ in range(ACCEPTS_PER_TURN)]))
+            tasks.create_task(close_slow_connections(server.server_state))
+            for engine in engines:
+                tasks.create_task(engine.watch())
             if gpus := {model.traits.gpu_uuid: model.traits.device for model in models if model.traits.gpu_uuid}:
                 tasks.create_task(sample_gpus(gpus, record))
             print(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", flush=True)
@@ -95,7 +111,17 @@ async def serve(launch: Launch) -> None:
             engine.stop()
 
 
+def allow_connections() -> None:
+    """Each queued request holds one, and the usual limit is far below `max_queue_size`."""
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for limit in (hard_limit, max(soft_limit, 10_240)):  # macOS refuses its own "unlimited"
+        with suppress(ValueError, OSError):
+            return resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard_limit))
+    return None
+
+
 def main() -> int:
+    allow_connections()
     try:
         uvloop.run(serve(msgspec.json.decode(sys.argv[1], type=Launch)))
     except (InputError, EngineDied) as error:

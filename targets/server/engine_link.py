@@ -33,6 +33,8 @@ from targets.settings import InputError, Launch
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 """Or glibc hands large tensors back after each step, and page faults tax the modes with the widest batches."""
 
+FROZEN_SECONDS = 15
+
 Event = tuple[Output, float] | Failure
 """An output comes with the end time of its batch."""
 
@@ -58,6 +60,7 @@ class EngineLink(asyncio.Protocol):
         self._record = record
         self._died = died
         self._reader: MessageReader[ToFront] = MessageReader(msgspec.json.Decoder(ToFront))
+        self._silent_seconds = 0
         self._keys = itertools.count()
         self._tickets: dict[int, Ticket] = {}
         self._outbox: list[tuple[Visit, ToEngine]] = []
@@ -71,6 +74,15 @@ class EngineLink(asyncio.Protocol):
                 command, stdin=theirs.fileno(), stdout=sys.stderr, env=KEEP_FREED_MEMORY | os.environ
             )
         self._transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=ours)
+
+    async def watch(self) -> None:
+        """A frozen engine is ended, so that its requests fail and do not hang. Seconds are counted, not timed, so a
+        pause of the whole server is not blamed on it."""
+        while self._silent_seconds < FROZEN_SECONDS:
+            await asyncio.sleep(1)
+            self._silent_seconds += 1
+        print(f"error: the engine was frozen for {FROZEN_SECONDS} s", file=sys.stderr, flush=True)
+        self.stop()
 
     def stop(self) -> None:
         if self._process:
@@ -102,6 +114,7 @@ class EngineLink(asyncio.Protocol):
             self._record(visit)
 
     def data_received(self, data: bytes) -> None:
+        self._silent_seconds = 0
         for message in self._reader.feed(data):
             match message:
                 case Ran(batch, outputs):

@@ -26,6 +26,7 @@ class ServedModel:
     root: str
     """The model behind the name."""
     traits: ModelTraits
+    kv_tokens: int | None
     tokenizer: Tokenizer
     engine: EngineLink
 

@@ -70,7 +70,7 @@ class Routes:
                 **common,
                 "root": each.root,
                 "kind": each.traits.kind,
-                "kv_blocks": each.traits.kv_blocks or None,
+                "kv_tokens": each.kv_tokens,
             }
             for each in self._models.values()
         ]

@@ -74,7 +74,7 @@ def kv_pressure(result: Result, evidence: Evidence) -> Symptom | None:
 def padding(result: Result, evidence: Evidence) -> Symptom | None:
     if (batches := evidence.batches) is None or not batches.computed_tokens.sum():
         return None
-    padded = batches.computed_tokens - batches.useful_tokens - batches.idle_slots
+    padded = batches.computed_tokens - batches.useful_tokens - batches.idle_slots.fillna(0)
     ratio = padded.sum() / batches.computed_tokens.sum()
     time_share = (padded / batches.computed_tokens * batches.duration_ms).sum() / batches.duration_ms.sum()
     if ratio < 0.25 or time_share < 0.1:
@@ -88,7 +88,7 @@ def padding(result: Result, evidence: Evidence) -> Symptom | None:
 def idle_slots(result: Result, evidence: Evidence) -> Symptom | None:
     if (batches := evidence.batches) is None:
         return None
-    share = batches.idle_slots.sum() / max(1, (batches.idle_slots + batches.members).sum())
+    share = batches.idle_slots.sum() / max(1, batches.slots.sum())
     if share < 0.25:
         return None
     sentence = f"{share:.0%} of the decode slots are idle, held for requests that have already ended."

@@ -11,9 +11,10 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from harness.analysis.overload import filled_s, is_overloaded, leaves_backlog
+from harness.analysis.validity import died
 from harness.analysis.verdicts.rules import Clause
 from harness.analysis.verdicts.slo import fewest_requests, slo_checks
-from harness.analysis.verdicts.standing import died, is_sound, worst
+from harness.analysis.verdicts.standing import is_sound, worst
 from harness.results.records import Question
 from harness.results.summary import Capacity, Check, Verdict
 from harness.results.trial import Trial
@@ -58,10 +59,13 @@ class Point:
 
     @property
     def is_thin(self) -> bool:
-        """Whether it has too few requests to pass at all. A lower rate has fewer still."""
+        """Whether it has too few requests or rounds to pass at all, which a lower rate would not mend."""
         return any(
-            check.needed_requests
-            and sum(len(clause.metric.sample(trial)) for trial in self.trials) < fewest_requests(clause)
+            (check.needed_rounds and check.high is not None and clause.is_met_by(check.high))
+            or (
+                check.needed_requests
+                and sum(len(clause.metric.sample(trial)) for trial in self.trials) < fewest_requests(clause)
+            )
             for clause, check in zip(self.clauses, self.checks, strict=False)
         )
 
@@ -168,7 +172,7 @@ class Search:
             at_least_rps=found_rps if limited_by in (GENERATOR, MAX_RATE) else None,
             limited_by=limited_by,
             verdict=verdict,
-            launch_rps=launch_rps,
+            launch_rate_rps=launch_rps,
             headroom=max_rps / launch_rps - 1 if max_rps and launch_rps else None,
             replicas=math.ceil(launch_rps / max_rps) if max_rps and launch_rps else None,
         )

@@ -96,6 +96,8 @@ def judge(tolerance: Tolerance, sides: Sides, metrics: int, looks: int) -> Check
     else:
         margin, risk = (most - value, pass_risk) if value < limit else (value - best, fail_risk)
         check.needed_rounds = rounds_needed(sides.rounds, margin, abs(limit - value), risk)
+        if is_share and check.needed_rounds:  # a bound on a count narrows no faster than the count grows
+            check.needed_rounds = max(check.needed_rounds, math.ceil(sides.rounds * margin / abs(limit - value)))
         check.reason = more_rounds(check.needed_rounds, sides.rounds, "tolerance")
     return check
 

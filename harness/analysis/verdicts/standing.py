@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from harness.analysis.peak import is_generator_bound
-from harness.analysis.validity import trial_problems
+from harness.analysis.validity import died, trial_problems
 from harness.results.summary import Check, Verdict
 from harness.results.trial import Trial
 
@@ -13,10 +13,6 @@ STAYS_UP, KEEPS_UP, FINISHES = "stays up", "keeps up", "the run finishes"
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict | None:
     return min(verdicts, key=PRECEDENCE.index, default=None)
-
-
-def died(trial: Trial) -> bool:
-    return trial.info.target_exit_code is not None or trial.info.target_went_silent
 
 
 def is_sound(trial: Trial) -> bool:

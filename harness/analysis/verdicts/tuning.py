@@ -4,13 +4,15 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+from msgspec import convert
+from msgspec.structs import asdict
 
 from harness.analysis.intervals import finite
 from harness.analysis.metric import RATES, Metric
 from harness.analysis.verdicts.rules import Clause
 from harness.analysis.verdicts.slo import meets_limits
 from harness.analysis.verdicts.standing import worst
-from harness.results.simulation import Prediction, Simulation
+from harness.results.simulation import Prediction, Simulation, StepCost
 from harness.results.summary import Confirmed, Summary, Tuning, Verdict
 from harness.results.trial import Trial
 
@@ -72,10 +74,10 @@ def tuning(
     return Tuning(
         best=confirmed[0].target if confirmed[0].verdict == "pass" else None,
         simulated=len(predictions),
-        simulation_s=simulation.seconds,
+        simulation_s=simulation.simulation_s,
         confirmed=confirmed,
         simulated_frontier=frontier(simulation.predictions),
-        cost=simulation.cost,
+        cost=convert(asdict(simulation.cost), StepCost),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from time import monotonic, time
+from time import monotonic
 from typing import Any, TypeVar
 
 import gevent
@@ -62,7 +62,7 @@ class Master:
         here = Address("127.0.0.1" if address.host in ("0.0.0.0", "[::]") else address.host, self._runner.server.port)
         self._children = [_start_worker(here) for _ in range(job.workers.local)]
 
-    def run(self, halt: Event) -> LoadTotals:
+    def run(self, halt: Event, announce: Callable[[float], None]) -> LoadTotals:
         try:
             self._await_workers()
             for worker in self._workers.values():  # one at a time, so that no round trip waits for another
@@ -72,13 +72,14 @@ class Master:
             gevent.spawn(halt.wait).link(lambda _: self._each(lambda worker: self._tell(worker, channel.Halt())))
             slowest_s = max(worker.round_trip_s or 0 for worker in self._workers.values())
             zero_s = monotonic() + LEAD_S + slowest_s + self._job.plan.timing.warmup_s
+            announce(zero_s)
             self._each(lambda worker: self._ask(worker, channel.Start(zero_s + worker.clock_ahead_s), channel.Measured))
             self._each(self._finish)
         finally:
             for worker in self._workers.values():
                 self._tell(worker, channel.Bye())
             gevent.sleep(0.05)  # for those to leave the socket
-        return self._totals(started_at=time() - monotonic() + zero_s)
+        return self._totals()
 
     def _await_workers(self) -> None:
         wanted = self._job.workers
@@ -121,11 +122,10 @@ class Master:
     def _finish(self, worker: _Worker) -> None:
         worker.totals = self._ask(worker, channel.Stop(), LoadTotals)
 
-    def _totals(self, started_at: float) -> LoadTotals:
+    def _totals(self) -> LoadTotals:
         workers = self._workers.values()
         finished = [worker.totals for worker in workers if worker.totals]
         return LoadTotals(
-            started_at=started_at,
             last_end_s=max((each.last_end_s for each in finished), default=0),
             halted_s=max((each.halted_s for each in finished if each.halted_s is not None), default=None),
             requests=sum(worker.totals.requests if worker.totals else worker.records for worker in workers),

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from harness.analysis.evidence import Evidence
 from harness.analysis.join import PARTS
 from harness.analysis.timeline import Moment, around
-from harness.report.content import CAUSES, REPORTED_CAUSES
+from harness.report.causes import CAUSES, REPORTED_CAUSES
 from harness.report.html.colours import PART_COLOURS
 from harness.report.text import number
 from harness.results.summary import ReportedSplit, Split

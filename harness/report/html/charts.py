@@ -1,7 +1,6 @@
-"""The charts of one profile."""
+"""The charts of distributions on one profile: latency, batches and groups."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,14 +8,12 @@ import pandas as pd
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.metric import TIMES, Metric
-from harness.analysis.timeline import over_the_run
 from harness.analysis.verdicts.rules import Clause
 from harness.report.html.colours import Look
 from harness.report.html.plotly import INK, Figure, Json, axis, label, log_axis
-from harness.report.text import FEW_BEYOND, number, percentile
+from harness.report.text import FEW_BEYOND, number
 from harness.results.histogram import rank
-from harness.results.simulation import Prediction
-from harness.results.summary import Capacity, Result
+from harness.results.summary import Result
 
 TITLES = {
     "latency": "Latency",
@@ -25,16 +22,7 @@ TITLES = {
     "itl": "Gap between chunks (itl)",
 }
 PERCENTS = [round(100 - 100 / 10 ** (step / 12), 3) for step in range(1, 61)]
-ROWS = {
-    "offered_rps": "Offered, requests/s",
-    "latency_ms": "Latency p95, ms",
-    "failed_rps": "Failed, requests/s",
-    "queue_depth": "Queue depth, requests",
-    "mean_size": "Mean batch size, requests",
-    "kv_used_fraction": "KV cache in use",
-    "gpu_fraction": "GPU in use",
-}
-MOST_SHAPES, MOST_GROUPS = 200, 12
+MOST_GROUPS = 12
 
 
 class Series(NamedTuple):
@@ -80,62 +68,6 @@ def by_percentile(targets: Sequence[Series], clauses: Sequence[Clause]) -> Itera
             yield figure
 
 
-def by_time(targets: Sequence[Series]) -> tuple[Figure, list[str]]:
-    """And the rows that there is no data for."""
-    tables = [
-        over_the_run(each.evidence, bool(each.result.batches and each.result.batches.mean_size)) for each in targets
-    ]
-    rows = [row for row in ROWS if any(row in table and (row != "failed_rps" or table[row].any()) for table in tables)]
-    evidence = max((each.evidence for each in targets), key=lambda each: each.offsets_s[-1])
-    xaxis = axis(
-        "seconds" + ", with the rounds end to end" * (len(evidence.rounds) > 1),
-        anchor=f"y{len(rows)}",
-        range=[0, evidence.offsets_s[-1]],
-        showgrid=False,
-    )
-    layout: Json = {"height": 70 + 125 * len(rows), "xaxis": xaxis, "hovermode": "x", "annotations": []}
-    figure = Figure("", layout | {"shapes": list(_shading([each.evidence for each in targets]))[:MOST_SHAPES]})
-    for position, row in enumerate(rows, 1):
-        top, suffix = 1 - (position - 0.8) / len(rows), str(position) * (position > 1)
-        scale: Json = {"tickformat": ".0%", "range": [0, 1.05]} if row.endswith("fraction") else {"rangemode": "tozero"}
-        place: Json = {"domain": [1 - position / len(rows), top], "nticks": 4}
-        figure.layout[f"yaxis{suffix}"] = log_axis(**place) if row == "latency_ms" else axis(**place, **scale)
-        heading = {
-            "text": f"<b>{ROWS[row]}</b>",
-            "xref": "paper",
-            "yref": "paper",
-            "x": 0,
-            "y": top,
-            "showarrow": False,
-        }
-        figure.layout["annotations"].append(heading | {"xanchor": "left", "yanchor": "bottom"})
-        if row == "offered_rps" and all(table[row].equals(tables[0][row]) for table in tables):
-            figure.add(
-                "every target",
-                Look(INK, "circle", ""),
-                tables[0].index,
-                tables[0][row],
-                mode="lines",
-                line={"color": INK, "width": 1},
-            )
-            continue
-        for (result, own, look), table in zip(targets, tables, strict=True):
-            if row in table:
-                is_sampled = row == "gpu_fraction" or (own.batches is None and row != "latency_ms")
-                known = table[row].dropna() if is_sampled else table[row]
-                marker = {"color": look.colour, "symbol": look.symbol, "size": 6, "maxdisplayed": 6}
-                figure.add(
-                    result.target,
-                    look,
-                    known.index,
-                    known,
-                    yaxis=f"y{suffix}",
-                    marker=marker,
-                    line={"color": look.colour, "width": 1.25},
-                )
-    return figure, [ROWS[row].partition(",")[0] for row in ROWS if row not in (*rows, "failed_rps", "latency_ms")]
-
-
 def by_batch_size(targets: Sequence[Series]) -> Iterator[Figure]:
     largest = max((max(each.result.batches.size_counts or [1]) for each in targets if each.result.batches), default=1)
     size_axis = axis("batch size, requests", rangemode="tozero", **({"dtick": 1} if largest <= 10 else {}))
@@ -155,7 +87,7 @@ def by_batch_size(targets: Sequence[Series]) -> Iterator[Figure]:
             seen = sorted({min(max(size + step, 1), max(counts)) for size in counts for step in (-1, 0, 1)})
             sizes.add(result.target, look, seen, [counts.get(size, 0) / sum(counts.values()) for size in seen])
         if (batches := evidence.batches) is not None:
-            grouped = batches.duration_ms.groupby(batches.members + batches.idle_slots)
+            grouped = batches.duration_ms.groupby(batches.slots)
             low, median, high = (grouped.quantile(each) for each in (0.25, 0.5, 0.75))
             bars = {"array": (high - median).round(3).tolist(), "arrayminus": (median - low).round(3).tolist()}
             times.add(
@@ -210,103 +142,3 @@ def by_group(targets: Sequence[Series]) -> Iterator[Figure]:
                 hoverinfo="name+y",
             )
         yield figure
-
-
-def by_rate(searches: Sequence[tuple[Capacity, Look]], clauses: Sequence[Clause]) -> Iterator[Figure]:
-    limited = [clause.metric for clause in clauses if clause.metric.name in TIMES and not clause.metric.group]
-    for metric in dict.fromkeys([*limited, Metric("latency", 50), Metric("latency", 99)]):
-        field, statistic = f"{metric.name}_ms", str(metric).partition(".")[2].replace(".", "")
-        figure = Figure(str(metric), {"xaxis": axis("served, requests/s", rangemode="tozero"), "yaxis": log_axis("ms")})
-        for capacity, look in searches:
-            for stage in ("search", "confirmation"):
-                points = [
-                    (point, value_ms)
-                    for point in capacity.curve
-                    if point.stage == stage and (value_ms := getattr(getattr(point, field), statistic, None))
-                ]
-                if points:
-                    symbols = [look.symbol + "-open" * bool(point.missed) for point, _ in points]
-                    figure.add(
-                        capacity.target,
-                        look,
-                        [point.throughput_rps for point, _ in points],
-                        [value_ms for _, value_ms in points],
-                        mode="lines+markers" if stage == "search" else "markers",
-                        marker={"color": look.colour, "symbol": symbols, "size": 7 if stage == "search" else 14},
-                        text=[
-                            f"{stage} at {point.rate_rps:g}/s: {percentile(getattr(point, field), statistic)} ms"
-                            for point, _ in points
-                        ],
-                        hoverinfo="name+text",
-                    )
-        if figure.traces:
-            for clause in clauses:
-                if clause.metric == metric:
-                    figure.add_limit(clause.text, clause.limit)
-            yield figure
-
-
-def by_setting(predictions: Sequence[Prediction], frontier: Sequence[Prediction], looks: Mapping[str, Look]) -> Figure:
-    across = "rate that meets the SLO" if any(each.rate_rps for each in predictions) else "peak"
-    layout = {
-        "height": 380,
-        "xaxis": axis(f"simulated {across}, requests/s", rangemode="tozero"),
-        "yaxis": log_axis("simulated latency p95, ms"),
-    }
-    figure = Figure("Latency against throughput, simulated", layout)
-
-    def add(look: Look, chosen: Iterable[Prediction], mode: str, size: int) -> None:
-        kept = [each for each in chosen if each.margin is not None]
-        x, y = (
-            [each.rate_rps or each.figures["peak_rps"] for each in kept],
-            [each.figures.get("latency.p95") for each in kept],
-        )
-        marker = {"color": look.colour, "symbol": look.symbol, "size": size}
-        figure.add(
-            "simulated",
-            look,
-            x,
-            y,
-            mode=mode,
-            marker=marker,
-            text=[label(each.target) for each in kept],
-            hoverinfo="x+y+text",
-        )
-
-    add(Look("#b8c2cc", "circle", ""), predictions, "markers", 5)
-    add(Look(INK, "circle", ""), frontier, "lines+markers", 5)
-    for each in predictions:
-        if each.target in looks:
-            add(looks[each.target], [each], "markers", 12)
-    return figure
-
-
-def _shading(all_evidence: Sequence[Evidence]) -> Iterator[Json]:
-    """The edges of rounds and the spikes, as far as the targets have them at the same times."""
-    across = {"xref": "x", "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
-    first = max(all_evidence, key=lambda each: len(each.rounds))
-    if not all(np.allclose(each.offsets_s, first.offsets_s[: len(each.offsets_s)]) for each in all_evidence):
-        spans = [(0.0, max(each.offsets_s[-1] for each in all_evidence))]
-        every_s = first.rounds[0].info.spikes and first.rounds[0].info.spikes.every_s
-        if not every_s or any(round(at_s / every_s, 6) % 1 for each in all_evidence for at_s in each.offsets_s):
-            return
-    else:
-        spans = list(zip(first.offsets_s, first.offsets_s[1:], strict=False))
-    for start_s, end_s in spans:
-        if start_s:
-            yield across | {
-                "type": "line",
-                "x0": start_s,
-                "x1": start_s,
-                "line": {"color": "#9aa5b1", "width": 1, "dash": "dot"},
-            }
-        if spikes := first.rounds[0].info.spikes:
-            for cycle in range(min(MOST_SHAPES, math.ceil((end_s - start_s - spikes.start_s) / spikes.every_s))):
-                at_s = start_s + spikes.start_s + cycle * spikes.every_s
-                yield across | {
-                    "type": "rect",
-                    "x0": at_s,
-                    "x1": min(end_s, at_s + spikes.length_s),
-                    "fillcolor": "#fdf0d5",
-                    "line": {"width": 0},
-                }

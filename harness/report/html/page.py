@@ -9,7 +9,7 @@ from markupsafe import Markup
 from harness.analysis.evidence import Evidence
 from harness.analysis.verdicts.rules import clauses_by_profile
 from harness.report import content, notes, text, tuning, verdicts
-from harness.report.html import bars, charts
+from harness.report.html import bars, charts, search_charts, time_chart
 from harness.report.html.colours import PART_COLOURS, look_of
 from harness.results.records import Manifest
 from harness.results.summary import Summary
@@ -51,6 +51,8 @@ def render(summary: Summary, manifest: Manifest, evidence: Mapping[tuple[str, st
         plotly_js=Markup(files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8")),
         bars=bars,
         charts=charts,
+        search_charts=search_charts,
+        time_chart=time_chart,
         content=content,
         notes=notes,
         text=text,

@@ -1,12 +1,12 @@
-"""What the user asked for. None leaves the choice to `planning`."""
+"""What the user asked for. None leaves the choice to `workloads`."""
 
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from harness.errors import InputError
-from harness.experiment import values
-from harness.experiment.settings import PACE_KEYS, Settings, listed
+from harness.experiment.plan import values
+from harness.experiment.plan.settings import PACE_KEYS, Settings, listed
 from harness.load.plan import Address, Workers
 from harness.load.route import Api
 from harness.traffic.catalog import SourceOptions

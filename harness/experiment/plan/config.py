@@ -7,9 +7,9 @@ from typing import Any, cast
 import msgspec
 
 from harness.errors import InputError, unknown
-from harness.experiment.settings import FLAGS, Settings, checked, listed
+from harness.experiment.plan.settings import FLAGS, Settings, checked, listed
 from harness.traffic.catalog import built_in_profiles
-from targets.settings import MODES, read_toml
+from targets.settings import MODES, path_from, read_toml
 
 PATH_KEYS = ("prompts", "tokenizer", "ca_file", "metrics_table", "calibration")
 
@@ -46,7 +46,7 @@ def _target_beside(config: Path, text: str) -> str:
 
 def _beside(config: Path, name: str) -> str:
     """Anything but the name of a mode, a built-in profile or a model on the hub."""
-    path = config.parent / Path(name).expanduser()
+    path = config.parent / path_from(name)
     if name in MODES or name in built_in_profiles() or config.parent == Path():
         return name
     is_file = path.suffix[1:].isalpha() or (path / "manifest.json").is_file()

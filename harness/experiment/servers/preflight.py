@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from harness.contact import Contact
 from harness.errors import InputError
-from harness.experiment.discovery import ListedModel, key_advice
-from harness.experiment.options import Options
+from harness.experiment.plan.options import Options
+from harness.experiment.servers.discovery import ListedModel, key_advice
 from harness.load.plan import LoadPlan, Share
 from harness.load.reply import Fault, Reply
 from harness.load.requests import prepare

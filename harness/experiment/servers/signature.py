@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from harness.contact import Contact, NoAnswer
 from harness.errors import InputError, TargetError, unknown
-from harness.experiment.spec import Spec
+from harness.experiment.servers.spec import Spec
 from harness.load.apis.base import error_in
 from harness.load.placeholders import spelled
 from harness.load.route import STRUCT_CODES, Tensor

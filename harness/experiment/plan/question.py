@@ -8,10 +8,10 @@ from harness.analysis.groups import By, phase_names
 from harness.analysis.metric import STREAM_TIMES, TIMES, Metric
 from harness.analysis.verdicts.rules import MAX_RULES, Clause, Tolerance, parse_clause, parse_tolerance
 from harness.errors import InputError, unknown
-from harness.experiment import values
-from harness.experiment.options import Options
-from harness.experiment.settings import Settings, listed
-from harness.experiment.target import Target
+from harness.experiment.plan import values
+from harness.experiment.plan.options import Options
+from harness.experiment.plan.settings import Settings, listed
+from harness.experiment.servers.target import Target
 from harness.results.records import Manifest, Question, Rules
 from harness.results.trial import Trial
 from harness.traffic.arrivals import Arrivals

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.contact import Contact
-from harness.experiment.discovery import find_routes
-from harness.experiment.options import Options
-from harness.experiment.preflight import preflight
-from harness.experiment.spec import Spec
-from harness.experiment.target import Target
-from harness.telemetry.finding import Metrics, find_metrics
+from harness.experiment.plan.options import Options
+from harness.experiment.servers.discovery import find_routes
+from harness.experiment.servers.preflight import preflight
+from harness.experiment.servers.spec import Spec
+from harness.experiment.servers.target import Target
+from harness.telemetry.locating import Metrics, find_metrics
 from harness.telemetry.tables import read_metrics_table
 from harness.traffic.rows import RequestClass
 

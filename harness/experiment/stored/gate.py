@@ -6,13 +6,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from harness.analysis.verdicts.standing import died
-from harness.experiment import values
+from harness.analysis.validity import died
 from harness.experiment.manifest import new_manifest
-from harness.experiment.options import options_from
-from harness.experiment.question import Criteria
-from harness.experiment.settings import Settings, as_arguments, listed
-from harness.experiment.stored import SHARED_KEYS, Stored
+from harness.experiment.plan import values
+from harness.experiment.plan.options import options_from
+from harness.experiment.plan.question import Criteria
+from harness.experiment.plan.settings import Settings, as_arguments, listed
+from harness.experiment.stored.side import SHARED_KEYS, Stored
 from harness.results.folder import ResultsFolder
 from harness.results.records import Manifest, ProfileInfo, TargetInfo
 from harness.results.trial import Trial
@@ -61,7 +61,7 @@ class StoredGate:
         }
         for key in ("duration", "warmup", "cooldown", "timeout"):
             if key in settings:
-                stated[key if key == "timeout" else f"{key}_s"] = values.seconds(f"--{key}", settings[key], True)
+                stated[f"{key}_s"] = values.seconds(f"--{key}", settings[key], True)
         for side in (baseline, candidate):
             side.require_rounds(rounds)
             side.require_workload(

@@ -7,9 +7,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from harness.errors import InputError
-from harness.experiment.stored import workload_differences
-from harness.experiment.target import unused_name
-from harness.results.folder import ResultsFolder
+from harness.experiment.servers.target import unused_name
+from harness.experiment.stored.side import workload_differences
+from harness.results.folder import ResultsFolder, writing_in
 from harness.results.records import Origin, ProfileInfo, Question, TargetInfo
 
 
@@ -18,7 +18,7 @@ def set_side_by_side(paths: Sequence[Path], out: Path | None) -> ResultsFolder:
     sources = [(folder := ResultsFolder(path), folder.read_manifest()) for path in paths]
     targets: dict[str, TargetInfo] = {}
     profiles: dict[str, ProfileInfo] = {}
-    trials, remarks = [], []
+    trials, remarks, early = [], [], []
     for folder, manifest in sources:
         if manifest.question.finds_rate:
             raise InputError(f"{folder.path} is a capacity search, at many rates: report it alone")
@@ -40,27 +40,27 @@ def set_side_by_side(paths: Sequence[Path], out: Path | None) -> ResultsFolder:
                 )
             profiles.setdefault(name, replace(profile, name=name))
         if manifest.ended_early:
-            remarks.append(f"{stem} ended early: {manifest.ended_early}")
-        found = [each.read() for each in folder.finished_trials()]
-        if not (found := [each for each in found if each.info.profile in names and each.info.target in labels]):
-            raise InputError(f"{folder.path} holds no finished trial, so there is nothing to report: run it again")
+            early.append(f"in {stem}, {manifest.ended_early}")
+        if not (found := [each for each in folder.read_trials(labels).values() if each.info.profile in names]):
+            raise InputError(f"{folder.path} holds no measured trial, so there is nothing to report: run it again")
         for trial in found:
             info = replace(trial.info, target=labels[trial.info.target], profile=names[trial.info.profile])
             trials.append(dataclasses.replace(trial, info=info))
     results = ResultsFolder.create(out, "report")
-    results.write_manifest(
-        replace(
-            sources[0][1],
-            command="report",
-            arguments=["report", *map(str, paths)],
-            targets=list(targets.values()),
-            profiles=list(profiles.values()),
-            question=Question(),
-            ended_early=None,
-            remarks=remarks,
-            simulation=None,
+    with writing_in(results):
+        results.write_manifest(
+            replace(
+                sources[0][1],
+                command="report",
+                arguments=["report", *map(str, paths)],
+                targets=list(targets.values()),
+                profiles=list(profiles.values()),
+                question=Question(),
+                ended_early="; ".join(early) or None,
+                remarks=remarks,
+                simulation=None,
+            )
         )
-    )
-    for trial in trials:
-        results.copy_in(trial)
+        for trial in trials:
+            results.copy_in(trial)
     return results

@@ -18,10 +18,10 @@ from msgspec.structs import replace
 
 from harness.contact import Contact, NoAnswer
 from harness.errors import InputError, TargetError
-from harness.experiment.guard import Guarded
 from harness.experiment.processes import Child, Cores, confined_to, started
-from harness.experiment.spec import PORTS, Spec, Start
-from harness.experiment.target import ReferenceTarget, Target
+from harness.experiment.servers.guard import Guarded
+from harness.experiment.servers.spec import PORTS, Spec, Start
+from harness.experiment.servers.target import ReferenceTarget, Target
 from harness.load.endpoint import Endpoint, is_credential
 from harness.load.placeholders import spelled
 from targets.settings import Launch
@@ -83,7 +83,9 @@ def _command(label: str, spec: Spec, cores: Cores, log_path: Path, tick: Callabl
         raw_log = Path(stack.enter_context(TemporaryDirectory()), "log")
         stack.callback(_copy_log, raw_log, log_path, hiding)
         with confined_to(sorted({*(cores.front or ()), *(cores.engine or ())})):
-            guard = stack.enter_context(started([sys.executable, "-P", "-m", "harness.experiment.guard"], raw_log))
+            guard = stack.enter_context(
+                started([sys.executable, "-P", "-m", "harness.experiment.servers.guard"], raw_log)
+            )
         stack.callback(_stop, guard, start)
         guard.send_line(
             msgspec.json.encode(Guarded(command, variables, start.stop_timeout_s, os.getpid(), str(raw_log)))

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from harness.errors import InputError
-from harness.experiment.options import Options
-from harness.experiment.target import ExternalTarget, Target, is_running_already
+from harness.experiment.plan.options import Options
+from harness.experiment.servers.target import ExternalTarget, Target, is_running_already
 from harness.traffic.profile import Profile
 from harness.traffic.rows import MAX_TOKENS, Texts
 from harness.traffic.trace import Trace

@@ -4,17 +4,16 @@ import itertools
 import re
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from harness.errors import InputError
-from harness.experiment.options import RequestOptions
+from harness.experiment.plan.options import RequestOptions
 from harness.experiment.processes import Cores, available_cores, divide_cores
-from harness.experiment.spec import Spec, read_target_file
+from harness.experiment.servers.spec import Spec, read_target_file
 from harness.load.endpoint import is_credential
-from targets.settings import Setup, parse_keys, parse_setup, read_toml
+from targets.settings import Setup, parse_keys, parse_setup, path_from, read_toml
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ def parse_targets(texts: Sequence[str], flags: RequestOptions) -> list[Target]:
 def _external_spec(text: str) -> Spec | None:
     name, _, keys = text.partition(":")
     if name.lower().endswith(".toml"):
-        path = Path(name).expanduser()
+        path = path_from(name)
         return None if read_toml(path, _AnyFile).models else read_target_file(path, parse_keys(keys))
     if re.match(r"(localhost|[\w-]+(\.[\w-]+)+|\[.*\]):\d+(/|$)", text):
         raise InputError(f"a URL needs its scheme: write http://{text}")

@@ -4,19 +4,18 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, get_args
 
 from harness.analysis.groups import By, group_names
-from harness.analysis.verdicts.standing import died
+from harness.analysis.validity import died
 from harness.errors import InputError, unknown
-from harness.experiment.question import Groups
-from harness.experiment.settings import Settings, checked
-from harness.experiment.target import split_label
+from harness.experiment.plan.question import Groups
+from harness.experiment.plan.settings import Settings, checked
+from harness.experiment.servers.target import split_label
 from harness.results.folder import ResultsFolder
 from harness.results.records import Manifest, Origin, ProfileInfo, TargetInfo
 from harness.results.trial import Trial
-from targets.settings import BUILT_IN, MODES
+from targets.settings import BUILT_IN, MODES, path_from
 
 SHARED_KEYS = (
     "prompt_tokens",
@@ -27,7 +26,6 @@ SHARED_KEYS = (
     "ignore_eos",
     "api",
     "loop",
-    "timeout",
     "requests",
 )
 UNCOMPARED = re.compile(r"description|api|lengths\.\d+\.prompts")
@@ -65,13 +63,14 @@ class Stored:
 
     def settings(self) -> Settings:
         """Its workload, for the other side to repeat. No file or download, so that a folder cannot ask for one."""
-        first, given = self.manifest.profiles[0].settings, self.manifest.settings.get("sources", {})
-        model = self.manifest.settings.get("request", {}).get("model")
+        first, given = self.manifest.profiles[0].settings, self.manifest.settings
+        model = given.get("model")
         return checked(
             {key: first.get(key) for key in SHARED_KEYS}
             | {key: given.get(key) for key in ("arrivals", "burstiness")}
             | {
                 "profile": list(self.profiles),
+                "timeout": first.get("timeout_s"),
                 "model": model if model in BUILT_IN else None,
                 "seed": self.trials[0].info.seed,
                 "rounds": self.rounds,
@@ -123,7 +122,7 @@ def read_stored(text: str) -> Stored | None:
     """None if the text names no folder. A mode's name is the mode, even beside a folder of that name."""
     label, text = split_label(text)
     name, _, chosen = text.partition(":")
-    path = Path(name).expanduser()
+    path = path_from(name)
     if name in MODES or chosen.startswith("//") or name.lower().endswith((".toml", ".py")):
         return None
     if not path.is_dir() and "/" not in name:
@@ -138,8 +137,7 @@ def read_stored(text: str) -> Stored | None:
     if not chosen and len(targets) != 1:
         raise InputError(f"{path} holds {', '.join(targets)}: name one, as in {path}:{next(iter(targets), 'LABEL')}")
     target = targets[chosen] if chosen else manifest.targets[0]
-    infos = {folder: folder.read_info() for folder in results.finished_trials()}
-    trials = [folder.read() for folder, info in infos.items() if info.target == target.label]
+    trials = [trial for trial in results.read_trials({target.label}).values() if not trial.info.partial]
     if not trials or not manifest.profiles:
         raise InputError(f"{path} holds no finished trial of {target.label}: run it again")
     ran = Counter(trial.info.profile for trial in trials if trial.info.kind == "round")

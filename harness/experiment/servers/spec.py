@@ -12,8 +12,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from harness.errors import InputError, unknown
-from harness.experiment.location import Location, check_url, locate
-from harness.experiment.options import RequestOptions
+from harness.experiment.plan.options import RequestOptions
+from harness.experiment.servers.location import Location, check_url, locate
 from harness.load.endpoint import Endpoint, check_header
 from harness.load.placeholders import fill, names_in, spelled
 from harness.load.route import TEMPLATE_VALUES, Api, Template

@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from harness.errors import InputError
-from harness.experiment.options import RequestOptions
-from harness.experiment.target import parse_targets, split_label
+from harness.experiment.plan.options import RequestOptions
+from harness.experiment.servers.target import parse_targets, split_label
 from targets.settings import parse_keys
 
 Space = dict[str, list[str]]

@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from harness.contact import Contact, NoAnswer
 from harness.errors import InputError, TargetError
-from harness.experiment.location import OPENAI_ROUTES, Location
-from harness.experiment.signature import tensors_of
-from harness.experiment.spec import Spec
-from harness.experiment.target import ExternalTarget, Target
+from harness.experiment.servers.location import OPENAI_ROUTES, Location
+from harness.experiment.servers.signature import tensors_of
+from harness.experiment.servers.spec import Spec
+from harness.experiment.servers.target import ExternalTarget, Target
 from harness.load.placeholders import fill, names_in
 from harness.load.route import Api, Route
 from harness.traffic.rows import RequestClass
@@ -24,7 +24,7 @@ class ListedModel(Struct):
     id: str
     root: str | None = None
     kind: str | None = None
-    kv_blocks: int | None = None
+    kv_tokens: int | None = None
     """Only the reference server gives these two."""
 
 

@@ -1,0 +1,1 @@
+"""Results of earlier runs, as the sides of a gate or a comparison."""

@@ -1,0 +1,29 @@
+"""The parts of a latency, each with the name and the meaning that reports give it."""
+
+from msgspec.structs import asdict
+
+from harness.results.summary import Result
+
+CAUSES = {
+    "send_lag": ("late sending", "the load generator sent the request late"),
+    "transport": ("network, HTTP", "outside the batcher: connecting, sending and parsing"),
+    "fill_wait": ("filling batch", "the device sat idle while the batcher waited for more requests"),
+    "busy_wait": ("device busy", "queued while the device ran other requests"),
+    "compute": ("computing", "in its own batches, on useful tokens"),
+    "padding": ("padding", "in its own batches, on padding and on the slots of finished requests"),
+    "paused": ("paused", "started, then preempted or passed over"),
+}
+REPORTED_CAUSES = {
+    "queue": ("server queue", "waiting, by the server's own account in each reply"),
+    "compute": ("server compute", "being computed, by the server's own account in each reply"),
+    "other": ("not reported", "outside the times in each reply: the network, and any queue that they leave out"),
+}
+
+
+def main_cause(result: Result) -> tuple[tuple[str, str], float] | None:
+    """Its name and meaning, and its share of the tail."""
+    if not (tail := result.tail_ms or result.reported_tail_ms):
+        return None
+    parts = {part: value for part, value in asdict(tail).items() if value is not None}
+    main = max(parts, key=parts.__getitem__)
+    return (CAUSES if result.tail_ms else REPORTED_CAUSES)[main], parts[main] / sum(parts.values())

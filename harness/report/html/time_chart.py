@@ -1,0 +1,110 @@
+"""The chart of a run over time."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from harness.analysis.evidence import Evidence
+from harness.analysis.timeline import over_the_run
+from harness.report.html.charts import Series
+from harness.report.html.colours import Look
+from harness.report.html.plotly import INK, Figure, Json, axis, log_axis
+
+ROWS = {
+    "offered_rps": "Offered, requests/s",
+    "latency_ms": "Latency p95, ms",
+    "failed_rps": "Failed, requests/s",
+    "queue_depth": "Queue depth, requests",
+    "mean_size": "Mean batch size, requests",
+    "kv_used_fraction": "KV cache in use",
+    "gpu_fraction": "GPU in use",
+}
+MOST_SHAPES = 200
+
+
+def by_time(targets: Sequence[Series]) -> tuple[Figure, list[str]]:
+    """And the rows that there is no data for."""
+    tables = [
+        over_the_run(each.evidence, bool(each.result.batches and each.result.batches.mean_size)) for each in targets
+    ]
+    rows = [row for row in ROWS if any(row in table and (row != "failed_rps" or table[row].any()) for table in tables)]
+    evidence = max((each.evidence for each in targets), key=lambda each: each.offsets_s[-1])
+    xaxis = axis(
+        "seconds" + ", with the rounds end to end" * (len(evidence.rounds) > 1),
+        anchor=f"y{len(rows)}",
+        range=[0, evidence.offsets_s[-1]],
+        showgrid=False,
+    )
+    layout: Json = {"height": 70 + 125 * len(rows), "xaxis": xaxis, "hovermode": "x", "annotations": []}
+    figure = Figure("", layout | {"shapes": list(_shading([each.evidence for each in targets]))[:MOST_SHAPES]})
+    for position, row in enumerate(rows, 1):
+        top, suffix = 1 - (position - 0.8) / len(rows), str(position) * (position > 1)
+        scale: Json = {"tickformat": ".0%", "range": [0, 1.05]} if row.endswith("fraction") else {"rangemode": "tozero"}
+        place: Json = {"domain": [1 - position / len(rows), top], "nticks": 4}
+        figure.layout[f"yaxis{suffix}"] = log_axis(**place) if row == "latency_ms" else axis(**place, **scale)
+        heading = {
+            "text": f"<b>{ROWS[row]}</b>",
+            "xref": "paper",
+            "yref": "paper",
+            "x": 0,
+            "y": top,
+            "showarrow": False,
+        }
+        figure.layout["annotations"].append(heading | {"xanchor": "left", "yanchor": "bottom"})
+        if row == "offered_rps" and all(table[row].equals(tables[0][row]) for table in tables):
+            figure.add(
+                "every target",
+                Look(INK, "circle", ""),
+                tables[0].index,
+                tables[0][row],
+                mode="lines",
+                line={"color": INK, "width": 1},
+            )
+            continue
+        for (result, own, look), table in zip(targets, tables, strict=True):
+            if row in table:
+                is_sampled = row == "gpu_fraction" or (own.batches is None and row != "latency_ms")
+                known = table[row].dropna() if is_sampled else table[row]
+                marker = {"color": look.colour, "symbol": look.symbol, "size": 6, "maxdisplayed": 6}
+                figure.add(
+                    result.target,
+                    look,
+                    known.index,
+                    known,
+                    yaxis=f"y{suffix}",
+                    marker=marker,
+                    line={"color": look.colour, "width": 1.25},
+                )
+    return figure, [ROWS[row].partition(",")[0] for row in ROWS if row not in (*rows, "failed_rps", "latency_ms")]
+
+
+def _shading(all_evidence: Sequence[Evidence]) -> Iterator[Json]:
+    """The edges of rounds and the spikes, as far as the targets have them at the same times."""
+    across = {"xref": "x", "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
+    first = max(all_evidence, key=lambda each: len(each.rounds))
+    if not all(np.allclose(each.offsets_s, first.offsets_s[: len(each.offsets_s)]) for each in all_evidence):
+        spans = [(0.0, max(each.offsets_s[-1] for each in all_evidence))]
+        every_s = first.rounds[0].info.spikes and first.rounds[0].info.spikes.every_s
+        if not every_s or any(round(at_s / every_s, 6) % 1 for each in all_evidence for at_s in each.offsets_s):
+            return
+    else:
+        spans = list(zip(first.offsets_s, first.offsets_s[1:], strict=False))
+    for start_s, end_s in spans:
+        if start_s:
+            yield across | {
+                "type": "line",
+                "x0": start_s,
+                "x1": start_s,
+                "line": {"color": "#9aa5b1", "width": 1, "dash": "dot"},
+            }
+        if spikes := first.rounds[0].info.spikes:
+            for cycle in range(min(MOST_SHAPES, math.ceil((end_s - start_s - spikes.start_s) / spikes.every_s))):
+                at_s = start_s + spikes.start_s + cycle * spikes.every_s
+                yield across | {
+                    "type": "rect",
+                    "x0": at_s,
+                    "x1": min(end_s, at_s + spikes.length_s),
+                    "fillcolor": "#fdf0d5",
+                    "line": {"width": 0},
+                }

@@ -1,0 +1,46 @@
+"""HTTP with limits on a request that is still arriving, which uvicorn would wait for, and buffer, without end."""
+
+import asyncio
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
+
+MAX_HEAD_BYTES = 2**16
+ARRIVAL_SECONDS = 10
+"""They are counted, not timed, so that a pause of the server is not blamed on its clients."""
+
+
+class BoundedProtocol(HttpToolsProtocol):
+    seconds_arriving: int | None = 0
+    """From the connection's start, or a request's first byte, to that request's last."""
+    _bytes_without_body = 0
+
+    def data_received(self, data: bytes) -> None:
+        if self.seconds_arriving is None:
+            self.seconds_arriving = 0
+        self._bytes_without_body += len(data)
+        super().data_received(data)
+        if self._bytes_without_body > MAX_HEAD_BYTES:
+            self.transport.abort()
+
+    def on_message_begin(self) -> None:
+        self.seconds_arriving = self.seconds_arriving or 0  # it may have come in one read with the one before
+        super().on_message_begin()
+
+    def on_body(self, body: bytes) -> None:
+        self._bytes_without_body = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self.seconds_arriving, self._bytes_without_body = None, 0
+        super().on_message_complete()
+
+
+async def close_slow_connections(state: ServerState) -> None:
+    while True:
+        await asyncio.sleep(1)
+        for connection in list(state.connections):
+            if isinstance(connection, BoundedProtocol) and connection.seconds_arriving is not None:
+                connection.seconds_arriving += 1
+                if connection.seconds_arriving > ARRIVAL_SECONDS:
+                    connection.transport.abort()

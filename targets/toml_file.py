@@ -1,0 +1,55 @@
+"""TOML files, read into structs."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from targets.keys import InputError, unknown
+
+MAX_BYTES = 2**20
+
+T = TypeVar("T")
+
+
+def read_toml(path: Path, kind: type[T]) -> T:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over the limit of 1 MiB for a TOML file")
+        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return msgspec.convert(_respelled(written, inspect.type_info(kind), path), kind)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
+        if key := re.search(r"unknown field `(.*?)`", str(error)):
+            structs = msgspec.json.schema(kind)["$defs"].values()
+            known = {field for struct in structs for field in struct["properties"]}
+            if key[1] not in known:  # else it is only in the wrong table, which the error locates
+                raise InputError(f"{path}: {unknown('key', key[1], known)}") from None
+        raise InputError(f"{path} is not valid: {error}") from None
+
+
+def _respelled(value: object, kind: inspect.Type, path: Path) -> object:
+    """Our own keys and words may be in any letter case. The user's, such as a request's body, stay as they are."""
+    match kind, value:
+        case inspect.UnionType(types=kinds), _:
+            for each in kinds:
+                value = _respelled(value, each, path)
+        case inspect.StructType(fields=fields), dict(items):
+            own = {field.encode_name: field.type for field in fields}
+            plain = {re.sub(r"[ -]", "_", key.strip().lower()): each for key, each in items.items()}
+            if len(plain) < len(items):
+                raise InputError(f"{path}: a key is set twice, in two spellings: keep one")
+            return {key: _respelled(each, own.get(key, inspect.AnyType()), path) for key, each in plain.items()}
+        case inspect.DictType(value_type=inner), dict(items):
+            return {key: _respelled(each, inner, path) for key, each in items.items()}
+        case inspect.ListType(item_type=inner), list(entries):
+            return [_respelled(each, inner, path) for each in entries]
+        case inspect.LiteralType(values=words), str(text):
+            return next((word for word in words if str(word).lower() == text.strip().lower()), text)
+    return value
