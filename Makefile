@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-load test-browser test-servers test-models check format
+.PHONY: install demo test test-load test-browser test-servers test-models test-wheel check format
 
 install: $(INSTALLED)
 
@@ -36,6 +36,9 @@ test-servers: install .servers/llama/bin/llama-server .servers/tiny.gguf
 
 test-models: install
 	$(BIN)/pytest -m download
+
+test-wheel: install
+	$(BIN)/pytest -m wheel
 
 check: install
 	$(BIN)/ruff check
