@@ -86,7 +86,7 @@ def write_trial(path: Path, count: int, tokens: int) -> None:
     known = {
         "kind": "round",
         "round": 1,
-        "started_at": 0,
+        "started_unix_s": 0,
         "rate_rps": RATE_RPS,
         "generator_cpu_fraction": 0.5,
         "telemetry_gaps": [],

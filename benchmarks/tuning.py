@@ -10,16 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from runs import main, summary
 
 import harness
+from harness.analysis.peak import probe_rps
 from harness.analysis.verdicts.tuning import SHOWN, figures_of
 from harness.experiment.progress import Progress
 from harness.experiment.tune import Tune
 from harness.results.folder import ResultsFolder
+from harness.results.simulation import CostModel
+from harness.results.trial import Trial
+from harness.tuning.cost import cost_ms, timed_steps
 from harness.tuning.simulated import Simulated
 from targets.settings import parse_setup
-from targets.simulator import Arrival, ModelTraits, simulate
+from targets.simulator import Arrival, ModelTraits, Shape, simulate
 
 EXAMPLE = "--model synthetic -p steady --rate 400 --no-stream --slo 'latency.p95<40ms'"
 GANGS = [
@@ -45,55 +50,69 @@ def formula() -> None:
     traits = ModelTraits(kind="one-step", max_context_tokens=9, vocabulary_size=1, device="")
     for load in (0.3, 0.5, 0.7):
         times_s = np.random.default_rng(0).exponential(0.01 / load, 300_000).cumsum().tolist()
-        visits = simulate(deployment, traits, (Arrival(at_s, 1, 1) for at_s in times_s), lambda _: 0.01).visits
+        visits = simulate(deployment, traits, (Arrival(at_s, 1, 1) for at_s in times_s), lambda *_: 0.01).visits
         mean_ms = np.mean([(each.last_output_s or 0) - each.arrived_s for each in visits]) * 1000
         print(f"M/D/1 at {load:.0%}: {mean_ms:.3f} ms, against {10 + 5 * load / (1 - load):.3f}", flush=True)
 
 
 def accuracy() -> None:
-    """Each setting runs twice live, and once in simulation, all on one schedule."""
-    errors, spreads, loads = [], [], itertools.cycle((0.3, 0.5, 0.7))
+    """Each setting runs three times live, and once in simulation on the same schedule. Their median is the truth.
+
+    To tell the simulator's error from the machine's drift, it is also run with every step's cost scaled by one factor:
+    the time that a live trial's batches took, over the time predicted for them. That one is no prediction.
+    """
+    found: dict[str, list[Any]] = {"blind": [], "live against live": [], "with the drift known": [], "drift": []}
+    loads = itertools.cycle((0.3, 0.5, 0.7))
     for model, profile, settings in GROUPS:
-        mode, _, keys = settings[0].partition(":")
-        asked: Any = {"model": model, "profile": profile, "slo": "latency.p95<1s", "load": 0.5}
-        tune = Tune([mode], asked | {"vary": f"{keys.partition('=')[0]}=1,32"}, Progress())
-        with tempfile.TemporaryDirectory() as folder:
-            tune.experiment.begin(ResultsFolder.create(Path(folder), ""))
-            cost = tune.calibrate()
-        print(
-            f"\n{model}, {profile}: {cost.batches} batches, {cost.held_out_error:.1%} held out, {cost.cost_ms}",
-            flush=True,
-        )
-        for setting, load in zip(settings, loads, strict=False):
+        for number, (setting, load) in enumerate(zip(settings, loads, strict=False)):
+            mode, _, keys = setting.partition(":")
+            asked: Any = {"model": model, "profile": profile, "load": load}
+            tune = Tune([mode], asked | {"slo": "latency.p95<1s", "vary": f"{keys.partition('=')[0]}=1,32"}, Progress())
             with tempfile.TemporaryDirectory() as folder:
-                outcome = harness.compare(
-                    setting, setting, model=model, profile=profile, load=load, rounds=1, duration=4, out=folder
+                if number % (len(settings) // 2) == 0:
+                    tune.experiment.begin(ResultsFolder.create(Path(folder, "calibration"), ""))
+                    cost = tune.calibrate()
+                live = harness.compare(
+                    *[setting] * 3, rounds=1, duration=4, warmup=0.5, out=Path(folder, "live"), **asked
                 )
-                trials = [each.read() for each in ResultsFolder(outcome.folder).finished_trials()]
-            rounds, peaks = (
-                [each for each in trials if each.info.kind == "round"],
-                [each.peak_rps for each in outcome.summary.results],
+                trials = ResultsFolder(live.folder).read_trials().values()
+            runs = [
+                {each.info.kind: each for each in trials if each.info.target == result.target}
+                for result in live.summary.results
+            ]
+            seen = np.array(
+                [[*figures_of(SHOWN, [run["round"]], []).values(), probe_rps(run["probe"])] for run in runs]
             )
-            live = np.array(
-                [[*figures_of(SHOWN, [each], []).values(), peak] for each, peak in zip(rounds, peaks, strict=True)],
-                float,
-            )
-            [deployment] = parse_setup(setting, model).models.values()
-            workload = tune.experiment.workload_at(rounds[0].info.rate_rps or 0, profile)
-            workload = dataclasses.replace(workload, timing=rounds[0].info.timing)
-            latencies = figures_of(
-                SHOWN, [Simulated(deployment, cost, workload, workload.schedule(0, 1), 0).trial()], []
-            )
-            simulated = np.array(
-                [*latencies.values(), tune.simulator(cost).peak(setting, deployment, workload)[0]], float
-            )
-            errors.append(np.abs(simulated / np.sqrt(live.prod(axis=0)) - 1))
-            spreads.append(live.max(axis=0) / live.min(axis=0) - 1)
-            print(f"{setting} at {load:.0%}: simulated {simulated.round(1)}, live {live.round(1).tolist()}", flush=True)
-    print("\n| | p50 | p95 | peak |\n|---|---|---|---|")
-    for name, values in (("error", errors), ("live against live", spreads)):
-        cells = [f"{np.median(column):.1%}, at worst {column.max():.0%}" for column in np.array(values).T]
-        print(f"| {name} | {' | '.join(cells)} |")
+            blind = simulated(tune, setting, cost, runs[0]["round"])
+            found["blind"].append(blind / np.median(seen, axis=0) - 1)
+            found["live against live"] += [one / other - 1 for one, other in itertools.permutations(seen, 2)]
+            for run, figures in zip(runs, seen, strict=True):
+                calm, full = (drift(cost, run[kind]) for kind in ("round", "probe"))
+                known = [simulated(tune, setting, scaled(cost, factor), run["round"]) for factor in (calm, full)]
+                found["with the drift known"].append(np.r_[known[0][:2], known[1][2]] / figures - 1)
+                found["drift"].append([calm - 1, calm - 1, full - 1])
+            print(f"{model} {setting} at {load:.0%}: {blind.round(1)}, live {seen.round(1).tolist()}", flush=True)
+    print("\n| median, and worst | p50 | p95 | peak |\n|---|---|---|---|")
+    for name, values in found.items():
+        print(f"| {name} | {' | '.join(f'{np.median(each):.1%}, {each.max():.0%}' for each in np.abs(values).T)} |")
+
+
+def simulated(tune: Tune, setting: str, cost: CostModel, like: Trial) -> np.ndarray:
+    [deployment] = parse_setup(setting, like.info.model).models.values()
+    workload = tune.experiment.workload_at(like.info.rate_rps or 0, like.info.profile)
+    workload = dataclasses.replace(workload, timing=like.info.timing)
+    latencies = figures_of(SHOWN, [Simulated(deployment, cost, workload, workload.schedule(0, 1), 0).trial()], [])
+    return np.array([*latencies.values(), tune.simulator(cost).peak(setting, deployment, workload)[0]], float)
+
+
+def drift(cost: CostModel, trial: Trial) -> float:
+    steps = timed_steps(trial)
+    rows = steps[[*Shape._fields, "rest_s"]].to_numpy()
+    return float(steps.ms.sum() / sum(cost_ms(cost, Shape(*shape), rest_s) for *shape, rest_s in rows))
+
+
+def scaled(cost: CostModel, factor: float) -> CostModel:
+    return replace(cost, cost_ms={term: value * factor for term, value in cost.cost_ms.items()})
 
 
 def tuned(line: str) -> str:
@@ -102,7 +121,7 @@ def tuned(line: str) -> str:
         f"{found['simulated']} settings in {found['simulation_s']:.1f} s, "
         f"{time.monotonic() - began_s:.0f} s in all: {found['best']}"
     )
-    print(found["cost"] | {"noise": "...", "overhead_ms": np.mean(found["cost"]["overhead_ms"])})
+    print(found["cost"])
     for each in found["confirmed"]:
         print(each, flush=True)
     return str(found["best"])
@@ -124,6 +143,11 @@ def grid() -> None:
     )
 
 
+def highest_rate() -> None:
+    space = "--vary max_batch_size=2,8 --duration 2"
+    tuned(f"dynamic --model synthetic -p steady --no-stream --slo 'latency.p95<25ms' {space}")
+
+
 def triton() -> None:
     """After `make test-servers`."""
     os.environ["PATH"] = f"{Path('.servers/triton/bin').absolute()}:{os.environ['PATH']}"
@@ -135,4 +159,13 @@ def triton() -> None:
 
 
 if __name__ == "__main__":
-    main({"formula": formula, "accuracy": accuracy, "example": example, "grid": grid, "triton": triton})
+    main(
+        {
+            "formula": formula,
+            "accuracy": accuracy,
+            "example": example,
+            "grid": grid,
+            "highest_rate": highest_rate,
+            "triton": triton,
+        }
+    )
