@@ -24,7 +24,10 @@ def summary(line: str) -> dict[str, Any]:
         done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent.parent)
     if not done.stdout:
         sys.exit(done.stderr)
-    return dict(json.loads(done.stdout))
+    found = dict(json.loads(done.stdout))
+    if any(problem["code"] == "busy_host" for result in found["results"] for problem in result["problems"]):
+        print("    (on a busy host)", flush=True)
+    return found
 
 
 def table(results: list[Result], *paths: str) -> None:

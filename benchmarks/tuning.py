@@ -92,6 +92,7 @@ def accuracy() -> None:
                 found["with the drift known"].append(np.r_[known[0][:2], known[1][2]] / figures - 1)
                 found["drift"].append([calm - 1, calm - 1, full - 1])
             print(f"{model} {setting} at {load:.0%}: {blind.round(1)}, live {seen.round(1).tolist()}", flush=True)
+            print(f"  withheld by the host: {max(each.info.stolen_cpu_fraction for each in trials):.0%} at most")
     print("\n| median, and worst | p50 | p95 | peak |\n|---|---|---|---|")
     for name, values in found.items():
         print(f"| {name} | {' | '.join(f'{np.median(each):.1%}, {each.max():.0%}' for each in np.abs(values).T)} |")
@@ -124,11 +125,12 @@ def tuned(line: str) -> str:
     print(found["cost"])
     for each in found["confirmed"]:
         print(each, flush=True)
-    return str(found["best"])
+    return str(found["best"] or "")
 
 
 def example() -> None:
-    print(summary(f"run {tuned(f'dynamic {EXAMPLE}')} {EXAMPLE} --seed 1")["checks"])
+    if pick := tuned(f"dynamic {EXAMPLE}"):
+        print(summary(f"run {pick} {EXAMPLE} --seed 1")["checks"])
 
 
 def grid() -> None:

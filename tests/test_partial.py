@@ -68,6 +68,12 @@ def test_a_death_in_the_probe_is_the_targets_and_not_the_generators():
     assert [each.code for each in result.problems] == ["died_in_probe"]
 
 
+@pytest.mark.parametrize(("stolen", "codes"), [(0.02, []), (0.3, ["busy_host"])])
+def test_a_host_that_withholds_the_cpu_is_named(stolen, codes):
+    [result] = summary_of(trial(evenly(0.1), stolen_cpu_fraction=stolen), command="run").results
+    assert ([each.code for each in result.problems], result.valid) == (codes, True)
+
+
 def test_a_stop_in_the_first_second_leaves_nothing():
     assert settled(stopped_at(0.8, lambda _: 0.1, True)) is None
 

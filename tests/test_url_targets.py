@@ -42,7 +42,7 @@ def test_nothing_caps_the_requests_in_flight(truth_server, tmp_path):
     url = truth_server("--ttft-ms=2500")
     run = bench(f"run {url} {QUICK} --rate 300 --no-stream --api completions", tmp_path)
     assert truth(url)["peak_in_flight"] == run.result["requests"]["ok"] > 250
-    assert (run.result["ttft_ms"], run.result["itl_ms"], run.problems) == (None, None, {"short_window"})
+    assert (run.result["ttft_ms"], run.result["itl_ms"], "short_window" in run.problems) == (None, None, True)
 
 
 def test_a_closed_loop_holds_its_concurrency_and_staggers_its_start(truth_server, tmp_path):

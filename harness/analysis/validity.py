@@ -14,6 +14,7 @@ CLOCK_ERROR_MS = 5
 CHAT_TEMPLATE_TOKENS = 64
 UNFILLED_FRACTION = 0.05
 BACKLOG_FRACTION = 0.1
+STOLEN_FRACTION = 0.1
 STALLED_REQUESTS, STALLED_S = 10, 5
 
 
@@ -33,6 +34,9 @@ def trial_problems(trial: Trial) -> Iterator[Problem]:
     if info.beside_another_run:
         cause = "another bench run was sending load from this machine, perhaps on the same cores"
         yield Problem("another_run", f"{cause}: run one at a time")
+    if info.stolen_cpu_fraction > STOLEN_FRACTION:
+        cause = f"this virtual machine's host withheld {info.stolen_cpu_fraction:.0%} of the CPU time that it wanted"
+        yield Problem("busy_host", f"{cause}, which slows any server that runs here: use a quieter machine")
     if info.proxy_bypassed:
         yield Problem("proxy_bypassed", "requests went straight to it, and not through the proxy in your environment")
     if len(starved := trial.records[trial.records.error == GENERATOR_LIMIT]):

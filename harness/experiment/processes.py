@@ -27,6 +27,13 @@ def available_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
+def cpu_seconds() -> tuple[float, float]:
+    """Since the machine started: those that a virtual machine's host withheld, and all that it wanted."""
+    times = psutil.cpu_times()
+    stolen_s = getattr(times, "steal", 0)
+    return stolen_s, stolen_s + times.user + times.system
+
+
 def divide_cores(cores: list[int], engine_computes: bool) -> Cores:
     """With only two, the server's HTTP front must share one.
 

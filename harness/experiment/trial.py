@@ -12,7 +12,7 @@ from harness.contact import Contact
 from harness.errors import Interrupted
 from harness.experiment.loading import Watch, apply_load
 from harness.experiment.plan.options import Options
-from harness.experiment.processes import Cores, confined_to, runs_elsewhere, started
+from harness.experiment.processes import Cores, confined_to, cpu_seconds, runs_elsewhere, started
 from harness.experiment.progress import Progress
 from harness.experiment.servers.discovery import (
     ListedModel,
@@ -144,7 +144,9 @@ class TrialRunner:
             )
             records_path.touch()
             self._progress.follow(folder)
+            before_s = cpu_seconds()
             totals = apply_load(generator, job, Watch(batch_log, scraper, is_dead, on_start, self._progress.tick))
+            stolen_s, wanted_s = (now - then for now, then in zip(cpu_seconds(), before_s, strict=True))
             halted = totals is not None and totals.halted_s is not None
             exit_code = server.process.poll() if server else None
             return replace(
@@ -155,6 +157,7 @@ class TrialRunner:
                 workers=totals.workers if totals else [],
                 expected_requests=totals.requests if totals else None,
                 generator_cpu_fraction=totals.cpu_fraction if totals else None,
+                stolen_cpu_fraction=stolen_s / max(1, wanted_s),
                 target_exit_code=exit_code,
                 target_went_silent=exit_code is None and (halted or liveness.stays_dead()),
                 beside_another_run=info.beside_another_run or runs_elsewhere(TRIAL_COMMAND),

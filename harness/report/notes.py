@@ -13,6 +13,7 @@ GRAVE_CAVEATS = (
     "target_stalled",
     "died_in_probe",
     "another_run",
+    "busy_host",
     "other_machine",
     "unlike_sides",
     "output_length_mismatch",

@@ -110,6 +110,8 @@ class TrialInfo(Struct, kw_only=True):
     expected_requests: int | None = None
     """As the generator counted them; None if it never finished."""
     generator_cpu_fraction: float | None = None
+    stolen_cpu_fraction: float = 0
+    """Of the time that this machine wanted, taken as at least a second."""
     target_exit_code: int | None = None
     """Set if a server that `bench` started died during the trial."""
     target_went_silent: bool = False
