@@ -51,8 +51,9 @@ class CapacitySearch:
 
 def search_profile(experiment: Experiment, name: str, first_rps: Mapping[str, float]) -> None:
     question = experiment.manifest.question
-    experiment.progress.say(f"{name}: searching for the highest rate")
     clauses = clauses_by_profile(question)[name]
+    confirming = f", then {question.looks[0]} or more to confirm it" if clauses else ""
+    experiment.progress.say(f"{name}: searching for the highest rate, in about 8 trials for each target{confirming}")
     searches = {label: Search(clauses, question) for label in first_rps}
     steps: dict[str, Step | None] = {label: Step("search", rate_rps) for label, rate_rps in first_rps.items()}
     experiment.record(experiment.workload_at(min(first_rps.values()), name))
@@ -63,4 +64,7 @@ def search_profile(experiment: Experiment, name: str, first_rps: Mapping[str, fl
                 number = SEARCH_ROUND + (search.rounds + 1 if step.kind == "round" else 0)
                 what = f"{'confirm' if step.kind == 'round' else 'try'} {step.rate_rps:g}/s"
                 search.add(experiment.trial(what, target, workload, number, step.kind))
+                if step.kind == "search":
+                    missed = next(point.missed for point in search.points if point.step == step)
+                    experiment.progress.say(f"    missed: {missed}" if missed else "    met")
                 steps[target.label] = search.next_step()

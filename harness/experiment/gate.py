@@ -68,6 +68,8 @@ class Gate:
         for name in experiment.sources:
             workloads = [experiment.settle(name), *([self._saturating(name)] if self._saturates(name) else [])]
             plans += workloads
+            if len(workloads) > 1:
+                experiment.progress.say(f"{name}: and as many at saturation, to gate throughput")
             if not self._pairs(workloads, range(1, first + 1)):
                 return
         if extended and should_extend(checks := gate_checks(self._manifest, self._trials)):

@@ -179,6 +179,8 @@ class Tune:
         experiment, done = self.experiment, 0
         trials: dict[tuple[str, str], list[Trial]] = {}
         for rounds in experiment.manifest.question.looks:
+            if done:
+                experiment.progress.say(f"inconclusive after {done} rounds: extending once, to {rounds}")
             for trial in itertools.chain.from_iterable(experiment.rounds(workloads, range(done + 1, rounds + 1))):
                 trials.setdefault((trial.info.target, trial.info.profile), []).append(trial)
             done, clauses = rounds, clauses_by_profile(experiment.manifest.question)

@@ -48,7 +48,10 @@ class Section:
             pace = f"{counts} requests each at {number(first.offered_rps)}/s"
         pace += f", {first.inputs_per_request} inputs in each" if first.inputs_per_request > 1 else ""
         windows = _span(float(f"{each.duration_s:.4g}") for each in self.results)
-        return f"{', '.join(models)}; {pace}; {_span(each.rounds for each in self.results)} × {windows} s"
+        extent = f"{_span(each.rounds for each in self.results)} × {windows} s"
+        if any(each.partial for each in self.results):
+            extent = f"{_span(round(each.rounds * each.duration_s, 1) for each in self.results)} s in all"
+        return f"{', '.join(models)}; {pace}; {extent}"
 
     @property
     def overview(self) -> Table:
@@ -219,7 +222,11 @@ class Section:
         targets = dict.fromkeys(each.candidate for each in self.comparisons if each.metric in metrics)
         rows = [[target, *(found.get((target, metric), MISSING) for metric in metrics)] for target in targets]
         return Table(
-            ["over the\nbaseline", *(f"{metric}\nratio (95% interval)" for metric in metrics)], rows
+            [
+                f"over\n{self.results[0].target[:24]}",
+                *(f"{metric}, by round\nratio (95% interval)" for metric in metrics),
+            ],
+            rows,
         ).without_empty_columns()
 
 

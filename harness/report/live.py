@@ -84,7 +84,7 @@ class LiveFigures:
         figures = [
             f"{number((ok - before) / (now_s - then_s))}/s",
             f"{self._in_flight:,} in flight",
-            f"p50 {p50} p99 {p99} ms",
+            f"latency p50 {p50} p99 {p99} ms",
         ]
         figures.append(f"{self._ended - ok:,} failed")
         return ", ".join(figures + ([f"batch {np.mean(self._sizes):.1f}"] if self._sizes else []))

@@ -18,7 +18,7 @@ from harness.results.histogram import interval_log
 from harness.results.outcome import Outcome, exit_code
 from harness.results.trial import Trial
 
-NARROWEST, WIDEST = 60, 120
+NARROWEST, WITHOUT_A_TERMINAL, WIDEST = 60, 100, 120
 
 
 class NothingMeasured(InputError):
@@ -46,7 +46,7 @@ def write_outputs(results: ResultsFolder) -> Outcome:
         for path, data in _trial_files(trials, evidence):
             write_file(path, data)
         write_file(results.path / "report.html", page.render(summary, manifest, evidence).encode())
-    width = max(NARROWEST, min(shutil.get_terminal_size().columns, WIDEST))
+    width = max(NARROWEST, min(shutil.get_terminal_size((WITHOUT_A_TERMINAL, 0)).columns, WIDEST))
     code = exit_code(summary, manifest.question.on_inconclusive)
     text = terminal.render(
         summary, results.path / "report.html", width, run_warnings(summary, manifest), handed_over(summary, manifest)

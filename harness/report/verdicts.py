@@ -3,19 +3,25 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from harness.analysis.verdicts.capacity import GENERATOR, MAX_RATE, SATURATION
+from harness.analysis.verdicts.capacity import GENERATOR, MAX_RATE, SATURATION, UNFINISHED
 from harness.analysis.verdicts.standing import FINISHES
 from harness.report import tuning
 from harness.report.text import MISSING, Table, number, percent, percentile, ratio
 from harness.results.records import Manifest
-from harness.results.summary import Capacity, Check, Ranking, Summary
+from harness.results.summary import Capacity, Check, Ranking, Summary, Verdict
 
 
 def verdict_line(summary: Summary) -> str | None:
     if not summary.verdict:
         return None
-    word, counts = summary.verdict.upper(), Counter(check.verdict for check in summary.checks)
-    if summary.verdict == "invalid":
+    codes = {problem.code for result in summary.results for problem in result.problems}
+    is_noisy = summary.verdict != "pass" and bool(codes & {"busy_host", "another_run"})
+    return _verdict_text(summary, summary.verdict) + "; the machine was busy with other work" * is_noisy
+
+
+def _verdict_text(summary: Summary, verdict: Verdict) -> str:
+    word, counts = verdict.upper(), Counter(check.verdict for check in summary.checks)
+    if verdict == "invalid":
         if any(check.rule == FINISHES for check in summary.checks):
             return f"{word}: the run ended early, so nothing passes"
         return f"{word}: the measurement cannot be trusted, so nothing was proven"
@@ -24,10 +30,10 @@ def verdict_line(summary: Summary) -> str | None:
     if summary.capacity:
         found = sum(bool(each.max_rps) for each in summary.capacity)
         return f"{word}: {found} of {len(summary.capacity)} searches confirmed a rate that meets the SLO"
-    if summary.verdict == "pass":
+    if verdict == "pass":
         return f"{word}: " + (f"all {counts['pass']} checks hold" if counts["pass"] > 1 else "the check holds")
-    rules = dict.fromkeys(check.rule for check in summary.checks if check.verdict == summary.verdict)
-    return f"{word}: {', '.join(rules)} ({counts[summary.verdict]} of {len(summary.checks)} checks)"
+    rules = dict.fromkeys(check.rule for check in summary.checks if check.verdict == verdict)
+    return f"{word}: {', '.join(rules)} ({counts[verdict]} of {len(summary.checks)} checks)"
 
 
 def answers(summary: Summary) -> list[str]:
@@ -69,7 +75,8 @@ def checks_table(checks: Sequence[Check]) -> Table:
         for name, check in zip(check_names(checks), checks, strict=True)
     ]
     value = "change" if all(check.unit in ("ratio", "points", None) for check in checks) else "value"
-    return Table(["rule", "baseline", "candidate", value, "interval", "verdict"], rows).without_empty_columns()
+    typical = ["baseline's\ntypical round", "candidate's\ntypical round"]
+    return Table(["rule", *typical, value, "interval", "verdict"], rows).without_empty_columns()
 
 
 def check_reasons(summary: Summary) -> list[str]:
@@ -127,6 +134,10 @@ def _capacity_sentence(each: Capacity) -> str:
     if each.limited_by == GENERATOR:
         reached = f"It holds at least {rate}" if each.at_least_rps else "No rate was confirmed"
         return f"{subject}: the load generator gave out first, so its capacity is unknown. {reached}: add --workers."
+    if each.limited_by == UNFINISHED:
+        met = [point.rate_rps for point in each.curve if not point.missed]
+        so_far = f" The highest met so far, but not confirmed, was {max(met):g} a second." if met else ""
+        return f"{subject}: the search was stopped before its end.{so_far}"
     if not each.max_rps:
         tried = [point for point in each.curve if point.stage == "confirmation"] or each.curve
         lowest = f"down to {tried[0].rate_rps:g} a second"

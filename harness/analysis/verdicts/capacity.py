@@ -23,7 +23,7 @@ CLIMB, PRECISION, HALVINGS = 1.5, 1.06, 4
 STEP_DOWN, ATTEMPTS = 0.93, 4
 MOST_STEPS, STRAY_FAILURES = 40, 2
 GENERATOR, SATURATION, MAX_RATE = "generator", "saturation", "--max-rate"
-DEATH, NO_REQUESTS = "its dying", "too short a --duration"
+DEATH, NO_REQUESTS, UNFINISHED = "its dying", "too short a --duration", "an unfinished search"
 
 
 class Step(NamedTuple):
@@ -157,7 +157,7 @@ class Search:
         found_rps: float | None = self._found_rps if self._met else None
         verdict: Verdict | None = None
         if self.next_step():
-            found_rps, verdict, limited_by = None, "inconclusive", "an unfinished search"
+            found_rps, verdict, limited_by = None, "inconclusive", UNFINISHED
         elif last:
             found_rps, verdict = last.step.rate_rps if last.verdict == "pass" else None, last.verdict
         elif not self._met:

@@ -125,13 +125,16 @@ def _checks(
                 check = served
                 check.reason = check.reason or "that is among the successes, as the baseline has failures too"
         if (count := min(map(len, ran))) not in looks:
-            withhold_pass(check, f"it was stopped after {count} rounds")
+            withhold_pass(check, stopped := f"it was stopped after {count} rounds")
+            if check.needed_rounds and check.needed_rounds <= looks[0]:
+                check.reason = stopped
         if overloaded and not saturates:
             withhold_pass(check, "the candidate was overloaded, so its figures say little")
         if tolerance.metric.name != "error_rate" and _does_less_work(*sound_rounds):
             withhold_pass(check, "the candidate's outputs were shorter, so it did less work: pass --ignore-eos")
         if list(map(len, sound)) != list(map(len, ran)):
             mark_invalid(check)
+        check.reason = check.reason or ("it is measured at saturation, in trials of its own" if saturates else None)
         yield check
     if overloaded and sound_rounds[0] and not any(map(is_overloaded, sound_rounds[0])):
         yield Check(rule=KEEPS_UP, verdict="fail", reason="it shed load or fell behind, where the baseline did not")
