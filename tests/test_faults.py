@@ -1,6 +1,7 @@
 """Real processes that are stopped, killed, frozen, crowded or out of disk."""
 
 import json
+import os
 import resource
 import shutil
 import signal
@@ -68,6 +69,15 @@ def test_a_killed_run_leaves_no_child_and_all_but_its_last_two_seconds(tmp_path,
     assert (run.exit_code, run.summary["partial"], run.result["requests"]["failed"]) == (0, True, 0)
     assert sent - 100 <= run.result["requests"]["ok"] < sent
     assert "run it again" in bench("gate out out --out gated", tmp_path).stderr
+
+
+def test_an_engine_that_is_still_loading_leaves_with_its_killed_server(tmp_path):
+    (tmp_path / "torch.py").write_text("import time\nopen('loading', 'w')\ntime.sleep(100)")
+    with running("serve none --port 0", tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as process:
+        eventually((tmp_path / "loading").exists)
+        engine = child(process, "targets.engine")
+        process.kill()
+        eventually(lambda: are_gone([engine]), 5)
 
 
 def test_a_gate_that_is_killed_between_agreeing_rounds_does_not_pass(tmp_path):
