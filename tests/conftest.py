@@ -8,6 +8,7 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ["COLUMNS"] = "80"
 
 
 @pytest.fixture(scope="session")
