@@ -150,7 +150,7 @@ def test_the_live_view_shows_the_load_at_80_columns_without_colour(tmp_path):
         os.close(theirs)
         shown = subprocess.run(["cat"], stdin=ours, capture_output=True).stdout.decode()
     os.close(ours)
-    rates = re.findall(r"([\d.]+)/s, \d+ in flight, p50 [\d.]+ p99 \S+ ms, 0 failed, batch 1\.\d", shown)
+    rates = re.findall(r"([\d.]+)/s, \d+ in flight, latency p50 [\d.]+ p99 \S+ ms, 0 failed, batch 1\.\d", shown)
     assert (float(rates[-1]), " s left" in shown, re.findall(r"\x1b\[[0-9;]*[349]\dm", shown)) == (
         approx(100, rel=0.5),
         True,
