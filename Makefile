@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-load test-browser test-servers test-models test-wheel check format
+.PHONY: install demo test test-load test-browser test-servers test-models test-wheel test-gpu check format
 
 install: $(INSTALLED)
 
@@ -39,6 +39,11 @@ test-models: install
 
 test-wheel: install
 	$(BIN)/pytest -m wheel
+
+test-gpu: install
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a GPU, and torch finds no CUDA device on this machine.")'
+	$(BIN)/pytest tests/test_backends.py tests/test_gpu.py
+	$(BIN)/python benchmarks/device.py
 
 check: install
 	$(BIN)/ruff check

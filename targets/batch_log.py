@@ -32,6 +32,8 @@ class Batch(Struct, tag="batch", kw_only=True):
     queue_depth: int | None = None
     kv_used_fraction: float | None = None
     preemptions: int | None = None
+    device_ms: float | None = None
+    graph_padding_tokens: int | None = None
 
 
 class Visit(Struct, tag="visit", kw_only=True):

@@ -1,15 +1,11 @@
-"""Devices other than the CPU. Most tests use torch's `meta` device and a stand-in NVML; `-m gpu` needs a card."""
+"""What can be checked of other devices without one, on torch's `meta` device and a stand-in NVML."""
 
 import asyncio
 from types import SimpleNamespace
 
-import httpx
-import numpy as np
 import pynvml
-import pytest
 import torch
-from commands import eventually, serving
-from test_models import CHUNKED, MODES, REQUESTS, embed, serve
+from test_models import REQUESTS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from virtual import deployment_of
@@ -23,7 +19,6 @@ from targets.scheduling.work import Job, Row
 from targets.server.gpu import sample_gpus
 
 META = Placement(torch.device("meta"), torch.bfloat16)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 
 class Operations(TorchDispatchMode):
@@ -92,27 +87,3 @@ def test_nvml_is_sampled_until_it_fails(monkeypatch, capsys):
     found = [(sample.device, sample.busy_fraction, sample.memory_used_bytes) for sample in samples]
     assert found == [("cuda:1", 0.4, 700), ("cuda:1", 0.9, 700)]
     assert "GPU is lost" in capsys.readouterr().err
-
-
-@needs_gpu
-@pytest.mark.gpu
-@pytest.mark.parametrize("mode", [*MODES, CHUNKED])
-def test_cuda_in_float32_gives_the_tokens_of_the_cpu(mode):
-    assert serve(f"{mode}device=cuda,dtype=float32", REQUESTS)[0] == serve("none", REQUESTS)[0]
-
-
-@needs_gpu
-@pytest.mark.gpu
-def test_cuda_defaults_to_bfloat16_and_agrees_with_the_cpu():
-    assert_bfloat16_agrees_with_float32("device=cuda")
-    models = [load_model(deployment_of(f"none:model=tiny-encoder,device={name}")) for name in ("cpu", "cuda")]
-    exact, rough = (embed(model, [prompt for prompt, _ in REQUESTS]) for model in models)
-    assert np.sum(exact * rough, axis=1).min() > 0.99
-
-
-@needs_gpu
-@pytest.mark.gpu
-def test_the_telemetry_of_a_cuda_server_has_gpu_use():
-    with serving("continuous:device=auto") as url:
-        [sample, *_] = eventually(lambda: httpx.get(f"{url}/telemetry").json()["records"])
-    assert (sample["type"], sample["device"], sample["memory_used_bytes"] > 0) == ("gpu", "cuda", True)

@@ -26,6 +26,8 @@ def batch_statistics(evidence: Evidence) -> BatchStatistics | None:
     decode_positions = (decoding.generated_tokens + decoding.idle_slots + decoding.recomputed_tokens).sum()
     padded_tokens = (batches.computed_tokens - batches.useful_tokens).dropna()
     depths = np.sort(batches.queue_depth.dropna())
+    graph_padding = batches.graph_padding_tokens.dropna()
+    device_ms = batches.device_ms.dropna()
     busy = [busy_fractions(trial) for trial in logged]
     return BatchStatistics(
         mean_size=float(sizes.mean()),
@@ -48,6 +50,12 @@ def batch_statistics(evidence: Evidence) -> BatchStatistics | None:
         busy_fraction=float(np.concatenate(busy).mean()) if all(busy) else None,
         joined_fraction=joined_fraction,
         preemptions=int(batches.preemptions.sum()) if batches.preemptions.notna().any() else None,
+        graph_padding_ratio=(
+            _ratio(graph_padding.sum(), graph_padding.sum() + batches.computed_tokens.sum())
+            if len(graph_padding)
+            else None
+        ),
+        device_time_fraction=_ratio(device_ms.sum() / 1000, (batches.end_s - batches.start_s)[device_ms.index].sum()),
     )
 
 

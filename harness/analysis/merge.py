@@ -61,6 +61,7 @@ def merge(evidence: Evidence, probes: Sequence[Trial]) -> Result:
         profile=info.profile,
         model=info.model,
         device=info.device,
+        attention=" and ".join(sorted({trial.info.attention for trial in rounds if trial.info.attention})) or None,
         loop="closed" if info.concurrency else "open",
         rate_rps=info.rate_rps,
         concurrency=info.concurrency,

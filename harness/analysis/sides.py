@@ -21,7 +21,7 @@ def origin_problems(target: TargetInfo, manifest: Manifest) -> Iterator[Problem]
 
 
 def unlike_sides(candidate: TrialInfo, baseline: TrialInfo) -> Iterator[Problem]:
-    pairs = {key: (getattr(candidate, key), getattr(baseline, key)) for key in ("model", "device", "api")}
+    pairs = {key: (getattr(candidate, key), getattr(baseline, key)) for key in ("model", "device", "attention", "api")}
     unlike = [
         f"its {key} is {own}, and the baseline's {other}"
         for key, (own, other) in pairs.items()

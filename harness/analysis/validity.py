@@ -31,6 +31,8 @@ def trial_problems(trial: Trial) -> Iterator[Problem]:
     if info.target_went_silent:
         yield Problem("target_died", "it stopped answering under load, and did not come back: see its own log", True)
     yield from _stall_problems(trial)
+    if info.attention_failure:
+        yield Problem("attention_fallback", f"{info.attention_failure}, so the slower plain backend was measured")
     if info.beside_another_run:
         cause = "another bench run was sending load from this machine, perhaps on the same cores"
         yield Problem("another_run", f"{cause}: run one at a time")

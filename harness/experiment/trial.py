@@ -105,6 +105,7 @@ class TrialRunner:
             batch_log = BatchLogClient(contact, f"{spec.location.root.rstrip('/')}/telemetry", folder)
             liveness = Liveness(contact, listing_path(spec.location), records_path := folder.lines_path("requests"))
             served = next((model for model in listed if model.id == routes[0].model), ListedModel(""))
+            in_use = [model for model in listed if any(model.id == route.model for route in routes)]
             info = TrialInfo(
                 target=target.label,
                 profile=workload.name,
@@ -118,6 +119,8 @@ class TrialRunner:
                 api=routes[0].api,
                 model_kind=served.kind,
                 kv_tokens=served.kv_tokens,
+                attention=" and ".join(sorted({each.attention for each in in_use if each.attention})) or None,
+                attention_failure=next(filter(None, (each.attention_failure for each in in_use)), None),
                 timing=workload.timing,
                 rate_rps=workload.rate_rps,
                 concurrency=workload.concurrency,

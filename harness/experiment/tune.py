@@ -158,10 +158,12 @@ class Tune:
         model_keys = (
             ["program"] if "url" in ours else ["model", "device", *next(iter(self.settings.values())).model_keys]
         )
+        # A folder from an earlier release does not name the keys that were added since.
+        newer = {key: ours.get(key) for key in ("attention", "cuda_graphs", "kv_memory_fraction")}
         alike = {
             each.label
             for each in manifest.targets
-            if all(each.settings.get(key) == ours.get(key) for key in model_keys)
+            if all((newer | each.settings).get(key) == ours.get(key) for key in model_keys)
         }
         if not alike:
             wanted = ", ".join(f"{key}={ours.get(key)}" for key in model_keys)

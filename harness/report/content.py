@@ -38,7 +38,7 @@ class Section:
     @property
     def setting(self) -> str:
         first = self.results[0]
-        models = dict.fromkeys(f"{each.model} on {each.device or 'an unknown device'}" for each in self.results)
+        models = dict.fromkeys(map(_model_on_device, self.results))
         if first.loop == "closed":
             pace = f"closed loop, {first.concurrency} in flight"
         elif len({each.rate_rps for each in self.results}) > 1:
@@ -147,13 +147,13 @@ class Section:
                     percent,
                     [each.token_efficiency, each.busy_fraction, each.kv_used_max_fraction, each.joined_fraction],
                 ),
+                *map(percent, [each.graph_padding_ratio, each.device_time_fraction]),
             ]
             for result in self.results
             if (each := result.batches) and each.mean_size
         ]
-        return Table(
-            [*headers, "token\nefficiency", "device\nbusy", "KV use,\nat most", "requests\njoined"], rows
-        ).without_empty_columns()
+        headers += ["token\nefficiency", "device\nbusy", "KV use,\nat most", "requests\njoined"]
+        return Table([*headers, "CUDA graph\npadding", "step time\non the GPU"], rows).without_empty_columns()
 
     @property
     def triggers(self) -> Table:
@@ -267,6 +267,11 @@ def terms(parts: list[Section]) -> dict[str, str]:
 
 def command_line(manifest: Manifest) -> str:
     return shlex.join(["bench", *manifest.arguments])
+
+
+def _model_on_device(result: Result) -> str:
+    attention = f" with {result.attention} attention" if result.attention else ""
+    return f"{result.model} on {result.device or 'an unknown device'}{attention}"
 
 
 def _overview_row(result: Result) -> list[str]:

@@ -16,6 +16,7 @@ GRAVE_CAVEATS = (
     "busy_host",
     "other_machine",
     "unlike_sides",
+    "attention_fallback",
     "output_length_mismatch",
     "short_window",
     "telemetry_gap",

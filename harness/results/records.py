@@ -98,6 +98,10 @@ class TrialInfo(Struct, kw_only=True):
     api: str | None = None
     model_kind: str | None = None
     kv_tokens: int | None = None
+    attention: str | None = None
+    """The attention backend of the reference server's torch decoder."""
+    attention_failure: str | None = None
+    """How its paged backend failed the self-check at start, if it did."""
     timing: Timing
     rate_rps: float | None
     concurrency: int | None

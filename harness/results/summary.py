@@ -58,6 +58,9 @@ class BatchStatistics(Struct, kw_only=True):
     busy_fraction: float | None = None
     joined_fraction: float | None = None
     preemptions: int | None = None
+    graph_padding_ratio: float | None = None
+    device_time_fraction: float | None = None
+    """The share of the batches' time that the device's own clock measured. The rest is the host's."""
 
 
 class Split(Struct):
@@ -106,6 +109,7 @@ class Result(Struct, kw_only=True):
     profile: str
     model: str
     device: str | None
+    attention: str | None = None
     loop: Literal["open", "closed"]
     rate_rps: float | None
     concurrency: int | None

@@ -15,6 +15,8 @@ from msgspec import Struct, inspect
 
 BLOCK_BYTES = 2**25
 MEMBERS = pa.list_(pa.dictionary(pa.int32(), pa.string()))
+ADDED_COLUMNS = {"device_ms", "graph_padding_tokens"}
+"""A file from an earlier release lacks these, and reads as if they were null."""
 _SCALARS = {
     inspect.StrType: pa.string(),
     inspect.IntType: pa.int64(),
@@ -43,7 +45,10 @@ def read_frame(path: Path, record_type: type[Struct]) -> pd.DataFrame:
     if path.suffix == ".jsonl":
         table = pa.concat_tables([schema.empty_table(), *_blocks(path, schema)])
     else:
-        table = pyarrow.parquet.ParquetFile(path).read().select(schema.names).cast(schema)
+        table = pyarrow.parquet.ParquetFile(path).read()
+        for column in ADDED_COLUMNS.intersection(schema.names).difference(table.column_names):
+            table = table.append_column(column, pa.nulls(len(table)))
+        table = table.select(schema.names).cast(schema)
     if "due_s" in table.column_names:
         table = table.sort_by("due_s")
     if "requests" in table.column_names:

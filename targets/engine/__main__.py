@@ -30,8 +30,9 @@ def main() -> None:
         os.sched_setaffinity(0, cpus[worker % len(cpus) :: len(setup.workers)])
     loaded = threading.Event()
     threading.Thread(target=_leave_with, args=(front, loaded), daemon=True).start()
+    models_on_gpus = max(1, sum(each.common.device != "cpu" for each in setup.models.values()))
     try:
-        models = {name: load_model(setup.models[name]) for name in setup.workers[worker]}
+        models = {name: load_model(setup.models[name], models_on_gpus) for name in setup.workers[worker]}
     except InputError as error:
         front.sendall(encode(Refused(str(error))))
         return

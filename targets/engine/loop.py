@@ -17,7 +17,7 @@ from targets.policies.base import Wait
 from targets.scheduling.decisions import PolicyFault
 from targets.scheduling.lanes import Lanes
 from targets.scheduling.scheduler import Plan, Scheduler
-from targets.scheduling.work import Failure, Job, Output
+from targets.scheduling.work import Failure, Job, OutOfDeviceMemory, Output
 
 ATTEND_EVERY_S = 0.01
 SIGN_EVERY_S = 1
@@ -70,6 +70,10 @@ class Engine:
         self._lock.release()
         try:
             outputs = _execute(self._models[model], plan, start_s)
+        except OutOfDeviceMemory as error:
+            self._lock.acquire()
+            self._report(scheduler.shed(plan, f"the device had too little memory for this request's step: {error}"))
+            return time.monotonic()
         except Exception as error:
             self._lock.acquire()
             traceback.print_exc()
@@ -79,6 +83,7 @@ class Engine:
         end_s = time.monotonic()
         batch = scheduler.complete(plan, outputs, start_s, end_s)
         batch.worker, batch.model = self._worker, model
+        batch.device_ms, batch.graph_padding_tokens = self._models[model].last_step
         self._send(Ran(batch, outputs))
         return end_s
 

@@ -1,54 +1,125 @@
-"""Greedy decoding with a Llama, one batch at a time."""
+"""Greedy decoding with a Llama, one batch at a time, on the fastest backend that passes its self-check."""
 
+import sys
 from collections.abc import Sequence
 
 import torch
+from msgspec.structs import replace
 
-from targets.models.device import Placement
-from targets.models.layout import lay_out
+from targets.keys import InputError
+from targets.models import kv_cache
+from targets.models.backends import self_check
+from targets.models.backends.base import Backend
+from targets.models.backends.plain import PlainBackend
+from targets.models.device import DeviceTimer, Placement, reporting_out_of_memory
 from targets.models.llama import Checkpoint, Llama
-from targets.scheduling.work import Job, ModelTraits, Output, Row
+from targets.models.options import DecoderOptions
+from targets.scheduling.work import ModelTraits, Output, Row, StepReport
 
-DEFAULT_KV_TOKENS = 65_536
-DEFAULT_KV_BYTES = {"cpu": 2**30, "mps": 2**30, "cuda": 8 * 2**30}
-"""The default is the smaller of the two."""
+CHECK_TOKENS = {"cuda": 300, "cpu": 20}
+"""The length of the self-check's prompts. It spans several tiles of keys on CUDA, and a block's edge on the CPU."""
 
 
 class Decoder:
-    def __init__(self, checkpoint: Checkpoint, placement: Placement, kv_blocks: int | None, block_size: int) -> None:
+    """It uses the plain backend until `warm_up` has checked a paged one."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        placement: Placement,
+        kv_blocks: int | None,
+        block_size: int,
+        options: DecoderOptions | None = None,
+        max_rows: int = 64,
+    ) -> None:
+        self._placement, self._options, self._max_rows = placement, options or DecoderOptions(), max_rows
+        self._llama = llama = Llama(checkpoint, placement)
+        if not kv_blocks:
+            kv_blocks = -(-kv_cache.default_tokens(llama, placement, self._options.kv_memory_fraction) // block_size)
+        self._check_tokens = min(CHECK_TOKENS.get(placement.device.type, CHECK_TOKENS["cpu"]), llama.max_context_tokens)
+        # The self-check has the room that it needs, however few blocks the scheduler is given.
+        blocks = max(kv_blocks, self_check.blocks_needed(self._check_tokens, block_size))
+        self._cache = kv_cache.KvCache(llama, blocks, block_size, placement)
+        self._backend: Backend = PlainBackend(llama, self._cache, placement)
+        self._timer = DeviceTimer(placement.device)
+        self.last_step = StepReport()
+        self.self_check_error: float | None = None
         self.traits = ModelTraits(
             kind="decoder",
-            max_context_tokens=checkpoint.max_context_tokens,
-            vocabulary_size=len(checkpoint.weights["lm_head.weight"]),
+            max_context_tokens=llama.max_context_tokens,
+            vocabulary_size=llama.vocabulary_size,
             device=str(placement.device),
             gpu_uuid=placement.gpu_uuid,
-            kv_blocks=kv_blocks or -(-_default_kv_tokens(checkpoint, placement) // block_size),
+            kv_blocks=kv_blocks,
             eos_tokens=checkpoint.eos_tokens,
+            attention="plain",
         )
-        self._block_size = block_size
-        self._placement = placement
-        # The block after the scheduler's last is the scratch block.
-        self._llama = Llama(checkpoint, self.traits.kv_blocks + 1, block_size, placement)
 
     @torch.inference_mode()
     def logits(self, rows: Sequence[Row]) -> tuple[list[Row], torch.Tensor]:
-        """The rows in the order of their logits."""
-        layout = lay_out(rows, self._block_size, self.traits.kv_blocks, self._placement)
-        return layout.rows, self._llama.logits(layout)
+        """The rows, and the logits of each one's last token."""
+        return list(rows), self._backend.prepare(rows).logits().clone()
 
+    @torch.inference_mode()
     def run(self, rows: Sequence[Row]) -> list[Output]:
-        rows, logits = self.logits(rows)
-        next_tokens = logits.argmax(-1).tolist()  # the step's only wait for the device
+        with reporting_out_of_memory():
+            step = self._backend.prepare(rows)
+            with self._timer:
+                sampled = self._backend.sample(step.logits())
+            next_tokens = sampled.tolist()  # This is the step's only transfer from the device.
+        self.last_step = StepReport(self._timer.elapsed_ms(), step.graph_padding_tokens)
         return [
             Output(row.job.key, [token]) for row, token in zip(rows, next_tokens, strict=True) if row.job and row.yields
         ]
 
+    @torch.inference_mode()
     def warm_up(self) -> None:
-        """Take each kernel's first-call cost now, in the scratch block."""
-        job = Job(0, "", 0, [0] * 32, 1, block_table=[self.traits.kv_blocks] * 32)
-        self.run([Row(job, 0, 32, 32), Row(job, 0, 20, 20), Row(job, 8, 8, 8), Row(job, 31, 1, 1)])
+        """Choose the backend, and take every kernel's first-call cost now. Call it before any request has run."""
+        failure = None if self._options.attention == "plain" else self._try_paged_backend()
+        try:
+            if failure:
+                self._cache.clear()
+            for rows in self._check_steps(self._backend.warm_up_shapes):
+                self.run(rows)
+        except RuntimeError as error:
+            if not failure:
+                raise
+            # After some errors, such as a read out of bounds, CUDA runs nothing more in this process.
+            raise InputError(f"{failure}, and left the device unusable: set attention=plain") from error
+        if failure:
+            print(f"warning: {failure}. The plain backend runs instead, and is slower.", file=sys.stderr, flush=True)
+            self.traits = replace(self.traits, attention_failure=failure)
 
+    def _try_paged_backend(self) -> str | None:
+        """Switch to this device's paged backend if it has one, or return how that failed."""
+        try:
+            if paged := self._paged_backend():
+                steps = self._check_steps(paged.warm_up_shapes)
+                self.self_check_error = self_check.compare(paged, self._backend, steps)
+                self._backend, self.traits = paged, replace(self.traits, attention="paged")
+            elif self._options.attention == "paged":
+                raise NotImplementedError(f"there is none for {self._placement.dtype} on {self._placement.device}")
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            failure = f"paged attention failed its self-check ({type(error).__name__}: {cause})"
+            if self._options.attention == "paged":
+                raise InputError(f"{failure}: set attention=plain") from error
+            return failure
+        return None
 
-def _default_kv_tokens(checkpoint: Checkpoint, placement: Placement) -> int:
-    token_bytes = checkpoint.layers * 2 * checkpoint.kv_heads * checkpoint.head_size * placement.dtype.itemsize
-    return min(DEFAULT_KV_TOKENS, DEFAULT_KV_BYTES[placement.device.type] // token_bytes)
+    def _paged_backend(self) -> Backend | None:
+        # Each is imported only where it runs. Triton exists on Linux alone, and Numba is slow to import.
+        if self._placement.device.type == "cuda":
+            from targets.models.backends.cuda import CudaBackend, CudaGraphs
+
+            capture = CudaGraphs() if self._options.cuda_graphs else None
+            return CudaBackend(self._llama, self._cache, self._placement, self._max_rows, capture)
+        if self._placement.device.type == "cpu" and self._placement.dtype != torch.float16:
+            from targets.models.backends.cpu import CpuBackend
+
+            return CpuBackend(self._llama, self._cache, self._placement)
+        return None
+
+    def _check_steps(self, shapes: Sequence[tuple[int, int]]) -> list[list[Row]]:
+        blocks, block_size = self._cache.scratch_block, self._cache.block_size
+        return list(self_check.check_steps(self._check_tokens, self._llama.vocabulary_size, blocks, block_size, shapes))

@@ -33,8 +33,11 @@ def load_weights(name: str, dtype: torch.dtype) -> Checkpoint | EncoderNetwork:
     with _loading(name):
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     eos = model.generation_config.eos_token_id
+    weights = model.state_dict()
+    if model.lm_head.weight is model.model.embed_tokens.weight:
+        del weights["lm_head.weight"]  # Otherwise a GPU would hold the same matrix twice.
     return Checkpoint(
-        weights=model.state_dict(),
+        weights=weights,
         layers=config.num_hidden_layers,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,

@@ -1,20 +1,32 @@
 """From settings to a model that is ready to run, and to its tokenizer."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from targets.models.options import BUILT_IN, SyntheticDecoderOptions, SyntheticOptions, TorchOptions
+from msgspec.structs import replace
+
+from targets.keys import InputError
+from targets.models.options import BUILT_IN, DecoderOptions, SyntheticDecoderOptions, SyntheticOptions
 from targets.models.synthetic import Synthetic, SyntheticDecoder
 from targets.models.words import WordTokenizer
-from targets.scheduling.work import ModelTraits, Output, Row
+from targets.scheduling.work import ModelTraits, OutOfDeviceMemory, Output, Row, StepReport
 from targets.settings import Deployment
+
+if TYPE_CHECKING:
+    from targets.models.device import Placement
+    from targets.models.encoder import EncoderNetwork
+    from targets.models.llama import Checkpoint
 
 
 class Model(Protocol):
     traits: ModelTraits
+    last_step: StepReport
 
     def run(self, rows: Sequence[Row]) -> list[Output]:
-        """One forward pass, padding included. Returns when the device has: an output for each row that yields."""
+        """One forward pass, padding included. Returns when the device has: an output for each row that yields.
+
+        Raises `OutOfDeviceMemory`, after which the model can still run other steps.
+        """
 
 
 class Tokenizer(Protocol):
@@ -27,7 +39,8 @@ class Tokenizer(Protocol):
         """For one reply: gives the text that each further piece of it adds."""
 
 
-def load_model(deployment: Deployment) -> Model:
+def load_model(deployment: Deployment, models_on_gpus: int = 1) -> Model:
+    """The server's `models_on_gpus` divide among them the memory that a KV cache takes by default."""
     common = deployment.common
     if common.model == "synthetic":
         return Synthetic(SyntheticOptions(**deployment.model_keys))
@@ -35,24 +48,40 @@ def load_model(deployment: Deployment) -> Model:
         return SyntheticDecoder(SyntheticDecoderOptions(**deployment.model_keys), common.kv_blocks, common.block_size)
 
     from targets.models.decoder import Decoder
-    from targets.models.device import choose_placement
+    from targets.models.device import choose_placement, reporting_out_of_memory
     from targets.models.encoder import Encoder, EncoderNetwork
-    from targets.models.tiny import tiny_encoder, tiny_llama
 
-    placement = choose_placement(common.device, TorchOptions(**deployment.model_keys))
-    if common.model in BUILT_IN:
-        weights = tiny_llama() if common.model == "tiny-decoder" else tiny_encoder()
-    else:
+    options = DecoderOptions(**deployment.model_keys)
+    options = replace(options, kv_memory_fraction=options.kv_memory_fraction / models_on_gpus)
+    placement = choose_placement(common.device, options)
+    max_rows = deployment.new_policy().max_batch_size
+    try:
+        with reporting_out_of_memory():
+            weights = _load_weights(common.model, placement)
+            model = (
+                Encoder(weights, placement, max_rows)
+                if isinstance(weights, EncoderNetwork)
+                else Decoder(weights, placement, common.kv_blocks, common.block_size, options, max_rows)
+            )
+            model.warm_up()
+    except OutOfDeviceMemory as error:
+        fix = "lower kv_blocks or kv_memory_fraction, or choose a smaller model"
+        raise InputError(f"{common.model} does not fit on {placement.device} ({error}): {fix}") from None
+    return model
+
+
+def _load_weights(model: str, placement: "Placement") -> "Checkpoint | EncoderNetwork":
+    if model not in BUILT_IN:
         from targets.models.hugging_face import load_weights
 
-        weights = load_weights(common.model, placement.dtype)
-    model = (
-        Encoder(weights, placement)
-        if isinstance(weights, EncoderNetwork)
-        else Decoder(weights, placement, common.kv_blocks, common.block_size)
-    )
-    model.warm_up()
-    return model
+        return load_weights(model, placement.dtype)
+
+    from targets.models.random_llama import random_1b
+    from targets.models.tiny import tiny_encoder, tiny_llama
+
+    if model == "random-1b":
+        return random_1b(placement.device)
+    return tiny_llama() if model == "tiny-decoder" else tiny_encoder()
 
 
 def load_tokenizer(model: str) -> Tokenizer:

@@ -25,14 +25,27 @@ class TorchOptions(Struct, frozen=True):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
 
 
+class DecoderOptions(TorchOptions, frozen=True):
+    attention: Literal["auto", "paged", "plain"] = "auto"
+    """With `auto`, the plain backend runs if the paged one fails its self-check. With `paged`, that is an error."""
+    cuda_graphs: bool = True
+    kv_memory_fraction: Annotated[float, Meta(gt=0, lt=1)] = 0.8
+    """The share of a CUDA device's free memory that the KV cache takes, unless `kv_blocks` is set."""
+
+
 class TinyOptions(TorchOptions, frozen=True):
     threads: Count | None = 1
     """Their operations are too small to gain from more."""
 
 
+class TinyDecoderOptions(DecoderOptions, frozen=True):
+    threads: Count | None = 1
+
+
 BUILT_IN: dict[str, type[Struct]] = {
-    "tiny-decoder": TinyOptions,
+    "tiny-decoder": TinyDecoderOptions,
     "tiny-encoder": TinyOptions,
+    "random-1b": DecoderOptions,
     "synthetic": SyntheticOptions,
     "synthetic-decoder": SyntheticDecoderOptions,
 }
@@ -45,4 +58,4 @@ def options_of(model: str) -> type[Struct]:
         raise InputError(f"{unknown('model', model, BUILT_IN)} (or give a Hugging Face owner/name, or a folder)")
     if not find_spec("transformers"):
         raise InputError(f"the model {model} needs transformers: install batchlens with its hf extra")
-    return TorchOptions
+    return DecoderOptions  # An encoder takes these keys too, since only loading a model shows its kind.

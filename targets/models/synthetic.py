@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 from targets.models.options import SyntheticDecoderOptions, SyntheticOptions
 from targets.models.words import VOCABULARY_SIZE
-from targets.scheduling.work import ModelTraits, Output, Row, Shape
+from targets.scheduling.work import ModelTraits, Output, Row, Shape, StepReport
 
 MAX_CONTEXT_TOKENS = 131_072
 DEFAULT_KV_TOKENS = 2**20
 
 
 class Sleeper(ABC):
+    last_step = StepReport()
+
     @abstractmethod
     def cost_ms(self, rows: Sequence[Row]) -> float: ...
 

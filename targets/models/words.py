@@ -19,4 +19,5 @@ class WordTokenizer:
         return self.encode(" ".join(message["content"] for message in messages))
 
     def new_decoder(self) -> Callable[[Sequence[int]], str]:
-        return lambda tokens: "".join([" " + _WORDS[token] for token in tokens])
+        """`random-1b` has more tokens than there are words, so its tokens share them."""
+        return lambda tokens: "".join([" " + _WORDS[token % VOCABULARY_SIZE] for token in tokens])

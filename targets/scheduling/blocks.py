@@ -24,5 +24,4 @@ class BlockPool:
 
     def release(self, job: Job) -> None:
         self._free += reversed(job.block_table)
-        # A new list, since a step in flight may still be reading the old one.
         job.block_table = []

@@ -1,7 +1,7 @@
 """One model's queue, run by one policy.
 
-The caller alternates `plan` and `complete` (or `fail`), and may `submit`, `cancel` and `expire` at any moment,
-also while a plan is on the device. Every job ends exactly once, and then holds no blocks.
+The caller alternates `plan` and `complete` (or `fail` or `shed`), and may `submit`, `cancel` and `expire` at any
+moment, also while a plan is on the device. Every job ends exactly once, and holds no blocks once no step reads them.
 """
 
 from collections.abc import Sequence
@@ -46,6 +46,8 @@ class Scheduler:
         self._gang: list[Job] = []
         """The slots of the gang under way; those of ended jobs are idle."""
         self._finished: Finished | None = None
+        self._on_device: list[Job] = []
+        """The jobs of the plan that is running. The model reads their block tables, even if they are cancelled."""
 
     @property
     def gang_under_way(self) -> bool:
@@ -106,6 +108,7 @@ class Scheduler:
 
     def complete(self, plan: Plan, outputs: Sequence[Output], start_s: float, end_s: float) -> Batch:
         """Advance the plan's jobs by the model's outputs, setting the `finish_reason` of those that end."""
+        self._leave_device()
         recomputed_tokens = 0
         for job, start, tokens, _ in plan.rows:
             if job:
@@ -144,7 +147,24 @@ class Scheduler:
 
     def fail(self, plan: Plan, message: str) -> list[Failure]:
         """End the jobs of a batch that the model could not run."""
+        self._leave_device()
         return [Failure(self._end(job), "step_failed", message) for job in plan.jobs if not job.ended]
+
+    def shed(self, plan: Plan, message: str) -> list[Failure]:
+        """End enough jobs of a batch that ran out of memory to make the next one smaller. The others run again.
+
+        Prompts take most of a step's memory, so those go. In a step that only decodes, the newest request goes.
+        """
+        self._leave_device()
+        prompts = [row.job for row in plan.rows if row.job and row.is_prefill]
+        victims = prompts or sorted((job for job in plan.jobs if not job.ended), key=lambda job: job.arrived_s)[-1:]
+        return [Failure(self._end(job), "out_of_memory", message) for job in victims if not job.ended]
+
+    def _leave_device(self) -> None:
+        for job in self._on_device:
+            if job.ended and self.pool:
+                self.pool.release(job)
+        self._on_device = []
 
     def _plan_gang(self, gang: Gang) -> Plan:
         trigger = gang.trigger
@@ -197,6 +217,7 @@ class Scheduler:
         return True
 
     def _as_plan(self, rows: list[Row], trigger: str, preemptions: int = 0) -> Plan:
+        self._on_device = [row.job for row in rows if row.job]
         return Plan(
             rows,
             Shape.of(rows),
@@ -225,7 +246,7 @@ class Scheduler:
         job.ended = True
         del self._jobs[job.key]
         (self._running if job in self._running else self._waiting).remove(job)
-        if self.pool:
+        if self.pool and job not in self._on_device:
             self.pool.release(job)
         return job.key
 

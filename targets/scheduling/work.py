@@ -21,6 +21,21 @@ class ModelTraits(Struct, frozen=True, kw_only=True):
     gpu_uuid: str | None = None
     kv_blocks: int = 0
     eos_tokens: frozenset[int] = frozenset()
+    attention: Literal["paged", "plain"] | None = None
+    """The attention backend that a torch decoder runs."""
+    attention_failure: str | None = None
+    """Why it runs the plain backend, if the paged one failed its self-check."""
+
+
+class StepReport(NamedTuple):
+    """What only the model knows of a step that it has run. Both are None except on CUDA."""
+
+    device_ms: float | None = None
+    graph_padding_tokens: int | None = None
+
+
+class OutOfDeviceMemory(Exception):
+    """A step needed more memory than the device has free."""
 
 
 @dataclass(eq=False, slots=True)
@@ -62,6 +77,11 @@ class Row(NamedTuple):
         """Whether the row reaches the job's last known token, so that the model has an output for it."""
         return self.job is not None and self.start + self.tokens == len(self.job.tokens)
 
+    @property
+    def is_prefill(self) -> bool:
+        """Whether the row computes a prompt, or computes again what a preemption threw away."""
+        return self.job is not None and (self.width > 1 or self.start < self.job.prompt_tokens)
+
 
 class Shape(NamedTuple):
     """What a step's cost depends on. Padding and idle slots count."""
@@ -76,12 +96,12 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "Shape":
         prompt_tokens = context_tokens = pairs = 0
-        for job, start, _, width in rows:
-            if job and (width > 1 or start < job.prompt_tokens):
-                prompt_tokens += width
-                pairs += width * (start + width)
+        for row in rows:
+            if row.is_prefill:
+                prompt_tokens += row.width
+                pairs += row.width * (row.start + row.width)
             else:
-                context_tokens += start
+                context_tokens += row.start
         return cls(len(rows), prompt_tokens, context_tokens, pairs)
 
 
@@ -95,5 +115,5 @@ class Output(Struct, array_like=True):
 
 class Failure(Struct, array_like=True):
     key: int
-    cause: Literal["too_long", "queue_full", "queue_timeout", "step_failed", "policy_fault"]
+    cause: Literal["too_long", "queue_full", "queue_timeout", "out_of_memory", "step_failed", "policy_fault"]
     message: str

@@ -25,6 +25,7 @@ class Metrics:
             "generated_tokens": counter("generated_tokens", "Tokens that a decoder generated."),
             "recomputed_tokens": counter("recomputed_tokens", "Tokens computed again after a preemption."),
             "idle_slots": counter("idle_slots", "Decode positions computed for requests that had ended."),
+            "graph_padding_tokens": counter("graph_padding_tokens", "Tokens added to steps to fill a CUDA graph."),
             "preemptions": counter("preemptions", "Requests that lost their KV blocks."),
         }
         self._busy = counter("busy_seconds", "Time spent in batches.")

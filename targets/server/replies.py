@@ -15,7 +15,14 @@ from targets.server.engine_link import EngineLink, Ticket
 from targets.server.openai_format import ApiError, Chat, Embeddings, Envelope, Generation, embedding_list, event, usage
 
 DEFAULT_MAX_TOKENS = 16
-STATUSES = {"too_long": 400, "queue_full": 503, "queue_timeout": 503, "step_failed": 500, "policy_fault": 500}
+STATUSES = {
+    "too_long": 400,
+    "queue_full": 503,
+    "queue_timeout": 503,
+    "out_of_memory": 503,
+    "step_failed": 500,
+    "policy_fault": 500,
+}
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 STREAM_END = b"data: [DONE]\n\n"
 

@@ -71,6 +71,8 @@ class Routes:
                 "root": each.root,
                 "kind": each.traits.kind,
                 "kv_tokens": each.kv_tokens,
+                "attention": each.traits.attention,
+                "attention_failure": each.traits.attention_failure,
             }
             for each in self._models.values()
         ]

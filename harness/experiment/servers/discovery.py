@@ -25,7 +25,9 @@ class ListedModel(Struct):
     root: str | None = None
     kind: str | None = None
     kv_tokens: int | None = None
-    """Only the reference server gives these two."""
+    attention: str | None = None
+    attention_failure: str | None = None
+    """Only the reference server gives the fields from `kind` on."""
 
 
 class _Listing(Struct):

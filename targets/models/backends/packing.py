@@ -1,0 +1,114 @@
+"""The fixed shapes of CUDA graphs, and a step's inputs packed into one array of such a shape.
+
+A graph replays its kernels on the same addresses with the same sizes. So a step runs in the smallest bucket that
+holds it, and all that differs from step to step is in one array of integers, which is one transfer to the device.
+"""
+
+import struct
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from targets.models.backends.base import flatten
+from targets.scheduling.work import Row
+
+MOST_GRAPH_ROWS = 512
+DECODE_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 32), *range(256, MOST_GRAPH_ROWS, 64))
+MIXED_TOKENS = (16, 32, *range(64, 512, 64), *range(512, 2048 + 1, 128))
+"""Beyond these, a step's kernels run for longer than Python takes to launch them, and a graph gains nothing."""
+ALIGNMENT = 4
+"""Each section starts at a multiple of 16 bytes. Triton would compile a kernel again for any other address."""
+
+
+class Tile(NamedTuple):
+    """Consecutive tokens of one row, whose attention is computed together. A tile of no tokens is skipped."""
+
+    first_token: int
+    tokens: int
+    first_position: int
+    keys: int
+    """The tokens of the row's context that the tile reads."""
+    table_start: int
+    """Where the row's block table starts among `Sections.block_tables`."""
+
+
+class Sections(NamedTuple):
+    """Where each input is in a packed array."""
+
+    token_ids: slice
+    positions: slice
+    slot_mapping: slice
+    last_tokens: slice
+    decode_tiles: slice
+    prompt_tiles: slice
+    block_tables: slice
+    """The one section whose length varies, which is why it is the last."""
+
+
+class Bucket(NamedTuple):
+    """The most that a step may have of each. A row of one token is a decode tile, and a longer one has prompt tiles."""
+
+    rows: int
+    tokens: int
+    decode_tiles: int
+    prompt_tiles: int
+
+    @classmethod
+    def exactly(cls, rows: Sequence[Row], tile_tokens: int) -> "Bucket":
+        widths = [row.width for row in rows]
+        prompt_tiles = sum(-(-width // tile_tokens) for width in widths if width > 1)
+        return cls(len(rows), sum(widths), widths.count(1), prompt_tiles)
+
+    def holds(self, other: "Bucket") -> bool:
+        return all(most >= needed for most, needed in zip(self, other, strict=True))
+
+    def sections(self) -> Sections:
+        fields = len(Tile._fields)
+        lengths = [*[self.tokens] * 3, self.rows, self.decode_tiles * fields, self.prompt_tiles * fields]
+        starts = [0, *accumulate(-(-length // ALIGNMENT) * ALIGNMENT for length in lengths)]
+        fixed = [slice(start, start + length) for (start, _), length in zip(pairwise(starts), lengths, strict=True)]
+        return Sections._make([*fixed, slice(starts[-1], None)])
+
+
+def graph_buckets(max_rows: int, max_context_tokens: int, tile_tokens: int) -> list[Bucket]:
+    """The buckets to capture, in the order in which to try them: those that only decode, then those with prompts."""
+    max_rows = min(max_rows, MOST_GRAPH_ROWS)
+    buckets = [Bucket(rows, rows, rows, 0) for rows in (*(each for each in DECODE_ROWS if each < max_rows), max_rows)]
+    for tokens in MIXED_TOKENS:
+        if tokens <= max_context_tokens:
+            rows = min(max_rows, tokens - 1)
+            # Each prompt can end in a tile that it does not fill.
+            buckets.append(Bucket(rows, tokens, rows - 1, tokens // tile_tokens + min(rows, tokens // 2)))
+    return buckets
+
+
+def pack(
+    rows: Sequence[Row], bucket: Bucket, tile_tokens: int, block_size: int, scratch_block: int
+) -> NDArray[np.int32]:
+    """The step's inputs, laid out as `bucket.sections()`. What the step leaves of the bucket is padding."""
+    decode_tiles: list[int] = []
+    prompt_tiles: list[int] = []
+    block_tables: list[int] = []
+    first_token = 0
+    for job, start, tokens, width in rows:
+        if job:
+            if width == 1:  # This is a `Tile` too. A plain tuple is much faster to make.
+                decode_tiles += (first_token, 1, start, start + 1, len(block_tables))
+            else:
+                for offset in range(0, width, tile_tokens):
+                    count = min(tile_tokens, width - offset)
+                    keys = start + min(offset + count, tokens)
+                    prompt_tiles += Tile(first_token + offset, count, start + offset, keys, len(block_tables))
+            block_tables += job.block_table
+        first_token += width
+    flat = flatten(rows, block_size, scratch_block)
+    flat.slot_mapping.extend([scratch_block * block_size] * (bucket.tokens - first_token))
+    sections = bucket.sections()
+    packed = np.zeros(sections.block_tables.start + len(block_tables), np.int32)
+    for section, values in zip(sections, [*flat, decode_tiles, prompt_tiles, block_tables], strict=True):
+        # `struct` converts a list twice as fast as NumPy does.
+        struct.Struct(f"{len(values)}i").pack_into(packed.data, section.start * packed.itemsize, *values)
+    return packed

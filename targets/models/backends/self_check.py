@@ -1,0 +1,81 @@
+"""A few steps of a paged backend against the same steps of the plain one, before the server takes requests.
+
+The steps are also the warm-up: they compile every kernel and replay every CUDA graph once.
+"""
+
+import random
+from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
+
+import torch
+from torch import Tensor
+
+from targets.models.backends.base import Backend
+from targets.scheduling.work import Job, Row
+
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
+"""The largest relative error of a row of logits that rounding may explain. docs/server.md has the measured ones."""
+JOBS = 2
+
+
+class Mismatch(Exception):
+    pass
+
+
+def blocks_needed(job_tokens: int, block_size: int) -> int:
+    return JOBS * -(-job_tokens // block_size)
+
+
+def check_steps(
+    job_tokens: int, vocabulary_size: int, blocks: int, block_size: int, shapes: Sequence[tuple[int, int]]
+) -> Iterator[list[Row]]:
+    """Steps that fill the KV cache for two prompts, in ragged chunks, and then a step of each (rows, tokens) shape.
+
+    The prompts' blocks alternate, and are the last of the cache, where an index that is too narrow would overflow.
+    """
+    generator = random.Random(0)
+    first, second = jobs = [
+        Job(
+            *(key, "", 0, generator.choices(range(vocabulary_size), k=job_tokens), 1),
+            block_table=list(range(blocks - 1 - key, blocks - 1 - blocks_needed(job_tokens, block_size), -JOBS)),
+        )
+        for key in range(JOBS)
+    ]
+    half, last = job_tokens // 2, job_tokens - 1
+    yield [Row(first, 0, half, last - 1), Row(second, 0, last - 1, last - 1)]
+    yield [Row(second, last - 1, 1, 1), Row(first, half, last - half, last - half)]
+    yield [Row(first, last, 1, 1), Row(None, 0, 0, 1), Row(second, last, 1, 1)]
+    for rows, tokens in shapes:
+        # Each row computes again some tokens that are in the cache, so rows can share the two jobs.
+        step = [Row(job, generator.randrange(job_tokens), 1, 1) for job in islice(cycle(jobs), rows - 1)]
+        width = tokens - len(step)
+        real_tokens = min(width, job_tokens)
+        yield [*step, Row(first, job_tokens - real_tokens, real_tokens, width)]
+
+
+def compare(paged: Backend, plain: Backend, steps: Sequence[Sequence[Row]]) -> float:
+    """The largest relative error of the paged backend's logits. Raises `Mismatch` if rounding cannot explain it."""
+    # The paged backend runs all its steps first, so that it reads only what it has itself written to the cache.
+    found = [_checked_logits(paged, rows) for rows in steps]
+    largest = 0.0
+    for rows, logits in zip(steps, found, strict=True):
+        real = [index for index, row in enumerate(rows) if row.job]
+        error = relative_error(logits[real], plain.prepare(rows).logits().cpu()[real])
+        if not error <= (tolerance := TOLERANCES[logits.dtype]):  # A NaN fails too.
+            shape = f"{len(rows)} rows and {sum(row.width for row in rows)} tokens"
+            raise Mismatch(f"in a step of {shape} its logits were off by {error:.2g}, and {tolerance:g} is allowed")
+        largest = max(largest, error)
+    return largest
+
+
+def _checked_logits(backend: Backend, rows: Sequence[Row]) -> Tensor:
+    logits = backend.prepare(rows).logits()
+    if logits.isfinite().all() and not torch.equal(backend.sample(logits), logits.argmax(-1)):
+        raise Mismatch("it sampled a token other than the one with the highest logit")
+    return logits.to("cpu", copy=True)
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """The worst row's error, relative to the spread of its logits. Their mean says nothing about the next token."""
+    found, expected = (each.float() - each.float().mean(-1, keepdim=True) for each in (found, expected))
+    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max())

@@ -1,0 +1,38 @@
+"""The tensors of a paged KV cache, and how large to make them. The scheduler's `BlockPool` hands out the blocks."""
+
+import torch
+
+from targets.keys import InputError
+from targets.models.device import Placement
+from targets.models.llama import Llama
+
+DEFAULT_TOKENS = 65_536
+DEFAULT_BYTES = 2**30
+MOST_DEFAULT_CUDA_TOKENS = 2**21
+
+
+class KvCache:
+    def __init__(self, llama: Llama, blocks: int, block_size: int, placement: Placement) -> None:
+        self.block_size = block_size
+        self.scratch_block = blocks
+        """One more block after the others. Padding is written there, and no real token attends to it."""
+        shape = (2 * llama.kv_heads, blocks + 1, block_size, llama.head_size)
+        # Zeros and not `empty`: in plain attention, a NaN that is masked out would still poison the sum.
+        self.layers = [torch.zeros(shape, device=placement.device, dtype=placement.dtype) for _ in range(llama.layers)]
+        """Each is [key heads then value heads, blocks, block size, head size]."""
+
+    def clear(self) -> None:
+        for layer in self.layers:
+            layer.zero_()
+
+
+def default_tokens(llama: Llama, placement: Placement, memory_fraction: float) -> int:
+    """The tokens that fit in a share of the free memory on CUDA, and in a fixed amount elsewhere."""
+    token_bytes = llama.layers * 2 * llama.kv_heads * llama.head_size * placement.dtype.itemsize
+    if placement.device.type != "cuda":
+        return min(DEFAULT_TOKENS, DEFAULT_BYTES // token_bytes)
+    torch.cuda.empty_cache()
+    free_bytes, _ = torch.cuda.mem_get_info(placement.device)
+    if not (tokens := int(free_bytes * memory_fraction) // token_bytes):
+        raise InputError(f"{placement.device} has no memory left for a KV cache: free some, or choose a smaller model")
+    return min(MOST_DEFAULT_CUDA_TOKENS, tokens)
