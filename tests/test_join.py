@@ -60,6 +60,23 @@ def test_what_a_log_leaves_out_is_unknown():
     assert (found.preemptions, found.token_efficiency, found.full_fraction) == (None, None, 1)
 
 
+def test_graph_padding_and_time_on_the_device_worked_out_by_hand():
+    batches = [
+        batch(0, 4, "a", computed_tokens=5, useful_tokens=5, graph_padding_tokens=3, device_ms=3),
+        batch(4, 20, "a", computed_tokens=52, useful_tokens=52, device_ms=12),
+    ]
+    found = statistics_of(trial(RECORDS, batches, VISITS))
+    assert found.graph_padding_ratio == approx(3 / 60)
+    assert found.padding_ratio == 0
+    assert found.device_time_fraction == approx(15 / 20)
+
+
+def test_a_log_without_a_gpu_has_no_graph_padding_or_device_time():
+    found = statistics_of(trial(RECORDS, BATCHES, VISITS))
+    assert found.graph_padding_ratio is None
+    assert found.device_time_fraction is None
+
+
 def test_batches_outside_the_window_are_not_counted():
     outside = [batch(-900, -800, "w" * 9), *BATCHES, batch(10_100, 10_200, "c" * 9)]
     assert statistics_of(trial(RECORDS, outside, VISITS)).mean_size == 1.25

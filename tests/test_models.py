@@ -66,8 +66,9 @@ def tiny_tokens():
 
 
 @pytest.mark.parametrize("mode", [*MODES, CHUNKED, "continuous:kv_blocks=78,block_size=4"])
-def test_the_tiny_decoder_gives_the_same_greedy_tokens_in_every_mode(mode, tiny_tokens):
-    tokens, batches = serve(mode, REQUESTS)
+@pytest.mark.parametrize("attention", ["paged", "plain"])
+def test_the_tiny_decoder_gives_the_same_greedy_tokens_in_every_mode(mode, attention, tiny_tokens):
+    tokens, batches = serve(f"{mode},attention={attention}", REQUESTS)
     assert tokens == tiny_tokens
     assert (max(len(batch.requests) for batch in batches) > 1) == (mode != "none:")
     assert any(batch.preemptions for batch in batches) == ("kv_blocks" in mode)
@@ -83,7 +84,7 @@ def test_each_decoder_family_loads_from_a_folder(family, tmp_path):
     for parameter in reference.parameters():  # biases start at 0 and norms at 1, which would hide their neglect
         parameter.data += 0.2 * torch.randn_like(parameter)
     reference.save_pretrained(tmp_path)
-    assert serve(f"{CHUNKED}model={tmp_path}", REQUESTS[:5])[0] == greedy(reference, REQUESTS[:5])
+    assert serve(f"{CHUNKED}model={tmp_path},attention=paged", REQUESTS[:5])[0] == greedy(reference, REQUESTS[:5])
 
 
 @pytest.mark.parametrize("family", ["bert", "distilbert", "mpnet", "roberta", "xlm-roberta"])
@@ -149,7 +150,7 @@ def smol():
 )
 def test_smollm2_gives_the_greedy_tokens_of_transformers_in_every_mode(keys, smol):
     requests, expected = smol
-    tokens, batches = serve(f"{keys},model={SMOL}", requests)
+    tokens, batches = serve(f"{keys},model={SMOL},attention=paged", requests)
     assert tokens == expected
     assert any(batch.preemptions for batch in batches) == ("block_size" in keys)
 

@@ -5,7 +5,7 @@ from virtual import jobs_of, new_scheduler, play
 
 from targets.policies import Gang, Policy, Step, Wait
 from targets.scheduling.decisions import PolicyFault
-from targets.scheduling.work import Output
+from targets.scheduling.work import Output, Row
 
 MODES = [
     "bucketed:max_batch_size=4,buckets=8+16,",
@@ -109,3 +109,34 @@ def test_an_invalid_decision_is_the_fault_of_its_policy(decide, fault):
     policy = type("Mine", (Policy,), {"max_batch_size": 2, "decide": staticmethod(decide)})()
     with pytest.raises(PolicyFault, match=f"policy Mine .*{fault}"):
         play(new_scheduler("none", policy=policy), jobs_of(*[(0, 4, 1)] * 3))
+
+
+def running_with_a_new_prompt(mode):
+    """A scheduler whose plan is on the device: two decoding requests and, if the mode admits it, a third's prompt."""
+    scheduler, jobs = new_scheduler(mode), jobs_of((0, 5, 9), (1, 5, 9), (2, 40, 9))
+    for job in jobs[:2]:
+        scheduler.submit(job)
+    scheduler.complete(scheduler.plan(3), [Output(0, [1]), Output(1, [1])], 3, 4)
+    scheduler.submit(jobs[2])
+    return scheduler, jobs, scheduler.plan(4)
+
+
+@pytest.mark.parametrize("ending", ["complete", "fail", "shed"])
+@pytest.mark.parametrize("mode", ["continuous", "dynamic"])
+def test_a_request_cancelled_during_its_step_keeps_its_blocks_until_that_step_ends(mode, ending):
+    scheduler, jobs, plan = running_with_a_new_prompt(mode)
+    for job in jobs:
+        scheduler.cancel(job.key)
+    assert all(len(row.job.block_table) * 16 >= row.start + row.tokens for row in plan.rows)
+    if ending == "complete":
+        scheduler.complete(plan, [Output(job.key, [1]) for job in plan.jobs], 4, 5)
+    else:
+        assert getattr(scheduler, ending)(plan, "") == []
+    assert scheduler.pool.used_fraction == 0
+
+
+def test_running_out_of_memory_sheds_the_prompts_first_and_then_the_newest_request():
+    scheduler, jobs, plan = running_with_a_new_prompt("continuous")
+    assert [(each.key, each.cause) for each in scheduler.shed(plan, "")] == [(2, "out_of_memory")]
+    assert [each.key for each in scheduler.shed(scheduler.plan(5), "")] == [1]
+    assert scheduler.plan(6).rows == [Row(jobs[0], 5, 1, 1)]

@@ -75,7 +75,12 @@ class Decoder:
     @torch.inference_mode()
     def warm_up(self) -> None:
         """Choose the backend, and take every kernel's first-call cost now. Call it before any request has run."""
-        failure = None if self._options.attention == "plain" else self._try_paged_backend()
+        device, dtype, asked = self._placement.device, self._placement.dtype, self._options.attention
+        has_paged = device.type == "cuda" or (device.type == "cpu" and dtype != torch.float16)
+        if asked == "paged" and not has_paged:
+            name = str(dtype).removeprefix("torch.")
+            raise InputError(f"there is no paged attention for {name} on {device}: set attention=auto")
+        failure = self._try_paged_backend() if has_paged and asked != "plain" else None
         try:
             if failure:
                 self._cache.clear()
@@ -91,34 +96,30 @@ class Decoder:
             self.traits = replace(self.traits, attention_failure=failure)
 
     def _try_paged_backend(self) -> str | None:
-        """Switch to this device's paged backend if it has one, or return how that failed."""
+        """Switch to this device's paged backend, or return how it failed."""
         try:
-            if paged := self._paged_backend():
-                steps = self._check_steps(paged.warm_up_shapes)
-                self.self_check_error = self_check.compare(paged, self._backend, steps)
-                self._backend, self.traits = paged, replace(self.traits, attention="paged")
-            elif self._options.attention == "paged":
-                raise NotImplementedError(f"there is none for {self._placement.dtype} on {self._placement.device}")
+            paged = self._paged_backend()
+            self.self_check_error = self_check.compare(paged, self._backend, self._check_steps(paged.warm_up_shapes))
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             failure = f"paged attention failed its self-check ({type(error).__name__}: {cause})"
             if self._options.attention == "paged":
                 raise InputError(f"{failure}: set attention=plain") from error
             return failure
+        self._backend, self.traits = paged, replace(self.traits, attention="paged")
         return None
 
-    def _paged_backend(self) -> Backend | None:
+    def _paged_backend(self) -> Backend:
         # Each is imported only where it runs. Triton exists on Linux alone, and Numba is slow to import.
         if self._placement.device.type == "cuda":
             from targets.models.backends.cuda import CudaBackend, CudaGraphs
 
             capture = CudaGraphs() if self._options.cuda_graphs else None
             return CudaBackend(self._llama, self._cache, self._placement, self._max_rows, capture)
-        if self._placement.device.type == "cpu" and self._placement.dtype != torch.float16:
-            from targets.models.backends.cpu import CpuBackend
 
-            return CpuBackend(self._llama, self._cache, self._placement)
-        return None
+        from targets.models.backends.cpu import CpuBackend
+
+        return CpuBackend(self._llama, self._cache, self._placement)
 
     def _check_steps(self, shapes: Sequence[tuple[int, int]]) -> list[list[Row]]:
         blocks, block_size = self._cache.scratch_block, self._cache.block_size
