@@ -32,9 +32,9 @@ PROMPT_TOKENS, OUTPUT_TOKENS, MOST_STREAMS = 1024, 250, 16
 TURNS, STEPS_PER_TURN = 10, 8
 PATIENCE_S = 900
 LLAMA_CPP_VARIANTS = {
-    # With a float32 cache, its flash attention is about four times as slow as this.
-    "llama.cpp": "--cache-type-k f32 --cache-type-v f32 --flash-attn off",
-    "llama.cpp, with its default float16 cache": "",
+    # At this context its flash attention, which is the default, is several times as slow on a CPU.
+    "llama.cpp without flash attention": "--cache-type-k f32 --cache-type-v f32 --flash-attn off",
+    "llama.cpp with its defaults, and a float16 cache": "",
 }
 
 
