@@ -92,14 +92,6 @@ def test_a_decode_step_is_one_graph_with_one_transfer_each_way():
     assert model.last_step.graph_padding_tokens == 8 - 5
 
 
-def test_a_graph_that_cannot_be_captured_leaves_the_plain_backend_working(monkeypatch, cpu_tokens, capsys):
-    logits = Llama.logits
-    # To wait for the device is an error during a capture, and only then.
-    monkeypatch.setattr(Llama, "logits", lambda *given, **named: [logits(*given, **named), given[1][0].item()][0])
-    assert serve(f"continuous:{CUDA},dtype=float32", REQUESTS)[0] == cpu_tokens
-    assert "The plain backend runs instead" in capsys.readouterr().err
-
-
 def test_a_cache_that_does_not_fit_is_refused_with_the_keys_to_change():
     with pytest.raises(InputError, match=r"does not fit on cuda .* lower kv_blocks"):
         load_model(deployment_of("none:device=cuda,kv_blocks=1000000,block_size=4096"))
@@ -135,3 +127,12 @@ def test_a_report_says_what_ran_and_how_much_of_a_step_was_on_the_gpu(tmp_path):
     assert 0 < run.result["batches"]["graph_padding_ratio"] < 0.5
     batches = run.table("batches")
     assert batches.device_ms.between(0, (batches.end_s - batches.start_s) * 1000, inclusive="neither").all()
+
+
+def test_a_graph_that_cannot_be_captured_leaves_the_plain_backend_working(monkeypatch, cpu_tokens, capsys):
+    """This test is the last, because after a failed capture torch 2.11 never gives this process's memory back."""
+    logits = Llama.logits
+    # To wait for the device is an error during a capture, and only then.
+    monkeypatch.setattr(Llama, "logits", lambda *given, **named: [logits(*given, **named), given[1][0].item()][0])
+    assert serve(f"continuous:{CUDA},dtype=float32", REQUESTS)[0] == cpu_tokens
+    assert "The plain backend runs instead" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """The simulator, the cost model and the search, against formulas and a second driver of the scheduler."""
 
 import dataclasses
+import json
 from pathlib import Path
 
 import numpy as np
@@ -212,6 +213,22 @@ def test_a_setting_is_handed_over_in_each_servers_units():
         True,
         True,
     )
+
+
+@pytest.mark.load
+def test_a_calibration_from_before_paged_attention_is_accepted_with_a_warning(tmp_path):
+    flags = "-p steady --rate 30 --duration 2 --warmup 0.2 --rounds 1 --vary max_num_seqs=4,8"
+    old = bench(f"compare continuous {flags} --out old", tmp_path).folder
+    for path in [old / "manifest.json", *old.glob("trials/*/trial.json")]:
+        new_keys = ("attention", "attention_failure", "cuda_graphs", "kv_memory_fraction")
+        record = json.loads(path.read_text())
+        for keys in [record, *(target["settings"] for target in record.get("targets", []))]:
+            for key in new_keys:
+                keys.pop(key, None)
+        path.write_text(json.dumps(record))
+    done = bench(f"tune continuous {flags} --slo 'latency.p50<5s' --no-extend --calibration old", tmp_path)
+    assert done.summary["tuning"]["simulated"] >= 2
+    assert "measured before paged attention" in " ".join(done.stdout.split())
 
 
 @pytest.mark.load

@@ -174,6 +174,12 @@ class Tune:
                 f"{folder} ran other profiles or lengths, whose costs may not carry over: leave out --calibration"
             )
         trials = list(results.read_trials({*alike, CALIBRATION}).values())
+        predates_paging = any(trial.info.model_kind == "decoder" and not trial.info.attention for trial in trials)
+        if predates_paging and ours.get("attention") in ("auto", "paged"):
+            self.experiment.manifest.remarks.append(
+                "The calibration was measured before paged attention, so the simulation overstates the cost of long "
+                "contexts: leave out --calibration to measure it again."
+            )
         return fit(trials, self._needs_sizes)
 
     def _confirm(self, workloads: Sequence[Workload]) -> None:

@@ -62,6 +62,7 @@ class Decoder:
 
     @torch.inference_mode()
     def run(self, rows: Sequence[Row]) -> list[Output]:
+        self._placement.make_current()
         with reporting_out_of_memory():
             step = self._backend.prepare(rows)
             with self._timer:

@@ -23,6 +23,11 @@ class Placement:
         """How NVML knows the card. Its index there can differ from CUDA's."""
         return f"GPU-{torch.cuda.get_device_properties(self.device).uuid}" if self.device.type == "cuda" else None
 
+    def make_current(self) -> None:
+        """Triton's kernels, CUDA graphs and CUDA events go to the current card, and an engine may use several."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device.index or 0)
+
     def indices(self, values: ArrayLike) -> torch.Tensor:
         return torch.from_numpy(np.asarray(values, dtype=np.int64)).to(self.device)
 
@@ -36,8 +41,6 @@ def choose_placement(name: str, options: TorchOptions) -> Placement:
     if name not in present:
         raise InputError(f"torch finds no device {name} here: choose from {', '.join(present)}")
     if name.startswith("cuda"):
-        # Triton's kernels, CUDA graphs and CUDA events all go to the current device.
-        torch.cuda.set_device(torch.device(name).index or 0)
         # cuDNN's attention builds a plan for each new shape, and those stalls would be blamed on batching.
         torch.backends.cuda.enable_cudnn_sdp(False)
     automatic = torch.bfloat16 if name.startswith("cuda") else torch.float32

@@ -47,6 +47,7 @@ class Encoder:
             return functional.normalize((hidden * mask[..., None]).sum(1))
 
     def run(self, rows: Sequence[Row]) -> list[Output]:
+        self._placement.make_current()
         with reporting_out_of_memory():
             vectors = self.embeddings(rows).cpu().numpy()  # This is the step's only transfer from the device.
         self.last_step = StepReport(self._timer.elapsed_ms())

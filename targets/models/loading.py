@@ -40,7 +40,7 @@ class Tokenizer(Protocol):
 
 
 def load_model(deployment: Deployment, models_on_gpus: int = 1) -> Model:
-    """The server's `models_on_gpus` divide among them the memory that a KV cache takes by default."""
+    """With several `models_on_gpus` in one server, each KV cache takes that much less of the free memory."""
     common = deployment.common
     if common.model == "synthetic":
         return Synthetic(SyntheticOptions(**deployment.model_keys))
@@ -54,6 +54,7 @@ def load_model(deployment: Deployment, models_on_gpus: int = 1) -> Model:
     options = DecoderOptions(**deployment.model_keys)
     options = replace(options, kv_memory_fraction=options.kv_memory_fraction / models_on_gpus)
     placement = choose_placement(common.device, options)
+    placement.make_current()
     max_rows = deployment.new_policy().max_batch_size
     try:
         with reporting_out_of_memory():

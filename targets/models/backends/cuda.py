@@ -53,7 +53,8 @@ class CudaGraphs:
     def __call__(self, launch: Callable[[], object]) -> Callable[[], object]:
         launch()  # Kernels are compiled and loaded on their first launch, which cannot be recorded.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool):
+        # The outer block restores the stream after a capture that fails, which the inner one does not.
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, self._pool):
             launch()
         return graph.replay
 

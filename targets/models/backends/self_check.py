@@ -14,7 +14,7 @@ from targets.models.backends.base import Backend
 from targets.scheduling.work import Job, Row
 
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
-"""The largest relative error of a row of logits that rounding may explain. docs/server.md has the measured ones."""
+"""The largest relative error of a row of logits that rounding may explain. docs/devices.md has the measured ones."""
 JOBS = 2
 
 
@@ -45,6 +45,7 @@ def check_steps(
     yield [Row(first, 0, half, last - 1), Row(second, 0, last - 1, last - 1)]
     yield [Row(second, last - 1, 1, 1), Row(first, half, last - half, last - half)]
     yield [Row(first, last, 1, 1), Row(None, 0, 0, 1), Row(second, last, 1, 1)]
+    yield [Row(first, 1, 1, 1)]  # Only in so short a context does one wrong key stand out from rounding.
     for rows, tokens in shapes:
         # Each row computes again some tokens that are in the cache, so rows can share the two jobs.
         step = [Row(job, generator.randrange(job_tokens), 1, 1) for job in islice(cycle(jobs), rows - 1)]
