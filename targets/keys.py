@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
@@ -72,5 +72,7 @@ def _convert(key: str, value: object, annotation: Any) -> object:
     try:
         return msgspec.convert(str(value).split("+") if listed else value, annotation, strict=False)
     except (msgspec.ValidationError, TypeError) as error:
+        if get_origin(annotation) is Literal:
+            raise unknown(f"value for {key}", str(value), map(str, get_args(annotation))) from None
         expected = str(error).split(", got")[0].split(" - at")[0].replace("`", "").replace(" | null", "").lower()
         raise InputError(f"{key}={value} is not valid: {expected}") from None

@@ -88,6 +88,11 @@ def test_a_type_that_has_no_paged_backend_runs_the_plain_one_unless_paged_was_as
         load_model(deployment_of("none:dtype=float16,attention=paged"))
 
 
+def test_an_unknown_backend_is_refused_with_the_choices():
+    with pytest.raises(InputError, match="unknown value for attention 'triton': choose from auto, paged, plain"):
+        deployment_of("none:attention=triton")
+
+
 @pytest.mark.parametrize("max_rows", [1, 3, 64, 1000])
 def test_the_check_replays_every_graph(max_rows):
     buckets = graph_buckets(max_rows, 8192, tile_tokens=16)
