@@ -82,6 +82,8 @@ class Decoder:
             name = str(dtype).removeprefix("torch.")
             raise InputError(f"there is no paged attention for {name} on {device}: set attention=auto")
         failure = self._try_paged_backend() if has_paged and asked != "plain" else None
+        if self.traits.attention == "paged":
+            return  # The self-check has run every shape.
         try:
             if failure:
                 self._cache.clear()

@@ -57,7 +57,7 @@ class Encoder:
     def warm_up(self) -> None:
         """Take each kernel's first-call cost now. CUDA chooses kernels by shape, and loads each on its first use."""
         shapes = product(WARM_UP_ROWS, WARM_UP_WIDTHS) if self._placement.device.type == "cuda" else [(2, 8)]
-        for rows, width in shapes:
-            rows, width = min(rows, self._max_rows), min(width, self.traits.max_context_tokens)
+        reachable = {(min(rows, self._max_rows), min(width, self.traits.max_context_tokens)) for rows, width in shapes}
+        for rows, width in sorted(reachable):
             lengths = [width] + [width // 2] * (rows - 1)
             self.run([Row(Job(0, "", 0, [0] * tokens, 0), 0, tokens, width) for tokens in lengths])

@@ -217,8 +217,7 @@ class Scheduler:
         return True
 
     def _as_plan(self, rows: list[Row], trigger: str, preemptions: int = 0) -> Plan:
-        self._on_device = [row.job for row in rows if row.job]
-        return Plan(
+        plan = Plan(
             rows,
             Shape.of(rows),
             trigger,
@@ -226,6 +225,8 @@ class Scheduler:
             self.pool.used_fraction if self.pool else None,
             preemptions,
         )
+        self._on_device = plan.jobs
+        return plan
 
     def _finish_reason(self, job: Job) -> FinishReason | None:
         if not job.ignore_eos and job.tokens[-1] in self.traits.eos_tokens:

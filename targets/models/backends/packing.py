@@ -6,7 +6,7 @@ holds it, and all that differs from step to step is in one array of integers, wh
 
 import struct
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -68,9 +68,9 @@ class Bucket(NamedTuple):
     def sections(self) -> Sections:
         fields = len(Tile._fields)
         lengths = [*[self.tokens] * 3, self.rows, self.decode_tiles * fields, self.prompt_tiles * fields]
-        starts = [0, *accumulate(-(-length // ALIGNMENT) * ALIGNMENT for length in lengths)]
-        fixed = [slice(start, start + length) for (start, _), length in zip(pairwise(starts), lengths, strict=True)]
-        return Sections._make([*fixed, slice(starts[-1], None)])
+        *starts, end = accumulate((-(-length // ALIGNMENT) * ALIGNMENT for length in lengths), initial=0)
+        fixed = [slice(start, start + length) for start, length in zip(starts, lengths, strict=True)]
+        return Sections._make([*fixed, slice(end, None)])
 
 
 def graph_buckets(max_rows: int, max_context_tokens: int, tile_tokens: int) -> list[Bucket]:
