@@ -42,7 +42,7 @@ test-wheel: install
 
 test-gpu: install
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a GPU, and torch finds no CUDA device on this machine.")'
-	$(BIN)/pytest tests/test_backends.py tests/test_gpu.py
+	$(BIN)/pytest tests/targets/test_backends.py tests/targets/test_gpu.py
 	$(BIN)/python benchmarks/device.py
 
 check: install

@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.support.paths import TRUTH_SERVER
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ["COLUMNS"] = "80"
@@ -27,7 +29,7 @@ def truth_server():
     servers = []
 
     def start(*flags):
-        command = [sys.executable, Path(__file__).with_name("truth_server.py"), *map(str, flags)]
+        command = [sys.executable, TRUTH_SERVER, *map(str, flags)]
         servers.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
         return servers[-1].stdout.readline().strip()
 

@@ -1,0 +1,139 @@
+import json
+from types import SimpleNamespace
+from urllib.parse import parse_qsl
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+from pytest import approx
+
+from harness.analysis.join import split_latencies
+from harness.results.folder import TrialFolder
+from harness.results.records import Gap
+from harness.telemetry.batch_log_client import BatchLogClient
+from targets.batch_log import Batch, Visit
+from targets.server.log_buffer import LogBuffer
+from tests.support.trials import record, summary_of, trial
+
+
+def batch(start_ms, end_ms, requests, **fields):
+    """The server's clock is 500 s ahead of the generator's."""
+    return Batch(start_s=500 + start_ms / 1000, end_s=500 + end_ms / 1000, requests=list(requests), **fields)
+
+
+def visit(name, arrived_ms, last_output_ms, **fields):
+    return Visit(id=name, arrived_s=500 + arrived_ms / 1000, last_output_s=500 + last_output_ms / 1000, **fields)
+
+
+BATCHES = [
+    replace(each, idle_slots=each.idle_slots or 0, recomputed_tokens=each.recomputed_tokens or 0)
+    for each in (
+        batch(1, 13, "x", computed_tokens=10, useful_tokens=10, generated_tokens=1, max_size=2),
+        batch(20, 60, "ab", computed_tokens=100, useful_tokens=75, generated_tokens=2, max_size=2),
+        batch(60, 68, "b", computed_tokens=2, useful_tokens=1, generated_tokens=1, idle_slots=1, max_size=2),
+        batch(68, 70, "a", computed_tokens=8, useful_tokens=8, generated_tokens=1, recomputed_tokens=4, max_size=2),
+    )
+]
+VISITS = [visit("x", 0, 13), visit("a", 3, 70), visit("b", 15, 68)]
+RECORDS = [record("x", 0, 0.014), record("a", 0, 0.075, lag_s=0.001), record("b", 0.014, 0.055)]
+
+
+def test_a_latency_splits_into_the_parts_worked_out_by_hand():
+    split = split_latencies(trial(RECORDS, BATCHES, VISITS)).loc[1].to_dict()
+    waits = {"send_lag": 1, "transport": 7, "busy_wait": 10, "fill_wait": 7, "paused": 8}
+    assert split == approx({"latency": 75, **waits, "compute": 32, "padding": 10})
+
+
+def statistics_of(made):
+    return summary_of(made).results[0].batches
+
+
+def test_batch_statistics_worked_out_by_hand():
+    found = statistics_of(trial(RECORDS, BATCHES, VISITS))
+    assert (found.mean_size, found.median_size, found.full_fraction) == (1.25, 1, 0.5)
+    assert (found.padding_ratio, found.token_efficiency) == (approx(26 / 120), 5 / 10)
+    assert (found.busy_fraction, found.preferred_fraction, found.queue_depth_p99) == (approx(0.0062), None, None)
+
+
+def test_what_a_log_leaves_out_is_unknown():
+    found = statistics_of(trial(RECORDS[:1], [batch(1, 13, "x", generated_tokens=1, max_size=1)], VISITS[:1]))
+    assert (found.preemptions, found.token_efficiency, found.full_fraction) == (None, None, 1)
+
+
+def test_graph_padding_and_time_on_the_device_worked_out_by_hand():
+    batches = [
+        batch(0, 4, "a", computed_tokens=5, useful_tokens=5, graph_padding_tokens=3, device_ms=3),
+        batch(4, 20, "a", computed_tokens=52, useful_tokens=52, device_ms=12),
+    ]
+    found = statistics_of(trial(RECORDS, batches, VISITS))
+    assert found.graph_padding_ratio == approx(3 / 60)
+    assert found.padding_ratio == 0
+    assert found.device_time_fraction == approx(15 / 20)
+
+
+def test_a_log_without_a_gpu_has_no_graph_padding_or_device_time():
+    found = statistics_of(trial(RECORDS, BATCHES, VISITS))
+    assert found.graph_padding_ratio is None
+    assert found.device_time_fraction is None
+
+
+def test_batches_outside_the_window_are_not_counted():
+    outside = [batch(-900, -800, "w" * 9), *BATCHES, batch(10_100, 10_200, "c" * 9)]
+    assert statistics_of(trial(RECORDS, outside, VISITS)).mean_size == 1.25
+
+
+def test_another_workers_batches_are_not_this_requests_wait():
+    batches = [batch(0, 50, "x", worker=1), batch(10, 20, "a")]
+    split = split_latencies(trial([record("a", 0, 0.02)], batches, [visit("a", 0, 20)])).loc[0]
+    assert (split.fill_wait, split.busy_wait, split.compute) == approx((10, 0, 10))
+
+
+@pytest.mark.parametrize(
+    ("visits", "gaps", "joined"),
+    [
+        (VISITS, [], "abx"),
+        (VISITS, [Gap(500.0135, 500.014)], "bx"),
+        (VISITS, [Gap(500.0135, None)], "x"),
+        ([*VISITS, visit("a", 3, 70)], [], "bx"),
+        ([*VISITS[:2], visit("b", -500, 68)], [], "ax"),
+        ([], [], ""),
+    ],
+)
+def test_what_the_log_cannot_explain_is_left_unjoined(visits, gaps, joined):
+    assert (
+        "".join(
+            sorted("xab"[row] for row in split_latencies(trial(RECORDS, BATCHES, visits, telemetry_gaps=gaps)).index)
+        )
+        == joined
+    )
+
+
+def test_an_empty_log_joins_nothing():
+    empty = trial(RECORDS, [], [])
+    assert split_latencies(empty).empty
+    assert statistics_of(empty).mean_size is None
+
+
+def test_the_client_starts_at_the_end_of_the_log_and_notes_what_it_missed(tmp_path):
+    batches = [Batch(start_s=second, end_s=second + 0.5, requests=[]) for second in range(1, 10)]
+    log = LogBuffer(max_bytes=3 * len(msgspec.json.encode(batches[0])))
+
+    def read(place, kind):
+        query = dict(parse_qsl(place.partition("?")[2]))
+        page = log.page(int(query.get("cursor", 0)), int(query.get("limit", 2)), "cpu")
+        return msgspec.json.decode(msgspec.json.encode(page), type=kind)
+
+    log.append(batches[0])
+    client = BatchLogClient(SimpleNamespace(read=read), "/telemetry", TrialFolder(tmp_path))
+    for part in (batches[1:3], batches[3:]):
+        for each in part:
+            log.append(each)
+        client.catch_up()
+    lines = (tmp_path / "batches.jsonl").read_text().splitlines()
+    assert [json.loads(line)["start_s"] for line in lines] == [2, 3, 7, 8, 9]
+    assert client.gaps == [Gap(3.5, 7)]
+
+
+def test_a_visit_that_names_no_worker_has_that_of_its_batches():
+    elsewhere = [msgspec.structs.replace(each, worker=1) for each in BATCHES]
+    assert split_latencies(trial(RECORDS, elsewhere, VISITS)).equals(split_latencies(trial(RECORDS, BATCHES, VISITS)))

@@ -1,0 +1,162 @@
+import numpy as np
+import pytest
+from hdrh.histogram import HdrHistogram
+from hdrh.log import HistogramLogReader
+from pytest import approx
+from scipy import stats
+
+from harness.analysis.overload import is_overloaded
+from harness.analysis.peak import probe_rps
+from harness.results.histogram import HIGHEST_US, Histogram, interval_log
+from harness.traffic.timing import Spikes
+from tests.support.trials import evenly, record, summary_of, trial
+
+
+def result_of(records, **fields):
+    return summary_of(trial(records, **fields)).results[0]
+
+
+def test_merged_percentiles_are_numpys_to_three_digits():
+    rounds_ms = [np.random.default_rng(seed).lognormal(seed + 1, 1, 3000) for seed in range(3)]
+    merged = Histogram.merged(map(Histogram, rounds_ms))
+    for percent in (50, 90, 99):
+        exact_ms = np.percentile(np.concatenate(rounds_ms), percent, method="inverted_cdf")
+        assert merged.percentile_ms(percent) == approx(exact_ms, rel=0.001)
+
+
+@pytest.mark.parametrize(
+    ("count", "percent", "rank"), [(160, 99, 159), (100, 99, 99), (99, 99, None), (1000, 99.9, 999), (0, 50, None)]
+)
+def test_the_rank_rounds_up_and_needs_a_sample_beyond_it(count, percent, rank):
+    assert Histogram(np.arange(1, count + 1) / 1000).percentile_ms(percent) == (rank and rank / 1000)
+
+
+def test_the_interval_log_reads_back_whole(tmp_path):
+    succeeded = trial(evenly(lambda n: 90_000 if n == 7 else 0.002)).succeeded
+    (tmp_path / "log").write_text(interval_log(succeeded, started_unix_s=1_700_000_000))
+    reader = HistogramLogReader(str(tmp_path / "log"), HdrHistogram(1, HIGHEST_US, 3))
+    intervals = list(iter(reader.get_next_interval_histogram, None))
+    assert [each.get_total_count() for each in intervals] == [100] * 10
+    assert intervals[0].get_max_value() == approx(90e9, rel=0.001)
+
+
+def test_membership_goes_by_due_time_and_throughput_by_completion():
+    result = result_of([record("w", -0.5, 1), record("a", 1, 0.1), record("b", 9.9, 0.3), record("c", 10.1, 9)])
+    assert (result.requests.scheduled, result.latency_ms.mean) == (2, approx(200))
+    assert (result.offered_rps, result.throughput_rps, result.output_tokens_per_s) == (0.2, 0.2, 0.8)
+
+
+def test_tpot_counts_tokens_and_itl_counts_chunks():
+    stream = {"first_output_s": 0.05, "chunks": 3, "itl_ms": [40, 40], "requested_output_tokens": 9}
+    result = result_of([record("a", 0, 0.13, output_tokens=9, **stream)])
+    assert (result.ttft_ms.mean, result.tpot_ms.mean, result.itl_ms.mean) == approx((50, 10, 40))
+    unlabelled = result_of([record("a", 0, 0.13, output_tokens=None, **stream)])
+    assert (unlabelled.tpot_ms.mean, unlabelled.problems[0].code) == (approx(40), "tokens_are_chunks")
+
+
+def test_what_does_not_apply_is_none():
+    result = result_of(evenly(0.01, output_tokens=None))
+    assert {result.ttft_ms, result.tpot_ms, result.itl_ms, result.batches, result.tail_ms, result.peak_rps} == {None}
+    assert (result.output_tokens, result.valid) == (None, True)
+    assert result_of(evenly(0.01, first_output_s=lambda n: n / 100 + 0.01)).tpot_ms is None
+
+
+def test_groups_tell_lengths_and_spikes_apart():
+    records = evenly(lambda n: 0.5 if 100 <= n % 500 < 200 else 0.1, length_class=lambda n: "ls"[n % 4 > 0])
+    groups = result_of(records, spikes=Spikes(every_s=5, start_s=0.995, length_s=1, factor=4)).groups
+    found = {(group.by, group.name): (group.requests.ok, round(group.latency_ms.mean)) for group in groups}
+    assert found == {
+        ("length", "l"): (250, 180),
+        ("length", "s"): (750, 180),
+        ("phase", "base"): (800, 100),
+        ("phase", "spike"): (200, 500),
+    }
+
+
+@pytest.mark.parametrize(
+    ("records", "fields", "code", "valid"),
+    [
+        (evenly(0.03, lag_s=0.02), {}, "generator_late", False),
+        (evenly(0.5, itl_ms=[0, 0, 0, 40], chunks=5, late_gaps=4), {}, "generator_late", False),
+        (
+            evenly(lambda n: 0.01 if n != 500 else 2, lag_s=lambda n: 1.99 * (n == 500)),
+            {"concurrency": 1},
+            "generator_late",
+            False,
+        ),
+        (evenly(0.001, count=9000, lag_s=0.0002), {"concurrency": 1}, "generator_hiccup", True),
+        (evenly(0.03), {"scheduled_requests": 1001}, "records_lost", False),
+        (evenly(0.03, last_read_lag_ms=20), {}, "generator_late", False),
+        (evenly(lambda n: 0.01 + 0.3 * (n < 30), lag_s=lambda n: 0.3 * (n < 30)), {}, "generator_late", False),
+        (evenly(lambda n: 0.01 + 0.02 * (n < 30), lag_s=lambda n: 0.02 * (n < 30)), {}, "generator_hiccup", True),
+        (evenly(0.5, lag_s=0.02), {}, None, True),
+        (evenly(lambda n: 0.01 + 2 * (n < 90)), {}, None, True),
+        (evenly(0.01, error="http_500"), {}, "all_failed", False),
+        (evenly(0.01, error=lambda n: "generator_limit" if n == 5 else None), {}, "generator_limit", False),
+        ([], {}, "no_requests", False),
+        (evenly(0.01), {"expected_requests": 1001}, "records_lost", False),
+        (evenly(0.01), {"expected_requests": None}, "generator_lost", False),
+        (evenly(0.01), {"target_exit_code": -9}, "target_died", False),
+        (evenly(6), {}, "short_window", True),
+        (evenly(lambda n: 0.01 if n < 800 else 2), {}, "backlog_left", True),
+        (evenly(1.6), {}, "short_window", True),
+        (evenly(0.01), {"spikes": Spikes(every_s=4, length_s=1, factor=2)}, "partial_cycles", True),
+        (evenly(0.01, output_tokens=2), {}, "output_length_mismatch", True),
+        (evenly(0.01, prompt_tokens=30), {}, None, True),
+        (evenly(0.01, prompt_tokens=300), {}, "prompt_length_mismatch", True),
+    ],
+)
+def test_validity(records, fields, code, valid):
+    result = result_of(records, **fields)
+    assert ([problem.code for problem in result.problems], result.valid) == ([code] if code else [], valid)
+
+
+@pytest.mark.parametrize("batch_s", [0.64, 0.67, 1.3, 2.4])
+def test_the_peak_does_not_move_in_whole_batches(batch_s):
+    records = [record(n, (n // 16 - 2) * batch_s, 2 * batch_s) for n in range(1000)]
+    assert probe_rps(trial(records, kind="probe", concurrency=32)) == approx(16 / batch_s)
+
+
+def m_d_1(utilisation, seed):
+    free_s, records = -1, []
+    for number, due_s in enumerate(np.sort(np.random.default_rng(seed).uniform(-1, 10, 1100))):
+        free_s = max(free_s, due_s) + utilisation / 100
+        records.append(record(number, float(due_s), float(free_s - due_s)))
+    return trial(records)
+
+
+def test_overload_is_a_backlog_that_keeps_growing_or_shedding():
+    assert not any(is_overloaded(m_d_1(0.9, seed)) for seed in range(20))
+    assert all(is_overloaded(m_d_1(1.3, seed)) for seed in range(20))
+    assert is_overloaded(trial(evenly(0.01, error=lambda n: "http_503" if n % 10 == 0 else None)))
+    assert is_overloaded(trial(evenly(lambda n: 50 + n / 100)))  # twice its capacity, after a long warm-up
+    assert not is_overloaded(trial(evenly(20)))  # slow, and still filling up, but keeping pace
+    assert not is_overloaded(trial(evenly(lambda n: max(0.01, 5 - n / 100) if n > 300 else 0.01)))  # one freeze
+
+
+def compared(baseline, candidate, metric="latency.p50"):
+    trials = [
+        trial(records, target=target, round=number)
+        for target, rounds in (("a", baseline), ("b", candidate))
+        for number, records in enumerate(rounds)
+    ]
+    return next(each for each in summary_of(*trials).comparisons if each.metric == metric)
+
+
+def test_the_interval_is_scipys_paired_t_on_logarithms():
+    baseline_s, candidate_s = [0.1, 0.2, 0.15], [0.052, 0.09, 0.08]
+    found = compared([evenly(each) for each in baseline_s], [evenly(each) for each in candidate_s])
+    interval = stats.ttest_rel(np.log(candidate_s), np.log(baseline_s)).confidence_interval()
+    assert ((found.low, found.high), found.outcome) == (approx(np.exp(interval)), "better")
+
+
+def test_no_winner_is_named_from_one_round_or_from_noise():
+    single = compared([evenly(0.1)], [evenly(0.01)])
+    assert (single.ratio, single.low, single.outcome) == (approx(0.1), None, "unclear")
+    assert compared([evenly(0.1)] * 3, [evenly(0.08), evenly(0.11), evenly(0.09)]).outcome == "unclear"
+
+
+def test_shedding_load_never_wins():
+    shedding = evenly(0.001, error=lambda n: "http_503" if n % 10 == 0 else None)
+    found = compared([evenly(0.1)] * 2, [shedding] * 2, "latency.p99")
+    assert (found.ratio, found.outcome) == (None, "worse")

@@ -1,0 +1,28 @@
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from harness.contact import NoAnswer
+from harness.experiment.servers import liveness
+from tests.support.trials import record
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "is_dead"), [([], True), (["reset"], True), ([None, "reset"], False), (["http_503"], False)]
+)
+def test_any_answer_during_a_slow_check_shows_life(tmp_path, monkeypatch, meanwhile, is_dead):
+    clock, path = SimpleNamespace(now_s=1), tmp_path / "records"
+    monkeypatch.setattr(liveness, "monotonic", lambda: clock.now_s)
+
+    def write(errors):
+        with path.open("ab") as file:
+            file.write(msgspec.json.Encoder().encode_lines([record(0, 0, 1, error=error) for error in errors]))
+
+    def ask(*_, **__):
+        clock.now_s += 11
+        write(meanwhile)
+        raise NoAnswer
+
+    write([None, "reset"])
+    assert liveness.Liveness(SimpleNamespace(ask=ask), "", path).is_dead() == is_dead

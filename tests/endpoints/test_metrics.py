@@ -1,0 +1,251 @@
+"""From a server's scrapes to the common fields, through the real scraper."""
+
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from pytest import approx
+
+from harness.contact import Answer, Contact, NoAnswer
+from harness.errors import InputError
+from harness.load.endpoint import Endpoint
+from harness.report import terminal
+from harness.telemetry import scraper
+from harness.telemetry.locating import find_metrics
+from harness.telemetry.tables import built_in_tables, read_metrics_table
+from harness.traffic.timing import Timing
+from tests.support.replies import vllm
+from tests.support.trials import evenly, summary_of, trial
+
+
+class Scripted(Contact):
+    def ask(self, place, method="GET", timeout_s=0):
+        if (text := self.answers[place]) is None:
+            raise NoAnswer
+        return Answer(200, text.encode())
+
+
+@pytest.fixture
+def scraped(tmp_path, monkeypatch):
+    def summarize(*replicas, stats=None, table=None, model="m", times_s=None, timing=None, **fields):
+        """Each replica is its scrapes: by default the first before the window, the last after it, the rest inside."""
+        scripts = {f"/metrics{n}": texts for n, texts in enumerate(replicas)} | ({"/stats": stats} if stats else {})
+        count = len(stats or replicas[0])
+        contact = Scripted(Endpoint(origin=""))
+        contact.answers = {place: texts[-1] for place, texts in scripts.items()}
+        found = find_metrics(
+            contact, [place for place in scripts if place != "/stats"], [], ["/stats"] * bool(stats), table
+        )
+        made = scraper.Scraper(contact, found, tmp_path / "metrics.jsonl")
+        for number, at_s in enumerate(times_s or [-1, *range(1, count - 1), 11]):
+            contact.answers = {place: texts[number] for place, texts in scripts.items()}
+            monkeypatch.setattr(scraper, "time", lambda at_s=at_s: at_s)
+            made.scrape()
+        metrics = pd.read_json(tmp_path / "metrics.jsonl", lines=True, precise_float=True)
+        (tmp_path / "metrics.jsonl").unlink()
+        records = evenly(0.05, count=100, model=model, **fields)
+        return summary_of(trial(records, metrics=metrics, scrapes=made.scrapes, timing=timing or Timing(0, 10, 0)))
+
+    return summarize
+
+
+def result_of(summary):
+    [result] = summary.results
+    return result, result.batches, {problem.code for problem in result.problems}
+
+
+def recorded(shared_data, pattern, *moments):
+    return [(shared_data / "servers" / pattern.format(moment)).read_text() for moment in moments]
+
+
+def test_vllm_as_recorded(shared_data, scraped):
+    result, batches, _ = result_of(
+        scraped(recorded(shared_data, "vllm/metrics_{}.txt", "before", "during", "after"), model="smol")
+    )
+    assert (batches.server, batches.mean_size, batches.queue_depth_mean) == ("vLLM", approx(3.92, abs=0.005), 4)
+    assert (batches.queue_ms, batches.compute_ms) == approx((16_919.8 / 12, 27_781.4 / 12), rel=1e-4)
+    assert (batches.kv_used_fraction, batches.preemptions, batches.prefix_cache_hit_fraction) == (
+        approx(0.0221, abs=1e-4),
+        0,
+        0,
+    )
+    assert (result.tail_ms, result.reported_tail_ms, batches.joined_fraction, batches.padding_ratio) == (None,) * 4
+
+
+def test_vllm_on_a_gpu_as_recorded(shared_data, scraped):
+    [text] = recorded(shared_data, "vllm_0.29_metrics_excerpt.txt", "")
+    _, batches, _ = result_of(scraped([vllm(0, 0, model="qwen2.5-1.5b"), text], model="an alias"))
+    assert (batches.mean_size, batches.prefix_cache_hit_fraction) == approx((584 / 137, 432 / 530))
+
+
+def test_the_vllm_table_names_only_series_that_it_has(shared_data):
+    [text] = recorded(shared_data, "vllm_0.26_metric_families.txt", "")
+    families = {line.split()[0] for line in text.splitlines()}
+    ours = {name.removesuffix("_sum").removesuffix("_count") for name in built_in_tables()["vllm"].series_names()}
+    assert ours - families == {"vllm:gpu_cache_usage_perc"}  # the older name
+
+
+def test_llama_cpp_as_recorded_and_the_report_says_what_it_lacks(shared_data, scraped):
+    summary = scraped(recorded(shared_data, "llama/metrics_{}.txt", "before", "during", "after"))
+    _, batches, _ = result_of(summary)
+    assert (batches.mean_size, batches.queue_depth_mean, batches.preemptions) == (approx(3.99, abs=0.005), 4, None)
+    assert "Not exposed: queue ms, compute ms, KV use, preemptions" in " ".join(
+        terminal.render(summary, Path(), 80).split()
+    )
+
+
+@pytest.mark.parametrize("with_metrics", [True, False])
+def test_triton_as_recorded(shared_data, scraped, with_metrics):
+    metrics, stats = (
+        recorded(shared_data, f"triton/{name}", "before", "after")
+        for name in ("metrics_n100c4x3_{}.txt", "stats_n100c4x3_{}.json")
+    )
+    _, batches, _ = result_of(scraped(*[metrics] * with_metrics, stats=stats, model="toy"))
+    assert (batches.mean_size, batches.median_size, batches.size_counts) == (12, 12, {12: 25})
+    assert (batches.queue_ms, batches.compute_ms) == approx((1.882, 16.93), rel=1e-3)
+
+
+def test_triton_with_idle_models_beside_ours(shared_data, scraped):
+    [text] = recorded(shared_data, "triton_metrics_excerpt.txt", "")
+    start = 'nv_inference_count{model="densenet_onnx",version="1"} 0\n'
+    assert result_of(scraped([start, text], model="densenet_onnx"))[1].mean_size == 1
+    assert result_of(scraped([start, text], model="simple"))[1].mean_size is None
+
+
+def test_torchserve_as_recorded(shared_data, scraped):
+    [text] = recorded(shared_data, "torchserve_metrics.txt", "")
+    _, batches, _ = result_of(scraped(["# TYPE ts_inference_requests_total counter\n", text], model="resnet18"))
+    assert (batches.queue_ms, batches.compute_ms) == approx((0.36521 / 3, (290.371129 - 0.36521) / 3))
+    assert (batches.mean_size, batches.queue_depth_mean) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("series", "size"),
+    [
+        ({"te_batch_next_size_sum": 60, "te_batch_next_size_count": 25, 'te_batch_next_tokens_bucket{le="1"}': 15}, 6),
+        (
+            {
+                "tgi_request_generated_tokens_sum": 90,
+                'tgi_batch_inference_count{method="decode"}': 27,
+                'tgi_batch_inference_count{method="prefill"}': 3,
+            },
+            3,
+        ),
+        ({"tgi_batch_current_size": 5, "tgi_batch_next_size_sum": 1, "tgi_batch_next_size_count": 1}, 5),
+        (
+            {
+                'sglang:realtime_tokens_total{mode="decode"}': 80,
+                'sglang:realtime_tokens_total{mode="prefill_compute"}': 999,
+                'sglang:cuda_graph_passes_total{mode="decode_none"}': 10,
+                'sglang:cuda_graph_passes_total{mode="prefill_none"}': 7,
+            },
+            8,
+        ),
+        (
+            {
+                ":tensorflow:serving:batching_session:processed_batch_size_sum{}": 40,
+                ":tensorflow:serving:batching_session:processed_batch_size_count{}": 10,
+            },
+            4,
+        ),
+    ],
+)
+def test_tables_written_from_specifications(scraped, series, size):
+    before, after = ("".join(f"{name} {value * factor}\n" for name, value in series.items()) for factor in (0, 1))
+    assert result_of(scraped([before, before, after, after]))[1].mean_size == size
+
+
+def test_only_the_window_counts(scraped):
+    texts = [vllm(0, 0, 99), vllm(100, 100, 99), vllm(300, 150, 2), vllm(500, 200, 4), vllm(600, 300, 99)]
+    _, batches, _ = result_of(scraped(texts, times_s=[-5, -0.1, 5, 9.9, 15], timing=Timing(5, 10, 5)))
+    assert (batches.mean_size, batches.queue_depth_mean, batches.queue_depth_max) == (4, 3, 4)
+
+
+def test_other_models_are_left_out_and_replicas_are_pooled(scraped):
+    first = [
+        vllm(tokens, steps, 3) + vllm(9 * tokens, steps, 50, "other") for tokens, steps in ((0, 0), (10, 5), (20, 10))
+    ]
+    _, batches, _ = result_of(scraped(first, [vllm(1000, 1000), vllm(1090, 1015, 4), vllm(1180, 1030)]))
+    assert (batches.mean_size, batches.queue_depth_mean) == (5, 7)
+
+
+def test_a_reset_or_a_failed_scrape_is_survived_and_said(scraped):
+    _, batches, problems = result_of(
+        scraped([vllm(900, 900), vllm(940, 910), None, 'vllm:generation_tokens_total{a="', vllm(7, 5), vllm(47, 15)])
+    )
+    assert (batches.mean_size, problems) == (4, {"metrics_reset", "metrics_gap"})
+
+
+@pytest.mark.parametrize("tokens", [(10, 900, 20, 910, 30), (10, 20, 900, 30, 40), (900, 910, 20, 920, 930)])
+def test_replicas_behind_one_address_give_no_figure(scraped, tokens):
+    _, batches, problems = result_of(scraped([vllm(count, count // 5) for count in tokens]))
+    assert (batches.mean_size, problems) == (None, {"metrics_unstable"})
+
+
+def test_a_series_that_misses_a_scrape_does_not_start_over(scraped):
+    _, batches, problems = result_of(scraped([vllm(9000, 10), vllm("NaN", 20), vllm(9080, 30)]))
+    assert (batches.mean_size, problems) == (4, set())
+
+
+def test_steps_that_generate_nothing_give_no_size_and_another_models_name_is_said(scraped):
+    _, batches, problems = result_of(scraped([vllm(0, 10), vllm(0, 20)], model="ours"))
+    assert (batches.mean_size, problems) == (None, {"metrics_other_model"})
+
+
+def test_six_digits_cannot_show_a_short_window_of_an_old_llama_cpp(scraped):
+    texts = [
+        f"llamacpp:n_decode_total {steps}\nllamacpp:n_busy_slots_per_decode {mean}\n"
+        for steps, mean in ((5e7, 2), (5.0001e7, 2.00004))
+    ]
+    assert result_of(scraped(texts))[1].mean_size is None
+
+
+def test_times_in_replies_split_the_tail_but_are_no_join():
+    [result] = summary_of(
+        trial(
+            evenly(
+                lambda n: 0.2 if n % 20 else 1, server_queue_ms=lambda n: 0 if n % 20 else 800, server_compute_ms=190
+            )
+        )
+    ).results
+    assert (result.tail_ms, result.batches.source, result.batches.queue_ms, result.batches.mean_size) == (
+        None,
+        "replies",
+        40,
+        None,
+    )
+    assert (result.reported_tail_ms.queue, result.reported_tail_ms.other) == approx((800, 10))
+
+
+def test_a_user_can_extend_a_table_or_write_one(scraped, tmp_path):
+    (tmp_path / "a.toml").write_text(
+        "extends = 'vllm'\nfields.kv_used_fraction = [{gauge = 'my_kv{pool=\"a\"}', scale = 0.01}]"
+    )
+    (tmp_path / "b.toml").write_text("fields.queue_depth = [{gauge = 'my_kv'}]")
+    texts = [vllm(6 * n, n) + 'my_kv{pool="a"} 40\nmy_kv{pool="b"} 2\n' for n in range(3)]
+    extended, own = (
+        result_of(scraped(texts, table=read_metrics_table(tmp_path / name)))[1] for name in ("a.toml", "b.toml")
+    )
+    assert (extended.mean_size, extended.kv_used_fraction, own.server, own.queue_depth_mean, own.mean_size) == (
+        6,
+        0.4,
+        "b",
+        42,
+        None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("extends = 'vlm'", "did you mean 'vllm'"),
+        ("fields.mean_size = [{increase = ['a b'], per = ['c']}]", "not a series"),
+        ("fields.mean_size = [{increase = ['a']}]", "needs a gauge, or a per"),
+        ("fields.size = []", "size"),
+        ("", "defines no field"),
+    ],
+)
+def test_a_bad_table_names_its_cause(tmp_path, content, words):
+    (tmp_path / "t.toml").write_text(content)
+    with pytest.raises(InputError, match=words):
+        read_metrics_table(tmp_path / "t.toml")

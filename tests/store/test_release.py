@@ -1,0 +1,159 @@
+"""What a release promised: stored results still open, and public names are still there.
+
+The files under released/ only ever grow. A failure here is a break of a user's program or of their stored results.
+"""
+
+import inspect
+import json
+import re
+import shutil
+import tomllib
+
+import msgspec
+import pandas as pd
+import pytest
+import typer.main
+from pytest import approx
+
+import harness
+import targets.policies
+from harness.analysis.findings import RULES
+from harness.cli.main import app
+from harness.experiment.manifest import profile_info
+from harness.experiment.plan.options import Options
+from harness.experiment.servers.spec import Spec
+from harness.report.outputs import write_outputs
+from harness.results.folder import TABLES, ResultsFolder
+from harness.results.metrics_table import MetricsTable
+from harness.traffic.catalog import SourceOptions, built_in_profiles
+from harness.traffic.profile import ProfileSettings
+from targets.batch_log import Page, Record
+from targets.keys import keys_of
+from targets.models.options import BUILT_IN, options_of
+from targets.server.routes import Routes
+from targets.settings import MODES, CommonKeys
+from tests.support.commands import bench
+from tests.support.paths import ROOT
+from tests.support.traffic import workload
+
+RELEASED = ROOT / "tests/released"
+FOLDERS = [RELEASED / "format-1" / name for name in ("gate", "partial", "metrics", "capacity", "tune")]
+
+
+def paths_in(kind, prefix=""):
+    if isinstance(kind, msgspec.inspect.StructType):
+        return [each for field in kind.fields for each in paths_in(field.type, f"{prefix}{field.encode_name}.")]
+    inner = getattr(kind, "types", None) or [getattr(kind, "item_type", None) or getattr(kind, "value_type", None)]
+    return [each for one in filter(None, inner) for each in paths_in(one, prefix)] or [prefix[:-1]]
+
+
+def members(module):
+    for name in module.__all__:
+        thing = getattr(module, name)
+        yield name
+        if inspect.isfunction(thing):
+            yield from (
+                f"{name}({position}:{each})" for position, each in enumerate(inspect.signature(thing).parameters)
+            )
+        elif inspect.isclass(thing):
+            own = [*vars(thing), *getattr(thing, "__annotations__", ())]
+            yield from (f"{name}.{each}" for each in own if not each.startswith("_"))
+
+
+def public_names():
+    commands = typer.main.get_command(app).commands
+    formats = {"summary": harness.Summary, "target_file": Spec, "profile_file": ProfileSettings}
+    formats |= {"metrics_table": MetricsTable, "batch_log": Page[Record]}
+    formats |= {f"{name}_table": kind for name, kind in TABLES.items() if name != "metrics"}
+    formats |= {"scraped_table": TABLES["metrics"]}
+    keyed = {**MODES, **{model: options_of(model) for model in BUILT_IN}, "any": CommonKeys}
+    names = {
+        "flags": [
+            f"{name} {flag}"
+            for name, command in commands.items()
+            for each in command.params
+            for flag in each.opts + each.secondary_opts
+            if flag.startswith("-")
+        ],
+        "harness": members(harness),
+        "policies": members(targets.policies),
+        "keys": [*keyed, *(f"{name}:{key}" for name, each in keyed.items() for key in keys_of(each))],
+        "profiles": built_in_profiles(),
+        "routes": [f"{min(each.methods)} {each.path}" for each in Routes([], None, None).app().routes],
+        "findings": [rule.__name__ for rule in RULES],
+        **{name: paths_in(msgspec.inspect.type_info(kind)) for name, kind in formats.items()},
+    }
+    return {kind: sorted(set(each)) for kind, each in names.items()}
+
+
+def test_no_public_name_is_gone_and_each_new_one_is_pinned():
+    pinned, present = tomllib.loads((RELEASED / "names.toml").read_text()), public_names()
+    for kind in pinned | present:
+        assert set(pinned[kind]) - set(present[kind]) == set(), "these were released: bring them back"
+        assert set(present[kind]) - set(pinned[kind]) == set(), "add these to released/names.toml"
+
+
+def test_a_file_keeps_the_digest_that_stored_baselines_know_it_by(tmp_path):
+    row = {"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [1, 2], "class": "é", "prompt": "Hi"}
+    (path := tmp_path / "t.jsonl").write_text("\n".join(json.dumps(row | {"timestamp": at}) for at in (0, 0, 3000)))
+    loads = [workload(path), workload("steady", rate_rps=1, sources=SourceOptions(prompts=str(path)))]
+    digests = [profile_info(each, Options(profiles=[])).settings["file_digest"] for each in loads]
+    assert digests == ["69f350630465cbc7", "69d87d56215343f1"]
+
+
+def holds(new, old):
+    """All that was there is still there, with its value. Sentences may be reworded."""
+    if isinstance(old, dict):
+        return all(key in new and (key in ("message", "advice", "reason") or holds(new[key], old[key])) for key in old)
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == approx(old) if isinstance(old, float) else new == old
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return lambda name: shutil.copytree(RELEASED / "format-1" / name, tmp_path / "out")
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_released_folder_opens_whole(folder, tmp_path):
+    write_outputs(ResultsFolder(copy := shutil.copytree(folder, tmp_path / "out")))
+    assert holds(*(json.loads((each / "summary.json").read_text()) for each in (copy, folder)))
+
+
+def test_a_released_summary_is_that_of_its_records():
+    folder = RELEASED / "format-1/gate"
+    for result in json.loads((folder / "summary.json").read_text())["results"]:
+        records = pd.concat(map(pd.read_parquet, folder.glob(f"trials/*-{result['target']}-*round*/requests.parquet")))
+        measured = records[records.phase == "measured"]
+        assert result["requests"]["ok"] == len(measured) > 0
+        assert result["latency_ms"]["mean"] == approx((measured.last_output_s - measured.due_s).mean() * 1000)
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "trial.json", "requests.parquet", "batches.parquet"])
+def test_a_file_that_is_cut_short_is_named_and_nothing_is_overwritten(stored, name):
+    folder = stored("gate")
+    path, summary = min(folder.rglob(name)), (folder / "summary.json").read_bytes()
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(harness.InputError, match=f"{re.escape(str(path))} is .*cut short"):
+        write_outputs(ResultsFolder(folder))
+    assert (folder / "summary.json").read_bytes() == summary
+
+
+@pytest.mark.load
+def test_a_strangers_folder_runs_nothing_and_writes_nowhere_else(stored, tmp_path):
+    folder, canary, mine = stored("gate"), tmp_path / "ran", tmp_path / "mine.txt"
+    (policy := folder / "policy.py").write_text(f"open({str(canary)!r}, 'w')")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["arguments"] = ["run", f"{policy}:P", f"$(touch {canary})"]
+    manifest["settings"]["model"] = manifest["settings"]["tokenizer"] = str(folder)
+    for target in manifest["targets"]:
+        target["settings"] |= {"mode": f"{policy}:P", "start": {"command": ["touch", str(canary)]}}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    mine.write_text("mine")
+    for name in ("report.html", "summary.json.part"):
+        (folder / name).symlink_to(mine)
+    lines = ["report out", "report out out --out two", "report out --out copy", "report out --perfetto 1"]
+    lines += ["gate out:old out:new --out stored", "gate out:old none --model synthetic-decoder --out live"]
+    assert all(bench(line, tmp_path).exit_code in (0, 1, 3) for line in lines)
+    assert (canary.exists(), mine.read_text()) == (False, "mine")

@@ -1,0 +1,168 @@
+"""A gate's verdicts, on trials whose truth is known."""
+
+from xml.etree.ElementTree import fromstring
+
+import numpy as np
+import pytest
+from pytest import approx
+from scipy import stats
+
+from harness.report import junit
+from harness.results.outcome import exit_code
+from tests.support.trials import evenly, manifest_of, queued, summary_of, trial
+
+NOISE = np.array([1, 1.02, 0.98, 1.01, 0.99])
+
+
+def rounds_at(latencies_s, **fields):
+    return [evenly(each, 200, **fields) for each in latencies_s]
+
+
+def gated(baseline, candidate, *tolerances, looks=(5, 10), **candidate_fields):
+    trials = [trial(records, round=number) for number, records in enumerate(baseline, 1)]
+    trials += [trial(records, round=n, target="b", **candidate_fields) for n, records in enumerate(candidate, 1)]
+    return summary_of(
+        *trials, command="gate", tolerances=[*(tolerances or ["latency.p50=10%"]), "error_rate=1%"], looks=looks
+    )
+
+
+BASE = rounds_at([0.1] * 5)
+
+
+@pytest.mark.parametrize(
+    ("factor", "verdict"),
+    [(0.5, "pass"), (1, "pass"), (1.05, "pass"), (1.09, "inconclusive"), (1.12, "inconclusive"), (1.2, "fail")],
+)
+def test_the_interval_is_judged_against_the_tolerance(factor, verdict):
+    assert gated(BASE, rounds_at(0.1 * factor * NOISE)).verdict == verdict
+
+
+def test_the_bounds_are_scipys_with_the_risk_of_a_fail_shared_by_metrics_and_looks():
+    check = gated(BASE, rounds_at(0.1 * NOISE), "latency.p50=10%", "latency.p90=10%", "latency.mean=10%").checks[0]
+    low = stats.ttest_1samp(np.log(NOISE), 0, alternative="greater").confidence_interval(1 - 0.05 / 2 / 4).low
+    high = stats.ttest_1samp(np.log(NOISE), 0, alternative="less").confidence_interval(1 - 0.05 / 2).high
+    assert (check.low, check.high, check.baseline_value) == approx((np.exp(low), np.exp(high), 100))
+
+
+def test_sides_with_other_seeds_get_welchs_interval():
+    before, after = 0.1 * NOISE, 0.1 * NOISE[::-1] ** 3
+    check = gated(rounds_at(before), rounds_at(after), looks=[5], seed=1).checks[0]
+    welch = stats.ttest_ind(np.log(after), np.log(before), equal_var=False, alternative="less")
+    assert check.high == approx(np.exp(welch.confidence_interval(0.95).high))
+
+
+def test_the_rounds_that_an_inconclusive_gate_asks_for_settle_it():
+    needed = gated(BASE, rounds_at(0.109 * NOISE)).checks[0].needed_rounds
+    again = gated(rounds_at([0.1] * needed), rounds_at(0.109 * np.resize(NOISE, needed)), looks=[needed, 2 * needed])
+    assert (5 < needed < 50, again.verdict) == (True, "pass")
+
+
+def test_a_candidate_that_looks_faster_by_shedding_fails():
+    summary = gated(BASE, rounds_at([0.05] * 5, error=lambda n: "http_503" if n % 5 == 0 else None))
+    assert summary.checks[0].value == approx(0.5)
+    assert [(each.rule, each.verdict) for each in summary.checks][1:] == [
+        ("error_rate=1%", "fail"),
+        ("keeps up", "fail"),
+    ]
+    assert summary.checks[1].value == approx(0.2)
+
+
+def test_a_candidate_that_dies_or_only_fails_fails():
+    assert gated(BASE[:1], BASE[:1], target_exit_code=-9).verdict == "fail"
+    assert gated(BASE, rounds_at([0.001] * 5, error="http_500")).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("baseline", "candidate", "verdict"),
+    [
+        (BASE[:3], BASE[:3], "inconclusive"),
+        (BASE[:1], BASE[:1], "inconclusive"),
+        (BASE, [], "inconclusive"),
+        (BASE, rounds_at([0.05] * 5, output_tokens=2), "inconclusive"),
+        (rounds_at([0.1] * 5, error="http_500"), BASE, "invalid"),
+        (BASE, [*BASE[:4], evenly(0.1, lag_s=0.05)], "invalid"),
+        (BASE, rounds_at([0.3] * 5, lag_s=0.2), "invalid"),
+    ],
+    ids=["stopped", "one round", "no candidate", "less work", "broken baseline", "one late trial", "all late"],
+)
+def test_missing_or_doubtful_data_never_passes(baseline, candidate, verdict):
+    assert gated(baseline, candidate).verdict == verdict
+
+
+def test_a_fail_that_the_sound_rounds_prove_outranks_an_invalid_one():
+    assert gated(BASE, [*rounds_at(0.2 * NOISE[:4]), evenly(0.2, lag_s=0.1)]).verdict == "fail"
+
+
+def test_a_percentile_with_nothing_beyond_it_says_how_many_requests_it_needs():
+    check = gated(BASE, BASE, "latency.p99.9=10%").checks[0]
+    assert (check.verdict, check.needed_requests) == ("inconclusive", 1000)
+
+
+@pytest.mark.parametrize(("count", "verdict"), [(1000, "pass"), (950, "pass"), (800, "fail")])
+def test_throughput_comes_from_the_saturating_trials(count, verdict):
+    trials = [trial(BASE[0], round=n, target=label) for label in "ab" for n in range(1, 6)] + [
+        trial(
+            evenly(0.01, round(total * NOISE[n - 1] ** (label == "b"))),
+            round=n,
+            target=label,
+            kind="probe",
+            concurrency=1,
+            rate_rps=None,
+        )
+        for label, total in (("a", 1000), ("b", count))
+        for n in range(1, 6)
+    ]
+    summary = summary_of(*trials, command="gate", tolerances=["throughput=10%"], looks=[5])
+    assert (summary.checks[0].value, summary.verdict) == (approx(count / 1000, rel=0.01), verdict)
+
+
+def test_two_overloaded_sides_settle_nothing():
+    trials = [queued(130, 0.01, n, target=label) for label in "ab" for n in range(1, 6)]
+    assert summary_of(*trials, command="gate", tolerances=["latency.p50=10%"], looks=[5]).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("override", "code", "tag"), [(None, 3, "failure"), ("pass", 0, "skipped"), ("fail", 1, "failure")]
+)
+def test_inconclusive_in_the_exit_code_and_in_junit(override, code, tag):
+    summary, manifest = gated(BASE, rounds_at(0.11 * NOISE)), manifest_of(command="gate", on_inconclusive=override)
+    case = fromstring(junit.render(summary, manifest)).find("*/testcase[@name='latency.p50=10%']")
+    assert (exit_code(summary, override), case[0].tag) == (code, tag)
+
+
+@pytest.mark.parametrize(
+    ("candidate", "winner"),
+    [
+        (rounds_at(0.05 * NOISE), "b"),
+        (rounds_at(0.2 * NOISE), "a"),
+        (rounds_at(0.099 * NOISE), None),
+        (rounds_at([0.05]), None),
+        (rounds_at(0.05 * NOISE, error=lambda n: "http_500" if n % 50 == 0 else None), None),
+    ],
+    ids=["quicker", "slower", "noise", "one round", "failures"],
+)
+def test_compare_names_a_winner_only_when_the_rounds_can_tell(candidate, winner):
+    trials = [
+        trial(each, round=n, target=label)
+        for label, side in zip("ab", (BASE, candidate), strict=True)
+        for n, each in enumerate(side)
+    ]
+    [ranking] = summary_of(*trials).rankings
+    assert (ranking.winner, ranking.reason is None) == (winner, winner is not None)
+
+
+@pytest.mark.parametrize(("tolerance", "candidate_fails"), [("latency.mean=10%", True), ("latency.p99=25%", False)])
+def test_the_baselines_failures_hide_no_slowdown(tolerance, candidate_fails):
+    def error(number):
+        return "http_400" if number % 50 == 0 else None
+
+    candidate = rounds_at(0.04 * NOISE, error=error if candidate_fails else None)
+    assert gated(rounds_at([0.02] * 5, error=error), candidate, tolerance).checks[0].verdict == "fail"
+
+
+def test_shorter_streams_are_less_work_even_without_usage():
+    sides = [
+        rounds_at([0.1] * 5, output_tokens=None, first_output_s=lambda n: n / 20 + 0.01, chunks=chunks)
+        for chunks in (4, 2)
+    ]
+    assert "less work" in gated(*sides).checks[0].reason

@@ -1,0 +1,1 @@
+"""What the tests share: servers, known trials, and ways to run `bench`."""

@@ -1,0 +1,50 @@
+import socket
+import threading
+
+import msgspec
+import torch
+
+from targets.engine.loop import Engine
+from targets.engine.messages import Alive, Failed, MessageReader, Submit, ToFront, encode
+from targets.models.llama import Llama
+from targets.models.loading import load_model
+from tests.support.virtual_clock import deployment_of, new_scheduler
+
+
+def replies_to_three_requests(model):
+    """The engine's messages for prompts of 1, 2 and 1 tokens, each in a step of its own."""
+    front, theirs = socket.socketpair()
+    front.settimeout(30)
+    front.sendall(b"".join(encode(Submit("m", key, "", 0, [1] * size, 1, False)) for key, size in enumerate((1, 2, 1))))
+    engine = Engine(theirs, 0, {"m": model}, {"m": new_scheduler("none", traits=model.traits)}, shared_queue=False)
+    threading.Thread(target=engine.run_forever, daemon=True).start()
+    reader, messages = MessageReader(msgspec.json.Decoder(ToFront)), []
+    while len(messages) < 3:
+        messages += [each for each in reader.feed(front.recv(65_536)) if not isinstance(each, Alive)]
+    front.detach()  # never closed: an engine ends its whole process when its socket closes
+    return messages
+
+
+def test_a_step_that_runs_out_of_memory_fails_only_its_own_requests():
+    model = load_model(deployment_of("none:model=synthetic"))
+    run = model.run
+    model.run = lambda rows: bytearray(2**60) if rows[0].tokens > 1 else run(rows)
+    first, failed, last = replies_to_three_requests(model)
+    assert (first.outputs[0].key, last.outputs[0].key, isinstance(failed, Failed)) == (0, 2, True)
+    assert [(failure.key, "MemoryError" in failure.message) for failure in failed.failures] == [(1, True)]
+
+
+def test_a_step_that_runs_out_of_device_memory_is_shed(monkeypatch):
+    model, logits = load_model(deployment_of("none")), Llama.logits
+
+    def with_room_for_one_token(llama, token_ids, *others):
+        if len(token_ids) > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity")
+        return logits(llama, token_ids, *others)
+
+    monkeypatch.setattr(Llama, "logits", with_room_for_one_token)
+    first, failed, last = replies_to_three_requests(model)
+    [failure] = failed.failures
+    assert failure.cause == "out_of_memory"
+    assert failure.message.endswith("CUDA out of memory. Tried to allocate 2.00 GiB")
+    assert last.outputs[0].tokens == first.outputs[0].tokens

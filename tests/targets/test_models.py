@@ -1,0 +1,163 @@
+"""Our models against those of transformers, which share no code with them."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from targets.models import tiny, words
+from targets.models.loading import load_model
+from targets.scheduling.work import Job, Row
+from targets.settings import InputError
+from tests.support.virtual_clock import deployment_of, jobs_of, new_scheduler, play
+
+SMOL, MINI = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+MODES = ["none:", "static:batch_size=3,", "dynamic:", "bucketed:", "adaptive:", "continuous:"]
+CHUNKED = "continuous:max_num_seqs=8,max_num_batched_tokens=23,"
+LENGTHS = [(1, 12), (5, 3), (17, 30), (64, 9), (70, 20), (300, 6), (33, 100), (9, 120), (20, 110), (2, 1)]
+REQUESTS = [(random.Random(size).choices(range(3, 1000), k=size), count) for size, count in LENGTHS]
+SMALL = {"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+
+
+def greedy(reference, requests):
+    settings = {"do_sample": False, "eos_token_id": None, "repetition_penalty": 1.0}
+    return [reference.generate(torch.tensor([p]), max_new_tokens=n, **settings)[0].tolist() for p, n in requests]
+
+
+def serve(mode, requests):
+    """Each request's tokens, and the batches, with arrivals spread over the first steps."""
+    model = load_model(deployment_of(mode))
+    jobs = [Job(key, str(key), key * 0.004, list(p), n, ignore_eos=True) for key, (p, n) in enumerate(requests)]
+    history = play(new_scheduler(mode, traits=model.traits), jobs, model=model.run)
+    return [job.tokens for job in jobs], history.batches
+
+
+def embed(model, prompts):
+    width = max(map(len, prompts))
+    outputs = model.run([Row(Job(0, "", 0, prompt, 0), 0, len(prompt), width) for prompt in prompts])
+    return np.array([np.frombuffer(output.embedding, "<f4") for output in outputs])
+
+
+def mean_pooled(reference, prompts):
+    with torch.no_grad():
+        means = [reference(torch.tensor([prompt])).last_hidden_state[0].mean(0) for prompt in prompts]
+    return torch.nn.functional.normalize(torch.stack(means)).numpy()
+
+
+@pytest.fixture(scope="module")
+def tiny_tokens():
+    checkpoint = tiny.tiny_llama()
+    config = transformers.LlamaConfig(
+        vocab_size=words.VOCABULARY_SIZE,
+        hidden_size=tiny.HIDDEN,
+        intermediate_size=tiny.INTERMEDIATE,
+        num_hidden_layers=tiny.LAYERS,
+        num_attention_heads=tiny.HEADS,
+        num_key_value_heads=tiny.KV_HEADS,
+        rms_norm_eps=checkpoint.norm_epsilon,
+    )
+    reference = transformers.LlamaForCausalLM(config).eval()
+    reference.load_state_dict(checkpoint.weights)
+    sequences = greedy(reference, REQUESTS)
+    assert len(set(sequences[2][-30:])) > 20  # a model stuck on one token would agree with anything
+    return sequences
+
+
+@pytest.mark.parametrize("mode", [*MODES, CHUNKED, "continuous:kv_blocks=78,block_size=4"])
+@pytest.mark.parametrize("attention", ["paged", "plain"])
+def test_the_tiny_decoder_gives_the_same_greedy_tokens_in_every_mode(mode, attention, tiny_tokens):
+    tokens, batches = serve(f"{mode},attention={attention}", REQUESTS)
+    assert tokens == tiny_tokens
+    assert (max(len(batch.requests) for batch in batches) > 1) == (mode != "none:")
+    assert any(batch.preemptions for batch in batches) == ("kv_blocks" in mode)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2"])
+def test_each_decoder_family_loads_from_a_folder(family, tmp_path):
+    rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 64}
+    extra = {"rope_parameters": {**rope, "low_freq_factor": 1.0, "high_freq_factor": 4.0}} if family == "llama" else {}
+    config = transformers.AutoConfig.for_model(family, **SMALL, num_attention_heads=4, num_key_value_heads=2, **extra)
+    torch.manual_seed(0)
+    reference = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for parameter in reference.parameters():  # biases start at 0 and norms at 1, which would hide their neglect
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    reference.save_pretrained(tmp_path)
+    assert serve(f"{CHUNKED}model={tmp_path},attention=paged", REQUESTS[:5])[0] == greedy(reference, REQUESTS[:5])
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert", "mpnet", "roberta", "xlm-roberta"])
+def test_each_encoder_family_embeds_a_padded_batch_as_it_does_each_input(family, tmp_path):
+    config = transformers.AutoConfig.for_model(family, **SMALL, num_attention_heads=4, max_position_embeddings=80)
+    reference = transformers.AutoModel.from_config(config).eval()
+    reference.save_pretrained(tmp_path)
+    model = load_model(deployment_of(f"none:model={tmp_path}"))
+    prompts = [REQUESTS[5][0][:length] for length in (1, 17, model.traits.max_context_tokens)]
+    assert embed(model, prompts) == pytest.approx(mean_pooled(reference, prompts), abs=1e-5)
+
+
+def test_the_tiny_encoder_embeds_a_padded_batch_as_it_does_each_input():
+    model, prompts = load_model(deployment_of("none:model=tiny-encoder")), [prompt for prompt, _ in REQUESTS]
+    alone = np.concatenate([embed(model, [prompt]) for prompt in prompts])
+    assert embed(model, prompts) == pytest.approx(alone, abs=1e-5)
+    assert alone[0] @ alone[1] < 0.9
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (transformers.GPT2Config(), "the architecture gpt2"),
+        (transformers.LlamaConfig(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "rope_type dynamic"),
+        (transformers.LlamaConfig(mlp_bias=True), "mlp_bias"),
+        (transformers.LlamaConfig(), "cannot load the model"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(config, message, tmp_path):
+    config.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=message):
+        load_model(deployment_of(f"none:model={tmp_path}"))
+
+
+def test_the_synthetic_decoder_charges_for_slots_and_padded_prompts():
+    model = load_model(deployment_of("none:model=synthetic-decoder,fixed_ms=4,per_item_ms=1,per_token_ms=0.5"))
+    history = play(new_scheduler("static:batch_size=2"), jobs_of((0, 10, 1), (0, 30, 2)), model.cost_ms)
+    assert [batch.end_s - batch.start_s for batch in history.batches] == [4 + 2 + 0.5 * 60, 4 + 2]
+
+
+def test_generated_words_read_back_as_the_same_tokens():
+    tokenizer, tokens = words.WordTokenizer(), list(range(words.VOCABULARY_SIZE))
+    assert tokenizer.encode(tokenizer.new_decoder()(tokens)) == tokens
+
+
+@pytest.fixture(scope="module")
+def smol():
+    texts = [
+        "Hi",
+        "The capital of France is",
+        "def fibonacci(n):",
+        "Once upon a time, " * 14,
+        "Why is the sky blue? It",
+    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    requests = [(tokenizer.encode(text), count) for text, count in zip(texts, (28, 24, 26, 6, 12), strict=True)]
+    return requests, greedy(transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32), requests)
+
+
+@pytest.mark.download
+@pytest.mark.parametrize(
+    "keys", [*(f"{mode}kv_blocks=64" for mode in [*MODES, CHUNKED]), "continuous:kv_blocks=20,block_size=4"]
+)
+def test_smollm2_gives_the_greedy_tokens_of_transformers_in_every_mode(keys, smol):
+    requests, expected = smol
+    tokens, batches = serve(f"{keys},model={SMOL},attention=paged", requests)
+    assert tokens == expected
+    assert any(batch.preemptions for batch in batches) == ("block_size" in keys)
+
+
+@pytest.mark.download
+def test_minilm_embeds_a_padded_batch_as_transformers_does_each_input():
+    texts = ["Hi", "A man is eating a piece of bread.", "Batching trades latency for throughput. " * 9]
+    prompts = transformers.AutoTokenizer.from_pretrained(MINI)(texts).input_ids
+    expected = mean_pooled(transformers.AutoModel.from_pretrained(MINI), prompts)
+    assert embed(load_model(deployment_of(f"none:model={MINI}")), prompts) == pytest.approx(expected, abs=1e-5)
