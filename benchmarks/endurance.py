@@ -12,7 +12,7 @@ import httpx
 import psutil
 from runs import BENCH, bench, main
 
-PARTS = {"harness.load": "generator", "targets.server": "front", "targets.engine": "engine"}
+PARTS = {"harness.generator": "generator", "targets.server": "front", "targets.engine": "engine"}
 
 
 @contextmanager

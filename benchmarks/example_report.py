@@ -7,7 +7,7 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from harness.report.content import command_line
-from harness.results.folder import ResultsFolder
+from harness.store.folder import ResultsFolder
 
 EXAMPLE = Path(__file__).parent.parent / "reports/example"
 PICTURES = {

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet
 from runs import BENCH, main, summary
 
-from harness.results.folder import TABLES, ResultsFolder
-from harness.results.records import Manifest, ProfileInfo, TargetInfo, TrialInfo
-from harness.results.tables import schema_of
+from harness.store.folder import TABLES, ResultsFolder
+from harness.store.records import Manifest, ProfileInfo, TargetInfo, TrialInfo
+from harness.store.tables import schema_of
 from harness.traffic.timing import Timing
 
 GANG, STEP_S, RATE_RPS = 16, 0.0005, 1000

@@ -15,14 +15,14 @@ from runs import main, summary
 
 import harness
 from harness.analysis.peak import probe_rps
-from harness.analysis.verdicts.tuning import SHOWN, figures_of
-from harness.experiment.progress import Progress
-from harness.experiment.tune import Tune
-from harness.results.folder import ResultsFolder
-from harness.results.simulation import CostModel
-from harness.results.trial import Trial
-from harness.tuning.cost import cost_ms, timed_steps
-from harness.tuning.simulated import Simulated
+from harness.analysis.verdicts.ranked_settings import SHOWN, figures_of
+from harness.runner.progress import Progress
+from harness.simulator.cost_model import cost_ms, timed_steps
+from harness.simulator.trial import Simulated
+from harness.store.folder import ResultsFolder
+from harness.store.records import CostModel
+from harness.store.trial import Trial
+from harness.studies.tune import Tune
 from targets.settings import parse_setup
 from targets.simulator import Arrival, ModelTraits, Shape, simulate
 

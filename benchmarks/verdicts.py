@@ -18,9 +18,10 @@ from scipy.optimize import brentq
 
 from harness.analysis.comparison import Sides
 from harness.analysis.metric import Sample
-from harness.analysis.verdicts import gate, slo
+from harness.analysis.verdicts import clauses
+from harness.analysis.verdicts import tolerances as tolerances_checks
+from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import Tolerance, parse_clause, parse_tolerance
-from harness.analysis.verdicts.standing import worst
 
 SEEDS, ROUNDS, WARM_UP = range(1000), 5, 0.1
 SERVER = "none:model=synthetic,fixed_ms=10,per_item_ms=0"
@@ -62,8 +63,8 @@ def simulated_gate(tolerances: list[Tolerance], sides: Sides) -> str:
         seen = Sides(sides.baseline[:rounds], sides.candidate[:rounds])
         clean = [np.zeros(len(each)) for each in seen.baseline]
         cases = [*((each, seen) for each in tolerances), (errors, Sides(clean, clean))]
-        checks = [gate.judge(tolerance, samples, len(cases), looks=2) for tolerance, samples in cases]
-        if not gate.should_extend(checks):
+        checks = [tolerances_checks.judge(tolerance, samples, len(cases), looks=2) for tolerance, samples in cases]
+        if not tolerances_checks.should_extend(checks):
             break
     return str(worst(check.verdict for check in checks))
 
@@ -122,7 +123,7 @@ def simulated_slos() -> None:
         true_ms = -math.log(1 - percent / 100) * 10 / (1 - utilisation)  # its latency is exponential
         for factor in (1, 1.25, 1.5):
             clause = parse_clause(f"latency.p{percent}<{factor * true_ms:.4f}ms")
-            found = shares(slo.judge(clause, pairs(queue, queue, seed, ROUNDS).baseline).verdict for seed in SEEDS)
+            found = shares(clauses.judge(clause, pairs(queue, queue, seed, ROUNDS).baseline).verdict for seed in SEEDS)
             cells.append(f"{found['pass']:.1%}" + (f", {found['fail']:.1%}" if factor == 1 else ""))
         print(f"| {utilisation:.0%} | {requests:,} | p{percent} | {' | '.join(cells)} |", flush=True)
 

@@ -2,9 +2,9 @@
 
 from harness.api import capacity, compare, gate, run, tune
 from harness.errors import InputError, StorageError, TargetError
-from harness.experiment.plan.settings import Settings
-from harness.results.outcome import Outcome
-from harness.results.summary import Summary
+from harness.settings import Settings
+from harness.store.outcome import Outcome
+from harness.store.summary import Summary
 
 __all__ = [
     "InputError",

@@ -9,9 +9,9 @@ from os import fspath
 from pathlib import Path
 from typing import Unpack
 
-from harness.experiment.plan.settings import Settings
-from harness.experiment.progress import Progress
-from harness.results.outcome import Outcome
+from harness.runner.progress import Progress
+from harness.settings import Settings
+from harness.store.outcome import Outcome
 
 _Place = str | Path
 
@@ -63,7 +63,7 @@ def tune(
 def _conduct(
     command: str, targets: Sequence[_Place | None], config: _Place | None, out: _Place | None, settings: Settings
 ) -> Outcome:
-    from harness.experiment.commands import conduct  # every child process imports this module, and none needs pandas
+    from harness.cli.commands import conduct  # every child process imports this module, and none needs pandas
 
     texts = [fspath(target) for target in targets if target is not None]
     return conduct(command, texts, settings, Path(config) if config else None, Path(out) if out else None, Progress())

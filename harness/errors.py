@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from targets.settings import InputError, unknown
 
 if TYPE_CHECKING:
-    from harness.results.outcome import Outcome
+    from harness.store.outcome import Outcome
 
 __all__ = ["InputError", "Interrupted", "StorageError", "TargetError", "unknown"]
 

@@ -7,9 +7,9 @@ import pandas as pd
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.join import busy_time_s
-from harness.results.histogram import exact_percentile
-from harness.results.summary import BatchStatistics
-from harness.results.trial import Trial
+from harness.store.histogram import exact_percentile
+from harness.store.summary import BatchStatistics
+from harness.store.trial import Trial
 
 MOST_TRIGGERS = 20
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from harness.analysis.intervals import Interval, Risks, difference, finite
 from harness.analysis.metric import Metric, Sample
-from harness.results.histogram import rank
-from harness.results.summary import Comparison, Ranking, Result
-from harness.results.trial import Trial
+from harness.store.histogram import rank
+from harness.store.summary import Comparison, Ranking, Result
+from harness.store.trial import Trial
 
 PERCENTILES = [Metric(name, percent) for name in ("latency", "ttft") for percent in (50, 95, 99)]
 THROUGHPUT, TAIL = Metric("throughput"), Metric("latency", 95)

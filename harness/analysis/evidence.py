@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.join import PARTS, split_latencies
-from harness.results.trial import Trial
+from harness.store.trial import Trial
 
 
 @dataclass(frozen=True)

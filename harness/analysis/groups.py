@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from harness.results.records import TrialInfo
+from harness.store.records import TrialInfo
 from harness.traffic.timing import Spikes, Stage
 
 By = Literal["model", "length", "phase"]

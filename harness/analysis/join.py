@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from harness.results.summary import Split
-from harness.results.trial import Trial
+from harness.store.summary import Split
+from harness.store.trial import Trial
 
 PARTS = list(Split.__struct_fields__)
 CLOCK_RESOLUTION_MS = 0.05
@@ -21,18 +21,20 @@ def split_latencies(trial: Trial) -> pd.DataFrame:
     """`latency` and its parts in milliseconds, for each success that the log explains, by its row of the records."""
     if trial.batches is None:
         return pd.DataFrame(columns=["latency", *PARTS], index=pd.RangeIndex(0), dtype=float)
-    stays = _whole_stays(trial).drop(columns="worker").join(_rides(trial), how="inner")
-    requests = trial.requests[["latency_ms", "send_lag_ms"]].loc[stays.index]
-    busy_wait_s = time_behind_s(trial.batches, stays.worker, stays.arrived_s, stays.start_s)
+    request_visits = _complete_visits(trial).drop(columns="worker").join(_time_in_batches(trial), how="inner")
+    requests = trial.requests[["latency_ms", "send_lag_ms"]].loc[request_visits.index]
+    busy_wait_s = time_behind_s(trial.batches, request_visits.worker, request_visits.arrived_s, request_visits.start_s)
 
     split = pd.DataFrame({"latency": requests.latency_ms, "send_lag": requests.send_lag_ms})
-    split["transport"] = split.latency - split.send_lag - (stays.last_output_s - stays.arrived_s) * 1000
-    split["fill_wait"] = (stays.start_s - stays.arrived_s - busy_wait_s) * 1000
+    split["transport"] = (
+        split.latency - split.send_lag - (request_visits.last_output_s - request_visits.arrived_s) * 1000
+    )
+    split["fill_wait"] = (request_visits.start_s - request_visits.arrived_s - busy_wait_s) * 1000
     split["busy_wait"] = busy_wait_s * 1000
-    split["compute"] = (stays.riding_s - stays.padding_s) * 1000
-    split["padding"] = stays.padding_s * 1000
-    split["paused"] = (stays.last_output_s - stays.start_s - stays.riding_s) * 1000
-    # A clearly negative part means that the log contradicts the client. That request stays unexplained.
+    split["compute"] = (request_visits.in_batches_s - request_visits.padding_s) * 1000
+    split["padding"] = request_visits.padding_s * 1000
+    split["paused"] = (request_visits.last_output_s - request_visits.start_s - request_visits.in_batches_s) * 1000
+    # A clearly negative part means that the log contradicts the client. That request request_visits unexplained.
     return split[(split >= -CLOCK_RESOLUTION_MS).all(axis=1)].round(6) + 0.0
 
 
@@ -56,30 +58,30 @@ def busy_time_s(batches: pd.DataFrame, times_s: ArrayLike) -> NDArray[np.float64
     return np.asarray(np.interp(np.asarray(times_s, dtype=float), edges_s.ravel(), totals_s.ravel()))
 
 
-def _whole_stays(trial: Trial) -> pd.DataFrame:
-    stays = trial.stays[trial.requests.ok & trial.stays.last_output_s.notna()]
+def _complete_visits(trial: Trial) -> pd.DataFrame:
+    request_visits = trial.request_visits[trial.requests.ok & trial.request_visits.last_output_s.notna()]
     for gap in trial.info.telemetry_gaps:
-        ended_before = stays.last_output_s <= (-np.inf if gap.after_s is None else gap.after_s)
-        came_after = stays.arrived_s >= (np.inf if gap.before_s is None else gap.before_s)
-        stays = stays[ended_before | came_after]
-    return stays
+        ended_before = request_visits.last_output_s <= (-np.inf if gap.after_s is None else gap.after_s)
+        came_after = request_visits.arrived_s >= (np.inf if gap.before_s is None else gap.before_s)
+        request_visits = request_visits[ended_before | came_after]
+    return request_visits
 
 
-def _rides(trial: Trial) -> pd.DataFrame:
+def _time_in_batches(trial: Trial) -> pd.DataFrame:
     """Each request's worker, when its first batch began, its time in batches, and the padding's share of that."""
     assert trial.batches is not None
     count, batches = len(trial.records), trial.batches
     wasted = (1 - batches.useful_tokens / batches.computed_tokens).fillna(0).to_numpy()
     starts_s, ends_s = batches.start_s.to_numpy(), batches.end_s.to_numpy()
-    arrived_s, last_output_s = trial.stays.arrived_s.to_numpy(), trial.stays.last_output_s.to_numpy()
-    first_s, riding_s, padding_s = np.full(count, np.inf), np.zeros(count), np.zeros(count)
+    arrived_s, last_output_s = trial.request_visits.arrived_s.to_numpy(), trial.request_visits.last_output_s.to_numpy()
+    first_s, in_batches_s, padding_s = np.full(count, np.inf), np.zeros(count), np.zeros(count)
     workers = np.zeros(count, int)
-    for numbers, rows in trial.riders():
+    for numbers, rows in trial.batch_members():
         workers[rows] = batches.worker.to_numpy()[numbers]
         start_s = np.maximum(starts_s[numbers], arrived_s[rows])
-        ridden_s = np.maximum(np.minimum(ends_s[numbers], last_output_s[rows]) - start_s, 0)
+        overlap_s = np.maximum(np.minimum(ends_s[numbers], last_output_s[rows]) - start_s, 0)
         np.fmin.at(first_s, rows, start_s)
-        riding_s += np.bincount(rows, ridden_s, count)
-        padding_s += np.bincount(rows, ridden_s * wasted[numbers], count)
-    rides = pd.DataFrame({"worker": workers, "start_s": first_s, "riding_s": riding_s, "padding_s": padding_s})
-    return rides[rides.start_s < np.inf]
+        in_batches_s += np.bincount(rows, overlap_s, count)
+        padding_s += np.bincount(rows, overlap_s * wasted[numbers], count)
+    times = pd.DataFrame({"worker": workers, "start_s": first_s, "in_batches_s": in_batches_s, "padding_s": padding_s})
+    return times[times.start_s < np.inf]

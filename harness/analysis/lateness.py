@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from harness.results.histogram import rank
-from harness.results.records import LATE_READ_MS
-from harness.results.summary import Problem
-from harness.results.trial import Trial
+from harness.store.histogram import rank
+from harness.store.records import LATE_READ_MS
+from harness.store.summary import Problem
+from harness.store.trial import Trial
 
 ACCURACY = (LATE_READ_MS, 0.09)
 """The generator's own delay may move a percentile by this many milliseconds or this share, whichever is more.

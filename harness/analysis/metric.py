@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from harness.analysis.groups import By, group_names
 from harness.analysis.peak import probe_rps
-from harness.results.histogram import rank
-from harness.results.trial import Trial
+from harness.store.histogram import rank
+from harness.store.trial import Trial
 
 Sample = NDArray[np.float64]
 

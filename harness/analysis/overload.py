@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from harness.results.trial import Trial
+from harness.store.trial import Trial
 
 SHEDDING_CAUSES = ("http_429", "http_503", "overload_in_reply", "timeout", "only_heartbeats")
 SHED_FRACTION = 0.01

@@ -6,8 +6,8 @@ import numpy as np
 
 from harness.analysis.batching import busy_fractions
 from harness.analysis.validity import died, trial_problems
-from harness.results.summary import Problem
-from harness.results.trial import Trial
+from harness.store.summary import Problem
+from harness.store.trial import Trial
 
 TURNS = 2
 SATURATED_FRACTION = 0.9

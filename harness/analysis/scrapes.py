@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from harness.results.metrics_table import Formula, Selector
-from harness.results.trial import Trial
+from harness.servers.metrics_table import Formula, Selector
+from harness.store.trial import Trial
 
 ROUNDING_SHARE = 0.02
 

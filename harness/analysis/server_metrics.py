@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.scrapes import Source, counted, sampled, sources_of
-from harness.results.histogram import exact_percentile
-from harness.results.metrics_table import SIZE_COUNT, Field, MetricsTable, Selector
-from harness.results.summary import BatchStatistics, Problem, ReportedSplit
-from harness.results.trial import Trial
+from harness.servers.metrics_table import SIZE_COUNT, Field, MetricsTable, Selector
+from harness.store.histogram import exact_percentile
+from harness.store.summary import BatchStatistics, Problem, ReportedSplit
+from harness.store.trial import Trial
 
 MOST = 0.95
 """The share of replies that must carry a figure for their mean to stand for all."""

@@ -7,9 +7,9 @@ import pandas as pd
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.scrapes import over_time, sources_of
-from harness.results.metrics_table import Field
-from harness.results.records import CANCELLED
-from harness.results.trial import Trial
+from harness.servers.metrics_table import Field
+from harness.store.records import CANCELLED
+from harness.store.trial import Trial
 
 MOST_BINS, FEWEST_BINS, REQUESTS_IN_A_BIN = 240, 10, 12
 NEIGHBOURS = 12
@@ -80,10 +80,10 @@ def around(trial: Trial, split: pd.DataFrame, row: int) -> Moment:
     batches, shared = None, np.zeros(0, int)
     if trial.batches is not None and row in split.index:
         # Only durations are known, so the time in transit is put half on each side of its stay.
-        zero_s = trial.stays.arrived_s[row] - (split.send_lag[row] + split.transport[row] / 2) / 1000
+        zero_s = trial.request_visits.arrived_s[row] - (split.send_lag[row] + split.transport[row] / 2) / 1000
         log = trial.batches
         during = log.index[(log.end_s > zero_s) & (log.start_s < zero_s + end_s - due_s)]
-        pieces = trial.riders(during.min(), during.max() + 1) if len(during) else [(shared, shared)]
+        pieces = trial.batch_members(during.min(), during.max() + 1) if len(during) else [(shared, shared)]
         numbers, rows = (np.concatenate(column) for column in zip(*pieces, strict=True))
         shared = rows[np.isin(numbers, own := numbers[rows == row])]
         near = log.loc[during, ["worker", "start_s", "end_s"]]
@@ -97,8 +97,8 @@ def around(trial: Trial, split: pd.DataFrame, row: int) -> Moment:
             }
         )
     # Those that held the device longest say most about its wait; failing that, the nearest in time.
-    riding_ms = (split.compute + split.padding).reindex(others).fillna(0)
-    nearest = pd.DataFrame({"riding": -riding_ms, "gap": (requests.due_s[others] - due_s).abs()})
+    in_batches_ms = (split.compute + split.padding).reindex(others).fillna(0)
+    nearest = pd.DataFrame({"riding": -in_batches_ms, "gap": (requests.due_s[others] - due_s).abs()})
     longest = nearest.nsmallest(NEIGHBOURS // 2, ["riding", "gap"]).index
     chosen = requests.loc[[row, *longest, *nearest.drop(longest).nsmallest(NEIGHBOURS - len(longest), "gap").index]]
     own_split = split.reindex(chosen.index)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import pandas as pd
 
 from harness.analysis.lateness import generator_lateness
-from harness.results.records import CANCELLED, GENERATOR_LIMIT, TrialInfo
-from harness.results.summary import Problem
-from harness.results.trial import Trial
+from harness.store.records import CANCELLED, GENERATOR_LIMIT, Manifest, TargetInfo, TrialInfo
+from harness.store.summary import Problem
+from harness.store.trial import Trial
 
 CLOCK_ERROR_MS = 5
 CHAT_TEMPLATE_TOKENS = 64
@@ -158,3 +158,28 @@ def _stream_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
     if (several.first_output_s == several.last_output_s).mean() > 0.5:
         cause = "most streams arrived in a single read, so their TTFT is their latency"
         yield Problem("buffered_stream", f"{cause}: look for a proxy that buffers replies")
+
+
+def origin_problems(target: TargetInfo, manifest: Manifest) -> Iterator[Problem]:
+    if not target.origin:
+        return
+    cause = f"it was measured apart, on {target.origin.created}"
+    yield Problem("stored_side", f"{cause}, so no interval covers a change in the machine since")
+    others = [
+        each.origin.machine if each.origin else manifest.machine for each in manifest.targets if each is not target
+    ]
+    theirs, ours = target.origin.machine, next(iter(others), {})
+    if differences := [f"{key} {theirs.get(key)}, not {ours[key]}" for key in ours if theirs.get(key) != ours[key]]:
+        cause = f"it was measured on another machine ({'; '.join(differences)})"
+        yield Problem("other_machine", f"{cause}: take the comparison as advice, or measure both here")
+
+
+def unlike_sides(candidate: TrialInfo, baseline: TrialInfo) -> Iterator[Problem]:
+    pairs = {key: (getattr(candidate, key), getattr(baseline, key)) for key in ("model", "device", "attention", "api")}
+    unlike = [
+        f"its {key} is {own}, and the baseline's {other}"
+        for key, (own, other) in pairs.items()
+        if own and other and own != other
+    ]
+    if unlike:
+        yield Problem("unlike_sides", f"{'; '.join(unlike)}: check that this is meant")

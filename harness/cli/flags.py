@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 
 from typer import Option
 
-from harness.experiment.plan.settings import FLAGS, Settings, flag_name
+from harness.settings import FLAGS, Settings, flag_name
 
 Command = Callable[..., int]
 OutFlag = Annotated[Path | None, Option(help="A new or empty folder. Default: reports/<time>-<command>.")]

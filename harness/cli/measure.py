@@ -8,14 +8,14 @@ from typing import Any
 
 from harness.errors import Interrupted
 from harness.report.text import printable
-from harness.results.outcome import Outcome
+from harness.store.outcome import Outcome
 
 
 def measure(
     command: str, targets: list[str | None], config: Path | None, out: Path | None, as_json: bool, **flags: Any
 ) -> int:
-    from harness.experiment.commands import conduct
-    from harness.report.progress import TerminalProgress
+    from harness.cli.commands import conduct
+    from harness.runner.progress import TerminalProgress
 
     given = {key: value for key, value in flags.items() if value != []}
     try:

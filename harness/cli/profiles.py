@@ -3,7 +3,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 from harness.cli.flags import with_settings
-from harness.experiment.plan.settings import checked
+from harness.settings import checked
 
 SHOWN_AT_RPS = 100
 FLAGS = """rate arrivals burstiness requests seed duration prompt_tokens output_tokens length_scale prompts tokenizer
@@ -15,9 +15,9 @@ def profiles(
     name: Annotated[str | None, Argument(help="A built-in name, a .toml file or a trace.")] = None, **flags: Any
 ) -> int:
     """List the built-in profiles, or preview one's rate and lengths. Sends nothing."""
-    from harness.experiment.plan.options import options_from
-    from harness.experiment.plan.workloads import known_workload, workload_at
+    from harness.options import options_from
     from harness.report import preview
+    from harness.studies.workloads import known_workload, workload_at
     from harness.traffic.catalog import built_in_profiles, load_profiles
     from harness.traffic.tokenizer import Tokenizer
 

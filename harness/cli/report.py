@@ -19,10 +19,10 @@ def report(
     as_json: JsonFlag = False,
 ) -> int:
     """Rebuild a results folder's reports, or set several side by side."""
-    from harness.experiment.stored.side_by_side import set_side_by_side
     from harness.report.outputs import write_outputs
     from harness.report.perfetto import export
-    from harness.results.folder import ResultsFolder
+    from harness.store.folder import ResultsFolder
+    from harness.studies.side_by_side import set_side_by_side
 
     if perfetto:
         if len(folders) > 1 or out or as_json:

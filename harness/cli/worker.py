@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
-from harness.experiment.plan import values
+from harness import values
 
 
 def worker(
@@ -12,8 +12,8 @@ def worker(
 
     Those need --remote-workers. Header values never travel: set BATCHLENS_HEADER_<NAME> here for each.
     """
-    from harness.experiment.remote import work_for
-    from harness.load.plan import Address
-    from harness.report.progress import TerminalProgress
+    from harness.generator.jobs import Address
+    from harness.runner.progress import TerminalProgress
+    from harness.runner.worker import work_for
 
     work_for(Address(*values.host_and_port("--master", master)), TerminalProgress().say)

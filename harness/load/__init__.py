@@ -1,1 +1,1 @@
-"""The load generator. It runs in a process of its own, since importing Locust monkey-patches Python."""
+"""The Locust user that a locustfile imports. Its import path is part of the released interface."""

@@ -15,17 +15,17 @@ from gevent.queue import Queue
 from locust import User, events, task
 from locust.exception import StopUser
 
-from harness.contact import Contact
+from harness.apis import PROTOCOLS
+from harness.apis.endpoint import headers_in
+from harness.endpoints.client import ControlClient
+from harness.endpoints.discovery import find_routes
+from harness.endpoints.target import is_running_already, parse_targets
 from harness.errors import InputError, TargetError
-from harness.experiment.plan.options import Options, RequestOptions
-from harness.experiment.plan.workloads import known_workload
-from harness.experiment.servers.discovery import find_routes
-from harness.experiment.servers.target import is_running_already, parse_targets
-from harness.load.apis import PROTOCOLS
-from harness.load.endpoint import headers_in
-from harness.load.plan import LoadPlan, Share
-from harness.load.playback import Playback
-from harness.results.records import CANCELLED, RequestRecord
+from harness.generator.jobs import LoadPlan, Share
+from harness.generator.pacer import Pacer
+from harness.options import Options, RequestOptions
+from harness.store.records import CANCELLED, RequestRecord
+from harness.studies.workloads import known_workload
 from harness.traffic.catalog import load_profiles
 from harness.traffic.rows import Row
 from harness.traffic.timing import Timing
@@ -84,8 +84,8 @@ class ProfileUser(User):
             gevent.spawn(runner.quit if given and given.headless else runner.stop)
             raise StopUser from None
         records = Queue()  # listeners may wait, which the event loop's callbacks may not
-        playback = Playback(plan, _laps(workload), Share(next(_user_numbers), MOST_USERS), records.put)
-        playing = gevent.spawn(playback.run, monotonic() + 0.05)
+        pacer = Pacer(plan, _laps(workload), Share(next(_user_numbers), MOST_USERS), records.put)
+        playing = gevent.spawn(pacer.run, monotonic() + 0.05)
         try:
             for record in records:
                 self._report(record)
@@ -115,10 +115,10 @@ class ProfileUser(User):
         options = Options(profiles=[name], rate_rps=rate_rps, warmup_s=0, cooldown_s=0, request=request)
         workload = known_workload(name, source, options, [target])
         assert workload
-        with closing(Contact(target.spec.endpoint())) as contact:
-            routes, _ = find_routes(target, target.spec, contact, workload.classes, inputs=1)
+        with closing(ControlClient(target.spec.endpoint())) as client:
+            routes, _ = find_routes(target, target.spec, client, workload.classes, inputs=1)
         return workload, LoadPlan(
-            endpoint=contact.endpoint,
+            endpoint=client.endpoint,
             trial_id=secrets.token_hex(4),
             routes=routes,
             timing=Timing(0, math.inf, 0),

@@ -2,7 +2,7 @@
 
 from msgspec.structs import asdict
 
-from harness.results.summary import Result
+from harness.store.summary import Result
 
 CAUSES = {
     "send_lag": ("late sending", "the load generator sent the request late"),

@@ -10,8 +10,8 @@ from msgspec.structs import asdict
 from harness.report.causes import CAUSES, REPORTED_CAUSES, main_cause
 from harness.report.notes import notes_on
 from harness.report.text import FEW, FEW_BEYOND, MISSING, Table, number, percent, percentile, printable, ratio
-from harness.results.records import Manifest
-from harness.results.summary import BatchStatistics, Comparison, Distribution, Result, Split, Summary
+from harness.store.records import Manifest
+from harness.store.summary import BatchStatistics, Comparison, Distribution, Result, Split, Summary
 
 TERMS = {
     "peak": "requests a second with the queue kept full",

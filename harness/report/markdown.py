@@ -7,8 +7,8 @@ import jinja2
 from harness.report import content, notes, tuning, verdicts
 from harness.report.causes import CAUSES
 from harness.report.text import Table, listing, printable
-from harness.results.records import Manifest
-from harness.results.summary import Summary
+from harness.store.records import Manifest
+from harness.store.summary import Summary
 
 
 class _Markdown(str):

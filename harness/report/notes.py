@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from harness.analysis.findings import RULES
 from harness.report.text import MISSING, number, percent
-from harness.results.records import Manifest
-from harness.results.summary import Finding, Recovery, Result, Summary
+from harness.store.records import Manifest
+from harness.store.summary import Finding, Recovery, Result, Summary
 
 TOP_FINDINGS = 4
 GRAVE_CAVEATS = (

@@ -6,17 +6,17 @@ from pathlib import Path
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.join import split_latencies
-from harness.analysis.summarize import gather, summarize
+from harness.analysis.summary import gather, summarize
 from harness.analysis.validity import died
 from harness.errors import InputError
 from harness.report import junit, markdown, spreadsheets, terminal
 from harness.report.html import page
 from harness.report.notes import run_warnings
-from harness.report.tuning import handed_over
-from harness.results.folder import ResultsFolder, TrialFolder, as_json, write_file, writing_in
-from harness.results.histogram import interval_log
-from harness.results.outcome import Outcome, exit_code
-from harness.results.trial import Trial
+from harness.report.tuning import configs_of_best
+from harness.store.folder import ResultsFolder, TrialFolder, as_json, write_file, writing_in
+from harness.store.histogram import interval_log
+from harness.store.outcome import Outcome, exit_code
+from harness.store.trial import Trial
 
 NARROWEST, WITHOUT_A_TERMINAL, WIDEST = 60, 100, 120
 
@@ -49,7 +49,11 @@ def write_outputs(results: ResultsFolder) -> Outcome:
     width = max(NARROWEST, min(shutil.get_terminal_size((WITHOUT_A_TERMINAL, 0)).columns, WIDEST))
     code = exit_code(summary, manifest.question.on_inconclusive)
     text = terminal.render(
-        summary, results.path / "report.html", width, run_warnings(summary, manifest), handed_over(summary, manifest)
+        summary,
+        results.path / "report.html",
+        width,
+        run_warnings(summary, manifest),
+        configs_of_best(summary, manifest),
     )
     return Outcome(results.path, code, summary, text, manifest.ended_early)
 

@@ -10,8 +10,8 @@ import pandas as pd
 
 from harness.analysis.join import PARTS, split_latencies
 from harness.errors import InputError, unknown
-from harness.results.folder import ResultsFolder, write_file, writing_in
-from harness.results.trial import Trial
+from harness.store.folder import ResultsFolder, write_file, writing_in
+from harness.store.trial import Trial
 
 MOST_ROWS = 500_000
 SERVER, CLIENT = 1, 2

@@ -7,7 +7,7 @@ import pandas as pd
 from msgspec import to_builtins
 
 from harness.report.text import printable
-from harness.results.summary import Summary
+from harness.store.summary import Summary
 
 FORMULA_STARTS = tuple("=+-@＝＋－＠")  # noqa: RUF001
 NESTED = ("groups", "spikes", "curve", "size_counts", "error_samples")

@@ -6,14 +6,18 @@ from pathlib import Path
 
 from harness.report import tuning, verdicts
 from harness.report.content import Section, sections, terms
-from harness.report.handover import Handover
 from harness.report.notes import top_findings
 from harness.report.text import Table, printable
-from harness.results.summary import Summary
+from harness.report.tuning import EquivalentConfig
+from harness.store.summary import Summary
 
 
 def render(
-    summary: Summary, report_path: Path, width: int, warnings: Sequence[str] = (), handovers: Sequence[Handover] = ()
+    summary: Summary,
+    report_path: Path,
+    width: int,
+    warnings: Sequence[str] = (),
+    equivalent_configs: Sequence[EquivalentConfig] = (),
 ) -> str:
     parts = sections(summary)
     paragraphs = [_legend(parts, width), *(lines for section in parts for lines in _section(section, width))]
@@ -29,7 +33,7 @@ def render(
         for title, table in tuning.tables(summary.tuning).items():
             paragraphs += [[f"{title}:"], *_table(table, width)] if table.rows else []
         paragraphs.append(_wrap(tuning.notes(summary.tuning), width))
-    for each in handovers:
+    for each in equivalent_configs:
         paragraphs.append(
             [
                 *_wrap([f"For {each.server}. {each.difference}"], width),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from harness.results.summary import Distribution
+from harness.store.summary import Distribution
 
 MISSING = "–"
 FEW, FEW_BEYOND = "*", 10

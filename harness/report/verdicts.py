@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from harness.analysis.verdicts.capacity import GENERATOR, MAX_RATE, SATURATION, UNFINISHED
-from harness.analysis.verdicts.standing import FINISHES
+from harness.analysis.verdicts.health_checks import FINISHES
 from harness.report import tuning
 from harness.report.text import MISSING, Table, number, percent, percentile, ratio
-from harness.results.records import Manifest
-from harness.results.summary import Capacity, Check, Ranking, Summary, Verdict
+from harness.store.records import Manifest
+from harness.store.summary import Capacity, Check, Ranking, Summary, Verdict
+from harness.studies.rate_search import GENERATOR, MAX_RATE, SATURATION, UNFINISHED
 
 
 def verdict_line(summary: Summary) -> str | None:

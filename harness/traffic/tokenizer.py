@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
-from harness.traffic.vocabulary import Vocabulary
+from harness.traffic.rows import Vocabulary
 
 FEWEST_WORDS = 32
 

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from pytest import approx
 
 from harness.analysis.join import split_latencies
-from harness.results.folder import TrialFolder
-from harness.results.records import Gap
-from harness.telemetry.batch_log_client import BatchLogClient
+from harness.endpoints.batch_log import BatchLogClient
+from harness.store.folder import TrialFolder
+from harness.store.records import Gap
 from targets.batch_log import Batch, Visit
 from targets.server.log_buffer import LogBuffer
 from tests.support.trials import record, summary_of, trial

@@ -7,7 +7,7 @@ from scipy import stats
 
 from harness.analysis.overload import is_overloaded
 from harness.analysis.peak import probe_rps
-from harness.results.histogram import HIGHEST_US, Histogram, interval_log
+from harness.store.histogram import HIGHEST_US, Histogram, interval_log
 from harness.traffic.timing import Spikes
 from tests.support.trials import evenly, record, summary_of, trial
 

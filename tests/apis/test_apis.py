@@ -6,17 +6,17 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from harness.contact import Contact
+from harness.apis.base import Inputs, Reported
+from harness.apis.route import Template
+from harness.endpoints.client import ControlClient
+from harness.endpoints.preflight import check_server
+from harness.endpoints.target import parse_targets
 from harness.errors import InputError
-from harness.experiment.plan.options import Options, RequestOptions
-from harness.experiment.servers.readiness import check_server
-from harness.experiment.servers.target import parse_targets
-from harness.load.apis.base import Inputs, Reported
-from harness.load.reply import Reply
-from harness.load.route import Template
+from harness.generator.reply import Reply
+from harness.options import Options, RequestOptions
 from harness.traffic.rows import ChatMessage, RequestClass
+from tests.support.mock_server import mock_server
 from tests.support.replies import CHAT, protocol
-from tests.support.stand_in import standing_in
 
 BERT = {
     "/v2/models/bert": {
@@ -35,11 +35,11 @@ BERT = {
 
 def first_request(routes, text="{}", **flags):
     """The request before the load, which the timed ones are made like."""
-    with standing_in(routes) as (url, seen):
+    with mock_server(routes) as (url, seen):
         options = Options(profiles=[], request=RequestOptions(**flags))
         [target] = parse_targets([text.format(url)], options.request)
-        with closing(Contact(target.spec.endpoint())) as contact:
-            check_server(target, target.spec, contact, [RequestClass("")], options)
+        with closing(ControlClient(target.spec.endpoint())) as client:
+            check_server(target, target.spec, client, [RequestClass("")], options)
     [sent] = (each for each in seen if "x-request-id" in each.headers)
     return sent
 

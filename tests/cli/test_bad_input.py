@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
+from harness.apis.placeholders import names_in
 from harness.cli.main import main
+from harness.endpoints.target import parse_targets
 from harness.errors import InputError
-from harness.experiment.plan.options import RequestOptions
-from harness.experiment.plan.values import seconds
-from harness.experiment.servers.target import parse_targets
-from harness.load.placeholders import names_in
+from harness.options import RequestOptions
+from harness.values import seconds
 from tests.support.paths import ROOT
 
 

@@ -8,9 +8,9 @@ from pytest import approx
 
 from harness import InputError
 from harness.analysis.verdicts.rules import parse_clause, parse_tolerance
-from harness.experiment.plan.options import RequestOptions
-from harness.experiment.plan.values import seconds
-from harness.experiment.servers.target import parse_targets
+from harness.endpoints.target import parse_targets
+from harness.options import RequestOptions
+from harness.values import seconds
 
 SPACE = st.sampled_from(["", " ", "  "])
 DECIMALS = st.decimals("0.001", "20", places=3)

@@ -1,4 +1,4 @@
-"""Servers that are not ours, in real runs: keys, faults, death, and targets that `bench` starts."""
+"""Servers that are not ours, in real runs: keys, faults, crash_check, and targets that `bench` starts."""
 
 import json
 import os
@@ -13,9 +13,9 @@ import pytest
 from pytest import approx
 
 from tests.support.commands import Run, bench, eventually, running, truth
+from tests.support.mock_server import mock_server
 from tests.support.paths import ROOT, TRUTH_SERVER
 from tests.support.replies import CHAT, vllm
-from tests.support.stand_in import standing_in
 
 pytestmark = pytest.mark.load
 KEY = "sk-hunter2-hunter2"
@@ -96,9 +96,9 @@ def test_a_key_reaches_only_its_own_target_and_no_echo_of_it_is_kept(tmp_path):
 
     models = {"/v1/models": {"data": [{"id": f"m-{KEY}"}]}, "/v1/chat/completions": echo}
     with (
-        standing_in(models) as (keyed, at_keyed),
-        standing_in({"/v1/models": {"data": [{"id": "m"}]}, "/v1/chat/completions": CHAT}) as (other, at_other),
-        standing_in({"/metrics": vllm(0, 0, model=KEY).encode()}) as (metrics, at_metrics),
+        mock_server(models) as (keyed, at_keyed),
+        mock_server({"/v1/models": {"data": [{"id": "m"}]}, "/v1/chat/completions": CHAT}) as (other, at_other),
+        mock_server({"/metrics": vllm(0, 0, model=KEY).encode()}) as (metrics, at_metrics),
     ):
         (tmp_path / "t.toml").write_text(f"url = '{keyed}'\napi_key_env = 'MY_KEY'\nmetrics_url = '{metrics}/metrics'")
         run = bench(
@@ -120,8 +120,8 @@ def test_metrics_are_found_on_an_ipv6_origin_and_a_bypassed_proxy_is_said(tmp_pa
         return vllm(3 * served, served).encode()
 
     with (
-        standing_in({"/v1/chat/completions": CHAT, "/metrics": metrics}, "::1") as (url, seen),
-        standing_in({}) as (proxy, at_proxy),
+        mock_server({"/v1/chat/completions": CHAT, "/metrics": metrics}, "::1") as (url, seen),
+        mock_server({}) as (proxy, at_proxy),
     ):
         environment = os.environ | {"http_proxy": proxy, "no_proxy": ""}
         run = bench(f"run {url} --model m --rate 20 --requests 10", tmp_path, env=environment)

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from harness.contact import NoAnswer
-from harness.experiment.servers import liveness
+from harness.endpoints import liveness
+from harness.endpoints.client import NoResponse
 from tests.support.trials import record
 
 
@@ -22,7 +22,7 @@ def test_any_answer_during_a_slow_check_shows_life(tmp_path, monkeypatch, meanwh
     def ask(*_, **__):
         clock.now_s += 11
         write(meanwhile)
-        raise NoAnswer
+        raise NoResponse
 
     write([None, "reset"])
     assert liveness.Liveness(SimpleNamespace(ask=ask), "", path).is_dead() == is_dead

@@ -6,23 +6,23 @@ import pandas as pd
 import pytest
 from pytest import approx
 
-from harness.contact import Answer, Contact, NoAnswer
+from harness.apis.endpoint import Endpoint
+from harness.endpoints import metrics as scraper
+from harness.endpoints.client import ControlClient, NoResponse, Response
+from harness.endpoints.metrics import find_metrics
 from harness.errors import InputError
-from harness.load.endpoint import Endpoint
 from harness.report import terminal
-from harness.telemetry import scraper
-from harness.telemetry.locating import find_metrics
-from harness.telemetry.tables import built_in_tables, read_metrics_table
+from harness.servers.catalog import built_in_tables, read_metrics_table
 from harness.traffic.timing import Timing
 from tests.support.replies import vllm
 from tests.support.trials import evenly, summary_of, trial
 
 
-class Scripted(Contact):
+class Scripted(ControlClient):
     def ask(self, place, method="GET", timeout_s=0):
         if (text := self.answers[place]) is None:
-            raise NoAnswer
-        return Answer(200, text.encode())
+            raise NoResponse
+        return Response(200, text.encode())
 
 
 @pytest.fixture
@@ -31,14 +31,14 @@ def scraped(tmp_path, monkeypatch):
         """Each replica is its scrapes: by default the first before the window, the last after it, the rest inside."""
         scripts = {f"/metrics{n}": texts for n, texts in enumerate(replicas)} | ({"/stats": stats} if stats else {})
         count = len(stats or replicas[0])
-        contact = Scripted(Endpoint(origin=""))
-        contact.answers = {place: texts[-1] for place, texts in scripts.items()}
+        client = Scripted(Endpoint(origin=""))
+        client.answers = {place: texts[-1] for place, texts in scripts.items()}
         found = find_metrics(
-            contact, [place for place in scripts if place != "/stats"], [], ["/stats"] * bool(stats), table
+            client, [place for place in scripts if place != "/stats"], [], ["/stats"] * bool(stats), table
         )
-        made = scraper.Scraper(contact, found, tmp_path / "metrics.jsonl")
+        made = scraper.Scraper(client, found, tmp_path / "metrics.jsonl")
         for number, at_s in enumerate(times_s or [-1, *range(1, count - 1), 11]):
-            contact.answers = {place: texts[number] for place, texts in scripts.items()}
+            client.answers = {place: texts[number] for place, texts in scripts.items()}
             monkeypatch.setattr(scraper, "time", lambda at_s=at_s: at_s)
             made.scrape()
         metrics = pd.read_json(tmp_path / "metrics.jsonl", lines=True, precise_float=True)

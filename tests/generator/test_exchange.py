@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 from pytest import approx
 
-from harness.load.endpoint import Endpoint
-from harness.load.exchange import Exchange
-from harness.load.plan import LoadPlan
-from harness.load.requests import Prepared
-from harness.load.route import Route
+from harness.apis.endpoint import Endpoint
+from harness.apis.route import Route
+from harness.generator.exchange import Exchange
+from harness.generator.jobs import LoadPlan
+from harness.generator.requests import Prepared
 from harness.traffic.timing import Timing
 from tests.support.replies import DONE, HEAD, delta, protocol
 
@@ -25,11 +25,11 @@ def chunk(data):
 
 def record(*reads, stamped=True, error=None):
     """Each read is its bytes, its time, and when the loop last looked before it."""
-    pulse, ended = SimpleNamespace(polled_s=0), []
-    exchange = Exchange(Prepared("id", Route("", "", "chat", ""), protocol(), 1, 1, b""), 0, pulse, ended.append)
+    poll_clock, ended = SimpleNamespace(polled_s=0), []
+    exchange = Exchange(Prepared("id", Route("", "", "chat", ""), protocol(), 1, 1, b""), 0, poll_clock, ended.append)
     zero_s = time.monotonic()
     for data, read_s, polled_s in [(HEAD, 0, 0), *reads]:
-        pulse.polled_s = zero_s + polled_s
+        poll_clock.polled_s = zero_s + polled_s
         exchange.received(data, zero_s + read_s, stamped)
     if error:
         exchange.broke(error)

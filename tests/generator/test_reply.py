@@ -8,9 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.load.apis.base import Reported
-from harness.load.reply import Reply
-from harness.load.sse import EventReader
+from harness.apis.base import Reported
+from harness.generator.reply import EventReader, Reply
 from tests.support.replies import DONE, HEAD, delta, event, protocol
 
 

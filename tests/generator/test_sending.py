@@ -81,8 +81,8 @@ def test_a_generator_that_stays_out_of_descriptors_still_finishes(truth_server, 
 
 def test_the_portable_path_needs_neither_timerfd_nor_kernel_stamps(truth_server, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import sys\nif 'harness.load' in sys.orig_argv:\n"
-        "    import locust, harness.load.clock as clock\n    clock.LINUX = False"
+        "import sys\nif 'harness.generator' in sys.orig_argv:\n"
+        "    import locust, harness.generator.clock as clock\n    clock.LINUX = False"
     )
     url = truth_server("--ttft-ms=200")
     run = bench(

@@ -21,7 +21,7 @@ from harness.analysis.evidence import Evidence
 from harness.analysis.timeline import around, over_the_run
 from harness.report.outputs import write_outputs
 from harness.report.perfetto import export
-from harness.results.folder import ResultsFolder
+from harness.store.folder import ResultsFolder
 from tests.support.commands import BENCH, bench
 from tests.support.trials import evenly, manifest_of, queued, trial
 from tests.support.virtual_clock import simulated

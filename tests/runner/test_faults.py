@@ -95,8 +95,8 @@ def test_a_gate_that_is_killed_between_agreeing_rounds_does_not_pass(tmp_path):
 @pytest.mark.parametrize(
     ("module", "number", "words"),
     [
-        ("harness.load", signal.SIGSTOP, "the load generator fell behind"),
-        ("harness.load", signal.SIGKILL, "the load generator did not finish"),
+        ("harness.generator", signal.SIGSTOP, "the load generator fell behind"),
+        ("harness.generator", signal.SIGKILL, "the load generator did not finish"),
         ("targets.engine", signal.SIGKILL, "the server ended"),
         ("targets.engine", signal.SIGSTOP, "the server ended"),
         ("targets.server", signal.SIGKILL, "the server ended"),
@@ -109,7 +109,7 @@ def test_a_process_that_is_killed_or_frozen_spoils_only_its_own_trial(tmp_path, 
         under_load(tmp_path, trial="0002*")
         children, victim = psutil.Process(process.pid).children(recursive=True), child(process, module)
         victim.send_signal(number)
-        if (module, number) == ("harness.load", signal.SIGSTOP):
+        if (module, number) == ("harness.generator", signal.SIGSTOP):
             time.sleep(1)
             victim.resume()
         run = ended(process, tmp_path)

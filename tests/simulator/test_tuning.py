@@ -11,16 +11,16 @@ from pytest import approx
 from harness import InputError
 from harness.analysis.evidence import Evidence
 from harness.analysis.peak import probe_rps
-from harness.analysis.summarize import gather, summarize
+from harness.analysis.summary import gather, summarize
 from harness.analysis.verdicts.rules import parse_clause
-from harness.experiment.plan.options import RequestOptions
-from harness.experiment.plan.space import varied
-from harness.report.handover import handovers
+from harness.options import RequestOptions
+from harness.report.tuning import equivalent_configs
 from harness.report.verdicts import answers
-from harness.results.simulation import TERMS, CostModel, Prediction, Simulation
-from harness.tuning.cost import fit
-from harness.tuning.search import Simulator
-from harness.tuning.simulated import Simulated
+from harness.simulator.cost_model import fit
+from harness.simulator.search import Simulator
+from harness.simulator.trial import Simulated
+from harness.store.records import TERMS, CostModel, Prediction, Simulation
+from harness.studies.search_space import varied
 from targets.simulator import Arrival, ModelTraits, simulate
 from tests.support.commands import bench
 from tests.support.paths import ROOT
@@ -206,7 +206,7 @@ def test_a_key_goes_to_the_modes_that_have_it_and_impossible_pairs_are_left_out(
 def test_a_setting_is_handed_over_in_each_servers_units():
     found = {
         each.server: " ".join(each.lines)
-        for each in handovers({"mode": "dynamic", "max_batch_size": 8, "max_wait_ms": 2.5})
+        for each in equivalent_configs({"mode": "dynamic", "max_batch_size": 8, "max_wait_ms": 2.5})
     }
     assert "max_queue_delay_microseconds: 2500" in found["Triton"]
     assert ("batchSize: 8" in found["TorchServe"], "batch_timeout_micros { value: 2500 }" in found["TF Serving"]) == (

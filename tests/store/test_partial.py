@@ -3,8 +3,8 @@
 import pytest
 from pytest import approx
 
-from harness.results.folder import ResultsFolder
-from harness.results.partial import settled
+from harness.store.folder import ResultsFolder
+from harness.store.partial import truncated
 from tests.support.trials import evenly, record, summary_of, trial
 
 
@@ -22,30 +22,30 @@ def stopped_at(stop_s, latency_s, killed):
 
 @pytest.mark.parametrize("killed", [False, True])
 def test_the_slow_requests_in_flight_at_the_stop_do_not_flatter_the_tail(killed):
-    [result] = summary_of(settled(stopped_at(8, lambda n: 3 if n % 10 == 0 else 0.1, killed)), command="run").results
+    [result] = summary_of(truncated(stopped_at(8, lambda n: 3 if n % 10 == 0 else 0.1, killed)), command="run").results
     assert (result.duration_s, result.requests.failed) == (approx(5, abs=0.02), 0)
     assert result.latency_ms.mean == approx(0.1 * 3000 + 0.9 * 100, rel=0.01)
     assert (result.partial, result.valid) == (True, True)
 
 
 def test_a_request_that_hangs_from_the_start_counts_as_failed_and_costs_no_window():
-    [result] = summary_of(settled(stopped_at(8, lambda n: 99 if n == 5 else 0.1, False)), command="run").results
+    [result] = summary_of(truncated(stopped_at(8, lambda n: 99 if n == 5 else 0.1, False)), command="run").results
     assert (result.duration_s, result.errors) == (approx(7), {"cancelled": 1})
 
 
 def test_one_early_hang_does_not_bring_in_the_later_requests_in_flight():
-    [result] = summary_of(settled(stopped_at(10, lambda n: 99 if n == 5 else 3, False)), command="run").results
+    [result] = summary_of(truncated(stopped_at(10, lambda n: 99 if n == 5 else 3, False)), command="run").results
     assert (result.duration_s, result.errors) == (approx(7, abs=0.02), {"cancelled": 1})
 
 
 @pytest.mark.parametrize(("latency_s", "overloaded"), [(lambda _: 3, False), (lambda n: 0.1 + n / 50, True)])
 def test_a_killed_run_of_a_server_that_answers_in_order_keeps_its_rate(latency_s, overloaded):
-    [result] = summary_of(settled(stopped_at(10, latency_s, True)), command="run").results
+    [result] = summary_of(truncated(stopped_at(10, latency_s, True)), command="run").results
     assert (result.offered_rps, result.overloaded) == (approx(100, rel=0.01), overloaded)
 
 
 def test_a_stop_because_the_target_froze_says_so():
-    [result] = summary_of(settled(stopped_at(16, lambda n: 99 if n >= 1000 else 0.1, False)), command="run").results
+    [result] = summary_of(truncated(stopped_at(16, lambda n: 99 if n >= 1000 else 0.1, False)), command="run").results
     problems = {each.code: each.message for each in result.problems}
     assert "600 requests were still in flight, the oldest for 6 s" in problems["partial"]
     assert "target_stalled" in problems
@@ -57,7 +57,7 @@ def test_the_failures_of_a_partial_trial_do_not_change_the_winner():
         for name, latency_s in (("a", 0.1), ("b", 0.5))
         for number in (1, 2, 3)
     ]
-    part = settled(stopped_at(8, lambda n: 99 if n < 100 else 0.1, False))
+    part = truncated(stopped_at(8, lambda n: 99 if n < 100 else 0.1, False))
     part.info.round = 4
     assert summary_of(*whole, part).rankings[0].winner == "a"
 
@@ -75,12 +75,12 @@ def test_a_host_that_withholds_the_cpu_is_named(stolen, codes):
 
 
 def test_a_stop_in_the_first_second_leaves_nothing():
-    assert settled(stopped_at(0.8, lambda _: 0.1, True)) is None
+    assert truncated(stopped_at(0.8, lambda _: 0.1, True)) is None
 
 
 @pytest.mark.parametrize("latency_s", [0.01, 0.9])
 def test_a_partial_trial_neither_passes_nor_fails(latency_s):
-    part = settled(stopped_at(9, lambda _: latency_s, False))
+    part = truncated(stopped_at(9, lambda _: latency_s, False))
     assert summary_of(part, command="run", slos=["latency.p50<100ms"]).verdict == "inconclusive"
     sides = [trial(evenly(0.1), target="b"), part]
     gate = summary_of(*sides, command="gate", tolerances=["latency.p50=10%"], labels="ba")

@@ -19,12 +19,12 @@ import harness
 import targets.policies
 from harness.analysis.findings import RULES
 from harness.cli.main import app
-from harness.experiment.manifest import profile_info
-from harness.experiment.plan.options import Options
-from harness.experiment.servers.spec import Spec
+from harness.endpoints.spec import Spec
+from harness.options import Options
 from harness.report.outputs import write_outputs
-from harness.results.folder import TABLES, ResultsFolder
-from harness.results.metrics_table import MetricsTable
+from harness.servers.metrics_table import MetricsTable
+from harness.store.folder import TABLES, ResultsFolder
+from harness.studies.manifest import profile_info
 from harness.traffic.catalog import SourceOptions, built_in_profiles
 from harness.traffic.profile import ProfileSettings
 from targets.batch_log import Page, Record

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from harness.analysis.verdicts.capacity import Search, Step
 from harness.analysis.verdicts.rules import parse_clause
+from harness.studies.rate_search import Search, Step
 from harness.traffic.timing import Timing
 from tests.support.trials import evenly, manifest_of, queued, summary_of, trial
 

@@ -8,7 +8,7 @@ from pytest import approx
 from scipy import stats
 
 from harness.report import junit
-from harness.results.outcome import exit_code
+from harness.store.outcome import exit_code
 from tests.support.trials import evenly, manifest_of, queued, summary_of, trial
 
 NOISE = np.array([1, 1.02, 0.98, 1.01, 0.99])

@@ -2,9 +2,9 @@
 
 import json
 
-from harness.load.apis import PROTOCOLS
-from harness.load.endpoint import Endpoint
-from harness.load.route import Route
+from harness.apis import PROTOCOLS
+from harness.apis.endpoint import Endpoint
+from harness.apis.route import Route
 
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 

@@ -4,15 +4,14 @@ import io
 import json
 import secrets
 
-from harness.experiment.plan.options import Options
-from harness.experiment.plan.workloads import known_workload
-from harness.load.endpoint import Endpoint
-from harness.load.plan import LoadPlan, Share
-from harness.load.requests import prepare
-from harness.load.route import Route
+from harness.apis.endpoint import Endpoint
+from harness.apis.route import Route
+from harness.generator.jobs import LoadPlan, Share
+from harness.generator.requests import prepare
+from harness.options import Options
+from harness.studies.workloads import known_workload
 from harness.traffic.catalog import SourceOptions, load_profiles
-from harness.traffic.rows import read_rows
-from harness.traffic.vocabulary import Vocabulary
+from harness.traffic.rows import Vocabulary, read_rows
 
 
 def source(name, **options):

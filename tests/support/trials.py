@@ -4,10 +4,10 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from harness.analysis.summarize import gather, summarize
-from harness.results.records import Manifest, ProfileInfo, Question, RequestRecord, Rules, TargetInfo, TrialInfo
-from harness.results.tables import schema_of
-from harness.results.trial import Trial
+from harness.analysis.summary import gather, summarize
+from harness.store.records import Manifest, ProfileInfo, Question, RequestRecord, Rules, TargetInfo, TrialInfo
+from harness.store.tables import schema_of
+from harness.store.trial import Trial
 from harness.traffic.timing import Timing
 from targets.batch_log import Batch, Visit
 

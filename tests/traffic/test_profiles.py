@@ -8,7 +8,7 @@ from pytest import approx
 from scipy import stats
 
 from harness.errors import InputError
-from harness.experiment.plan.options import RequestOptions
+from harness.options import RequestOptions
 from harness.report import preview
 from harness.traffic.catalog import SourceOptions
 from harness.traffic.schedule import share_of

@@ -5,11 +5,11 @@ import pytest
 import tokenizers
 
 from harness.errors import InputError
-from harness.experiment.plan.options import RequestOptions
+from harness.options import RequestOptions
 from harness.traffic.catalog import SourceOptions
+from harness.traffic.rows import Vocabulary
 from harness.traffic.schedule import LengthOverrides
 from harness.traffic.tokenizer import Tokenizer
-from harness.traffic.vocabulary import Vocabulary
 from tests.support.traffic import body, load, prompts_of, requests_of
 
 TEXTS = ["Où est le café?", 'Say "hi", twice']

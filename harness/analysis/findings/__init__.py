@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings import batching, interference, load
 from harness.analysis.findings.advice import advice_for
-from harness.results.summary import Finding, Result
+from harness.store.summary import Finding, Result
 
 RULES = (
     load.overload,

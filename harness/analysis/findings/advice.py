@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from harness.results.summary import Result
+from harness.store.summary import Result
 
 _GANGS = "static dynamic bucketed adaptive"
 _ADVICE: dict[str, dict[str, str]] = {

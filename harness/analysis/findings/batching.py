@@ -2,7 +2,7 @@
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings.symptom import Symptom, ms
-from harness.results.summary import Result
+from harness.store.summary import Result
 
 SINGLE, FULL_KV = 1.2, 0.95
 STEPPING_SERVERS = ("vLLM", "SGLang", "TGI", "llama.cpp")

@@ -6,8 +6,8 @@ import pandas as pd
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings.symptom import Symptom, ms
 from harness.analysis.join import time_behind_s
-from harness.results.summary import Result
-from harness.results.trial import Trial
+from harness.store.summary import Result
+from harness.store.trial import Trial
 
 HEAVY = 5
 """Times the lower quartile of compute."""
@@ -27,12 +27,16 @@ def head_of_line(result: Result, evidence: Evidence) -> Symptom | None:
         if trial.batches is not None and len(own := light[light.trial == number].set_index("row")):
             heavy_rows = (split.compute > heavy_ms).reindex(trial.records.index, fill_value=False).to_numpy()
             carries_heavy = np.zeros(len(trial.batches), bool)
-            for numbers, rows in trial.riders():
+            for numbers, rows in trial.batch_members():
                 carries_heavy[numbers[heavy_rows[rows]]] = True
-            stays = trial.stays.loc[own.index]
-            started_s = stays.arrived_s + (own.fill_wait + own.busy_wait) / 1000
+            request_visits = trial.request_visits.loc[own.index]
+            started_s = request_visits.arrived_s + (own.fill_wait + own.busy_wait) / 1000
             behind = trial.batches.loc[carries_heavy, ["worker", "start_s", "end_s"]]
-            blocked_ms += time_behind_s(behind, stays.worker, stays.arrived_s, started_s).sum() * 1000 / len(light)
+            blocked_ms += (
+                time_behind_s(behind, request_visits.worker, request_visits.arrived_s, started_s).sum()
+                * 1000
+                / len(light)
+            )
     own_ms, others_ms = light.compute.mean(), joined.compute[is_heavy].mean()
     if blocked_ms < own_ms or blocked_ms < 0.25 * light.latency_ms.mean():
         return None

@@ -5,7 +5,7 @@ import numpy as np
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings.symptom import Symptom, ms
 from harness.analysis.overload import SHED_FRACTION
-from harness.results.summary import Result
+from harness.store.summary import Result
 
 WARM_FRACTION = 0.5
 """A chat template alone can give a short prompt many hits."""

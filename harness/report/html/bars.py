@@ -11,9 +11,9 @@ from harness.analysis.evidence import Evidence
 from harness.analysis.join import PARTS
 from harness.analysis.timeline import Moment, around
 from harness.report.causes import CAUSES, REPORTED_CAUSES
-from harness.report.html.colours import PART_COLOURS
+from harness.report.html.plotly import PART_COLOURS
 from harness.report.text import number
-from harness.results.summary import ReportedSplit, Split
+from harness.store.summary import ReportedSplit, Split
 
 MOST_BATCHES = 80
 OWN, OTHERS, WAITING = PART_COLOURS["compute"], "#b8c2cc", "#f3e3c3"

@@ -9,10 +9,10 @@ from markupsafe import Markup
 from harness.analysis.evidence import Evidence
 from harness.analysis.verdicts.rules import clauses_by_profile
 from harness.report import content, notes, text, tuning, verdicts
-from harness.report.html import bars, charts, search_charts, time_chart
-from harness.report.html.colours import PART_COLOURS, look_of
-from harness.results.records import Manifest
-from harness.results.summary import Summary
+from harness.report.html import bars, charts, time_chart
+from harness.report.html.plotly import PART_COLOURS, look_of
+from harness.store.records import Manifest
+from harness.store.summary import Summary
 
 SLOWEST, ALL_SLOWEST = 5, 120
 
@@ -51,7 +51,6 @@ def render(summary: Summary, manifest: Manifest, evidence: Mapping[tuple[str, st
         plotly_js=Markup(files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8")),
         bars=bars,
         charts=charts,
-        search_charts=search_charts,
         time_chart=time_chart,
         content=content,
         notes=notes,

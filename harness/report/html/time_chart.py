@@ -8,8 +8,7 @@ import numpy as np
 from harness.analysis.evidence import Evidence
 from harness.analysis.timeline import over_the_run
 from harness.report.html.charts import Series
-from harness.report.html.colours import Look
-from harness.report.html.plotly import INK, Figure, Json, axis, log_axis
+from harness.report.html.plotly import INK, Figure, Json, Look, axis, log_axis
 
 ROWS = {
     "offered_rps": "Offered, requests/s",

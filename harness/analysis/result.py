@@ -1,0 +1,170 @@
+"""Merge one target's rounds on one profile into a result."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import get_args
+
+import numpy as np
+import pandas as pd
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from harness.analysis.batching import batch_statistics
+from harness.analysis.evidence import Evidence
+from harness.analysis.groups import By, group_names
+from harness.analysis.intervals import finite
+from harness.analysis.join import PARTS
+from harness.analysis.overload import is_overloaded
+from harness.analysis.peak import peak_problems, peak_rps
+from harness.analysis.server_metrics import metrics_problems, reported_split, server_statistics
+from harness.analysis.validity import result_problems, trial_problems
+from harness.store.histogram import Histogram
+from harness.store.summary import Counts, Distribution, Group, Problem, Recovery, Result, Split
+from harness.store.trial import Trial
+
+TAIL_FRACTION = 0.05
+MERGED_COLUMNS = [
+    *(
+        "ok",
+        "error",
+        "error_message",
+        "model",
+        "length_class",
+        "due_s",
+        "first_output_s",
+        "last_output_s",
+        "latency_ms",
+    ),
+    *("chunks", "tokens", "prompt_tokens", "output_tokens", "requested_prompt_tokens", "requested_output_tokens"),
+    *("cached_tokens", "server_queue_ms", "server_compute_ms"),
+]
+
+
+def merge(evidence: Evidence, probes: Sequence[Trial]) -> Result:
+    rounds, info = evidence.rounds, evidence.rounds[0].info
+    measured = pd.concat([trial.measured[MERGED_COLUMNS] for trial in rounds], ignore_index=True)
+    succeeded, failed = measured if measured.ok.all() else measured[measured.ok], measured[~measured.ok]
+    completed = pd.concat([trial.completed_in_window[["tokens"]] for trial in rounds])
+    seconds = sum(trial.info.timing.duration_s for trial in rounds)
+    problems = [*_problems_by_round(rounds), *result_problems(measured, len(completed), info)]
+    problems += peak_problems(probes)
+    by_latency = evidence.succeeded.latency_ms.sort_values(ascending=False, kind="stable").index
+    slowest = evidence.succeeded.loc[by_latency[: math.ceil(TAIL_FRACTION * len(by_latency))]]
+    middle = by_latency[len(by_latency) // 4 : len(by_latency) - len(by_latency) // 4]
+    batches = batch_statistics(evidence)
+    if batches and batches.joined_fraction is not None and batches.joined_fraction < 1:
+        share = f"{math.floor(batches.joined_fraction * 1000) / 1000:.1%}"
+        message = f"the batch log explains only {share} of the requests, and the split covers just those"
+        problems.append(Problem("partial_join", message))
+    return Result(
+        target=info.target,
+        profile=info.profile,
+        model=info.model,
+        device=info.device,
+        attention=" and ".join(sorted({trial.info.attention for trial in rounds if trial.info.attention})) or None,
+        loop="closed" if info.concurrency else "open",
+        rate_rps=info.rate_rps,
+        concurrency=info.concurrency,
+        duration_s=round(seconds / len(rounds), 9),
+        inputs_per_request=info.inputs_per_request,
+        rounds=len(rounds),
+        partial=any(trial.info.partial for trial in rounds),
+        valid=not any(problem.invalidates for problem in problems),
+        problems=problems,
+        overloaded=2 * sum(map(is_overloaded, rounds)) >= len(rounds),
+        requests=_counts(measured),
+        errors={str(cause): count for cause, count in failed.error.value_counts().items()},
+        error_samples={str(cause): text for cause, text in failed.groupby("error").error_message.first().items()},
+        error_rate=len(failed) / len(measured) if len(measured) else None,
+        offered_rps=len(measured) / seconds,
+        throughput_rps=len(completed) / seconds,
+        inputs_per_s=len(completed) * info.inputs_per_request / seconds,
+        peak_rps=peak_rps(probes),
+        output_tokens=int(succeeded.tokens.sum()) if succeeded.tokens.notna().all() else None,
+        output_tokens_per_s=float(completed.tokens.sum()) / seconds if completed.tokens.notna().all() else None,
+        latency_ms=_distribution(trial.succeeded.latency_ms for trial in rounds),
+        ttft_ms=_distribution(trial.succeeded.ttft_ms for trial in rounds),
+        tpot_ms=_distribution(trial.succeeded.tpot_ms for trial in rounds),
+        itl_ms=_distribution(np.concatenate([[], *trial.succeeded.itl_ms]) for trial in rounds),
+        send_lag_ms=_distribution(trial.measured.send_lag_ms for trial in rounds),
+        batches=batches or server_statistics(rounds, succeeded),
+        typical_ms=_mean_split(evidence.succeeded.loc[middle, PARTS]),
+        tail_ms=_mean_split(slowest[PARTS]),
+        reported_tail_ms=reported_split(slowest),
+        groups=list(_groups(rounds[0], measured)),
+        spikes=[each for trial in rounds for each in recoveries(trial)],
+    )
+
+
+def _problems_by_round(rounds: Sequence[Trial]) -> Iterable[Problem]:
+    """One of each kind: the first, with the rounds that had it."""
+    by_code: dict[str, list[tuple[int, Problem]]] = {}
+    for trial in rounds:
+        for problem in (*trial_problems(trial), *metrics_problems(trial)):
+            by_code.setdefault(problem.code, []).append((trial.info.round, problem))
+    for (number, first), *others in by_code.values():
+        also = f" (also in round {', '.join(str(other) for other, _ in others)})" if others else ""
+        yield replace(first, message=f"in round {number}, {first.message}{also}") if len(rounds) > 1 else first
+
+
+def _counts(requests: pd.DataFrame) -> Counts:
+    ok = int(requests.ok.sum())
+    return Counts(scheduled=len(requests), ok=ok, failed=len(requests) - ok)
+
+
+def _distribution(rounds_ms: Iterable["pd.Series[float] | NDArray[np.float64]"]) -> Distribution | None:
+    histogram = Histogram.merged(
+        Histogram(np.asarray(pd.Series(values_ms, copy=False).dropna())) for values_ms in rounds_ms
+    )
+    if not histogram.count:
+        return None
+    p50, p90, p95, p99, p999 = (histogram.percentile_ms(percent) for percent in (50, 90, 95, 99, 99.9))
+    return Distribution(histogram.sum_ms / histogram.count, p50, p90, p95, p99, p999, histogram.max_ms, histogram.count)
+
+
+def _mean_split(parts: pd.DataFrame) -> Split | None:
+    return Split(*parts.mean().tolist()) if parts.compute.notna().any() else None
+
+
+def _groups(first: Trial, measured: pd.DataFrame) -> Iterator[Group]:
+    for by in get_args(By):
+        column = group_names(by, measured, first.info)
+        if column.nunique() > 1 and not (by == "length" and column.equals(measured.model)):
+            for name, requests in measured[["ok", "latency_ms"]].groupby(column):
+                yield Group(by, str(name), _counts(requests), _distribution([requests.latency_ms[requests.ok]]))
+
+
+CALM_FRACTION = 0.25
+"""The end of the gap between two spikes."""
+
+
+def recoveries(trial: Trial) -> Iterator[Recovery]:
+    """It has recovered once the requests in flight are back at their calm number, give or take chance."""
+    spikes, timing, requests = trial.info.spikes, trial.info.timing, trial.requests
+    if not spikes or spikes.factor <= 1 or requests.empty:
+        return
+    due_s, ended_s = np.sort(requests.due_s), np.sort(requests.ended_s)
+
+    def in_flight(at_s: np.ndarray) -> np.ndarray:
+        return np.asarray(np.searchsorted(due_s, at_s, "right") - np.searchsorted(ended_s, at_s, "right"))
+
+    starts_s = np.arange(spikes.start_s, timing.duration_s - spikes.length_s + 1e-9, spikes.every_s).tolist()
+    calm_s = CALM_FRACTION * (spikes.every_s - spikes.length_s)
+    # The lowest, as a target that never catches up has no calm after the first; but not while it is still filling.
+    filled_s = float(requests.nsmallest(5, "due_s").ended_s.median())
+    calms = [in_flight(np.linspace(max(at_s - calm_s, filled_s), at_s)).mean() for at_s in starts_s if at_s > filled_s]
+    calm = min(calms, default=0)
+    for start_s in starts_s:
+        end_s = start_s + spikes.length_s
+        until_s = max(end_s, min(start_s + spikes.every_s, max(due_s[-1], timing.duration_s)))
+        moments_s = np.r_[end_s, ended_s[(ended_s > end_s) & (ended_s <= until_s)]]
+        calm_at_s = moments_s[in_flight(moments_s) <= calm + math.sqrt(calm)]
+        hit = trial.measured[trial.measured.due_s.between(start_s, until_s, inclusive="left")]
+        yield Recovery(
+            round=trial.info.round,
+            start_s=start_s,
+            worst_latency_ms=finite(hit.latency_ms[hit.ok].max()),
+            failed=int((~hit.ok).sum()),
+            recovery_s=float(calm_at_s[0] - end_s) if len(calm_at_s) else None,
+            watched_s=float(until_s - end_s),
+        )

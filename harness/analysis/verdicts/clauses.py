@@ -1,0 +1,191 @@
+"""One target against fixed limits. A clause passes when its whole interval is within its limit."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from harness.analysis.intervals import (
+    MOST_ROUNDS,
+    Interval,
+    Risks,
+    finite,
+    order_bounds,
+    queue_error,
+    requests_needed,
+    rounds_needed,
+    sectioned,
+    share,
+    student,
+)
+from harness.analysis.metric import TIMES, Metric, Sample
+from harness.analysis.overload import is_overloaded, leaves_backlog
+from harness.analysis.verdicts.health_checks import NOT_OVERLOADED, crash_check, deny_pass, is_sound, mark_invalid
+from harness.analysis.verdicts.rules import Clause
+from harness.store.summary import Check
+from harness.store.trial import Trial
+
+RISK, ALL_FALSE_FAILS = 0.01, 0.05
+SECTIONS = 5
+BLOCK_LATENCIES = 20
+"""A block of a trial stands for a round only if it lasts this many times the mean latency."""
+REQUESTS_FOR_A_MEAN = 50
+
+
+def slo_checks(
+    target: str, profile: str, clauses: Sequence[Clause], trials: Sequence[Trial], planned_rounds: int, count: int
+) -> list[Check]:
+    """`count` is the number of clauses in the whole run, which share the risk of a false fail."""
+    if not clauses:
+        return []
+    rounds = list(filter(is_sound, trials))
+    blocks = math.ceil(SECTIONS / len(rounds)) if rounds else 0
+    risk = min(RISK, ALL_FALSE_FAILS / max(1, count))
+    overloaded = sum(map(is_overloaded, rounds))
+    is_steady = not any(trial.info.spikes or trial.info.stages for trial in rounds)
+    doubts, checks = list(_doubts(rounds, len(trials), planned_rounds, overloaded)), []
+    for clause in clauses:
+        goods = [meets_limits(clauses, trial) if clause.metric.name == "goodput" else None for trial in rounds]
+        parts = [
+            clause.metric.sample(trial, block, blocks, good)
+            for trial, good in zip(rounds, goods, strict=True)
+            for block in range(blocks)
+        ]
+        checks.append(check := judge(clause, parts, risk, is_steady))
+        check.target, check.profile, check.rounds = target, profile, len(rounds)
+        for doubt in doubts:
+            deny_pass(check, doubt)
+        if blocks > 1:
+            _qualify_blocks(check, rounds, blocks)
+        if len(rounds) < len(trials):
+            mark_invalid(check)
+    if overloaded and 2 * overloaded >= len(trials):
+        reason = f"it was overloaded in {overloaded} of {len(trials)} rounds"
+        checks.append(Check(target=target, profile=profile, rule=NOT_OVERLOADED, verdict="fail", reason=reason))
+    return checks + crash_check(trials)
+
+
+def judge(clause: Clause, parts: Sequence[Sample], false_fail_risk: float = RISK, is_steady: bool = True) -> Check:
+    """`parts` are the samples of independent rounds, in order. A rate that moves would pass for a queue's memory."""
+    metric = clause.metric
+    unit = "ms" if metric.name in TIMES else "per_s" if metric.higher_is_better else "fraction"
+    check = Check(rule=clause.text, metric=str(metric), unit=unit, limit=clause.limit, verdict="inconclusive")
+    filled = [part for part in parts if len(part)]
+    if not filled:
+        check.reason = "there is no measurement of it"
+        return check
+    risks = Risks(RISK, false_fail_risk) if metric.higher_is_better else Risks(false_fail_risk, RISK)
+    interval = _interval(metric, filled, risks, is_steady)
+    check.value, check.low, check.high = map(finite, interval)
+    best, worst = (interval.high, interval.low) if metric.higher_is_better else (interval.low, interval.high)
+    if not clause.is_met_by(best):
+        check.verdict = "fail"
+    elif _fails_by_failures(clause, filled, risks):
+        check.verdict, check.reason = "fail", "failures count as over the limit"
+    elif clause.is_met_by(worst) and len(filled) >= SECTIONS:
+        check.verdict = "pass"
+    else:
+        _say_what_is_needed(check, clause, filled, interval, false_fail_risk)
+    return check
+
+
+def meets_limits(clauses: Sequence[Clause], trial: Trial) -> "pd.Series[bool]":
+    """For each request: whether it succeeded, within every time limit that covers it."""
+    requests = trial.requests
+    good = requests.ok.copy()
+    for clause in clauses:
+        if (metric := clause.metric).name in TIMES:
+            own_ms = requests.itl_ms.map(metric.of) if metric.name == "itl" else requests[f"{metric.name}_ms"]
+            good &= ~(own_ms > clause.limit) | ~metric.covers(requests, trial)
+    return good
+
+
+def _doubts(rounds: Sequence[Trial], ran: int, planned: int, overloaded: int) -> Iterator[str]:
+    if overloaded or leaves_backlog(rounds):
+        yield "the target fell behind, so a longer run would be worse"
+    if ran < planned:
+        yield f"only {ran} of {planned} rounds were run"
+    if any(each.info.spikes and each.info.timing.duration_s < each.info.spikes.every_s for each in rounds):
+        yield "the window is not a whole cycle of spikes: raise --duration"
+
+
+def _interval(metric: Metric, parts: Sequence[Sample], risks: Risks, is_steady: bool) -> Interval:
+    if metric.name == "error_rate":
+        return share(parts, risks)
+    pooled = np.concatenate(parts)
+    whole, each = metric.of(pooled), np.array([metric.of(part) for part in parts])
+    if metric.higher_is_better:
+        return Interval(*(max(0, bound) for bound in sectioned(whole, each, risks)))
+    if np.isinf(each).any():
+        return Interval(whole, -math.inf, math.inf)
+    interval = sectioned(math.log(whole), np.log(each), risks).exp()._replace(value=whole)
+    if metric.percent and metric.percent >= 50 and is_steady and metric.name != "itl":
+        reach = student(math.log(whole), queue_error(parts, metric.percent) / whole, math.inf, risks).exp()
+        interval = interval.widened(whole, reach.high)
+    if metric.percent:
+        return interval.widened(*order_bounds(pooled, metric.percent, risks))
+    return interval if len(pooled) >= REQUESTS_FOR_A_MEAN else interval._replace(high=math.inf)
+
+
+def _fails_by_failures(clause: Clause, parts: Sequence[Sample], risks: Risks) -> bool:
+    """Where a round's percentile is a failed request there is no interval, so the share over the limit decides."""
+    percent = clause.metric.percent
+    if not percent or all(math.isfinite(clause.metric.of(part)) for part in parts):
+        return False
+    return share([(part > clause.limit).astype(np.float64) for part in parts], risks).low > 1 - percent / 100
+
+
+def _say_what_is_needed(check: Check, clause: Clause, parts: Sequence[Sample], interval: Interval, risk: float) -> None:
+    metric, pooled = clause.metric, np.concatenate(parts)
+    needed: int | None = None if metric.higher_is_better else REQUESTS_FOR_A_MEAN
+    if metric.name == "error_rate":
+        needed = requests_needed(interval.value, clause.limit, RISK)
+    elif metric.percent:
+        needed = requests_needed(float((pooled > clause.limit).mean()), 1 - metric.percent / 100, RISK)
+    if needed and needed > len(pooled):
+        check.needed_requests = needed
+        counted = "gaps" if metric.name == "itl" else "requests"
+        check.reason = f"it needs {needed:,} {counted}, and has {len(pooled):,}: raise --duration or --rounds"
+    elif len(parts) < SECTIONS:
+        check.reason = f"it needs measurements in {SECTIONS} rounds, and has them in {len(parts)}: raise --duration"
+    elif math.isinf(interval.high):
+        check.reason = "in some rounds that percentile is a failed request"
+    else:
+        if metric.name in TIMES:
+            value, low, high, limit = (math.log(each) if each else -math.inf for each in (*interval, clause.limit))
+        else:
+            value, low, high, limit = (*interval, clause.limit)
+        margin = high - value if limit > value else value - low
+        risk = RISK if clause.is_met_by(interval.value) else risk
+        check.needed_rounds = rounds_needed(len(parts), margin, abs(limit - value), risk)
+        check.reason = more_rounds(check.needed_rounds, len(parts), "limit")
+
+
+def fewest_requests(clause: Clause) -> int:
+    """That could ever pass it."""
+    allowed = 1 - percent / 100 if (percent := clause.metric.percent) else clause.limit
+    return (
+        (requests_needed(0, allowed, RISK) or 0)
+        if percent or clause.metric.name == "error_rate"
+        else REQUESTS_FOR_A_MEAN
+    )
+
+
+def more_rounds(needed: int | None, rounds: int, boundary: str) -> str:
+    if not needed:
+        return f"it lies so near its {boundary} that even {MOST_ROUNDS:,} such rounds may not settle it"
+    return f"about {needed - rounds} more rounds would settle it: measure again with --rounds {needed}"
+
+
+def _qualify_blocks(check: Check, rounds: Sequence[Trial], blocks: int) -> None:
+    block_ms = min(trial.info.timing.duration_s for trial in rounds) / blocks * 1000
+    is_short = any(BLOCK_LATENCIES * trial.succeeded.latency_ms.mean() > block_ms for trial in rounds)
+    if is_short:
+        deny_pass(check, "")
+    if check.verdict != "inconclusive":
+        only = f"it holds for this run only: from {SECTIONS} rounds on, it covers the spread between runs"
+        check.reason = check.reason or only
+    elif check.needed_rounds or not check.reason:
+        check.needed_rounds = SECTIONS
+        check.reason = f"it needs {SECTIONS} rounds, and has {len(rounds)}: raise --rounds, or make the run longer"

@@ -1,0 +1,125 @@
+"""The pick of `bench tune`. It rests on live trials alone: predictions only stand beside them."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+from msgspec import convert
+from msgspec.structs import asdict
+
+from harness.analysis.intervals import finite
+from harness.analysis.metric import RATES, Metric
+from harness.analysis.verdicts.clauses import meets_limits
+from harness.analysis.verdicts.health_checks import worst
+from harness.analysis.verdicts.rules import Clause
+from harness.store.records import Prediction, Simulation, StepCost
+from harness.store.summary import Confirmed, Summary, Tuning, Verdict
+from harness.store.trial import Trial
+
+Figures = dict[str, float | None]
+SHOWN = (Metric("latency", 50), Metric("latency", 95))
+PREFERENCE: tuple[Verdict, ...] = ("pass", "inconclusive", "invalid", "fail")
+
+
+def figures_of(metrics: Iterable[Metric], trials: Sequence[Trial], clauses: Sequence[Clause]) -> Figures:
+    """None for a figure that is a failed request, or has no sample."""
+    figures = {}
+    for metric in dict.fromkeys(metrics):
+        goods = [meets_limits(clauses, trial) if metric.name == "goodput" else None for trial in trials]
+        samples = [metric.sample(trial, good=good) for trial, good in zip(trials, goods, strict=True)]
+        figures[str(metric)] = finite(metric.of(np.concatenate(samples)))
+    return figures
+
+
+def worst_figures(each_profile: Sequence[Figures]) -> Figures:
+    merged: Figures = {}
+    for name in dict.fromkeys(name for figures in each_profile for name in figures):
+        values = [figures[name] for figures in each_profile if name in figures]
+        known = [value for value in values if value is not None]
+        merged[name] = None if None in values else min(known) if name.startswith(RATES) else max(known)
+    return merged
+
+
+def margin_of(clauses: Sequence[Clause], figures: Figures) -> float:
+    """The share of its limit that the tightest clause has to spare."""
+    spare = [
+        -math.inf
+        if (value := figures[str(each.metric)]) is None
+        else (value / each.limit - 1) * (1 if each.metric.higher_is_better else -1)
+        for each in clauses
+    ]
+    return min(spare, default=1)
+
+
+def tuning(
+    summary: Summary,
+    simulation: Simulation,
+    targets: Sequence[str],
+    clauses: Mapping[str, Sequence[Clause]],
+    rounds: Mapping[tuple[str, str], Sequence[Trial]],
+) -> Tuning:
+    """`summary` has every confirmed target's checks or capacities."""
+    predictions = {each.target: each for each in simulation.predictions}
+    confirmed = [_confirmed(summary, target, predictions.get(target), clauses, rounds) for target in targets]
+    confirmed.sort(
+        key=lambda each: (
+            PREFERENCE.index(each.verdict),
+            -(each.measured.get("max_rps") or 0),
+            math.inf if each.margin is None else -each.margin,
+        )
+    )
+    # One that the generator could not exhaust may be the true best.
+    if any((each.at_least_rps or 0) > (confirmed[0].measured.get("max_rps") or math.inf) for each in summary.capacity):
+        confirmed[0].verdict = "invalid"
+    return Tuning(
+        best=confirmed[0].target if confirmed[0].verdict == "pass" else None,
+        simulated=len(predictions),
+        simulation_s=simulation.simulation_s,
+        confirmed=confirmed,
+        simulated_frontier=frontier(simulation.predictions),
+        cost=convert(asdict(simulation.cost), StepCost),
+    )
+
+
+def frontier(predictions: Sequence[Prediction]) -> list[Prediction]:
+    """Those that no other beats in both throughput and latency, from the quickest up."""
+    points = [
+        (tail_ms, each.rate_rps or each.figures["peak_rps"] or 0, each)
+        for each in predictions
+        if each.margin is not None and (tail_ms := each.figures.get("latency.p95"))
+    ]
+    kept, highest_rps = [], 0.0
+    for _, rps, each in sorted(points, key=lambda point: (round(point[0], 6), -point[1])):
+        if rps > highest_rps * 1.01:
+            kept.append(each)
+            highest_rps = rps
+    return kept
+
+
+def _confirmed(
+    summary: Summary,
+    target: str,
+    prediction: Prediction | None,
+    clauses: Mapping[str, Sequence[Clause]],
+    rounds: Mapping[tuple[str, str], Sequence[Trial]],
+) -> Confirmed:
+    ran = {profile: own for profile, own in clauses.items() if (target, profile) in rounds}
+    each_profile = [
+        figures_of([*SHOWN, *(each.metric for each in own)], rounds[target, profile], own)
+        for profile, own in ran.items()
+    ]
+    measured, predicted = worst_figures(each_profile), dict(prediction.figures) if prediction else {}
+    verdicts = [check.verdict for check in summary.checks if check.target == target]
+    if capacities := [each for each in summary.capacity if each.target == target]:
+        verdicts += [each.verdict for each in capacities if each.verdict]
+        measured["max_rps"] = min(each.max_rps or 0 for each in capacities) or None
+        predicted["max_rps"] = prediction.rate_rps if prediction and (prediction.margin or 0) > 0 else None
+    verdicts += ["invalid" for result in summary.results if result.target == target and not result.valid]
+    return Confirmed(
+        target=target,
+        predicted=predicted,
+        measured=measured,
+        margin=finite(min(map(margin_of, ran.values(), each_profile), default=math.nan)),
+        verdict=worst(verdicts) or "inconclusive",
+        extrapolated=bool(prediction and prediction.extrapolated),
+    )

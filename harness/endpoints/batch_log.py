@@ -1,0 +1,61 @@
+"""Follows a server's batch log during a trial, and writes it down as it comes."""
+
+import msgspec
+
+from harness.endpoints.client import ControlClient
+from harness.store.folder import TrialFolder
+from harness.store.records import Gap
+from targets.batch_log import Batch, GpuSample, Page, Record, Visit
+
+
+class BatchLogClient:
+    """Does nothing if the server offers no batch log."""
+
+    def __init__(self, client: ControlClient, path: str, folder: TrialFolder) -> None:
+        self._client = client
+        self._path = path
+        self._folder = folder
+        self._last_end_s: float | None = None
+        self.gaps: list[Gap] = []
+        first = self._fetch("limit=0")
+        self.device = first.device if first else None
+        self._cursor = first.end_cursor if first else None
+
+    def catch_up(self) -> bool:
+        """Read up to what was the end of the log when we began. False if the server did not answer."""
+        goal = None
+        while self._cursor is not None and (goal is None or self._cursor < goal):
+            page = self._fetch(f"cursor={self._cursor}")
+            if page is None:
+                return False
+            if page.missed or page.next_cursor < self._cursor:  # it dropped records, or it restarted
+                self._open_gap()
+            self._store(page.records)
+            goal = page.end_cursor if goal is None else goal
+            self._cursor = page.next_cursor
+            if not page.records:
+                break
+        return True
+
+    def finish(self) -> None:
+        if not self.catch_up():
+            self._open_gap()
+
+    def _open_gap(self) -> None:
+        if not self.gaps or self.gaps[-1].before_s is not None:
+            self.gaps.append(Gap(self._last_end_s, None))
+
+    def _store(self, records: list[Record]) -> None:
+        batches = [record for record in records if isinstance(record, Batch)]
+        if batches:
+            if self.gaps and self.gaps[-1].before_s is None:
+                self.gaps[-1] = Gap(self.gaps[-1].after_s, batches[0].start_s)
+            self._last_end_s = batches[-1].end_s
+        for table, kind in (("batches", Batch), ("visits", Visit), ("gpu", GpuSample)):
+            rows = [record for record in records if isinstance(record, kind)]
+            if rows or kind is not GpuSample:  # even an empty batch log differs from none
+                with self._folder.lines_path(table).open("ab") as file:
+                    file.write(msgspec.json.Encoder().encode_lines(rows))
+
+    def _fetch(self, query: str) -> Page[Record] | None:
+        return self._client.read(f"{self._path}?{query}", Page[Record])

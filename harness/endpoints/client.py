@@ -1,0 +1,73 @@
+"""Untimed requests to a target: its models, health and telemetry."""
+
+from contextlib import closing
+from time import monotonic
+from typing import NamedTuple, TypeVar
+
+import httpx
+import msgspec
+
+from harness.apis.endpoint import Endpoint
+
+TIMEOUT_S = 10
+MAX_ANSWER_BYTES = 64 * 2**20
+
+KindT = TypeVar("KindT")
+
+
+class NoResponse(Exception):
+    pass
+
+
+class Response(NamedTuple):
+    status: int
+    body: bytes
+
+
+class ControlClient:
+    """Like the timed requests, it uses no proxy and follows no redirect. Headers go to the target's origin alone."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._clients: dict[str, httpx.Client] = {}
+
+    def close(self) -> None:
+        for client in self._clients.values():
+            client.close()
+
+    def ask(self, place: str, method: str = "GET", timeout_s: float = TIMEOUT_S) -> Response:
+        """`place` is a URL, or a path on the target's origin."""
+        deadline_s, body = monotonic() + timeout_s, bytearray()
+        try:
+            origin = httpx.URL(self.endpoint.origin)
+            url = httpx.URL(place if "://" in place else self.endpoint.origin + place)
+            headers = self.endpoint.headers if (url.scheme, url.netloc) == (origin.scheme, origin.netloc) else {}
+            client = self._client(url.scheme)
+            request = client.build_request(method, url, headers=headers, timeout=timeout_s)
+            with closing(client.send(request, stream=True)) as response:
+                for part in response.iter_bytes():
+                    body += part
+                    if len(body) > MAX_ANSWER_BYTES or monotonic() > deadline_s:
+                        raise NoResponse("its answer does not end")
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise NoResponse(self.endpoint.redact(str(error) or type(error).__name__)) from None
+        return Response(response.status_code, self.endpoint.without_keys(bytes(body)))
+
+    def read(self, place: str, kind: type[KindT], method: str = "GET") -> KindT | None:
+        """None unless it answers with JSON of that kind."""
+        try:
+            status, body = self.ask(place, method)
+            return msgspec.json.decode(body, type=kind, strict=False) if status == 200 else None
+        except (NoResponse, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return None
+
+    def _client(self, scheme: str) -> httpx.Client:
+        if scheme not in self._clients:
+            self._clients[scheme] = httpx.Client(
+                verify=scheme == "https" and self.endpoint.tls_context(),
+                trust_env=False,
+                limits=httpx.Limits(keepalive_expiry=2),  # before a server would drop the connection under a poll
+            )
+        client = self._clients[scheme]
+        client.cookies.clear()  # they ignore ports, so one could carry a session to another origin
+        return client

@@ -1,0 +1,56 @@
+"""Notices a target that stays dead, without sending a healthy one anything."""
+
+import os
+import re
+from pathlib import Path
+from time import monotonic, sleep
+
+from harness.endpoints.client import ControlClient, NoResponse
+
+DEAD_S = 10
+"""Time for a server to be restarted."""
+GATEWAY_STATUSES = (502, 504)
+SILENT_CAUSES = ("refused", "reset", "unreachable", "tls", "timeout", "cut_stream", "http_502", "http_504")
+TAIL_BYTES = 2**16
+
+
+class Liveness:
+    """While the latest request has failed without an answer, it asks the target itself: an overloaded one replies."""
+
+    def __init__(self, client: ControlClient, path: str, records_path: Path) -> None:
+        self._client = client
+        self._path = path
+        self._records_path = records_path
+        self._bytes_seen = 0
+        self._silent_since_s: float | None = None
+
+    def is_dead(self) -> bool:
+        self._follow_records()
+        if self._silent_since_s and self._answers():
+            self._silent_since_s = None
+        self._follow_records()  # asking may have taken long
+        return self._silent_since_s is not None and monotonic() - self._silent_since_s >= DEAD_S
+
+    def stays_dead(self) -> bool:
+        """After the load: waits until it is known."""
+        while not self.is_dead():
+            if not self._silent_since_s:
+                return False
+            sleep(0.25)
+        return True
+
+    def _answers(self) -> bool:
+        try:
+            return self._client.ask(self._path, timeout_s=DEAD_S).status not in GATEWAY_STATUSES
+        except NoResponse:
+            return False
+
+    def _follow_records(self) -> None:
+        """Only the end of what is new is read, so that this costs nothing at any rate."""
+        with self._records_path.open("rb") as records:
+            size = records.seek(0, os.SEEK_END)
+            records.seek(max(self._bytes_seen, size - TAIL_BYTES))
+            causes = re.findall(rb',"error":"?(\w+)', records.read())
+            self._bytes_seen = records.tell()
+        for cause in causes:
+            self._silent_since_s = (self._silent_since_s or monotonic()) if cause.decode() in SILENT_CAUSES else None

@@ -1,0 +1,124 @@
+"""Where a server's metrics are, and which table reads them."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from time import time
+from typing import NamedTuple
+
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+
+from harness.endpoints.client import ControlClient, NoResponse
+from harness.errors import InputError
+from harness.servers.catalog import built_in_tables, recognise
+from harness.servers.metrics_table import SIZE_COUNT, SIZE_NS, MetricsTable
+from harness.servers.triton_statistics import Sample, read_statistics
+from harness.store.records import MetricSample, Scrapes
+
+TIMEOUT_S = 5
+
+
+class Metrics(NamedTuple):
+    table: MetricsTable
+    urls: list[str]
+    stats_paths: list[str]
+
+
+def find_metrics(
+    client: ControlClient,
+    given: Sequence[str],
+    guesses: Sequence[str],
+    stats_paths: Sequence[str],
+    own: MetricsTable | None,
+) -> Metrics | None:
+    """Each of `given` must work. Without those, the first of `guesses` that does is used."""
+    tables = {url: _insist_on(client, url, own) for url in given}
+    for url in guesses:
+        if not tables and (table := recognise(metrics_text(client, url) or "", own)):
+            tables[url] = table
+    if own and not tables:
+        raise InputError(f"no metrics at {' or '.join(guesses)} fit the table {own.name}: give --metrics-url")
+    if len(names := {each.name for each in tables.values()}) > 1:
+        raise InputError(f"the metrics given are those of {' and '.join(sorted(names))}: give replicas of one server")
+    # They are one server's, so they would misdescribe several replicas.
+    stats_paths = [path for path in stats_paths if len(tables) < 2 and read_statistics(client, path) is not None]
+    if not (tables or stats_paths):
+        return None
+    return Metrics(next(iter(tables.values()), None) or built_in_tables()["triton"], list(tables), stats_paths)
+
+
+def metrics_text(client: ControlClient, url: str) -> str | None:
+    try:
+        status, body = client.ask(url, timeout_s=TIMEOUT_S)
+    except NoResponse:
+        return None
+    return body.decode(errors="replace") if status == 200 else None
+
+
+def _insist_on(client: ControlClient, url: str, own: MetricsTable | None) -> MetricsTable:
+    try:
+        status, body = client.ask(url)
+    except NoResponse as error:
+        raise InputError(f"the metrics at {url} do not answer: {error}; check that URL") from None
+    if status != 200:
+        raise InputError(f"the metrics at {url} answered {status}: check that URL, and that the server has them on")
+    if not (table := recognise(body.decode(errors="replace"), own)):
+        raise InputError(f"the metrics at {url} are of no known server: describe them with --metrics-table")
+    return table
+
+
+ANSWERED = "up"
+"""A row for each scrape that worked, since a server may have no series until it has served a request."""
+
+
+def parse_samples(text: str, names: set[str]) -> list[Sample]:
+    """Other lines are dropped unparsed: a whole scrape would take the generator's core for tens of milliseconds."""
+    wanted = re.findall(rf"(?m)^(?:{'|'.join(map(re.escape, names))})[{{ \t].*", text)
+    families = text_string_to_metric_families("\n".join(wanted))
+    return [(each.name, each.labels, each.value) for family in families for each in family.samples]
+
+
+class Scraper:
+    """Does nothing if no metrics were found."""
+
+    def __init__(self, client: ControlClient, metrics: Metrics | None, lines_path: Path) -> None:
+        self._client = client
+        self._metrics = metrics
+        self._lines_path = lines_path
+        self._names = metrics.table.series_names() | {SIZE_COUNT, SIZE_NS, ANSWERED} if metrics else set()
+        self._rounds = self._tried = self._failed = 0
+
+    @property
+    def scrapes(self) -> Scrapes | None:
+        return Scrapes(self._metrics.table, self._tried, self._failed) if self._metrics else None
+
+    def scrape(self) -> None:
+        if not self._metrics:
+            return
+        table, urls, stats_paths = self._metrics
+        self._rounds += 1
+        rows = []
+        for source, place in enumerate(urls + stats_paths):
+            began_at = time()
+            samples = self._samples(place, table) if place in urls else read_statistics(self._client, place)
+            at = (began_at + time()) / 2
+            self._tried += 1
+            self._failed += samples is None
+            rows += [
+                MetricSample(
+                    self._rounds, at, source, name, msgspec.json.encode(labels, order="sorted").decode(), value
+                )
+                for name, labels, value in ([] if samples is None else [(ANSWERED, {}, 1), *samples])
+                if name in self._names and math.isfinite(value)
+            ]
+        with self._lines_path.open("ab") as file:
+            file.write(msgspec.json.Encoder().encode_lines(rows))
+
+    def _samples(self, url: str, table: MetricsTable) -> list[Sample] | None:
+        text = metrics_text(self._client, url)
+        try:
+            return parse_samples(text, self._names) if text and recognise(text, table) else None
+        except (ValueError, IndexError):
+            return None

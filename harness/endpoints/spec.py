@@ -1,0 +1,187 @@
+"""How to reach a target: what a target file says, or a URL and the flags."""
+
+import os
+import re
+import ssl
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from harness.apis.endpoint import Endpoint, check_header
+from harness.apis.location import Location, check_url, locate
+from harness.apis.placeholders import as_string, fill, names_in
+from harness.apis.route import TEMPLATE_VALUES, Api, Template
+from harness.errors import InputError, unknown
+from harness.options import RequestOptions
+from targets.settings import read_toml
+
+Scalar = bool | int | float | str
+PORTS = ("port", "port2", "port3")
+OWN_KEYS = ("url", "api", "model", "stream", "ignore_eos", "api_key_env", "metrics_url")
+
+
+class FromEnvironment(Struct, frozen=True, forbid_unknown_fields=True):
+    env: str
+
+
+class InputChoice(Struct, frozen=True, forbid_unknown_fields=True):
+    shape: list[Annotated[int, Meta(ge=1)]] | None = None
+    value: Scalar | None = None
+
+
+class Start(Struct, frozen=True, forbid_unknown_fields=True):
+    command: Annotated[list[Scalar], Meta(min_length=1)]
+    environment: dict[str, Scalar] = {}
+    ready: str = "/health"
+    ready_timeout_s: Annotated[float, Meta(gt=0, le=86_400)] = 900
+    stop_timeout_s: Annotated[float, Meta(ge=0, le=600)] = 4
+
+
+class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    url: str
+    api: Api | None = None
+    model: str | None = None
+    stream: bool | None = None
+    ignore_eos: bool | None = None
+    max_tokens_field: str = "max_tokens"
+    api_key_env: str | None = None
+    headers: dict[str, str | FromEnvironment] = {}
+    extra_body: dict[str, Any] = {}
+    ca_file: str | None = None
+    insecure: bool | None = None
+    metrics_url: str | list[str] = []
+    metrics_table: str | None = None
+    request: Template | None = None
+    inputs: dict[str, InputChoice] = {}
+    start: Start | None = None
+    simulate_as: str | None = None
+    settings: dict[str, Scalar] = {}
+
+    @property
+    def location(self) -> Location:
+        return locate(self.url, "template" if self.request else self.api, self.model)
+
+    @property
+    def metrics_urls(self) -> list[str]:
+        return [self.metrics_url] if isinstance(self.metrics_url, str) else self.metrics_url
+
+    def endpoint(self) -> Endpoint:
+        headers = {
+            name: _variable(each.env) if isinstance(each, FromEnvironment) else each
+            for name, each in self.headers.items()
+        }
+        if self.api_key_env:
+            headers = {name: value for name, value in headers.items() if name.lower() != "authorization"}
+            headers["Authorization"] = f"Bearer {_variable(self.api_key_env)}"
+        return Endpoint(
+            origin=self.location.origin,
+            stream=self.stream is not False,
+            ignore_eos=bool(self.ignore_eos),
+            max_tokens_field=self.max_tokens_field,
+            headers={name: check_header(name, value) for name, value in headers.items()},
+            extra_body=self.extra_body,
+            ca_pem=_authority(self.ca_file) if self.ca_file else None,
+            insecure=bool(self.insecure),
+        )
+
+    def filled(self, values: Mapping[str, object]) -> "Spec":
+        plain = fill(msgspec.to_builtins(self), values) | {"settings": self.settings}
+        plain["headers"] = {
+            name: each if isinstance(each, dict) else as_string(each) for name, each in plain["headers"].items()
+        }
+        try:
+            return msgspec.convert(plain, Spec)
+        except msgspec.ValidationError as error:
+            raise InputError(f"a setting does not fit where the target file uses it: {error}") from None
+
+    def without_ports(self) -> "Spec":
+        """For what is needed before a trial has chosen them."""
+        return self.filled(dict.fromkeys(PORTS, 1)) if self.start else self
+
+    def under(self, flags: RequestOptions) -> "Spec":
+        """Its own settings beat the flags."""
+        own_headers = {name.lower() for name in self.headers}
+        has_own_key = self.api_key_env or "authorization" in own_headers
+        names = ("api", "model", "stream", "ignore_eos", "ca_file", "insecure", "metrics_table")
+        return replace(
+            self,
+            **{name: getattr(flags, name) for name in names if getattr(self, name) is None},
+            api_key_env=self.api_key_env if has_own_key else flags.api_key_env,
+            headers={name: value for name, value in flags.headers.items() if name.lower() not in own_headers}
+            | self.headers,
+            extra_body=flags.extra_body | self.extra_body,
+            metrics_url=self.metrics_urls or flags.metrics_urls,
+        )
+
+    def check(self) -> None:
+        ready = self.without_ports()
+        ready.endpoint()
+        for url in [*ready.metrics_urls, *([ready.start.ready] if ready.start else [])]:
+            check_url("http://target" + url if url.startswith("/") else url)
+        if self.api == "template" and not self.request:
+            raise InputError("the api `template` needs a target file with a [request] table")
+
+
+def read_target_file(path: Path, keys: Mapping[str, str]) -> Spec:
+    """`keys` come from the command line, and vary its settings."""
+    spec = read_toml(path, Spec)
+    if reserved := spec.settings.keys() & {*PORTS, "folder", *TEMPLATE_VALUES} - {"model"}:
+        raise InputError(f"{path}: bench fills in {{{min(reserved)}}} itself, so give that setting another name")
+    for key, text in keys.items():
+        if key not in (*spec.settings, *OWN_KEYS):
+            raise unknown(f"key for {path}:", key, {*spec.settings, *OWN_KEYS})
+        try:
+            if key in spec.settings:
+                kind = int | float if type(default := spec.settings[key]) in (int, float) else type(default)
+                spec = replace(spec, settings=spec.settings | {key: msgspec.convert(text, kind, strict=False)})
+            else:
+                spec = msgspec.convert(msgspec.to_builtins(spec) | {key: text}, Spec, strict=False)
+        except msgspec.ValidationError as error:
+            raise InputError(f"{key}={text} is not valid for {path}: {str(error).split(', got')[0].lower()}") from None
+    if spec.request and isinstance(spec.request.body, str):
+        try:
+            spec = replace(spec, request=replace(spec.request, body=msgspec.json.decode(spec.request.body)))
+        except msgspec.DecodeError as error:
+            raise InputError(f'{path}: the body is not JSON: {error}; quote placeholders, as in "{{prompt}}"') from None
+    _check_placeholders(path, spec)
+    spec = spec.filled({**spec.settings, "folder": str(path.parent.absolute())})
+    files = {key: str(path.parent / name) for key in ("ca_file", "metrics_table") if (name := getattr(spec, key))}
+    return replace(spec, **files)
+
+
+def _check_placeholders(path: Path, spec: Spec) -> None:
+    known = {*spec.settings, "folder", *(PORTS if spec.start else ())}
+    body, request_path = (spec.request.body, spec.request.path) if spec.request else (None, "")
+    elsewhere = [spec.url, spec.model, spec.simulate_as, spec.metrics_url, msgspec.to_builtins(spec.start)]
+    for value, names in ((elsewhere, known), (body, {*known, *TEMPLATE_VALUES}), (request_path, {*known, "model"})):
+        for name in names_in(value) - names:
+            raise InputError(f"{path}: {unknown('placeholder', name, names)}")
+    for name in spec.settings.keys() - names_in(msgspec.to_builtins(spec)):
+        raise InputError(
+            f"{path}: nothing uses the setting {name}, so it would change nothing: write {{{name}}} where it goes"
+        )
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) and name not in os.environ:  # it may be the key itself
+        raise InputError(
+            "give the name of the environment variable that holds the key, such as MY_KEY, and not the key"
+        )
+    if not (value := os.environ.get(name, "").strip()):
+        raise InputError(f"the environment variable {name} is empty or not set: set it to the key")
+    return value
+
+
+def _authority(ca_file: str) -> str:
+    """Only the certificates, since the file may hold a private key too, and this travels to workers."""
+    try:
+        text = Path(ca_file).read_text(errors="replace")
+        pem = "\n".join(re.findall(r"(?s)-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", text))
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"cannot read a PEM certificate from {ca_file}: {error}") from None
+    return pem

@@ -1,1 +1,0 @@
-"""Starting and stopping targets; probes, trials and rounds."""

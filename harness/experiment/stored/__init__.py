@@ -1,1 +1,0 @@
-"""Results of earlier runs, as the sides of a gate or a comparison."""

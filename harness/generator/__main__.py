@@ -1,0 +1,109 @@
+"""The Locust process: reads one job on standard input, and prints when it starts and how it ended.
+
+It leaves at once when its standard input closes, which happens however `bench` ends. Locust is used as a library:
+its command line would read the user's locust.conf, and import from their folder.
+"""
+
+import locust.env  # first, so that it patches the standard library before anything else imports it
+
+# isort: split
+import fcntl
+import gc
+import os
+import resource
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic, time
+
+import gevent
+import msgspec
+from gevent.event import Event
+from gevent.socket import wait_read
+
+from harness.generator.channel import Refused
+from harness.generator.jobs import LoadTotals, Refusal, Share, Started, TrialJob, Unstored, WorkerJob
+from harness.generator.master import Master
+from harness.generator.user import LEAD_S, Player, TrialUser
+from harness.generator.worker import Worker
+
+USEFUL_DESCRIPTORS = 2**16
+
+
+def make_room() -> None:
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for limit in (hard_limit, USEFUL_DESCRIPTORS, 10_240):  # macOS refuses its own "unlimited"
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard_limit))
+            # Grow the kernel's table now: once there are threads, each doubling of it stalls the process.
+            os.close(fcntl.fcntl(0, fcntl.F_DUPFD, min(limit, USEFUL_DESCRIPTORS) - 1))
+            break
+    gc.set_threshold(500_000)  # requests make no cycles, and a collection would pause them all
+
+
+def obey_parent(halt: Event) -> None:
+    while True:
+        wait_read(0)
+        if not os.read(0, 64):
+            os._exit(1)
+        halt.set()
+
+
+def say(message: Started | LoadTotals | Refusal | Unstored) -> None:
+    print(msgspec.json.encode(message).decode(), flush=True)
+
+
+def announce(zero_s: float) -> None:
+    say(Started(time() - monotonic() + zero_s))
+
+
+def play_alone(job: TrialJob, store: Callable[[bytes], object], halt: Event) -> LoadTotals:
+    runner = locust.env.Environment(user_classes=[TrialUser]).create_local_runner()
+    plan = job.plan.with_secrets(os.environ)
+    with Path(job.schedule_path).open("rb") as schedule:
+        player = Player(plan, schedule, Share(), store)
+        announce(zero_s := monotonic() + LEAD_S + plan.timing.warmup_s)
+        return player.play(runner, zero_s, halt)
+
+
+def play(job: TrialJob, halt: Event) -> LoadTotals | Unstored:
+    unstored = None
+    with Path(job.records_path).open("wb", buffering=0) as records:
+
+        def store(lines: bytes) -> None:
+            nonlocal unstored
+            try:
+                while lines and not unstored:
+                    lines = lines[records.write(lines) :]
+            except OSError as error:
+                unstored = Unstored(error.errno or 0)
+                halt.set()
+
+        totals = (
+            Master(job, store).run(halt, announce)
+            if job.workers.remote or job.workers.local > 1
+            else play_alone(job, store, halt)
+        )
+    return unstored or totals
+
+
+def main() -> None:
+    make_room()
+    # gevent would log an error in a callback and go on, leaving a request without its record.
+    gevent.get_hub().SYSTEM_ERROR = (Exception, KeyboardInterrupt, SystemExit)
+    try:
+        if line := sys.stdin.buffer.readline():
+            job = msgspec.json.decode(line, type=TrialJob | WorkerJob)
+            del line
+            gevent.spawn(obey_parent, halt := Event())
+            say(Worker(job.master).run() if isinstance(job, WorkerJob) else play(job, halt))
+    except Refused as refused:
+        say(refused.refusal)
+    except Exception:
+        traceback.print_exc()
+    os._exit(0)  # tearing down the interpreter would add to every trial
+
+
+main()

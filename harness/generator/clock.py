@@ -1,0 +1,93 @@
+"""Time on gevent's event loop: waking when a request is due, and knowing how stale a read may be."""
+
+import ctypes
+import math
+import os
+import sys
+from collections.abc import Callable
+from time import monotonic, time
+
+import gevent
+
+LINUX = sys.platform == "linux"
+BEAT_S = 0.001
+RESOLUTION_S = 0.0025
+"""How old `PollClock.polled_s` gets on a loop that has nothing to do."""
+SPIN_S, SPIN_AFTER_S = 0.0001, 0.0006
+"""A core that has idled takes tens of microseconds to wake. So a long wait ends a little early, and spins."""
+
+
+class Alarm:
+    """Calls back at a time on the monotonic clock, never before. The callback must set it again, or close it.
+
+    gevent's timers round up to whole milliseconds, so on Linux it is a timerfd.
+    """
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self.at_s = math.inf
+        self._loop = gevent.get_hub().loop
+        self._libc = ctypes.CDLL(None)
+        self._timer = self._libc.timerfd_create(1, os.O_CLOEXEC) if LINUX else -1  # 1: CLOCK_MONOTONIC
+        self._interval_then_value = (ctypes.c_long * 4)()
+        if self._timer >= 0:
+            self._watcher = self._loop.io(self._timer, 1, priority=self._loop.MAXPRI)
+        else:
+            self._watcher = self._loop.timer(0)
+
+    def set(self, at_s: float) -> None:
+        """The loop polls its sockets first, even if that time has passed."""
+        self.at_s = at_s
+        wait_s = at_s - monotonic()
+        if self._timer >= 0:
+            wake_ns = int((at_s - SPIN_S if wait_s > SPIN_AFTER_S else at_s) * 1e9) + 1
+            self._interval_then_value[2], self._interval_then_value[3] = divmod(wake_ns, 10**9)
+            self._libc.timerfd_settime(self._timer, 1, self._interval_then_value, None)  # 1: an absolute time
+        else:
+            self._watcher.close()
+            self._watcher = self._loop.timer(max(0, wait_s))
+        if not self._watcher.active:
+            self._watcher.start(self.ring)
+
+    def close(self) -> None:
+        self.at_s = math.inf
+        self._watcher.close()
+        if self._timer >= 0:
+            os.close(self._timer)
+            self._timer = -1
+
+    def ring(self) -> None:
+        if self.at_s - monotonic() > SPIN_S:
+            return self.set(self.at_s)
+        while monotonic() < self.at_s:
+            pass
+        return self._callback()
+
+
+class PollClock:
+    """Keeps the loop turning at least once a millisecond, and notes when it does."""
+
+    def __init__(self, alarm: Alarm, on_beat: Callable[[], None]) -> None:
+        self.alarm = alarm
+        """To ring between reads: they keep their timestamps, but a send would wait for a whole turn of them."""
+        self.polled_s = self._polling_s = monotonic()
+        """Every socket has been polled since this time, so what is ready now came after it."""
+        self.unix_minus_monotonic_s = time() - monotonic()
+        self._on_beat = on_beat
+        loop = gevent.get_hub().loop
+        self._before_poll, self._timer = loop.prepare(), loop.timer(BEAT_S, BEAT_S)
+        self._before_poll.start(self._turn)
+        self._timer.start(self._beat)
+
+    def close(self) -> None:
+        self._before_poll.close()
+        self._timer.close()
+
+    def _turn(self) -> None:
+        self.polled_s, self._polling_s = self._polling_s, monotonic()
+
+    def _beat(self) -> None:
+        before_s, unix_s, after_s = monotonic(), time(), monotonic()
+        if after_s - before_s < 1e-5:  # else the process was paused between the readings
+            self.unix_minus_monotonic_s = unix_s - (before_s + after_s) / 2
+        self._on_beat()

@@ -1,0 +1,182 @@
+"""One connection, driven by the event loop's callbacks, with no greenlet of its own."""
+
+import _socket  # gevent leaves it unpatched
+import errno
+import os
+import resource
+import ssl
+import struct
+from contextlib import suppress
+from time import monotonic
+from typing import Any, Protocol
+
+import gevent
+
+from harness.generator import clock
+
+READ_BYTES = 65_536
+SPARE_DESCRIPTORS = 16
+"""Left for Locust, which opens files as it runs."""
+STARVED_S = 0.025
+"""Sends go between reads only until reads are this late. After that each would open a connection, in a spiral."""
+SO_TIMESTAMPNS, IP_LOCAL_PORT_RANGE = 35, 51
+ANY_PORT = struct.pack("I", 65_535 << 16 | 1)
+"""With no range of its own, a socket tries every even port before an odd one, which is slow past 14,000 of them."""
+_unpack_timespec = struct.Struct("ll").unpack
+
+
+class Listener(Protocol):
+    def received(self, data: bytes, read_s: float, stamped: bool) -> None:
+        """Empty data is the server's close. If `stamped`, the time is the kernel's, for the last of these bytes."""
+
+    def held_up(self) -> None:
+        """The server may have been waiting for this turn of the loop."""
+
+    def broke(self, error: OSError) -> None: ...
+
+
+class Connection:
+    """While it has no listener it is idle, and anything that it receives closes it."""
+
+    def __init__(self, family: int, address: Any, poll_clock: clock.PollClock) -> None:
+        self.listener: Listener | None = None
+        self.closed = False
+        self._poll_clock = poll_clock
+        self._connected = False
+        self._unsent: bytes | memoryview = b""
+        self._socket = _socket.socket(family)
+        if self._socket.fileno() >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_DESCRIPTORS:
+            self._socket.close()
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        self._socket.setblocking(False)
+        self._socket.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
+        if clock.LINUX:
+            with suppress(OSError):
+                self._socket.setsockopt(_socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
+                self._socket.setsockopt(_socket.IPPROTO_IP, IP_LOCAL_PORT_RANGE, ANY_PORT)
+        if (code := self._socket.connect_ex(address)) not in (0, errno.EINPROGRESS):
+            self._socket.close()
+            raise OSError(code, os.strerror(code))
+        loop = gevent.get_hub().loop
+        self._reader, self._writer = loop.io(self._socket.fileno(), 1), loop.io(self._socket.fileno(), 2)
+        self._reader.start(self._readable)
+        self._writer.start(self._writable)
+
+    @property
+    def is_ready(self) -> bool:
+        return self._connected and not self._unsent and not self.closed
+
+    def send(self, data: bytes) -> None:
+        self._unsent = bytes(self._unsent) + data if self._unsent else data
+        self._flush()
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed, self.listener = True, None
+            self._reader.close()
+            self._writer.close()
+            self._socket.close()
+
+    def _flush(self) -> None:
+        try:
+            sent = self._socket.send(self._unsent)
+        except OSError as error:
+            if error.errno not in (errno.EAGAIN, errno.ENOTCONN):
+                return self._break(error)
+            sent = 0
+        self._unsent = memoryview(self._unsent)[sent:] if sent < len(self._unsent) else b""
+        if self._unsent and not self._writer.active:
+            self._writer.start(self._writable)
+        return None
+
+    def _writable(self) -> None:
+        self._writer.stop()
+        self._connected = True
+        if self._unsent:
+            if self.listener:
+                self.listener.held_up()
+            self._flush()
+
+    def _readable(self) -> None:
+        try:
+            data, ancillary, _, _ = self._socket.recvmsg(READ_BYTES, 32)
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            return self._break(error)
+        poll_clock = self._poll_clock
+        read_s = now_s = monotonic()
+        if ancillary:
+            seconds, nanoseconds = _unpack_timespec(ancillary[0][2])
+            if (stamp_s := seconds - poll_clock.unix_minus_monotonic_s + nanoseconds * 1e-9) < now_s:
+                read_s = stamp_s
+        if len(data) > READ_BYTES // 2 and self.listener:  # the receive window may have been full
+            self.listener.held_up()
+        self._deliver(data, read_s, bool(ancillary))
+        return poll_clock.alarm.ring() if poll_clock.alarm.at_s <= now_s < poll_clock.polled_s + STARVED_S else None
+
+    def _deliver(self, data: bytes, read_s: float, stamped: bool) -> None:
+        self.listener.received(data, read_s, stamped) if self.listener else self.close()
+
+    def _break(self, error: OSError) -> None:
+        listener = self.listener
+        self.close()
+        if listener:
+            listener.broke(error)
+
+
+class TlsConnection(Connection):
+    """TLS runs in memory, above the socket, so that reads keep the kernel's timestamps."""
+
+    def __init__(
+        self, family: int, address: Any, poll_clock: clock.PollClock, context: ssl.SSLContext, host: str
+    ) -> None:
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
+        self._secured = False
+        self._waiting = b""
+        super().__init__(family, address, poll_clock)
+        self._advance()
+        self._unsent = self._outgoing.read()  # it goes once the connection is made, when an error has a listener
+
+    @property
+    def is_ready(self) -> bool:
+        return self._secured and super().is_ready
+
+    def send(self, data: bytes) -> None:
+        self._waiting = data
+        self._advance()
+        super().send(self._outgoing.read())
+
+    def _advance(self) -> None:
+        with suppress(ssl.SSLWantReadError):
+            if not self._secured:
+                self._tls.do_handshake()
+                self._secured = True
+            if self._waiting:
+                self._tls.write(self._waiting)
+                self._waiting = b""
+
+    def _deliver(self, data: bytes, read_s: float, stamped: bool) -> None:
+        self._incoming.write(data)
+        plain, ended, fault = b"", not data, None
+        try:
+            if not self._secured:
+                if self.listener:
+                    self.listener.held_up()
+                self._advance()
+            while self._secured and self._incoming.pending and not ended:
+                plain += (part := self._tls.read(READ_BYTES))
+                ended = not part
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError as error:
+            fault = error.with_traceback(None)
+        if plain:
+            super()._deliver(plain, read_s, stamped and not ended)
+        if fault:
+            self._break(fault)
+        elif ended:
+            super()._deliver(b"", read_s, False)
+        elif self._outgoing.pending and not self.closed:
+            super().send(self._outgoing.read())

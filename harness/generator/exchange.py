@@ -1,0 +1,175 @@
+"""One timed request: its reads, how late each may have been, and its record."""
+
+import errno
+import ssl
+from collections import OrderedDict
+from collections.abc import Callable
+from itertools import pairwise
+from time import monotonic
+
+from harness.generator.clock import RESOLUTION_S, Alarm, PollClock
+from harness.generator.connection import Connection
+from harness.generator.jobs import LoadPlan
+from harness.generator.pool import Pool
+from harness.generator.reply import Reply
+from harness.generator.requests import Prepared
+from harness.store.records import CANCELLED, GENERATOR_LIMIT, LATE_READ_MS, RequestRecord
+
+PARSED_AT_ONCE = 16
+OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
+
+
+class Exchange:
+    """Times are on the monotonic clock, but for `due_s`, which counts from the start of the window."""
+
+    def __init__(
+        self, request: Prepared, due_s: float, poll_clock: PollClock, on_end: Callable[["Exchange"], None]
+    ) -> None:
+        self.due_s = due_s
+        self.connection: Connection | None = None
+        self.reply = Reply(request.protocol)
+        self._request = request
+        self._poll_clock = poll_clock
+        self._on_end = on_end
+        self._sent_s = self._read_s = monotonic()
+        self._held_s = self._first_lag_s = self._last_lag_s = 0.0
+        self._late_gaps = 0
+        self._unparsed: list[tuple[bytes, float, bool, float]] = []
+
+    def send(self, connection: Connection) -> None:
+        self.connection, connection.listener = connection, self
+        self._sent_s = self._read_s = monotonic()
+        payload, self._request.payload = self._request.payload, b""  # not worth its memory for the whole stay
+        connection.send(payload)
+
+    def received(self, data: bytes, read_s: float, stamped: bool) -> None:
+        self._unparsed.append((data, read_s, stamped, self._poll_clock.polled_s))
+        # A read that ends a chunk after an event cannot end the reply, and several parse faster than one at a time.
+        if not (data.endswith(b"\n\n\r\n") and self.reply.chunked) or len(self._unparsed) >= PARSED_AT_ONCE:
+            self._parse()
+            if self.reply.ended:
+                self._on_end(self)
+
+    def held_up(self) -> None:
+        self._held_s += max(0.0, monotonic() - max(self._read_s, self._poll_clock.polled_s) - RESOLUTION_S)
+
+    def broke(self, error: OSError) -> None:
+        self._parse()
+        self.abort(_cause(error, self.reply), str(error))
+
+    def time_out(self, timeout_s: float) -> None:
+        self._parse()
+        cause, message = self.reply.cause_of_timeout(self._request.output_tokens)
+        self.abort(cause, f"{message} within --timeout {timeout_s:g}s")
+
+    def abort(self, cause: str, message: str) -> None:
+        self._parse()
+        self.held_up()
+        self._read_s = monotonic()
+        self.reply.abort(cause, message)
+        self._on_end(self)
+
+    def record(self, plan: LoadPlan, zero_s: float) -> RequestRecord:
+        request, reply = self._request, self.reply
+        times_s, fault = reply.output_times_s, reply.fault
+        last_output_s = times_s[-1] if times_s else reply.finished_s
+        return RequestRecord(
+            id=request.request_id,
+            phase=plan.timing.phase(self.due_s),
+            length_class=request.route.length_class,
+            model=request.route.model,
+            due_s=self.due_s,
+            sent_s=max(self.due_s, self._sent_s - zero_s),
+            first_output_s=times_s[0] - zero_s if times_s and reply.streamed else None,
+            last_output_s=None if last_output_s is None else last_output_s - zero_s,
+            ended_s=self._read_s - zero_s,
+            first_read_lag_ms=(self._held_s + self._first_lag_s) * 1000,
+            last_read_lag_ms=(self._held_s + self._last_lag_s) * 1000,
+            itl_ms=[int((later - earlier) * 1e6 + 0.5) / 1000 for earlier, later in pairwise(times_s)],
+            late_gaps=min(self._late_gaps, max(0, len(times_s) - 1)),
+            chunks=len(times_s),
+            requested_prompt_tokens=request.prompt_tokens,
+            requested_output_tokens=request.output_tokens,
+            prompt_tokens=reply.reported.prompt_tokens,
+            output_tokens=reply.reported.output_tokens,
+            cached_tokens=reply.reported.cached_tokens,
+            server_queue_ms=reply.reported.queue_ms,
+            server_compute_ms=reply.reported.compute_ms,
+            error=fault.cause if fault else None,
+            error_message=plan.endpoint.excerpt(fault.message) if fault else None,
+        )
+
+    def _parse(self) -> None:
+        reply, times_s = self.reply, self.reply.output_times_s
+        for data, read_s, stamped, polled_s in self._unparsed:
+            if reply.ended:
+                break
+            earlier, previous_s = len(times_s), self._read_s
+            if read_s > previous_s:
+                self._read_s = read_s
+            reply.feed(data, self._read_s)
+            outputs = len(times_s) - earlier
+            if outputs == 1 and stamped and reply.ends_in_output:
+                self._last_lag_s = 0.0
+            elif outputs or (reply.ended and not earlier):
+                # The stamp is that of bytes which followed, so the output came at some time since the last look.
+                self._last_lag_s = lag_s = max(0.0, read_s - max(previous_s, polled_s))
+                if not earlier:
+                    self._first_lag_s = lag_s
+                if lag_s * 1000 > LATE_READ_MS:
+                    self._late_gaps += outputs + 1
+        self._unparsed.clear()
+
+
+def _cause(error: OSError, reply: Reply) -> str:
+    if error.errno in OUR_LIMITS and not isinstance(error, ssl.SSLError):
+        return GENERATOR_LIMIT
+    if reply.status is not None:
+        return "cut_stream"
+    if isinstance(error, ssl.SSLError):
+        return "tls"
+    if isinstance(error, ConnectionRefusedError):
+        return "refused"
+    return "reset" if isinstance(error, ConnectionError) else "unreachable"
+
+
+class Client:
+    def __init__(
+        self, plan: LoadPlan, alarm: Alarm, connections_ahead: int, on_record: Callable[[RequestRecord], None]
+    ) -> None:
+        self.zero_s = 0.0
+        """The start of the window on the monotonic clock. Due times count from it."""
+        self.in_flight: OrderedDict[Exchange, None] = OrderedDict()
+        """In the order of their deadlines."""
+        self._plan = plan
+        self._on_record = on_record
+        self._poll_clock = PollClock(alarm, self._end_overdue)
+        self._pool = Pool(plan.endpoint, self._poll_clock)
+        self._pool.open_ahead(connections_ahead)
+
+    def send(self, request: Prepared, due_s: float) -> None:
+        exchange = Exchange(request, due_s, self._poll_clock, self._end)
+        self.in_flight[exchange] = None
+        try:
+            connection = self._pool.take()
+        except OSError as error:
+            return exchange.broke(error)
+        return exchange.send(connection)
+
+    def close(self) -> None:
+        for exchange in list(self.in_flight):
+            exchange.abort(CANCELLED, "still in flight when the trial no longer needed it")
+        self._pool.close()
+        self._poll_clock.close()
+
+    def _end_overdue(self) -> None:
+        """By the last poll and not the clock, so that a pause here does not fail replies that wait to be read."""
+        latest_due_s = self._poll_clock.polled_s - self.zero_s - self._plan.timeout_s
+        while self.in_flight and (oldest := next(iter(self.in_flight))).due_s < latest_due_s:
+            oldest.time_out(self._plan.timeout_s)
+
+    def _end(self, exchange: Exchange) -> None:
+        del self.in_flight[exchange]
+        if connection := exchange.connection:
+            self._pool.put_back(connection) if exchange.reply.reusable else connection.close()
+        self._on_record(exchange.record(self._plan, self.zero_s))

@@ -1,0 +1,107 @@
+"""What `bench` and the load process tell each other, over its standard input and output. Imports no gevent."""
+
+import sys
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from harness.apis.endpoint import Endpoint, SecretNames
+from harness.apis.route import Route
+from harness.store.records import WorkerInfo
+from harness.traffic.rows import Vocabulary
+from harness.traffic.timing import Timing
+
+COMMAND = (sys.executable, "-P", "-m", "harness.generator")
+TRIAL_COMMAND = (*COMMAND, "trial")
+"""The last word only lets one run tell another's generator from a worker."""
+
+HALT = b"halt"
+"""A line that may follow the job: stop sending, and cancel what is in flight."""
+
+
+class LoadPlan(Struct, frozen=True, kw_only=True):
+    """How to play a schedule. It travels to workers, so its endpoint's secrets are left out."""
+
+    endpoint: Endpoint
+    secret_names: SecretNames = SecretNames()
+    trial_id: str
+    routes: list[Route]
+    vocabulary: Vocabulary = Vocabulary()
+    timing: Timing
+    timeout_s: float
+    concurrency: int | None = None
+    requests: int | None = None
+    """Ends a closed loop's window early."""
+    inputs_per_request: int = 1
+    wait_for: Literal["all", "measured", "none"] = "all"
+    """Which requests may finish once sending stops. The others are recorded as cancelled."""
+
+    def with_secrets(self, environment: Mapping[str, str]) -> "LoadPlan":
+        return replace(self, endpoint=self.endpoint.with_secrets(self.secret_names, environment))
+
+
+class Share(Struct, frozen=True):
+    """A worker has every `workers`th request, and closed-loop user, from its own number on."""
+
+    worker: int = 0
+    workers: int = 1
+
+
+class Address(Struct, frozen=True):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
+class Workers(Struct, frozen=True, kw_only=True):
+    local: int = 1
+    remote: int = 0
+    master: Address = Address("127.0.0.1", 0)
+    join_timeout_s: float = 60
+
+    @property
+    def count(self) -> int:
+        return self.local + self.remote
+
+
+class TrialJob(Struct, frozen=True, kw_only=True, tag=True):
+    plan: LoadPlan
+    schedule_path: str
+    records_path: str
+    workers: Workers
+
+
+class WorkerJob(Struct, frozen=True, tag=True):
+    master: Address
+
+
+class Started(Struct, frozen=True, tag=True):
+    window_at: float
+    """The start of the window, in Unix time."""
+
+
+class LoadTotals(Struct, frozen=True, kw_only=True, tag=True):
+    last_end_s: float
+    """When the last measured request ended."""
+    halted_s: float | None = None
+    requests: int
+    cpu_fraction: float
+    """Of the busiest process."""
+    workers: list[WorkerInfo] = []
+
+
+class Refusal(Struct, frozen=True, tag=True):
+    """Why the job could not be done."""
+
+    message: str
+    is_bad_input: bool
+
+
+class Unstored(Struct, frozen=True, tag=True):
+    """The records could not be written, so the load was halted."""
+
+    errno: int

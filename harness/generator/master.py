@@ -1,0 +1,189 @@
+"""Locust's master for one trial: it splits the schedule, starts the workers together and gathers their records."""
+
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import monotonic
+from typing import Any, TypeVar
+
+import gevent
+import msgspec
+from gevent.event import Event
+from gevent.queue import Empty, Queue
+from locust.env import Environment
+from locust.exception import RPCError
+from locust.runners import STATE_MISSING
+from zmq import ZMQBaseError
+
+from harness.generator import channel
+from harness.generator.channel import Refused
+from harness.generator.jobs import COMMAND, Address, LoadTotals, Refusal, Share, TrialJob, WorkerJob
+from harness.generator.user import TrialUser
+from harness.store.records import WorkerInfo
+
+PINGS = 8
+LEAD_S = 0.2
+ROWS_BYTES = 2**20
+CHECK_EVERY_S = 0.1
+
+MessageT = TypeVar("MessageT")
+
+
+class _Lost(Exception):
+    pass
+
+
+@dataclass
+class _Worker:
+    client_id: str
+    hello: channel.Hello
+    inbox: Queue = field(default_factory=Queue)
+    clock_ahead_s: float = 0.0
+    round_trip_s: float | None = None
+    records: int = 0
+    totals: LoadTotals | None = None
+    lost: bool = False
+
+
+class Master:
+    def __init__(self, job: TrialJob, store: Callable[[bytes], object]) -> None:
+        self._job = job
+        self._store = store
+        self._workers: dict[str, _Worker] = {}
+        address = job.workers.master
+        try:
+            self._runner = Environment(user_classes=[TrialUser]).create_master_runner(address.host, address.port)
+        except (RPCError, ZMQBaseError, SystemExit):  # Locust exits if the port is busy
+            cause = f"cannot listen for workers on {address}: it is in use, or not this machine's"
+            raise Refused(f"{cause}; give another with --master", is_bad_input=True) from None
+        self._runner.register_message(channel.TOPIC, self._receive)
+        here = Address("127.0.0.1" if address.host in ("0.0.0.0", "[::]") else address.host, self._runner.server.port)
+        self._children = [_start_worker(here) for _ in range(job.workers.local)]
+
+    def run(self, halt: Event, announce: Callable[[float], None]) -> LoadTotals:
+        try:
+            self._await_workers()
+            for worker in self._workers.values():  # one at a time, so that no round trip waits for another
+                self._attempt(self._compare_clocks, worker)
+            schedule = Path(self._job.schedule_path).read_bytes()
+            self._each(lambda worker: self._assign(worker, schedule))
+            gevent.spawn(halt.wait).link(lambda _: self._each(lambda worker: self._tell(worker, channel.Halt())))
+            slowest_s = max(worker.round_trip_s or 0 for worker in self._workers.values())
+            zero_s = monotonic() + LEAD_S + slowest_s + self._job.plan.timing.warmup_s
+            announce(zero_s)
+            self._each(lambda worker: self._ask(worker, channel.Start(zero_s + worker.clock_ahead_s), channel.Measured))
+            self._each(self._finish)
+        finally:
+            for worker in self._workers.values():
+                self._tell(worker, channel.Bye())
+            gevent.sleep(0.05)  # for those to leave the socket
+        return self._totals()
+
+    def _await_workers(self) -> None:
+        wanted = self._job.workers
+        deadline_s = monotonic() + wanted.join_timeout_s
+        while len(self._workers) < wanted.count:
+            if any(child.poll() is not None for child in self._children):
+                raise Refused("a local worker ended before it joined: see the trial's generator.log", False)
+            if monotonic() > deadline_s:
+                joined = (
+                    f"only {len(self._workers)} of {wanted.count} workers joined within {wanted.join_timeout_s:g} s"
+                )
+                raise Refused(f"{joined}: on each other machine, run bench worker --master {wanted.master}", False)
+            gevent.sleep(0.02)
+        for worker in self._workers.values():
+            if worker.hello.versions != (ours := channel.versions()):
+                theirs = f"the worker {worker.hello.name} has {worker.hello.versions}"
+                refused = Refused(f"{theirs}, and the master {ours}: install the same on both", is_bad_input=True)
+                self._tell(worker, refused.refusal)
+                raise refused
+
+    def _compare_clocks(self, worker: _Worker) -> None:
+        """The quickest round trip gives the offset, to within half of it."""
+        for _ in range(PINGS):
+            sent_s = monotonic()
+            theirs_s = self._ask(worker, channel.Ping(), channel.Pong).monotonic_s
+            round_trip_s = monotonic() - sent_s
+            if worker.round_trip_s is None or round_trip_s < worker.round_trip_s:
+                worker.round_trip_s, worker.clock_ahead_s = round_trip_s, theirs_s - sent_s - round_trip_s / 2
+
+    def _assign(self, worker: _Worker, schedule: bytes) -> None:
+        from harness.traffic.schedule import share_of  # numpy, which a process that sends does without
+
+        plan = self._job.plan
+        share = Share(list(self._workers).index(worker.client_id), len(self._workers))
+        rows = share_of(schedule, plan.inputs_per_request, plan.concurrency, share.worker, share.workers)
+        for start in range(0, len(rows), ROWS_BYTES):
+            self._tell(worker, channel.Rows(rows[start : start + ROWS_BYTES]))
+        self._ask(worker, channel.Assignment(plan, share), channel.Ready)
+
+    def _finish(self, worker: _Worker) -> None:
+        worker.totals = self._ask(worker, channel.Stop(), LoadTotals)
+
+    def _totals(self) -> LoadTotals:
+        workers = self._workers.values()
+        finished = [worker.totals for worker in workers if worker.totals]
+        return LoadTotals(
+            last_end_s=max((each.last_end_s for each in finished), default=0),
+            halted_s=max((each.halted_s for each in finished if each.halted_s is not None), default=None),
+            requests=sum(worker.totals.requests if worker.totals else worker.records for worker in workers),
+            cpu_fraction=max((each.cpu_fraction for each in finished), default=0),
+            workers=[
+                WorkerInfo(
+                    name=worker.hello.name,
+                    clock_error_ms=worker.round_trip_s and worker.round_trip_s / 2 * 1000,
+                    requests=worker.totals.requests if worker.totals else None,
+                    records=worker.records,
+                )
+                for worker in workers
+            ],
+        )
+
+    def _each(self, step: Callable[[_Worker], object]) -> None:
+        """All at once, until each has done it or is lost."""
+        attempts = [gevent.spawn(self._attempt, step, worker) for worker in self._workers.values() if not worker.lost]
+        gevent.joinall(attempts)
+
+    def _attempt(self, step: Callable[[_Worker], object], worker: _Worker) -> None:
+        try:
+            step(worker)
+        except _Lost:
+            worker.lost = True
+            self._tell(worker, channel.Bye())
+
+    def _ask(self, worker: _Worker, question: channel.FromMaster, kind: type[MessageT]) -> MessageT:
+        self._tell(worker, question)
+        while (node := self._runner.clients.get(worker.client_id)) and node.state != STATE_MISSING:
+            with suppress(Empty):
+                answer = worker.inbox.get(timeout=CHECK_EVERY_S)
+                if isinstance(answer, Refusal):
+                    raise Refused(f"on the worker {worker.hello.name}, {answer.message}", answer.is_bad_input)
+                if isinstance(answer, kind):
+                    return answer
+        raise _Lost
+
+    def _tell(self, worker: _Worker, message: channel.FromMaster) -> None:
+        data: Any = channel.encode(message)
+        self._runner.send_message(channel.TOPIC, data, worker.client_id)
+
+    def _receive(self, environment: Environment, msg: Any) -> None:
+        message, worker = channel.decode_from_worker(msg.data), self._workers.get(msg.node_id)
+        if isinstance(message, channel.Hello):
+            if len(self._workers) < self._job.workers.count:
+                self._workers[msg.node_id] = _Worker(msg.node_id, message)
+        elif worker and isinstance(message, channel.Records):
+            worker.records += message.lines.count(b"\n")
+            self._store(message.lines)
+        elif worker:
+            worker.inbox.put(message)
+
+
+def _start_worker(master: Address) -> subprocess.Popen[bytes]:
+    """It has this process's environment, and so its secrets, and ends when this process does."""
+    child = subprocess.Popen(COMMAND, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+    assert child.stdin
+    child.stdin.write(msgspec.json.encode(WorkerJob(master)) + b"\n")
+    child.stdin.flush()
+    return child

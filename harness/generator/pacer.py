@@ -1,0 +1,144 @@
+"""Plays a schedule, or one worker's share of it: each request goes out when it is due."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from time import monotonic, process_time
+
+import gevent
+
+from harness.generator.clock import Alarm
+from harness.generator.exchange import Client
+from harness.generator.jobs import LoadPlan, LoadTotals, Share
+from harness.generator.pool import REST_S
+from harness.generator.requests import Prepared, prepare
+from harness.store.records import RequestRecord
+from harness.traffic.rows import Row
+
+FEWEST_CONNECTIONS_AHEAD, MOST_CONNECTIONS_AHEAD = 8, 1024
+PREPARED_AHEAD = 32
+SENDS_BETWEEN_POLLS = 32
+TIME_TO_PREPARE_S = 0.00003
+PAUSE_AFTER_FAILURE_S = 0.01
+"""Keeps a closed loop from spinning on a server that refuses at once."""
+CHECK_EVERY_S = 0.005
+
+
+class Pacer:
+    def __init__(
+        self, plan: LoadPlan, laps: Iterable[Iterable[Row]], share: Share, on_record: Callable[[RequestRecord], None]
+    ) -> None:
+        """Opens the first connections. `on_record` runs inside the event loop, so it must not wait."""
+        self._plan = plan
+        self._on_record = on_record
+        self._requests = self._timetable = prepare(plan, laps, share)
+        self._measured_left: float = math.inf
+        users = range(share.worker, plan.concurrency or 0, share.workers)
+        if plan.concurrency:
+            self._timetable = self._first_turns(users, plan.concurrency)
+            if plan.requests:
+                self._measured_left = sum(len(range(user, plan.requests, plan.concurrency)) for user in users)
+        self._upcoming = deque(islice(self._timetable, PREPARED_AHEAD))
+        self._sent = self._measured_in_flight = 0
+        self._last_end_s = 0.0
+        self._stopped = False
+        self._halted_s: float | None = None
+        self._alarm = Alarm(self._dispatch)
+        self._client = Client(plan, self._alarm, len(users) or self._connections_ahead(), self._ended)
+
+    def run(self, zero_s: float, await_other_workers: Callable[[], None] = lambda: None) -> LoadTotals:
+        """`zero_s` is the start of the window on the monotonic clock."""
+        self._client.zero_s = zero_s
+        started_s, started_cpu_s = monotonic(), process_time()
+        try:
+            self._dispatch()
+            self._wait_while(self._window_is_open)
+            cpu_fraction = (process_time() - started_cpu_s) / (monotonic() - started_s)
+            # Cool-down traffic goes on only while measured requests are left for it to keep company.
+            self._wait_while(lambda: self._measured_in_flight and self._plan.wait_for != "none")
+            await_other_workers()
+            self._stopped = True
+            self._wait_while(lambda: self._client.in_flight and self._plan.wait_for == "all")
+        finally:
+            self._stopped = True
+            self._alarm.close()
+            self._client.close()
+        return LoadTotals(
+            last_end_s=self._last_end_s,
+            halted_s=self._halted_s,
+            requests=self._sent,
+            cpu_fraction=cpu_fraction,
+        )
+
+    def halt(self) -> None:
+        self._stopped, self._halted_s = True, self._now_s()
+
+    def _connections_ahead(self) -> int:
+        """Enough for quick replies at the opening rate, as each connection rests between two requests."""
+        span_s = self._upcoming[-1][0] - self._upcoming[0][0] if self._upcoming else 0
+        wanted = 2 * REST_S * len(self._upcoming) / span_s if span_s else len(self._upcoming)
+        return round(min(max(wanted, FEWEST_CONNECTIONS_AHEAD), MOST_CONNECTIONS_AHEAD))
+
+    def _first_turns(self, users: range, concurrency: int) -> Iterator[tuple[float, Prepared]]:
+        """Staggered, or all users would start, and keep finishing, together."""
+        warmup_s = self._plan.timing.warmup_s
+        for user in users:
+            yield warmup_s * (user / concurrency / 2 - 1), next(self._requests)[1]
+
+    def _dispatch(self) -> None:
+        upcoming, zero_s = self._upcoming, self._client.zero_s
+        for _ in range(SENDS_BETWEEN_POLLS):
+            if not upcoming or self._is_over(upcoming[0][0]):
+                upcoming.clear()
+                return self._alarm.close()
+            wait_s = zero_s + upcoming[0][0] - monotonic()
+            if wait_s <= 0:
+                self._send(*upcoming.popleft())
+                if upcoming:
+                    continue
+            elif wait_s < TIME_TO_PREPARE_S or len(upcoming) >= PREPARED_AHEAD:
+                break
+            if following := next(self._timetable, None):
+                upcoming.append(following)
+            elif upcoming:
+                break
+        return self._alarm.set(zero_s + upcoming[0][0]) if upcoming else self._alarm.close()
+
+    def _send(self, due_s: float, request: Prepared) -> None:
+        self._sent += 1
+        if 0 <= due_s < self._plan.timing.duration_s:
+            self._measured_in_flight += 1
+            self._measured_left -= 1
+        self._client.send(request, due_s)
+
+    def _ended(self, record: RequestRecord) -> None:
+        if record.phase == "measured":
+            self._measured_in_flight -= 1
+            self._last_end_s = max(self._last_end_s, record.ended_s)
+        if self._plan.concurrency and record.error:
+            gevent.spawn_later(PAUSE_AFTER_FAILURE_S, lambda: self._take_turn(self._now_s()))
+        elif self._plan.concurrency:
+            self._take_turn(record.ended_s)  # due when the reply came, so that noticing it late counts as lag
+        self._on_record(record)
+
+    def _take_turn(self, due_s: float) -> None:
+        if not self._is_over(due_s):
+            self._send(due_s, next(self._requests)[1])
+
+    def _is_over(self, due_s: float) -> bool:
+        timing = self._plan.timing
+        return self._stopped or due_s >= timing.duration_s + timing.cooldown_s or (due_s >= 0 >= self._measured_left)
+
+    def _window_is_open(self) -> bool:
+        duration_s = self._plan.timing.duration_s
+        behind = bool(self._upcoming) and self._upcoming[0][0] < duration_s
+        return self._measured_left > 0 and (behind or self._now_s() < duration_s)
+
+    def _now_s(self) -> float:
+        return monotonic() - self._client.zero_s
+
+    def _wait_while(self, condition: Callable[[], object]) -> None:
+        gevent.sleep(CHECK_EVERY_S)
+        while self._halted_s is None and condition():
+            gevent.sleep(CHECK_EVERY_S)

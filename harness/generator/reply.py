@@ -1,0 +1,204 @@
+"""One HTTP reply: stamped reads in, output times and an outcome out. Holds no socket and reads no clock."""
+
+from typing import Any, NamedTuple
+
+import httptools
+
+from harness.apis.base import OUTPUT, UNREADABLE, Protocol, Reported, error_in
+from harness.apis.placeholders import as_string
+
+MAX_REPLY_BYTES = 64 * 2**20
+HEARTBEATS = 2
+"""So many pieces of a stream without output are more than its opening role."""
+
+
+class Fault(NamedTuple):
+    cause: str
+    message: str
+
+
+class Reply:
+    def __init__(self, protocol: Protocol) -> None:
+        self.ended = False
+        self.reusable = False
+        self.chunked = False
+        self.streamed = protocol.streamed
+        self.fault: Fault | None = None
+        self.status: int | None = None
+        self.output_times_s: list[float] = []
+        self.ends_in_output = False
+        """Whether the latest read ended with an output, and not with another event or the stream's end."""
+        self.finished_s: float | None = None
+        self.reported = Reported()
+        self._protocol = protocol
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._events = EventReader()
+        self._headers: dict[bytes, bytes] = {}
+        self._body = bytearray()
+        self._bytes = self._pieces_without_output = 0
+        self._read_s = 0.0
+        self._saw_done = False
+
+    def feed(self, data: bytes, read_s: float) -> None:
+        """Empty data means that the server closed the connection."""
+        assert self._parser
+        self._read_s = read_s
+        self._bytes += len(data)
+        if self._bytes > MAX_REPLY_BYTES:
+            self.abort("reply_too_large", f"the reply passed {MAX_REPLY_BYTES} bytes")
+        elif data:
+            try:
+                self._parser.feed_data(data)
+            except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+                self.abort("malformed_reply", f"the reply is not valid HTTP: {error}")
+        elif self.status is None:
+            self.abort("reset", "the server closed the connection without a reply")
+        elif self.chunked or b"content-length" in self._headers:
+            self.abort("cut_stream", "the connection closed in the middle of the reply")
+        else:
+            self._conclude()
+
+    def abort(self, cause: str, message: str) -> None:
+        """End now. That is a failure, unless the stream had already said that it was complete."""
+        self.reusable = False
+        if self._saw_done:
+            self._conclude()
+        elif not self.ended:
+            self._fail(cause, message)
+            self._end()
+
+    def cause_of_timeout(self, asked_tokens: int | None) -> Fault:
+        if self.finished_s is not None or len(self.output_times_s) > (asked_tokens or MAX_REPLY_BYTES):
+            return Fault(
+                "endless_stream",
+                f"the stream had all that was asked for, in {len(self.output_times_s)} chunks, but no end",
+            )
+        if self._pieces_without_output >= HEARTBEATS:
+            return Fault("only_heartbeats", "the stream sent heartbeats, but no more output")
+        return Fault("timeout", "no complete reply")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        if self._parser:
+            self.status = self._parser.get_status_code()
+            self.chunked = b"chunked" in self._headers.get(b"transfer-encoding", b"").lower()
+            kind = self._headers.get(b"content-type", b"")  # a server may ignore `stream`, either way
+            self.streamed = self.status < 300 and (b"event-stream" in kind or (self.streamed and b"json" not in kind))
+
+    def on_body(self, body: bytes) -> None:
+        if not self.streamed:
+            self._body += body
+            return
+        self._pieces_without_output += 1
+        self.ends_in_output = False
+        for data in self._events.feed(body):
+            self.ends_in_output = False
+            if len(data) < 16 and data.strip() == b"[DONE]":
+                self._saw_done = True
+            elif data:
+                self._read_message(data)
+        if self._events.error is not None:
+            self._fail_with(error_in(self._events.error))
+
+    def on_message_complete(self) -> None:
+        if self._parser and self.status and self.status >= 200:  # a 1xx comes before the real reply
+            self.reusable = self._parser.should_keep_alive()
+            self._conclude()
+
+    def _read_message(self, data: bytes) -> None:
+        try:
+            meaning = self._protocol.meaning(data, self._headers)
+        except UNREADABLE as error:
+            return self._fail("malformed_reply", f"{error}: {data.decode(errors='replace')}")
+        if meaning is not OUTPUT:
+            if meaning.error:
+                return self._fail_with(meaning.error)
+            if meaning.results is not None and (inputs := self._protocol.inputs) > max(1, meaning.results):
+                return self._fail("malformed_reply", f"{inputs} inputs got {meaning.results} results")
+            if meaning.reported:
+                self.reported = meaning.reported
+            if meaning.finished:
+                self.finished_s = self._read_s
+        if meaning.has_output:
+            self.output_times_s.append(self._read_s)
+            self.ends_in_output, self._pieces_without_output = True, 0
+        return None
+
+    def _conclude(self) -> None:
+        if not 200 <= (self.status or 0) < 300:
+            self._fail(f"http_{self.status}", _message(error_in(bytes(self._body))))
+        elif not self.streamed:
+            self._read_message(bytes(self._body))
+        else:
+            self.ends_in_output = False
+        finished = self.finished_s is not None
+        if not (self.output_times_s or finished):
+            self._fail("empty_reply", "the reply had neither output nor a finish reason")
+        elif self.streamed and self._protocol.marks_its_end and not (self._saw_done or finished):
+            self._fail("cut_stream", "the stream ended with neither a finish reason nor [DONE]")
+        self._end()
+
+    def _fail_with(self, error: Any) -> None:
+        self._fail("overload_in_reply" if _is_overload(error) else "error_in_reply", _message(error))
+
+    def _fail(self, cause: str, message: str) -> None:
+        self.fault = self.fault or Fault(cause, message)
+
+    def _end(self) -> None:
+        self.ended = True
+        self._parser = None  # it points back at us, and cycles would make work for the collector mid-trial
+
+
+def _message(error: Any) -> str:
+    return as_string(error.get("message") or error if isinstance(error, dict) else error)
+
+
+def _is_overload(error: Any) -> bool:
+    """vLLM, SGLang and TGI can shed a request after they have answered it with a 200."""
+    return (isinstance(error, dict) and error.get("code") in (429, 503)) or "overloaded" in _message(error).lower()
+
+
+class EventReader:
+    def __init__(self) -> None:
+        self.error: bytes | None = None
+        """The data of an event of type `error`, or the `error` field that older llama.cpp sends."""
+        self._type = b""
+        self._partial = b""
+        self._data: list[bytes] = []
+        self._after_cr = False
+        self._first_line = True
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """The data of each event that this chunk completes. Comments and other fields are skipped."""
+        if not chunk:
+            return []
+        is_one_event = chunk.find(b"\n") == len(chunk) - 2 and chunk[-1] == 10 and 13 not in chunk
+        if (
+            is_one_event and chunk.startswith(b"data: ") and not (self._partial or self._data or self._type)
+        ):  # the usual case
+            self._first_line = self._after_cr = False
+            return [chunk[6:-2]]
+        text = self._partial + (chunk.removeprefix(b"\n") if self._after_cr else chunk)
+        self._after_cr = chunk.endswith(b"\r")
+        *lines, self._partial = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
+        if self._first_line and lines:
+            lines[0], self._first_line = lines[0].removeprefix(b"\xef\xbb\xbf"), False
+        events = []
+        for line in lines:
+            name, _, value = line.partition(b":")
+            value = value.removeprefix(b" ")
+            if name == b"data":
+                self._data.append(value)
+            elif name == b"event":
+                self._type = value
+            elif name == b"error":
+                self.error = value
+            elif not line:
+                if self._type == b"error":
+                    self.error = b"\n".join(self._data)
+                elif self._data:
+                    events.append(b"\n".join(self._data))
+                self._data, self._type = [], b""
+        return events

@@ -1,0 +1,65 @@
+"""The Locust user of a trial.
+
+Locust's own users are closed loops: each waits for its reply. So one user in each process plays a whole schedule.
+"""
+
+import gc
+import itertools
+from collections.abc import Callable
+from typing import BinaryIO
+
+import gevent
+import msgspec
+from gevent.event import AsyncResult, Event
+from locust import User, task
+from locust.exception import StopUser
+from locust.runners import Runner
+
+from harness.generator.jobs import LoadPlan, LoadTotals, Share
+from harness.generator.pacer import Pacer
+from harness.store.records import RequestRecord
+from harness.traffic.rows import read_rows
+
+LEAD_S = 0.05
+FLUSH_EVERY_S = 0.25
+
+
+class TrialUser(User):
+    playing: Callable[[], LoadTotals]
+    outcome: AsyncResult
+
+    @task
+    def play(self) -> None:
+        try:
+            self.outcome.set(type(self).playing())
+        except Exception as error:  # Locust would log it and start the task again
+            self.outcome.set_exception(error)
+        raise StopUser
+
+
+class Player:
+    def __init__(self, plan: LoadPlan, schedule: BinaryIO, share: Share, store: Callable[[bytes], object]) -> None:
+        """`store` gets the records as they come, in batches of JSON lines."""
+        self._store = store
+        self._lines = bytearray()
+        self._encode_into = msgspec.json.Encoder().encode_into
+        laps = (read_rows(schedule) for _ in (itertools.count() if plan.concurrency else range(1)))
+        self._pacer = Pacer(plan, laps, share, self._keep)
+        gc.freeze()
+
+    def play(
+        self, runner: Runner, zero_s: float, halt: Event, await_other_workers: Callable[[], None] = lambda: None
+    ) -> LoadTotals:
+        TrialUser.playing, TrialUser.outcome = lambda: self._pacer.run(zero_s, await_other_workers), AsyncResult()
+        runner.spawn_users({TrialUser.__name__: 1})
+        gevent.spawn(halt.wait).link(lambda _: self._pacer.halt())
+        while not TrialUser.outcome.ready():
+            gevent.wait([TrialUser.outcome], timeout=FLUSH_EVERY_S)
+            lines, self._lines = self._lines, bytearray()
+            self._store(bytes(lines))
+        totals: LoadTotals = TrialUser.outcome.get()
+        return totals
+
+    def _keep(self, record: RequestRecord) -> None:
+        self._encode_into(record, self._lines, -1)
+        self._lines += b"\n"

@@ -1,1 +1,0 @@
-"""Several load processes, through Locust's master and workers."""

@@ -1,1 +1,0 @@
-"""What is recorded, and the versioned folder that holds it."""

@@ -1,0 +1,75 @@
+"""Sees a trial's load through: starts the generator, copies the telemetry meanwhile, and halts it if need be."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from harness.endpoints.batch_log import BatchLogClient
+from harness.endpoints.metrics import Scraper
+from harness.errors import InputError, Interrupted, TargetError
+from harness.generator.jobs import HALT, LoadTotals, Refusal, Started, TrialJob, Unstored
+from harness.processes import Child
+
+POLL_S = 0.5
+SCRAPES_IN_A_WINDOW, LONGEST_SCRAPE_GAP_S = 40, 1.5
+GRACE_S = 60
+"""How long past its last possible timeout a generator may go on before it counts as lost."""
+HALT_WITHIN_S = 2
+
+
+@dataclass(frozen=True)
+class Watch:
+    batch_log: BatchLogClient
+    scraper: Scraper
+    is_dead: Callable[[], bool]
+    on_start: Callable[[Started], None]
+    on_tick: Callable[[], None]
+
+
+def apply_load(generator: Child, job: TrialJob, watch: Watch) -> LoadTotals | None:
+    """None if the generator was lost."""
+    plan = job.plan
+    watch.scraper.scrape()
+    generator.send_line(msgspec.json.encode(job))
+    deadline_s = time.monotonic() + plan.timing.longest_s + plan.timeout_s + GRACE_S + job.workers.join_timeout_s
+    message = _next_message(generator, job, watch, deadline_s)
+    if isinstance(message, Started):
+        try:
+            watch.on_start(message)
+            message = _next_message(generator, job, watch, deadline_s)
+        except (Interrupted, KeyboardInterrupt):
+            generator.send_line(HALT)  # so that it records the requests in flight, and stops its workers
+            generator.read_line(HALT_WITHIN_S)
+            raise
+    if isinstance(message, Unstored):
+        raise OSError(message.errno, os.strerror(message.errno), job.records_path)
+    if isinstance(message, Refusal):
+        raise InputError(message.message) if message.is_bad_input else TargetError(message.message)
+    watch.batch_log.finish()
+    watch.scraper.scrape()
+    assert not isinstance(message, Started)
+    return message
+
+
+def _next_message(
+    generator: Child, job: TrialJob, watch: Watch, deadline_s: float
+) -> Started | LoadTotals | Refusal | Unstored | None:
+    scrape_gap_s = (
+        0 if job.plan.requests else min(job.plan.timing.duration_s / SCRAPES_IN_A_WINDOW, LONGEST_SCRAPE_GAP_S)
+    )
+    scraped_s, halting = time.monotonic(), False
+    while (line := generator.read_line(POLL_S)) is None and time.monotonic() < deadline_s:
+        if halting:
+            continue
+        if halting := watch.is_dead():
+            generator.send_line(HALT)
+            continue
+        watch.batch_log.catch_up()
+        if time.monotonic() >= scraped_s + scrape_gap_s:
+            watch.scraper.scrape()
+            scraped_s = time.monotonic()
+        watch.on_tick()
+    return msgspec.json.decode(line, type=Started | LoadTotals | Refusal | Unstored) if line else None

@@ -1,0 +1,124 @@
+"""What a run tells whoever is watching. This one tells nobody."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from harness.report.text import printable
+from harness.runner.live_figures import LiveFigures
+from harness.store.folder import TrialFolder
+from harness.traffic.workload import Workload
+
+if TYPE_CHECKING:
+    from harness.store.folder import TrialFolder
+    from harness.traffic.workload import Workload
+
+
+class Progress:
+    def say(self, text: str) -> None:
+        pass
+
+    def expect(self, workloads: Sequence["Workload"]) -> None:
+        """The trials that are known to come next."""
+
+    def begin(self, step: str, workload: "Workload") -> None:
+        pass
+
+    def follow(self, folder: "TrialFolder") -> None:
+        """The load is about to start, and is recorded there."""
+
+    def tick(self) -> None:
+        pass
+
+    def end(self, outcome: str) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+DRAW_EVERY_S, LINE_EVERY_S = 0.9, 10
+
+
+class TerminalProgress(Progress):
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._is_live = self._console.is_terminal and not self._console.is_dumb_terminal
+        # Drawn only on `tick`: a refresh thread would take the generator's core ten times a second.
+        self._live = Live(console=self._console, auto_refresh=False, transient=True)
+        self._coming: deque[Workload] = deque()
+        self._workload: Workload | None = None
+        self._figures: LiveFigures | None = None
+        self._step = self._scope = ""
+        self._began_s = self._read_s = self._said_s = 0.0
+        self._overhead_s = 3.0
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(text), soft_wrap=True)
+
+    def expect(self, workloads: Sequence[Workload]) -> None:
+        self._coming = deque(workloads)
+
+    def begin(self, step: str, workload: Workload) -> None:
+        self._step, self._workload, self._figures = f"  {printable(step)}", workload, None
+        self._began_s = self._said_s = time.monotonic()
+        self._scope = f" of {workload.name}" if self._coming else " of this trial"
+        if self._coming:
+            self._coming.popleft()
+        if self._is_live:
+            self._live.start()
+
+    def follow(self, folder: TrialFolder) -> None:
+        assert self._workload
+        self._figures = LiveFigures(folder, self._workload)
+
+    def tick(self) -> None:
+        if not self._workload or (now_s := time.monotonic()) < self._read_s + DRAW_EVERY_S:
+            return
+        self._read_s = now_s
+        if self._figures:
+            self._figures.update()
+        elapsed_s, expected_s = now_s - self._began_s, self._expected_s(self._workload)
+        left_s = max(1, expected_s - elapsed_s) + sum(map(self._expected_s, self._coming))
+        # A closed loop of a given count has no length that is known.
+        timing = (
+            f"{elapsed_s:.0f} s"
+            if self._workload.concurrency and self._workload.requests
+            else f"{_span(left_s)} left{self._scope}"
+        )
+        figures = str(self._figures or "starting")
+        if self._is_live:
+            line = Table.grid(padding=(0, 2))
+            bar = ProgressBar(total=1, completed=min(0.97, elapsed_s / expected_s), width=20)
+            line.add_row(Text(self._step, no_wrap=True, overflow="ellipsis"), bar, Text(printable(timing)))
+            self._live.update(Group(line, Text(f"    {figures}")), refresh=True)
+        elif now_s >= self._said_s + LINE_EVERY_S:
+            self._said_s = now_s
+            self.say(f"{self._step}: {timing}; {figures}")
+
+    def end(self, outcome: str) -> None:
+        assert self._workload
+        self._overhead_s = max(
+            0, self._overhead_s + time.monotonic() - self._began_s - self._expected_s(self._workload)
+        )
+        self.close()
+        self.say(f"{self._step:<26} {outcome}")
+
+    def close(self) -> None:
+        self._workload = self._figures = None
+        self._live.update("")
+        self._live.stop()
+
+    def _expected_s(self, workload: Workload) -> float:
+        return workload.timing.warmup_s + workload.timing.duration_s + self._overhead_s
+
+
+def _span(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"

@@ -1,0 +1,53 @@
+"""Triton's `/stats` for a model, as series like those of Prometheus. They hold its exact batch-size histogram."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from harness.endpoints.client import ControlClient
+from harness.servers.metrics_table import SIZE_COUNT, SIZE_NS, STATS_PREFIX
+
+Sample = tuple[str, dict[str, str], float]
+
+
+class _Duration(Struct, frozen=True):
+    count: int = 0
+    ns: int = 0
+
+
+class _SizeStatistics(Struct):
+    batch_size: int
+    compute_infer: _Duration
+    compute_input: _Duration = _Duration()
+    compute_output: _Duration = _Duration()
+
+
+class _ModelStatistics(Struct):
+    name: str
+    version: str = ""
+    inference_count: int = 0
+    execution_count: int = 0
+    inference_stats: dict[str, _Duration] = {}
+    batch_stats: list[_SizeStatistics] = []
+
+
+class _Statistics(Struct):
+    model_stats: list[_ModelStatistics]
+
+    def samples(self) -> Iterator[Sample]:
+        for model in self.model_stats:
+            labels = {"model": model.name, "version": model.version}
+            yield f"{STATS_PREFIX}inference_count", labels, model.inference_count
+            yield f"{STATS_PREFIX}execution_count", labels, model.execution_count
+            for name, duration in model.inference_stats.items():
+                yield f"{STATS_PREFIX}{name}_count", labels, duration.count
+                yield f"{STATS_PREFIX}{name}_ns", labels, duration.ns
+            for size in model.batch_stats:
+                own = labels | {"size": str(size.batch_size)}
+                yield SIZE_COUNT, own, size.compute_infer.count
+                yield SIZE_NS, own, size.compute_input.ns + size.compute_infer.ns + size.compute_output.ns
+
+
+def read_statistics(client: ControlClient, path: str) -> list[Sample] | None:
+    statistics = client.read(path, _Statistics)
+    return list(statistics.samples()) if statistics else None

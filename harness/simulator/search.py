@@ -1,0 +1,167 @@
+"""Rank settings by simulation. All get the same short schedule, and the leaders are then run again on a longer one."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from harness.analysis.metric import TIMES
+from harness.analysis.overload import is_overloaded, leaves_backlog
+from harness.analysis.peak import probe_rps
+from harness.analysis.verdicts.ranked_settings import SHOWN, figures_of, margin_of, worst_figures
+from harness.analysis.verdicts.rules import Clause
+from harness.simulator.trial import Simulated
+from harness.store.records import CostModel, Prediction
+from harness.traffic.profile import Profile
+from harness.traffic.timing import Timing
+from harness.traffic.workload import Workload
+from targets.settings import Deployment
+
+SCREENING_REQUESTS, LEADER_REQUESTS, LEADERS = 1000, 6000, 8
+PEAK_TURNS, PEAK_REQUESTS = 5, 128
+BISECTIONS = 6
+SIMULATED_ROUND = 10**6
+"""Its schedule is one that no live round has."""
+
+
+class Simulator:
+    def __init__(self, cost: CostModel, clauses: Mapping[str, Sequence[Clause]], seed: int) -> None:
+        """`clauses` has those of each profile."""
+        self._cost, self._clauses, self._seed = cost, clauses, seed
+        self._schedules: dict[tuple[str, float | None, Timing], np.ndarray] = {}
+        self._peaks: dict[tuple[str, str], tuple[float, bool]] = {}
+
+    def at_rates(self, settings: Mapping[str, Deployment], workloads: Sequence[Workload]) -> list[Prediction]:
+        """The most margin first."""
+        found = _ranked([self.predict(*each, workloads, SCREENING_REQUESTS) for each in settings.items()])
+        leaders = distinct(found)[:LEADERS]
+        closer = _ranked(
+            [self.predict(each.target, settings[each.target], workloads, LEADER_REQUESTS) for each in leaders]
+        )
+        return closer + [each for each in found if each not in leaders]
+
+    def for_rate(
+        self,
+        settings: Mapping[str, Deployment],
+        workloads_at: Callable[[float], list[Workload]],
+        any_workloads: Sequence[Workload],
+        starting: Sequence[str] = (),
+    ) -> list[Prediction]:
+        """The highest rate first. One that misses a rate that others meet drops out, with the last that it met.
+
+        The leaders and the `starting` settings then get a search of their own.
+        """
+        peaks = {
+            target: min(self.peak(target, each, own) for own in any_workloads) for target, each in settings.items()
+        }
+        latest = {
+            target: Prediction(
+                target=target,
+                rate_rps=None,
+                figures={"peak_rps": rps},
+                margin=None,
+                extrapolated=False,
+                peak_extrapolated=is_beyond,
+            )
+            for target, (rps, is_beyond) in peaks.items()
+        }
+
+        def met_rps(each: Prediction) -> float:
+            return (each.rate_rps or 0) if (each.margin or 0) > 0 else 0
+
+        def bisect(running: list[str], low_rps: float, steps: int, requests: int) -> None:
+            high_rps = max(peaks[target][0] for target in running)
+            for _ in range(steps if high_rps else 0):
+                rate_rps = (low_rps + high_rps) / 2
+                able, workloads = [target for target in running if peaks[target][0] > rate_rps], workloads_at(rate_rps)
+                tried = [
+                    replace(self.predict(each, settings[each], workloads, requests), rate_rps=rate_rps) for each in able
+                ]
+                latest.update({each.target: each for each in tried if met_rps(each) or not low_rps})
+                met = [each.target for each in tried if met_rps(each)]
+                low_rps, high_rps, running = (rate_rps, high_rps, met) if met else (low_rps, rate_rps, running)
+
+        def ranked() -> list[Prediction]:
+            return sorted(_ranked(list(latest.values())), key=lambda each: -met_rps(each))
+
+        bisect(list(settings), 0, BISECTIONS, SCREENING_REQUESTS)
+        closer = {*starting, *(each.target for each in distinct(ranked())[:LEADERS])}
+        for target in closer:
+            bisect([target], 0, BISECTIONS, LEADER_REQUESTS)
+        return sorted(ranked(), key=lambda each: each.target not in closer)
+
+    def predict(self, target: str, deployment: Deployment, workloads: Sequence[Workload], requests: int) -> Prediction:
+        peak_rps, peak_extrapolated = min(self.peak(target, deployment, each) for each in workloads)
+        each_profile, margins, extrapolated = [], [], False
+        for workload in (_sized(each, requests) for each in workloads):
+            clauses = self._clauses[workload.name]
+            patience_s = max((each.limit / 1000 for each in clauses if each.metric.name in TIMES), default=0)
+            run = Simulated(deployment, self._cost, workload, self._schedule(workload), self._seed, patience_s)
+            trial = run.trial()
+            each_profile.append(
+                figures := figures_of([*SHOWN, *(clause.metric for clause in clauses)], [trial], clauses)
+            )
+            is_behind = (
+                is_overloaded(trial)
+                or leaves_backlog([trial])
+                or (workload.rate_rps or 0) > self.peak(target, deployment, workload)[0]
+            )
+            margins.append(-math.inf if is_behind else margin_of(clauses, figures))
+            extrapolated |= run.is_extrapolated
+        return Prediction(
+            target=target,
+            rate_rps=None,
+            figures=worst_figures(each_profile) | {"peak_rps": peak_rps},
+            margin=min(margins) if math.isfinite(min(margins)) else None,
+            extrapolated=extrapolated,
+            peak_extrapolated=peak_extrapolated,
+        )
+
+    def peak(self, target: str, deployment: Deployment, workload: Workload) -> tuple[float, bool]:
+        """By the closed loop of a live probe, within the limit of its queue; and whether that is extrapolated."""
+        if (key := (target, workload.name)) not in self._peaks:
+            users = min(max(8, 2 * deployment.new_policy().max_batch_size), deployment.common.max_queue_size)
+            probe = dataclasses.replace(
+                workload, rate_rps=None, requests=None, concurrency=users, timing=Timing(0, 1, 0), is_probe=True
+            )
+            schedule = self._schedule(probe)
+            # Where lengths differ, a few large batches say little.
+            is_varied = np.ptp(schedule["output_tokens"][:256]) or np.ptp(schedule["prompt_tokens"][:256])
+            count = max(PEAK_REQUESTS, PEAK_TURNS * users) * (4 if is_varied else 1)
+            run = Simulated(deployment, self._cost, probe, schedule[:count], self._seed)
+            self._peaks[key] = probe_rps(run.trial()), run.is_extrapolated
+        return self._peaks[key]
+
+    def _schedule(self, workload: Workload) -> np.ndarray:
+        key = workload.name, workload.rate_rps, workload.timing
+        if key not in self._schedules:
+            self._schedules[key] = workload.schedule(self._seed, SIMULATED_ROUND)
+        return self._schedules[key]
+
+
+def distinct(predictions: Sequence[Prediction]) -> list[Prediction]:
+    """The first of each set that behaved alike, as settings do whose limits were never reached."""
+    first: dict[object, Prediction] = {}
+    for each in predictions:
+        first.setdefault((each.rate_rps, *(value for name, value in each.figures.items() if name != "peak_rps")), each)
+    return list(first.values())
+
+
+def _ranked(predictions: Sequence[Prediction]) -> list[Prediction]:
+    """Of the overloaded, the one with the highest peak is nearest."""
+    return sorted(
+        predictions,
+        key=lambda each: (1, -(each.figures["peak_rps"] or 0)) if each.margin is None else (0, -each.margin),
+    )
+
+
+def _sized(workload: Workload, requests: int) -> Workload:
+    """To about that many, in whole cycles. A trace, or stages, stay as they are."""
+    if not isinstance(workload.source, Profile) or workload.arrivals.stages or not workload.rate_rps:
+        return workload
+    duration_s = requests / workload.rate_rps
+    if cycle_s := workload.arrivals.cycle_s:
+        duration_s = max(2, round(duration_s / cycle_s)) * cycle_s
+    return dataclasses.replace(workload, requests=None, timing=Timing(duration_s / 10, duration_s, duration_s / 10))

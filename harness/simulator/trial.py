@@ -1,0 +1,137 @@
+"""A trial that never ran: the simulator's log as the records of a live one, so that the analysis is the same."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from msgspec import to_builtins
+from msgspec.structs import replace
+
+from harness.simulator.cost_model import cost_ms
+from harness.store.records import CostModel, TrialInfo
+from harness.store.tables import schema_of
+from harness.store.trial import Trial
+from harness.traffic.rows import MAX_TOKENS
+from harness.traffic.workload import Workload
+from targets.batch_log import Batch, Visit
+from targets.settings import Deployment
+from targets.simulator import Arrival, Log, ModelTraits, Shape, simulate
+
+UNLIMITED_KV_TOKENS = 2**20
+BEYOND, SHARE_BEYOND = 1.25, 0.05
+"""A trial is extrapolated if that share of its time was in steps that many times the largest fitted."""
+
+
+class Simulated:
+    def __init__(
+        self,
+        deployment: Deployment,
+        cost: CostModel,
+        workload: Workload,
+        schedule: np.ndarray,
+        seed: int,
+        patience_s: float = 0,
+    ) -> None:
+        self._workload, self._cost, self._model = workload, cost, deployment.common.model
+        self._schedule, rng = schedule, np.random.default_rng(seed)
+        # Half on the way in. Arrivals keep their order, so that the scheduler is told of them in time.
+        self._overhead_s = rng.choice(cost.overhead_ms, len(schedule)) / 1000
+        self._inward_s = min(cost.overhead_ms) / 2000
+        noise, limits = (
+            itertools.cycle(rng.choice(cost.noise, 4099).tolist()),
+            [BEYOND * each for each in cost.fitted_up_to.values()],
+        )
+        self._all_s = self._beyond_s = 0.0
+
+        def step_s(shape: Shape, rest_s: float) -> float:
+            took_s = cost_ms(cost, shape, rest_s) * next(noise) / 1000
+            self._all_s += took_s
+            if any(0 < limit < value for value, limit in zip(shape, limits, strict=True)):
+                self._beyond_s += took_s
+            return float(took_s)
+
+        common = deployment.common
+        blocks = common.kv_blocks or -(-(cost.kv_tokens or UNLIMITED_KV_TOKENS) // common.block_size)
+        traits = ModelTraits(
+            kind=cost.kind, max_context_tokens=2 * MAX_TOKENS, vocabulary_size=1, device="", kv_blocks=blocks
+        )
+        at_s = np.nan_to_num(schedule["due_s"]) + self._inward_s
+        arrivals = map(Arrival, at_s.tolist(), schedule["prompt_tokens"].tolist(), schedule["output_tokens"].tolist())
+        self.log: Log = simulate(
+            deployment,
+            traits,
+            arrivals,
+            step_s,
+            workload.concurrency,
+            float(self._overhead_s.mean()) + 1e-6,
+            patience_s,
+        )
+
+    @property
+    def is_extrapolated(self) -> bool:
+        return self._beyond_s > SHARE_BEYOND * self._all_s
+
+    def trial(self, with_log: bool = False) -> Trial:
+        """A request that the simulation gave up before is a timeout."""
+        workload, schedule, log, count = self._workload, self._schedule, self.log, len(self._schedule)
+        timing, due_s = workload.timing, schedule["due_s"]
+        if workload.concurrency:  # its window is all but the first quarter of the time that its requests took
+            count, span_s = len(log.arrivals_s), log.batches[-1].end_s if log.batches else 1
+            schedule, due_s = schedule[:count], np.array(log.arrivals_s) - self._inward_s - span_s / 4
+            timing = replace(timing, warmup_s=span_s / 4, duration_s=0.75 * span_s)
+        outward_s = self._overhead_s[:count] - self._inward_s - (timing.warmup_s if workload.concurrency else 0)
+        outputs_s = log.outputs_s + [[]] * (count - len(log.outputs_s))
+        errors: list[str | None] = ["timeout"] * count
+        for visit in log.visits:
+            errors[int(visit.id)] = (
+                None if visit.outcome == "ok" else "http_400" if visit.outcome == "too_long" else "http_503"
+            )
+        first_s, last_s = (
+            np.array([(each[0], each[-1]) if each else (np.nan, np.nan) for each in outputs_s]).reshape(-1, 2).T
+            + outward_s
+        )
+        is_ok = np.array([error is None for error in errors], bool)
+        no_gaps = np.zeros(0)
+        records = pd.DataFrame(
+            {
+                "id": np.arange(count).astype(str),
+                "phase": np.where(due_s < 0, "warmup", np.where(due_s < timing.duration_s, "measured", "cooldown")),
+                "length_class": np.array([each.name for each in workload.classes])[schedule["length_class"]],
+                "model": self._model,
+                **dict.fromkeys(["due_s", "sent_s"], due_s),
+                "first_output_s": np.nan if self._cost.kind == "encoder" else first_s,
+                "last_output_s": last_s,
+                "ended_s": np.where(is_ok, last_s, due_s),
+                "itl_ms": pd.Series(
+                    [np.diff(each) * 1000 if len(each) > 1 else no_gaps for each in outputs_s], dtype=object
+                ),
+                "chunks": list(map(len, outputs_s)),
+                **dict.fromkeys(["first_read_lag_ms", "last_read_lag_ms", "late_gaps"], 0),
+                **dict.fromkeys(["requested_prompt_tokens", "prompt_tokens"], schedule["prompt_tokens"]),
+                **dict.fromkeys(["requested_output_tokens", "output_tokens"], schedule["output_tokens"]),
+                **dict.fromkeys(["cached_tokens", "server_queue_ms", "server_compute_ms"], np.nan),
+                **dict.fromkeys(["error", "error_message"], pd.array(errors, dtype="str")),
+            }
+        )
+        info = TrialInfo(
+            target="simulated",
+            profile=workload.name,
+            kind="probe" if workload.concurrency else "round",
+            round=0,
+            model=self._model,
+            device=None,
+            timing=timing,
+            rate_rps=workload.rate_rps,
+            concurrency=workload.concurrency,
+            spikes=workload.arrivals.spikes,
+            stages=workload.arrivals.stages,
+            expected_requests=count,
+            generator_cpu_fraction=0,
+        )
+        tables = ((log.batches, Batch), (log.visits, Visit)) if with_log else ()
+        return Trial(
+            info,
+            records,
+            *(pa.Table.from_pylist(to_builtins(rows), schema_of(kind)).to_pandas() for rows, kind in tables),
+        )

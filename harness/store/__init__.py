@@ -1,0 +1,1 @@
+"""The record types, and the versioned results folder that holds them."""

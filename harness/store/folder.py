@@ -1,0 +1,211 @@
+"""The results folder. Its layout is in docs/formats.md."""
+
+import errno
+import itertools
+import os
+import re
+import shlex
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
+from msgspec import Struct
+
+from harness.errors import InputError, StorageError
+from harness.store.partial import truncated
+from harness.store.records import FORMAT, Manifest, MetricSample, RequestRecord, TrialInfo
+from harness.store.tables import read_frame, schema_of, seal
+from harness.store.trial import Trial
+from targets.batch_log import Batch, GpuSample, Visit
+
+StructT = TypeVar("StructT", bound=Struct)
+
+TABLES: dict[str, type[Struct]] = {
+    "requests": RequestRecord,
+    "batches": Batch,
+    "visits": Visit,
+    "gpu": GpuSample,
+    "metrics": MetricSample,
+}
+DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+
+
+class _Versioned(Struct):
+    format: int
+
+
+@dataclass(frozen=True)
+class TrialFolder:
+    path: Path
+
+    @property
+    def schedule_path(self) -> Path:
+        """Only while the trial runs."""
+        return self.path / "schedule.bin"
+
+    def lines_path(self, table: str) -> Path:
+        return self.path / f"{table}.jsonl"
+
+    def write_info(self, info: TrialInfo) -> None:
+        write_json(self.path / "trial.json", info)
+
+    def seal(self) -> None:
+        for table, record_type in TABLES.items():
+            if self.lines_path(table).exists():
+                seal(self.lines_path(table), record_type)
+
+    def read_info(self) -> TrialInfo:
+        return _read_json(self.path / "trial.json", TrialInfo)
+
+    def read(self) -> Trial:
+        info, joined = self.read_info(), self._path_of("visits").exists()
+        return Trial(
+            info,
+            self._read_table("requests"),
+            self._read_table("batches") if joined else None,
+            self._read_table("visits") if joined else None,
+            self._read_table("metrics") if info.scrapes else None,
+            self._read_table("gpu") if self._path_of("gpu").exists() else None,
+        )
+
+    def _path_of(self, table: str) -> Path:
+        """The lines stay until their Parquet is whole."""
+        return self.lines_path(table) if self.lines_path(table).exists() else self.path / f"{table}.parquet"
+
+    def _read_table(self, table: str) -> pd.DataFrame:
+        path = self._path_of(table)
+        try:
+            return read_frame(path, TABLES[table])
+        except (OSError, KeyError, pa.ArrowException) as error:
+            cause = f"{path} is missing, cut short or damaged ({error})"
+            raise InputError(f"{cause}: restore it, or move that trial's folder away") from None
+
+
+@dataclass(frozen=True)
+class ResultsFolder:
+    path: Path
+
+    @classmethod
+    def create(cls, out: Path | None, command: str) -> "ResultsFolder":
+        """Of two runs that want one folder, only one can make its `trials`."""
+        stem = f"reports/{datetime.now():%Y%m%d-%H%M%S}-{command}"
+        for path in [out] if out else (Path(f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1)):
+            try:
+                if not (path.is_dir() and any(path.iterdir())):
+                    (path / "trials").mkdir(parents=True)
+                    return cls(path)
+            except OSError as error:
+                if not (path / "trials").is_dir():
+                    raise InputError(f"cannot create {path}: {error.strerror}; give --out another folder") from None
+        raise InputError(f"{out} is not empty: give --out a new folder")
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        write_json(self.path / "manifest.json", manifest)
+
+    def read_manifest(self) -> Manifest:
+        path = self.path / "manifest.json"
+        if not path.is_file():
+            raise InputError(f"{self.path} has no manifest.json: give a results folder that bench wrote")
+        if (version := _read_json(path, _Versioned).format) > FORMAT:
+            raise InputError(f"{self.path} has format {version}, newer than this batchlens's {FORMAT}: upgrade it")
+        return _read_json(path, Manifest)
+
+    def new_trial(self, *name_parts: str) -> TrialFolder:
+        trials = self.path / "trials"
+        name = "-".join(re.sub(r"[^A-Za-z0-9_-]+", "_", part)[:40] for part in name_parts)
+        path = trials / f"{len(list(trials.iterdir())) + 1:04}-{name}"
+        path.mkdir()
+        return TrialFolder(path)
+
+    def copied_to(self, out: Path) -> "ResultsFolder":
+        """Its facts alone."""
+        manifest, trials = self.read_manifest(), self.read_trials()
+        with writing_in(copy := self.create(out, manifest.command)):
+            copy.write_manifest(manifest)
+            for trial in trials.values():
+                copy.copy_in(trial)
+        return copy
+
+    def copy_in(self, trial: Trial) -> None:
+        """One of another run, so that this folder stands alone."""
+        info = trial.info
+        folder = self.new_trial(info.target, info.profile, f"{info.kind}{info.round}")
+        tables = {
+            "requests": trial.records,
+            "batches": trial.batches,
+            "visits": trial.visits,
+            "metrics": trial.metrics,
+            "gpu": trial.gpu,
+        }
+        for name, frame in tables.items():
+            if frame is not None:
+                table = pa.Table.from_pandas(
+                    frame, schema_of(TABLES[name]), preserve_index=False
+                ).replace_schema_metadata()
+                with (folder.path / f"{name}.parquet").open("wb") as file:
+                    pyarrow.parquet.write_table(table, file, compression="zstd")
+        folder.write_info(info)
+
+    def read_trials(self, targets: Container[str] | None = None) -> dict[TrialFolder, Trial]:
+        """Of those targets, or of all. A partial one comes truncated to the part that can be trusted."""
+        infos = {folder: folder.read_info() for folder in self.trial_folders()}
+        found = {folder: folder.read() for folder, info in infos.items() if targets is None or info.target in targets}
+        kept = {folder: truncated(trial) if trial.info.partial else trial for folder, trial in found.items()}
+        return {folder: trial for folder, trial in kept.items() if trial}
+
+    def trial_folders(self) -> list[TrialFolder]:
+        """Those whose load began."""
+        paths = [path.parent for path in sorted(self.path.glob("trials/*/trial.json"))]
+        if outside := next((path for path in paths if not path.resolve().is_relative_to(self.path.resolve())), None):
+            raise InputError(
+                f"{outside} is a link out of its results folder, where reports would be written: copy it in"
+            )
+        return list(map(TrialFolder, paths))
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Whole or not at all, and never through a link that a folder from elsewhere may hold."""
+    draft = path.with_name(path.name + ".part")
+    draft.unlink(missing_ok=True)
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_in(results: ResultsFolder) -> Iterator[None]:
+    """Turns the disk's faults into errors that say what is kept."""
+    try:
+        yield
+    except OSError as error:
+        is_ours = error.filename and Path(error.filename).is_relative_to(results.path)
+        if not is_ours and error.errno not in DISK_FAULTS:
+            raise
+        message = f"cannot write in {results.path}: {os.strerror(error.errno or errno.EIO)}; mend that"
+        if results.trial_folders():
+            message += f". What was measured is kept, for: bench report {shlex.quote(str(results.path))}"
+        raise (StorageError if error.errno in DISK_FAULTS else InputError)(message) from None
+
+
+def as_json(value: Struct) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def write_json(path: Path, value: Struct) -> None:
+    write_file(path, as_json(value))
+
+
+def _read_json(path: Path, kind: type[StructT]) -> StructT:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
+        raise InputError(f"{path} is unreadable, cut short or damaged ({error}): restore it from a copy") from None

@@ -1,0 +1,45 @@
+"""A trial that was stopped under load, as far as its records can speak for it."""
+
+import dataclasses
+
+import numpy as np
+from msgspec.structs import replace
+
+from harness.store.records import CANCELLED
+from harness.store.trial import Trial
+
+UNSETTLED_S = 1
+"""The batch log and the metrics are copied up to this much later than the records."""
+
+
+def truncated(trial: Trial) -> Trial | None:
+    """None if nothing of its window is left.
+
+    The requests in flight at the stop are the slow ones, so figures without them would read low. The window therefore
+    ends before the oldest of them, but keeps its first half. Those due later count as its cool-down.
+    """
+    records, timing = trial.records, trial.info.timing
+    if trial.info.kind != "round" or records.empty:
+        return None
+    stop_s = records.ended_s.max()
+    oldest_s = min((due_s for due_s in _unfinished_s(trial) if due_s > stop_s / 2), default=np.inf)
+    end_s = float(min(timing.duration_s, stop_s - UNSETTLED_S, oldest_s, records.due_s.max()))
+    if end_s <= 0 or not records.due_s.between(0, end_s, inclusive="left").any():
+        return None
+    cooldown_s = timing.cooldown_s if end_s == timing.duration_s else UNSETTLED_S
+    return dataclasses.replace(
+        trial,
+        info=replace(trial.info, timing=replace(timing, duration_s=end_s, cooldown_s=cooldown_s)),
+        records=records.assign(phase=records.phase.mask(records.due_s >= end_s, "cooldown")),
+    )
+
+
+def _unfinished_s(trial: Trial) -> list[float]:
+    """Their due times. Those that a killed generator never recorded are gaps in the ids, which in an open loop go by
+    due time; or they come after the last record."""
+    records = trial.records
+    due_s: list[float] = records.due_s[records.error == CANCELLED].tolist()
+    if trial.info.rate_rps:
+        numbers = np.sort(records.id.str.extract(r"-([0-9]{1,15})$")[0].astype(float))
+        due_s += records.due_s.iloc[np.flatnonzero(np.diff(numbers) > 1)].tolist()
+    return due_s

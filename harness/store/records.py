@@ -1,0 +1,226 @@
+"""The facts that a run stores. Everything in a report is derived from these and the batch log."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from harness.servers.metrics_table import MetricsTable
+from harness.traffic.timing import Spikes, Stage, Timing
+
+FORMAT = 1
+CANCELLED = "cancelled"
+GENERATOR_LIMIT = "generator_limit"
+LATE_READ_MS = 4.5
+
+Kind = Literal["round", "probe", "search"]
+
+
+class RequestRecord(Struct, kw_only=True, gc=False):
+    """Times are seconds from the start of the measured window."""
+
+    id: str
+    phase: str
+    length_class: str
+    model: str
+    due_s: float
+    sent_s: float
+    first_output_s: float | None
+    """None without streaming."""
+    last_output_s: float | None
+    ended_s: float
+    first_read_lag_ms: float
+    last_read_lag_ms: float
+    """The most that the generator's own lateness, after the send began, added to the first and last output."""
+    itl_ms: list[float]
+    late_gaps: int
+    """How many of those may be off by over `LATE_READ_MS`."""
+    chunks: int
+    requested_prompt_tokens: int | None
+    requested_output_tokens: int | None
+    prompt_tokens: int | None
+    output_tokens: int | None
+    cached_tokens: int | None = None
+    server_queue_ms: float | None = None
+    server_compute_ms: float | None = None
+    """These five are as its reply gave them."""
+    error: str | None
+    error_message: str | None
+
+
+class Gap(Struct, frozen=True):
+    """A stretch of the server's clock in which records of the batch log were lost. None is an open end."""
+
+    after_s: float | None
+    before_s: float | None
+
+
+class MetricSample(Struct, gc=False):
+    scrape: int
+    unix_s: float
+    source: int
+    name: str
+    labels: str
+    """A JSON object."""
+    value: float
+
+
+class Scrapes(Struct, frozen=True):
+    table: MetricsTable
+    tried: int
+    failed: int
+
+
+class WorkerInfo(Struct, frozen=True, kw_only=True):
+    name: str
+    clock_error_ms: float | None
+    """How far its share of the schedule may be shifted, after its clock's offset was corrected."""
+    requests: int | None
+    """As it counted them; None if it was lost."""
+    records: int
+    """As the master counted them."""
+
+
+class TrialInfo(Struct, kw_only=True):
+    target: str
+    profile: str
+    kind: Kind
+    round: int
+    """With the seed, it gives the schedule. A probe has 0, unless it is a gate's saturating trial."""
+    partial: bool = False
+    """True until its load has ended, and so for good if `bench` was stopped. Such a trial is never judged."""
+    seed: int = 0
+    timeout_s: float = 120
+    started_unix_s: float | None = None
+    """The start of the window."""
+    model: str
+    device: str | None
+    api: str | None = None
+    model_kind: str | None = None
+    kv_tokens: int | None = None
+    attention: str | None = None
+    """The attention backend of the reference server's torch decoder."""
+    attention_failure: str | None = None
+    """How its paged backend failed the self-check at start, if it did."""
+    timing: Timing
+    rate_rps: float | None
+    concurrency: int | None
+    spikes: Spikes | None
+    stages: list[Stage] = []
+    inputs_per_request: int = 1
+    scheduled_requests: int | None = None
+    """Due inside the window; None in a closed loop."""
+    workers: list[WorkerInfo] = []
+    expected_requests: int | None = None
+    """As the generator counted them; None if it never finished."""
+    generator_cpu_fraction: float | None = None
+    stolen_cpu_fraction: float = 0
+    """Of the time that this machine wanted, taken as at least a second."""
+    target_exit_code: int | None = None
+    """Set if a server that `bench` started died during the trial."""
+    target_went_silent: bool = False
+    proxy_bypassed: bool = False
+    beside_another_run: bool = False
+    telemetry_gaps: list[Gap] = []
+    scrapes: Scrapes | None = None
+
+
+class Origin(Struct, frozen=True):
+    """The run that a gate's stored side came from."""
+
+    created: str
+    machine: dict[str, Any]
+
+
+class TargetInfo(Struct, kw_only=True):
+    label: str
+    settings: dict[str, Any]
+    origin: Origin | None = None
+
+
+class ProfileInfo(Struct, kw_only=True):
+    name: str
+    settings: dict[str, Any]
+
+
+class Rules(Struct):
+    slos: list[str] = []
+    tolerances: list[str] = []
+    dropped: dict[str, str] = {}
+    """Default tolerances that could not apply, each with the cause."""
+
+
+class Question(Struct, kw_only=True):
+    """What is to be judged, and how. It is fixed before the first trial."""
+
+    rules: dict[str, Rules] = {}
+    """For each profile of the plan."""
+    looks: list[int] = field(default_factory=lambda: [1])
+    """The numbers of rounds after which a verdict may be given."""
+    finds_rate: bool = False
+    on_inconclusive: Literal["pass", "fail"] | None = None
+    max_rate_rps: float | None = None
+    launch_rate_rps: float | None = None
+
+
+TERMS = ("step", "sequence", "prefill", "prompt_token", "context_token", "attention_pair", "wake")
+
+
+class StepCost(Struct, frozen=True, kw_only=True):
+    cost_ms: dict[str, float]
+    """For each of `TERMS`. `prefill` is paid once by a step that computes any prompt, and `wake` by one that
+    follows a rest, whose caches have gone cold."""
+    exponent: float
+    """Of the number of sequences."""
+    batches: int
+    held_out_error: float
+    """The median relative error, on batches that the fit did not see."""
+    fitted_up_to: dict[str, float]
+
+
+class CostModel(StepCost, frozen=True, kw_only=True):
+    kind: Literal["decoder", "encoder", "one-step"]
+    kv_tokens: int | None
+    noise: list[float]
+    """Equally likely factors of a step's cost, with a mean of 1."""
+    overhead_ms: list[float]
+    """Equally likely times that a request spends outside the batcher."""
+
+
+class Prediction(Struct, kw_only=True):
+    """One setting, on the worst of the profiles for each figure."""
+
+    target: str
+    rate_rps: float | None
+    """Of `figures`, in a search for the highest rate."""
+    figures: dict[str, float | None]
+    margin: float | None
+    """The share of its limit that the tightest clause has to spare. None if it was overloaded."""
+    extrapolated: bool
+    """Whether its batches, at that rate, went beyond those of the calibration."""
+    peak_extrapolated: bool
+
+
+class Simulation(Struct, kw_only=True):
+    cost: CostModel
+    predictions: list[Prediction]
+    """The best first."""
+    simulation_s: float
+
+
+class Manifest(Struct, kw_only=True):
+    format: int = FORMAT
+    command: str
+    arguments: list[str] = []
+    """Those of `bench` that repeat the run, with `...` for what may be a secret."""
+    created: str
+    targets: list[TargetInfo]
+    profiles: list[ProfileInfo]
+    question: Question = field(default_factory=Question)
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    machine: dict[str, Any]
+    ended_early: str | None = None
+    """Why. It is set from the start, in case the run gets no chance to say, and cleared at its end."""
+    remarks: list[str] = []
+    """On folders that were set side by side."""
+    simulation: Simulation | None = None

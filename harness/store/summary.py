@@ -1,0 +1,265 @@
+"""The shape of `summary.json`. What is unknown or does not apply is None, never 0."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from harness.store.records import FORMAT, Prediction, StepCost
+
+Verdict = Literal["pass", "fail", "inconclusive", "invalid"]
+
+
+class Problem(Struct, frozen=True):
+    code: str
+    message: str
+    invalidates: bool = False
+
+
+class Counts(Struct):
+    scheduled: int
+    ok: int
+    failed: int
+
+
+class Distribution(Struct):
+    mean: float
+    p50: float | None
+    p90: float | None
+    p95: float | None
+    p99: float | None
+    p999: float | None
+    max: float
+    samples: int
+
+
+class BatchStatistics(Struct, kw_only=True):
+    source: Literal["batch_log", "metrics", "replies"] = "batch_log"
+    server: str | None = None
+    """Whose metrics they were."""
+    mean_size: float | None = None
+    median_size: float | None = None
+    size_counts: dict[int, int] | None = None
+    single_fraction: float | None = None
+    triggers: dict[str, int] | None = None
+    full_fraction: float | None = None
+    preferred_fraction: float | None = None
+    padding_ratio: float | None = None
+    token_efficiency: float | None = None
+    queue_depth_mean: float | None = None
+    queue_depth_p99: float | None = None
+    queue_depth_max: float | None = None
+    queue_ms: float | None = None
+    compute_ms: float | None = None
+    """Both are means for a request."""
+    kv_used_fraction: float | None = None
+    kv_used_max_fraction: float | None = None
+    prefix_cache_hit_fraction: float | None = None
+    busy_fraction: float | None = None
+    joined_fraction: float | None = None
+    preemptions: int | None = None
+    graph_padding_ratio: float | None = None
+    device_time_fraction: float | None = None
+    """The share of the batches' time that the device's own clock measured. The rest is the host's."""
+
+
+class Split(Struct):
+    """The parts of a latency, in milliseconds. They add up to it."""
+
+    send_lag: float
+    transport: float
+    fill_wait: float
+    busy_wait: float
+    compute: float
+    padding: float
+    paused: float
+
+
+class ReportedSplit(Struct):
+    """A latency by the times in its reply, in milliseconds. `other` is the rest, with any part that is None."""
+
+    queue: float | None
+    compute: float | None
+    other: float
+
+
+class Group(Struct):
+    by: Literal["model", "length", "phase"]
+    name: str
+    requests: Counts
+    latency_ms: Distribution | None
+
+
+class Recovery(Struct, kw_only=True):
+    """One spike, and the requests due from its start to the next."""
+
+    round: int
+    start_s: float
+    worst_latency_ms: float | None
+    failed: int
+    recovery_s: float | None
+    """From its end; None if it had not recovered after `watched_s`."""
+    watched_s: float
+
+
+class Result(Struct, kw_only=True):
+    """One target on one profile, merged over rounds."""
+
+    target: str
+    profile: str
+    model: str
+    device: str | None
+    attention: str | None = None
+    loop: Literal["open", "closed"]
+    rate_rps: float | None
+    concurrency: int | None
+    duration_s: float
+    inputs_per_request: int
+    rounds: int
+    partial: bool
+    """Whether one of those was cut short."""
+    valid: bool
+    problems: list[Problem]
+    overloaded: bool
+    requests: Counts
+    errors: dict[str, int]
+    error_samples: dict[str, str]
+    error_rate: float | None
+    offered_rps: float
+    throughput_rps: float
+    inputs_per_s: float
+    peak_rps: float | None
+    goodput_rps: float | None = None
+    output_tokens: int | None
+    output_tokens_per_s: float | None
+    latency_ms: Distribution | None
+    ttft_ms: Distribution | None
+    tpot_ms: Distribution | None
+    itl_ms: Distribution | None
+    send_lag_ms: Distribution | None
+    batches: BatchStatistics | None
+    typical_ms: Split | None
+    """Of the middle half of the successes."""
+    tail_ms: Split | None
+    reported_tail_ms: ReportedSplit | None
+    groups: list[Group]
+    spikes: list[Recovery]
+
+
+class Comparison(Struct, kw_only=True):
+    baseline: str
+    candidate: str
+    profile: str
+    metric: str
+    ratio: float | None
+    low: float | None = None
+    high: float | None = None
+    outcome: Literal["better", "worse", "unclear"] = "unclear"
+
+
+class Ranking(Struct, kw_only=True):
+    profile: str
+    metric: str
+    order: list[str]
+    winner: str | None
+    margin: Comparison | None
+    """The first of `order` over the second."""
+    reason: str | None
+    """Why there is no winner."""
+
+
+class Check(Struct, kw_only=True):
+    """An SLO's clause, a gate's tolerance, or a condition of both, which has no `metric`."""
+
+    target: str = ""
+    profile: str = ""
+    rule: str
+    metric: str | None = None
+    unit: str | None = None
+    """Of the next four. For a clause: ms, per_s or fraction. For a tolerance: ratio, or points (as a fraction)."""
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    limit: float | None = None
+    baseline_value: float | None = None
+    candidate_value: float | None = None
+    rounds: int | None = None
+    verdict: Verdict
+    reason: str | None = None
+    needed_rounds: int | None = None
+    needed_requests: int | None = None
+
+
+class Finding(Struct, kw_only=True):
+    code: str
+    target: str
+    profile: str
+    message: str
+    """What was seen, and then the `advice`."""
+    advice: str
+    evidence: dict[str, float]
+
+
+class CurvePoint(Struct, kw_only=True):
+    stage: Literal["search", "confirmation"]
+    rate_rps: float
+    rounds: int
+    throughput_rps: float
+    requests: Counts
+    latency_ms: Distribution | None
+    ttft_ms: Distribution | None
+    tpot_ms: Distribution | None
+    itl_ms: Distribution | None
+    missed: str | None
+    """Like `limited_by`; None if the rate was met."""
+
+
+class Capacity(Struct, kw_only=True):
+    target: str
+    profile: str
+    max_rps: float | None
+    at_least_rps: float | None
+    """Set where the search ended before the target's own limit."""
+    limited_by: str
+    verdict: Verdict | None
+    launch_rate_rps: float | None
+    headroom: float | None
+    replicas: int | None
+    curve: list[CurvePoint] = []
+
+
+class Confirmed(Struct, kw_only=True):
+    """Each figure is that of the worst profile."""
+
+    target: str
+    predicted: dict[str, float | None]
+    measured: dict[str, float | None]
+    margin: float | None
+    verdict: Verdict
+    """Both from the live trials."""
+    extrapolated: bool
+
+
+class Tuning(Struct, kw_only=True):
+    best: str | None
+    simulated: int
+    simulation_s: float
+    confirmed: list[Confirmed]
+    """The best, or the nearest, first."""
+    simulated_frontier: list[Prediction]
+    cost: StepCost
+
+
+class Summary(Struct, kw_only=True):
+    format: int = FORMAT
+    verdict: Verdict | None = None
+    partial: bool = False
+    """Whether the run ended before all that was planned had been measured."""
+    results: list[Result]
+    comparisons: list[Comparison] = []
+    rankings: list[Ranking] = []
+    checks: list[Check] = []
+    not_gated: list[str] = []
+    """Each default tolerance that could not apply, and why."""
+    findings: list[Finding] = []
+    capacity: list[Capacity] = []
+    tuning: Tuning | None = None

@@ -1,0 +1,114 @@
+"""One trial's facts in memory, and the metrics that follow from single requests."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute
+from numpy.typing import NDArray
+
+from harness.store.records import TrialInfo
+from harness.store.tables import MEMBERS
+
+MEMBERS_AT_ONCE = 2**20
+
+
+@dataclass(frozen=True)
+class Trial:
+    info: TrialInfo
+    records: pd.DataFrame
+    batches: pd.DataFrame | None = None
+    visits: pd.DataFrame | None = None
+    metrics: pd.DataFrame | None = None
+    gpu: pd.DataFrame | None = None
+
+    @cached_property
+    def requests(self) -> pd.DataFrame:
+        """Every record, with its metrics. A metric that does not apply is NaN."""
+        records = self.records
+        tokens = records.output_tokens.fillna(records.chunks.where(records.first_output_s.notna()))
+        decode_ms = (records.last_output_s - records.first_output_s) * 1000
+        return records.assign(
+            ok=records.error.isna(),
+            tokens=tokens,
+            latency_ms=(records.last_output_s - records.due_s) * 1000,
+            ttft_ms=(records.first_output_s - records.due_s) * 1000,
+            tpot_ms=(decode_ms / (tokens - 1)).where((records.chunks > 1) & (tokens > 1)),
+            send_lag_ms=(records.sent_s - records.due_s) * 1000,
+        )
+
+    @cached_property
+    def measured(self) -> pd.DataFrame:
+        """Those due inside the window."""
+        rows = np.flatnonzero(self.requests.phase == "measured")
+        is_one_stretch = len(rows) and rows[-1] - rows[0] < len(rows)  # and so needs no copy
+        return self.requests.iloc[rows[0] : rows[-1] + 1] if is_one_stretch else self.requests.iloc[rows]
+
+    @cached_property
+    def succeeded(self) -> pd.DataFrame:
+        return self.measured if self.measured.ok.all() else self.measured[self.measured.ok]
+
+    @cached_property
+    def completed_in_window(self) -> pd.DataFrame:
+        """Whenever they were due."""
+        requests = self.requests
+        inside = requests.ok & requests.last_output_s.between(0, self.info.timing.duration_s, inclusive="left")
+        return requests.loc[inside, ["due_s", "last_output_s", "tokens", "length_class", "model"]]
+
+    @property
+    def throughput_rps(self) -> float:
+        return len(self.completed_in_window) / self.info.timing.duration_s
+
+    @cached_property
+    def request_visits(self) -> pd.DataFrame:
+        """Each record's visit in the batch log. NaN if it has none, or several."""
+        assert self.visits is not None
+        visits = self.visits[["worker", "arrived_s", "last_output_s"]].set_axis(self._rows_of(pa.array(self.visits.id)))
+        return visits[~visits.index.duplicated(keep=False)].reindex(self.records.index)
+
+    @cached_property
+    def window_start_s(self) -> float | None:
+        """When the measured window opened, on the server's clock. Late by the quickest request's time in transit."""
+        if self.visits is None:
+            return None
+        rows = self._rows_of(pa.array(self.visits.id))
+        offsets_s = self.visits.arrived_s.to_numpy()[rows >= 0] - self.records.sent_s.to_numpy()[rows[rows >= 0]]
+        return float(offsets_s.min()) if len(offsets_s) else None
+
+    @cached_property
+    def batch_sizes(self) -> NDArray[np.int32]:
+        return np.asarray(pyarrow.compute.list_value_length(self._members))
+
+    def batch_members(
+        self, first: int = 0, end: int | None = None
+    ) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
+        """Pairs of a batch's row and a record's, each once, over a range of batches. A decoder has one for each token,
+        so they come in pieces."""
+        edges, end = np.r_[0, self.batch_sizes.cumsum()], len(self.batch_sizes) if end is None else end
+        while first < end:
+            last = min(end, max(first + 1, int(np.searchsorted(edges, edges[first] + MEMBERS_AT_ONCE))))
+            numbers = np.repeat(np.arange(first, last), self.batch_sizes[first:last])
+            rows = self._member_rows[edges[first] : edges[last]]
+            pairs = np.sort((numbers << 32 | rows)[rows >= 0])
+            pairs = pairs[np.diff(pairs, prepend=-1) > 0]
+            yield pairs >> 32, pairs & 0xFFFFFFFF
+            first = last
+
+    @property
+    def _members(self) -> pa.Array:
+        assert self.batches is not None
+        return pa.array(self.batches.requests, MEMBERS)
+
+    @cached_property
+    def _member_rows(self) -> NDArray[np.int32]:
+        names = self._members.flatten()
+        return self._rows_of(names.dictionary).take(np.asarray(names.indices, np.int32))
+
+    def _rows_of(self, ids: pa.Array) -> NDArray[np.int32]:
+        """-1 for an id that is not among the records."""
+        return np.asarray(
+            pyarrow.compute.index_in(ids, value_set=pa.array(self.records.id).cast(ids.type)).fill_null(-1)
+        )

@@ -1,0 +1,104 @@
+"""The settings to try: `--vary key=a,b,c`, or a mode's default space."""
+
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+
+from harness.endpoints.target import parse_targets, split_label
+from harness.errors import InputError
+from harness.options import RequestOptions
+from targets.settings import parse_keys
+
+Space = dict[str, list[str]]
+
+_SIZES = "1 2 3 4 6 8 12 16 24 32 48 64 96 128"
+DEFAULT_SPACES = {
+    "none": {},
+    "static": {"batch_size": _SIZES, "flush_after_ms": "5 20 100 10000"},
+    "dynamic": {"max_batch_size": _SIZES, "max_wait_ms": "0 0.5 1 2 3 4 5 7 10 15 20 30 50 75 100"},
+    "bucketed": {
+        "max_batch_size": "2 4 8 16 32 64",
+        "max_wait_ms": "0 2 5 10 20 50",
+        "buckets": "64 64+256+1024 16+32+64+128+256+512+1024",
+    },
+    "adaptive": {"max_batch_size": "4 8 16 32 64 128", "target_latency_ms": "10 20 50 100 200 500 1000 2000"},
+    "continuous": {
+        "max_num_seqs": "2 4 8 16 32 64 128",
+        "max_num_batched_tokens": "64 128 256 512 2048 8192",
+        "chunked_prefill": "true false",
+    },
+}
+
+
+def varied(texts: Sequence[str], vary: Sequence[str], flags: RequestOptions, most: int) -> list[str]:
+    """Every combination that a target accepts. A key goes to the targets that have it, or each has its default."""
+    space = _parse(vary)
+    spaces = [_own_space(text, space, flags) if space else _default_space(text) for text in texts]
+    for key in space.keys() - {key for own in spaces for key in own}:
+        raise _refusal(_with_keys(texts[0], {key: space[key][0]}), flags) or InputError(
+            f"--vary {key}: no target has it"
+        )
+    if (count := sum(math.prod(map(len, own.values())) for own in spaces)) > most:
+        raise InputError(f"that makes {count:,} settings, over the limit of {most:,}: give --vary fewer values")
+    found = []
+    for text, own in zip(texts, spaces, strict=True):
+        combinations = [dict(zip(own, values, strict=True)) for values in itertools.product(*own.values())]
+        refusals = [_refusal(_with_keys(text, keys), flags) for keys in combinations]
+        # Keys may rule each other out, but a value that never works is a mistake.
+        for key, value in ((name, each) for name in own if space for each in own[name]):
+            if all(
+                own_refusals := [each for keys, each in zip(combinations, refusals, strict=True) if keys[key] == value]
+            ):
+                raise InputError(f"--vary {key}={value}: {own_refusals[0]}")
+        found += [_with_keys(text, keys) for keys, refusal in zip(combinations, refusals, strict=True) if not refusal]
+    return list(dict.fromkeys(found))
+
+
+def _parse(vary: Sequence[str]) -> Space:
+    space: Space = {}
+    for text in vary:
+        key, _, listed = (part.strip() for part in text.partition("="))
+        values = list(dict.fromkeys(filter(None, map(str.strip, listed.split(",")))))
+        if not key or not values or "=" in listed:
+            raise InputError(f"--vary {text!r} needs one key and its values: write it like max_wait_ms=0,2,5,10")
+        if key in space:
+            raise InputError(f"--vary has {key} twice: list its values once")
+        space[key] = values
+    return space
+
+
+def _own_space(text: str, space: Space, flags: RequestOptions) -> Space:
+    def has(key: str) -> bool:
+        return not str(_refusal(_with_keys(text, {key: space[key][0]}), flags)).startswith("unknown key")
+
+    return {key: values for key, values in space.items() if has(key)}
+
+
+def _default_space(text: str) -> Space:
+    if (name := _split(text)[0]) not in DEFAULT_SPACES:
+        raise InputError(f"{name} has no default space: give --vary, like --vary max_wait_ms=0,2,5,10")
+    return {key: values.split() for key, values in DEFAULT_SPACES[name].items()}
+
+
+def _split(text: str) -> tuple[str, dict[str, str]]:
+    found = re.fullmatch(r"(?s)([^:]*\.py:\w+|[^:]*):?(.*)", split_label(text)[1])
+    assert found
+    if found[2].startswith("//"):
+        raise InputError(
+            f"a URL has no settings to vary: put {found[0]} in a target file, with a command that starts it"
+        )
+    return found[1], parse_keys(found[2])
+
+
+def _with_keys(text: str, keys: Mapping[str, str]) -> str:
+    name, own = _split(text)
+    return ":".join(filter(None, [name, ",".join(f"{key}={value}" for key, value in (own | dict(keys)).items())]))
+
+
+def _refusal(text: str, flags: RequestOptions) -> InputError | None:
+    try:
+        parse_targets([text], flags)
+    except InputError as error:
+        return error
+    return None

@@ -1,0 +1,66 @@
+"""Several results folders as one comparison."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from harness.endpoints.target import unused_name
+from harness.errors import InputError
+from harness.store.folder import ResultsFolder, writing_in
+from harness.store.records import Origin, ProfileInfo, Question, TargetInfo
+from harness.studies.stored import workload_differences
+
+
+def set_side_by_side(paths: Sequence[Path], out: Path | None) -> ResultsFolder:
+    """Profiles of one name but unlike workloads are kept apart, and so never compared. Nothing is judged."""
+    sources = [(folder := ResultsFolder(path), folder.read_manifest()) for path in paths]
+    targets: dict[str, TargetInfo] = {}
+    profiles: dict[str, ProfileInfo] = {}
+    trials, remarks, early = [], [], []
+    for folder, manifest in sources:
+        if manifest.question.finds_rate:
+            raise InputError(f"{folder.path} is a capacity search, at many rates: report it alone")
+        labels, names, stem = {}, {}, folder.path.resolve().name
+        for target in manifest.targets:
+            label = labels[target.label] = unused_name(
+                f"{stem}/{target.label}" if len(manifest.targets) > 1 else stem, targets
+            )
+            targets[label] = replace(
+                target, label=label, origin=target.origin or Origin(manifest.created, manifest.machine)
+            )
+        for profile in manifest.profiles:
+            unlike = [name for name, other in profiles.items() if workload_differences(other, profile)]
+            name = names[profile.name] = unused_name(profile.name, unlike)
+            if name != profile.name:
+                differences = "; ".join(workload_differences(profiles[profile.name], profile)[:3])
+                remarks.append(
+                    f"In {stem}, {profile.name} is another workload, so it stands apart as {name}: {differences}."
+                )
+            profiles.setdefault(name, replace(profile, name=name))
+        if manifest.ended_early:
+            early.append(f"in {stem}, {manifest.ended_early}")
+        if not (found := [each for each in folder.read_trials(labels).values() if each.info.profile in names]):
+            raise InputError(f"{folder.path} holds no measured trial, so there is nothing to report: run it again")
+        for trial in found:
+            info = replace(trial.info, target=labels[trial.info.target], profile=names[trial.info.profile])
+            trials.append(dataclasses.replace(trial, info=info))
+    results = ResultsFolder.create(out, "report")
+    with writing_in(results):
+        results.write_manifest(
+            replace(
+                sources[0][1],
+                command="report",
+                arguments=["report", *map(str, paths)],
+                targets=list(targets.values()),
+                profiles=list(profiles.values()),
+                question=Question(),
+                ended_early="; ".join(early) or None,
+                remarks=remarks,
+                simulation=None,
+            )
+        )
+        for trial in trials:
+            results.copy_in(trial)
+    return results

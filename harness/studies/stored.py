@@ -1,0 +1,154 @@
+"""A gate's side that was measured earlier: `FOLDER`, or `FOLDER:LABEL` for one of several targets."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from harness.analysis.groups import By, group_names
+from harness.analysis.validity import died
+from harness.endpoints.target import split_label
+from harness.errors import InputError, unknown
+from harness.settings import Settings, checked
+from harness.store.folder import ResultsFolder
+from harness.store.records import Manifest, Origin, ProfileInfo, TargetInfo
+from harness.store.trial import Trial
+from harness.studies.criteria import Groups
+from targets.settings import BUILT_IN, MODES, path_from
+
+SHARED_KEYS = (
+    "prompt_tokens",
+    "output_tokens",
+    "length_scale",
+    "inputs_per_request",
+    "stream",
+    "ignore_eos",
+    "api",
+    "loop",
+    "requests",
+)
+UNCOMPARED = re.compile(r"description|api|lengths\.\d+\.prompts")
+"""A file is known by its digest, wherever it lies."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    label: str | None
+    """As the user gave it."""
+    manifest: Manifest
+    target: TargetInfo
+    trials: list[Trial]
+
+    @property
+    def origin(self) -> Origin:
+        return self.target.origin or Origin(self.manifest.created, self.manifest.machine)
+
+    @property
+    def profiles(self) -> dict[str, ProfileInfo]:
+        return {profile.name: profile for profile in self.manifest.profiles}
+
+    @property
+    def rounds(self) -> int:
+        """A gate's first look, as its extension may have covered only some metrics."""
+        return self.manifest.question.looks[0]
+
+    def groups(self, profile: str) -> Groups:
+        trials = [trial for trial in self.trials if trial.info.profile == profile]
+        return {
+            by: sorted({name for each in trials for name in group_names(by, each.records, each.info).unique()})
+            for by in get_args(By)
+        }
+
+    def settings(self) -> Settings:
+        """Its workload, for the other side to repeat. No file or download, so that a folder cannot ask for one."""
+        first, given = self.manifest.profiles[0].settings, self.manifest.settings
+        model = given.get("model")
+        return checked(
+            {key: first.get(key) for key in SHARED_KEYS}
+            | {key: given.get(key) for key in ("arrivals", "burstiness")}
+            | {
+                "profile": list(self.profiles),
+                "timeout": first.get("timeout_s"),
+                "model": model if model in BUILT_IN else None,
+                "seed": self.trials[0].info.seed,
+                "rounds": self.rounds,
+            }
+        )
+
+    def paces(self) -> dict[str, Settings]:
+        paces = {}
+        for name, profile in self.profiles.items():
+            pace = {key: profile.settings.get(key) for key in ("rate", "concurrency")}
+            pace |= {key: profile.settings.get(f"{key}_s") for key in ("duration", "warmup", "cooldown")}
+            if profile.settings.get("requests"):
+                pace["duration"] = self.manifest.settings.get("duration_s")
+            paces[name] = checked(pace)
+        return paces
+
+    def saturating(self, profile: str) -> list[Trial]:
+        return [
+            each
+            for each in self.trials
+            if each.info.profile == profile and each.info.kind == "probe" and each.info.round
+        ]
+
+    def require_rounds(self, rounds: int) -> None:
+        if rounds > self.rounds:
+            raise InputError(
+                f"{self.name} has {self.rounds} of the {rounds} rounds needed: store it with --rounds {max(rounds, 5)}"
+            )
+
+    def require_profiles(self, names: Iterable[str]) -> None:
+        if missing := set(names) - self.profiles.keys():
+            ran = f"it ran {', '.join(self.profiles)}, and not {', '.join(sorted(missing))}"
+            raise InputError(f"{self.name} has another workload: {ran}. Give the same --profile")
+
+    def require_workload(self, others: Mapping[str, ProfileInfo]) -> None:
+        self.require_profiles(others)
+        for name, other in others.items():
+            if differences := workload_differences(self.profiles[name], other):
+                raise InputError(f"{self.name} has another workload: in {name}, {'; '.join(differences[:6])}")
+
+
+def workload_differences(there: ProfileInfo, here: ProfileInfo) -> list[str]:
+    theirs, ours = dict(_flat(there.settings)), dict(_flat(here.settings))
+    keys = [key for key in theirs | ours if theirs.get(key) != ours.get(key) and not UNCOMPARED.fullmatch(key)]
+    return [f"{key} is {theirs.get(key)} there and {ours.get(key)} here" for key in keys]
+
+
+def read_stored(text: str) -> Stored | None:
+    """None if the text names no folder. A mode's name is the mode, even beside a folder of that name."""
+    label, text = split_label(text)
+    name, _, chosen = text.partition(":")
+    path = path_from(name)
+    if name in MODES or chosen.startswith("//") or name.lower().endswith((".toml", ".py")):
+        return None
+    if not path.is_dir() and "/" not in name:
+        return None
+    results = ResultsFolder(path)
+    manifest = results.read_manifest()
+    targets = {target.label: target for target in manifest.targets}
+    if manifest.question.finds_rate:
+        raise InputError(f"{path} is a capacity search, at many rates: gate on the results of bench run")
+    if chosen and chosen not in targets:
+        raise unknown(f"target in {path}:", chosen, targets)
+    if not chosen and len(targets) != 1:
+        raise InputError(f"{path} holds {', '.join(targets)}: name one, as in {path}:{next(iter(targets), 'LABEL')}")
+    target = targets[chosen] if chosen else manifest.targets[0]
+    trials = [trial for trial in results.read_trials({target.label}).values() if not trial.info.partial]
+    if not trials or not manifest.profiles:
+        raise InputError(f"{path} holds no finished trial of {target.label}: run it again")
+    ran = Counter(trial.info.profile for trial in trials if trial.info.kind == "round")
+    if any(ran[name] < manifest.question.looks[0] for name in manifest.question.rules) and not any(map(died, trials)):
+        raise InputError(f"{path} was stopped before {target.label} had all its rounds: run it again")
+    return Stored(text, label, manifest, target, trials)
+
+
+def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list):
+        for inner, each in value.items() if isinstance(value, dict) else enumerate(value, 1):
+            yield from _flat(each, f"{key}.{inner}" if key else str(inner))
+    elif value is not None and (key, value) not in (("arrivals", "poisson"), ("arrivals", "gamma")):  # both are implied
+        yield key, float(f"{value:.9g}") if isinstance(value, float) else value

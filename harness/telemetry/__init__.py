@@ -1,1 +1,0 @@
-"""Reading what a server says of its own batching."""

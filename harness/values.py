@@ -1,0 +1,54 @@
+"""The values of settings, from text."""
+
+import math
+import re
+from typing import Any
+
+import msgspec
+
+from harness.errors import InputError, unknown
+
+UNITS_S = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600}
+MAX_TIME_S = 86_400
+MASTER_PORT = 5557
+
+
+def seconds(flag: str, given: str | float, zero_allowed: bool = False) -> float:
+    text = given if isinstance(given, str) else f"{given:.15f}".rstrip("0")
+    found = re.fullmatch(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*([A-Za-z]*)\s*", text)
+    if not found:
+        raise InputError(f"{flag} {text!r} is not a time: write 10, 10s, 500ms or 2m")
+    if (unit := found[2].lower()) not in UNITS_S:
+        raise unknown(f"unit in {flag}", found[2], filter(None, UNITS_S))
+    value_s = float(found[1]) * UNITS_S[unit]
+    if value_s > MAX_TIME_S or not (value_s or zero_allowed):
+        raise InputError(f"{flag} {text} is out of range: it must be above 0 and at most 24h")
+    return value_s
+
+
+def positive(flag: str, value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise InputError(f"{flag} {value:g} is out of range: it must be a finite number above 0")
+    return value
+
+
+def headers(texts: list[str]) -> dict[str, str]:
+    from harness.apis.endpoint import check_header
+
+    split = (text.partition(":") for text in texts)
+    return {name.strip(): check_header(name.strip() if colon else "", value) for name, colon, value in split}
+
+
+def host_and_port(flag: str, text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"([\w.-]+|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?", text, re.ASCII)
+    if not found or not 0 < int(found[2] or MASTER_PORT) < 2**16:
+        raise InputError(f"{flag} {text!r} is not an address: write HOST or HOST:PORT, like 10.0.0.5:{MASTER_PORT}")
+    return found[1], int(found[2] or MASTER_PORT)
+
+
+def json_object(flag: str, given: str | dict[str, Any]) -> dict[str, Any]:
+    try:
+        text = given if isinstance(given, str) else msgspec.json.encode(given)
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, TypeError) as error:
+        raise InputError(f"""{flag} must be a JSON object, like '{{"temperature": 0}}': {error}""") from None
