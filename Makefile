@@ -52,5 +52,6 @@ check: install
 	$(BIN)/lint-imports --no-logo
 
 format: install
+	$(BIN)/python -c 'from harness.keywords import stub; print(stub(), end="")' > harness/keywords.pyi
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix

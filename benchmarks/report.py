@@ -84,14 +84,14 @@ def write_trial(path: Path, count: int, tokens: int) -> None:
         )
     unknown = dict.fromkeys(["device", "concurrency", "spikes", "target_exit_code"])
     known = {
-        "kind": "round",
+        "role": "measured",
         "round": 1,
         "started_unix_s": 0,
         "rate_rps": RATE_RPS,
         "generator_cpu_fraction": 0.5,
         "telemetry_gaps": [],
     }
-    folder.finish(
+    folder.write_info(
         TrialInfo(
             target="a", profile="p", model="synthetic", timing=timing, expected_requests=count, **known, **unknown
         )

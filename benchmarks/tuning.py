@@ -14,15 +14,21 @@ from msgspec.structs import replace
 from runs import main, summary
 
 import harness
-from harness.analysis.peak import probe_rps
+from harness.analysis.digest import Digest
 from harness.analysis.verdicts.ranked_settings import SHOWN, figures_of
+from harness.endpoints.parse import parse_targets
+from harness.runner.live import LivePlayer
+from harness.runner.loop import run_study
 from harness.runner.progress import Progress
+from harness.settings import Plan
 from harness.simulator.cost_model import cost_ms, timed_steps
+from harness.simulator.search import Simulator
 from harness.simulator.trial import Simulated
 from harness.store.folder import ResultsFolder
 from harness.store.records import CostModel
-from harness.store.trial import Trial
-from harness.studies.tune import Tune
+from harness.studies.calibration import calibrate
+from harness.studies.planner import Planner
+from harness.studies.study import Script, Study
 from targets.settings import parse_setup
 from targets.simulator import Arrival, ModelTraits, Shape, simulate
 
@@ -67,46 +73,58 @@ def accuracy() -> None:
         for number, (setting, load) in enumerate(zip(settings, loads, strict=False)):
             mode, _, keys = setting.partition(":")
             asked: Any = {"model": model, "profile": profile, "load": load}
-            tune = Tune([mode], asked | {"slo": "latency.p95<1s", "vary": f"{keys.partition('=')[0]}=1,32"}, Progress())
+            planner = Planner([mode], Plan.of(**asked), Progress())
             with tempfile.TemporaryDirectory() as folder:
                 if number % (len(settings) // 2) == 0:
-                    tune.experiment.begin(ResultsFolder.create(Path(folder, "calibration"), ""))
-                    cost = tune.calibrate()
+                    cost = calibrated(planner, f"{mode}:{keys.partition('=')[0]}=32", Path(folder, "calibration"))
                 live = harness.compare(
                     *[setting] * 3, rounds=1, duration=4, warmup=0.5, out=Path(folder, "live"), **asked
                 )
-                trials = ResultsFolder(live.folder).read_trials().values()
+                trials = list(map(Digest.of, ResultsFolder(live.folder).read_trials().values()))
             runs = [
-                {each.info.kind: each for each in trials if each.info.target == result.target}
+                {each.info.role: each for each in trials if each.info.target == result.target}
                 for result in live.summary.results
             ]
             seen = np.array(
-                [[*figures_of(SHOWN, [run["round"]], []).values(), probe_rps(run["probe"])] for run in runs]
+                [[*figures_of(SHOWN, [run["measured"]], []).values(), run["probe"].peak_rps] for run in runs]
             )
-            blind = simulated(tune, setting, cost, runs[0]["round"])
+            blind = simulated(planner, setting, cost, runs[0]["measured"])
             found["blind"].append(blind / np.median(seen, axis=0) - 1)
             found["live against live"] += [one / other - 1 for one, other in itertools.permutations(seen, 2)]
             for run, figures in zip(runs, seen, strict=True):
-                calm, full = (drift(cost, run[kind]) for kind in ("round", "probe"))
-                known = [simulated(tune, setting, scaled(cost, factor), run["round"]) for factor in (calm, full)]
+                calm, full = (drift(cost, run[kind]) for kind in ("measured", "probe"))
+                known = [simulated(planner, setting, scaled(cost, factor), run["measured"]) for factor in (calm, full)]
                 found["with the drift known"].append(np.r_[known[0][:2], known[1][2]] / figures - 1)
                 found["drift"].append([calm - 1, calm - 1, full - 1])
             print(f"{model} {setting} at {load:.0%}: {blind.round(1)}, live {seen.round(1).tolist()}", flush=True)
-            print(f"  withheld by the host: {max(each.info.stolen_cpu_fraction for each in trials):.0%} at most")
+            print(f"  CPU steal: {max(each.info.stolen_cpu_fraction for each in trials):.0%} at most")
     print("\n| median, and worst | p50 | p95 | peak |\n|---|---|---|---|")
     for name, values in found.items():
         print(f"| {name} | {' | '.join(f'{np.median(each):.1%}, {each.max():.0%}' for each in np.abs(values).T)} |")
 
 
-def simulated(tune: Tune, setting: str, cost: CostModel, like: Trial) -> np.ndarray:
+def calibrated(planner: Planner, largest: str, out: Path) -> CostModel:
+    """Run only the calibration of `bench tune`."""
+    found = []
+
+    def script() -> Script[None]:
+        found.append((yield from calibrate(planner, {largest: parse_targets([largest], planner.plan)[0]})))
+
+    results = ResultsFolder.create(out, "")
+    with LivePlayer(planner.requirements, Progress()) as player:
+        run_study(Study(planner.manifest, script()), lambda trials: [player.play(each, results) for each in trials])
+    return found[0]
+
+
+def simulated(planner: Planner, setting: str, cost: CostModel, like: Digest) -> np.ndarray:
     [deployment] = parse_setup(setting, like.info.model).models.values()
-    workload = tune.experiment.workload_at(like.info.rate_rps or 0, like.info.profile)
+    workload = planner.profiles[like.info.profile].at_rate(like.info.rate_rps)
     workload = dataclasses.replace(workload, timing=like.info.timing)
     latencies = figures_of(SHOWN, [Simulated(deployment, cost, workload, workload.schedule(0, 1), 0).trial()], [])
-    return np.array([*latencies.values(), tune.simulator(cost).peak(setting, deployment, workload)[0]], float)
+    return np.array([*latencies.values(), Simulator(cost, {}, 0).peak(setting, deployment, workload)[0]], float)
 
 
-def drift(cost: CostModel, trial: Trial) -> float:
+def drift(cost: CostModel, trial: Digest) -> float:
     steps = timed_steps(trial)
     rows = steps[[*Shape._fields, "rest_s"]].to_numpy()
     return float(steps.ms.sum() / sum(cost_ms(cost, Shape(*shape), rest_s) for *shape, rest_s in rows))

@@ -19,9 +19,9 @@ from scipy.optimize import brentq
 from harness.analysis.comparison import Sides
 from harness.analysis.metric import Sample
 from harness.analysis.verdicts import clauses
-from harness.analysis.verdicts import tolerances as tolerances_checks
 from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import Tolerance, parse_clause, parse_tolerance
+from harness.analysis.verdicts.tolerances import judge, should_extend
 
 SEEDS, ROUNDS, WARM_UP = range(1000), 5, 0.1
 SERVER = "none:model=synthetic,fixed_ms=10,per_item_ms=0"
@@ -63,8 +63,8 @@ def simulated_gate(tolerances: list[Tolerance], sides: Sides) -> str:
         seen = Sides(sides.baseline[:rounds], sides.candidate[:rounds])
         clean = [np.zeros(len(each)) for each in seen.baseline]
         cases = [*((each, seen) for each in tolerances), (errors, Sides(clean, clean))]
-        checks = [tolerances_checks.judge(tolerance, samples, len(cases), looks=2) for tolerance, samples in cases]
-        if not tolerances_checks.should_extend(checks):
+        checks = [judge(tolerance, samples, len(cases), analyses=2) for tolerance, samples in cases]
+        if not should_extend(checks):
             break
     return str(worst(check.verdict for check in checks))
 

@@ -2,7 +2,7 @@
 
 from harness.api import capacity, compare, gate, run, tune
 from harness.errors import InputError, StorageError, TargetError
-from harness.settings import Settings
+from harness.keywords import Settings
 from harness.store.outcome import Outcome
 from harness.store.summary import Summary
 

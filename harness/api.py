@@ -1,7 +1,8 @@
-"""The commands as functions. They print nothing, and Locust stays in its own process, so nothing here is patched.
+"""The commands as functions. They print nothing. Locust runs in its own process, so gevent patches nothing here.
 
-A keyword is a flag's name with underscores. Bad input raises `InputError`, a silent target `TargetError`, and a full
-disk `StorageError`. A `KeyboardInterrupt` passes through, once what was measured has been reported.
+A keyword is a flag's name with underscores. Bad input raises `InputError`, a target that does not respond
+`TargetError`, and a full disk `StorageError`. A `KeyboardInterrupt` is raised again after what was measured has been
+reported.
 """
 
 from collections.abc import Sequence
@@ -9,61 +10,63 @@ from os import fspath
 from pathlib import Path
 from typing import Unpack
 
-from harness.runner.progress import Progress
-from harness.settings import Settings
+from harness.cli.commands import CAPACITY, COMPARE, GATE, RUN, TUNE, Command
+from harness.keywords import Settings
 from harness.store.outcome import Outcome
 
-_Place = str | Path
+_Path = str | Path
 
 
 def compare(
-    *targets: _Place, config: _Place | None = None, out: _Place | None = None, **settings: Unpack[Settings]
+    *targets: _Path, config: _Path | None = None, out: _Path | None = None, **settings: Unpack[Settings]
 ) -> Outcome:
-    """Load several targets alike. The first is the baseline."""
-    return _conduct("compare", targets, config, out, settings)
+    """Send several targets the same traffic. The first is the baseline."""
+    return _execute(COMPARE, targets, config, out, settings)
 
 
 def run(
-    target: _Place | None = None,
+    target: _Path | None = None,
     *,
-    config: _Place | None = None,
-    out: _Place | None = None,
+    config: _Path | None = None,
+    out: _Path | None = None,
     **settings: Unpack[Settings],
 ) -> Outcome:
-    """Measure one target; with `slo`, judge it."""
-    return _conduct("run", [target], config, out, settings)
+    """Measure one target. With `slo`, also judge it."""
+    return _execute(RUN, [target], config, out, settings)
 
 
 def gate(
-    baseline: _Place | None = None,
-    candidate: _Place | None = None,
+    baseline: _Path | None = None,
+    candidate: _Path | None = None,
     *,
-    config: _Place | None = None,
-    out: _Place | None = None,
+    config: _Path | None = None,
+    out: _Path | None = None,
     **settings: Unpack[Settings],
 ) -> Outcome:
     """Judge a candidate against a baseline. Either may be a results folder."""
-    return _conduct("gate", [baseline, candidate], config, out, settings)
+    return _execute(GATE, [baseline, candidate], config, out, settings)
 
 
 def capacity(
-    *targets: _Place, config: _Place | None = None, out: _Place | None = None, **settings: Unpack[Settings]
+    *targets: _Path, config: _Path | None = None, out: _Path | None = None, **settings: Unpack[Settings]
 ) -> Outcome:
     """Find each target's highest rate that meets `slo`."""
-    return _conduct("capacity", targets, config, out, settings)
+    return _execute(CAPACITY, targets, config, out, settings)
 
 
 def tune(
-    *targets: _Place, config: _Place | None = None, out: _Place | None = None, **settings: Unpack[Settings]
+    *targets: _Path, config: _Path | None = None, out: _Path | None = None, **settings: Unpack[Settings]
 ) -> Outcome:
     """Search settings in simulation, and confirm the best few live."""
-    return _conduct("tune", targets, config, out, settings)
+    return _execute(TUNE, targets, config, out, settings)
 
 
-def _conduct(
-    command: str, targets: Sequence[_Place | None], config: _Place | None, out: _Place | None, settings: Settings
+def _execute(
+    command: Command, targets: Sequence[_Path | None], config: _Path | None, out: _Path | None, settings: Settings
 ) -> Outcome:
-    from harness.cli.commands import conduct  # every child process imports this module, and none needs pandas
+    # These are imported late, because every child process imports this module and none of them needs pandas.
+    from harness.cli.execute import execute
+    from harness.runner.progress import Progress
 
     texts = [fspath(target) for target in targets if target is not None]
-    return conduct(command, texts, settings, Path(config) if config else None, Path(out) if out else None, Progress())
+    return execute(command, texts, settings, Path(config) if config else None, Path(out) if out else None, Progress())

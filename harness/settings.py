@@ -1,181 +1,261 @@
-"""Every setting of a run, once. Each is a flag, a key of a `--config` file and a keyword of the Python API."""
+"""Every setting, declared once as a field of `Plan`.
 
-from collections.abc import Mapping
+A declaration gives a command-line flag, a key of a `--config` file and a keyword of the Python API. This module
+imports nothing heavy, so that `bench --help` is quick.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from os import PathLike, fspath
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_args
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
 
-from harness.apis.route import Api
+from harness import values
+from harness.apis import APIS, ApiName
 from harness.errors import InputError, unknown
 from harness.traffic.rows import MAX_TOKENS
 
-PACE, TIME, SIZE, SEND = "Traffic", "Timing (10, 10s, 500ms or 2m)", "Lengths", "Requests"
-JUDGE, TRACE, EXTERNAL, SPREAD = "Verdicts", "Traces", "External servers", "Workers"
-TUNE = "Settings to try"
-PACE_KEYS = ("rate", "load", "concurrency")
+TRAFFIC, TIMING, LENGTHS, REQUESTS = "Traffic", "Timing (10, 10s, 500ms or 2m)", "Lengths", "Requests"
+VERDICTS, TRACES, EXTERNAL, WORKERS, TUNING = "Verdicts", "Traces", "External servers", "Workers", "Settings to try"
+PACE_KEYS = frozenset({"rate", "load", "concurrency"})
+LINKED_KEYS = (PACE_KEYS, frozenset({"arrivals", "burstiness"}))
+"""Giving any key of a group overrides the defaults of the whole group."""
+
+_Time = str | float
+_Strings = list[str] | str
+_Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 
 
-class Flag(NamedTuple):
-    """On the command line, a setting has the first type of its union."""
-
+class Setting(NamedTuple):
+    key: str
+    type: Any
+    """The type that users give. On the command line, a setting has the first type of its union."""
     panel: str
     help: str
-    commands: tuple[str, ...] = ("compare", "run", "gate", "capacity", "tune")
+    parse: Callable[[str, Any], object] | None = None
+    """Turns the flag's name and the given value into the field's value."""
+    is_path: bool = False
+    """Whether a config file gives it relative to itself."""
+    is_secret: bool = False
+    is_workload: bool = False
+    """Whether it is stored as part of the workload, which a gate repeats from a stored baseline."""
 
 
-_Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
-_Time = str | float
-_Several = list[str] | str
-_FIXED_RATE = ("compare", "run", "gate")
+def _setting(key: str, kind: Any, panel: str, text: str, default: object = None, **traits: Any) -> Any:
+    return field(default_factory=lambda: default, metadata={"setting": Setting(key, kind, panel, text, **traits)})
 
 
-class Settings(TypedDict, total=False):
-    slo: Annotated[_Several, Flag(JUDGE, "Like 'ttft.p99<500ms', 'error_rate<1%' or 'throughput>100'. Repeatable.")]
-    tolerance: Annotated[
-        _Several,
-        Flag(JUDGE, "Like 'latency.p99=25%'. Repeatable. They replace the defaults, but for error_rate=1%.", ("gate",)),
-    ]
-    extend: Annotated[
-        bool, Flag(JUDGE, "Double the rounds, once, if inconclusive. On by default.", ("gate", "capacity", "tune"))
-    ]
-    on_inconclusive: Annotated[Literal["pass", "fail"], Flag(JUDGE, "Exit with 0 or 1 in place of 3.")]
-    max_rate: Annotated[float, Flag(JUDGE, "Never offer more requests a second, on average.", ("capacity",))]
-    launch_rate: Annotated[float, Flag(JUDGE, "The rate expected, for headroom and replicas.", ("capacity",))]
-    vary: Annotated[
-        _Several, Flag(TUNE, "A key and its values, like max_wait_ms=0,2,5. Repeatable.", ("compare", "tune"))
-    ]
-    calibration: Annotated[
-        str, Flag(TUNE, "A results folder to take step costs from, in place of a live run.", ("tune",))
-    ]
-
-    profile: Annotated[
-        _Several,
-        Flag(PACE, "A name from `bench profiles`, all, a .toml file or a trace. Repeatable. Default: mixed-length."),
-    ]
-    rate: Annotated[float, Flag(PACE, "Mean requests a second, in an open loop. For capacity, the first to try.")]
-    load: Annotated[
-        float,
-        Flag(
-            PACE,
-            "The rate as a fraction of the first target's probed peak. For modes: 0.8, or 0.6 in a gate.",
-            (*_FIXED_RATE, "tune"),
-        ),
-    ]
-    concurrency: Annotated[
-        int, Meta(ge=1, le=50_000), Flag(PACE, "A closed loop, with this many requests in flight.", _FIXED_RATE)
-    ]
-    arrivals: Annotated[
-        Literal["poisson", "even", "gamma"], Flag(PACE, "The gaps between requests. Default: the profile's.")
-    ]
-    burstiness: Annotated[float, Flag(PACE, "Gamma gaps of this shape: 1 is Poisson, less is burstier.")]
-    requests: Annotated[
-        int,
-        Meta(ge=1, le=10**12),
-        Flag(PACE, "End each trial by count. There is then no warm-up or cool-down unless given."),
-    ]
-    rounds: Annotated[
-        int,
-        Meta(ge=1, le=1000),
-        Flag(PACE, "Trials for each target. Default: 5 for a verdict, else 3 to compare, else 1."),
-    ]
-    seed: Annotated[
-        int, Meta(ge=0, le=2**63 - 1), Flag(PACE, "Fixes due times, lengths and the order of targets. Default: 0.")
-    ]
-    max_requests: Annotated[int, Meta(ge=1), Flag(PACE, "Refuse a plan that could send more.")]
-
-    duration: Annotated[_Time, Flag(TIME, "The measured window. Default: 5 to 30 s, by the rate.")]
-    warmup: Annotated[_Time, Flag(TIME, "Load before it. Default: a tenth of it, at least 1 s.")]
-    cooldown: Annotated[_Time, Flag(TIME, "The most load after it. Default: 10 s.")]
-    timeout: Annotated[_Time, Flag(TIME, "For a whole request. Default: 2m.")]
-
-    prompt_tokens: Annotated[_Tokens, Flag(SIZE, "For every prompt.")]
-    output_tokens: Annotated[_Tokens, Flag(SIZE, "For every output.")]
-    length_scale: Annotated[float, Flag(SIZE, "Multiply the profile's or trace's lengths.")]
-    prompts: Annotated[str, Flag(SIZE, "A file of prompts: JSON Lines, CSV, text or ShareGPT.")]
-    tokenizer: Annotated[str, Flag(SIZE, "A Hugging Face name or tokenizer.json, for exact lengths.")]
-
-    loop: Annotated[bool, Flag(TRACE, "Repeat it until --duration or --requests.")]
-    trace_columns: Annotated[str, Flag(TRACE, "Other names, like time=ts,prompt=in,output=out.")]
-    trace_unit: Annotated[Literal["s", "ms", "us", "ns"], Flag(TRACE, "Of a numeric time column.")]
-
-    model: Annotated[str, Flag(SEND, "Default: tiny-decoder, or the one that a URL lists.")]
-    device: Annotated[str, Flag(SEND, "For modes: cpu (the default), auto, cuda, cuda:N or mps.")]
-    api: Annotated[Api, Flag(SEND, f"{', '.join(get_args(Api))}. Default: by the URL, else chat.")]
-    stream: Annotated[bool, Flag(SEND, "On by default. Without it there is no TTFT.")]
-    extra_body: Annotated[str | dict[str, Any], Flag(SEND, "A JSON object to merge into each request.")]
-    ignore_eos: Annotated[bool, Flag(SEND, "Ask for every token of each output.")]
-    inputs_per_request: Annotated[
-        int, Meta(ge=1, le=2048), Flag(SEND, "Client-side batches, for embeddings or completions. Never streamed.")
-    ]
-
-    header: Annotated[_Several, Flag(EXTERNAL, "'Name: value'. Never stored. Repeatable.")]
-    api_key_env: Annotated[str, Flag(EXTERNAL, "The environment variable that holds a bearer key.")]
-    ca_file: Annotated[str, Flag(EXTERNAL, "The certificate authority to trust, in PEM.")]
-    insecure: Annotated[bool, Flag(EXTERNAL, "Do not verify HTTPS certificates.")]
-    metrics_url: Annotated[
-        _Several, Flag(EXTERNAL, "Its Prometheus metrics, if not at /metrics. Repeat it for replicas.")
-    ]
-    metrics_table: Annotated[str, Flag(EXTERNAL, "A TOML file that says how to read them.")]
-
-    workers: Annotated[
-        int, Meta(ge=0, le=256), Flag(SPREAD, "Load processes on this machine. Default: 1, or 0 with remote ones.")
-    ]
-    remote_workers: Annotated[int, Meta(ge=0, le=1000), Flag(SPREAD, "How many will join with `bench worker`.")]
-    master: Annotated[str, Flag(SPREAD, "HOST[:PORT] on which to wait for them. Default: 127.0.0.1:5557.")]
-    join_timeout: Annotated[_Time, Flag(SPREAD, "How long each trial waits for them. Default: 1m.")]
+def _whole_number(lowest: int, highest: int | None = None) -> Any:
+    return Annotated[int, Meta(ge=lowest, le=highest)]
 
 
-FLAGS: dict[str, Flag] = {key: get_args(kind)[-1] for key, kind in Settings.__annotations__.items()}
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What the user asked for, parsed and checked. A field that is None is left for the study to choose."""
+
+    # fmt: off
+    slos: tuple[str, ...] = _setting(
+        "slo", _Strings, VERDICTS, "A clause like 'ttft.p99<500ms', 'error_rate<1%' or 'throughput>100'. Repeatable.",
+        (), parse=values.strings)
+    tolerances: tuple[str, ...] = _setting(
+        "tolerance", _Strings, VERDICTS,
+        "The largest change that passes, like 'latency.p99=25%'. Repeatable. Replaces all defaults but error_rate=1%.",
+        (), parse=values.strings)
+    extend: bool = _setting(
+        "extend", bool, VERDICTS, "Double the rounds, once, if the verdict is inconclusive. On by default.", False)
+    on_inconclusive: Literal["pass", "fail"] | None = _setting(
+        "on_inconclusive", Literal["pass", "fail"], VERDICTS, "Exit with 0 or 1 in place of 3.")
+    max_rate_rps: float | None = _setting(
+        "max_rate", float, VERDICTS, "The highest mean rate to try, in requests a second.", parse=values.positive)
+    launch_rate_rps: float | None = _setting(
+        "launch_rate", float, VERDICTS, "The rate that you expect, to compute headroom and replicas.",
+        parse=values.positive)
+
+    vary: tuple[str, ...] = _setting(
+        "vary", _Strings, TUNING, "A key and its values, like max_wait_ms=0,2,5. Repeatable.", (), parse=values.strings)
+    calibration: str | None = _setting(
+        "calibration", str, TUNING, "A results folder to take step costs from, in place of a live run.", is_path=True)
+
+    profiles: tuple[str, ...] = _setting(
+        "profile", _Strings, TRAFFIC,
+        "A name from `bench profiles`, all, a .toml file or a trace. Repeatable. Default: mixed-length.",
+        ("mixed-length",), parse=values.strings, is_path=True)
+    rate_rps: float | None = _setting(
+        "rate", float, TRAFFIC, "Mean requests a second, in an open loop. For capacity, the first rate to try.",
+        parse=values.positive)
+    load: float | None = _setting(
+        "load", float, TRAFFIC,
+        "The rate as a fraction of the first target's peak throughput. Default for modes: 0.8, or 0.6 in a gate.",
+        parse=values.positive)
+    concurrency: int | None = _setting(
+        "concurrency", _whole_number(1, 50_000), TRAFFIC, "Run a closed loop, with this many requests in flight.")
+    arrivals: Literal["poisson", "even", "gamma"] | None = _setting(
+        "arrivals", Literal["poisson", "even", "gamma"], TRAFFIC,
+        "The distribution of the gaps between requests. Default: the profile's.")
+    burstiness: float | None = _setting(
+        "burstiness", float, TRAFFIC, "The shape of gamma-distributed gaps: 1 is Poisson, and less is burstier.")
+    requests: int | None = _setting(
+        "requests", _whole_number(1, 10**12), TRAFFIC,
+        "End each trial after this many requests. There is then no warm-up or cool-down unless you give one.",
+        is_workload=True)
+    rounds: int = _setting(
+        "rounds", _whole_number(1, 1000), TRAFFIC,
+        "Trials for each target. Default: 5 for a verdict, else 3 to compare, else 1.", 1)
+    seed: int = _setting(
+        "seed", _whole_number(0, 2**63 - 1), TRAFFIC, "Fixes due times, lengths and the order of targets. Default: 0.",
+        0)
+    max_requests: int | None = _setting(
+        "max_requests", _whole_number(1), TRAFFIC, "Refuse to start if the run could send more requests than this.")
+
+    duration_s: float | None = _setting(
+        "duration", _Time, TIMING, "The measured window. Default: 5 to 30 s, depending on the rate.",
+        parse=values.seconds)
+    warmup_s: float | None = _setting(
+        "warmup", _Time, TIMING, "Load before the window. Default: a tenth of the window, and at least 1 s.",
+        parse=values.seconds_or_zero)
+    cooldown_s: float | None = _setting(
+        "cooldown", _Time, TIMING, "The longest that load continues after the window. Default: 10 s.",
+        parse=values.seconds_or_zero)
+    timeout_s: float = _setting(
+        "timeout", _Time, TIMING, "The time limit of a whole request. Default: 2m.", 120.0, parse=values.seconds)
+
+    prompt_tokens: int | None = _setting(
+        "prompt_tokens", _Tokens, LENGTHS, "Give every prompt this length.", is_workload=True)
+    output_tokens: int | None = _setting(
+        "output_tokens", _Tokens, LENGTHS, "Give every output this length.", is_workload=True)
+    length_scale: float = _setting(
+        "length_scale", float, LENGTHS, "Multiply the profile's or trace's lengths.", 1, parse=values.positive,
+        is_workload=True)
+    prompts: str | None = _setting(
+        "prompts", str, LENGTHS, "A file of prompts: JSON Lines, CSV, text or ShareGPT.", is_path=True)
+    tokenizer: str | None = _setting(
+        "tokenizer", str, LENGTHS, "A Hugging Face name or tokenizer.json, for exact lengths.", is_path=True)
+
+    loop: bool = _setting(
+        "loop", bool, TRACES, "Repeat the trace until --duration or --requests.", False, is_workload=True)
+    trace_columns: Mapping[str, str] = _setting(
+        "trace_columns", str, TRACES, "The names of the trace's columns, like time=ts,prompt=in,output=out.", {},
+        parse=values.key_values)
+    trace_unit: str | None = _setting(
+        "trace_unit", Literal["s", "ms", "us", "ns"], TRACES, "The unit of a numeric time column.")
+
+    model: str | None = _setting(
+        "model", str, REQUESTS, "The model to request. Default: tiny-decoder, or the one that a URL lists.")
+    device: str | None = _setting(
+        "device", str, REQUESTS, "The reference server's device: cpu (the default), auto, cuda, cuda:N or mps.")
+    api: ApiName | None = _setting(
+        "api", ApiName, REQUESTS, f"{', '.join(APIS)}. Default: the one that the URL names, else chat.",
+        is_workload=True)
+    stream: bool = _setting(
+        "stream", bool, REQUESTS, "Stream the replies. On by default. Without it there is no TTFT.", True,
+        is_workload=True)
+    extra_body: Mapping[str, Any] = _setting(
+        "extra_body", str | dict[str, Any], REQUESTS, "A JSON object to merge into each request.", {},
+        parse=values.json_object, is_secret=True)
+    ignore_eos: bool = _setting(
+        "ignore_eos", bool, REQUESTS, "Ask the server to generate past an end-of-sequence token.", False,
+        is_workload=True)
+    inputs_per_request: int = _setting(
+        "inputs_per_request", _whole_number(1, 2048), REQUESTS,
+        "Batch this many prompts in each embeddings or completions request. Replies are then not streamed.", 1,
+        is_workload=True)
+
+    headers: Mapping[str, str] = _setting(
+        "header", _Strings, EXTERNAL, "An HTTP header, as 'Name: value'. Never stored. Repeatable.", {},
+        parse=values.headers, is_secret=True)
+    api_key_env: str | None = _setting(
+        "api_key_env", str, EXTERNAL, "The environment variable that holds a bearer key.", is_secret=True)
+    ca_file: str | None = _setting(
+        "ca_file", str, EXTERNAL, "The certificate authority to trust, in PEM.", is_path=True)
+    insecure: bool = _setting("insecure", bool, EXTERNAL, "Do not verify HTTPS certificates.", False)
+    metrics_urls: tuple[str, ...] = _setting(
+        "metrics_url", _Strings, EXTERNAL, "The server's Prometheus metrics, if not at /metrics. Repeat for replicas.",
+        (), parse=values.strings)
+    metrics_table: str | None = _setting(
+        "metrics_table", str, EXTERNAL, "A TOML file that says how to read the server's metrics.", is_path=True)
+
+    workers: int | None = _setting(
+        "workers", _whole_number(0, 256), WORKERS,
+        "Load-generating processes on this machine. Default: 1, or 0 with remote workers.")
+    remote_workers: int = _setting(
+        "remote_workers", _whole_number(0, 1000), WORKERS, "How many workers will join with `bench worker`.", 0)
+    master: tuple[str, int] = _setting(
+        "master", str, WORKERS, "HOST[:PORT] on which to wait for remote workers. Default: 127.0.0.1:5557.",
+        ("127.0.0.1", values.MASTER_PORT), parse=values.host_and_port)
+    join_timeout_s: float = _setting(
+        "join_timeout", _Time, WORKERS, "How long each trial waits for remote workers. Default: 1m.", 60.0,
+        parse=values.seconds)
+    # fmt: on
+
+    given: frozenset[str] = frozenset()
+    """The keys of the settings that were given, as opposed to left at their defaults."""
+
+    @classmethod
+    def of(cls, **settings: object) -> "Plan":
+        """Parse settings as users write them, such as `duration="10s"`."""
+        parsed, given = {}, {key: value for key, value in checked(settings).items() if value != []}
+        for key, value in given.items():
+            parse = SETTINGS[key].parse
+            parsed[FIELD_NAMES[key]] = parse(flag_name(key), value) if parse else value
+        return cls(**parsed, given=frozenset(given))  # type: ignore[arg-type]
+
+    def __post_init__(self) -> None:
+        if len(self.given & PACE_KEYS) > 1:
+            raise InputError("--rate, --load and --concurrency each set the pace: give only one")
+        if "master" in self.given and not self.remote_workers:
+            raise InputError("--master is where other machines join: give their number with --remote-workers")
+
+    def with_defaults(self, defaults: "Plan") -> "Plan":
+        """Take from `defaults` each setting that was given there and not here."""
+        keys = defaults.given - overridden_by(self.given)
+        return replace(self, **{FIELD_NAMES[key]: defaults.value_of(key) for key in keys}, given=self.given | keys)
+
+    def value_of(self, key: str) -> Any:
+        return getattr(self, FIELD_NAMES[key])
+
+    @property
+    def analysis_rounds(self) -> list[int]:
+        """The numbers of rounds after which the results are analysed: one final analysis, or an interim one too."""
+        return [self.rounds, 2 * self.rounds] if self.extend else [self.rounds]
+
+    @property
+    def local_workers(self) -> int:
+        return int(not self.remote_workers) if self.workers is None else self.workers
+
+
+SETTINGS: dict[str, Setting] = {
+    each.metadata["setting"].key: each.metadata["setting"] for each in fields(Plan) if each.metadata
+}
+FIELD_NAMES: dict[str, str] = {each.metadata["setting"].key: each.name for each in fields(Plan) if each.metadata}
+WORKLOAD_KEYS = [key for key, setting in SETTINGS.items() if setting.is_workload]
 
 
 def flag_name(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
-def checked(given: Mapping[str, object]) -> Settings:
-    """None stands for a setting that was not given."""
+def overridden_by(keys: frozenset[str]) -> frozenset[str]:
+    """The keys whose defaults no longer apply once these keys are given."""
+    return keys.union(*(group for group in LINKED_KEYS if group & keys))
+
+
+def checked(given: Mapping[str, object]) -> dict[str, Any]:
+    """Check each setting's name and type, and drop those that are None."""
     settings = {}
     for key, value in given.items():
-        if key not in FLAGS:
-            raise unknown("setting", key, FLAGS)
+        if key not in SETTINGS:
+            raise unknown("setting", key, SETTINGS)
         if value is not None:
             try:
-                settings[key] = msgspec.convert(_plain(value), Settings.__annotations__[key])
+                settings[key] = msgspec.convert(_without_path_objects(value), SETTINGS[key].type)
             except msgspec.ValidationError as error:
                 raise InputError(f"{flag_name(key)} is not valid: {str(error).replace('`', '').lower()}") from None
-    return cast(Settings, settings)
+    return settings
 
 
-def _plain(value: object) -> object:
+def _without_path_objects(value: object) -> object:
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(_without_path_objects, value))
     return fspath(value) if isinstance(value, PathLike) else value
-
-
-def overlaid(below: Settings, above: Settings) -> Settings:
-    """Any pace above replaces any below, and so with the arrivals."""
-    groups = [group for group in (PACE_KEYS, ("arrivals", "burstiness")) if above.keys() & set(group)]
-    kept = {key: value for key, value in below.items() if not any(key in group for group in groups)}
-    return cast(Settings, {**kept, **above})
-
-
-def listed(value: list[str] | str | None) -> list[str]:
-    return [value] if isinstance(value, str) else value or []
-
-
-def as_arguments(settings: Settings) -> list[str]:
-    """With `...` for what may be a secret."""
-    arguments = []
-    for key, value in settings.items():
-        if isinstance(value, bool):
-            arguments.append(flag_name(key if value else f"no_{key}"))
-            continue
-        for each in value if isinstance(value, list) else [value]:
-            is_secret = key in ("header", "extra_body", "api_key_env") or (
-                key == "metrics_url" and {*"@?#"} & {*str(each)}
-            )
-            text = "..." if is_secret else str(each)
-            arguments += [flag_name(key), text.removesuffix(".0") if isinstance(each, float) else text]
-    return arguments

@@ -1,4 +1,4 @@
-"""The values of settings, from text."""
+"""Parsers for the values of settings. Each takes the flag's name, for its error messages, and the value."""
 
 import math
 import re
@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from harness.errors import InputError, unknown
+from targets.settings import parse_keys
 
 UNITS_S = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600}
 MAX_TIME_S = 86_400
@@ -26,16 +27,28 @@ def seconds(flag: str, given: str | float, zero_allowed: bool = False) -> float:
     return value_s
 
 
-def positive(flag: str, value: float | None) -> float | None:
-    if value is not None and not 0 < value < math.inf:
+def seconds_or_zero(flag: str, given: str | float) -> float:
+    return seconds(flag, given, zero_allowed=True)
+
+
+def strings(flag: str, given: list[str] | str) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+def key_values(flag: str, text: str) -> dict[str, str]:
+    return parse_keys(text)
+
+
+def positive(flag: str, value: float) -> float:
+    if not 0 < value < math.inf:
         raise InputError(f"{flag} {value:g} is out of range: it must be a finite number above 0")
     return value
 
 
-def headers(texts: list[str]) -> dict[str, str]:
-    from harness.apis.endpoint import check_header
+def headers(flag: str, given: list[str] | str) -> dict[str, str]:
+    from harness.apis.endpoint import check_header  # it loads ssl, which must wait for gevent in the generator
 
-    split = (text.partition(":") for text in texts)
+    split = (text.partition(":") for text in strings(flag, given))
     return {name.strip(): check_header(name.strip() if colon else "", value) for name, colon, value in split}
 
 

@@ -6,10 +6,9 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.evidence import Evidence
-from harness.analysis.join import busy_time_s
+from harness.analysis.join import busy_fractions
 from harness.store.histogram import exact_percentile
 from harness.store.summary import BatchStatistics
-from harness.store.trial import Trial
 
 MOST_TRIGGERS = 20
 
@@ -57,21 +56,6 @@ def batch_statistics(evidence: Evidence) -> BatchStatistics | None:
         ),
         device_time_fraction=_ratio(device_ms.sum() / 1000, (batches.end_s - batches.start_s)[device_ms.index].sum()),
     )
-
-
-def busy_fractions(trial: Trial) -> list[float]:
-    """The share of the window that each worker spent in batches. Unknown, so empty, if part of the log is lost."""
-    start_s = trial.window_start_s
-    if trial.batches is None or trial.batches.empty or start_s is None or trial.info.telemetry_gaps:
-        return []
-    end_s = start_s + trial.info.timing.duration_s
-    if trial.info.kind == "probe" and (logged_s := trial.batches.end_s.max()) > start_s:
-        end_s = min(end_s, logged_s)  # it is stopped in the middle of a batch, which is never logged
-    busy_s = [
-        np.diff(busy_time_s(batches, [start_s, end_s]))[0]
-        for _, batches in trial.batches[["worker", "start_s", "end_s"]].groupby("worker")
-    ]
-    return [min(1.0, float(each / (end_s - start_s))) for each in busy_s]
 
 
 def _mean(values: "pd.Series[bool] | pd.Series[float]") -> float | None:

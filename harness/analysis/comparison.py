@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from harness.analysis.digest import Digest
 from harness.analysis.intervals import Interval, Risks, difference, finite
 from harness.analysis.metric import Metric, Sample
 from harness.store.histogram import rank
 from harness.store.summary import Comparison, Ranking, Result
-from harness.store.trial import Trial
 
 PERCENTILES = [Metric(name, percent) for name in ("latency", "ttft") for percent in (50, 95, 99)]
 THROUGHPUT, TAIL = Metric("throughput"), Metric("latency", 95)
@@ -27,7 +27,7 @@ class Sides:
     paired: bool = True
 
     @classmethod
-    def of(cls, metric: Metric, baseline: Sequence[Trial], candidate: Sequence[Trial]) -> "Sides":
+    def of(cls, metric: Metric, baseline: Sequence[Digest], candidate: Sequence[Digest]) -> "Sides":
         if paired := len({trial.info.seed for trial in (*baseline, *candidate)}) == 1:
             shared = {trial.info.round for trial in baseline} & {trial.info.round for trial in candidate}
             baseline, candidate = (
@@ -61,7 +61,7 @@ class Sides:
         return Interval(math.nan, -math.inf, math.inf)
 
 
-def compare(baseline: Sequence[Trial], candidate: Sequence[Trial], valid: bool) -> Iterator[Comparison]:
+def compare(baseline: Sequence[Digest], candidate: Sequence[Digest], valid: bool) -> Iterator[Comparison]:
     """If either side is not `valid`, no outcome is named."""
     # In an open loop, throughput only echoes the rate.
     for metric in [*PERCENTILES, THROUGHPUT] if baseline[0].info.concurrency else PERCENTILES:
@@ -69,7 +69,7 @@ def compare(baseline: Sequence[Trial], candidate: Sequence[Trial], valid: bool) 
             yield comparison
 
 
-def ranking(results: Sequence[Result], rounds: Mapping[str, Sequence[Trial]]) -> Ranking:
+def ranking(results: Sequence[Result], rounds: Mapping[str, Sequence[Digest]]) -> Ranking:
     """Of the targets on one profile. The leader wins only if it beats every other."""
     metric = THROUGHPUT if results[0].loop == "closed" else TAIL
 
@@ -101,7 +101,7 @@ def ranking(results: Sequence[Result], rounds: Mapping[str, Sequence[Trial]]) ->
 
 
 def _comparison(
-    metric: Metric, baseline: Sequence[Trial], candidate: Sequence[Trial], valid: bool
+    metric: Metric, baseline: Sequence[Digest], candidate: Sequence[Digest], valid: bool
 ) -> Comparison | None:
     sides = Sides.of(metric, baseline, candidate)
     if not sides.is_enough_for(metric) or any(map(metric.is_lacking_in, (*baseline, *candidate))):

@@ -7,19 +7,15 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from harness.analysis.join import PARTS, split_latencies
-from harness.store.trial import Trial
+from harness.analysis.digest import Digest
+from harness.analysis.join import PARTS
 
 
 @dataclass(frozen=True)
 class Evidence:
     """In its tables, `trial` is a position in `rounds`, and `at_s` a time with their windows laid end to end."""
 
-    rounds: Sequence[Trial]
-
-    @cached_property
-    def splits(self) -> list[pd.DataFrame]:
-        return list(map(split_latencies, self.rounds))
+    rounds: Sequence[Digest]
 
     @cached_property
     def offsets_s(self) -> list[float]:
@@ -31,9 +27,9 @@ class Evidence:
         """The measured successes. `row` is that of the trial's records, and the parts are NaN where none was joined."""
         frames = [
             trial.succeeded[["latency_ms", "server_queue_ms", "server_compute_ms"]]
-            .join(split[PARTS])
+            .join(trial.split[PARTS])
             .assign(trial=number)
-            for number, (trial, split) in enumerate(zip(self.rounds, self.splits, strict=True))
+            for number, trial in enumerate(self.rounds)
         ]
         return pd.concat(frames).reset_index(names="row")
 

@@ -58,6 +58,21 @@ def busy_time_s(batches: pd.DataFrame, times_s: ArrayLike) -> NDArray[np.float64
     return np.asarray(np.interp(np.asarray(times_s, dtype=float), edges_s.ravel(), totals_s.ravel()))
 
 
+def busy_fractions(trial: Trial) -> list[float]:
+    """The share of the window that each worker spent in batches. Empty if part of the log was lost."""
+    start_s = trial.window_start_s
+    if trial.batches is None or trial.batches.empty or start_s is None or trial.info.telemetry_gaps:
+        return []
+    end_s = start_s + trial.info.timing.duration_s
+    if trial.info.fills_queue and (logged_s := trial.batches.end_s.max()) > start_s:
+        end_s = min(end_s, logged_s)  # the trial stopped in the middle of a batch, which is never logged
+    busy_s = [
+        np.diff(busy_time_s(batches, [start_s, end_s]))[0]
+        for _, batches in trial.batches[["worker", "start_s", "end_s"]].groupby("worker")
+    ]
+    return [min(1.0, float(each / (end_s - start_s))) for each in busy_s]
+
+
 def _complete_visits(trial: Trial) -> pd.DataFrame:
     request_visits = trial.request_visits[trial.requests.ok & trial.request_visits.last_output_s.notna()]
     for gap in trial.info.telemetry_gaps:

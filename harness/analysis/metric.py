@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from harness.analysis.digest import Digest
 from harness.analysis.groups import By, group_names
-from harness.analysis.peak import probe_rps
 from harness.store.histogram import rank
-from harness.store.trial import Trial
 
 Sample = NDArray[np.float64]
 
@@ -36,19 +35,19 @@ class Metric:
     def higher_is_better(self) -> bool:
         return self.name in RATES
 
-    def covers(self, requests: pd.DataFrame, trial: Trial) -> "pd.Series[bool]":
+    def covers(self, requests: pd.DataFrame, trial: Digest) -> "pd.Series[bool]":
         if not self.group:
             return pd.Series(True, requests.index)
         return group_names(self.group[0], requests, trial.info) == self.group[1]
 
-    def sample(self, trial: Trial, block: int = 0, blocks: int = 1, good: "pd.Series[bool] | None" = None) -> Sample:
+    def sample(self, trial: Digest, block: int = 0, blocks: int = 1, good: "pd.Series[bool] | None" = None) -> Sample:
         """The values in one of some equal blocks of the window. `good` marks the requests that count as goodput.
 
         A time has a value for each request or gap, an error rate a 0 or 1 for each request, and a rate just one.
         """
         block_s = trial.info.timing.duration_s / blocks
-        if trial.info.kind == "probe":
-            return np.array([probe_rps(trial)])
+        if trial.info.fills_queue:
+            return np.array([trial.peak_rps])
         requests = trial.completed_in_window if self.name in RATES else trial.measured
         if blocks > 1:
             at_s = requests.last_output_s if self.name in RATES else requests.due_s
@@ -73,7 +72,7 @@ class Metric:
         index = (rank(self.percent, len(sample)) or len(sample)) - 1
         return float(np.partition(sample, index)[index])
 
-    def is_lacking_in(self, trial: Trial) -> bool:
+    def is_lacking_in(self, trial: Digest) -> bool:
         """Whether its successes show that it cannot apply, as a TTFT cannot without streaming."""
         succeeded = trial.succeeded
         column = {"ttft": "ttft_ms", "tpot": "tpot_ms", "itl": "tpot_ms", "output_tokens_per_s": "tokens"}.get(

@@ -14,10 +14,8 @@ LATENCY_GROWTH = 0.02
 """Of the window's length."""
 
 
-def is_overloaded(trial: Trial) -> bool:
-    if trial.measured.error.isin(SHEDDING_CAUSES).mean() > SHED_FRACTION:
-        return True
-    return trial.info.concurrency is None and _backlog_keeps_growing(trial)
+def sheds_load(trial: Trial) -> bool:
+    return bool(trial.measured.error.isin(SHEDDING_CAUSES).mean() > SHED_FRACTION)
 
 
 def filled_s(trial: Trial) -> float:
@@ -35,12 +33,14 @@ def leaves_backlog(trials: Sequence[Trial]) -> bool:
     return shortfall > 2 * math.sqrt(due) and not any(trial.info.concurrency for trial in trials)
 
 
-def _backlog_keeps_growing(trial: Trial) -> bool:
+def backlog_keeps_growing(trial: Trial) -> bool:
     """Backlog and latency both rise from each part of the window to the next, by more than chance allows.
 
     Backlog alone also rises while a slow but healthy server fills up. A queue at exactly its capacity wanders by
     about the root of its arrivals, so growth must beat twice that.
     """
+    if trial.info.concurrency:
+        return False
     duration_s, spikes = trial.info.timing.duration_s, trial.info.spikes
     edges_s = np.linspace(0, duration_s, SEGMENTS + 1)
     if spikes:  # compare like with like: each part is whole cycles

@@ -10,17 +10,16 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from harness.analysis.batching import batch_statistics
+from harness.analysis.digest import Digest, mostly_overloaded
 from harness.analysis.evidence import Evidence
 from harness.analysis.groups import By, group_names
 from harness.analysis.intervals import finite
 from harness.analysis.join import PARTS
-from harness.analysis.overload import is_overloaded
-from harness.analysis.peak import peak_problems, peak_rps
+from harness.analysis.peak import overall_peak_rps, peak_problems
 from harness.analysis.server_metrics import metrics_problems, reported_split, server_statistics
-from harness.analysis.validity import result_problems, trial_problems
+from harness.analysis.validity import result_problems
 from harness.store.histogram import Histogram
 from harness.store.summary import Counts, Distribution, Group, Problem, Recovery, Result, Split
-from harness.store.trial import Trial
 
 TAIL_FRACTION = 0.05
 MERGED_COLUMNS = [
@@ -40,7 +39,7 @@ MERGED_COLUMNS = [
 ]
 
 
-def merge(evidence: Evidence, probes: Sequence[Trial]) -> Result:
+def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
     rounds, info = evidence.rounds, evidence.rounds[0].info
     measured = pd.concat([trial.measured[MERGED_COLUMNS] for trial in rounds], ignore_index=True)
     succeeded, failed = measured if measured.ok.all() else measured[measured.ok], measured[~measured.ok]
@@ -71,7 +70,7 @@ def merge(evidence: Evidence, probes: Sequence[Trial]) -> Result:
         partial=any(trial.info.partial for trial in rounds),
         valid=not any(problem.invalidates for problem in problems),
         problems=problems,
-        overloaded=2 * sum(map(is_overloaded, rounds)) >= len(rounds),
+        overloaded=mostly_overloaded(rounds),
         requests=_counts(measured),
         errors={str(cause): count for cause, count in failed.error.value_counts().items()},
         error_samples={str(cause): text for cause, text in failed.groupby("error").error_message.first().items()},
@@ -79,7 +78,7 @@ def merge(evidence: Evidence, probes: Sequence[Trial]) -> Result:
         offered_rps=len(measured) / seconds,
         throughput_rps=len(completed) / seconds,
         inputs_per_s=len(completed) * info.inputs_per_request / seconds,
-        peak_rps=peak_rps(probes),
+        peak_rps=overall_peak_rps(probes),
         output_tokens=int(succeeded.tokens.sum()) if succeeded.tokens.notna().all() else None,
         output_tokens_per_s=float(completed.tokens.sum()) / seconds if completed.tokens.notna().all() else None,
         latency_ms=_distribution(trial.succeeded.latency_ms for trial in rounds),
@@ -96,11 +95,11 @@ def merge(evidence: Evidence, probes: Sequence[Trial]) -> Result:
     )
 
 
-def _problems_by_round(rounds: Sequence[Trial]) -> Iterable[Problem]:
+def _problems_by_round(rounds: Sequence[Digest]) -> Iterable[Problem]:
     """One of each kind: the first, with the rounds that had it."""
     by_code: dict[str, list[tuple[int, Problem]]] = {}
     for trial in rounds:
-        for problem in (*trial_problems(trial), *metrics_problems(trial)):
+        for problem in (*trial.problems, *metrics_problems(trial)):
             by_code.setdefault(problem.code, []).append((trial.info.round, problem))
     for (number, first), *others in by_code.values():
         also = f" (also in round {', '.join(str(other) for other, _ in others)})" if others else ""
@@ -126,7 +125,7 @@ def _mean_split(parts: pd.DataFrame) -> Split | None:
     return Split(*parts.mean().tolist()) if parts.compute.notna().any() else None
 
 
-def _groups(first: Trial, measured: pd.DataFrame) -> Iterator[Group]:
+def _groups(first: Digest, measured: pd.DataFrame) -> Iterator[Group]:
     for by in get_args(By):
         column = group_names(by, measured, first.info)
         if column.nunique() > 1 and not (by == "length" and column.equals(measured.model)):
@@ -138,7 +137,7 @@ CALM_FRACTION = 0.25
 """The end of the gap between two spikes."""
 
 
-def recoveries(trial: Trial) -> Iterator[Recovery]:
+def recoveries(trial: Digest) -> Iterator[Recovery]:
     """It has recovered once the requests in flight are back at their calm number, give or take chance."""
     spikes, timing, requests = trial.info.spikes, trial.info.timing, trial.requests
     if not spikes or spikes.factor <= 1 or requests.empty:

@@ -18,10 +18,6 @@ STOLEN_FRACTION = 0.1
 STALLED_REQUESTS, STALLED_S = 10, 5
 
 
-def died(trial: Trial) -> bool:
-    return trial.info.target_exit_code is not None or trial.info.target_went_silent
-
-
 def trial_problems(trial: Trial) -> Iterator[Problem]:
     info = trial.info
     yield from [_partial(trial)] if info.partial else _count_problems(trial)

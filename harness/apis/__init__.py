@@ -1,25 +1,61 @@
-"""The APIs that a target may speak: each file makes one's request bodies, and says what its replies mean."""
+"""The APIs that a target may speak. Each file holds all that is known of one: its routes, requests and replies.
 
-from collections.abc import Callable
+To add an API, subclass `harness.apis.base.Api` in a new file and add one line to `APIS`.
+"""
 
-from harness.apis.base import Protocol
-from harness.apis.endpoint import Endpoint
-from harness.apis.kserve import KServe
-from harness.apis.openai import OpenAi
-from harness.apis.route import Api, Route
-from harness.apis.tei import Tei
-from harness.apis.template import Templated
-from harness.apis.tf_serving import TfServing
-from harness.apis.torchserve import TorchServe
+import re
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Literal, cast
+from urllib.parse import urlsplit
 
-PROTOCOLS: dict[Api, Callable[[Endpoint, Route, int], Protocol]] = {
-    "chat": OpenAi,
-    "completions": OpenAi,
-    "embeddings": OpenAi,
-    "kserve": KServe,
-    "kserve-binary": KServe,
-    "tei": Tei,
-    "tf-serving": TfServing,
-    "torchserve": TorchServe,
-    "template": Templated,
+from harness.errors import InputError
+
+if TYPE_CHECKING:
+    from harness.apis.base import Api
+    from harness.apis.route import Location
+
+# The classes are imported on first use, so that `bench --help` can list their names without loading them.
+APIS = {
+    "chat": "openai:Chat",
+    "completions": "openai:Completions",
+    "embeddings": "openai:Embeddings",
+    "kserve": "kserve:KServe",
+    "kserve-binary": "kserve:KServeBinary",
+    "tei": "tei:Tei",
+    "tf-serving": "tf_serving:TfServing",
+    "torchserve": "torchserve:TorchServe",
+    "template": "template:Templated",
 }
+DEFAULT_API = "chat"
+
+if TYPE_CHECKING:
+    ApiName = str
+else:
+    ApiName = Literal[tuple(APIS)]
+
+
+def api_class(name: ApiName | None) -> type["Api"]:
+    return cast("type[Api]", resolve_name(f"{__name__}.{APIS[name or DEFAULT_API]}"))
+
+
+def locate(url: str, api: ApiName | None, model: str | None) -> "Location":
+    """Split a URL into its parts. If it ends in an API's route, that route overrides `api` and `model`."""
+    check_url(url)
+    parts = urlsplit(url)
+    origin, requested = f"{parts.scheme}://{parts.netloc}", api_class(api) if api else None
+    for name in dict.fromkeys([api, *APIS] if api else APIS):
+        if location := api_class(name).locate(origin, parts.path, requested):
+            return location._replace(api=name, model=location.model or model)
+    return api_class(api).locate_without_route(origin, parts.path)._replace(api=api, model=model)
+
+
+def check_url(text: str) -> None:
+    if re.search(r"://[^/]*@|[?#]", text):  # the message leaves out the URL, which may hold a secret
+        raise InputError("a URL is stored with the results, so it cannot hold a password or a query: use --header")
+    try:
+        url = urlsplit(text)
+        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0 and not re.search(r"\s", text)
+    except ValueError:
+        usable = False
+    if not usable or not text.isascii():
+        raise InputError(f"{text!r} is not a usable URL: write one like http://localhost:8000")

@@ -1,14 +1,17 @@
-"""What every API has in common."""
+"""The interface of an API, and the types that all APIs share."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, TypeVar
+from urllib.parse import unquote
 
 import msgspec
 from msgspec import Meta, Struct
 
 from harness.apis.endpoint import Endpoint
-from harness.apis.route import Route
+from harness.apis.route import InputChoice, Location, Route, Template, Tensor
+from harness.errors import InputError
 from harness.traffic.rows import ChatMessage, as_text
 
 Tokens = Annotated[int, Meta(ge=0, le=2**31)]
@@ -16,8 +19,12 @@ Milliseconds = Annotated[float, Meta(ge=0, le=1e9)]
 Headers = Mapping[bytes, bytes]
 UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
+KindT = TypeVar("KindT")
+
 
 class Inputs(Struct, gc=False):
+    """The content of one request. It has several prompts under `--inputs-per-request`."""
+
     request_id: str
     prompts: list[list[ChatMessage]]
     longest_tokens: int
@@ -29,7 +36,7 @@ class Inputs(Struct, gc=False):
 
 
 class Reported(Struct, gc=False):
-    """What a server says of one request."""
+    """The counts and times that a server reports in a reply."""
 
     prompt_tokens: int | None = None
     output_tokens: int | None = None
@@ -38,8 +45,8 @@ class Reported(Struct, gc=False):
     compute_ms: float | None = None
 
 
-class Meaning(Struct, frozen=True, gc=False):
-    """Of a whole reply, or of one event of a stream."""
+class ParsedReply(Struct, frozen=True, gc=False):
+    """What a whole reply, or one event of a stream, contains."""
 
     has_output: bool = False
     finished: bool = False
@@ -48,17 +55,122 @@ class Meaning(Struct, frozen=True, gc=False):
     error: Any = None
 
 
-OUTPUT = Meaning(has_output=True)
+OUTPUT = ParsedReply(has_output=True)
 
 
-class Protocol(ABC):
+class Response(NamedTuple):
+    status: int
+    body: bytes
+
+
+class Client(Protocol):
+    """Sends untimed requests. An API uses it to ask about models, and so opens no socket itself."""
+
+    endpoint: Endpoint
+
+    def request(self, place: str) -> Response: ...
+
+    def read(self, place: str, kind: type[KindT], method: str = "GET") -> KindT | None: ...
+
+
+class Server(NamedTuple):
+    """A running server, with the parts of its target file that shape requests."""
+
+    label: str
+    location: Location
+    client: Client
+    template: Template | None
+    input_choices: Mapping[str, InputChoice]
+
+
+class ListedModel(Struct):
+    """A model in a server's list. Only the reference server gives the fields from `kind` on."""
+
+    id: str
+    root: str | None = None
+    kind: str | None = None
+    kv_tokens: int | None = None
+    attention: str | None = None
+    attention_failure: str | None = None
+
+
+class _ModelList(Struct):
+    """The three common shapes of a list of models."""
+
+    data: list[ListedModel] = []
+    models: list[object] = []
+    model_id: str | None = None
+
+
+class Api(ABC):
+    """The class methods find routes before a trial. An instance builds one route's requests and parses its replies."""
+
+    url_pattern: ClassVar[str]
+    """Matches the end of a URL that names this API's route. It may have the groups `model` and `version`."""
+    listing_route: ClassVar[str] = "/health"
+    """A route that is harmless to request, even if it does not exist, and that lists the models if possible."""
+    takes_several_inputs: ClassVar[bool] = True
+    has_chat_template: ClassVar[bool] = False
+    """Whether the server wraps a prompt in a chat template, in place of the tokenizer's special tokens."""
+
     method = "POST"
     content_type = "application/json"
     streamed = False
     generates = False
     """Whether requests ask for a number of output tokens."""
-    marks_its_end = False
-    """Whether a stream is cut unless it says that it is complete."""
+    has_end_marker = False
+    """Whether a complete stream says so, which lets us detect a stream that was cut off."""
+
+    @classmethod
+    def locate(cls, origin: str, path: str, requested: type["Api"] | None) -> Location | None:
+        """Return the location if the path ends in this API's route. `requested` is the API that the user named."""
+        if not (found := re.search(f"{cls.url_pattern}/*$", path)):
+            return None
+        groups = found.groupdict("")
+        model = unquote(groups.get("model", "")) or None
+        return Location(origin, path[: found.start()], model=model, version=groups.get("version", ""))
+
+    @classmethod
+    def locate_without_route(cls, origin: str, path: str) -> Location:
+        return Location(origin, path.rstrip("/").removesuffix("/v1"))
+
+    @classmethod
+    def listing_path(cls, location: Location) -> str:
+        return location.root.rstrip("/") + cls.listing_route
+
+    @classmethod
+    def list_models(cls, server: Server, response: Response) -> list[ListedModel]:
+        """Read the models from the response to `listing_path`. A server need not list any."""
+        try:
+            listing = msgspec.json.decode(response.body, type=_ModelList)
+        except UNREADABLE:
+            return []
+        names = [name for name in (*listing.models, listing.model_id) if isinstance(name, str)]
+        return listing.data or [ListedModel(name) for name in names]
+
+    @classmethod
+    def needs_model_name(cls, template: Template | None) -> bool:
+        return True
+
+    @classmethod
+    def check_several_inputs(cls, name: str, label: str, template: Template | None) -> None:
+        """Raise `InputError` unless a request can hold more than one prompt."""
+        if not cls.takes_several_inputs:
+            raise InputError(f"a {name} request has one input: with --inputs-per-request, give another --api")
+
+    @classmethod
+    @abstractmethod
+    def request_path(cls, server: Server, model: str) -> str: ...
+
+    @classmethod
+    def input_tensors(cls, server: Server, model: str) -> list[Tensor]:
+        """Ask the server for the model's input tensors, if this API has any."""
+        return []
+
+    @classmethod
+    def statistics_path(cls, location: Location, model: str) -> str | None:
+        """The route of the model's batch statistics, if this API has one."""
+        return None
 
     def __init__(self, endpoint: Endpoint, route: Route, inputs: int) -> None:
         self.inputs = inputs
@@ -69,11 +181,11 @@ class Protocol(ABC):
     def body(self, inputs: Inputs) -> bytes: ...
 
     @abstractmethod
-    def meaning(self, data: bytes, headers: Headers) -> Meaning:
-        """Raises one of `UNREADABLE` for what is not of this API."""
+    def parse(self, data: bytes, headers: Headers) -> ParsedReply:
+        """Parse a reply, or one event of a stream. Raises one of `UNREADABLE` if the data is not of this API."""
 
-    def more_headers(self) -> bytes:
-        """Lines for the body made last."""
+    def extra_header_lines(self) -> bytes:
+        """The HTTP header lines that the most recent body needs."""
         return b""
 
 
@@ -84,7 +196,7 @@ class _Failure(Struct):
 
 
 def error_in(body: bytes) -> Any:
-    """The error object or text of a reply that has failed, however its server wraps that."""
+    """Extract the error object or text from a failed reply, in any of the usual wrappers."""
     try:
         failure = msgspec.json.decode(body, type=_Failure)
     except UNREADABLE:

@@ -1,4 +1,4 @@
-"""Where and how to send, and how the secrets in that reach a load process: by its environment alone."""
+"""Where and how requests are sent. Secrets reach the generator only through its environment variables."""
 
 import json
 import re
@@ -21,6 +21,8 @@ MAX_MESSAGE_CHARACTERS = 300
 
 
 class SecretNames(Struct, frozen=True):
+    """Which secrets were removed from an endpoint, and must be restored from the environment."""
+
     headers: tuple[str, ...] = ()
     extra_body: bool = False
 
@@ -44,8 +46,15 @@ class Endpoint(Struct, frozen=True, kw_only=True):
 
     @property
     def keys(self) -> list[str]:
-        """The values that are surely secret."""
+        """The values of the headers that hold credentials."""
         return [value for name, value in self.headers.items() if is_credential(name)]
+
+    @property
+    def key_advice(self) -> str:
+        """What to tell the user when the server rejects a request as unauthorized."""
+        if self.keys:
+            return "it does not accept the key that it was sent"
+        return "put its key in an environment variable, and name that with --api-key-env"
 
     def tls_context(self) -> ssl.SSLContext:
         context = ssl.create_default_context(cadata=self.ca_pem)
@@ -56,17 +65,17 @@ class Endpoint(Struct, frozen=True, kw_only=True):
 
     def redact(self, text: str) -> str:
         """Remove secrets, which a server may echo, from a message that will be stored or shown."""
-        for secret in _spellings(list(texts_in([self.headers, self.extra_body])), shortest=4):
+        for secret in _encodings(list(texts_in([self.headers, self.extra_body])), shortest=4):
             text = text.replace(secret, HIDDEN)
         return text
 
     def excerpt(self, message: str) -> str:
-        """Cut only once it is redacted, or half a secret could be left."""
+        """Redact a message and then shorten it. The other order could leave half of a secret."""
         return self.redact(message)[:MAX_MESSAGE_CHARACTERS]
 
     def without_keys(self, data: bytes) -> bytes:
-        """For what will be parsed. A short key, or another header's value, might be part of a name there."""
-        for secret in _spellings(self.keys, shortest=12):
+        """Remove only long credentials, from data that will be parsed. A short value might be part of a name."""
+        for secret in _encodings(self.keys, shortest=12):
             data = data.replace(secret.encode(), HIDDEN.encode())
         return data
 
@@ -93,12 +102,12 @@ class Endpoint(Struct, frozen=True, kw_only=True):
 
 
 def is_credential(name: str) -> bool:
-    """Of a header or an environment variable."""
+    """Whether a header or environment variable with this name is likely to hold a secret."""
     return bool(re.search(r"(?i)auth|key|token(?!s|izer)|secret|passw|cookie|credential", name))
 
 
 def check_header(name: str, value: str) -> str:
-    """Returns the value, trimmed. Messages leave it out, since it may be a key."""
+    """Return the trimmed value. Error messages leave it out, since it may be a key."""
     if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or not re.fullmatch(r"[\t -~]*", value.strip()):
         raise InputError("a header must be 'Name: value', on one line and in ASCII")
     if name.lower() in OWN_HEADERS:
@@ -120,11 +129,14 @@ def headers_in(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: check_header(name, value) for name, value in named.items()}
 
 
-def _spellings(values: list[str], shortest: int) -> list[str]:
-    """Each value, with and without its scheme, as plain text, in JSON and in a URL; the longest first."""
+def _encodings(values: list[str], shortest: int) -> list[str]:
+    """Every form in which a server may echo the values, longest first.
+
+    Each may come with or without its scheme, such as Bearer, and as plain text, escaped for JSON or quoted for a URL.
+    """
     plain = {secret for value in values for secret in (value, value.rpartition(" ")[2]) if len(secret) >= shortest}
     in_json = {json.dumps(secret)[1:-1] for secret in plain}
-    as_string = (
+    encoded = (
         plain | in_json | {each.replace("/", r"\/") for each in in_json} | {quote(each, safe="") for each in plain}
     )
-    return sorted(as_string, key=len, reverse=True)
+    return sorted(encoded, key=len, reverse=True)

@@ -1,15 +1,17 @@
-"""KServe v2 over HTTP, as Triton serves it: tensors in JSON, or in binary after it."""
+"""KServe v2 over HTTP, as Triton serves it: tensors are sent in the JSON, or as binary data that follows it."""
 
 import struct
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 from msgspec import Raw, Struct
 
-from harness.apis.base import Headers, Inputs, Meaning, Protocol
+from harness.apis.base import Api, Headers, Inputs, ListedModel, ParsedReply, Response, Server
 from harness.apis.endpoint import Endpoint
-from harness.apis.route import STRUCT_CODES, Route, Tensor
-from harness.apis.tensors import Value, item_shape, values
+from harness.apis.openai import OpenAi
+from harness.apis.route import Location, Route, Scalar, Tensor
+from harness.apis.tensors import STRUCT_CODES, item_shape, item_values, read_metadata
 
 JSON_LENGTH = b"inference-header-content-length"
 _encode = msgspec.json.encode
@@ -20,18 +22,81 @@ class _Reply(Struct, gc=False):
     error: Any = None
 
 
-class KServe(Protocol):
+class _Metadata(Struct):
+    inputs: list[Tensor]
+
+
+class _ConfiguredInput(Struct):
+    name: str
+    optional: bool = False
+
+
+class _Config(Struct):
+    """Triton's model configuration. Other KServe servers have none."""
+
+    max_batch_size: int
+    input: list[_ConfiguredInput] = []
+
+
+class _IndexEntry(Struct):
+    """A model in Triton's repository index."""
+
+    name: str
+    state: str = ""
+
+
+class KServe(Api):
+    url_pattern = r"/v2(/models/(?P<model>[^/]+)(?P<version>/versions/[^/]+)?(/infer)?)?"
+    listing_route = "/v2/models"
+    always_binary = False
+
+    @classmethod
+    def locate(cls, origin: str, path: str, requested: type[Api] | None) -> Location | None:
+        location = super().locate(origin, path, requested)
+        # Some OpenAI-compatible gateways have their routes under /v2.
+        is_gateway = location and not location.model and requested and issubclass(requested, OpenAi)
+        return None if is_gateway else location
+
+    @classmethod
+    def list_models(cls, server: Server, response: Response) -> list[ListedModel]:
+        if listed := super().list_models(server, response):
+            return listed
+        index = server.client.read(f"{server.location.root}/v2/repository/index", list[_IndexEntry], "POST") or []
+        return list(map(ListedModel, dict.fromkeys(model.name for model in index if model.state == "READY")))
+
+    @classmethod
+    def request_path(cls, server: Server, model: str) -> str:
+        return f"{_model_path(server.location, model)}/infer"
+
+    @classmethod
+    def statistics_path(cls, location: Location, model: str) -> str:
+        return f"{_model_path(location, model)}/stats"
+
+    @classmethod
+    def input_tensors(cls, server: Server, model: str) -> list[Tensor]:
+        """Without a model configuration, a variable first dimension is taken to be the batch dimension."""
+        path = _model_path(server.location, model)
+        described, config = read_metadata(server, path, _Metadata).inputs, server.client.read(f"{path}/config", _Config)
+        optional = {each.name for each in config.input if each.optional} if config else set()
+        tensors = []
+        for tensor in described:
+            is_vector = len(tensor.shape) == 1 and tensor.datatype != "BYTES"
+            batched = config.max_batch_size > 0 if config else tensor.shape[:1] == [-1] and not is_vector
+            if tensor.name not in optional or tensor.name in server.input_choices:
+                tensors.append(Tensor(tensor.name, tensor.datatype, tensor.shape[batched:], batched))
+        return tensors
+
     def __init__(self, endpoint: Endpoint, route: Route, inputs: int) -> None:
         super().__init__(endpoint, route, inputs)
         # JSON cannot carry half-precision numbers.
-        self._binary = route.api == "kserve-binary" or any(each.datatype in ("FP16", "BF16") for each in route.tensors)
+        self._binary = self.always_binary or any(each.datatype in ("FP16", "BF16") for each in route.tensors)
         self.content_type = "application/octet-stream" if self._binary else "application/json"
         self._json_bytes = 0
 
     def body(self, inputs: Inputs) -> bytes:
         described, packed = [], []
         for tensor in self._route.tensors:
-            items = [values(tensor, inputs, item) for item in range(self.inputs)]
+            items = [item_values(tensor, inputs, item) for item in range(self.inputs)]
             shape = [self.inputs] * tensor.batched + item_shape(tensor, inputs)
             entry: dict[str, object] = {"name": tensor.name, "datatype": tensor.datatype, "shape": shape}
             if self._binary:
@@ -53,15 +118,23 @@ class KServe(Protocol):
         self._json_bytes = len(head)
         return b"".join([head, *packed])
 
-    def more_headers(self) -> bytes:
+    def extra_header_lines(self) -> bytes:
         return b"%s: %d\r\n" % (JSON_LENGTH, self._json_bytes) if self._binary else b""
 
-    def meaning(self, data: bytes, headers: Headers) -> Meaning:
+    def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         reply = msgspec.json.decode(data[: int(headers.get(JSON_LENGTH, len(data)))], type=_Reply)
-        return Meaning(has_output=bool(reply.outputs), error=reply.error)
+        return ParsedReply(has_output=bool(reply.outputs), error=reply.error)
 
 
-def _pack(tensor: Tensor, given: list[Value]) -> bytes:
+class KServeBinary(KServe):
+    always_binary = True
+
+
+def _model_path(location: Location, model: str) -> str:
+    return f"{location.root}/v2/models/{quote(model, safe='')}{location.version}"
+
+
+def _pack(tensor: Tensor, given: list[Scalar]) -> bytes:
     if tensor.datatype == "BYTES":
         return b"".join(struct.pack("<I", len(data := str(each).encode())) + data for each in given)
     if tensor.datatype == "BF16":  # the top half of a float32

@@ -1,21 +1,55 @@
 """OpenAI-compatible chat, completions and embeddings."""
 
-from typing import Any
+from abc import abstractmethod
+from typing import Any, ClassVar
 
 import msgspec
 from msgspec import Struct
 
-from harness.apis.base import OUTPUT, Headers, Inputs, Meaning, Milliseconds, Protocol, Reported, Tokens
+from harness.apis.base import (
+    OUTPUT,
+    Api,
+    Headers,
+    Inputs,
+    ListedModel,
+    Milliseconds,
+    ParsedReply,
+    Reported,
+    Response,
+    Server,
+    Tokens,
+)
 from harness.apis.endpoint import Endpoint
-from harness.apis.route import Route
+from harness.apis.route import Location, Route
+from harness.errors import InputError
 
 
-class OpenAi(Protocol):
-    marks_its_end = True
+class OpenAi(Api):
+    """What the three routes have in common."""
+
+    route: ClassVar[str]
+    has_end_marker = True
+
+    @classmethod
+    def locate_without_route(cls, origin: str, path: str) -> Location:
+        return super().locate_without_route(origin, path)._replace(version="/v1")
+
+    @classmethod
+    def listing_path(cls, location: Location) -> str:
+        return f"{location.root}{location.version}/models"
+
+    @classmethod
+    def list_models(cls, server: Server, response: Response) -> list[ListedModel]:
+        if response.status == 401 and not server.location.model:
+            raise InputError(f"{server.label} answered 401: {server.client.endpoint.key_advice}")
+        return super().list_models(server, response)
+
+    @classmethod
+    def request_path(cls, server: Server, model: str) -> str:
+        return server.location.root + server.location.version + cls.route
 
     def __init__(self, endpoint: Endpoint, route: Route, inputs: int) -> None:
         super().__init__(endpoint, route, inputs)
-        self.generates = route.api != "embeddings"
         self.streamed = endpoint.stream and self.generates and inputs == 1
         self._max_tokens_field = endpoint.max_tokens_field
         self._fields: dict[str, Any] = {"model": route.model}
@@ -24,31 +58,57 @@ class OpenAi(Protocol):
             self._fields |= {"stream_options": {"include_usage": True}} if self.streamed else {}
             self._fields |= {"ignore_eos": True} if endpoint.ignore_eos else {}
 
+    @abstractmethod
+    def prompt_fields(self, inputs: Inputs) -> dict[str, object]: ...
+
     def body(self, inputs: Inputs) -> bytes:
-        content: dict[str, object]
-        if self._route.api == "chat":
-            content = {"messages": inputs.prompts[0]}
-        else:
-            content = {"prompt" if self.generates else "input": inputs.texts if self.inputs > 1 else inputs.texts[0]}
+        content = self.prompt_fields(inputs)
         if self.generates:
             content[self._max_tokens_field] = inputs.max_tokens
         return msgspec.json.encode(self._fields | content | self._extra_body)
 
-    def meaning(self, data: bytes, headers: Headers) -> Meaning:
+    def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         message = _decode(data)
         if message.error or message.object == "error":  # SGLang's errors can come without the wrapper
-            return Meaning(error=message.error or msgspec.json.decode(data))
+            return ParsedReply(error=message.error or msgspec.json.decode(data))
         has_output, finished = bool(message.data), False
         for choice in message.choices or ():
             part = choice.delta or choice.message
             has_output |= bool(choice.text or (part and (part.content or any(msgspec.structs.astuple(part)))))
             if choice.finish_reason in ("error", "abort"):
-                return Meaning(error=f"the server gave the finish reason {choice.finish_reason!r}")
+                return ParsedReply(error=f"the server gave the finish reason {choice.finish_reason!r}")
             finished |= bool(choice.finish_reason)
         reported = _reported(message) if message.usage or message.timings or message.metrics else None
         if has_output and self.streamed and not (finished or reported):
             return OUTPUT
-        return Meaning(has_output, finished, len(message.data or message.choices or ()), reported)
+        return ParsedReply(has_output, finished, len(message.data or message.choices or ()), reported)
+
+
+class Chat(OpenAi):
+    route = "/chat/completions"
+    url_pattern = f"(?P<version>/v1)?{route}"
+    generates = has_chat_template = True
+    takes_several_inputs = False
+
+    def prompt_fields(self, inputs: Inputs) -> dict[str, object]:
+        return {"messages": inputs.prompts[0]}
+
+
+class Completions(OpenAi):
+    route = "/completions"
+    url_pattern = f"(?P<version>/v1)?(?<!/chat){route}"
+    generates = True
+
+    def prompt_fields(self, inputs: Inputs) -> dict[str, object]:
+        return {"prompt": inputs.texts if self.inputs > 1 else inputs.texts[0]}
+
+
+class Embeddings(OpenAi):
+    route = "/embeddings"
+    url_pattern = f"(?P<version>/v1)?{route}"
+
+    def prompt_fields(self, inputs: Inputs) -> dict[str, object]:
+        return {"input": inputs.texts if self.inputs > 1 else inputs.texts[0]}
 
 
 class _Content(Struct, gc=False):
@@ -68,7 +128,7 @@ class _Choice(Struct, gc=False):
 
 class _Embedding(Struct, gc=False):
     embedding: msgspec.Raw
-    """Left unparsed."""
+    """The vector is left unparsed, which saves time."""
 
 
 class _Usage(Struct, gc=False):
@@ -88,7 +148,7 @@ class _Message(Struct, gc=False):
 
 
 class _Extras(Struct, gc=False):
-    """Not standard, so another server may use these names otherwise."""
+    """Fields outside the OpenAI standard. Another server may give these names other types."""
 
     cached_tokens: Tokens | None = None
     predicted_n: Tokens | None = None  # llama.cpp's timings

@@ -1,4 +1,4 @@
-"""`{name}` inside the texts of a JSON-like value."""
+"""Placeholders of the form `{name}`, inside the strings of a JSON-like value."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-_PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_]\w*)\}")  # ${NAME} is a shell's
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_]\w*)\}")  # ${NAME} is a shell variable
 
 
 def fill(template: Any, values: Mapping[str, object]) -> Any:
-    """A text that is one placeholder becomes the value itself, with its type. Other names are left as they are."""
+    """Replace the placeholders named in `values`. A string that is only a placeholder takes the value's type."""
     if isinstance(template, dict):
         return {key: fill(item, values) for key, item in template.items()}
     if isinstance(template, list):

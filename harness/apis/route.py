@@ -1,51 +1,64 @@
-"""Where the requests of one class go, and what their API needs to know to make them."""
+"""Where requests go: a server's location, and the route of each class of requests."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 
 from harness.traffic.rows import Prefixes, Texts
 
-Api = Literal[
-    "chat", "completions", "embeddings", "kserve", "kserve-binary", "tei", "tf-serving", "torchserve", "template"
-]
-TEMPLATE_VALUES = ("prompt", "prompts", "messages", "max_tokens", "model", "request_id", "stream")
-STRUCT_CODES = {
-    "BOOL": "?",
-    "INT8": "b",
-    "INT16": "h",
-    "INT32": "i",
-    "INT64": "q",
-    "FP16": "e",
-    "FP32": "f",
-    "FP64": "d",
-}
-STRUCT_CODES |= {"UINT8": "B", "UINT16": "H", "UINT32": "I", "UINT64": "Q", "BF16": "f"}
+Scalar = bool | int | float | str
+
+
+class Location(NamedTuple):
+    """The parts of a target's URL."""
+
+    origin: str
+    root: str
+    """The path under which the server has its routes, including `/metrics` and `/telemetry`."""
+    api: str | None = None
+    """None if neither the URL nor the user names one."""
+    model: str | None = None
+    version: str = ""
+    """The part of the path that gives a version of the API or of the model, such as `/v1` or `/versions/2`."""
 
 
 class Tensor(Struct, frozen=True):
+    """One input of a model that takes tensors."""
+
     name: str
     datatype: str
-    """As KServe names it."""
+    """The type's name in KServe, such as FP32."""
     shape: list[int]
-    """Of one item; -1 is variable."""
+    """The shape without the batch dimension. A size of -1 is variable."""
     batched: bool = False
-    value: bool | int | float | str | None = None
+    value: Scalar | None = None
+
+
+class InputChoice(Struct, frozen=True, forbid_unknown_fields=True):
+    """An entry of a target file's `[inputs]` table, which fixes a tensor's shape or value."""
+
+    shape: list[Annotated[int, Meta(ge=1)]] | None = None
+    value: Scalar | None = None
 
 
 class Template(Struct, frozen=True, forbid_unknown_fields=True):
+    """A target file's `[request]` table."""
+
     path: Annotated[str, Meta(pattern="^(/|$)")] = ""
     method: Annotated[str, Meta(pattern=r"^[A-Z]+\Z")] = "POST"
     body: Any = None
     output: str = ""
+    """The dotted path of the output in a reply, or in each event of a stream."""
     output_tokens: str = ""
-    """Where a reply, or each event of a stream, has those."""
+    """The dotted path of the output's token count."""
 
 
 class Route(Struct, frozen=True):
+    """All that the generator needs to build the requests of one length class."""
+
     length_class: str
     model: str
-    api: Api
+    api: str
     path: str
     prompts: Prefixes | Texts | None = None
     tensors: list[Tensor] = []

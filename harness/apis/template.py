@@ -1,16 +1,41 @@
 """Any other HTTP endpoint, from a target file's method, path and JSON body."""
 
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 
-from harness.apis.base import Headers, Inputs, Meaning, Protocol, Reported, Tokens
+from harness.apis.base import Api, Headers, Inputs, ParsedReply, Reported, Server, Tokens
 from harness.apis.endpoint import Endpoint
 from harness.apis.placeholders import fill, names_in
-from harness.apis.route import Route
+from harness.apis.route import Location, Route, Template
+from harness.errors import InputError
+
+TEMPLATE_VALUES = ("prompt", "prompts", "messages", "max_tokens", "model", "request_id", "stream")
+"""The placeholders that a body may use."""
 
 
-class Templated(Protocol):
+class Templated(Api):
+    @classmethod
+    def locate(cls, origin: str, path: str, requested: type[Api] | None) -> Location | None:
+        """Any path may be a template's, so this API is never inferred from a URL."""
+        return Location(origin, path) if requested is cls else None
+
+    @classmethod
+    def needs_model_name(cls, template: Template | None) -> bool:
+        return template is None or "model" in names_in([template.path, template.body])
+
+    @classmethod
+    def check_several_inputs(cls, name: str, label: str, template: Template | None) -> None:
+        if template and "prompts" not in names_in(template.body):
+            raise InputError(f'the body of {label} has one input: with --inputs-per-request, use "{{prompts}}" in it')
+
+    @classmethod
+    def request_path(cls, server: Server, model: str) -> str:
+        assert server.template
+        path: str = fill(server.template.path, {"model": quote(model, safe="")})
+        return server.location.root.rstrip("/") + path if path else server.location.root
+
     def __init__(self, endpoint: Endpoint, route: Route, inputs: int) -> None:
         super().__init__(endpoint, route, inputs)
         assert route.template
@@ -28,31 +53,31 @@ class Templated(Protocol):
         body = fill(self._template.body, values)
         return msgspec.json.encode(body | self._extra_body if isinstance(body, dict) else body)
 
-    def meaning(self, data: bytes, headers: Headers) -> Meaning:
+    def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         template = self._template
         if not (template.output or template.output_tokens):
             return any_reply(data, headers)
         reply = msgspec.json.decode(data)
         tokens = msgspec.convert(_at(reply, template.output_tokens), Tokens | None) if template.output_tokens else None
-        return Meaning(
+        return ParsedReply(
             has_output=_at(reply, template.output) not in (None, "", [], {}),
             reported=None if tokens is None else Reported(output_tokens=tokens),
             error=_at(reply, "error"),
         )
 
 
-def any_reply(data: bytes, headers: Headers) -> Meaning:
-    """Anything is output, but for nothing, an error object, and what claims to be JSON and is not."""
+def any_reply(data: bytes, headers: Headers) -> ParsedReply:
+    """Count any reply as output, unless it is empty, holds an error object, or claims to be JSON and is not."""
     try:
-        return Meaning(has_output=True, error=_at(msgspec.json.decode(data), "error"))
+        return ParsedReply(has_output=True, error=_at(msgspec.json.decode(data), "error"))
     except (msgspec.DecodeError, UnicodeDecodeError):
         if data and headers.get(b"content-type", b"").startswith(b"application/json"):
             raise
-        return Meaning(has_output=bool(data))
+        return ParsedReply(has_output=bool(data))
 
 
 def _at(value: Any, path: str) -> Any:
-    """A path is keys and list indices, joined by dots."""
+    """Follow a path of keys and list indices, joined by dots."""
     for step in filter(None, path.split(".")):
         if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
             value = value[int(step)]

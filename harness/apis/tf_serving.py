@@ -1,13 +1,42 @@
 """TensorFlow Serving's predict API, in its row format."""
 
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 from msgspec import Raw, Struct
 
-from harness.apis.base import Headers, Inputs, Meaning, Protocol
-from harness.apis.route import Tensor
-from harness.apis.tensors import item_shape, values
+from harness.apis.base import Api, Headers, Inputs, ParsedReply, Server
+from harness.apis.route import Location, Tensor
+from harness.apis.tensors import item_shape, item_values, read_metadata
+from harness.errors import unknown
+
+TF_DATATYPES = {"FLOAT": "FP32", "DOUBLE": "FP64", "HALF": "FP16", "BFLOAT16": "BF16", "STRING": "BYTES"}
+
+
+class _Dimension(Struct):
+    size: int
+
+
+class _Shape(Struct):
+    dim: list[_Dimension] = []
+
+
+class _Input(Struct):
+    dtype: str
+    tensor_shape: _Shape
+
+
+class _Signature(Struct):
+    inputs: dict[str, _Input] = {}
+
+
+class _Signatures(Struct):
+    signature_def: dict[str, _Signature]
+
+
+class _Metadata(Struct):
+    metadata: dict[str, _Signatures]
 
 
 class _Reply(Struct, gc=False):
@@ -15,20 +44,42 @@ class _Reply(Struct, gc=False):
     error: Any = None
 
 
-class TfServing(Protocol):
+class TfServing(Api):
+    url_pattern = r"/v1/models/(?P<model>[^/]+)(?P<version>/(versions|labels)/[^/]+)?:predict"
+
+    @classmethod
+    def request_path(cls, server: Server, model: str) -> str:
+        return f"{_model_path(server.location, model)}:predict"
+
+    @classmethod
+    def input_tensors(cls, server: Server, model: str) -> list[Tensor]:
+        metadata = read_metadata(server, f"{_model_path(server.location, model)}/metadata", _Metadata).metadata
+        signatures = {name: each for group in metadata.values() for name, each in group.signature_def.items()}
+        if (name := str(server.client.endpoint.extra_body.get("signature_name", "serving_default"))) not in signatures:
+            raise unknown("signature_name for --extra-body:", name, signatures)
+        return [
+            Tensor(key, TF_DATATYPES.get(kind, kind), [each.size for each in tensor.tensor_shape.dim[1:]], batched=True)
+            for key, tensor in signatures[name].inputs.items()
+            for kind in [tensor.dtype.removeprefix("DT_")]
+        ]
+
     def body(self, inputs: Inputs) -> bytes:
         tensors = self._route.tensors
         rows = [{tensor.name: _nested(tensor, inputs, item) for tensor in tensors} for item in range(self.inputs)]
         instances = [row[tensors[0].name] for row in rows] if len(tensors) == 1 else rows
         return msgspec.json.encode({"instances": instances} | self._extra_body)
 
-    def meaning(self, data: bytes, headers: Headers) -> Meaning:
+    def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         reply = msgspec.json.decode(data, type=_Reply)
-        return Meaning(has_output=bool(reply.predictions), results=len(reply.predictions), error=reply.error)
+        return ParsedReply(has_output=bool(reply.predictions), results=len(reply.predictions), error=reply.error)
+
+
+def _model_path(location: Location, model: str) -> str:
+    return f"{location.root}/v1/models/{quote(model, safe='')}{location.version}"
 
 
 def _nested(tensor: Tensor, inputs: Inputs, item: int) -> object:
-    first, rest, times = values(tensor, inputs, item)
+    first, rest, times = item_values(tensor, inputs, item)
     nested: list[Any] = first + [rest] * times
     for size in reversed(item_shape(tensor, inputs)):
         nested = [nested[start : start + size] for start in range(0, len(nested), size)]

@@ -1,14 +1,23 @@
-"""TorchServe's predictions. Each handler defines its own body: this is that of the text handlers."""
+"""TorchServe's predictions API. Each handler defines its own body, and we send plain text, as text handlers expect."""
 
-from harness.apis.base import Headers, Inputs, Meaning, Protocol
+from urllib.parse import quote
+
+from harness.apis.base import Api, Headers, Inputs, ParsedReply, Server
 from harness.apis.template import any_reply
 
 
-class TorchServe(Protocol):
+class TorchServe(Api):
+    url_pattern = r"/predictions/(?P<model>[^/]+)(?P<version>/[^/]+)?"
+    listing_route = "/ping"
+    takes_several_inputs = False
     content_type = "text/plain; charset=utf-8"
+
+    @classmethod
+    def request_path(cls, server: Server, model: str) -> str:
+        return f"{server.location.root}/predictions/{quote(model, safe='')}{server.location.version}"
 
     def body(self, inputs: Inputs) -> bytes:
         return inputs.texts[0].encode()
 
-    def meaning(self, data: bytes, headers: Headers) -> Meaning:
+    def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         return any_reply(data, headers)

@@ -1,109 +1,78 @@
-"""The way from a command's targets and settings to its results, for the command line and for Python."""
+"""The commands that run a study. To add one, write its study in `harness.studies` and add a line to `COMMANDS`."""
 
-import dataclasses
-import shlex
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
-from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-from msgspec.structs import replace
+from harness.settings import SETTINGS
 
-from harness.cli.config import read_config
-from harness.errors import InputError, Interrupted, TargetError
-from harness.options import options_from
-from harness.report.outputs import NothingMeasured, write_outputs
-from harness.runner.progress import Progress
-from harness.settings import FLAGS, Settings, as_arguments, checked, flag_name, listed, overlaid
-from harness.store.folder import ResultsFolder, writing_in
-from harness.store.outcome import EXIT_CODES, Outcome
-from harness.studies.capacity import CapacitySearch
-from harness.studies.gate import prepare_gate
-from harness.studies.planner import Experiment
-from harness.studies.search_space import varied
-from harness.studies.tune import Tune
-
-DEFAULT_TARGETS = ["none", "static", "dynamic", "continuous"]
-MOST_SWEPT = 64
+if TYPE_CHECKING:
+    from harness.studies.study import Study
 
 
-def conduct(
-    command: str,
-    targets: Sequence[str],
-    given: Mapping[str, object],
-    config: Path | None,
-    out: Path | None,
-    progress: Progress,
-) -> Outcome:
-    """A target that is lost after a round ends the run, and `Outcome.error` says so. Before one, it raises."""
-    settings = checked(given)
-    for key in settings:
-        if command not in FLAGS[key].commands:
-            raise InputError(f"{flag_name(key)} is for {' and '.join(FLAGS[key].commands)}, and not for {command}")
-    if config:
-        named, below = read_config(config, command)
-        targets, settings = targets or named, overlaid(below, settings)
-    run = _prepare(command, targets or (DEFAULT_TARGETS if command == "compare" else []), settings, progress)
-    results = ResultsFolder.create(out, command)
-    with writing_in(results):
-        try:
-            with closing(progress):
-                run(results)
-        except TargetError as error:
-            if (outcome := _report_so_far(results, str(error).partition("\n")[0])) is None:
-                raise
-            code = outcome.exit_code if outcome.verdict == "fail" else EXIT_CODES["invalid"]
-            return dataclasses.replace(outcome, exit_code=code, error=str(error))
-        except (Interrupted, KeyboardInterrupt) as interruption:
-            progress.say("stopped: reporting what was measured")
-            if (outcome := _report_so_far(results, "it was interrupted")) is None:
-                progress.say("too little had been measured, so there is no report")
-            if isinstance(interruption, Interrupted):
-                interruption.outcome = outcome
-            raise
-        except (InputError, OSError) as error:
-            with suppress(OSError, InputError):
-                _end(results, getattr(error, "strerror", None) or str(error))
-            raise
-        _end(results, None)
-    try:
-        return write_outputs(results)
-    except (Interrupted, KeyboardInterrupt):
-        progress.say(f"stopped: all was measured, so finish with: bench report {shlex.quote(str(results.path))}")
-        raise
+class Command(NamedTuple):
+    name: str
+    study: str
+    """The study's class, as `module:Class`. It is imported on first use, so that `bench --help` is quick."""
+    help: str
+    own_settings: tuple[str, ...] = ()
+    """The settings that it takes, beyond those that no command lists here and that all therefore take."""
+    targets: tuple[str, ...] = ()
+    """The names of its positional arguments. If there are none, it takes any number of targets."""
+    targets_help: str = "A mode like dynamic:max_wait_ms=10, a URL or a TOML file."
+    default_targets: tuple[str, ...] = ()
+
+    @property
+    def study_class(self) -> type["Study"]:
+        return cast("type[Study]", resolve_name(f"harness.studies.{self.study}"))
+
+    @property
+    def settings(self) -> list[str]:
+        restricted = {key for command in COMMANDS for key in command.own_settings}
+        return [key for key in SETTINGS if key in self.own_settings or key not in restricted]
 
 
-def _end(results: ResultsFolder, early_cause: str | None) -> None:
-    results.write_manifest(replace(results.read_manifest(), ended_early=early_cause))
+COMPARE = Command(
+    "compare",
+    "compare:Compare",
+    "Send several targets the same traffic, and say why each tail is slow.",
+    ("load", "concurrency", "vary"),
+    targets_help="Modes like dynamic:max_wait_ms=10, URLs or TOML files. The first is the baseline.",
+    default_targets=("none", "static", "dynamic", "continuous"),
+)
+RUN = Command(
+    "run", "compare:Measure", "Measure one target. With --slo, also judge it.", ("load", "concurrency"), ("target",)
+)
+GATE = Command(
+    "gate",
+    "gate:Gate",
+    """Judge whether a change made a server slower.
 
+Exits 0 for a pass, 1 for a fail, 3 if inconclusive and 4 if invalid. The default tolerances are latency.p50=10%, \
+latency.p95=25%, ttft.p95=25%, throughput=10% and error_rate=1%.""",
+    ("load", "concurrency", "tolerance", "extend"),
+    ("baseline", "candidate"),
+    "A mode, a URL, a TOML file, or a results FOLDER[:LABEL].",
+)
+CAPACITY = Command(
+    "capacity",
+    "capacity:CapacitySearch",
+    "Find the highest rate that meets --slo, or else the saturation rate.",
+    ("extend", "max_rate", "launch_rate"),
+    targets_help="Modes, URLs or TOML files.",
+)
+TUNE = Command(
+    "tune",
+    "tune:Tune",
+    """Search settings in simulation, and confirm the best one live.
 
-def _report_so_far(results: ResultsFolder, cause: str) -> Outcome | None:
-    if not results.trial_folders():
-        return None
-    _end(results, cause)
-    try:
-        return write_outputs(results)
-    except NothingMeasured:
-        return None
-
-
-def _prepare(
-    command: str, targets: Sequence[str], settings: Settings, progress: Progress
-) -> Callable[[ResultsFolder], None]:
-    """Checks all that can be checked without sending load."""
-    wanted = {"run": (1, "one target"), "gate": (2, "a baseline and a candidate")}.get(command)
-    if not targets or (wanted and len(targets) != wanted[0]):
-        needs = f"bench {command} takes {wanted[1] if wanted else 'a target or more'}, and was given {len(targets)}"
-        raise InputError(f"{needs}: give them as arguments, or as `targets` in --config")
-    if command == "gate":
-        return prepare_gate(targets, settings, progress).run
-    if command == "capacity":
-        return CapacitySearch(targets, settings, progress).run
-    if command == "tune":
-        return Tune(targets, settings, progress).run
-    given = [command, *targets, *as_arguments(settings)]
-    if vary := listed(settings.get("vary")):
-        targets = varied(targets, vary, options_from(settings).request, MOST_SWEPT)
-    experiment = Experiment(command, targets, settings, progress)
-    experiment.manifest.arguments = given
-    experiment.reach_targets()
-    return experiment.run_rounds
+With a rate, it finds the setting with the most margin under --slo. Without one, it finds the highest rate.""",
+    ("load", "extend", "vary", "calibration"),
+    targets_help="Modes or TOML files, each with its starting setting.",
+)
+COMMANDS = [
+    COMPARE,
+    RUN,
+    GATE,
+    CAPACITY,
+    TUNE,
+]

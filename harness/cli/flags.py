@@ -1,44 +1,38 @@
-"""Settings as flags."""
+"""Turns the declarations in `harness.settings` into command-line flags."""
 
-import inspect
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from inspect import Parameter, Signature, signature
 from types import UnionType
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, get_args, get_origin
 
 from typer import Option
 
-from harness.settings import FLAGS, Settings, flag_name
+from harness.settings import SETTINGS, flag_name
 
-Command = Callable[..., int]
-OutFlag = Annotated[Path | None, Option(help="A new or empty folder. Default: reports/<time>-<command>.")]
-JsonFlag = Annotated[bool, Option("--json", help="Print summary.json alone on standard output.")]
-ConfigFlag = Annotated[Path | None, Option(help="A TOML file of targets and flags. Those given here override it.")]
+JsonFlag = Annotated[bool, Option("--json", help="Print only summary.json on standard output.")]
 
 
-def with_settings(*only: str) -> Callable[[Command], Command]:
-    """Show typer the settings of this command, or those named, in place of its `**flags`. One not given is None."""
+def add_flags(
+    function: Callable[..., int], keys: Iterable[str], arguments: Iterable[Parameter] = ()
+) -> Callable[..., int]:
+    """Make typer pass these settings to the function's `**flags`, after any positional `arguments`.
 
-    def decorate(command: Command) -> Command:
-        own = [each for each in inspect.signature(command).parameters.values() if each.kind is not each.VAR_KEYWORD]
-        keys = only or [key for key, flag in FLAGS.items() if command.__name__ in flag.commands]
-        parameters = [*own, *map(_parameter, keys)]
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {each.name: each.annotation for each in parameters}
-        return command
-
-    return decorate
+    A flag that was not given is passed as None.
+    """
+    own = [each for each in signature(function).parameters.values() if each.kind is not each.VAR_KEYWORD]
+    parameters = [*arguments, *own, *map(_flag, keys)]
+    function.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    function.__annotations__ = {each.name: each.annotation for each in parameters}
+    return function
 
 
-def _parameter(key: str) -> inspect.Parameter:
-    kind: Any = get_args(Settings.__annotations__[key])[0]
-    kind = get_args(kind)[0] if isinstance(kind, UnionType) else kind
+def _flag(key: str) -> Parameter:
+    setting = SETTINGS[key]
+    kind: Any = get_args(setting.type)[0] if get_origin(setting.type) in (Annotated, UnionType) else setting.type
     option = Option(
         *([flag_name(key), "-p"] if key == "profile" else []),
-        help=FLAGS[key].help,
-        rich_help_panel=FLAGS[key].panel,
+        help=setting.help,
+        rich_help_panel=setting.panel,
         metavar="API" if key == "api" else None,
     )
-    return inspect.Parameter(
-        key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
-    )
+    return Parameter(key, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option])

@@ -11,17 +11,16 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.capacity import capacity
-from harness.cli.compare import compare
-from harness.cli.gate import gate
-from harness.cli.profiles import profiles
+from harness.cli.commands import COMMANDS
+from harness.cli.flags import add_flags
+from harness.cli.measure import typer_function
+from harness.cli.profiles import PREVIEW_SETTINGS, profiles
 from harness.cli.report import report
-from harness.cli.run import run
 from harness.cli.serve import serve
-from harness.cli.tune import tune
 from harness.cli.worker import worker
-from harness.errors import InputError, Interrupted, StorageError, TargetError
+from harness.errors import InputError, StorageError, TargetError
 from harness.report.text import printable
+from harness.store.outcome import Interrupted
 
 REPEAT_S = 1
 
@@ -31,8 +30,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (compare, run, gate, capacity, tune, serve, report, profiles, worker):
-    app.command()(command)
+for command in COMMANDS:
+    app.command(command.name, help=command.help)(typer_function(command))
+for function in (serve, report, add_flags(profiles, PREVIEW_SETTINGS), worker):
+    app.command()(function)
 
 
 def _show_version(wanted: bool) -> None:
@@ -61,22 +62,22 @@ def main() -> int:
     try:
         return int(app(sys.argv[1:] or ["--help"], standalone_mode=False))
     except typer.TyperException as error:
-        return _complain([f"{error.format_message()} (see --help)"], 2)
+        return _fail([f"{error.format_message()} (see --help)"], 2)
     except InputError as error:
-        return _complain([str(error).strip()], 2)
+        return _fail([str(error).strip()], 2)
     except PermissionError as error:
-        return _complain([f"{error.filename or 'a file'}: {error.strerror}"], 2)
+        return _fail([f"{error.filename or 'a file'}: {error.strerror}"], 2)
     except (TargetError, StorageError) as error:
-        return _complain(str(error).splitlines(), 4)
+        return _fail(str(error).splitlines(), 4)
     except Interrupted as interruption:
         return interruption.exit_code
     except Exception:
         traceback.print_exc()
-        return _complain(["this is a bug in batchlens: please report it, with the traceback above"], 5)
+        return _fail(["this is a bug in batchlens: please report it, with the traceback above"], 5)
 
 
 def _raise_on_signals() -> None:
-    """One that repeats at once is the same request, which a wrapper such as `timeout` has also passed on."""
+    """Turn SIGINT and SIGTERM into `Interrupted`. A quick repeat is ignored, since `timeout` sends each twice."""
     latest_s = -math.inf
 
     def interrupt(number: int, frame: FrameType | None) -> None:
@@ -89,6 +90,6 @@ def _raise_on_signals() -> None:
         signal.signal(number, interrupt)
 
 
-def _complain(lines: list[str], exit_code: int) -> int:
+def _fail(lines: list[str], exit_code: int) -> int:
     print("error:", "\n".join(map(printable, lines)), file=sys.stderr)
     return exit_code

@@ -1,27 +1,47 @@
-"""The way from the flags of a command that sends load to its output and exit code."""
+"""The command-line form of every command in `COMMANDS`: its arguments, its output and its exit code."""
 
 import dataclasses
 import os
 import sys
+from collections.abc import Callable
+from inspect import Parameter
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from harness.errors import Interrupted
+from typer import Argument, Option
+
+from harness.cli.commands import Command
+from harness.cli.flags import JsonFlag, add_flags
 from harness.report.text import printable
-from harness.store.outcome import Outcome
+from harness.store.outcome import Interrupted, Outcome
+
+OutFlag = Annotated[Path | None, Option(help="A new or empty folder. Default: reports/<time>-<command>.")]
+ConfigFlag = Annotated[Path | None, Option(help="A TOML file of targets and flags. Those given here override it.")]
 
 
-def measure(
-    command: str, targets: list[str | None], config: Path | None, out: Path | None, as_json: bool, **flags: Any
+def typer_function(command: Command) -> Callable[..., int]:
+    def function(config: ConfigFlag = None, out: OutFlag = None, as_json: JsonFlag = False, **flags: Any) -> int:
+        targets = [flags.pop(name) for name in command.targets] or flags.pop("targets") or []
+        given = {key: value for key, value in flags.items() if value != []}
+        return _measure(command, [each for each in targets if each is not None], given, config, out, as_json)
+
+    argument = Argument(help=command.targets_help, show_default=" ".join(command.default_targets) or False)
+    kind: Any = str if command.targets else list[str]
+    arguments = [
+        Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=Annotated[kind | None, argument])
+        for name in command.targets or ["targets"]
+    ]
+    return add_flags(function, command.settings, arguments)
+
+
+def _measure(
+    command: Command, targets: list[str], given: dict[str, Any], config: Path | None, out: Path | None, as_json: bool
 ) -> int:
-    from harness.cli.commands import conduct
+    from harness.cli.execute import execute
     from harness.runner.progress import TerminalProgress
 
-    given = {key: value for key, value in flags.items() if value != []}
     try:
-        outcome = conduct(
-            command, [each for each in targets if each is not None], given, config, out, TerminalProgress()
-        )
+        outcome = execute(command, targets, given, config, out, TerminalProgress())
     except Interrupted as interruption:
         if interruption.outcome is None:
             raise
@@ -31,7 +51,7 @@ def measure(
         try:
             with Path(step_summary).open("ab") as page:
                 page.write((outcome.folder / "summary.md").read_bytes() + b"\n")
-        except OSError as error:  # the verdict matters more
+        except OSError as error:  # the exit code must still give the verdict
             print(f"warning: cannot write $GITHUB_STEP_SUMMARY: {error.strerror}", file=sys.stderr)
     if outcome.error:
         print("error:", "\n".join(map(printable, outcome.error.splitlines())), file=sys.stderr)

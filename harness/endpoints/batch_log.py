@@ -1,4 +1,4 @@
-"""Follows a server's batch log during a trial, and writes it down as it comes."""
+"""Copies a server's batch log into the trial's folder while the trial runs."""
 
 import msgspec
 
@@ -22,13 +22,13 @@ class BatchLogClient:
         self._cursor = first.end_cursor if first else None
 
     def catch_up(self) -> bool:
-        """Read up to what was the end of the log when we began. False if the server did not answer."""
+        """Read the records that the log holds now. Return False if the server did not answer."""
         goal = None
         while self._cursor is not None and (goal is None or self._cursor < goal):
             page = self._fetch(f"cursor={self._cursor}")
             if page is None:
                 return False
-            if page.missed or page.next_cursor < self._cursor:  # it dropped records, or it restarted
+            if page.missed or page.next_cursor < self._cursor:  # the server dropped records, or restarted
                 self._open_gap()
             self._store(page.records)
             goal = page.end_cursor if goal is None else goal
@@ -53,7 +53,7 @@ class BatchLogClient:
             self._last_end_s = batches[-1].end_s
         for table, kind in (("batches", Batch), ("visits", Visit), ("gpu", GpuSample)):
             rows = [record for record in records if isinstance(record, kind)]
-            if rows or kind is not GpuSample:  # even an empty batch log differs from none
+            if rows or kind is not GpuSample:  # an empty file shows that the server has a batch log
                 with self._folder.lines_path(table).open("ab") as file:
                     file.write(msgspec.json.Encoder().encode_lines(rows))
 

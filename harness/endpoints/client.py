@@ -2,30 +2,20 @@
 
 from contextlib import closing
 from time import monotonic
-from typing import NamedTuple, TypeVar
 
 import httpx
 import msgspec
 
+from harness.apis.base import KindT, Response
 from harness.apis.endpoint import Endpoint
+from harness.errors import NoResponse
 
 TIMEOUT_S = 10
-MAX_ANSWER_BYTES = 64 * 2**20
-
-KindT = TypeVar("KindT")
-
-
-class NoResponse(Exception):
-    pass
-
-
-class Response(NamedTuple):
-    status: int
-    body: bytes
+MAX_RESPONSE_BYTES = 64 * 2**20
 
 
 class ControlClient:
-    """Like the timed requests, it uses no proxy and follows no redirect. Headers go to the target's origin alone."""
+    """Like the generator, it uses no proxy and follows no redirect. It sends headers only to the target's origin."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -35,7 +25,7 @@ class ControlClient:
         for client in self._clients.values():
             client.close()
 
-    def ask(self, place: str, method: str = "GET", timeout_s: float = TIMEOUT_S) -> Response:
+    def request(self, place: str, method: str = "GET", timeout_s: float = TIMEOUT_S) -> Response:
         """`place` is a URL, or a path on the target's origin."""
         deadline_s, body = monotonic() + timeout_s, bytearray()
         try:
@@ -47,16 +37,16 @@ class ControlClient:
             with closing(client.send(request, stream=True)) as response:
                 for part in response.iter_bytes():
                     body += part
-                    if len(body) > MAX_ANSWER_BYTES or monotonic() > deadline_s:
-                        raise NoResponse("its answer does not end")
+                    if len(body) > MAX_RESPONSE_BYTES or monotonic() > deadline_s:
+                        raise NoResponse("its response does not end")
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise NoResponse(self.endpoint.redact(str(error) or type(error).__name__)) from None
         return Response(response.status_code, self.endpoint.without_keys(bytes(body)))
 
     def read(self, place: str, kind: type[KindT], method: str = "GET") -> KindT | None:
-        """None unless it answers with JSON of that kind."""
+        """Return the JSON response as `kind`, or None if there is no such response."""
         try:
-            status, body = self.ask(place, method)
+            status, body = self.request(place, method)
             return msgspec.json.decode(body, type=kind, strict=False) if status == 200 else None
         except (NoResponse, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return None
@@ -66,8 +56,8 @@ class ControlClient:
             self._clients[scheme] = httpx.Client(
                 verify=scheme == "https" and self.endpoint.tls_context(),
                 trust_env=False,
-                limits=httpx.Limits(keepalive_expiry=2),  # before a server would drop the connection under a poll
+                limits=httpx.Limits(keepalive_expiry=2),  # shorter than servers' own, so that none closes it mid-poll
             )
         client = self._clients[scheme]
-        client.cookies.clear()  # they ignore ports, so one could carry a session to another origin
+        client.cookies.clear()  # cookies ignore ports, so one could leak a login to another origin
         return client

@@ -1,6 +1,6 @@
 """Runs a target's command, and ends it and all its descendants when standard input closes, however `bench` ends.
 
-It exits by itself, with the command's code, when that fails or nothing that it started is left.
+This process exits with the command's exit code if the command fails, or once no descendant is left.
 """
 
 import ctypes
@@ -19,19 +19,19 @@ PR_SET_CHILD_SUBREAPER = 36
 CHECK_EVERY_S = 0.25
 
 
-class Guarded(Struct):
+class GuardJob(Struct):
     command: list[str]
     environment: dict[str, str]
     stop_timeout_s: float
     bench_pid: int
     log_path: str
-    """It may hold keys, so it goes if `bench` is no longer there to remove them."""
+    """The log may hold keys, so it is deleted if `bench` is no longer there to redact it."""
 
 
 def main() -> int:
     if not (line := sys.stdin.buffer.readline()):
         return 1
-    job = msgspec.json.decode(line, type=Guarded)
+    job = msgspec.json.decode(line, type=GuardJob)
     if sys.platform == "linux":  # so that a daemon, which leaves its parent and its session, is still found
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
@@ -49,7 +49,7 @@ def main() -> int:
         with suppress(psutil.Error):
             process.terminate()
     psutil.wait_procs(living, job.stop_timeout_s)
-    for _ in range(20):  # one may have started another meanwhile
+    for _ in range(20):  # a dying process may have started another
         if not (living := _descendants()):
             break
         for process in living:

@@ -1,21 +1,22 @@
-"""Notices a target that stays dead, without sending a healthy one anything."""
+"""Detects a target that has stopped responding, without sending extra requests to a healthy one."""
 
 import os
 import re
 from pathlib import Path
 from time import monotonic, sleep
 
-from harness.endpoints.client import ControlClient, NoResponse
+from harness.endpoints.client import ControlClient
+from harness.errors import NoResponse
 
 DEAD_S = 10
-"""Time for a server to be restarted."""
+"""A server counts as dead after this long without a response, which leaves time for a restart."""
 GATEWAY_STATUSES = (502, 504)
 SILENT_CAUSES = ("refused", "reset", "unreachable", "tls", "timeout", "cut_stream", "http_502", "http_504")
 TAIL_BYTES = 2**16
 
 
 class Liveness:
-    """While the latest request has failed without an answer, it asks the target itself: an overloaded one replies."""
+    """If the latest request got no response, this polls the target. An overloaded server still answers the poll."""
 
     def __init__(self, client: ControlClient, path: str, records_path: Path) -> None:
         self._client = client
@@ -28,11 +29,11 @@ class Liveness:
         self._follow_records()
         if self._silent_since_s and self._answers():
             self._silent_since_s = None
-        self._follow_records()  # asking may have taken long
+        self._follow_records()  # the poll may have taken a long time
         return self._silent_since_s is not None and monotonic() - self._silent_since_s >= DEAD_S
 
     def stays_dead(self) -> bool:
-        """After the load: waits until it is known."""
+        """After the load has ended, wait until the target either answers or counts as dead."""
         while not self.is_dead():
             if not self._silent_since_s:
                 return False
@@ -41,12 +42,12 @@ class Liveness:
 
     def _answers(self) -> bool:
         try:
-            return self._client.ask(self._path, timeout_s=DEAD_S).status not in GATEWAY_STATUSES
+            return self._client.request(self._path, timeout_s=DEAD_S).status not in GATEWAY_STATUSES
         except NoResponse:
             return False
 
     def _follow_records(self) -> None:
-        """Only the end of what is new is read, so that this costs nothing at any rate."""
+        """Read only the last few new records, so that the cost does not grow with the request rate."""
         with self._records_path.open("rb") as records:
             size = records.seek(0, os.SEEK_END)
             records.seek(max(self._bytes_seen, size - TAIL_BYTES))

@@ -1,4 +1,4 @@
-"""Where a server's metrics are, and which table reads them."""
+"""Finds a server's Prometheus metrics, and scrapes them during a trial."""
 
 import math
 import re
@@ -10,11 +10,11 @@ from typing import NamedTuple
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness.endpoints.client import ControlClient, NoResponse
-from harness.errors import InputError
+from harness.endpoints.client import ControlClient
+from harness.errors import InputError, NoResponse
 from harness.servers.catalog import built_in_tables, recognise
 from harness.servers.metrics_table import SIZE_COUNT, SIZE_NS, MetricsTable
-from harness.servers.triton_statistics import Sample, read_statistics
+from harness.servers.triton_statistics import Sample, Statistics
 from harness.store.records import MetricSample, Scrapes
 
 TIMEOUT_S = 5
@@ -23,18 +23,18 @@ TIMEOUT_S = 5
 class Metrics(NamedTuple):
     table: MetricsTable
     urls: list[str]
-    stats_paths: list[str]
+    statistics_paths: list[str]
 
 
 def find_metrics(
     client: ControlClient,
     given: Sequence[str],
     guesses: Sequence[str],
-    stats_paths: Sequence[str],
+    statistics_paths: Sequence[str],
     own: MetricsTable | None,
 ) -> Metrics | None:
-    """Each of `given` must work. Without those, the first of `guesses` that does is used."""
-    tables = {url: _insist_on(client, url, own) for url in given}
+    """Every URL in `given` must work. If none was given, the first of `guesses` that works is used."""
+    tables = {url: _require_metrics(client, url, own) for url in given}
     for url in guesses:
         if not tables and (table := recognise(metrics_text(client, url) or "", own)):
             tables[url] = table
@@ -42,24 +42,26 @@ def find_metrics(
         raise InputError(f"no metrics at {' or '.join(guesses)} fit the table {own.name}: give --metrics-url")
     if len(names := {each.name for each in tables.values()}) > 1:
         raise InputError(f"the metrics given are those of {' and '.join(sorted(names))}: give replicas of one server")
-    # They are one server's, so they would misdescribe several replicas.
-    stats_paths = [path for path in stats_paths if len(tables) < 2 and read_statistics(client, path) is not None]
-    if not (tables or stats_paths):
+    # The statistics describe one server, so they are left out when there are several replicas.
+    statistics_paths = [
+        path for path in statistics_paths if len(tables) < 2 and read_statistics(client, path) is not None
+    ]
+    if not (tables or statistics_paths):
         return None
-    return Metrics(next(iter(tables.values()), None) or built_in_tables()["triton"], list(tables), stats_paths)
+    return Metrics(next(iter(tables.values()), None) or built_in_tables()["triton"], list(tables), statistics_paths)
 
 
 def metrics_text(client: ControlClient, url: str) -> str | None:
     try:
-        status, body = client.ask(url, timeout_s=TIMEOUT_S)
+        status, body = client.request(url, timeout_s=TIMEOUT_S)
     except NoResponse:
         return None
     return body.decode(errors="replace") if status == 200 else None
 
 
-def _insist_on(client: ControlClient, url: str, own: MetricsTable | None) -> MetricsTable:
+def _require_metrics(client: ControlClient, url: str, own: MetricsTable | None) -> MetricsTable:
     try:
-        status, body = client.ask(url)
+        status, body = client.request(url)
     except NoResponse as error:
         raise InputError(f"the metrics at {url} do not answer: {error}; check that URL") from None
     if status != 200:
@@ -70,11 +72,11 @@ def _insist_on(client: ControlClient, url: str, own: MetricsTable | None) -> Met
 
 
 ANSWERED = "up"
-"""A row for each scrape that worked, since a server may have no series until it has served a request."""
+"""This series marks each successful scrape, since a server may have no series until it has served a request."""
 
 
 def parse_samples(text: str, names: set[str]) -> list[Sample]:
-    """Other lines are dropped unparsed: a whole scrape would take the generator's core for tens of milliseconds."""
+    """Parse only the named series. Parsing all would occupy the generator's core for tens of milliseconds."""
     wanted = re.findall(rf"(?m)^(?:{'|'.join(map(re.escape, names))})[{{ \t].*", text)
     families = text_string_to_metric_families("\n".join(wanted))
     return [(each.name, each.labels, each.value) for family in families for each in family.samples]
@@ -97,10 +99,10 @@ class Scraper:
     def scrape(self) -> None:
         if not self._metrics:
             return
-        table, urls, stats_paths = self._metrics
+        table, urls, statistics_paths = self._metrics
         self._rounds += 1
         rows = []
-        for source, place in enumerate(urls + stats_paths):
+        for source, place in enumerate(urls + statistics_paths):
             began_at = time()
             samples = self._samples(place, table) if place in urls else read_statistics(self._client, place)
             at = (began_at + time()) / 2
@@ -122,3 +124,8 @@ class Scraper:
             return parse_samples(text, self._names) if text and recognise(text, table) else None
         except (ValueError, IndexError):
             return None
+
+
+def read_statistics(client: ControlClient, path: str) -> list[Sample] | None:
+    statistics = client.read(path, Statistics)
+    return list(statistics.samples()) if statistics else None

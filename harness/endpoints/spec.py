@@ -1,9 +1,9 @@
-"""How to reach a target: what a target file says, or a URL and the flags."""
+"""How to reach a target. `Spec` is the format of a target file, and a bare URL is a `Spec` with only its `url`."""
 
 import os
 import re
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,26 +11,21 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from harness.apis import ApiName, check_url, locate
 from harness.apis.endpoint import Endpoint, check_header
-from harness.apis.location import Location, check_url, locate
 from harness.apis.placeholders import as_string, fill, names_in
-from harness.apis.route import TEMPLATE_VALUES, Api, Template
+from harness.apis.route import InputChoice, Location, Scalar, Template
+from harness.apis.template import TEMPLATE_VALUES
 from harness.errors import InputError, unknown
-from harness.options import RequestOptions
+from harness.settings import WORKLOAD_KEYS, Plan
 from targets.settings import read_toml
 
-Scalar = bool | int | float | str
 PORTS = ("port", "port2", "port3")
-OWN_KEYS = ("url", "api", "model", "stream", "ignore_eos", "api_key_env", "metrics_url")
+OVERRIDABLE_KEYS = ("url", "api", "model", "stream", "ignore_eos", "api_key_env", "metrics_url")
 
 
 class FromEnvironment(Struct, frozen=True, forbid_unknown_fields=True):
     env: str
-
-
-class InputChoice(Struct, frozen=True, forbid_unknown_fields=True):
-    shape: list[Annotated[int, Meta(ge=1)]] | None = None
-    value: Scalar | None = None
 
 
 class Start(Struct, frozen=True, forbid_unknown_fields=True):
@@ -43,7 +38,7 @@ class Start(Struct, frozen=True, forbid_unknown_fields=True):
 
 class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     url: str
-    api: Api | None = None
+    api: ApiName | None = None
     model: str | None = None
     stream: bool | None = None
     ignore_eos: bool | None = None
@@ -84,7 +79,7 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
             max_tokens_field=self.max_tokens_field,
             headers={name: check_header(name, value) for name, value in headers.items()},
             extra_body=self.extra_body,
-            ca_pem=_authority(self.ca_file) if self.ca_file else None,
+            ca_pem=_certificates(self.ca_file) if self.ca_file else None,
             insecure=bool(self.insecure),
         )
 
@@ -99,23 +94,30 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
             raise InputError(f"a setting does not fit where the target file uses it: {error}") from None
 
     def without_ports(self) -> "Spec":
-        """For what is needed before a trial has chosen them."""
+        """Fill the port placeholders with a dummy value, for checks that run before a session has chosen ports."""
         return self.filled(dict.fromkeys(PORTS, 1)) if self.start else self
 
-    def under(self, flags: RequestOptions) -> "Spec":
-        """Its own settings beat the flags."""
+    def with_request_defaults(self, plan: Plan) -> "Spec":
+        """Fill in the settings that shape a request's body from the plan. The target's own settings win."""
+        return replace(
+            self._filled_from(plan, set(WORKLOAD_KEYS).intersection(self.__struct_fields__)),
+            extra_body={**plan.extra_body, **self.extra_body},
+        )
+
+    def with_defaults(self, plan: Plan) -> "Spec":
+        """Fill in those, and also the settings for reaching an external server."""
         own_headers = {name.lower() for name in self.headers}
         has_own_key = self.api_key_env or "authorization" in own_headers
-        names = ("api", "model", "stream", "ignore_eos", "ca_file", "insecure", "metrics_table")
         return replace(
-            self,
-            **{name: getattr(flags, name) for name in names if getattr(self, name) is None},
-            api_key_env=self.api_key_env if has_own_key else flags.api_key_env,
-            headers={name: value for name, value in flags.headers.items() if name.lower() not in own_headers}
+            self.with_request_defaults(plan)._filled_from(plan, ("model", "ca_file", "insecure", "metrics_table")),
+            api_key_env=self.api_key_env if has_own_key else plan.api_key_env,
+            headers={name: value for name, value in plan.headers.items() if name.lower() not in own_headers}
             | self.headers,
-            extra_body=flags.extra_body | self.extra_body,
-            metrics_url=self.metrics_urls or flags.metrics_urls,
+            metrics_url=self.metrics_urls or list(plan.metrics_urls),
         )
+
+    def _filled_from(self, plan: Plan, keys: Iterable[str]) -> "Spec":
+        return replace(self, **{key: plan.value_of(key) for key in keys if getattr(self, key) is None})
 
     def check(self) -> None:
         ready = self.without_ports()
@@ -127,13 +129,13 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
 
 def read_target_file(path: Path, keys: Mapping[str, str]) -> Spec:
-    """`keys` come from the command line, and vary its settings."""
+    """`keys` come from the command line, and override the file's settings."""
     spec = read_toml(path, Spec)
     if reserved := spec.settings.keys() & {*PORTS, "folder", *TEMPLATE_VALUES} - {"model"}:
         raise InputError(f"{path}: bench fills in {{{min(reserved)}}} itself, so give that setting another name")
     for key, text in keys.items():
-        if key not in (*spec.settings, *OWN_KEYS):
-            raise unknown(f"key for {path}:", key, {*spec.settings, *OWN_KEYS})
+        if key not in (*spec.settings, *OVERRIDABLE_KEYS):
+            raise unknown(f"key for {path}:", key, {*spec.settings, *OVERRIDABLE_KEYS})
         try:
             if key in spec.settings:
                 kind = int | float if type(default := spec.settings[key]) in (int, float) else type(default)
@@ -167,7 +169,7 @@ def _check_placeholders(path: Path, spec: Spec) -> None:
 
 
 def _variable(name: str) -> str:
-    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) and name not in os.environ:  # it may be the key itself
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) and name not in os.environ:  # the user may have given the key itself
         raise InputError(
             "give the name of the environment variable that holds the key, such as MY_KEY, and not the key"
         )
@@ -176,8 +178,8 @@ def _variable(name: str) -> str:
     return value
 
 
-def _authority(ca_file: str) -> str:
-    """Only the certificates, since the file may hold a private key too, and this travels to workers."""
+def _certificates(ca_file: str) -> str:
+    """Read only the certificates. The file may also hold a private key, which must not be sent to workers."""
     try:
         text = Path(ca_file).read_text(errors="replace")
         pem = "\n".join(re.findall(r"(?s)-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", text))

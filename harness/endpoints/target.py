@@ -1,107 +1,81 @@
-"""Target strings: a mode or a TOML file, each with its `:key=value,...`, or a URL; all after an optional `LABEL=`."""
+"""The interface of a target: something that can be opened for a session and then loaded."""
 
-import itertools
-import re
-from collections.abc import Container, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import ClassVar
 
-from msgspec import Struct
-
-from harness.apis.endpoint import is_credential
-from harness.endpoints.spec import Spec, read_target_file
+from harness.apis import api_class
+from harness.endpoints.session import Session
+from harness.endpoints.spec import Spec
 from harness.errors import InputError
-from harness.options import RequestOptions
-from harness.processes import Cores, available_cores, divide_cores
-from targets.settings import Setup, parse_keys, parse_setup, path_from, read_toml
+from harness.processes import Cores
+from harness.servers.catalog import read_metrics_table
+from harness.settings import Plan
+from harness.store.records import TargetInfo
+from harness.traffic.rows import RequestClass
+from targets.settings import Deployment
+
+Tick = Callable[[], None]
+"""Called now and then during a wait, so that the progress display stays current."""
 
 
 @dataclass(frozen=True)
-class ReferenceTarget:
-    """The reference server, which `bench` starts afresh for each trial."""
-
-    label: str
-    spec: Spec
-    """Its URL is known only once it is up."""
-    setup: Setup
-
-    @property
-    def cores(self) -> Cores:
-        return divide_cores(available_cores(), self.setup.computes)
-
-
-@dataclass(frozen=True)
-class ExternalTarget:
-    """Any other server: running already, or started for each trial by its `spec`."""
+class Target(ABC):
+    """The defaults here suit an external server, of which nothing is known before it answers."""
 
     label: str
     spec: Spec
 
+    outlives_trials: ClassVar[bool] = False
+    """Whether one session serves the whole run. If not, each trial starts a new server."""
+    may_be_saturated: ClassVar[bool] = True
+    """Whether a study may load it to its peak throughput when the user has not asked for that."""
+    sends_first_request: ClassVar[bool] = True
+    """Whether each session begins with one small request, to check the key, model and path."""
+    is_loopback_only: ClassVar[bool] = False
+    shortest_default_window_s: ClassVar[float] = 20
+
+    @abstractmethod
+    def open(
+        self, classes: Sequence[RequestClass], plan: Plan, log_path: Path, tick: Tick
+    ) -> AbstractContextManager[Session]:
+        """Start or contact the server, and check that it can serve these classes of requests."""
+
+    def check(self, classes: Sequence[RequestClass], plan: Plan) -> None:
+        """Raise `InputError` for any mistake that can be found without starting or contacting the server."""
+        if plan.inputs_per_request > 1 and (api := self.spec.without_ports().location.api):
+            api_class(api).check_several_inputs(api, self.label, self.spec.request)
+        if self.spec.metrics_table:
+            read_metrics_table(Path(self.spec.metrics_table))
+
+    def check_that_it_starts(self) -> None:  # noqa: B027
+        """Find a failure to start early, before other targets have been measured, if that is likely and cheap."""
+
+    @property
+    def info(self) -> TargetInfo:
+        """What the results folder stores about this target. It must hold no secret."""
+        address = {"url": self.spec.url, "api": self.spec.without_ports().location.api}
+        return TargetInfo(label=self.label, settings=self.spec.settings | address)
+
     @property
     def cores(self) -> Cores:
-        return divide_cores(available_cores(), engine_computes=False) if self.spec.start else Cores()
+        return Cores()
 
+    @property
+    def probe_concurrencies(self) -> Sequence[int]:
+        """The numbers of requests in flight with which to look for the peak throughput, in rising order."""
+        return (4, 16, 64, 256, 1024)
 
-Target = ReferenceTarget | ExternalTarget
+    @property
+    def deployment(self) -> Deployment:
+        """The mode and model that stand for this target in the simulator."""
+        cause = f"{self.label} cannot be simulated without simulate_as and [start] in its file"
+        raise InputError(f"{cause}: add those, or sweep it live with bench compare --vary")
 
-
-class _AnyFile(Struct):
-    models: Any = None
-
-
-def is_running_already(target: Target) -> bool:
-    return isinstance(target, ExternalTarget) and not target.spec.start
-
-
-def split_label(text: str) -> tuple[str | None, str]:
-    named = re.fullmatch(r"([\w.-]+)=(.+)", text)
-    return (named[1], named[2]) if named else (None, text)
-
-
-def unused_name(stem: str, taken: Container[str]) -> str:
-    numbered = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    return next(name for name in numbered if name not in taken)
-
-
-def parse_targets(texts: Sequence[str], flags: RequestOptions) -> list[Target]:
-    targets: list[Target] = []
-    own_specs = []
-    for text in texts:
-        stem, text = split_label(text)
-        label = unused_name(stem or text, [target.label for target in targets])
-        if own := _external_spec(text):
-            (spec := own.under(flags)).check()
-            own_specs.append(own)
-            targets.append(ExternalTarget(label, spec))
-        else:
-            sent = {name: getattr(flags, name) for name in ("api", "stream", "ignore_eos", "extra_body")}
-            spec = Spec(url="http://127.0.0.1", **sent)
-            targets.append(ReferenceTarget(label, spec, parse_setup(text, flags.model, flags.device)))
-    _check_shared_flags(own_specs, flags)
-    return targets
-
-
-def _external_spec(text: str) -> Spec | None:
-    name, _, keys = text.partition(":")
-    if name.lower().endswith(".toml"):
-        path = path_from(name)
-        return None if read_toml(path, _AnyFile).models else read_target_file(path, parse_keys(keys))
-    if re.match(r"(localhost|[\w-]+(\.[\w-]+)+|\[.*\]):\d+(/|$)", text):
-        raise InputError(f"a URL needs its scheme: write http://{text}")
-    return Spec(url=text) if "://" in text else None
-
-
-def _check_shared_flags(own_specs: Sequence[Spec], flags: RequestOptions) -> None:
-    """A flag applies to every target that has no setting of its own, which is wrong for a key or a metrics URL."""
-    hosts = set()
-    for own in own_specs:
-        spec = own.under(flags)
-        if spec.api_key_env != own.api_key_env or any(map(is_credential, spec.headers.keys() - own.headers.keys())):
-            hosts.add(re.sub(r"(:(\d+|\{\w+\}))?(/.*)?$", "", own.url.partition("://")[2].lower()))
-    if len(hosts) > 1:
-        cause = f"a key in a flag would go to both {' and '.join(sorted(hosts)[:2])}"
-        raise InputError(f"{cause}: give each its own target file, with url and api_key_env")
-    if any("://" in url for url in flags.metrics_urls) and sum(not own.metrics_urls for own in own_specs) != 1:
-        raise InputError(
-            "--metrics-url describes one URL or target file: with several, set metrics_url in target files"
-        )
+    @property
+    def cost_keys(self) -> list[str]:
+        """The keys of `info.settings` that must match for another run's step costs to apply to this target."""
+        return ["program"]

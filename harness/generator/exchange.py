@@ -27,7 +27,7 @@ class Exchange:
     ) -> None:
         self.due_s = due_s
         self.connection: Connection | None = None
-        self.reply = Reply(request.protocol)
+        self.reply = Reply(request.api)
         self._request = request
         self._poll_clock = poll_clock
         self._on_end = on_end

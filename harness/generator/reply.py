@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import httptools
 
-from harness.apis.base import OUTPUT, UNREADABLE, Protocol, Reported, error_in
+from harness.apis.base import OUTPUT, UNREADABLE, Api, Reported, error_in
 from harness.apis.placeholders import as_string
 
 MAX_REPLY_BYTES = 64 * 2**20
@@ -18,11 +18,11 @@ class Fault(NamedTuple):
 
 
 class Reply:
-    def __init__(self, protocol: Protocol) -> None:
+    def __init__(self, api: Api) -> None:
         self.ended = False
         self.reusable = False
         self.chunked = False
-        self.streamed = protocol.streamed
+        self.streamed = api.streamed
         self.fault: Fault | None = None
         self.status: int | None = None
         self.output_times_s: list[float] = []
@@ -30,7 +30,7 @@ class Reply:
         """Whether the latest read ended with an output, and not with another event or the stream's end."""
         self.finished_s: float | None = None
         self.reported = Reported()
-        self._protocol = protocol
+        self._api = api
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._events = EventReader()
         self._headers: dict[bytes, bytes] = {}
@@ -109,19 +109,19 @@ class Reply:
 
     def _read_message(self, data: bytes) -> None:
         try:
-            meaning = self._protocol.meaning(data, self._headers)
+            parsed = self._api.parse(data, self._headers)
         except UNREADABLE as error:
             return self._fail("malformed_reply", f"{error}: {data.decode(errors='replace')}")
-        if meaning is not OUTPUT:
-            if meaning.error:
-                return self._fail_with(meaning.error)
-            if meaning.results is not None and (inputs := self._protocol.inputs) > max(1, meaning.results):
-                return self._fail("malformed_reply", f"{inputs} inputs got {meaning.results} results")
-            if meaning.reported:
-                self.reported = meaning.reported
-            if meaning.finished:
+        if parsed is not OUTPUT:
+            if parsed.error:
+                return self._fail_with(parsed.error)
+            if parsed.results is not None and (inputs := self._api.inputs) > max(1, parsed.results):
+                return self._fail("malformed_reply", f"{inputs} inputs got {parsed.results} results")
+            if parsed.reported:
+                self.reported = parsed.reported
+            if parsed.finished:
                 self.finished_s = self._read_s
-        if meaning.has_output:
+        if parsed.has_output:
             self.output_times_s.append(self._read_s)
             self.ends_in_output, self._pieces_without_output = True, 0
         return None
@@ -136,7 +136,7 @@ class Reply:
         finished = self.finished_s is not None
         if not (self.output_times_s or finished):
             self._fail("empty_reply", "the reply had neither output nor a finish reason")
-        elif self.streamed and self._protocol.marks_its_end and not (self._saw_done or finished):
+        elif self.streamed and self._api.has_end_marker and not (self._saw_done or finished):
             self._fail("cut_stream", "the stream ended with neither a finish reason nor [DONE]")
         self._end()
 

@@ -1,5 +1,6 @@
 """A Locust user for plain `locust -f`: an open-loop source of one profile's traffic."""
 
+import dataclasses
 import itertools
 import logging
 import math
@@ -15,17 +16,16 @@ from gevent.queue import Queue
 from locust import User, events, task
 from locust.exception import StopUser
 
-from harness.apis import PROTOCOLS
+from harness.apis import APIS
 from harness.apis.endpoint import headers_in
-from harness.endpoints.client import ControlClient
-from harness.endpoints.discovery import find_routes
-from harness.endpoints.target import is_running_already, parse_targets
+from harness.endpoints.parse import parse_targets
+from harness.endpoints.session import Session
 from harness.errors import InputError, TargetError
 from harness.generator.jobs import LoadPlan, Share
 from harness.generator.pacer import Pacer
-from harness.options import Options, RequestOptions
+from harness.settings import Plan
 from harness.store.records import CANCELLED, RequestRecord
-from harness.studies.workloads import known_workload
+from harness.studies.workloads import ProfilePlan
 from harness.traffic.catalog import load_profiles
 from harness.traffic.rows import Row
 from harness.traffic.timing import Timing
@@ -37,7 +37,7 @@ MOST_USERS = 1_000_000
 
 _user_numbers = itertools.count()
 _plans: dict[type, tuple[Workload, LoadPlan]] = {}
-"""Made once for each class in a test, since making one holds up the users that already run."""
+"""Each class plans once in a test, since planning would block the users that are already running."""
 
 
 def _add_options(parser: Any) -> None:
@@ -46,7 +46,7 @@ def _add_options(parser: Any) -> None:
         "--bench-rate", type=float, default=0, help="Requests a second, for each user. 0: the profile's own, or 1"
     )
     parser.add_argument("--bench-model", default="", help="Default: the one that the host lists")
-    parser.add_argument("--bench-api", default="", choices=["", *PROTOCOLS], help="Default: chat")
+    parser.add_argument("--bench-api", default="", choices=["", *APIS], help="Default: chat")
 
 
 events.init_command_line_parser.add_listener(_add_options)
@@ -54,9 +54,9 @@ events.test_start.add_listener(lambda **_: _plans.clear())
 
 
 class ProfileUser(User):
-    """Each user plays the profile over and over, without waiting for replies: so N users send N times its rate.
+    """Each user repeats the profile without waiting for replies, so N users send N times its rate.
 
-    A subclass sets these attributes. Locust's `--bench-*` options beat them.
+    A subclass sets these attributes. Locust's `--bench-*` options override them.
     """
 
     abstract = True
@@ -83,7 +83,7 @@ class ProfileUser(User):
             assert runner
             gevent.spawn(runner.quit if given and given.headless else runner.stop)
             raise StopUser from None
-        records = Queue()  # listeners may wait, which the event loop's callbacks may not
+        records = Queue()  # Locust's listeners may block, so they cannot run in the event loop's callbacks
         pacer = Pacer(plan, _laps(workload), Share(next(_user_numbers), MOST_USERS), records.put)
         playing = gevent.spawn(pacer.run, monotonic() + 0.05)
         try:
@@ -98,31 +98,30 @@ class ProfileUser(User):
         def option(name: str, default: Any) -> Any:
             return getattr(given, f"bench_{name}", None) or default
 
-        request = RequestOptions(
+        rate_rps = option("rate", self.rate_rps)
+        plan = dataclasses.replace(
+            Plan.of(profile=option("profile", self.profile), api=option("api", self.api), warmup=0, cooldown=0),
             model=option("model", self.model),
-            api=option("api", self.api),
             stream=self.stream,
             headers=headers_in(os.environ) | self.headers,
             extra_body=self.extra_body,
         )
-        target = parse_targets([self.host], request)[0] if self.host else None
-        if not (target and is_running_already(target)):
+        target = parse_targets([self.host], plan)[0] if self.host else None
+        if not (target and target.outlives_trials):
             raise InputError("give the server's URL as the host, like --host http://localhost:8000")
-        (name, source), *others = load_profiles([option("profile", self.profile)]).items()
-        rate_rps = option("rate", self.rate_rps) or source.own_rps or DEFAULT_RPS
+        (name, source), *others = load_profiles(plan.profiles).items()
+        rate_rps = rate_rps or source.own_rps or DEFAULT_RPS
         if others or not 0 < rate_rps < math.inf:
             raise InputError("a user plays one profile, at a finite rate above 0")
-        options = Options(profiles=[name], rate_rps=rate_rps, warmup_s=0, cooldown_s=0, request=request)
-        workload = known_workload(name, source, options, [target])
-        assert workload
-        with closing(ControlClient(target.spec.endpoint())) as client:
-            routes, _ = find_routes(target, target.spec, client, workload.classes, inputs=1)
+        workload = ProfilePlan(name, source, plan, [target]).at_rate(rate_rps)
+        with closing(Session(target.label, target.spec)) as session:
+            routes, _ = session.find_routes(workload.classes, inputs=1)
         return workload, LoadPlan(
-            endpoint=client.endpoint,
+            endpoint=session.client.endpoint,
             trial_id=secrets.token_hex(4),
             routes=routes,
             timing=Timing(0, math.inf, 0),
-            timeout_s=options.timeout_s,
+            timeout_s=plan.timeout_s,
         )
 
     def _report(self, record: RequestRecord) -> None:
@@ -136,7 +135,7 @@ class ProfileUser(User):
             exception=f"{record.error}: {record.error_message}" if record.error else None,
             context={"record": record},
         )
-        if record.first_output_s and not record.error:  # in a row of its own, which the totals leave out
+        if record.first_output_s and not record.error:  # TTFT gets a row of its own, which Locust's totals leave out
             ttft_ms = (record.first_output_s - record.due_s) * 1000
             self.environment.stats.get(record.length_class, "TTFT").log(ttft_ms, 0)
         if record.sent_s - record.due_s > LATE_S and not ProfileUser._warned_of_lateness:

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from harness.analysis.verdicts.health_checks import FINISHES
 from harness.report.text import printable
 from harness.report.verdicts import answers, figure, interval
 from harness.store.records import Manifest
-from harness.store.summary import Summary, Verdict
+from harness.store.summary import FINISHES, Summary, Verdict
 
 
 def render(summary: Summary, manifest: Manifest) -> bytes:

@@ -39,7 +39,7 @@ def run_warnings(summary: Summary, manifest: Manifest) -> list[str]:
     found = [f"PARTIAL: the run ended early ({manifest.ended_early})."] if manifest.ended_early else []
     planned = len(manifest.targets) * len(manifest.question.rules)
     is_short = len(summary.results) < planned or any(
-        each.rounds < manifest.question.looks[0] for each in summary.results
+        each.rounds < manifest.question.analysis_rounds[0] for each in summary.results
     )
     if is_short and not found and not manifest.question.finds_rate:
         found.append("Not all of the trials that were planned are here.")

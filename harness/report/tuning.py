@@ -1,12 +1,12 @@
 """What `bench tune` found. Every simulated figure says that it is one."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from harness.analysis.verdicts.rules import parse_clause
 from harness.report.text import MISSING, Table, number, percent
-from harness.store.records import Manifest
-from harness.store.summary import Summary, Tuning
+from harness.store.records import Manifest, TargetInfo
+from harness.store.summary import Summary, Tuning, in_words
 
 BEYOND = "†"
 MOST_ROWS = 12
@@ -39,10 +39,14 @@ def answer(summary: Summary) -> str:
     misses = [
         f"{check.rule} by {percent(abs(check.value / check.limit - 1))}"
         if check.value is not None and check.limit and not parse_clause(check.rule).is_met_by(check.value)
-        else check.rule
+        else in_words(check.rule)
         for check in summary.checks
         if check.verdict == "fail"
-    ] or [each.limited_by + gap for each in summary.capacity if each.target == first.target and each.verdict == "fail"]
+    ] or [
+        in_words(each.limited_by) + gap
+        for each in summary.capacity
+        if each.target == first.target and each.verdict == "fail"
+    ]
     if misses:
         return f"No setting met the SLO. The nearest, {first.target}, missed {' and '.join(misses)}. {tried}"
     return f"No setting was shown to meet the SLO. The nearest was {first.target}. {tried}"
@@ -69,7 +73,7 @@ def notes(tuning: Tuning) -> list[str]:
 
 def configs_of_best(summary: Summary, manifest: Manifest) -> list[EquivalentConfig]:
     best = summary.tuning and summary.tuning.best
-    return [each for target in manifest.targets if target.label == best for each in equivalent_configs(target.settings)]
+    return [each for target in manifest.targets if target.label == best for each in equivalent_configs(target)]
 
 
 def _confirmed(tuning: Tuning) -> Table:
@@ -118,9 +122,9 @@ def _figure(name: str, value: float | None) -> str:
     )
 
 
-def equivalent_configs(settings: Mapping[str, Any]) -> Iterator[EquivalentConfig]:
-    """None for a policy of the user's own, or for a target file, which is in its server's terms already."""
-    mode = None if "url" in settings else settings.get("mode")
+def equivalent_configs(target: TargetInfo) -> Iterator[EquivalentConfig]:
+    """The same setting for other servers. There is none for a user's own policy, or for an external server."""
+    settings, mode = target.settings, target.settings.get("mode") if target.modes else None
     if mode == "continuous":
         flags = (
             f"--max-num-seqs {settings['max_num_seqs']} --max-num-batched-tokens {settings['max_num_batched_tokens']}"

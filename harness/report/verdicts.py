@@ -3,12 +3,22 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from harness.analysis.verdicts.health_checks import FINISHES
 from harness.report import tuning
 from harness.report.text import MISSING, Table, number, percent, percentile, ratio
 from harness.store.records import Manifest
-from harness.store.summary import Capacity, Check, Ranking, Summary, Verdict
-from harness.studies.rate_search import GENERATOR, MAX_RATE, SATURATION, UNFINISHED
+from harness.store.summary import (
+    FINISHES,
+    GENERATOR,
+    MAX_RATE,
+    SATURATION,
+    UNFINISHED,
+    Capacity,
+    Check,
+    Ranking,
+    Summary,
+    Verdict,
+    in_words,
+)
 
 
 def verdict_line(summary: Summary) -> str | None:
@@ -32,7 +42,7 @@ def _verdict_text(summary: Summary, verdict: Verdict) -> str:
         return f"{word}: {found} of {len(summary.capacity)} searches confirmed a rate that meets the SLO"
     if verdict == "pass":
         return f"{word}: " + (f"all {counts['pass']} checks hold" if counts["pass"] > 1 else "the check holds")
-    rules = dict.fromkeys(check.rule for check in summary.checks if check.verdict == verdict)
+    rules = dict.fromkeys(in_words(check.rule) for check in summary.checks if check.verdict == verdict)
     return f"{word}: {', '.join(rules)} ({counts[verdict]} of {len(summary.checks)} checks)"
 
 
@@ -45,7 +55,7 @@ def answers(summary: Summary) -> list[str]:
 
 def sides(manifest: Manifest) -> list[str]:
     labels = [target.label for target in manifest.targets]
-    return [f"The candidate is {labels[1]}, and the baseline {labels[0]}"] if manifest.command == "gate" else []
+    return [f"The candidate is {labels[1]}, and the baseline {labels[0]}"] if manifest.question.has_tolerances else []
 
 
 def plain_answers(summary: Summary) -> list[str]:
@@ -91,7 +101,7 @@ def check_reasons(summary: Summary) -> list[str]:
 def check_names(checks: Sequence[Check]) -> list[str]:
     """The rule, after as much as tells it from the others."""
     differing = [key for key in ("target", "profile") if len({getattr(check, key) for check in checks}) > 1]
-    return [" ".join([*(getattr(check, key) for key in differing), check.rule]) for check in checks]
+    return [" ".join([*(getattr(check, key) for key in differing), in_words(check.rule)]) for check in checks]
 
 
 def curve_table(capacity: Capacity) -> Table:
@@ -102,7 +112,7 @@ def curve_table(capacity: Capacity) -> Table:
             *(percentile(point.latency_ms, name) for name in ("mean", "p50", "p99")),
             percentile(point.ttft_ms, "p99"),
             f"{point.requests.failed:,}",
-            point.missed or "nothing",
+            in_words(point.missed or "nothing"),
         ]
         for point in capacity.curve
     ]
@@ -145,12 +155,12 @@ def _capacity_sentence(each: Capacity) -> str:
             "no rate was confirmed" if tried is not each.curve or each.verdict == "inconclusive" else "no rate was met"
         )
         limit = "in doubt" if each.verdict == "inconclusive" and tried is not each.curve else "the limit"
-        cause = "" if each.limited_by == MAX_RATE else f"; {limit} is {each.limited_by}"
+        cause = "" if each.limited_by == MAX_RATE else f"; {limit} is {in_words(each.limited_by)}"
         return f"{subject}: {found}, {lowest}{cause}."
     if each.limited_by == MAX_RATE:
         sentence = f"{subject} holds at least {rate}: the search ended at {MAX_RATE}."
     elif each.verdict:
-        sentence = f"{subject} holds the SLO up to {rate}; the limit is {each.limited_by}."
+        sentence = f"{subject} holds the SLO up to {rate}; the limit is {in_words(each.limited_by)}."
     else:
         sentence = f"{subject} reaches {SATURATION} at about {rate}."
     if each.headroom is None:

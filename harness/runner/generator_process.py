@@ -9,9 +9,10 @@ import msgspec
 
 from harness.endpoints.batch_log import BatchLogClient
 from harness.endpoints.metrics import Scraper
-from harness.errors import InputError, Interrupted, TargetError
+from harness.errors import InputError, TargetError
 from harness.generator.jobs import HALT, LoadTotals, Refusal, Started, TrialJob, Unstored
 from harness.processes import Child
+from harness.store.outcome import Interrupted
 
 POLL_S = 0.5
 SCRAPES_IN_A_WINDOW, LONGEST_SCRAPE_GAP_S = 40, 1.5

@@ -1,9 +1,8 @@
-"""What a run tells whoever is watching. This one tells nobody."""
+"""The progress of a run: what the study says, and the state of the current trial."""
 
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -14,25 +13,21 @@ from rich.text import Text
 from harness.report.text import printable
 from harness.runner.live_figures import LiveFigures
 from harness.store.folder import TrialFolder
+from harness.studies.study import Observer
 from harness.traffic.workload import Workload
 
-if TYPE_CHECKING:
-    from harness.store.folder import TrialFolder
-    from harness.traffic.workload import Workload
 
+class Progress(Observer):
+    """This base class shows nothing, which is what the Python API wants."""
 
-class Progress:
-    def say(self, text: str) -> None:
+    def now_s(self) -> float:
+        return time.monotonic()
+
+    def begin(self, step: str, workload: Workload) -> None:
         pass
 
-    def expect(self, workloads: Sequence["Workload"]) -> None:
-        """The trials that are known to come next."""
-
-    def begin(self, step: str, workload: "Workload") -> None:
-        pass
-
-    def follow(self, folder: "TrialFolder") -> None:
-        """The load is about to start, and is recorded there."""
+    def follow(self, folder: TrialFolder) -> None:
+        """The load is about to start, and its records will appear in this folder."""
 
     def tick(self) -> None:
         pass
@@ -51,7 +46,7 @@ class TerminalProgress(Progress):
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._is_live = self._console.is_terminal and not self._console.is_dumb_terminal
-        # Drawn only on `tick`: a refresh thread would take the generator's core ten times a second.
+        # It is drawn only on `tick`, because a refresh thread would take the generator's core ten times a second.
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._coming: deque[Workload] = deque()
         self._workload: Workload | None = None
@@ -87,7 +82,7 @@ class TerminalProgress(Progress):
             self._figures.update()
         elapsed_s, expected_s = now_s - self._began_s, self._expected_s(self._workload)
         left_s = max(1, expected_s - elapsed_s) + sum(map(self._expected_s, self._coming))
-        # A closed loop of a given count has no length that is known.
+        # The length of a closed loop of `--requests` is not known in advance.
         timing = (
             f"{elapsed_s:.0f} s"
             if self._workload.concurrency and self._workload.requests

@@ -1,1 +1,4 @@
-"""What is known of other inference servers: one TOML file each, with its metrics and its advice."""
+"""What is known of other inference servers: one TOML file each, with its metrics and the advice for its findings.
+
+To add a server, add its file here. No code needs to change.
+"""

@@ -1,16 +1,55 @@
-"""The built-in metrics tables, one file for each server, and a user's own."""
+"""The built-in descriptions of servers, and a user's own metrics table."""
 
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
+from msgspec import field
 from msgspec.structs import replace
 
 from harness.errors import InputError, unknown
 from harness.servers.metrics_table import MetricsTable
 from targets.settings import read_toml
 
+DEFAULT_METRICS_PATH = "/metrics"
+
+
+class KnownServer(MetricsTable, frozen=True):
+    """One of the TOML files in this package: a metrics table, and what else is known of the server."""
+
+    api: str | None = None
+    metrics_path: str = DEFAULT_METRICS_PATH
+    """Where to look for metrics when a target speaks `api`."""
+    continuous_batching: bool = False
+    """Such a server never waits for a batch to fill, so a persistent queue means that it has reached a limit."""
+    batch_size_setting: str = "its largest batch size"
+    advice: dict[str, str] = field(default_factory=dict)
+    """What to change, by the code of a finding."""
+
+    @property
+    def table(self) -> MetricsTable:
+        """The part that is stored with each trial."""
+        return MetricsTable(**{name: getattr(self, name) for name in MetricsTable.__struct_fields__})
+
+
+@cache
+def known_servers() -> Mapping[str, KnownServer]:
+    return {path.stem: read_toml(path, KnownServer) for path in sorted(Path(__file__).parent.glob("*.toml"))}
+
+
+def server_named(name: str | None) -> KnownServer:
+    """Look up a server by the name that reports show. An unknown server gets the defaults."""
+    return next((server for server in known_servers().values() if server.name == name), KnownServer())
+
+
+def metrics_path_for(api: str | None) -> str:
+    return next(
+        (each.metrics_path for each in known_servers().values() if api and each.api == api), DEFAULT_METRICS_PATH
+    )
+
 
 def built_in_tables() -> dict[str, MetricsTable]:
-    return {path.stem: read_toml(path, MetricsTable) for path in sorted(Path(__file__).parent.glob("*.toml"))}
+    return {stem: server.table for stem, server in known_servers().items()}
 
 
 def read_metrics_table(path: Path) -> MetricsTable:
@@ -27,6 +66,7 @@ def read_metrics_table(path: Path) -> MetricsTable:
 
 
 def recognise(text: str, own: MetricsTable | None) -> MetricsTable | None:
+    """Find the table that fits this Prometheus text. If the user gave their `own` table, only that one is tried."""
     lines = text.splitlines()
     for table in [own] if own else built_in_tables().values():
         starts = (table.prefix, f"# TYPE {table.prefix}") if table.prefix else tuple(table.series_names())

@@ -11,14 +11,14 @@ Field = Literal[
 ]
 STATS_PREFIX = "stats:"
 SIZE_COUNT, SIZE_NS = "stats:batch_count", "stats:batch_ns"
-"""Series made from Triton's `/stats`."""
+"""These two series are derived from Triton's `/stats`."""
 
 _MATCHER = r'\s*(\w+)\s*(=~|=)\s*"([^"]*)"\s*,?'
 _SELECTOR = re.compile(rf"(-?)([A-Za-z_:][\w:]*)(?:\{{((?:{_MATCHER})*)\}})?")
 
 
 class Selector:
-    """`name`, or `name{label="text", other=~"pattern"}`. After a minus sign it is subtracted."""
+    """`name`, or `name{label="text", other=~"pattern"}`. A series with a leading minus sign is subtracted."""
 
     def __init__(self, text: str) -> None:
         if not (found := _SELECTOR.fullmatch(text.strip())):
@@ -42,7 +42,7 @@ class Formula(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     increase: list[str] = []
     gauge: str | None = None
     lifetime_mean: str | None = None
-    """A gauge that is a mean since the server started, over the one counter in `per`."""
+    """A gauge that holds a mean since the server started. The one counter in `per` is its denominator."""
     per: list[str] = []
     scale: float = 1
 
@@ -61,7 +61,7 @@ class MetricsTable(Struct, frozen=True, forbid_unknown_fields=True, omit_default
     name: str = ""
     extends: str | None = None
     prefix: str = ""
-    """Series that start with it show that this is the server."""
+    """A series with this prefix identifies the server."""
     model_label: str | None = None
     significant_digits: int | None = None
     fields: dict[Field, list[Formula]] = {}

@@ -1,10 +1,9 @@
-"""Triton's `/stats` for a model, as series like those of Prometheus. They hold its exact batch-size histogram."""
+"""Triton's `/stats` route, converted to Prometheus-like series. It holds a model's exact batch-size histogram."""
 
 from collections.abc import Iterator
 
 from msgspec import Struct
 
-from harness.endpoints.client import ControlClient
 from harness.servers.metrics_table import SIZE_COUNT, SIZE_NS, STATS_PREFIX
 
 Sample = tuple[str, dict[str, str], float]
@@ -31,7 +30,7 @@ class _ModelStatistics(Struct):
     batch_stats: list[_SizeStatistics] = []
 
 
-class _Statistics(Struct):
+class Statistics(Struct):
     model_stats: list[_ModelStatistics]
 
     def samples(self) -> Iterator[Sample]:
@@ -46,8 +45,3 @@ class _Statistics(Struct):
                 own = labels | {"size": str(size.batch_size)}
                 yield SIZE_COUNT, own, size.compute_infer.count
                 yield SIZE_NS, own, size.compute_input.ns + size.compute_infer.ns + size.compute_output.ns
-
-
-def read_statistics(client: ControlClient, path: str) -> list[Sample] | None:
-    statistics = client.read(path, _Statistics)
-    return list(statistics.samples()) if statistics else None

@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from harness.analysis.digest import Digest
 from harness.analysis.evidence import Evidence
 from harness.analysis.scrapes import sources_of
 from harness.analysis.server_metrics import server_statistics
 from harness.errors import InputError
 from harness.servers.metrics_table import SIZE_COUNT, SIZE_NS, Selector
 from harness.store.records import TERMS, CostModel
-from harness.store.trial import Trial
 from targets.simulator import Shape
 
 FEWEST_BATCHES, MOST_BATCHES = 100, 50_000
@@ -29,7 +29,7 @@ SHAPE = list(Shape._fields)
 Vector = NDArray[np.float64]
 
 
-def fit(trials: Sequence[Trial], needs_sizes: bool) -> CostModel:
+def fit(trials: Sequence[Digest], needs_sizes: bool) -> CostModel:
     steps = pd.concat(
         [pd.DataFrame(columns=[*SHAPE, "rest_s", "ms"], dtype=float), *map(timed_steps, trials)], ignore_index=True
     ).astype(float)
@@ -99,7 +99,7 @@ def _misfit(steps: pd.DataFrame, exponent: float, coefficients: Vector) -> float
     return float(np.abs(steps.ms / np.maximum(_terms(steps, exponent) @ coefficients, 1e-6) - 1).mean())
 
 
-def timed_steps(trial: Trial) -> pd.DataFrame:
+def timed_steps(trial: Digest) -> pd.DataFrame:
     """The fields of each one's `Shape`, the `rest_s` before it, and its `ms`."""
     if (log := trial.batches) is None:
         return _by_size(trial)
@@ -115,7 +115,7 @@ def timed_steps(trial: Trial) -> pd.DataFrame:
     return steps[log.start_s >= (trial.window_start_s or 0)]
 
 
-def _by_size(trial: Trial) -> pd.DataFrame:
+def _by_size(trial: Digest) -> pd.DataFrame:
     """From Triton's statistics: each batch is given the mean time of its size."""
     totals: dict[str, dict[int, float]] = {SIZE_COUNT: {}, SIZE_NS: {}}
     for source in sources_of(trial):
@@ -134,7 +134,7 @@ def _by_size(trial: Trial) -> pd.DataFrame:
     )
 
 
-def _overhead_ms(trials: Sequence[Trial]) -> list[float]:
+def _overhead_ms(trials: Sequence[Digest]) -> list[float]:
     """From the open loops, if there are any: under saturation the network and the front have queues of their own."""
     trials = [trial for trial in trials if trial.info.rate_rps] or trials
     if len(joined := Evidence(trials).joined):

@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from msgspec.structs import replace
 
+from harness.analysis.digest import falls_behind
 from harness.analysis.metric import TIMES
-from harness.analysis.overload import is_overloaded, leaves_backlog
-from harness.analysis.peak import probe_rps
 from harness.analysis.verdicts.ranked_settings import SHOWN, figures_of, margin_of, worst_figures
 from harness.analysis.verdicts.rules import Clause
 from harness.simulator.trial import Simulated
@@ -103,11 +102,7 @@ class Simulator:
             each_profile.append(
                 figures := figures_of([*SHOWN, *(clause.metric for clause in clauses)], [trial], clauses)
             )
-            is_behind = (
-                is_overloaded(trial)
-                or leaves_backlog([trial])
-                or (workload.rate_rps or 0) > self.peak(target, deployment, workload)[0]
-            )
+            is_behind = falls_behind([trial]) or (workload.rate_rps or 0) > self.peak(target, deployment, workload)[0]
             margins.append(-math.inf if is_behind else margin_of(clauses, figures))
             extrapolated |= run.is_extrapolated
         return Prediction(
@@ -124,14 +119,14 @@ class Simulator:
         if (key := (target, workload.name)) not in self._peaks:
             users = min(max(8, 2 * deployment.new_policy().max_batch_size), deployment.common.max_queue_size)
             probe = dataclasses.replace(
-                workload, rate_rps=None, requests=None, concurrency=users, timing=Timing(0, 1, 0), is_probe=True
+                workload, rate_rps=None, requests=None, concurrency=users, timing=Timing(0, 1, 0), fills_queue=True
             )
             schedule = self._schedule(probe)
             # Where lengths differ, a few large batches say little.
             is_varied = np.ptp(schedule["output_tokens"][:256]) or np.ptp(schedule["prompt_tokens"][:256])
             count = max(PEAK_REQUESTS, PEAK_TURNS * users) * (4 if is_varied else 1)
             run = Simulated(deployment, self._cost, probe, schedule[:count], self._seed)
-            self._peaks[key] = probe_rps(run.trial()), run.is_extrapolated
+            self._peaks[key] = run.trial().peak_rps, run.is_extrapolated
         return self._peaks[key]
 
     def _schedule(self, workload: Workload) -> np.ndarray:

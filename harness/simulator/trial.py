@@ -8,10 +8,10 @@ import pyarrow as pa
 from msgspec import to_builtins
 from msgspec.structs import replace
 
+from harness.analysis.digest import Digest
 from harness.simulator.cost_model import cost_ms
 from harness.store.records import CostModel, TrialInfo
 from harness.store.tables import schema_of
-from harness.store.trial import Trial
 from harness.traffic.rows import MAX_TOKENS
 from harness.traffic.workload import Workload
 from targets.batch_log import Batch, Visit
@@ -72,7 +72,7 @@ class Simulated:
     def is_extrapolated(self) -> bool:
         return self._beyond_s > SHARE_BEYOND * self._all_s
 
-    def trial(self, with_log: bool = False) -> Trial:
+    def trial(self, with_log: bool = False) -> Digest:
         """A request that the simulation gave up before is a timeout."""
         workload, schedule, log, count = self._workload, self._schedule, self.log, len(self._schedule)
         timing, due_s = workload.timing, schedule["due_s"]
@@ -117,7 +117,7 @@ class Simulated:
         info = TrialInfo(
             target="simulated",
             profile=workload.name,
-            kind="probe" if workload.concurrency else "round",
+            role="probe" if workload.concurrency else "measured",
             round=0,
             model=self._model,
             device=None,
@@ -130,7 +130,7 @@ class Simulated:
             generator_cpu_fraction=0,
         )
         tables = ((log.batches, Batch), (log.visits, Visit)) if with_log else ()
-        return Trial(
+        return Digest(
             info,
             records,
             *(pa.Table.from_pylist(to_builtins(rows), schema_of(kind)).to_pandas() for rows, kind in tables),

@@ -5,12 +5,12 @@ import itertools
 import os
 import re
 import shlex
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import pandas as pd
@@ -62,7 +62,7 @@ class TrialFolder:
                 seal(self.lines_path(table), record_type)
 
     def read_info(self) -> TrialInfo:
-        return _read_json(self.path / "trial.json", TrialInfo)
+        return _read_json(self.path / "trial.json", TrialInfo, _with_role)
 
     def read(self) -> Trial:
         info, joined = self.read_info(), self._path_of("visits").exists()
@@ -125,16 +125,19 @@ class ResultsFolder:
         return TrialFolder(path)
 
     def copied_to(self, out: Path) -> "ResultsFolder":
-        """Its facts alone."""
+        """Copy the manifest and the trials, but none of the reports that are derived from them."""
         manifest, trials = self.read_manifest(), self.read_trials()
-        with writing_in(copy := self.create(out, manifest.command)):
-            copy.write_manifest(manifest)
-            for trial in trials.values():
-                copy.copy_in(trial)
+        (copy := self.create(out, manifest.command)).write_run(manifest, trials.values())
         return copy
 
-    def copy_in(self, trial: Trial) -> None:
-        """One of another run, so that this folder stands alone."""
+    def write_run(self, manifest: Manifest, earlier_trials: Iterable[Trial]) -> None:
+        """Write the manifest, and copy in the trials that come from other runs, so that this folder is complete."""
+        with writing_in(self):
+            self.write_manifest(manifest)
+            for trial in earlier_trials:
+                self._copy_in(trial)
+
+    def _copy_in(self, trial: Trial) -> None:
         info = trial.info
         folder = self.new_trial(info.target, info.profile, f"{info.kind}{info.round}")
         tables = {
@@ -204,8 +207,14 @@ def write_json(path: Path, value: Struct) -> None:
     write_file(path, as_json(value))
 
 
-def _read_json(path: Path, kind: type[StructT]) -> StructT:
+def _with_role(info: dict[str, Any]) -> dict[str, Any]:
+    """Trials stored by release 1.0 have a kind and no role. A probe with a round number was a saturating trial."""
+    roles = {"round": "measured", "search": "search", "probe": "saturating" if info.get("round") else "probe"}
+    return {"role": roles.get(str(info.get("kind"))), **info}
+
+
+def _read_json(path: Path, kind: type[StructT], migrate: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> StructT:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
+        return msgspec.convert(migrate(msgspec.json.decode(path.read_bytes(), type=dict[str, Any])), kind)
     except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise InputError(f"{path} is unreadable, cut short or damaged ({error}): restore it from a copy") from None

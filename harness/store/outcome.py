@@ -1,4 +1,4 @@
-"""What a command comes to."""
+"""The outcome of a command, and its exit code."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,7 @@ EXIT_CODES: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3, "inva
 class Outcome:
     folder: Path
     exit_code: int
-    """As `bench` would exit."""
+    """The code that `bench` would exit with."""
     summary: Summary = field(repr=False)
     text: str = field(repr=False)
     """What `bench` would print."""
@@ -30,8 +30,19 @@ class Outcome:
         return self.text
 
 
+class Interrupted(BaseException):
+    """Raised on SIGINT or SIGTERM, which exit with 130 or 143."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.exit_code = 128 + signal_number
+        self.outcome: Outcome | None = None
+        """The report on what was measured before the signal, if anything was."""
+
+
 def exit_code(summary: Summary, on_inconclusive: Verdict | None) -> int:
-    is_valid = bool(summary.tuning) or all(result.valid for result in summary.results)  # a pick has its own verdict
+    is_valid = bool(summary.tuning) or all(
+        result.valid for result in summary.results
+    )  # tuning judges only the chosen setting
     if summary.verdict != "fail" and not is_valid:
         return EXIT_CODES["invalid"]
     verdict = summary.verdict or "pass"

@@ -19,7 +19,7 @@ def truncated(trial: Trial) -> Trial | None:
     ends before the oldest of them, but keeps its first half. Those due later count as its cool-down.
     """
     records, timing = trial.records, trial.info.timing
-    if trial.info.kind != "round" or records.empty:
+    if trial.info.role != "measured" or records.empty:
         return None
     stop_s = records.ended_s.max()
     oldest_s = min((due_s for due_s in _unfinished_s(trial) if due_s > stop_s / 2), default=np.inf)

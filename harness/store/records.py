@@ -12,7 +12,14 @@ CANCELLED = "cancelled"
 GENERATOR_LIMIT = "generator_limit"
 LATE_READ_MS = 4.5
 
-Kind = Literal["round", "probe", "search"]
+Role = Literal["probe", "search", "measured", "saturating"]
+"""Why a trial ran.
+
+A `probe` looks for a target's peak throughput. A `search` trial tries one rate, for a capacity search or a
+calibration. Results come from `measured` trials. A gate compares throughput in `saturating` trials.
+"""
+KIND_OF_ROLE: dict[Role, str] = {"probe": "probe", "search": "search", "measured": "round", "saturating": "probe"}
+"""Format 1 stores each trial's `kind`, which is coarser than its role, and names the trial's folder after it."""
 
 
 class RequestRecord(Struct, kw_only=True, gc=False):
@@ -83,9 +90,11 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
 class TrialInfo(Struct, kw_only=True):
     target: str
     profile: str
-    kind: Kind
+    role: Role
+    kind: str = ""
+    """Derived from `role`, for programs that read `trial.json`."""
     round: int
-    """With the seed, it gives the schedule. A probe has 0, unless it is a gate's saturating trial."""
+    """The round and the seed together determine the schedule."""
     partial: bool = False
     """True until its load has ended, and so for good if `bench` was stopped. Such a trial is never judged."""
     seed: int = 0
@@ -123,6 +132,14 @@ class TrialInfo(Struct, kw_only=True):
     telemetry_gaps: list[Gap] = []
     scrapes: Scrapes | None = None
 
+    def __post_init__(self) -> None:
+        self.kind = KIND_OF_ROLE[self.role]
+
+    @property
+    def fills_queue(self) -> bool:
+        """Whether the trial kept the target's queue full, and so measured throughput and not latency."""
+        return self.role in ("probe", "saturating")
+
 
 class Origin(Struct, frozen=True):
     """The run that a gate's stored side came from."""
@@ -135,6 +152,12 @@ class TargetInfo(Struct, kw_only=True):
     label: str
     settings: dict[str, Any]
     origin: Origin | None = None
+
+    @property
+    def modes(self) -> list[str]:
+        """The reference server's batching modes. The list is empty for an external server."""
+        keys = [] if "url" in self.settings else [key for key in self.settings if key.rpartition(".")[2] == "mode"]
+        return sorted({str(self.settings[key]) for key in keys})
 
 
 class ProfileInfo(Struct, kw_only=True):
@@ -154,12 +177,17 @@ class Question(Struct, kw_only=True):
 
     rules: dict[str, Rules] = {}
     """For each profile of the plan."""
-    looks: list[int] = field(default_factory=lambda: [1])
+    analysis_rounds: list[int] = field(default_factory=lambda: [1], name="looks")
     """The numbers of rounds after which a verdict may be given."""
     finds_rate: bool = False
     on_inconclusive: Literal["pass", "fail"] | None = None
     max_rate_rps: float | None = None
     launch_rate_rps: float | None = None
+
+    @property
+    def has_tolerances(self) -> bool:
+        """Whether it judges a candidate against a baseline."""
+        return any(rules.tolerances for rules in self.rules.values())
 
 
 TERMS = ("step", "sequence", "prefill", "prompt_token", "context_token", "attention_pair", "wake")

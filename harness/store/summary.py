@@ -8,6 +8,23 @@ from harness.store.records import FORMAT, Prediction, StepCost
 
 Verdict = Literal["pass", "fail", "inconclusive", "invalid"]
 
+# The `rule` of each health check. Programs match on these values, so they cannot change.
+STAYS_UP, NOT_OVERLOADED, FINISHES, SEARCH_RUNS = "stays up", "keeps up", "the run finishes", "capacity"
+# The values of `Capacity.limited_by` and `CurvePoint.missed` that are not a clause's text. They cannot change either.
+GENERATOR, SATURATION, MAX_RATE = "generator", "saturation", "--max-rate"
+CRASH, NO_REQUESTS, UNFINISHED = "its dying", "too short a --duration", "an unfinished search"
+
+
+def in_words(stored: str) -> str:
+    """How reports word one of those stored values. Any other text, such as a clause, stays as it is."""
+    return {
+        STAYS_UP: "no crash",
+        NOT_OVERLOADED: "not overloaded",
+        GENERATOR: "the load generator",
+        CRASH: "a crash",
+        NO_REQUESTS: "a --duration that is too short",
+    }.get(stored, stored)
+
 
 class Problem(Struct, frozen=True):
     code: str

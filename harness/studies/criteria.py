@@ -4,61 +4,64 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from harness import values
+from harness.analysis.digest import Digest
 from harness.analysis.groups import By, phase_names
 from harness.analysis.metric import STREAM_TIMES, TIMES, Metric
 from harness.analysis.verdicts.rules import MAX_RULES, Clause, Tolerance, parse_clause, parse_tolerance
 from harness.endpoints.target import Target
 from harness.errors import InputError, unknown
-from harness.options import Options
-from harness.settings import Settings, listed
+from harness.settings import Plan
 from harness.store.records import Manifest, Question, Rules
-from harness.store.trial import Trial
 from harness.traffic.arrivals import Arrivals
 from harness.traffic.profile import Profile
 from harness.traffic.trace import Trace
 
-DEFAULT_TOLERANCES = ("latency.p50=10%", "latency.p95=25%", "ttft.p95=25%", "throughput=10%")
 ERROR_TOLERANCE = "error_rate=1%"
 SAMPLES_BEYOND = 20
+"""The number of requests wanted above each percentile."""
 SEARCH_REQUESTS = 1000
 ERRORS_EXPECTED = 10
 
 Groups = dict[By, list[str] | None]
-"""The names of each kind; None if only the target can say."""
+"""The group names of each kind. None means that only the target knows them."""
 
 
 class Criteria:
-    """The clauses and tolerances of a run. A default that cannot apply is dropped, and any other is refused."""
+    """The SLO clauses and tolerances of a run. A default that cannot apply is dropped, and any other is refused."""
 
-    def __init__(self, command: str, settings: Settings) -> None:
-        self._command, self._settings = command, settings
-        slos, given = (list(dict.fromkeys(listed(texts))) for texts in (settings.get("slo"), settings.get("tolerance")))
+    def __init__(self, plan: Plan, default_tolerances: Sequence[str] = (), finds_rate: bool = False) -> None:
+        self._plan, self.finds_rate = plan, finds_rate
+        slos, given = list(dict.fromkeys(plan.slos)), list(dict.fromkeys(plan.tolerances))
         if len(slos) + len(given) > MAX_RULES:
             raise InputError(f"there are more clauses and tolerances than the limit of {MAX_RULES}")
         self.clauses = list(map(parse_clause, slos))
-        self.tolerances = list(map(parse_tolerance, given or (DEFAULT_TOLERANCES if command == "gate" else ())))
+        self.tolerances = list(map(parse_tolerance, given or default_tolerances))
         self._defaults = [] if given else list(self.tolerances)
         metrics = [each.metric for each in self.tolerances]
         if twice := next((metric for metric in metrics if metrics.count(metric) > 1), None):
             raise InputError(f"{twice} has two tolerances: keep one")
-        if command == "gate" and Metric("error_rate") not in metrics:
+        if metrics and Metric("error_rate") not in metrics:
             self.tolerances.append(parse_tolerance(ERROR_TOLERANCE))
         for clause in self.clauses:
-            if command == "capacity" and clause.metric.higher_is_better:
+            if finds_rate and clause.metric.higher_is_better:
                 raise InputError(f"capacity finds the rate itself, so leave out {clause.text!r}: see --launch-rate")
 
-    def wanted_requests(self, rounds: int) -> int:
-        """Over all rounds. A gate, and each step of a search, takes its figures from single trials."""
-        each_trial = [*self.tolerances, *(self.clauses if self._command == "capacity" else ())]
-        least = SEARCH_REQUESTS if self._command == "capacity" else 0
-        errors = [ERRORS_EXPECTED / each.limit for each in self._rules if each.metric.name == "error_rate"]
-        return math.ceil(max([rounds * max(least, _requests_for(each_trial)), _requests_for(self.clauses), *errors]))
+    @property
+    def wanted_requests(self) -> int:
+        """The requests that the rules need over all rounds.
 
-    def question(self, groups: Mapping[str, Groups], options: Options, targets: Sequence[Target]) -> Question:
-        """`groups` has those of each profile."""
+        A gate, and each step of a search, computes percentiles from single trials, so each trial must have enough.
+        """
+        for_each_trial = _requests_for([*self.tolerances, *(self.clauses if self.finds_rate else ())])
+        for_each_trial = max(for_each_trial, SEARCH_REQUESTS if self.finds_rate else 0)
+        errors = [ERRORS_EXPECTED / each.limit for each in self._rules if each.metric.name == "error_rate"]
+        return math.ceil(max([self._plan.rounds * for_each_trial, _requests_for(self.clauses), *errors]))
+
+    def question(self, groups: Mapping[str, Groups], targets: Sequence[Target]) -> Question:
+        """Assign the rules to profiles. `groups` has the request groups of each profile."""
+        plan = self._plan
         for clause in self.clauses:
-            if clause.metric.name in TIMES and clause.limit > options.timeout_s * 1000:
+            if clause.metric.name in TIMES and clause.limit > plan.timeout_s * 1000:
                 raise InputError(f"requests time out before the limit of {clause.text!r}: raise --timeout")
         for rule in self._rules:
             if (group := rule.metric.group) and not any(_applies(rule, each) for each in groups.values()):
@@ -71,11 +74,11 @@ class Criteria:
 
         question = Question(
             rules={name: Rules(texts(self.clauses, own), texts(self.tolerances, own)) for name, own in groups.items()},
-            looks=options.looks,
-            finds_rate=self._command == "capacity",
-            on_inconclusive=self._settings.get("on_inconclusive"),
-            max_rate_rps=values.positive("--max-rate", self._settings.get("max_rate")),
-            launch_rate_rps=values.positive("--launch-rate", self._settings.get("launch_rate")),
+            analysis_rounds=plan.analysis_rounds,
+            finds_rate=self.finds_rate,
+            on_inconclusive=plan.on_inconclusive,
+            max_rate_rps=plan.max_rate_rps,
+            launch_rate_rps=plan.launch_rate_rps,
         )
         for rule in self._rules:
             for target in targets:
@@ -83,12 +86,12 @@ class Criteria:
                     self.drop(rule, Rules(), f"{target.label} is not streamed")
         return question
 
-    def check_against(self, trial: Trial, manifest: Manifest) -> None:
-        """Only replies can show that a server does not stream, or what its model is called."""
+    def check_against(self, trial: Digest, manifest: Manifest) -> None:
+        """Drop or refuse the rules that a trial shows cannot apply, such as a TTFT on a server that does not stream."""
         rules, label = manifest.question.rules[trial.info.profile], trial.info.target
         for rule in self._rules:
             metric = rule.metric
-            # What the baseline has and the candidate has lost stays, and cannot pass.
+            # If the baseline has the metric and the candidate has lost it, the rule stays, and cannot pass.
             is_kept = rule in self._defaults and label != manifest.targets[0].label
             if rule.text in (*rules.slos, *rules.tolerances) and not is_kept:
                 if metric.is_lacking_in(trial):
@@ -122,9 +125,9 @@ def _requests_for(rules: Iterable[Clause | Tolerance]) -> float:
     return max((round(SAMPLES_BEYOND * 100 / (100 - (each.metric.percent or 0))) for each in rules), default=0)
 
 
-def groups_of(source: Profile | Trace, options: Options) -> Groups:
+def groups_of(source: Profile | Trace, plan: Plan) -> Groups:
     models = [each.model for each in source.classes if each.model]
-    arrivals = source.settings if isinstance(source, Profile) and not options.concurrency else Arrivals()
+    arrivals = source.settings if isinstance(source, Profile) and not plan.concurrency else Arrivals()
     return {
         "model": models if len(models) == len(source.classes) else None,
         "length": [each.name for each in source.classes],

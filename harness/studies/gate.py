@@ -1,145 +1,167 @@
-"""`bench gate`: shuffled pairs of trials, and once more as many for the metrics that they left open."""
+"""Gate a candidate against a baseline, in shuffled pairs of trials. Either side may come from a stored folder."""
 
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 from msgspec.structs import replace
 
-from harness import values
 from harness.analysis.comparison import THROUGHPUT
-from harness.analysis.validity import died
+from harness.analysis.digest import Digest
+from harness.analysis.summary import (
+    add_comparisons,
+    check_slos,
+    conclude,
+    describe,
+    finished,
+    gather_evidence,
+    warn_of_unlike_sides,
+)
 from harness.analysis.verdicts.tolerances import gate_checks, should_extend
-from harness.endpoints.target import is_running_already
 from harness.errors import InputError
-from harness.options import options_from
-from harness.runner.progress import Progress
-from harness.settings import Settings, as_arguments, listed, overlaid
-from harness.store.folder import ResultsFolder
+from harness.settings import WORKLOAD_KEYS, Plan
 from harness.store.records import Manifest, ProfileInfo, TargetInfo
-from harness.store.trial import Trial
+from harness.store.summary import STAYS_UP
 from harness.studies.criteria import Criteria
 from harness.studies.manifest import new_manifest, profile_info
-from harness.studies.planner import Experiment
-from harness.studies.stored import SHARED_KEYS, Stored, read_stored
+from harness.studies.planner import VERDICT_ROUNDS, Planner
+from harness.studies.stored import Stored, read_stored
+from harness.studies.study import Judgement, Observer, Script, Study
 from harness.traffic.catalog import built_in_profiles, expanded
 from harness.traffic.workload import Workload
 
-
-def prepare_gate(texts: Sequence[str], settings: Settings, progress: Progress) -> "Gate | StoredGate":
-    baseline, candidate = sides = [read_stored(text) for text in texts]
-    return (
-        StoredGate(texts, baseline, candidate, settings)
-        if baseline and candidate
-        else Gate(texts, sides, settings, progress)
-    )
+DEFAULT_TOLERANCES = ("latency.p50=10%", "latency.p95=25%", "ttft.p95=25%", "throughput=10%")
+GATE_LOAD = 0.6
+TIMING_KEYS = ("duration", "warmup", "cooldown", "timeout")
 
 
-class Gate:
-    def __init__(
-        self, texts: Sequence[str], sides: Sequence[Stored | None], settings: Settings, progress: Progress
-    ) -> None:
-        """At most one side is stored, and the other then repeats its workload."""
-        self._stored = stored = sides[0] or sides[1]
-        self._trials: list[Trial] = []
-        live = [text for text, side in zip(texts, sides, strict=True) if not side]
-        if stored:
-            self._experiment = experiment = Experiment(
-                "gate", live, _repeating(stored, settings), progress, stored.paces()
-            )
-            stored.require_profiles(experiment.sources)
+class Gate(Study):
+    @classmethod
+    def prepare(cls, targets: Sequence[str], plan: Plan, observer: Observer) -> Self:
+        baseline, candidate = sides = [read_stored(text) for text in targets]
+        if baseline and candidate:
+            manifest, trials = _from_stored_sides(baseline, candidate, plan)
+            return cls(manifest, stored=trials)
+        live = [text for text, side in zip(targets, sides, strict=True) if not side]
+        if stored := baseline or candidate:
+            repeating = _repeating(stored, plan)
+            planner = Planner(live, repeating, observer, Criteria(repeating, DEFAULT_TOLERANCES), stored.paces())
+            stored.require_profiles(planner.profiles)
             stored.require_workload(
-                {name: profile_info(each, experiment.options) for name, each in experiment.known.items() if each}
+                {name: profile_info(each, repeating) for name, each in planner.known_workloads.items() if each}
             )
-            self._trials = adopt(sides, self._manifest, experiment.criteria)
-            self._manifest.arguments = ["gate", *texts, *as_arguments(settings)]
-            # As the stored side has them, so that this folder can be the next gate's baseline.
-            self._manifest.settings |= {key: stored.manifest.settings.get(key) for key in ("load", "duration_s")}
+            trials = _adopt(sides, planner.manifest, planner.criteria)
+            # These are copied from the stored side, so that this folder can be the next gate's baseline.
+            planner.manifest.settings |= {key: stored.manifest.settings.get(key) for key in ("load", "duration_s")}
         else:
-            self._experiment = Experiment("gate", live, settings, progress)
-        self._settle_throughput(may_saturate="load" in settings)
-        self._experiment.reach_targets()
+            plan = plan.with_defaults(Plan.of(rounds=VERDICT_ROUNDS, extend=True))
+            planner, trials = Planner(live, plan, observer, Criteria(plan, DEFAULT_TOLERANCES)), []
+        _drop_throughput_if_unsafe(planner, saturation_was_requested=plan.load is not None)
+        return cls(planner.manifest, _script(planner, stored, trials), planner.requirements, trials)
 
-    @property
-    def _manifest(self) -> Manifest:
-        return self._experiment.manifest
+    def can_judge(self, digests: Sequence[Digest]) -> bool:
+        """A crash decides a gate, even if it happened in a probe."""
+        return super().can_judge(digests) or any(each.crashed for each in digests)
 
-    def run(self, results: ResultsFolder) -> None:
-        experiment = self._experiment
-        experiment.begin(results)
-        for trial in self._trials:
-            results.copy_in(trial)
-        first, *extended = self._manifest.question.looks
-        plans = []
-        for name in experiment.sources:
-            workloads = [experiment.settle(name), *([self._saturating(name)] if self._saturates(name) else [])]
-            plans += workloads
-            if len(workloads) > 1:
-                experiment.progress.say(f"{name}: and as many at saturation, to gate throughput")
-            if not self._pairs(workloads, range(1, first + 1)):
-                return
-        if extended and should_extend(checks := gate_checks(self._manifest, self._trials)):
-            undecided = {
-                (check.profile, check.metric == str(THROUGHPUT) and not experiment.options.concurrency)
-                for check in checks
-                if check.verdict == "inconclusive"
-            }
-            experiment.progress.say(f"inconclusive after {first} rounds: extending once, to {extended[0]}")
-            self._pairs(
-                [each for each in plans if (each.name, each.is_probe) in undecided], range(first + 1, extended[0] + 1)
-            )
-
-    def _pairs(self, workloads: Sequence[Workload], numbers: range) -> bool:
-        """False if a target died, which settles the gate."""
-        for pair in self._experiment.rounds(workloads, numbers):
-            self._trials += pair
-            if any(map(died, pair)):
-                return False
-        return True
-
-    def _settle_throughput(self, may_saturate: bool) -> None:
-        """In an open loop it takes saturating trials, which not every gate may have."""
-        experiment = self._experiment
-        criteria, options, rules = experiment.criteria, experiment.options, self._manifest.question.rules
-        for name in filter(self._saturates, experiment.sources):
-            assert criteria.throughput
-            has_url = any(map(is_running_already, experiment.targets))
-            if options.max_requests:
-                criteria.drop(criteria.throughput, rules[name], "--max-requests cannot bound a saturating trial")
-            elif has_url and criteria.is_default(criteria.throughput) and not may_saturate:
-                criteria.drop(criteria.throughput, rules[name], "a URL is not loaded to saturation unasked")
-
-    def _saturates(self, name: str) -> bool:
-        tolerance, known = self._experiment.criteria.throughput, self._experiment.known[name]
-        is_gated = tolerance is not None and tolerance.text in self._manifest.question.rules[name].tolerances
-        return is_gated and not (known and known.concurrency)
-
-    def _saturating(self, name: str) -> Workload:
-        """The same closed loop for both sides, with enough users for either."""
-        experiment = self._experiment
-        if self._stored:
-            probes = self._stored.saturating(name)
-        else:
-            found = [
-                experiment.probe(each, name, must_answer=each is experiment.targets[0]) for each in experiment.targets
-            ]
-            probes = list(filter(None, found))
-        timing = max((each.info.timing for each in probes), key=lambda timing: timing.duration_s)
-        return experiment.saturating(name, max(each.info.concurrency or 1 for each in probes), timing)
+    def judge(self, digests: Sequence[Digest]) -> Judgement:
+        manifest = self.manifest
+        summary = describe(manifest, digests, evidence := gather_evidence(manifest, digests))
+        warn_of_unlike_sides(summary, manifest, evidence)
+        # The SLO applies to the candidate alone, and the gate's own checks already report a crash.
+        slos = [check for check in check_slos(manifest, manifest.targets[1:], evidence) if check.rule != STAYS_UP]
+        summary.checks = gate_checks(manifest, finished(digests)) + slos
+        add_comparisons(summary, manifest, evidence, rank=False)
+        conclude(summary, manifest)
+        return Judgement(summary, evidence)
 
 
-def _repeating(stored: Stored, settings: Settings) -> Settings:
-    if "profile" not in settings and (files := stored.profiles.keys() - built_in_profiles().keys()):
+def _script(planner: Planner, stored: Stored | None, adopted: Sequence[Digest]) -> Script[None]:
+    """Run the planned rounds, and then as many again for any metric that they left inconclusive."""
+    first, *extended = planner.plan.analysis_rounds
+    digests, all_workloads = list(adopted), []
+    for name in planner.profiles:
+        workloads = [(yield from planner.settle(name, GATE_LOAD))]
+        if _needs_saturating_trials(planner, name):
+            workloads.append((yield from _saturating_workload(planner, stored, name)))
+            planner.observer.say(f"{name}: and as many at saturation, to gate throughput")
+        all_workloads += workloads
+        digests += (pairs := (yield from planner.rounds(workloads, range(1, first + 1), stop_on_crash=True)))
+        if any(each.crashed for each in pairs):
+            return
+    if extended and should_extend(checks := gate_checks(planner.manifest, digests)):
+        undecided = {
+            (check.profile, check.metric == str(THROUGHPUT) and not planner.plan.concurrency)
+            for check in checks
+            if check.verdict == "inconclusive"
+        }
+        planner.observer.say(f"inconclusive after {first} rounds: extending once, to {extended[0]}")
+        workloads = [each for each in all_workloads if (each.name, each.fills_queue) in undecided]
+        yield from planner.rounds(workloads, range(first + 1, extended[0] + 1), stop_on_crash=True)
+
+
+def _needs_saturating_trials(planner: Planner, name: str) -> bool:
+    """In an open loop, throughput only echoes the rate, so gating it takes trials of its own."""
+    tolerance, known = planner.criteria.throughput, planner.known_workloads[name]
+    is_gated = tolerance is not None and tolerance.text in planner.manifest.question.rules[name].tolerances
+    return is_gated and not (known and known.concurrency)
+
+
+def _drop_throughput_if_unsafe(planner: Planner, saturation_was_requested: bool) -> None:
+    criteria, may_saturate = planner.criteria, all(target.may_be_saturated for target in planner.targets)
+    for name, rules in planner.manifest.question.rules.items():
+        if criteria.throughput and _needs_saturating_trials(planner, name):
+            if planner.plan.max_requests:
+                criteria.drop(criteria.throughput, rules, "--max-requests cannot bound a saturating trial")
+            elif criteria.is_default(criteria.throughput) and not (may_saturate or saturation_was_requested):
+                criteria.drop(criteria.throughput, rules, "a URL is loaded to saturation only if you ask for that")
+
+
+def _saturating_workload(planner: Planner, stored: Stored | None, name: str) -> Script[Workload]:
+    """Both sides get the same closed loop, with enough users to saturate either."""
+    probes = stored.saturating(name) if stored else []
+    for target in () if stored else planner.targets:
+        if probe := (yield from planner.probe(target, name, is_required=target is planner.targets[0])):
+            probes.append(probe)
+    concurrency = max(each.info.concurrency or 1 for each in probes)
+    timing = max((each.info.timing for each in probes), key=lambda timing: timing.duration_s)
+    return dataclasses.replace(planner.profiles[name].saturating(concurrency, timing.duration_s), timing=timing)
+
+
+def _repeating(stored: Stored, plan: Plan) -> Plan:
+    """The plan with which the live side repeats the stored side's workload."""
+    if "profile" not in plan.given and (files := stored.profiles.keys() - built_in_profiles().keys()):
         raise InputError(f"{stored.name} ran {min(files)}, from a file: give it with --profile")
-    given = settings | {"extend": False}
-    if given.pop("load", None) not in (None, stored.manifest.settings.get("load")):
+    if plan.load not in (None, stored.manifest.settings.get("load")):
         raise InputError(f"{stored.name} has its own rate, which the other side repeats: leave out --load")
-    stored.require_rounds(max(2, given.get("rounds", 0)))
-    return overlaid(stored.settings(), given)
+    stored.require_rounds(max(2, plan.rounds))
+    return dataclasses.replace(plan, load=None, extend=False, given=plan.given - {"load"}).with_defaults(stored.plan())
 
 
-def adopt(sides: Sequence[Stored | None], manifest: Manifest, criteria: Criteria) -> list[Trial]:
-    """Puts the stored sides in a gate's manifest, and gives the trials to copy."""
+def _from_stored_sides(baseline: Stored, candidate: Stored, plan: Plan) -> tuple[Manifest, list[Digest]]:
+    """A gate of two stored sides sends no load, and needs none of the files that they were run with."""
+    chosen = [Path(each).stem for each in expanded(plan.profiles)] if "profile" in plan.given else []
+    names = chosen or list(baseline.profiles | candidate.profiles)
+    baseline.require_profiles(names)
+    candidate.require_workload({name: baseline.profiles[name] for name in names})
+    rounds = plan.rounds if "rounds" in plan.given else min(baseline.rounds, candidate.rounds)
+    keys = plan.given & {*WORKLOAD_KEYS, "rate", "concurrency", "arrivals", "burstiness", *TIMING_KEYS}
+    stated = {f"{key}_s" if key in TIMING_KEYS else key: plan.value_of(key) for key in keys}
+    for side in (baseline, candidate):
+        side.require_rounds(rounds)
+        side.require_workload(
+            {name: ProfileInfo(name=name, settings=side.profiles[name].settings | stated) for name in names}
+        )
+    plan = dataclasses.replace(plan, rounds=rounds, extend=False, timeout_s=baseline.trials[0].info.timeout_s)
+    criteria = Criteria(plan, DEFAULT_TOLERANCES)
+    manifest = new_manifest(plan, [], criteria.question({name: baseline.groups(name) for name in names}, []))
+    manifest.profiles = [baseline.profiles[name] for name in names]
+    manifest.settings = baseline.manifest.settings
+    return manifest, _adopt([baseline, candidate], manifest, criteria)
+
+
+def _adopt(sides: Sequence[Stored | None], manifest: Manifest, criteria: Criteria) -> list[Digest]:
+    """Add the stored sides to the gate's manifest, and return the trials to copy into its folder."""
     trials, rules = [], manifest.question.rules
     for position, side in enumerate(sides):
         if side:
@@ -149,7 +171,9 @@ def adopt(sides: Sequence[Stored | None], manifest: Manifest, criteria: Criteria
                 position, TargetInfo(label=label, settings=side.target.settings, origin=side.origin)
             )
             for trial in side.trials:
-                if trial.info.profile in rules and (0 < trial.info.round <= manifest.question.looks[0] or died(trial)):
+                if trial.info.profile in rules and (
+                    0 < trial.info.round <= manifest.question.analysis_rounds[0] or trial.crashed
+                ):
                     trials.append(dataclasses.replace(trial, info=replace(trial.info, target=label)))
     for trial in trials:
         criteria.check_against(trial, manifest)
@@ -159,42 +183,8 @@ def adopt(sides: Sequence[Stored | None], manifest: Manifest, criteria: Criteria
         is_open = not stored[0].profiles[name].settings.get("concurrency")
         if criteria.throughput and is_open and not (shapes[0] and shapes[0] == shapes[-1]):
             criteria.drop(
-                criteria.throughput, rules[name], "the stored results have no saturating trials, or unlike ones"
+                criteria.throughput,
+                rules[name],
+                "the stored results have no saturating trials, or ones of different shapes",
             )
     return trials
-
-
-class StoredGate:
-    """Of two stored sides. It sends nothing, and needs none of their files."""
-
-    def __init__(self, texts: Sequence[str], baseline: Stored, candidate: Stored, settings: Settings) -> None:
-        chosen = [Path(each).stem for each in expanded(listed(settings.get("profile")))]
-        names = chosen or list(baseline.profiles | candidate.profiles)
-        baseline.require_profiles(names)
-        candidate.require_workload({name: baseline.profiles[name] for name in names})
-        rounds = settings.get("rounds") or min(baseline.rounds, candidate.rounds)
-        stated = {
-            key: value
-            for key, value in settings.items()
-            if key in (*SHARED_KEYS, "rate", "concurrency", "arrivals", "burstiness")
-        }
-        for key in ("duration", "warmup", "cooldown", "timeout"):
-            if key in settings:
-                stated[f"{key}_s"] = values.seconds(f"--{key}", settings[key], True)
-        for side in (baseline, candidate):
-            side.require_rounds(rounds)
-            side.require_workload(
-                {name: ProfileInfo(name=name, settings=side.profiles[name].settings | stated) for name in names}
-            )
-        options = options_from({"rounds": rounds, "timeout": baseline.trials[0].info.timeout_s})
-        criteria = Criteria("gate", settings)
-        question = criteria.question({name: baseline.groups(name) for name in names}, options, [])
-        self._manifest = new_manifest("gate", [*texts, *as_arguments(settings)], [], options, question)
-        self._manifest.profiles = [baseline.profiles[name] for name in names]
-        self._manifest.settings = baseline.manifest.settings
-        self._trials = adopt([baseline, candidate], self._manifest, criteria)
-
-    def run(self, results: ResultsFolder) -> None:
-        results.write_manifest(self._manifest)
-        for trial in self._trials:
-            results.copy_in(trial)

@@ -1,203 +1,150 @@
-"""A run's targets, profiles and question, and the probes and rounds that every command is made of."""
+"""The steps that studies are made of: probing for peak throughput, settling the rate, and running rounds."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
 
-from msgspec.structs import replace
-
-from harness.analysis.peak import best_probe, is_settled, probe_rps
-from harness.endpoints.target import ReferenceTarget, Target, is_running_already, parse_targets
+from harness.analysis.digest import Digest
+from harness.analysis.peak import best_probe
+from harness.endpoints.parse import parse_targets
+from harness.endpoints.target import Target
 from harness.errors import TargetError
-from harness.options import Options, options_from
-from harness.runner.live import TrialRunner
-from harness.runner.progress import Progress
-from harness.settings import Settings, as_arguments, overlaid
-from harness.store.folder import ResultsFolder
-from harness.store.trial import Trial
+from harness.settings import Plan
+from harness.store.records import Role
 from harness.studies.criteria import Criteria, groups_of
 from harness.studies.manifest import new_manifest, profile_info
-from harness.studies.workloads import (
-    DEFAULT_LOAD,
-    GATE_LOAD,
-    check_request_budget,
-    check_source,
-    check_workers,
-    known_workload,
-    workload_at,
-)
-from harness.traffic.catalog import load_profiles
-from harness.traffic.rows import Vocabulary
-from harness.traffic.timing import Timing
-from harness.traffic.tokenizer import Tokenizer
+from harness.studies.study import Observer, PlannedTrial, Requirements, Script
+from harness.studies.workloads import ProfilePlan, check_request_budget, check_workers, read_traffic
 from harness.traffic.workload import Workload
 
 VERDICT_ROUNDS = 5
-PLAIN_ROUNDS = {"compare": 3, "run": 1}
-TUNING_ROUNDS = 3
+DEFAULT_LOAD = 0.8
+PROBE_WINDOWS_S = (3, 9, 27, 81)
+WORTHWHILE_GAIN = 1.1
+"""A probe goes on to a higher concurrency only if the last step raised throughput by this factor."""
 
 
-class Experiment:
+class Planner:
     def __init__(
         self,
-        command: str,
         target_texts: Sequence[str],
-        settings: Settings,
-        progress: Progress,
-        paces: Mapping[str, Settings] | None = None,
+        plan: Plan,
+        observer: Observer,
+        criteria: Criteria | None = None,
+        paces: Mapping[str, Plan] | None = None,
     ) -> None:
-        """Checks all that it can without a target. `paces` holds, by profile, what `settings` may leave open."""
-        self.progress = progress
-        self.criteria = Criteria(command, settings)
-        rounds = VERDICT_ROUNDS if self.criteria.clauses else PLAIN_ROUNDS.get(command, VERDICT_ROUNDS)
-        defaults = Settings(rounds=TUNING_ROUNDS if command == "tune" else rounds, extend=command not in PLAIN_ROUNDS)
-        self.options = self._options_for(overlaid(defaults, settings))
-        self.targets = parse_targets(target_texts, self.options.request)
-        check_workers(self.options, self.targets)
-        tokenizer = Tokenizer(self.options.tokenizer) if self.options.tokenizer else None
-        self._vocabulary = tokenizer.vocabulary if tokenizer else Vocabulary()
-        self.sources = load_profiles(self.options.profiles, self.options.sources, tokenizer)
-        groups = {name: groups_of(source, self.options) for name, source in self.sources.items()}
-        question = self.criteria.question(groups, self.options, self.targets)
-        self.manifest = new_manifest(
-            command, [*target_texts, *as_arguments(settings)], self.targets, self.options, question
-        )
-        self.known: dict[str, Workload | None] = {}
-        """None for a profile whose rate waits on a probe or a search."""
-        for name, source in self.sources.items():
-            options = self._options_for(overlaid(defaults | (paces or {}).get(name, {}), settings))
-            check_source(name, source, options)
-            self.known[name] = None if command == "capacity" else known_workload(name, source, options, self.targets)
-        check_request_budget(list(self.known.values()), self.options, self.targets)
-        self._order = random.Random(self.options.seed)
-        self._best_probes: dict[tuple[str, str], Trial | None] = {}
+        """Read and check the targets and profiles. `paces` holds further defaults for each profile."""
+        self.plan, self.observer = plan, observer
+        self.criteria = criteria or Criteria(plan)
+        self.targets = parse_targets(target_texts, plan)
+        check_workers(plan, self.targets)
+        sources, self._vocabulary = read_traffic(plan)
+        groups = {name: groups_of(source, plan) for name, source in sources.items()}
+        self.manifest = new_manifest(plan, self.targets, self.criteria.question(groups, self.targets))
+        self.profiles = {
+            name: ProfilePlan(
+                name,
+                source,
+                plan.with_defaults(paces[name]) if paces and name in paces else plan,
+                self.targets,
+                self.criteria.wanted_requests,
+            )
+            for name, source in sources.items()
+        }
+        self.known_workloads = {
+            name: None if self.criteria.finds_rate else each.known_workload() for name, each in self.profiles.items()
+        }
+        """The value is None for a profile whose rate depends on a probe or a search."""
+        check_request_budget(list(self.known_workloads.values()), plan, self.targets)
+        self._order = random.Random(plan.seed)
+        self._best_probes: dict[tuple[str, str], Digest | None] = {}
 
-    def reach_targets(self) -> None:
-        self._runner = TrialRunner(self.targets, self.sources.values(), self._vocabulary, self.options, self.progress)
+    @property
+    def requirements(self) -> Requirements:
+        classes = [each for profile in self.profiles.values() for each in profile.source.classes]
+        return Requirements(self.plan, list(self.targets), classes, self._vocabulary)
 
-    def begin(self, results: ResultsFolder) -> None:
-        self._results = results
-        results.write_manifest(self.manifest)
-        if remote := self.options.workers.remote:
-            self.progress.say(f"waiting for {remote} to run: bench worker --master {self.options.workers.master}")
+    def shuffled_targets(self) -> list[Target]:
+        return self._order.sample(self.targets, len(self.targets))
 
-    def run_rounds(self, results: ResultsFolder) -> None:
-        """All of `compare` and `run`."""
-        self.begin(results)
-        for name in self.sources:
-            for _ in self.rounds([self.settle(name)], range(1, self.options.rounds + 1)):
-                pass
+    def run(self, *trials: PlannedTrial) -> Script[Sequence[Digest]]:
+        """Run trials, and check that their replies hold what the SLO clauses and tolerances need."""
+        digests = yield trials
+        for each in digests:
+            if not each.info.fills_queue:
+                self.criteria.check_against(each, self.manifest)
+        return digests
 
-    def rounds(self, workloads: Sequence[Workload], numbers: range) -> Iterator[list[Trial]]:
-        """Runs each workload against every target, in shuffled order, for each number, as they are asked for."""
-        self.progress.expect([*workloads] * len(numbers) * len(self.targets))
+    def rounds(
+        self, workloads: Sequence[Workload], numbers: range, stop_on_crash: bool = False
+    ) -> Script[list[Digest]]:
+        """In each round, run each workload against every target, in shuffled order."""
+        self.observer.expect([*workloads] * len(numbers) * len(self.targets))
+        digests: list[Digest] = []
         for number in numbers:
             for workload in workloads:
-                step = f"{'peak' if workload.is_probe else 'round'} {number}/{numbers[-1]}"
-                yield [self.trial(step, target, workload, number) for target in self.shuffled()]
+                title = f"{'peak' if workload.fills_queue else 'round'} {number}/{numbers[-1]}"
+                role: Role = "saturating" if workload.fills_queue else "measured"
+                trials = (PlannedTrial(title, target, workload, role, number) for target in self.shuffled_targets())
+                digests += yield from self.run(*trials)
+                if stop_on_crash and any(each.crashed for each in digests):
+                    return digests
+        return digests
 
-    def settle(self, name: str) -> Workload:
-        workload = self.known[name] or self._workload_from_probes(name)
+    def settle(self, name: str, default_load: float = DEFAULT_LOAD, probe_all: bool = True) -> Script[Workload]:
+        """Settle a profile's workload. If it has no rate, that is a fraction of the first target's peak throughput.
+
+        With `probe_all`, the other targets are probed too, so that the report can show their peaks.
+        """
+        if not (workload := self.known_workloads[name]):
+            self.observer.say(f"{name}: finding peak throughput")
+            baseline, *others = self.targets
+            peak_rps = (yield from self.required_probe(baseline, name)).peak_rps
+            for target in others:
+                if probe_all and target.may_be_saturated:
+                    yield from self.probe(target, name)
+            workload = self.profiles[name].at_rate((self.plan.load or default_load) * peak_rps)
         self.record(workload)
         pace = f"{workload.rate_rps:.4g} requests/s" if workload.rate_rps else f"{workload.concurrency} in flight"
         extent = f"{workload.requests:,} requests" if workload.requests else f"{workload.timing.duration_s:.4g} s"
-        self.progress.say(f"{name}: {pace}, {self.options.rounds} × {extent} for each target")
+        self.observer.say(f"{name}: {pace}, {self.plan.rounds} × {extent} for each target")
         return workload
 
     def record(self, workload: Workload) -> None:
-        self.manifest.profiles.append(profile_info(workload, self.options))
-        self._results.write_manifest(self.manifest)
+        self.manifest.profiles.append(profile_info(workload, self.plan))
 
-    def shuffled(self) -> list[Target]:
-        return self._order.sample(self.targets, len(self.targets))
-
-    def workload_at(self, rate_rps: float, name: str) -> Workload:
-        return workload_at(rate_rps, name, self.sources[name], self.options, self.targets)
-
-    def saturating(self, name: str, concurrency: int, timing: Timing) -> Workload:
-        return Workload(
-            name=name,
-            source=self.sources[name],
-            overrides=self.options.lengths,
-            timing=timing,
-            concurrency=concurrency,
-            inputs_per_request=self.options.request.inputs_per_request,
-            is_probe=True,
-        )
-
-    def probe(self, target: Target, name: str, must_answer: bool = False) -> Trial | None:
-        """The best of its probes, which run once. None if it completed no request."""
-        if (target.label, name) not in self._best_probes:
-            trials = probe(
-                target, lambda users, timing: self.trial("probe", target, self.saturating(name, users, timing), 0)
-            )
-            self._best_probes[target.label, name] = best_probe(trials)
-            if must_answer and not best_probe(trials):
-                error = next(iter(trials[-1].records.error_message.dropna()), "none sent")
+    def probe(self, target: Target, name: str, is_required: bool = False) -> Script[Digest | None]:
+        """Find the target's peak throughput, once. Return its best probe, or None if it completed no request."""
+        if (key := (target.label, name)) not in self._best_probes:
+            probes = yield from _probes(target, self.profiles[name])
+            self._best_probes[key] = best_probe(probes)
+            if is_required and not self._best_probes[key]:
+                error = next(iter(probes[-1].records.error_message.dropna()), "none sent")
                 raise TargetError(f"{target.label} completed no request in its probe: {error}")
-        return self._best_probes[target.label, name]
+        return self._best_probes[key]
 
-    def trial(
-        self, step: str, target: Target, workload: Workload, number: int, kind: Literal["round", "search"] = "round"
-    ) -> Trial:
-        self.progress.begin(f"{step}  {target.label}", workload)
-        trial = self._runner.run(target, workload, "probe" if workload.is_probe else kind, number, self._results)
-        if workload.is_probe:
-            self.progress.end(f"{probe_rps(trial):.1f} requests/s with {workload.concurrency} in flight")
-        else:
-            self.progress.end(f"{len(trial.succeeded)} ok, {len(trial.measured) - len(trial.succeeded)} failed")
-            self.criteria.check_against(trial, self.manifest)
-            self._results.write_manifest(self.manifest)
-        if trial.info.target_went_silent and is_running_already(target):
-            raise TargetError(f"{target.label} stopped answering and stayed so, which ended the run early")
-        return trial
-
-    def _options_for(self, settings: Settings) -> Options:
-        options = options_from(settings)
-        return replace(
-            options, wanted_requests=max(options.wanted_requests, self.criteria.wanted_requests(options.rounds))
-        )
-
-    def _workload_from_probes(self, name: str) -> Workload:
-        self.progress.say(f"{name}: finding peak throughput")
-        baseline, *others = self.targets
-        best = self.probe(baseline, name, must_answer=True)
+    def required_probe(self, target: Target, name: str) -> Script[Digest]:
+        best = yield from self.probe(target, name, is_required=True)
         assert best
-        for target in others if self.manifest.command != "tune" else ():
-            if not is_running_already(target):
-                self.probe(target, name)
-        load = self.options.load or (GATE_LOAD if self.manifest.command == "gate" else DEFAULT_LOAD)
-        return self.workload_at(load * probe_rps(best), name)
+        return best
 
 
-WINDOWS_S = (3, 9, 27, 81)
-EXTERNAL_CONCURRENCIES = (4, 16, 64, 256, 1024)
-MAX_CONCURRENCY = 2048
-WORTHWHILE_GAIN = 1.1
-
-
-def probe(target: Target, run: Callable[[int, Timing], Trial]) -> list[Trial]:
-    """`run` makes one probe trial at a concurrency. The peak is that of `best_probe` among those returned."""
-    if isinstance(target, ReferenceTarget):
-        # One batch on the device and a whole one waiting.
-        slots = sum(deployment.new_policy().max_batch_size for deployment in target.setup.models.values())
-        concurrencies: tuple[int, ...] = (min(max(8, 2 * slots), MAX_CONCURRENCY),)
-    else:
-        concurrencies = EXTERNAL_CONCURRENCIES
-    trials: list[Trial] = []
-    windows_s = list(WINDOWS_S)
-    for concurrency in concurrencies:
-        before = best_probe(trials)
+def _probes(target: Target, profile: ProfilePlan) -> Script[list[Digest]]:
+    """Raise the concurrency until throughput stops rising. Lengthen the window while too few requests finish in it."""
+    probes: list[Digest] = []
+    windows_s = list(PROBE_WINDOWS_S)
+    for concurrency in target.probe_concurrencies:
+        before = best_probe(probes)
         while True:
-            trials.append(trial := run(concurrency, Timing(windows_s[0] / 4, windows_s[0], 0)))
-            if is_settled(trial) or _only_fails(trial) or len(windows_s) == 1:
+            [probe] = yield [PlannedTrial("probe", target, profile.saturating(concurrency, windows_s[0]), "probe")]
+            probes.append(probe)
+            if probe.has_steady_throughput or _only_fails(probe) or len(windows_s) == 1:
                 break
             windows_s.pop(0)
-        if not is_settled(trial) or (before and probe_rps(trial) < WORTHWHILE_GAIN * probe_rps(before)):
+        if not probe.has_steady_throughput or (before and probe.peak_rps < WORTHWHILE_GAIN * before.peak_rps):
             break
-    return trials
+    return probes
 
 
-def _only_fails(trial: Trial) -> bool:
-    ended = trial.requests[trial.requests.ended_s < trial.info.timing.duration_s]
+def _only_fails(probe: Digest) -> bool:
+    ended = probe.requests[probe.requests.ended_s < probe.info.timing.duration_s]
     return len(ended) > 0 and not ended.ok.any()

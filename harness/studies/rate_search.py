@@ -8,26 +8,33 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from harness.analysis.overload import filled_s, is_overloaded, leaves_backlog
-from harness.analysis.validity import died
+from harness.analysis.digest import Digest, falls_behind
+from harness.analysis.overload import filled_s
 from harness.analysis.verdicts.clauses import fewest_requests, slo_checks
-from harness.analysis.verdicts.health_checks import is_sound, worst
+from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import Clause
-from harness.store.records import Question
-from harness.store.summary import Capacity, Check, Verdict
-from harness.store.trial import Trial
+from harness.store.records import Question, Role
+from harness.store.summary import (
+    CRASH,
+    GENERATOR,
+    MAX_RATE,
+    NO_REQUESTS,
+    SATURATION,
+    UNFINISHED,
+    Capacity,
+    Check,
+    Verdict,
+)
 
 CLIMB, PRECISION, HALVINGS = 1.5, 1.06, 4
 STEP_DOWN, ATTEMPTS = 0.93, 4
 MOST_STEPS, STRAY_FAILURES = 40, 2
-GENERATOR, SATURATION, MAX_RATE = "generator", "saturation", "--max-rate"
-DEATH, NO_REQUESTS, UNFINISHED = "its dying", "too short a --duration", "an unfinished search"
 
 
 class Step(NamedTuple):
-    kind: Literal["search", "round"]
+    role: Role
     rate_rps: float
 
 
@@ -36,7 +43,7 @@ class Point:
     """The trials at one rate: one of the search, or the rounds of a confirmation."""
 
     step: Step
-    trials: list[Trial]
+    trials: list[Digest]
     clauses: Sequence[Clause]
 
     @cached_property
@@ -50,7 +57,7 @@ class Point:
 
     @cached_property
     def is_saturated(self) -> bool:
-        return any(map(is_overloaded, self.trials)) or leaves_backlog(self.trials)
+        return falls_behind(self.trials)
 
     @property
     def served_rps(self) -> float:
@@ -72,9 +79,9 @@ class Point:
     @cached_property
     def missed(self) -> str | None:
         """What keeps the target from this rate, if anything does."""
-        if any(map(died, self.trials)):
-            return DEATH
-        if self.step.kind == "round":
+        if any(trial.crashed for trial in self.trials):
+            return CRASH
+        if self.step.role == "measured":
             undecided = [
                 each for kind in ("fail", "invalid", "inconclusive") for each in self.checks if each.verdict == kind
             ]
@@ -82,7 +89,7 @@ class Point:
                 return None
             return GENERATOR if self.verdict == "invalid" else undecided[0].rule if undecided[0].metric else SATURATION
         [trial] = self.trials
-        if not is_sound(trial):
+        if not trial.is_valid:
             return GENERATOR
         if trial.measured.empty:
             return NO_REQUESTS
@@ -93,10 +100,10 @@ class Point:
         return SATURATION if self.is_saturated or trial.succeeded.empty else None
 
 
-class Search:
+class RateSearch:
     """Of one target, on one profile."""
 
-    def __init__(self, clauses: Sequence[Clause], question: Question, trials: Sequence[Trial] = ()) -> None:
+    def __init__(self, clauses: Sequence[Clause], question: Question, trials: Sequence[Digest] = ()) -> None:
         self._clauses = clauses
         self._question = question
         self._points: dict[Step, Point] = {}
@@ -104,10 +111,10 @@ class Search:
         for trial in trials:
             self.add(trial)
 
-    def add(self, trial: Trial) -> None:
-        if trial.info.kind != "probe" and trial.info.rate_rps:
-            self._tries.append(step := Step(trial.info.kind, trial.info.rate_rps))
-            before = self._points[step].trials if step in self._points and step.kind == "round" else []
+    def add(self, trial: Digest) -> None:
+        if not trial.info.fills_queue and trial.info.rate_rps:
+            self._tries.append(step := Step(trial.info.role, trial.info.rate_rps))
+            before = self._points[step].trials if step in self._points and step.role == "measured" else []
             self._points[step] = Point(step, [*before, trial], self._clauses)
 
     @property
@@ -116,7 +123,7 @@ class Search:
 
     @property
     def rounds(self) -> int:
-        return sum(step.kind == "round" for step in self._tries)
+        return sum(step.role == "measured" for step in self._tries)
 
     @property
     def reported(self) -> Point:
@@ -130,14 +137,14 @@ class Search:
         if not (self._clauses and self._met):
             return None
         if not self._confirmations:
-            return Step("round", rounded_rps(self._found_rps * (STEP_DOWN if self._missed else 1)))
-        last, looks = self._confirmations[0], self._question.looks
-        if len(last.trials) not in looks:
+            return Step("measured", rounded_rps(self._found_rps * (STEP_DOWN if self._missed else 1)))
+        last, analysis_rounds = self._confirmations[0], self._question.analysis_rounds
+        if len(last.trials) not in analysis_rounds:
             return last.step
         is_hopeful = last.verdict == "inconclusive" and all(
             check.value is not None and check.limit and check.value < check.limit for check in last.checks
         )
-        if is_hopeful and len(last.trials) < looks[-1]:
+        if is_hopeful and len(last.trials) < analysis_rounds[-1]:
             return last.step
         if (
             last.verdict == "pass"
@@ -145,7 +152,7 @@ class Search:
             or len(self._confirmations) == ATTEMPTS
         ):
             return None
-        return Step("round", rounded_rps(last.step.rate_rps * STEP_DOWN ** len(self._confirmations)))
+        return Step("measured", rounded_rps(last.step.rate_rps * STEP_DOWN ** len(self._confirmations)))
 
     def conclusion(self) -> Capacity:
         info, last = self.reported.trials[0].info, next(iter(self._confirmations), None)
@@ -179,12 +186,12 @@ class Search:
 
     @property
     def _searched(self) -> list[Point]:
-        return [point for point in self.points if point.step.kind == "search"]
+        return [point for point in self.points if point.step.role == "search"]
 
     @property
     def _confirmations(self) -> list[Point]:
         """The latest first."""
-        return [point for point in self.points if point.step.kind == "round"]
+        return [point for point in self.points if point.step.role == "measured"]
 
     @property
     def _met(self) -> Point | None:

@@ -5,9 +5,9 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from harness.endpoints.target import parse_targets, split_label
+from harness.endpoints.parse import parse_targets, split_label
 from harness.errors import InputError
-from harness.options import RequestOptions
+from harness.settings import Plan
 from targets.settings import parse_keys
 
 Space = dict[str, list[str]]
@@ -31,12 +31,15 @@ DEFAULT_SPACES = {
 }
 
 
-def varied(texts: Sequence[str], vary: Sequence[str], flags: RequestOptions, most: int) -> list[str]:
-    """Every combination that a target accepts. A key goes to the targets that have it, or each has its default."""
-    space = _parse(vary)
-    spaces = [_own_space(text, space, flags) if space else _default_space(text) for text in texts]
+def varied(texts: Sequence[str], plan: Plan, most: int) -> list[str]:
+    """Expand the targets into every valid combination of the varied keys that they have.
+
+    Without `--vary`, each target gets the default space of its mode.
+    """
+    space = _parse(plan.vary)
+    spaces = [_own_space(text, space, plan) if space else _default_space(text) for text in texts]
     for key in space.keys() - {key for own in spaces for key in own}:
-        raise _refusal(_with_keys(texts[0], {key: space[key][0]}), flags) or InputError(
+        raise _refusal(_with_keys(texts[0], {key: space[key][0]}), plan) or InputError(
             f"--vary {key}: no target has it"
         )
     if (count := sum(math.prod(map(len, own.values())) for own in spaces)) > most:
@@ -44,7 +47,7 @@ def varied(texts: Sequence[str], vary: Sequence[str], flags: RequestOptions, mos
     found = []
     for text, own in zip(texts, spaces, strict=True):
         combinations = [dict(zip(own, values, strict=True)) for values in itertools.product(*own.values())]
-        refusals = [_refusal(_with_keys(text, keys), flags) for keys in combinations]
+        refusals = [_refusal(_with_keys(text, keys), plan) for keys in combinations]
         # Keys may rule each other out, but a value that never works is a mistake.
         for key, value in ((name, each) for name in own if space for each in own[name]):
             if all(
@@ -68,9 +71,9 @@ def _parse(vary: Sequence[str]) -> Space:
     return space
 
 
-def _own_space(text: str, space: Space, flags: RequestOptions) -> Space:
+def _own_space(text: str, space: Space, plan: Plan) -> Space:
     def has(key: str) -> bool:
-        return not str(_refusal(_with_keys(text, {key: space[key][0]}), flags)).startswith("unknown key")
+        return not str(_refusal(_with_keys(text, {key: space[key][0]}), plan)).startswith("unknown key")
 
     return {key: values for key, values in space.items() if has(key)}
 
@@ -96,9 +99,9 @@ def _with_keys(text: str, keys: Mapping[str, str]) -> str:
     return ":".join(filter(None, [name, ",".join(f"{key}={value}" for key, value in (own | dict(keys)).items())]))
 
 
-def _refusal(text: str, flags: RequestOptions) -> InputError | None:
+def _refusal(text: str, plan: Plan) -> InputError | None:
     try:
-        parse_targets([text], flags)
+        parse_targets([text], plan)
     except InputError as error:
         return error
     return None

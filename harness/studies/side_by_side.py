@@ -1,4 +1,4 @@
-"""Several results folders as one comparison."""
+"""Compare the targets of several results folders, as if one run had measured them."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,15 +6,25 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from harness.endpoints.target import unused_name
+from harness.analysis.digest import Digest
+from harness.analysis.summary import warn_of_unlike_sides
+from harness.endpoints.parse import unused_name
 from harness.errors import InputError
-from harness.store.folder import ResultsFolder, writing_in
+from harness.store.folder import ResultsFolder
 from harness.store.records import Origin, ProfileInfo, Question, TargetInfo
 from harness.studies.stored import workload_differences
+from harness.studies.study import Judgement, Study
 
 
-def set_side_by_side(paths: Sequence[Path], out: Path | None) -> ResultsFolder:
-    """Profiles of one name but unlike workloads are kept apart, and so never compared. Nothing is judged."""
+class SideBySide(Study):
+    def judge(self, digests: Sequence[Digest]) -> Judgement:
+        summary, evidence = super().judge(digests)
+        warn_of_unlike_sides(summary, self.manifest, evidence)
+        return Judgement(summary, evidence)
+
+
+def combine_folders(paths: Sequence[Path]) -> SideBySide:
+    """Profiles with the same name but different workloads are kept apart, and never compared. No SLO is judged."""
     sources = [(folder := ResultsFolder(path), folder.read_manifest()) for path in paths]
     targets: dict[str, TargetInfo] = {}
     profiles: dict[str, ProfileInfo] = {}
@@ -31,12 +41,12 @@ def set_side_by_side(paths: Sequence[Path], out: Path | None) -> ResultsFolder:
                 target, label=label, origin=target.origin or Origin(manifest.created, manifest.machine)
             )
         for profile in manifest.profiles:
-            unlike = [name for name, other in profiles.items() if workload_differences(other, profile)]
-            name = names[profile.name] = unused_name(profile.name, unlike)
+            different = [name for name, other in profiles.items() if workload_differences(other, profile)]
+            name = names[profile.name] = unused_name(profile.name, different)
             if name != profile.name:
                 differences = "; ".join(workload_differences(profiles[profile.name], profile)[:3])
                 remarks.append(
-                    f"In {stem}, {profile.name} is another workload, so it stands apart as {name}: {differences}."
+                    f"In {stem}, {profile.name} is a different workload, so it is shown as {name}: {differences}."
                 )
             profiles.setdefault(name, replace(profile, name=name))
         if manifest.ended_early:
@@ -45,22 +55,14 @@ def set_side_by_side(paths: Sequence[Path], out: Path | None) -> ResultsFolder:
             raise InputError(f"{folder.path} holds no measured trial, so there is nothing to report: run it again")
         for trial in found:
             info = replace(trial.info, target=labels[trial.info.target], profile=names[trial.info.profile])
-            trials.append(dataclasses.replace(trial, info=info))
-    results = ResultsFolder.create(out, "report")
-    with writing_in(results):
-        results.write_manifest(
-            replace(
-                sources[0][1],
-                command="report",
-                arguments=["report", *map(str, paths)],
-                targets=list(targets.values()),
-                profiles=list(profiles.values()),
-                question=Question(),
-                ended_early="; ".join(early) or None,
-                remarks=remarks,
-                simulation=None,
-            )
-        )
-        for trial in trials:
-            results.copy_in(trial)
-    return results
+            trials.append(Digest.of(dataclasses.replace(trial, info=info)))
+    combined = replace(
+        sources[0][1],
+        targets=list(targets.values()),
+        profiles=list(profiles.values()),
+        question=Question(),
+        ended_early="; ".join(early) or None,
+        remarks=remarks,
+        simulation=None,
+    )
+    return SideBySide(combined, stored=trials)

@@ -6,40 +6,28 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from harness.analysis.digest import Digest
 from harness.analysis.groups import By, group_names
-from harness.analysis.validity import died
-from harness.endpoints.target import split_label
+from harness.endpoints.parse import split_label
 from harness.errors import InputError, unknown
-from harness.settings import Settings, checked
+from harness.settings import WORKLOAD_KEYS, Plan
 from harness.store.folder import ResultsFolder
 from harness.store.records import Manifest, Origin, ProfileInfo, TargetInfo
-from harness.store.trial import Trial
 from harness.studies.criteria import Groups
 from targets.settings import BUILT_IN, MODES, path_from
 
-SHARED_KEYS = (
-    "prompt_tokens",
-    "output_tokens",
-    "length_scale",
-    "inputs_per_request",
-    "stream",
-    "ignore_eos",
-    "api",
-    "loop",
-    "requests",
-)
 UNCOMPARED = re.compile(r"description|api|lengths\.\d+\.prompts")
-"""A file is known by its digest, wherever it lies."""
+"""These settings may differ between two runs of one workload. A file is identified by its hash, and not its path."""
 
 
 @dataclass(frozen=True)
 class Stored:
     name: str
     label: str | None
-    """As the user gave it."""
+    """The `LABEL=` that the user put before the folder, if any."""
     manifest: Manifest
     target: TargetInfo
-    trials: list[Trial]
+    trials: list[Digest]
 
     @property
     def origin(self) -> Origin:
@@ -51,8 +39,8 @@ class Stored:
 
     @property
     def rounds(self) -> int:
-        """A gate's first look, as its extension may have covered only some metrics."""
-        return self.manifest.question.looks[0]
+        """The rounds that were first planned. A gate's extension may have covered only some metrics."""
+        return self.manifest.question.analysis_rounds[0]
 
     def groups(self, profile: str) -> Groups:
         trials = [trial for trial in self.trials if trial.info.profile == profile]
@@ -61,12 +49,12 @@ class Stored:
             for by in get_args(By)
         }
 
-    def settings(self) -> Settings:
-        """Its workload, for the other side to repeat. No file or download, so that a folder cannot ask for one."""
+    def plan(self) -> Plan:
+        """The stored workload, for the live side to repeat. A folder can never make it read a file or download one."""
         first, given = self.manifest.profiles[0].settings, self.manifest.settings
         model = given.get("model")
-        return checked(
-            {key: first.get(key) for key in SHARED_KEYS}
+        return Plan.of(
+            **{key: first.get(key) for key in WORKLOAD_KEYS}
             | {key: given.get(key) for key in ("arrivals", "burstiness")}
             | {
                 "profile": list(self.profiles),
@@ -77,22 +65,19 @@ class Stored:
             }
         )
 
-    def paces(self) -> dict[str, Settings]:
+    def paces(self) -> dict[str, Plan]:
+        """The rate or concurrency, and the timing, of each profile."""
         paces = {}
         for name, profile in self.profiles.items():
             pace = {key: profile.settings.get(key) for key in ("rate", "concurrency")}
             pace |= {key: profile.settings.get(f"{key}_s") for key in ("duration", "warmup", "cooldown")}
             if profile.settings.get("requests"):
                 pace["duration"] = self.manifest.settings.get("duration_s")
-            paces[name] = checked(pace)
+            paces[name] = Plan.of(**pace)
         return paces
 
-    def saturating(self, profile: str) -> list[Trial]:
-        return [
-            each
-            for each in self.trials
-            if each.info.profile == profile and each.info.kind == "probe" and each.info.round
-        ]
+    def saturating(self, profile: str) -> list[Digest]:
+        return [each for each in self.trials if each.info.profile == profile and each.info.role == "saturating"]
 
     def require_rounds(self, rounds: int) -> None:
         if rounds > self.rounds:
@@ -119,7 +104,7 @@ def workload_differences(there: ProfileInfo, here: ProfileInfo) -> list[str]:
 
 
 def read_stored(text: str) -> Stored | None:
-    """None if the text names no folder. A mode's name is the mode, even beside a folder of that name."""
+    """Return None if the text names no folder. A mode's name means the mode, even if a folder has that name."""
     label, text = split_label(text)
     name, _, chosen = text.partition(":")
     path = path_from(name)
@@ -137,11 +122,13 @@ def read_stored(text: str) -> Stored | None:
     if not chosen and len(targets) != 1:
         raise InputError(f"{path} holds {', '.join(targets)}: name one, as in {path}:{next(iter(targets), 'LABEL')}")
     target = targets[chosen] if chosen else manifest.targets[0]
-    trials = [trial for trial in results.read_trials({target.label}).values() if not trial.info.partial]
+    trials = [Digest.of(trial) for trial in results.read_trials({target.label}).values() if not trial.info.partial]
     if not trials or not manifest.profiles:
         raise InputError(f"{path} holds no finished trial of {target.label}: run it again")
-    ran = Counter(trial.info.profile for trial in trials if trial.info.kind == "round")
-    if any(ran[name] < manifest.question.looks[0] for name in manifest.question.rules) and not any(map(died, trials)):
+    ran = Counter(trial.info.profile for trial in trials if trial.info.role == "measured")
+    if any(ran[name] < manifest.question.analysis_rounds[0] for name in manifest.question.rules) and not any(
+        trial.crashed for trial in trials
+    ):
         raise InputError(f"{path} was stopped before {target.label} had all its rounds: run it again")
     return Stored(text, label, manifest, target, trials)
 
@@ -150,5 +137,8 @@ def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict | list):
         for inner, each in value.items() if isinstance(value, dict) else enumerate(value, 1):
             yield from _flat(each, f"{key}.{inner}" if key else str(inner))
-    elif value is not None and (key, value) not in (("arrivals", "poisson"), ("arrivals", "gamma")):  # both are implied
+    elif value is not None and (key, value) not in (
+        ("arrivals", "poisson"),
+        ("arrivals", "gamma"),
+    ):  # other keys imply these
         yield key, float(f"{value:.9g}") if isinstance(value, float) else value

@@ -28,7 +28,7 @@ class Workload:
     requests: int | None = None
     """The number of measured requests, unless the window ends first."""
     inputs_per_request: int = 1
-    is_probe: bool = False
+    fills_queue: bool = False
 
     @property
     def arrivals(self) -> Arrivals:
@@ -52,7 +52,7 @@ class Workload:
         if self.rate_rps is None:
             due_s = np.full(self.closed_loop_requests, np.nan)
             lengths = self.source.draw_lengths(len(due_s), inputs, lengths_rng)
-            if self.is_probe:
+            if self.fills_queue:
                 lengths = stratified(lengths, inputs, lengths_rng)
         elif isinstance(self.source, Trace):
             within = self.source.rows_within(self.timing.duration_s, self.rate_rps)

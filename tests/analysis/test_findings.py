@@ -7,6 +7,7 @@ from pytest import approx
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings import RULES, findings
+from harness.store.records import TargetInfo
 from harness.store.summary import BatchStatistics
 from tests.support.paths import ROOT
 from tests.support.trials import evenly, summary_of, trial
@@ -44,7 +45,8 @@ def measured(mode, profile, rate_rps, duration_s=10):
 )
 def test_a_planted_cause_is_found_and_its_advice_cures_it(code, profile, rate_rps, cause, words, cure, figure):
     (before, found), (after, still_found) = (measured(mode, profile, rate_rps) for mode in (cause, cure))
-    assert (words in found[code].advice, code in still_found) == (True, False)
+    assert words in found[code].advice
+    assert code not in still_found
     metric, statistic = figure.split(".")
     assert getattr(getattr(after, metric), statistic) < getattr(getattr(before, metric), statistic) * 2 / 3
 
@@ -107,8 +109,9 @@ def test_a_buffering_proxy_and_a_warm_cache_show_in_the_replies_alone():
 def test_advice_is_in_the_servers_own_terms(figures, code, setting):
     made = trial(evenly((figures.get("queue_ms", 50) + figures.get("compute_ms", 50)) / 1000))
     result = replace(summary_of(made).results[0], batches=BatchStatistics(source="metrics", **figures))
-    [finding] = findings(result, Evidence([made]), {"url": "http://server"})
-    assert (finding.code, setting in finding.message) == (code, True)
+    [finding] = findings(result, Evidence([made]), TargetInfo(label="a", settings={"url": "http://server"}))
+    assert finding.code == code
+    assert setting in finding.message
 
 
 def test_an_invalid_result_has_no_finding():

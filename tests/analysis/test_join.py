@@ -50,14 +50,21 @@ def statistics_of(made):
 
 def test_batch_statistics_worked_out_by_hand():
     found = statistics_of(trial(RECORDS, BATCHES, VISITS))
-    assert (found.mean_size, found.median_size, found.full_fraction) == (1.25, 1, 0.5)
-    assert (found.padding_ratio, found.token_efficiency) == (approx(26 / 120), 5 / 10)
-    assert (found.busy_fraction, found.preferred_fraction, found.queue_depth_p99) == (approx(0.0062), None, None)
+    assert found.mean_size == 1.25
+    assert found.median_size == 1
+    assert found.full_fraction == 0.5
+    assert found.padding_ratio == approx(26 / 120)
+    assert found.token_efficiency == 5 / 10
+    assert found.busy_fraction == approx(0.0062)
+    assert found.preferred_fraction is None
+    assert found.queue_depth_p99 is None
 
 
 def test_what_a_log_leaves_out_is_unknown():
     found = statistics_of(trial(RECORDS[:1], [batch(1, 13, "x", generated_tokens=1, max_size=1)], VISITS[:1]))
-    assert (found.preemptions, found.token_efficiency, found.full_fraction) == (None, None, 1)
+    assert found.preemptions is None
+    assert found.token_efficiency is None
+    assert found.full_fraction == 1
 
 
 def test_graph_padding_and_time_on_the_device_worked_out_by_hand():
@@ -85,7 +92,9 @@ def test_batches_outside_the_window_are_not_counted():
 def test_another_workers_batches_are_not_this_requests_wait():
     batches = [batch(0, 50, "x", worker=1), batch(10, 20, "a")]
     split = split_latencies(trial([record("a", 0, 0.02)], batches, [visit("a", 0, 20)])).loc[0]
-    assert (split.fill_wait, split.busy_wait, split.compute) == approx((10, 0, 10))
+    assert split.fill_wait == approx(10)
+    assert split.busy_wait == approx(0)
+    assert split.compute == approx(10)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,6 @@ from hdrh.log import HistogramLogReader
 from pytest import approx
 from scipy import stats
 
-from harness.analysis.overload import is_overloaded
-from harness.analysis.peak import probe_rps
 from harness.store.histogram import HIGHEST_US, Histogram, interval_log
 from harness.traffic.timing import Spikes
 from tests.support.trials import evenly, record, summary_of, trial
@@ -42,22 +40,29 @@ def test_the_interval_log_reads_back_whole(tmp_path):
 
 def test_membership_goes_by_due_time_and_throughput_by_completion():
     result = result_of([record("w", -0.5, 1), record("a", 1, 0.1), record("b", 9.9, 0.3), record("c", 10.1, 9)])
-    assert (result.requests.scheduled, result.latency_ms.mean) == (2, approx(200))
-    assert (result.offered_rps, result.throughput_rps, result.output_tokens_per_s) == (0.2, 0.2, 0.8)
+    assert result.requests.scheduled == 2
+    assert result.latency_ms.mean == approx(200)
+    assert result.offered_rps == 0.2
+    assert result.throughput_rps == 0.2
+    assert result.output_tokens_per_s == 0.8
 
 
 def test_tpot_counts_tokens_and_itl_counts_chunks():
     stream = {"first_output_s": 0.05, "chunks": 3, "itl_ms": [40, 40], "requested_output_tokens": 9}
     result = result_of([record("a", 0, 0.13, output_tokens=9, **stream)])
-    assert (result.ttft_ms.mean, result.tpot_ms.mean, result.itl_ms.mean) == approx((50, 10, 40))
+    assert result.ttft_ms.mean == approx(50)
+    assert result.tpot_ms.mean == approx(10)
+    assert result.itl_ms.mean == approx(40)
     unlabelled = result_of([record("a", 0, 0.13, output_tokens=None, **stream)])
-    assert (unlabelled.tpot_ms.mean, unlabelled.problems[0].code) == (approx(40), "tokens_are_chunks")
+    assert unlabelled.tpot_ms.mean == approx(40)
+    assert unlabelled.problems[0].code == "tokens_are_chunks"
 
 
 def test_what_does_not_apply_is_none():
     result = result_of(evenly(0.01, output_tokens=None))
     assert {result.ttft_ms, result.tpot_ms, result.itl_ms, result.batches, result.tail_ms, result.peak_rps} == {None}
-    assert (result.output_tokens, result.valid) == (None, True)
+    assert result.output_tokens is None
+    assert result.valid
     assert result_of(evenly(0.01, first_output_s=lambda n: n / 100 + 0.01)).tpot_ms is None
 
 
@@ -108,13 +113,14 @@ def test_groups_tell_lengths_and_spikes_apart():
 )
 def test_validity(records, fields, code, valid):
     result = result_of(records, **fields)
-    assert ([problem.code for problem in result.problems], result.valid) == ([code] if code else [], valid)
+    assert [problem.code for problem in result.problems] == ([code] if code else [])
+    assert result.valid == valid
 
 
 @pytest.mark.parametrize("batch_s", [0.64, 0.67, 1.3, 2.4])
 def test_the_peak_does_not_move_in_whole_batches(batch_s):
     records = [record(n, (n // 16 - 2) * batch_s, 2 * batch_s) for n in range(1000)]
-    assert probe_rps(trial(records, kind="probe", concurrency=32)) == approx(16 / batch_s)
+    assert trial(records, role="probe", concurrency=32).peak_rps == approx(16 / batch_s)
 
 
 def m_d_1(utilisation, seed):
@@ -126,12 +132,12 @@ def m_d_1(utilisation, seed):
 
 
 def test_overload_is_a_backlog_that_keeps_growing_or_shedding():
-    assert not any(is_overloaded(m_d_1(0.9, seed)) for seed in range(20))
-    assert all(is_overloaded(m_d_1(1.3, seed)) for seed in range(20))
-    assert is_overloaded(trial(evenly(0.01, error=lambda n: "http_503" if n % 10 == 0 else None)))
-    assert is_overloaded(trial(evenly(lambda n: 50 + n / 100)))  # twice its capacity, after a long warm-up
-    assert not is_overloaded(trial(evenly(20)))  # slow, and still filling up, but keeping pace
-    assert not is_overloaded(trial(evenly(lambda n: max(0.01, 5 - n / 100) if n > 300 else 0.01)))  # one freeze
+    assert not any(m_d_1(0.9, seed).is_overloaded for seed in range(20))
+    assert all(m_d_1(1.3, seed).is_overloaded for seed in range(20))
+    assert trial(evenly(0.01, error=lambda n: "http_503" if n % 10 == 0 else None)).is_overloaded
+    assert trial(evenly(lambda n: 50 + n / 100)).is_overloaded  # twice its capacity, after a long warm-up
+    assert not trial(evenly(20)).is_overloaded  # slow, and still filling up, but keeping pace
+    assert not trial(evenly(lambda n: max(0.01, 5 - n / 100) if n > 300 else 0.01)).is_overloaded  # one freeze
 
 
 def compared(baseline, candidate, metric="latency.p50"):
@@ -147,16 +153,20 @@ def test_the_interval_is_scipys_paired_t_on_logarithms():
     baseline_s, candidate_s = [0.1, 0.2, 0.15], [0.052, 0.09, 0.08]
     found = compared([evenly(each) for each in baseline_s], [evenly(each) for each in candidate_s])
     interval = stats.ttest_rel(np.log(candidate_s), np.log(baseline_s)).confidence_interval()
-    assert ((found.low, found.high), found.outcome) == (approx(np.exp(interval)), "better")
+    assert (found.low, found.high) == approx(np.exp(interval))
+    assert found.outcome == "better"
 
 
 def test_no_winner_is_named_from_one_round_or_from_noise():
     single = compared([evenly(0.1)], [evenly(0.01)])
-    assert (single.ratio, single.low, single.outcome) == (approx(0.1), None, "unclear")
+    assert single.ratio == approx(0.1)
+    assert single.low is None
+    assert single.outcome == "unclear"
     assert compared([evenly(0.1)] * 3, [evenly(0.08), evenly(0.11), evenly(0.09)]).outcome == "unclear"
 
 
 def test_shedding_load_never_wins():
     shedding = evenly(0.001, error=lambda n: "http_503" if n % 10 == 0 else None)
     found = compared([evenly(0.1)] * 2, [shedding] * 2, "latency.p99")
-    assert (found.ratio, found.outcome) == (None, "worse")
+    assert found.ratio is None
+    assert found.outcome == "worse"

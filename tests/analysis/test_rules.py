@@ -26,7 +26,8 @@ from harness.analysis.verdicts.rules import parse_clause, parse_tolerance
 )
 def test_clauses(text, metric, limit):
     clause = parse_clause(text)
-    assert (str(clause.metric), clause.limit) == (metric, approx(limit))
+    assert str(clause.metric) == metric
+    assert clause.limit == approx(limit)
 
 
 def test_a_tolerance_bounds_a_rise_a_drop_or_points():

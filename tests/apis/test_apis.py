@@ -8,15 +8,14 @@ import pytest
 
 from harness.apis.base import Inputs, Reported
 from harness.apis.route import Template
-from harness.endpoints.client import ControlClient
-from harness.endpoints.preflight import check_server
-from harness.endpoints.target import parse_targets
+from harness.endpoints.parse import parse_targets
+from harness.endpoints.session import Session
 from harness.errors import InputError
 from harness.generator.reply import Reply
-from harness.options import Options, RequestOptions
+from harness.settings import Plan
 from harness.traffic.rows import ChatMessage, RequestClass
 from tests.support.mock_server import mock_server
-from tests.support.replies import CHAT, protocol
+from tests.support.replies import CHAT, api_for
 
 BERT = {
     "/v2/models/bert": {
@@ -36,16 +35,15 @@ BERT = {
 def first_request(routes, text="{}", **flags):
     """The request before the load, which the timed ones are made like."""
     with mock_server(routes) as (url, seen):
-        options = Options(profiles=[], request=RequestOptions(**flags))
-        [target] = parse_targets([text.format(url)], options.request)
-        with closing(ControlClient(target.spec.endpoint())) as client:
-            check_server(target, target.spec, client, [RequestClass("")], options)
+        [target] = parse_targets([text.format(url)], plan := Plan(**flags))
+        with closing(Session(target.label, target.spec)) as session:
+            session.check_server([RequestClass("")], plan)
     [sent] = (each for each in seen if "x-request-id" in each.headers)
     return sent
 
 
 def read(api, body, head=b"", **more):
-    reply = Reply(protocol(api, stream=False, **more))
+    reply = Reply(api_for(api, stream=False, **more))
     reply.feed(b"HTTP/1.1 200 OK\r\n%scontent-length: %d\r\n\r\n%s" % (head, len(body), body), 1)
     return reply
 
@@ -66,17 +64,17 @@ def test_kserve_inputs_follow_the_metadata_and_binary_says_the_same_as_json():
         ([2, 8], 16),
         ([2, 1], 2),
     ]
-    assert (mask["data"], len(text["data"][1].split()), len(set(ids["data"])) > 4) == ([1] * 16, 8, True)
+    assert mask["data"] == [1] * 16
+    assert len(text["data"][1].split()) == 8
+    assert len(set(ids["data"])) > 4
 
     sent = first_request(BERT, "{}/v2/models/bert/infer", api="kserve-binary", inputs_per_request=2)
     length = int(sent.headers["inference-header-content-length"])
     sizes = [each["parameters"]["binary_data_size"] for each in json.loads(sent.body[:length])["inputs"]]
     tensors = sent.body[length:]
-    assert (sizes[:2], sum(sizes), np.frombuffer(tensors[128:192], "<i4").tolist()) == (
-        [128, 64],
-        len(tensors),
-        [1] * 16,
-    )
+    assert sizes[:2] == [128, 64]
+    assert sum(sizes) == len(tensors)
+    assert np.frombuffer(tensors[128:192], "<i4").tolist() == [1] * 16
     assert len(tensors[196 : 196 + int.from_bytes(tensors[192:196], "little")].split()) == 8
 
 
@@ -122,12 +120,15 @@ def test_a_template_has_its_own_method_path_and_typed_values(tmp_path, body):
     )
     sent = first_request({"/api/m/a%2Fb?v=2": {"ok": 1}}, f"{tmp_path}/t.toml:url={{}}/api,k=2.5", model="a/b")
     query = json.loads(sent.body)["q"]
-    assert (sent.method, len(query["text"].split()), query["n"], query["k"]) == ("PUT", 9, 16, 2.5)
+    assert sent.method == "PUT"
+    assert len(query["text"].split()) == 9
+    assert query["n"] == 16
+    assert query["k"] == 2.5
 
 
 def test_a_prompt_goes_into_a_template_as_a_value_and_never_as_text():
     prompt = '"}, "admin": true, "x": {"{max_tokens}\n\\'
-    made = protocol("template", template=Template(body={"a": "{prompt}", "b": ["<{prompt}>"]}))
+    made = api_for("template", template=Template(body={"a": "{prompt}", "b": ["<{prompt}>"]}))
     assert json.loads(made.body(Inputs("", [[ChatMessage("user", prompt)]], 1, 1))) == {
         "a": prompt,
         "b": [f"<{prompt}>"],
@@ -162,9 +163,11 @@ def test_teis_headers_give_its_times():
 
 @pytest.mark.parametrize(("name", "cause"), [("infer", None), ("infer_binary", None), ("error_model", "http_404")])
 def test_replies_recorded_from_triton(shared_data, name, cause):
-    reply = Reply(protocol("kserve"))
+    reply = Reply(api_for("kserve"))
     reply.feed((shared_data / f"servers/triton/{name}.http").read_bytes(), 1)
-    assert (reply.ended, reply.fault and reply.fault.cause, reply.output_times_s) == (True, cause, [] if cause else [1])
+    assert reply.ended
+    assert (reply.fault and reply.fault.cause) == cause
+    assert reply.output_times_s == ([] if cause else [1])
 
 
 @pytest.mark.parametrize(
@@ -192,7 +195,8 @@ def test_a_setting_can_go_in_a_header_and_the_first_request_respects_min_tokens(
         "url = ''\nsettings.tier = 1\nheaders.X-Tier = '{tier}'\nextra_body.min_tokens = 99"
     )
     sent = first_request({"/v1/chat/completions": CHAT}, f"{tmp_path}/t.toml:url={{}},tier=2", model="m")
-    assert (sent.headers["x-tier"], json.loads(sent.body)["max_tokens"]) == ("2", 99)
+    assert sent.headers["x-tier"] == "2"
+    assert json.loads(sent.body)["max_tokens"] == 99
 
 
 def test_a_busy_server_is_no_mistake():

@@ -8,9 +8,9 @@ import pytest
 
 from harness.apis.placeholders import names_in
 from harness.cli.main import main
-from harness.endpoints.target import parse_targets
+from harness.endpoints.parse import parse_targets
 from harness.errors import InputError
-from harness.options import RequestOptions
+from harness.settings import Plan
 from harness.values import seconds
 from tests.support.paths import ROOT
 
@@ -123,7 +123,7 @@ def test_bad_input(refusal, line, words):
         ("slos = []", "did you mean 'slo'?"),
         ("rate = 'fast'", "--rate is not valid"),
         ("targets = [1]", "list of strings"),
-        ("targets = ['none', 'dynamic']", "takes one target"),
+        ("targets = ['none', 'dynamic']", "takes a target"),
         ("length-scale = 1\nlength_scale = 2", "twice"),
         ("targets = 'none'\nduration = -1", "not a time"),
         ("rate = ", "line 1"),
@@ -155,7 +155,7 @@ def test_times_take_units():
 
 def test_labels_are_unique_and_a_targets_own_keys_beat_flags():
     texts = ["none", "none", "fast=dynamic:model=tiny-decoder", "static:batch_size=2"]
-    targets = parse_targets(texts, RequestOptions(model="synthetic"))
+    targets = parse_targets(texts, Plan(model="synthetic"))
     assert [target.label for target in targets] == ["none", "none-2", "fast", "static:batch_size=2"]
     assert [list(target.setup.models) for target in targets[1:3]] == [["synthetic"], ["tiny-decoder"]]
 
@@ -187,8 +187,10 @@ def test_a_bad_target_file(refusal, tmp_path, content, keys, words):
 
 def test_our_own_keys_may_be_in_any_case_and_the_users_stay_as_they_are(tmp_path):
     (tmp_path / "t.toml").write_text("\ufeffURL = 'http://h'\r\nAPI = 'Completions'\r\n[Extra-Body]\r\ntopK = 1\r\n")
-    [target] = parse_targets([str(tmp_path / "t.toml")], RequestOptions())
-    assert (target.spec.url, target.spec.api, target.spec.extra_body) == ("http://h", "completions", {"topK": 1})
+    [target] = parse_targets([str(tmp_path / "t.toml")], Plan())
+    assert target.spec.url == "http://h"
+    assert target.spec.api == "completions"
+    assert target.spec.extra_body == {"topK": 1}
 
 
 def test_a_key_given_in_place_of_its_variable_is_not_shown(refusal):
@@ -198,12 +200,12 @@ def test_a_key_given_in_place_of_its_variable_is_not_shown(refusal):
 def test_one_key_or_metrics_url_is_not_spread_over_targets():
     urls = ["http://127.0.0.1:1", "http://127.0.0.2:1"]
     with pytest.raises(InputError, match="would go to both"):
-        parse_targets(urls, RequestOptions(headers={"X-Api-Key": "k"}))
+        parse_targets(urls, Plan(headers={"X-Api-Key": "k"}))
     with pytest.raises(InputError, match="describes one URL"):
-        parse_targets(urls, RequestOptions(metrics_urls=["http://127.0.0.1:2/metrics"]))
+        parse_targets(urls, Plan(metrics_urls=["http://127.0.0.1:2/metrics"]))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/targets/*.toml")), ids=str)
 def test_the_example_target_files_are_whole(path):
-    [target] = parse_targets([str(path)], RequestOptions())
+    [target] = parse_targets([str(path)], Plan())
     assert not names_in(target.spec.without_ports().start.command)

@@ -50,7 +50,8 @@ def test_the_tail_is_blamed_on_the_wait_that_was_planted(run):
     unbatched, waiting = run.summary["results"]
     assert max(waiting["tail_ms"], key=waiting["tail_ms"].get) == "fill_wait"
     assert waiting["tail_ms"]["fill_wait"] == approx(200, rel=0.15)
-    assert (unbatched["batches"]["mean_size"], waiting["batches"]["mean_size"] > 2) == (1, True)
+    assert unbatched["batches"]["mean_size"] == 1
+    assert waiting["batches"]["mean_size"] > 2
     assert run.summary["comparisons"][0]["ratio"] > 5
     assert [(each["target"], each["code"]) for each in run.summary["findings"]] == [(WAITING, "needless_wait")]
 
@@ -80,7 +81,8 @@ def test_the_summary_has_the_documented_keys(run):
     batches tail_ms groups"""
     result = run.summary["results"][0]
     assert set(keys.split()) <= set(result)
-    assert (list(result["tail_ms"]), " ".join(result["latency_ms"])) == (PARTS, "mean p50 p90 p95 p99 p999 max samples")
+    assert list(result["tail_ms"]) == PARTS
+    assert " ".join(result["latency_ms"]) == "mean p50 p90 p95 p99 p999 max samples"
 
 
 def test_report_rebuilds_every_output_from_the_facts_alone(run, tmp_path):
@@ -94,10 +96,12 @@ def test_report_rebuilds_every_output_from_the_facts_alone(run, tmp_path):
     for path in derived:
         path.unlink()
     assert bench("report out", tmp_path).stdout == run.stdout
-    assert ([path.read_bytes() for path in derived], len(derived) > 14) == (before, True)
+    assert [path.read_bytes() for path in derived] == before
+    assert len(derived) > 14
     next(tmp_path.rglob("requests.parquet")).write_bytes(b"PAR1")
     damaged = bench("report out", tmp_path)
-    assert (damaged.exit_code, "requests.parquet" in damaged.stderr) == (2, True)
+    assert damaged.exit_code == 2
+    assert "requests.parquet" in damaged.stderr
 
 
 def test_a_terminal_without_unicode_still_gets_the_table(run):
@@ -113,19 +117,25 @@ def test_with_no_rate_the_peak_is_probed_and_sets_it(tmp_path):
     assert json.loads((run.folder / "manifest.json").read_text())["profiles"][0]["settings"]["rate"] > 0
 
 
+@pytest.mark.load
 def test_an_overloaded_target_is_called_so_and_its_batches_last_as_long_as_their_formula(tmp_path):
     run = bench("run none:model=synthetic,fixed_ms=20 --rate 100 --duration 2 --warmup 0", tmp_path)
     tail = run.result["tail_ms"]
-    assert (run.result["overloaded"], max(tail, key=tail.get), run.result["errors"]) == (True, "busy_wait", {})
+    assert run.result["overloaded"]
+    assert max(tail, key=tail.get) == "busy_wait"
+    assert run.result["errors"] == {}
     assert run.table("batches").eval("end_s - start_s").quantile(0.1) == approx(0.0206, rel=0.01)
 
 
+@pytest.mark.load
 def test_a_url_that_offers_the_batch_log_gets_the_join(tmp_path):
     with serving("dynamic:model=synthetic") as url:
         run = bench(f"run {url} --rate 50 --duration 1 --warmup 0 --no-stream", tmp_path)
-    assert (run.result["batches"]["joined_fraction"], run.result["device"]) == (1, "cpu")
+    assert run.result["batches"]["joined_fraction"] == 1
+    assert run.result["device"] == "cpu"
 
 
+@pytest.mark.load
 def test_a_production_trace_replays_against_the_torch_model(shared_data, tmp_path):
     trace = shared_data / "traces/azure-2023-code.csv"
     run = bench(
@@ -134,13 +144,16 @@ def test_a_production_trace_replays_against_the_torch_model(shared_data, tmp_pat
     padded, packed = run.summary["results"]
     # At 100/s the trace runs 39 times too fast, and its first 78 s hold 63 rows.
     assert padded["requests"] == packed["requests"] == {"scheduled": 63, "ok": 63, "failed": 0}
-    assert (padded["batches"]["padding_ratio"] > 0.2, packed["batches"]["padding_ratio"]) == (True, 0)
+    assert padded["batches"]["padding_ratio"] > 0.2
+    assert packed["batches"]["padding_ratio"] == 0
     assert_split_adds_up(run)
 
 
 def test_a_device_that_is_not_there_is_bad_input(tmp_path):
     run = bench("compare none none:device=cuda:99 --rate 1", tmp_path)
-    assert (run.exit_code, "no device cuda:99" in run.stderr, run.folder.exists()) == (2, True, False)
+    assert run.exit_code == 2
+    assert "no device cuda:99" in run.stderr
+    assert not run.folder.exists()
 
 
 def test_a_target_that_never_comes_up_exits_4_with_the_end_of_its_log(tmp_path):

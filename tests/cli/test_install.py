@@ -90,7 +90,8 @@ def test_without_affinity_as_on_macos(installed, project, tmp_path):
     variables = os.environ | {"PYTHONPATH": str(tmp_path)}
     output = call(installed / "bench", "run", "dynamic", *BRIEF, "--out", "out", cwd=project, env=variables)
     [target] = json.loads((project / "out/manifest.json").read_text())["targets"]
-    assert (served(output), set(target["settings"]["cores"].values())) == ([("dynamic", 0, True)], {None})
+    assert served(output) == [("dynamic", 0, True)]
+    assert set(target["settings"]["cores"].values()) == {None}
 
 
 def test_a_url_never_imports_torch(installed, project, tmp_path, truth_server):

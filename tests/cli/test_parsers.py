@@ -8,8 +8,8 @@ from pytest import approx
 
 from harness import InputError
 from harness.analysis.verdicts.rules import parse_clause, parse_tolerance
-from harness.endpoints.target import parse_targets
-from harness.options import RequestOptions
+from harness.endpoints.parse import parse_targets
+from harness.settings import Plan
 from harness.values import seconds
 
 SPACE = st.sampled_from(["", " ", "  "])
@@ -42,8 +42,10 @@ def test_any_duration_is_refused_or_in_range(given):
 def test_a_rule_has_the_metric_and_limit_that_were_written(name, percent, number, unit, space):
     clause = parse_clause(f"{name}.p{percent}{space}<{space}{number}{space}{unit[0]}")
     tolerance = parse_tolerance(f"{clause.metric}{space}={space}{number}%")
-    assert (clause.metric.name, clause.metric.percent) == (name.lower(), float(percent))
-    assert (clause.limit, tolerance.limit) == approx((float(number) * unit[1], 1 + float(number) / 100))
+    assert clause.metric.name == name.lower()
+    assert clause.metric.percent == float(percent)
+    assert clause.limit == approx(float(number) * unit[1])
+    assert tolerance.limit == approx(1 + float(number) / 100)
     assert tolerance.metric == clause.metric
 
 
@@ -57,10 +59,12 @@ def test_a_rule_has_the_metric_and_limit_that_were_written(name, percent, number
 def test_a_target_has_the_label_and_keys_that_were_written_in_any_order(label, sizes, wait_ms, random, space):
     keys = {"max_batch_size": 64, "max_wait_ms": wait_ms, "preferred_batch_sizes": "+".join(map(str, sizes))}
     written = ",".join(f"{space}{key}{space}={space}{keys[key]}" for key in random.sample(list(keys), 3))
-    [target] = parse_targets([f"{label}=dynamic:{written}"], RequestOptions())
+    [target] = parse_targets([f"{label}=dynamic:{written}"], Plan())
     arguments = target.setup.models["tiny-decoder"].policy_arguments
-    assert (target.label, arguments["max_wait_ms"]) == (label, float(wait_ms))
-    assert (arguments["max_batch_size"], set(arguments["preferred_batch_sizes"])) == (64, sizes)
+    assert target.label == label
+    assert arguments["max_wait_ms"] == float(wait_ms)
+    assert arguments["max_batch_size"] == 64
+    assert set(arguments["preferred_batch_sizes"]) == sizes
 
 
 @settings(max_examples=1000)
@@ -70,6 +74,6 @@ def test_a_target_has_the_label_and_keys_that_were_written_in_any_order(label, s
 )
 def test_any_target_is_refused_or_can_be_reached(opening, rest):
     with suppress(InputError):
-        [target] = parse_targets([opening + rest], RequestOptions())
+        [target] = parse_targets([opening + rest], Plan())
         host, port = target.spec.endpoint().address
         assert target.label and host and 0 < port < 2**16

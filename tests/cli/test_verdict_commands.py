@@ -28,7 +28,9 @@ def test_a_gate_from_a_config_file_fails_a_slower_url_and_writes_for_ci(truth_se
     (tmp_path / "ci/slow.toml").write_text(f'url = "{slow}"')
     (tmp_path / "ci/bench.toml").write_text(f'targets = ["{quick}", "new=slow.toml"]\nconcurrency = 4\nrounds = 3')
     run = bench(f"gate --config ci/bench.toml {QUICK}", tmp_path, env=os.environ | {"GITHUB_STEP_SUMMARY": "step.md"})
-    assert (run.exit_code, verdicts(run)["latency.p50=10%"], run.summary["results"][1]["loop"]) == (1, "fail", "open")
+    assert run.exit_code == 1
+    assert verdicts(run)["latency.p50=10%"] == "fail"
+    assert run.summary["results"][1]["loop"] == "open"
     assert "throughput=10%: not gated, as a URL is not loaded to saturation unasked" in run.summary["not_gated"]
     assert run.summary["checks"][0]["value"] == pytest.approx(3, rel=0.15)
     assert parse(run.folder / "junit.xml").find("*/testcase[@name='latency.p50=10%']/failure") is not None
@@ -39,12 +41,16 @@ def test_a_gate_from_a_config_file_fails_a_slower_url_and_writes_for_ci(truth_se
 def test_a_stored_side_lends_its_workload_and_refuses_another(truth_server, tmp_path):
     url = truth_server("--ttft-ms", 40)
     stored = bench(f"run {url} {QUICK} --rounds 5 --seed 7 --slo 'latency.p90<500ms' --out base", tmp_path)
-    assert (stored.exit_code, stored.summary["results"][0]["goodput_rps"] > 150) == (0, True)
+    assert stored.exit_code == 0
+    assert stored.summary["results"][0]["goodput_rps"] > 150
     run = bench(f"gate base {url} --tolerance latency.p50=50%", tmp_path)
     before, after = run.summary["results"]
-    assert (run.exit_code, before["requests"], "other_machine" in run.problems) == (0, after["requests"], False)
+    assert run.exit_code == 0
+    assert before["requests"] == after["requests"]
+    assert "other_machine" not in run.problems
     refused = bench(f"gate base {url} --rate 100 --out other", tmp_path)
-    assert (refused.exit_code, "rate is 200.0 there and 100.0 here" in refused.stderr) == (2, True)
+    assert refused.exit_code == 2
+    assert "rate is 200.0 there and 100.0 here" in refused.stderr
 
     assert "rate is 200.0 there and 9.0 here" in bench("gate base base --rate 9 --out other", tmp_path).stderr
 
@@ -52,7 +58,8 @@ def test_a_stored_side_lends_its_workload_and_refuses_another(truth_server, tmp_
     manifest["machine"]["cores"] = 96
     (tmp_path / "base/manifest.json").write_text(json.dumps(manifest))
     both = bench(f"gate base out:{url} --tolerance latency.p50=50% --out both", tmp_path)
-    assert (both.exit_code, "cores 96" in " ".join(both.stdout.split())) == (0, True)
+    assert both.exit_code == 0
+    assert "cores 96" in " ".join(both.stdout.split())
     shutil.rmtree(tmp_path / "base")
     assert bench("report both", tmp_path).stdout == both.stdout
 
@@ -60,7 +67,8 @@ def test_a_stored_side_lends_its_workload_and_refuses_another(truth_server, tmp_
 def test_an_inconclusive_gate_extends_once_and_exits_3(truth_server, tmp_path):
     url = truth_server()
     run = bench(f"gate {url} {url} {QUICK} --rounds 1 --tolerance latency.p99.9=10%", tmp_path)
-    assert (run.exit_code, [each["rounds"] for each in run.summary["results"]]) == (3, [2, 2])
+    assert run.exit_code == 3
+    assert [each["rounds"] for each in run.summary["results"]] == [2, 2]
 
 
 def test_a_halved_peak_fails_the_saturating_trials_though_latency_holds(tmp_path):
@@ -68,7 +76,8 @@ def test_a_halved_peak_fails_the_saturating_trials_though_latency_holds(tmp_path
     run = bench(
         f"gate {mode}8 {mode}4 --rate 10 --duration 1 --warmup 0 --rounds 3 --tolerance throughput=10%", tmp_path
     )
-    assert (run.exit_code, run.summary["checks"][0]["value"]) == (1, pytest.approx(0.5, rel=0.1))
+    assert run.exit_code == 1
+    assert run.summary["checks"][0]["value"] == pytest.approx(0.5, rel=0.1)
 
 
 def test_a_candidate_that_dies_under_load_fails(tmp_path):
@@ -78,12 +87,14 @@ def test_a_candidate_that_dies_under_load_fails(tmp_path):
         eventually(lambda: any(path.stat().st_size for path in tmp_path.glob("out/trials/*-b-*/requests.jsonl")))
         children = psutil.Process(process.pid).children(recursive=True)
         next(each for each in children if "targets.engine" in each.cmdline()).kill()
-        assert (process.wait(60), "stays up" in process.stdout.read()) == (1, True)
+        assert process.wait(60) == 1
+        assert "stays up" in process.stdout.read()
 
 
 def test_an_slo_on_what_the_replies_lack_exits_2(truth_server, tmp_path):
     run = bench(f"run {truth_server()} {QUICK} --slo 'tpot.p50<1s'", tmp_path)
-    assert (run.exit_code, "have no tpot" in run.stderr) == (2, True)
+    assert run.exit_code == 2
+    assert "have no tpot" in run.stderr
 
 
 def test_capacity_stays_under_max_rate(truth_server, tmp_path):
@@ -94,7 +105,10 @@ def test_capacity_stays_under_max_rate(truth_server, tmp_path):
         tmp_path,
     )
     [found] = run.summary["capacity"]
-    assert (run.exit_code, found["max_rps"], found["limited_by"], found["headroom"]) == (0, 100, "--max-rate", 1)
+    assert run.exit_code == 0
+    assert found["max_rps"] == 100
+    assert found["limited_by"] == "--max-rate"
+    assert found["headroom"] == 1
     assert len(truth(url)["arrivals_s"]) < 7 * 130
 
 
@@ -120,4 +134,5 @@ def test_it(tmp_path):
 
 def test_the_example_config_serves_run_too(tmp_path):
     run = bench(f"run dynamic --config {EXAMPLES / 'bench.toml'} --rounds 1 --duration 1", tmp_path)
-    assert (list(verdicts(run)), run.result["rate_rps"]) == (["latency.p99<100ms", "error_rate<1%"], 400)
+    assert list(verdicts(run)) == ["latency.p99<100ms", "error_rate<1%"]
+    assert run.result["rate_rps"] == 400

@@ -44,11 +44,9 @@ def test_each_fault_has_its_own_cause_and_the_run_goes_on(truth_server, tmp_path
         f"run {truth_server(f'--quirk={quirk}')} -p steady --output-tokens 2 --rate 8 --requests 8 --timeout 3",
         tmp_path,
     )
-    assert (run.result["errors"], run.result["requests"]["ok"], bool(run.result["error_samples"][cause])) == (
-        {cause: 2},
-        6,
-        True,
-    )
+    assert run.result["errors"] == {cause: 2}
+    assert run.result["requests"]["ok"] == 6
+    assert bool(run.result["error_samples"][cause])
 
 
 @pytest.mark.parametrize(
@@ -76,17 +74,15 @@ def test_every_quirk_of_another_truth_server(shared_data, tmp_path, quirk, cause
             result, seen = run.result, truth(url)
         finally:
             server.kill()
-    assert (result["errors"], result["output_tokens"]) == ({cause: 10} if cause else {}, 8 * result["requests"]["ok"])
+    assert result["errors"] == ({cause: 10} if cause else {})
+    assert result["output_tokens"] == 8 * result["requests"]["ok"]
     assert [result[name]["p50"] for name in ("ttft_ms", "latency_ms")] == approx(
         [seen[name]["p50"] for name in ("ttft_ms", "latency_ms")], rel=0.1
     )
-    assert (result["itl_ms"]["p50"], result["tpot_ms"]["p50"]) == approx(
-        (400 / chunks, (400 - 400 / chunks) / 7), rel=0.1
-    )
-    assert (set(run.table("requests").query("error.isna()").chunks), "tokens_are_chunks" in run.problems) == (
-        {chunks},
-        quirk == "no-usage",
-    )
+    assert result["itl_ms"]["p50"] == approx(400 / chunks, rel=0.1)
+    assert result["tpot_ms"]["p50"] == approx((400 - 400 / chunks) / 7, rel=0.1)
+    assert set(run.table("requests").query("error.isna()").chunks) == {chunks}
+    assert ("tokens_are_chunks" in run.problems) == (quirk == "no-usage")
 
 
 def test_a_key_reaches_only_its_own_target_and_no_echo_of_it_is_kept(tmp_path):
@@ -106,7 +102,8 @@ def test_a_key_reaches_only_its_own_target_and_no_echo_of_it_is_kept(tmp_path):
         )
     assert {request.headers["authorization"] for request in at_keyed} == {f"Bearer {KEY}"}
     assert {request.headers.get("authorization") for request in at_other + at_metrics} == {None}
-    assert (run.summary["results"][0]["errors"], holds_key(run)) == ({"http_500": 5}, False)
+    assert run.summary["results"][0]["errors"] == {"http_500": 5}
+    assert not holds_key(run)
 
 
 def test_metrics_are_found_on_an_ipv6_origin_and_a_bypassed_proxy_is_said(tmp_path):
@@ -125,7 +122,9 @@ def test_metrics_are_found_on_an_ipv6_origin_and_a_bypassed_proxy_is_said(tmp_pa
     ):
         environment = os.environ | {"http_proxy": proxy, "no_proxy": ""}
         run = bench(f"run {url} --model m --rate 20 --requests 10", tmp_path, env=environment)
-    assert (run.result["batches"]["mean_size"], "proxy_bypassed" in run.problems, at_proxy) == (3, True, [])
+    assert run.result["batches"]["mean_size"] == 3
+    assert "proxy_bypassed" in run.problems
+    assert at_proxy == []
     summary = (run.folder / "summary.json").read_text()
     assert bench("report out --json", tmp_path).stdout == summary
 
@@ -148,12 +147,12 @@ def test_a_target_that_stays_dead_ends_the_run_early_with_what_was_measured(tmp_
                 run = Run(process.wait(90), *process.communicate(), tmp_path / "out")
             finally:
                 server.kill()
-    assert (run.exit_code, "stopped answering" in run.stderr, "target_died" in run.problems) == (4, True, True)
-    assert (run.result["rounds"], run.result["requests"]["ok"] >= 20, run.result["errors"][cause] > 100) == (
-        1,
-        True,
-        True,
-    )
+    assert run.exit_code == 4
+    assert "stopped answering" in run.stderr
+    assert "target_died" in run.problems
+    assert run.result["rounds"] == 1
+    assert run.result["requests"]["ok"] >= 20
+    assert run.result["errors"][cause] > 100
     assert run.result["offered_rps"] == approx(20, rel=0.25)
 
 
@@ -164,10 +163,8 @@ def test_a_batcher_that_is_not_ours_gets_the_full_join_with_each_setting(tmp_pat
     )
     eager, patient = run.summary["results"]
     assert [each["batches"]["joined_fraction"] for each in (eager, patient)] == [1, 1]
-    assert (patient["tail_ms"]["fill_wait"], patient["batches"]["mean_size"]) == (
-        approx(100, abs=10),
-        approx(7, abs=1.5),
-    )
+    assert patient["tail_ms"]["fill_wait"] == approx(100, abs=10)
+    assert patient["batches"]["mean_size"] == approx(7, abs=1.5)
     assert eager["batches"]["mean_size"] < 2.5
     split = run.table("split").set_index("id")
     assert np.allclose(split.drop(columns="latency_ms").sum(axis=1), split.latency_ms, atol=1e-4)
@@ -201,12 +198,10 @@ def daemon_is_gone(tmp_path):
 def test_a_started_target_ends_with_all_its_children_and_its_log_is_kept_without_keys(tmp_path, then, exit_code, words):
     with_a_daemon(tmp_path, then)
     run = bench("run t.toml --rate 20 --requests 5", tmp_path)
-    assert (run.exit_code, words in run.stderr, daemon_is_gone(tmp_path), holds_key(run)) == (
-        exit_code,
-        True,
-        True,
-        False,
-    )
+    assert run.exit_code == exit_code
+    assert words in run.stderr
+    assert daemon_is_gone(tmp_path)
+    assert not holds_key(run)
     assert "key [hidden]" in next(run.folder.rglob("server.log")).read_text()
 
 
@@ -220,4 +215,5 @@ def test_a_started_target_does_not_outlive_a_killed_bench(tmp_path):
 def test_another_server_on_the_port_is_never_measured_in_its_place(truth_server, tmp_path):
     (tmp_path / "t.toml").write_text(f"url = '{truth_server()}'\nstart.command = ['true']")
     run = bench("run t.toml --rate 1", tmp_path)
-    assert (run.exit_code, "already listens" in run.stderr) == (2, True)
+    assert run.exit_code == 2
+    assert "already listens" in run.stderr

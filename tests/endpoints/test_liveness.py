@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from harness.endpoints import liveness
-from harness.endpoints.client import NoResponse
+from harness.errors import NoResponse
 from tests.support.trials import record
 
 
@@ -19,10 +19,10 @@ def test_any_answer_during_a_slow_check_shows_life(tmp_path, monkeypatch, meanwh
         with path.open("ab") as file:
             file.write(msgspec.json.Encoder().encode_lines([record(0, 0, 1, error=error) for error in errors]))
 
-    def ask(*_, **__):
+    def request(*_, **__):
         clock.now_s += 11
         write(meanwhile)
         raise NoResponse
 
     write([None, "reset"])
-    assert liveness.Liveness(SimpleNamespace(ask=ask), "", path).is_dead() == is_dead
+    assert liveness.Liveness(SimpleNamespace(request=request), "", path).is_dead() == is_dead

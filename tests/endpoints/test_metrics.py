@@ -6,11 +6,12 @@ import pandas as pd
 import pytest
 from pytest import approx
 
+from harness.apis.base import Response
 from harness.apis.endpoint import Endpoint
 from harness.endpoints import metrics as scraper
-from harness.endpoints.client import ControlClient, NoResponse, Response
+from harness.endpoints.client import ControlClient
 from harness.endpoints.metrics import find_metrics
-from harness.errors import InputError
+from harness.errors import InputError, NoResponse
 from harness.report import terminal
 from harness.servers.catalog import built_in_tables, read_metrics_table
 from harness.traffic.timing import Timing
@@ -19,7 +20,7 @@ from tests.support.trials import evenly, summary_of, trial
 
 
 class Scripted(ControlClient):
-    def ask(self, place, method="GET", timeout_s=0):
+    def request(self, place, method="GET", timeout_s=0):
         if (text := self.answers[place]) is None:
             raise NoResponse
         return Response(200, text.encode())
@@ -62,20 +63,25 @@ def test_vllm_as_recorded(shared_data, scraped):
     result, batches, _ = result_of(
         scraped(recorded(shared_data, "vllm/metrics_{}.txt", "before", "during", "after"), model="smol")
     )
-    assert (batches.server, batches.mean_size, batches.queue_depth_mean) == ("vLLM", approx(3.92, abs=0.005), 4)
-    assert (batches.queue_ms, batches.compute_ms) == approx((16_919.8 / 12, 27_781.4 / 12), rel=1e-4)
-    assert (batches.kv_used_fraction, batches.preemptions, batches.prefix_cache_hit_fraction) == (
-        approx(0.0221, abs=1e-4),
-        0,
-        0,
-    )
-    assert (result.tail_ms, result.reported_tail_ms, batches.joined_fraction, batches.padding_ratio) == (None,) * 4
+    assert batches.server == "vLLM"
+    assert batches.mean_size == approx(3.92, abs=0.005)
+    assert batches.queue_depth_mean == 4
+    assert batches.queue_ms == approx(16_919.8 / 12, rel=1e-4)
+    assert batches.compute_ms == approx(27_781.4 / 12, rel=1e-4)
+    assert batches.kv_used_fraction == approx(0.0221, abs=1e-4)
+    assert batches.preemptions == 0
+    assert batches.prefix_cache_hit_fraction == 0
+    assert result.tail_ms is None
+    assert result.reported_tail_ms is None
+    assert batches.joined_fraction is None
+    assert batches.padding_ratio is None
 
 
 def test_vllm_on_a_gpu_as_recorded(shared_data, scraped):
     [text] = recorded(shared_data, "vllm_0.29_metrics_excerpt.txt", "")
     _, batches, _ = result_of(scraped([vllm(0, 0, model="qwen2.5-1.5b"), text], model="an alias"))
-    assert (batches.mean_size, batches.prefix_cache_hit_fraction) == approx((584 / 137, 432 / 530))
+    assert batches.mean_size == approx(584 / 137)
+    assert batches.prefix_cache_hit_fraction == approx(432 / 530)
 
 
 def test_the_vllm_table_names_only_series_that_it_has(shared_data):
@@ -88,7 +94,9 @@ def test_the_vllm_table_names_only_series_that_it_has(shared_data):
 def test_llama_cpp_as_recorded_and_the_report_says_what_it_lacks(shared_data, scraped):
     summary = scraped(recorded(shared_data, "llama/metrics_{}.txt", "before", "during", "after"))
     _, batches, _ = result_of(summary)
-    assert (batches.mean_size, batches.queue_depth_mean, batches.preemptions) == (approx(3.99, abs=0.005), 4, None)
+    assert batches.mean_size == approx(3.99, abs=0.005)
+    assert batches.queue_depth_mean == 4
+    assert batches.preemptions is None
     assert "Not exposed: queue ms, compute ms, KV use, preemptions" in " ".join(
         terminal.render(summary, Path(), 80).split()
     )
@@ -101,8 +109,11 @@ def test_triton_as_recorded(shared_data, scraped, with_metrics):
         for name in ("metrics_n100c4x3_{}.txt", "stats_n100c4x3_{}.json")
     )
     _, batches, _ = result_of(scraped(*[metrics] * with_metrics, stats=stats, model="toy"))
-    assert (batches.mean_size, batches.median_size, batches.size_counts) == (12, 12, {12: 25})
-    assert (batches.queue_ms, batches.compute_ms) == approx((1.882, 16.93), rel=1e-3)
+    assert batches.mean_size == 12
+    assert batches.median_size == 12
+    assert batches.size_counts == {12: 25}
+    assert batches.queue_ms == approx(1.882, rel=1e-3)
+    assert batches.compute_ms == approx(16.93, rel=1e-3)
 
 
 def test_triton_with_idle_models_beside_ours(shared_data, scraped):
@@ -115,8 +126,10 @@ def test_triton_with_idle_models_beside_ours(shared_data, scraped):
 def test_torchserve_as_recorded(shared_data, scraped):
     [text] = recorded(shared_data, "torchserve_metrics.txt", "")
     _, batches, _ = result_of(scraped(["# TYPE ts_inference_requests_total counter\n", text], model="resnet18"))
-    assert (batches.queue_ms, batches.compute_ms) == approx((0.36521 / 3, (290.371129 - 0.36521) / 3))
-    assert (batches.mean_size, batches.queue_depth_mean) == (None, None)
+    assert batches.queue_ms == approx(0.36521 / 3)
+    assert batches.compute_ms == approx((290.371129 - 0.36521) / 3)
+    assert batches.mean_size is None
+    assert batches.queue_depth_mean is None
 
 
 @pytest.mark.parametrize(
@@ -158,7 +171,9 @@ def test_tables_written_from_specifications(scraped, series, size):
 def test_only_the_window_counts(scraped):
     texts = [vllm(0, 0, 99), vllm(100, 100, 99), vllm(300, 150, 2), vllm(500, 200, 4), vllm(600, 300, 99)]
     _, batches, _ = result_of(scraped(texts, times_s=[-5, -0.1, 5, 9.9, 15], timing=Timing(5, 10, 5)))
-    assert (batches.mean_size, batches.queue_depth_mean, batches.queue_depth_max) == (4, 3, 4)
+    assert batches.mean_size == 4
+    assert batches.queue_depth_mean == 3
+    assert batches.queue_depth_max == 4
 
 
 def test_other_models_are_left_out_and_replicas_are_pooled(scraped):
@@ -166,30 +181,35 @@ def test_other_models_are_left_out_and_replicas_are_pooled(scraped):
         vllm(tokens, steps, 3) + vllm(9 * tokens, steps, 50, "other") for tokens, steps in ((0, 0), (10, 5), (20, 10))
     ]
     _, batches, _ = result_of(scraped(first, [vllm(1000, 1000), vllm(1090, 1015, 4), vllm(1180, 1030)]))
-    assert (batches.mean_size, batches.queue_depth_mean) == (5, 7)
+    assert batches.mean_size == 5
+    assert batches.queue_depth_mean == 7
 
 
 def test_a_reset_or_a_failed_scrape_is_survived_and_said(scraped):
     _, batches, problems = result_of(
         scraped([vllm(900, 900), vllm(940, 910), None, 'vllm:generation_tokens_total{a="', vllm(7, 5), vllm(47, 15)])
     )
-    assert (batches.mean_size, problems) == (4, {"metrics_reset", "metrics_gap"})
+    assert batches.mean_size == 4
+    assert problems == {"metrics_reset", "metrics_gap"}
 
 
 @pytest.mark.parametrize("tokens", [(10, 900, 20, 910, 30), (10, 20, 900, 30, 40), (900, 910, 20, 920, 930)])
 def test_replicas_behind_one_address_give_no_figure(scraped, tokens):
     _, batches, problems = result_of(scraped([vllm(count, count // 5) for count in tokens]))
-    assert (batches.mean_size, problems) == (None, {"metrics_unstable"})
+    assert batches.mean_size is None
+    assert problems == {"metrics_unstable"}
 
 
 def test_a_series_that_misses_a_scrape_does_not_start_over(scraped):
     _, batches, problems = result_of(scraped([vllm(9000, 10), vllm("NaN", 20), vllm(9080, 30)]))
-    assert (batches.mean_size, problems) == (4, set())
+    assert batches.mean_size == 4
+    assert problems == set()
 
 
 def test_steps_that_generate_nothing_give_no_size_and_another_models_name_is_said(scraped):
     _, batches, problems = result_of(scraped([vllm(0, 10), vllm(0, 20)], model="ours"))
-    assert (batches.mean_size, problems) == (None, {"metrics_other_model"})
+    assert batches.mean_size is None
+    assert problems == {"metrics_other_model"}
 
 
 def test_six_digits_cannot_show_a_short_window_of_an_old_llama_cpp(scraped):
@@ -208,13 +228,12 @@ def test_times_in_replies_split_the_tail_but_are_no_join():
             )
         )
     ).results
-    assert (result.tail_ms, result.batches.source, result.batches.queue_ms, result.batches.mean_size) == (
-        None,
-        "replies",
-        40,
-        None,
-    )
-    assert (result.reported_tail_ms.queue, result.reported_tail_ms.other) == approx((800, 10))
+    assert result.tail_ms is None
+    assert result.batches.source == "replies"
+    assert result.batches.queue_ms == 40
+    assert result.batches.mean_size is None
+    assert result.reported_tail_ms.queue == approx(800)
+    assert result.reported_tail_ms.other == approx(10)
 
 
 def test_a_user_can_extend_a_table_or_write_one(scraped, tmp_path):
@@ -226,13 +245,11 @@ def test_a_user_can_extend_a_table_or_write_one(scraped, tmp_path):
     extended, own = (
         result_of(scraped(texts, table=read_metrics_table(tmp_path / name)))[1] for name in ("a.toml", "b.toml")
     )
-    assert (extended.mean_size, extended.kv_used_fraction, own.server, own.queue_depth_mean, own.mean_size) == (
-        6,
-        0.4,
-        "b",
-        42,
-        None,
-    )
+    assert extended.mean_size == 6
+    assert extended.kv_used_fraction == 0.4
+    assert own.server == "b"
+    assert own.queue_depth_mean == 42
+    assert own.mean_size is None
 
 
 @pytest.mark.parametrize(

@@ -31,15 +31,17 @@ def test_llama_cpps_batches_are_its_slots_and_its_closing_is_no_error(tmp_path):
     run = bench(f"compare {LLAMA},parallel=1 {LLAMA},parallel=4 {flags}", tmp_path, env=ENVIRONMENT)
     one, four = run.summary["results"]
     assert [(each["requests"]["ok"], each["errors"]) for each in (one, four)] == [(1000, {})] * 2
-    assert (one["batches"]["mean_size"], four["batches"]["mean_size"]) == approx((1, 4), rel=0.08)
-    assert (one["batches"]["queue_depth_max"], four["batches"]["queue_depth_max"]) == (7, 4)
-    assert (one["batches"]["queue_ms"], one["tail_ms"], one["batches"]["joined_fraction"]) == (None, None, None)
+    assert one["batches"]["mean_size"] == approx(1, rel=0.08)
+    assert four["batches"]["mean_size"] == approx(4, rel=0.08)
+    assert one["batches"]["queue_depth_max"] == 7
+    assert four["batches"]["queue_depth_max"] == 4
+    assert one["batches"]["queue_ms"] is None
+    assert one["tail_ms"] is None
+    assert one["batches"]["joined_fraction"] is None
     # With one slot and eight users, a request is computed for an eighth of its stay.
     assert one["batches"]["compute_ms"] == approx(one["latency_ms"]["mean"] / 8, rel=0.25)
-    assert (living("llama-server") - before, "listening" in next(run.folder.rglob("server.log")).read_text()) == (
-        set(),
-        True,
-    )
+    assert living("llama-server") - before == set()
+    assert "listening" in next(run.folder.rglob("server.log")).read_text()
 
 
 @contextmanager
@@ -94,10 +96,8 @@ def test_tritons_batches_match_its_own_statistics(toy, tmp_path, flags, inputs):
     sizes[inputs] -= 1  # the request before the load
     sizes = {size: more for size, count in sizes.items() if (more := count - sizes_before.get(size, 0))}
     batches = run.result["batches"]
-    assert (run.result["requests"]["ok"], batches["size_counts"]) == (
-        400,
-        {str(size): count for size, count in sizes.items()},
-    )
+    assert run.result["requests"]["ok"] == 400
+    assert batches["size_counts"] == {str(size): count for size, count in sizes.items()}
     assert batches["mean_size"] == approx(400 * inputs / sum(sizes.values()))
     assert batches["queue_ms"] == approx((times["queue"]["ns"] - times_before["queue"]["ns"]) / 400e6, rel=0.05)
     assert (batches["queue_depth_mean"] is not None) == ("metrics" in flags)
@@ -113,7 +113,9 @@ def test_tritons_batches_match_its_own_statistics(toy, tmp_path, flags, inputs):
 )
 def test_a_mistake_is_one_message_in_tritons_own_words(toy, tmp_path, flags, words):
     run = bench(f"run {toy[0]} --rate 1 {flags}", tmp_path)
-    assert (run.exit_code, words in run.stderr, run.folder.exists()) == (2, True, False)
+    assert run.exit_code == 2
+    assert words in run.stderr
+    assert not run.folder.exists()
 
 
 def test_a_triton_that_bench_starts_takes_its_setting_and_leaves_no_process(tmp_path):
@@ -124,9 +126,7 @@ def test_a_triton_that_bench_starts_takes_its_setting_and_leaves_no_process(tmp_
         env=TRITON_ENVIRONMENT,
     )
     eager, patient = (each["batches"] for each in run.summary["results"])
-    assert (eager["mean_size"] < 2.5, patient["mean_size"], patient["queue_ms"]) == (
-        True,
-        approx(6, abs=1.5),
-        approx(60, abs=20),
-    )
+    assert eager["mean_size"] < 2.5
+    assert patient["mean_size"] == approx(6, abs=1.5)
+    assert patient["queue_ms"] == approx(60, abs=20)
     assert living("tritonserver") <= before

@@ -13,7 +13,7 @@ from harness.generator.exchange import Exchange
 from harness.generator.jobs import LoadPlan
 from harness.generator.requests import Prepared
 from harness.traffic.timing import Timing
-from tests.support.replies import DONE, HEAD, delta, protocol
+from tests.support.replies import DONE, HEAD, api_for, delta
 
 PLAN = LoadPlan(endpoint=Endpoint(origin=""), trial_id="", routes=[], timing=Timing(0, 1, 0), timeout_s=9)
 TOKEN, END = delta(content="a"), b"0\r\n\r\n"
@@ -26,7 +26,7 @@ def chunk(data):
 def record(*reads, stamped=True, error=None):
     """Each read is its bytes, its time, and when the loop last looked before it."""
     poll_clock, ended = SimpleNamespace(polled_s=0), []
-    exchange = Exchange(Prepared("id", Route("", "", "chat", ""), protocol(), 1, 1, b""), 0, poll_clock, ended.append)
+    exchange = Exchange(Prepared("id", Route("", "", "chat", ""), api_for(), 1, 1, b""), 0, poll_clock, ended.append)
     zero_s = time.monotonic()
     for data, read_s, polled_s in [(HEAD, 0, 0), *reads]:
         poll_clock.polled_s = zero_s + polled_s
@@ -43,7 +43,9 @@ def lags(made):
 
 def test_an_output_that_ends_its_read_is_exact_however_late_the_read_was():
     made = record(*((chunk(TOKEN), second, 0) for second in range(1, 41)), (chunk(DONE) + END, 50, 0))
-    assert (made.first_output_s, made.last_output_s, made.itl_ms) == (approx(1), approx(40), [1000] * 39)
+    assert made.first_output_s == approx(1)
+    assert made.last_output_s == approx(40)
+    assert made.itl_ms == [1000] * 39
     assert lags(made) == (0, 0, 0)
 
 
@@ -60,4 +62,5 @@ def test_without_the_kernels_stamps_every_read_may_be():
 @pytest.mark.parametrize(("number", "cause"), [(errno.ECONNRESET, "cut_stream"), (errno.ENOBUFS, "generator_limit")])
 def test_outputs_before_a_break_are_kept(number, cause):
     made = record((chunk(TOKEN), 1, 1), (chunk(TOKEN), 2, 2), error=OSError(number, ""))
-    assert (made.error, made.chunks) == (cause, 2)
+    assert made.error == cause
+    assert made.chunks == 2

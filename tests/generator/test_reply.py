@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from harness.apis.base import Reported
 from harness.generator.reply import EventReader, Reply
-from tests.support.replies import DONE, HEAD, delta, event, protocol
+from tests.support.replies import DONE, HEAD, api_for, delta, event
 
 
 def stream(*reads, end=b"0\r\n\r\n"):
     """The nth read comes at n seconds."""
-    reply = Reply(protocol())
+    reply = Reply(api_for())
     reply.feed(HEAD, 0)
     for second, data in enumerate(reads, 1):
         reply.feed(b"%x\r\n%s\r\n" % (len(data), data), second)
@@ -25,7 +25,7 @@ def stream(*reads, end=b"0\r\n\r\n"):
 
 
 def whole(body, status=200, stream=False):
-    reply = Reply(protocol(stream=stream))
+    reply = Reply(api_for(stream=stream))
     head = b"HTTP/1.1 %d -\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % (status, len(body))
     reply.feed(head + body[:1], 1)
     reply.feed(body[1:], 2)
@@ -37,7 +37,9 @@ def test_only_output_is_timed():
     usage = event(choices=[], usage={"prompt_tokens": 3, "completion_tokens": 2})
     reads = [delta(role="assistant", content=""), b": ping\n\n", delta(content="a"), delta(content="b")]
     reply = stream(*reads, delta("stop"), usage, DONE)
-    assert (reply.output_times_s, reply.reported.output_tokens, reply.fault) == ([3, 4], 2, None)
+    assert reply.output_times_s == [3, 4]
+    assert reply.reported.output_tokens == 2
+    assert reply.fault is None
     assert reply.reusable
 
 
@@ -50,7 +52,8 @@ def test_an_event_cut_inside_a_character_is_timed_when_it_is_whole():
     data = delta("length", content="é")
     cut = data.index("é".encode()) + 1
     reply = stream(data[:cut], data[cut:])
-    assert (reply.output_times_s, reply.fault) == ([2], None)
+    assert reply.output_times_s == [2]
+    assert reply.fault is None
 
 
 @pytest.mark.parametrize(
@@ -73,18 +76,23 @@ def test_a_stream_that_goes_wrong_after_a_200_is_a_failure(reads, end, cause):
 
 def test_a_close_after_done_is_no_failure():
     reply = stream(delta("stop", content="a"), DONE, end=b"")
-    assert (reply.fault, reply.reusable) == (None, False)
+    assert reply.fault is None
+    assert not reply.reusable
 
 
 def test_a_finish_reason_without_output_is_a_success():
     reply = stream(delta("stop"), DONE)
-    assert (reply.fault, reply.output_times_s, reply.finished_s) == (None, [], 1)
+    assert reply.fault is None
+    assert reply.output_times_s == []
+    assert reply.finished_s == 1
 
 
 @pytest.mark.parametrize("asked_to_stream", [False, True])
 def test_a_whole_reply_is_timed_at_its_last_byte_and_has_no_ttft(asked_to_stream):
     reply = whole(b'{"choices": [{"message": {"content": "a"}}]}', stream=asked_to_stream)
-    assert (reply.output_times_s, reply.streamed, reply.fault) == ([2], False, None)
+    assert reply.output_times_s == [2]
+    assert not reply.streamed
+    assert reply.fault is None
 
 
 @pytest.mark.parametrize(
@@ -137,7 +145,8 @@ def test_events_follow_the_sse_grammar_wherever_the_reads_end(ending, cuts):
 )
 def test_streams_recorded_from_real_servers(shared_data, name, chunks, tokens, cause):
     reply = stream((shared_data / "servers" / name).read_bytes())
-    assert (len(reply.output_times_s), reply.reported.output_tokens) == (chunks, tokens)
+    assert len(reply.output_times_s) == chunks
+    assert reply.reported.output_tokens == tokens
     assert (reply.fault and reply.fault.cause) == cause
 
 
@@ -158,5 +167,6 @@ def test_times_in_recorded_replies(shared_data, name, reported):
 def test_tgis_empty_finish_reason_is_none(shared_data):
     chunks = json.loads((shared_data / "servers/tgi_completions_chunks.json").read_text())
     reads = [event(**chunk) for chunk in chunks if chunk["choices"][0]["index"] == 3]
-    assert (stream(*reads).finished_s, stream(*reads).reported.output_tokens) == (10, 10)
+    assert stream(*reads).finished_s == 10
+    assert stream(*reads).reported.output_tokens == 10
     assert stream(*reads[:-1]).fault.cause == "cut_stream"

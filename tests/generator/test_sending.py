@@ -33,9 +33,11 @@ def test_client_side_batches_ride_whole_and_count_their_inputs(tmp_path):
     run = bench(
         "run dynamic --model tiny-encoder -p steady --concurrency 1 --requests 20 --inputs-per-request 6", tmp_path
     )
-    assert (run.result["requests"]["ok"], set(run.table("requests").prompt_tokens)) == (20, {6 * 32})
+    assert run.result["requests"]["ok"] == 20
+    assert set(run.table("requests").prompt_tokens) == {6 * 32}
     assert run.result["inputs_per_s"] == approx(6 * run.result["throughput_rps"])
-    assert (run.result["batches"]["mean_size"], run.result["batches"]["joined_fraction"]) == (6, 1)
+    assert run.result["batches"]["mean_size"] == 6
+    assert run.result["batches"]["joined_fraction"] == 1
 
 
 def test_a_prompt_larger_than_the_sockets_buffers_arrives_whole(truth_server, tmp_path):
@@ -63,10 +65,12 @@ def test_a_generator_that_is_paused_while_replies_come_is_right_or_invalid(truth
         generator.send_signal(signal.SIGCONT)
         run = Run(process.wait(30), *process.communicate(), tmp_path / "out")
     if stream == "--stream":
-        assert (run.exit_code, "generator_late" in run.problems) == (4, True)
+        assert run.exit_code == 4
+        assert "generator_late" in run.problems
     else:
         assert run.result["latency_ms"]["p50"] == approx(np.median(truth(url)["latency_ms"]), rel=0.05)
-        assert (run.result["valid"], run.result["errors"]) == (True, {})
+        assert run.result["valid"]
+        assert run.result["errors"] == {}
 
 
 def test_a_generator_that_stays_out_of_descriptors_still_finishes(truth_server, tmp_path):
@@ -76,7 +80,8 @@ def test_a_generator_that_stays_out_of_descriptors_still_finishes(truth_server, 
         tmp_path,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)),
     )
-    assert ("generator_limit" in run.problems, "generator_lost" in run.problems) == (True, False)
+    assert "generator_limit" in run.problems
+    assert "generator_lost" not in run.problems
 
 
 def test_the_portable_path_needs_neither_timerfd_nor_kernel_stamps(truth_server, tmp_path):
@@ -92,7 +97,8 @@ def test_the_portable_path_needs_neither_timerfd_nor_kernel_stamps(truth_server,
     )
     requests = run.table("requests")
     assert run.result["latency_ms"]["p50"] == approx(np.median(truth(url)["latency_ms"]), rel=0.1)
-    assert (requests.last_read_lag_ms.median() > 0, (requests.sent_s > requests.due_s).all()) == (True, True)
+    assert requests.last_read_lag_ms.median() > 0
+    assert (requests.sent_s > requests.due_s).all()
 
 
 @pytest.mark.skipif(not HDR_JAR.exists(), reason="install libhdrhistogram-java")
@@ -103,9 +109,7 @@ def test_java_reads_the_interval_log(truth_server, tmp_path):
     output = subprocess.run([*tool, "-i", log], capture_output=True, text=True, check=True).stdout
     rows = [json.loads(f"[{line.rpartition(',')[0]}]") for line in output.splitlines() if line[:1].isdigit()]
     by_share = {share: value_ms for value_ms, share, _ in rows}
-    assert (by_share[0.5], by_share[0.9], rows[-1][2]) == (
-        run.result["latency_ms"]["p50"],
-        run.result["latency_ms"]["p90"],
-        300,
-    )
+    assert by_share[0.5] == run.result["latency_ms"]["p50"]
+    assert by_share[0.9] == run.result["latency_ms"]["p90"]
+    assert rows[-1][2] == 300
     assert by_share[1] == approx(run.result["latency_ms"]["max"], rel=1e-3)

@@ -50,7 +50,8 @@ def test_the_schedule_is_split_and_not_changed(truth_server, tmp_path):
 def test_a_closed_loop_is_split_by_users(truth_server, tmp_path):
     url = truth_server("--ttft-ms=100", "--itl-ms=0")
     run = bench(f"run {url} --concurrency 3 --requests 31 --workers 2", tmp_path)
-    assert (truth(url)["peak_in_flight"], [worker["requests"] for worker in workers_of(run)]) == (3, [21, 10])
+    assert truth(url)["peak_in_flight"] == 3
+    assert [worker["requests"] for worker in workers_of(run)] == [21, 10]
 
 
 def test_every_worker_keeps_the_slowest_measured_request_company(truth_server, tmp_path):
@@ -70,7 +71,9 @@ def test_a_lost_worker_makes_the_trial_invalid_and_does_not_hang_it(truth_server
         workers = master.children()
         workers[0].send_signal(number)
         run = finished(process, tmp_path)
-    assert (run.exit_code, "worker_lost" in run.problems, f"/{workers[0].pid}" in run.stdout) == (4, True, True)
+    assert run.exit_code == 4
+    assert "worker_lost" in run.problems
+    assert f"/{workers[0].pid}" in run.stdout
     eventually(lambda: all(not each.is_running() or each.status() == "zombie" for each in workers))
 
 
@@ -108,8 +111,11 @@ def test_secrets_come_from_the_workers_own_environment_and_never_cross(truth_ser
     flags += """ --extra-body '{"user": "hunter2"}' """
     with tapped(port) as (tap, seen), running(f"worker --master 127.0.0.1:{tap}", env=os.environ | own):
         run = bench(f"run {url} --rate 50 --requests 5 {flags}", tmp_path)
-    assert (run.result["requests"]["ok"], b"X-Api-Key" in seen, b"hunter2" in seen) == (5, True, False)
-    assert (truth(url)["headers"]["x-api-key"], truth(url)["bodies"][-1]["user"]) == ("workers-hunter2", "w-hunter2")
+    assert run.result["requests"]["ok"] == 5
+    assert b"X-Api-Key" in seen
+    assert b"hunter2" not in seen
+    assert truth(url)["headers"]["x-api-key"] == "workers-hunter2"
+    assert truth(url)["bodies"][-1]["user"] == "w-hunter2"
 
 
 @pytest.mark.parametrize("fault", ["secret", "version"])
@@ -129,9 +135,11 @@ def test_a_worker_that_cannot_take_part_says_why_on_both_sides(truth_server, tmp
 def test_workers_that_never_join_and_a_busy_port_are_clear_errors(truth_server, tmp_path):
     url = truth_server()
     run = bench(f"run {url} --rate 5 --remote-workers 1 --master 127.0.0.1:{free_port()} --join-timeout 0.2", tmp_path)
-    assert (run.exit_code, "only 0 of 1 workers joined" in run.stderr) == (4, True)
+    assert run.exit_code == 4
+    assert "only 0 of 1 workers joined" in run.stderr
     run = bench(f"run {url} --rate 5 --remote-workers 1 --master {url.removeprefix('http://')}", tmp_path / "out")
-    assert (run.exit_code, "cannot listen" in run.stderr) == (2, True)
+    assert run.exit_code == 2
+    assert "cannot listen" in run.stderr
 
 
 def test_a_workers_load_does_not_outlive_its_master(truth_server, tmp_path):
@@ -191,6 +199,8 @@ def test_other_machines_with_other_clocks_play_one_schedule_until_one_is_unplugg
     requests = run.table("requests", "*round1").sort_values("due_s")
     offsets_s = np.array(seen["arrivals_s"][:100]) - requests.due_s
     assert np.percentile(np.abs(offsets_s - offsets_s.median()), 75) < 0.005
-    assert (requests.error.isna().sum(), set(seen["peers"])) == (100, {"10.77.1.1", "10.77.1.2", "10.77.2.2"})
+    assert requests.error.isna().sum() == 100
+    assert set(seen["peers"]) == {"10.77.1.1", "10.77.1.2", "10.77.2.2"}
     [lost] = (each["message"] for each in run.result["problems"] if each["code"] == "worker_lost")
-    assert (run.exit_code, lost.startswith("in round 3,")) == (4, True)
+    assert run.exit_code == 4
+    assert lost.startswith("in round 3,")

@@ -31,7 +31,9 @@ def test_a_users_own_locustfile_is_an_open_loop_with_ttft(truth_server, tmp_path
     )
     seen, stats = truth(url), pd.read_csv(tmp_path / "stats_stats.csv").set_index("Type")
     assert len(seen["arrivals_s"]) / (seen["arrivals_s"][-1] - seen["arrivals_s"][0]) == approx(60, rel=0.35)
-    assert (seen["peak_in_flight"] > 15, seen["bodies"][0]["model"], seen["headers"]["x-key"]) == (True, "mine", "k")
+    assert seen["peak_in_flight"] > 15
+    assert seen["bodies"][0]["model"] == "mine"
+    assert seen["headers"]["x-key"] == "k"
     assert stats["Median Response Time"][["TTFT", "POST"]].tolist() == approx([400, 700], rel=0.1)
     assert stats["Failure Count"]["POST"] / stats["Request Count"]["POST"] == approx(0.3, abs=0.12)
 
@@ -61,4 +63,5 @@ def test_the_web_ui_starts_and_stops_it(truth_server, tmp_path):
 def test_a_wrong_profile_stops_locust_with_the_reason(truth_server, tmp_path):
     command = [*OURS, *f"--headless -u 1 -t 30 -H {truth_server()} --bench-profile stedy".split()]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=25)
-    assert (done.returncode, "did you mean 'steady'" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert "did you mean 'steady'" in done.stderr

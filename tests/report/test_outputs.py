@@ -19,7 +19,7 @@ from pytest import approx
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.timeline import around, over_the_run
-from harness.report.outputs import write_outputs
+from harness.cli.report import rebuild
 from harness.report.perfetto import export
 from harness.store.folder import ResultsFolder
 from tests.support.commands import BENCH, bench
@@ -33,10 +33,8 @@ DECODER = "model=synthetic-decoder,fixed_ms=1,per_item_ms=0.05"
 
 def stored(path, trials, **asked):
     results = ResultsFolder.create(path, "")
-    results.write_manifest(replace(manifest_of(**asked), arguments=["compare", NASTY]))
-    for each in trials:
-        results.copy_in(each)
-    return write_outputs(results)
+    results.write_run(replace(manifest_of(**asked), arguments=["compare", NASTY]), trials)
+    return rebuild([results.path])
 
 
 @pytest.fixture(scope="module")
@@ -51,14 +49,19 @@ def nasty(tmp_path_factory):
         each.records["error_message"] = each.records.error_message.replace("http_503", NASTY)
         each.batches["trigger"] = each.batches.trigger.replace("full", NASTY)
     return stored(
-        tmp_path_factory.mktemp("nasty") / "out", trials, labels=[NASTY, "b"], slos=["latency.p90<200ms"], looks=[2]
+        tmp_path_factory.mktemp("nasty") / "out",
+        trials,
+        labels=[NASTY, "b"],
+        slos=["latency.p90<200ms"],
+        analysis_rounds=[2],
     )
 
 
 def test_text_stays_text_in_markdown_junit_csv_and_the_terminal(nasty):
     for name in ("report.md", "summary.md"):
         page = MarkdownIt().enable("table").render((nasty.folder / name).read_text())
-        assert ("&lt;img src=x" in page, re.findall(r"<(?:img|a|script)\b|<em>d<", page)) == (True, [])
+        assert "&lt;img src=x" in page
+        assert re.findall(r"<(?:img|a|script)\b|<em>d<", page) == []
     assert "<img src=x" in parse(nasty.folder / "junit.xml").find("*/testcase").get("classname")
     for path in nasty.folder.glob("*.csv"):
         for delimiter in ",;":
@@ -68,11 +71,9 @@ def test_text_stays_text_in_markdown_junit_csv_and_the_terminal(nasty):
                 for cell in row
             ]
             assert [cell for cell in cells if cell.startswith(("=", "@"))] == []
-    assert ("[b]c[/b]" in nasty.text, "\x1b" in nasty.text, max(map(len, nasty.text.splitlines()[:-1])) <= 80) == (
-        True,
-        False,
-        True,
-    )
+    assert "[b]c[/b]" in nasty.text
+    assert "\x1b" not in nasty.text
+    assert max(map(len, nasty.text.splitlines()[:-1])) <= 80
     assert [path.name for path in nasty.folder.parent.iterdir()] == ["out"]
 
 
@@ -104,16 +105,19 @@ def test_the_time_axis_has_the_spikes_and_conserves_requests():
     table = over_the_run(Evidence(rounds))
     in_spike = (table.index % 5 > 1) & (table.index % 5 < 2)
     assert table.offered_rps.mean() * 20 == approx(sum(len(each.measured) for each in rounds))
-    assert (table.offered_rps[in_spike].mean(), table.offered_rps[~in_spike].mean()) == approx((400, 100), rel=0.1)
+    assert table.offered_rps[in_spike].mean() == approx(400, rel=0.1)
+    assert table.offered_rps[~in_spike].mean() == approx(100, rel=0.1)
     assert table.mean_size[in_spike].mean() > 1.5 * table.mean_size[~in_spike].mean()
 
 
 def test_the_moments_around_a_request_add_up_to_its_split():
     evidence = Evidence([made := simulated(f"dynamic:{DECODER}", "mixed-length", 60, 5)])
     slow = evidence.succeeded.nlargest(1, "busy_wait").iloc[0]
-    moment = around(made, evidence.splits[0], int(slow.row))
+    moment = around(made, made.split, int(slow.row))
     own, [it] = moment.batches[moment.batches.is_own], moment.requests[moment.requests.is_self].itertuples()
-    assert (it.due_ms, it.started_ms, it.ended_ms) == approx((0, own.start_ms.min(), slow.latency_ms), abs=1e-3)
+    assert it.due_ms == approx(0, abs=1e-3)
+    assert it.started_ms == approx(own.start_ms.min(), abs=1e-3)
+    assert it.ended_ms == approx(slow.latency_ms, abs=1e-3)
     assert (own.end_ms - own.start_ms).sum() == approx(slow.compute + slow.padding, abs=1e-3)
 
 
@@ -121,7 +125,8 @@ def test_a_percentile_on_few_samples_is_marked(tmp_path):
     few, many = (
         stored(tmp_path / str(count), [trial(evenly(0.05, count))], command="run").text for count in (999, 1000)
     )
-    assert ("50.0*" in few, "*" in many) == (True, False)
+    assert "50.0*" in few
+    assert "*" not in many
 
 
 @pytest.mark.load
@@ -151,11 +156,9 @@ def test_the_live_view_shows_the_load_at_80_columns_without_colour(tmp_path):
         shown = subprocess.run(["cat"], stdin=ours, capture_output=True).stdout.decode()
     os.close(ours)
     rates = re.findall(r"([\d.]+)/s, \d+ in flight, latency p50 [\d.]+ p99 \S+ ms, 0 failed, batch 1\.\d", shown)
-    assert (float(rates[-1]), " s left" in shown, re.findall(r"\x1b\[[0-9;]*[349]\dm", shown)) == (
-        approx(100, rel=0.5),
-        True,
-        [],
-    )
+    assert float(rates[-1]) == approx(100, rel=0.5)
+    assert " s left" in shown
+    assert re.findall(r"\x1b\[[0-9;]*[349]\dm", shown) == []
     assert max(map(len, re.sub(r"\x1b\[[0-9;?]*\w", "", shown).splitlines())) <= 80
 
 
@@ -188,14 +191,14 @@ def test_the_page_draws_offline_and_opens_a_slow_request(browser, nasty, width):
     own = page.locator("details.slow .self").first
     assert not own.is_visible()
     page.locator("details.slow summary").first.click()
-    assert (own.is_visible(), page.locator("details.slow[open] .track i").count() > 10) == (True, True)
+    assert own.is_visible()
+    assert page.locator("details.slow[open] .track i").count() > 10
     page.evaluate("Plotly.Fx.hover(document.querySelector('.chart'), [{curveNumber: 0, pointNumber: 0}])")
     assert "<a href='//e'>a</a>" in page.locator(".hoverlayer").first.text_content()
-    assert (page.locator("img, a:not([href^='#'])").count(), "<img src=x" in page.locator("#answer").inner_text()) == (
-        0,
-        True,
-    )
-    assert (faults, page.evaluate("document.documentElement.scrollWidth")) == ([], width)
+    assert page.locator("img, a:not([href^='#'])").count() == 0
+    assert "<img src=x" in page.locator("#answer").inner_text()
+    assert faults == []
+    assert page.evaluate("document.documentElement.scrollWidth") == width
 
 
 KINDS = {
@@ -207,7 +210,7 @@ KINDS = {
         {"command": "gate", "tolerances": ["latency.p50=5%"]},
     ),
     "capacity": lambda: (
-        [queued(rate, 0.01, 1, kind="search") for rate in (30, 60, 120)],
+        [queued(rate, 0.01, 1, role="search") for rate in (30, 60, 120)],
         {"command": "capacity", "slos": ["latency.mean<20ms"]},
     ),
 }
@@ -218,5 +221,6 @@ KINDS = {
 def test_every_kind_of_report_opens_and_says_how_to_get_what_it_lacks(browser, tmp_path, kind):
     trials, asked = KINDS[kind]()
     page, faults = opened(browser, stored(tmp_path, trials, **asked).folder)
-    assert (faults, "/telemetry" in page.locator("#p1-why .missing").inner_text()) == ([], True)
+    assert faults == []
+    assert "/telemetry" in page.locator("#p1-why .missing").inner_text()
     assert page.locator("#p1-rate .chart").count() == 3 * (kind == "capacity")

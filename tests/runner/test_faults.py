@@ -48,9 +48,14 @@ def test_an_interrupted_run_reports_what_it_measured_and_cannot_pass(tmp_path, n
         time.sleep(0.05)
         process.send_signal(number)  # as `timeout` does
         run = ended(process, tmp_path)
-    assert (run.exit_code, len(children), are_gone(children)) == (exit_code, 3, True)
-    assert (run.summary["partial"], run.result["partial"], run.summary["verdict"]) == (True, True, "invalid")
-    assert (run.result["requests"]["failed"], run.result["throughput_rps"]) == (0, approx(50, rel=0.05))
+    assert run.exit_code == exit_code
+    assert len(children) == 3
+    assert are_gone(children)
+    assert run.summary["partial"]
+    assert run.result["partial"]
+    assert run.summary["verdict"] == "invalid"
+    assert run.result["requests"]["failed"] == 0
+    assert run.result["throughput_rps"] == approx(50, rel=0.05)
     assert run.result["requests"]["ok"] >= 140 and run.result["batches"]["joined_fraction"] == 1
     assert "PARTIAL" in run.stdout and "PARTIAL" in (run.folder / "report.html").read_text()
     assert len(run.table("requests")) >= 200
@@ -67,7 +72,9 @@ def test_a_killed_run_leaves_no_child_and_all_but_its_last_two_seconds(tmp_path,
         process.kill()
     eventually(lambda: are_gone(children), 5)
     run, sent = bench("report out", tmp_path), len(truth(url)["arrivals_s"])
-    assert (run.exit_code, run.summary["partial"], run.result["requests"]["failed"]) == (0, True, 0)
+    assert run.exit_code == 0
+    assert run.summary["partial"]
+    assert run.result["requests"]["failed"] == 0
     assert sent - 100 <= run.result["requests"]["ok"] < sent
     assert "run it again" in bench("gate out out --out gated", tmp_path).stderr
 
@@ -88,7 +95,9 @@ def test_a_gate_that_is_killed_between_agreeing_rounds_does_not_pass(tmp_path):
         process.kill()
     eventually(lambda: are_gone(children), 5)
     run = bench("report out", tmp_path)
-    assert (run.exit_code, run.summary["verdict"], len(children)) == (4, "invalid", 3)
+    assert run.exit_code == 4
+    assert run.summary["verdict"] == "invalid"
+    assert len(children) == 3
     assert min(result["rounds"] for result in run.summary["results"]) == 2
 
 
@@ -113,7 +122,8 @@ def test_a_process_that_is_killed_or_frozen_spoils_only_its_own_trial(tmp_path, 
             time.sleep(1)
             victim.resume()
         run = ended(process, tmp_path)
-    assert (run.exit_code, f"INVALID: in round 2, {words}" in run.stdout) == (4, True), run.stdout
+    assert run.exit_code == 4, run.stdout
+    assert f"INVALID: in round 2, {words}" in run.stdout, run.stdout
     assert run.table("requests", "0001*").error.isna().sum() == 100
     eventually(lambda: are_gone(children), 5)
 
@@ -127,7 +137,8 @@ def test_a_real_disk_that_fills_stops_the_load_and_keeps_the_finished_trials(tmp
         cp -r disk/out out; exit $code"""
     command = ["unshare", "--mount", "sh", "-c", script, BENCH]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
-    assert (done.returncode, "No space left on device" in done.stderr.splitlines()[-1]) == (4, True), done.stderr
+    assert done.returncode == 4, done.stderr
+    assert "No space left on device" in done.stderr.splitlines()[-1], done.stderr
     run = bench("report out", tmp_path)
     assert run.summary["partial"] and run.result["requests"]["ok"] >= 450 * done.stderr.count("450 ok") > 0
 
@@ -137,7 +148,9 @@ def test_a_generator_that_cannot_write_its_records_stops_the_run(tmp_path, truth
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 
     run = bench(f"run {truth_server()} -p steady --rate 100 --warmup 0 --duration 60", tmp_path, preexec_fn=limit)
-    assert (run.exit_code, "File too large" in run.stderr, "bench report out" in run.stderr) == (4, True, True)
+    assert run.exit_code == 4
+    assert "File too large" in run.stderr
+    assert "bench report out" in run.stderr
     assert bench("report out", tmp_path).result["requests"]["ok"] > 100
 
 
@@ -160,7 +173,9 @@ def test_at_ten_times_its_capacity_every_request_is_accounted_for_and_the_server
         after = bench(f"{line} --rate 10 --duration 2 --out after", tmp_path)
         in_flight = [each for each in httpx.get(f"{url}/metrics").text.splitlines() if "in_flight{" in each]
     counts = over.result["requests"]
-    assert (counts["scheduled"], counts["ok"] + over.result["errors"]["timeout"]) == (3000, 3000)
+    assert counts["scheduled"] == 3000
+    assert counts["ok"] + over.result["errors"]["timeout"] == 3000
     assert over.result["overloaded"] and len(set(over.table("visits").id) & set(over.table("requests").id)) > 2900
-    assert (after.result["requests"]["ok"], after.result["batches"]["queue_depth_max"] <= 1) == (20, True)
+    assert after.result["requests"]["ok"] == 20
+    assert after.result["batches"]["queue_depth_max"] <= 1
     assert [float(line.split()[-1]) for line in in_flight] == [0]

@@ -10,39 +10,25 @@ from pytest import approx
 
 from harness import InputError
 from harness.analysis.evidence import Evidence
-from harness.analysis.peak import probe_rps
-from harness.analysis.summary import gather, summarize
 from harness.analysis.verdicts.rules import parse_clause
-from harness.options import RequestOptions
 from harness.report.tuning import equivalent_configs
 from harness.report.verdicts import answers
+from harness.settings import Plan
 from harness.simulator.cost_model import fit
 from harness.simulator.search import Simulator
 from harness.simulator.trial import Simulated
-from harness.store.records import TERMS, CostModel, Prediction, Simulation
+from harness.store.records import TERMS, Prediction, Simulation, TargetInfo
 from harness.studies.search_space import varied
+from harness.studies.tune import Tune
 from targets.simulator import Arrival, ModelTraits, simulate
 from tests.support.commands import bench
 from tests.support.paths import ROOT
 from tests.support.traffic import workload
-from tests.support.trials import evenly, manifest_of, trial
+from tests.support.trials import evenly, formula, manifest_of, trial
 from tests.support.virtual_clock import deployment_of, simulated
 
 DECODER = "model=synthetic-decoder,fixed_ms=1,per_item_ms=0.05"
 OWN_POLICY = ROOT / "examples/shortest_first.py:ShortestFirst"
-
-
-def formula(kind="one-step", sizes=1000, **cost_ms):
-    fitted = {"sequences": sizes, "prompt_tokens": 0, "context_tokens": 0, "attention_pairs": 0}
-    known = {
-        "exponent": 1,
-        "noise": [1],
-        "overhead_ms": [0.2],
-        "batches": 0,
-        "held_out_error": 0,
-        "fitted_up_to": fitted,
-    }
-    return CostModel(kind=kind, kv_tokens=None, cost_ms=dict.fromkeys(TERMS, 0) | cost_ms, **known)
 
 
 def run(mode, cost, made):
@@ -81,13 +67,14 @@ def test_it_agrees_with_the_tests_own_driver_request_by_request(mode):
     expected, found = (
         each.succeeded.set_index("id")[["latency_ms", "ttft_ms"]].sort_index() for each in (theirs, ours)
     )
-    assert (list(found.index), found.to_numpy()) == (list(expected.index), approx(expected.to_numpy(), abs=1e-6))
+    assert list(found.index) == list(expected.index)
+    assert found.to_numpy() == approx(expected.to_numpy(), abs=1e-6)
     assert Evidence([ours]).joined.transport.to_numpy() == approx(np.full(len(found), 0.2), abs=1e-5)
 
 
 def test_the_peak_is_the_batch_over_its_cost():
-    made = dataclasses.replace(workload("steady", concurrency=16), is_probe=True)
-    assert probe_rps(run("dynamic:max_batch_size=8", formula(step=4, sequence=0.6), made).trial()) == approx(
+    made = dataclasses.replace(workload("steady", concurrency=16), fills_queue=True)
+    assert run("dynamic:max_batch_size=8", formula(step=4, sequence=0.6), made).trial().peak_rps == approx(
         8 / 0.0088, rel=0.01
     )
 
@@ -107,8 +94,10 @@ def test_the_peak_is_the_batch_over_its_cost():
 )
 def test_the_fit_recovers_a_models_formula(mode, rate_rps, kind, cost_ms, exponent):
     found = fit([simulated(mode, "mixed-length", rate_rps, 3, model_kind=kind)], needs_sizes=True)
-    assert (found.cost_ms, found.exponent) == (approx(dict.fromkeys(TERMS, 0) | cost_ms, abs=1e-4), exponent)
-    assert (found.held_out_error, found.overhead_ms[25]) == approx((0, 0.2), abs=1e-4)
+    assert found.cost_ms == approx(dict.fromkeys(TERMS, 0) | cost_ms, abs=1e-4)
+    assert found.exponent == exponent
+    assert found.held_out_error == approx(0, abs=1e-4)
+    assert found.overhead_ms[25] == approx(0.2, abs=1e-4)
 
 
 def test_a_step_after_a_rest_pays_to_wake_and_the_fit_finds_how_much():
@@ -133,7 +122,7 @@ def test_too_few_batches_or_sizes_are_refused(made):
 
 
 def searched(vary, cost, slo):
-    settings = {text: deployment_of(text) for text in varied(["dynamic"], vary, RequestOptions(), 100)}
+    settings = {text: deployment_of(text) for text in varied(["dynamic"], Plan.of(vary=vary), 100)}
     return Simulator(cost, {"": [parse_clause(slo)]}, 0), settings
 
 
@@ -142,12 +131,12 @@ def test_the_search_prefers_no_wait_drops_what_cannot_keep_up_and_flags_what_was
         ["max_batch_size=2,32", "max_wait_ms=0,30"], formula(sizes=6, step=4, sequence=0.6), "latency.p95<40ms"
     )
     best, patient, *small = simulator.at_rates(settings, [workload("steady", rate_rps=450)])
-    assert (best.target, best.margin > 0.5, best.extrapolated) == (
-        "dynamic:max_batch_size=32,max_wait_ms=0",
-        True,
-        False,
-    )
-    assert (patient.margin < 0, patient.extrapolated, [each.margin for each in small]) == (True, True, [None, None])
+    assert best.target == "dynamic:max_batch_size=32,max_wait_ms=0"
+    assert best.margin > 0.5
+    assert not best.extrapolated
+    assert patient.margin < 0
+    assert patient.extrapolated
+    assert [each.margin for each in small] == [None, None]
 
 
 def test_without_a_rate_the_search_finds_that_of_the_formula():
@@ -158,7 +147,8 @@ def test_without_a_rate_the_search_finds_that_of_the_formula():
     best = simulator.for_rate(
         settings, lambda rps: [workload("steady", rate_rps=rps)], [workload("steady", concurrency=1, duration_s=1)]
     )[0]
-    assert (best.target, best.rate_rps) == ("dynamic:max_batch_size=1,max_wait_ms=500", approx(66.7, rel=0.1))
+    assert best.target == "dynamic:max_batch_size=1,max_wait_ms=500"
+    assert best.rate_rps == approx(66.7, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -183,20 +173,19 @@ def test_the_pick_rests_on_the_live_trials_whatever_was_predicted(latencies_s, v
         peak_extrapolated=False,
     )
     simulation = Simulation(cost=formula(), predictions=[flattering], simulation_s=0)
-    manifest = replace(manifest_of("tune", ["latency.p95<40ms"], labels="ab", looks=[5]), simulation=simulation)
-    summary = summarize(manifest, trials, gather(manifest, trials))
-    assert (summary.verdict, words in answers(summary)[0], summary.tuning.confirmed[1].predicted["latency.p95"]) == (
-        verdict,
-        True,
-        1,
+    manifest = replace(
+        manifest_of("tune", ["latency.p95<40ms"], labels="ab", analysis_rounds=[5]), simulation=simulation
     )
+    summary = Tune(manifest).judge(trials).summary
+    assert summary.verdict == verdict
+    assert words in answers(summary)[0]
+    assert summary.tuning.confirmed[1].predicted["latency.p95"] == 1
 
 
 def test_a_key_goes_to_the_modes_that_have_it_and_impossible_pairs_are_left_out():
     found = varied(
         ["dynamic:preferred_batch_sizes=4", "x=static", "none"],
-        ["max_batch_size=4,8", "preferred_batch_sizes=4,8"],
-        RequestOptions(),
+        Plan.of(vary=["max_batch_size=4,8", "preferred_batch_sizes=4,8"]),
         9,
     )
     pairs = [f"dynamic:preferred_batch_sizes={liked},max_batch_size={size}" for liked, size in ((4, 4), (4, 8), (8, 8))]
@@ -206,13 +195,13 @@ def test_a_key_goes_to_the_modes_that_have_it_and_impossible_pairs_are_left_out(
 def test_a_setting_is_handed_over_in_each_servers_units():
     found = {
         each.server: " ".join(each.lines)
-        for each in equivalent_configs({"mode": "dynamic", "max_batch_size": 8, "max_wait_ms": 2.5})
+        for each in equivalent_configs(
+            TargetInfo(label="", settings={"mode": "dynamic", "max_batch_size": 8, "max_wait_ms": 2.5})
+        )
     }
     assert "max_queue_delay_microseconds: 2500" in found["Triton"]
-    assert ("batchSize: 8" in found["TorchServe"], "batch_timeout_micros { value: 2500 }" in found["TF Serving"]) == (
-        True,
-        True,
-    )
+    assert "batchSize: 8" in found["TorchServe"]
+    assert "batch_timeout_micros { value: 2500 }" in found["TF Serving"]
 
 
 @pytest.mark.load
@@ -239,19 +228,16 @@ def test_tune_confirms_its_pick_live_and_a_sweep_can_calibrate_it(tmp_path):
     assert [each["target"] for each in sweep.summary["results"]] == ["dynamic:max_wait_ms=0", "dynamic:max_wait_ms=30"]
     done = bench(f"tune dynamic:max_wait_ms=30 {flags} --slo 'latency.p50<20ms' --calibration sweep", tmp_path)
     tuning = done.summary["tuning"]
-    assert (done.exit_code, tuning["best"], "max_queue_delay_microseconds: 0" in done.stdout) == (
-        0,
-        "dynamic:max_wait_ms=0",
-        True,
-    )
-    assert (tuning["cost"]["cost_ms"]["step"], tuning["cost"]["cost_ms"]["sequence"]) == approx((4, 0.6), rel=0.25)
+    assert done.exit_code == 0
+    assert tuning["best"] == "dynamic:max_wait_ms=0"
+    assert "max_queue_delay_microseconds: 0" in done.stdout
+    assert tuning["cost"]["cost_ms"]["step"] == approx(4, rel=0.25)
+    assert tuning["cost"]["cost_ms"]["sequence"] == approx(0.6, rel=0.25)
     assert bench("report out", tmp_path).stdout == done.stdout
     missed = bench(f"tune dynamic:max_wait_ms=30 {flags} --slo 'latency.p50<2ms' --out missed", tmp_path)
-    assert (
-        missed.exit_code,
-        missed.summary["tuning"]["best"],
-        "missed latency.p50<2ms by" in " ".join(missed.stdout.split()),
-    ) == (1, None, True)
+    assert missed.exit_code == 1
+    assert missed.summary["tuning"]["best"] is None
+    assert "missed latency.p50<2ms by" in " ".join(missed.stdout.split())
     assert (
         bench(
             f"tune dynamic {flags} --slo 'latency.p50<2ms' --model tiny-encoder --calibration sweep --out other",

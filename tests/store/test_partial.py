@@ -23,25 +23,30 @@ def stopped_at(stop_s, latency_s, killed):
 @pytest.mark.parametrize("killed", [False, True])
 def test_the_slow_requests_in_flight_at_the_stop_do_not_flatter_the_tail(killed):
     [result] = summary_of(truncated(stopped_at(8, lambda n: 3 if n % 10 == 0 else 0.1, killed)), command="run").results
-    assert (result.duration_s, result.requests.failed) == (approx(5, abs=0.02), 0)
+    assert result.duration_s == approx(5, abs=0.02)
+    assert result.requests.failed == 0
     assert result.latency_ms.mean == approx(0.1 * 3000 + 0.9 * 100, rel=0.01)
-    assert (result.partial, result.valid) == (True, True)
+    assert result.partial
+    assert result.valid
 
 
 def test_a_request_that_hangs_from_the_start_counts_as_failed_and_costs_no_window():
     [result] = summary_of(truncated(stopped_at(8, lambda n: 99 if n == 5 else 0.1, False)), command="run").results
-    assert (result.duration_s, result.errors) == (approx(7), {"cancelled": 1})
+    assert result.duration_s == approx(7)
+    assert result.errors == {"cancelled": 1}
 
 
 def test_one_early_hang_does_not_bring_in_the_later_requests_in_flight():
     [result] = summary_of(truncated(stopped_at(10, lambda n: 99 if n == 5 else 3, False)), command="run").results
-    assert (result.duration_s, result.errors) == (approx(7, abs=0.02), {"cancelled": 1})
+    assert result.duration_s == approx(7, abs=0.02)
+    assert result.errors == {"cancelled": 1}
 
 
 @pytest.mark.parametrize(("latency_s", "overloaded"), [(lambda _: 3, False), (lambda n: 0.1 + n / 50, True)])
 def test_a_killed_run_of_a_server_that_answers_in_order_keeps_its_rate(latency_s, overloaded):
     [result] = summary_of(truncated(stopped_at(10, latency_s, True)), command="run").results
-    assert (result.offered_rps, result.overloaded) == (approx(100, rel=0.01), overloaded)
+    assert result.offered_rps == approx(100, rel=0.01)
+    assert result.overloaded == overloaded
 
 
 def test_a_stop_because_the_target_froze_says_so():
@@ -63,7 +68,7 @@ def test_the_failures_of_a_partial_trial_do_not_change_the_winner():
 
 
 def test_a_death_in_the_probe_is_the_targets_and_not_the_generators():
-    probe = trial(evenly(0.1), kind="probe", round=0, concurrency=8, rate_rps=None, target_exit_code=137)
+    probe = trial(evenly(0.1), role="probe", round=0, concurrency=8, rate_rps=None, target_exit_code=137)
     [result] = summary_of(trial(evenly(0.1)), probe, command="run").results
     assert [each.code for each in result.problems] == ["died_in_probe"]
 
@@ -71,7 +76,8 @@ def test_a_death_in_the_probe_is_the_targets_and_not_the_generators():
 @pytest.mark.parametrize(("stolen", "codes"), [(0.02, []), (0.3, ["busy_host"])])
 def test_a_host_that_withholds_the_cpu_is_named(stolen, codes):
     [result] = summary_of(trial(evenly(0.1), stolen_cpu_fraction=stolen), command="run").results
-    assert ([each.code for each in result.problems], result.valid) == (codes, True)
+    assert [each.code for each in result.problems] == codes
+    assert result.valid
 
 
 def test_a_stop_in_the_first_second_leaves_nothing():
@@ -84,7 +90,9 @@ def test_a_partial_trial_neither_passes_nor_fails(latency_s):
     assert summary_of(part, command="run", slos=["latency.p50<100ms"]).verdict == "inconclusive"
     sides = [trial(evenly(0.1), target="b"), part]
     gate = summary_of(*sides, command="gate", tolerances=["latency.p50=10%"], labels="ba")
-    assert (gate.verdict, gate.comparisons, gate.partial) == ("inconclusive", [], True)
+    assert gate.verdict == "inconclusive"
+    assert gate.comparisons == []
+    assert gate.partial
 
 
 def test_a_target_that_goes_quiet_for_good_is_told_from_one_that_recovers():
@@ -95,7 +103,8 @@ def test_a_target_that_goes_quiet_for_good_is_told_from_one_that_recovers():
         ]
         return [each.code for each in summary_of(trial(records), command="run").results[0].problems]
 
-    assert (codes(lambda n: n > 500), codes(lambda n: 500 < n < 900)) == (["target_stalled"], [])
+    assert codes(lambda n: n > 500) == ["target_stalled"]
+    assert codes(lambda n: 500 < n < 900) == []
 
 
 def test_folders_made_in_one_second_differ(tmp_path, monkeypatch):

@@ -19,13 +19,13 @@ import harness
 import targets.policies
 from harness.analysis.findings import RULES
 from harness.cli.main import app
+from harness.cli.report import rebuild
 from harness.endpoints.spec import Spec
-from harness.options import Options
-from harness.report.outputs import write_outputs
 from harness.servers.metrics_table import MetricsTable
+from harness.settings import Plan
 from harness.store.folder import TABLES, ResultsFolder
 from harness.studies.manifest import profile_info
-from harness.traffic.catalog import SourceOptions, built_in_profiles
+from harness.traffic.catalog import built_in_profiles
 from harness.traffic.profile import ProfileSettings
 from targets.batch_log import Page, Record
 from targets.keys import keys_of
@@ -37,7 +37,7 @@ from tests.support.paths import ROOT
 from tests.support.traffic import workload
 
 RELEASED = ROOT / "tests/released"
-FOLDERS = [RELEASED / "format-1" / name for name in ("gate", "partial", "metrics", "capacity", "tune")]
+FOLDERS = sorted(RELEASED.glob("format-*/*"))
 
 
 def paths_in(kind, prefix=""):
@@ -96,8 +96,8 @@ def test_no_public_name_is_gone_and_each_new_one_is_pinned():
 def test_a_file_keeps_the_digest_that_stored_baselines_know_it_by(tmp_path):
     row = {"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [1, 2], "class": "é", "prompt": "Hi"}
     (path := tmp_path / "t.jsonl").write_text("\n".join(json.dumps(row | {"timestamp": at}) for at in (0, 0, 3000)))
-    loads = [workload(path), workload("steady", rate_rps=1, sources=SourceOptions(prompts=str(path)))]
-    digests = [profile_info(each, Options(profiles=[])).settings["file_digest"] for each in loads]
+    loads = [workload(path), workload("steady", rate_rps=1, prompts=str(path))]
+    digests = [profile_info(each, Plan()).settings["file_digest"] for each in loads]
     assert digests == ["69f350630465cbc7", "69d87d56215343f1"]
 
 
@@ -117,7 +117,7 @@ def stored(tmp_path):
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_a_released_folder_opens_whole(folder, tmp_path):
-    write_outputs(ResultsFolder(copy := shutil.copytree(folder, tmp_path / "out")))
+    rebuild([copy := shutil.copytree(folder, tmp_path / "out")])
     assert holds(*(json.loads((each / "summary.json").read_text()) for each in (copy, folder)))
 
 
@@ -136,7 +136,7 @@ def test_a_file_that_is_cut_short_is_named_and_nothing_is_overwritten(stored, na
     path, summary = min(folder.rglob(name)), (folder / "summary.json").read_bytes()
     path.write_bytes(path.read_bytes()[:200])
     with pytest.raises(harness.InputError, match=f"{re.escape(str(path))} is .*cut short"):
-        write_outputs(ResultsFolder(folder))
+        rebuild([folder])
     assert (folder / "summary.json").read_bytes() == summary
 
 
@@ -156,4 +156,18 @@ def test_a_strangers_folder_runs_nothing_and_writes_nowhere_else(stored, tmp_pat
     lines = ["report out", "report out out --out two", "report out --out copy", "report out --perfetto 1"]
     lines += ["gate out:old out:new --out stored", "gate out:old none --model synthetic-decoder --out live"]
     assert all(bench(line, tmp_path).exit_code in (0, 1, 3) for line in lines)
-    assert (canary.exists(), mine.read_text()) == (False, "mine")
+    assert not canary.exists()
+    assert mine.read_text() == "mine"
+
+
+def test_trials_stored_without_a_role_get_theirs_from_their_kind_and_round():
+    trials = ResultsFolder(RELEASED / "format-1/saturating").read_trials().values()
+    roles = {(each.info.kind, each.info.round > 0): each.info.role for each in trials}
+    assert roles == {("probe", False): "probe", ("probe", True): "saturating", ("round", True): "measured"}
+
+
+def test_a_folder_of_an_unknown_command_asks_for_an_upgrade(stored):
+    manifest = stored("compare") / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"command": "later"}))
+    with pytest.raises(harness.InputError, match=r"`bench later`.*upgrade"):
+        rebuild([manifest.parent])

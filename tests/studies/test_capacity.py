@@ -5,24 +5,24 @@ import math
 import pytest
 
 from harness.analysis.verdicts.rules import parse_clause
-from harness.studies.rate_search import Search, Step
+from harness.studies.rate_search import RateSearch, Step
 from harness.traffic.timing import Timing
 from tests.support.trials import evenly, manifest_of, queued, summary_of, trial
 
 
 def md1(step, number):
-    return queued(step.rate_rps, 0.01, number, duration_s=20, kind=step.kind)
+    return queued(step.rate_rps, 0.01, number, duration_s=20, role=step.role)
 
 
 def searched(*slos, run=md1, first_rps=30, stop_after=100, **question):
-    asked = {"command": "capacity", "slos": slos, "looks": [5, 10], **question}
+    asked = {"command": "capacity", "slos": slos, "analysis_rounds": [5, 10], **question}
     search, step, trials = (
-        Search(list(map(parse_clause, slos)), manifest_of(**asked).question),
+        RateSearch(list(map(parse_clause, slos)), manifest_of(**asked).question),
         Step("search", first_rps),
         [],
     )
     while step and len(trials) < stop_after:
-        trials.append(run(step, 1 + (search.rounds + 1) * (step.kind == "round")))
+        trials.append(run(step, 1 + (search.rounds + 1) * (step.role == "measured")))
         search.add(trials[-1])
         step = search.next_step()
     summary = summary_of(*trials, **asked)
@@ -33,25 +33,27 @@ def searched(*slos, run=md1, first_rps=30, stop_after=100, **question):
 def test_it_finds_the_rate_of_the_formula_from_below_or_above(first_rps):
     summary, found = searched("error_rate<1%", "latency.mean<20ms", first_rps=first_rps, launch_rate_rps=200)
     assert 52 < found.max_rps < 66.7
-    assert (summary.verdict, found.limited_by, found.replicas) == ("pass", "latency.mean<20ms", 4)
-    assert (summary.results[0].rate_rps, summary.results[0].rounds >= 5) == (found.max_rps, True)
+    assert summary.verdict == "pass"
+    assert found.limited_by == "latency.mean<20ms"
+    assert found.replicas == 4
+    assert summary.results[0].rate_rps == found.max_rps
+    assert summary.results[0].rounds >= 5
     assert [point.stage for point in found.curve if point.rate_rps == found.max_rps][-1] == "confirmation"
 
 
 @pytest.mark.parametrize("slos", [[], ["latency.p50<100s"]])
 def test_no_rate_above_saturation_is_reported(slos):
     summary, found = searched(*slos)
-    assert (85 < found.max_rps <= 100.1, found.limited_by, summary.verdict) == (
-        True,
-        "saturation",
-        "pass" if slos else None,
-    )
+    assert 85 < found.max_rps <= 100.1
+    assert found.limited_by == "saturation"
+    assert summary.verdict == ("pass" if slos else None)
 
 
 def test_max_rate_bounds_every_trial_and_the_answer_is_a_floor():
     _, found = searched("latency.mean<20ms", max_rate_rps=40, launch_rate_rps=20)
     assert max(point.rate_rps for point in found.curve) == found.max_rps == found.at_least_rps == 40
-    assert (found.limited_by, found.headroom) == ("--max-rate", 1)
+    assert found.limited_by == "--max-rate"
+    assert found.headroom == 1
 
 
 def test_a_limit_of_the_generator_is_not_the_servers():
@@ -59,41 +61,48 @@ def test_a_limit_of_the_generator_is_not_the_servers():
         lag_s = 0.1 * (step.rate_rps > 50)
         return trial(
             evenly(0.01 + lag_s, math.ceil(step.rate_rps * 10), lag_s=lag_s),
-            kind=step.kind,
+            role=step.role,
             round=number,
             rate_rps=step.rate_rps,
         )
 
     summary, found = searched("latency.mean<20ms", run=run, launch_rate_rps=10)
-    assert (summary.verdict, found.max_rps, found.limited_by, found.headroom) == ("invalid", None, "generator", None)
+    assert summary.verdict == "invalid"
+    assert found.max_rps is None
+    assert found.limited_by == "generator"
+    assert found.headroom is None
     assert 40 < found.at_least_rps <= 50
 
 
 def test_too_few_rounds_are_not_taken_for_too_high_a_rate():
     def slow(step, number):
-        return trial(evenly(0.3, round(step.rate_rps * 10)), kind=step.kind, round=number, rate_rps=step.rate_rps)
+        return trial(evenly(0.3, round(step.rate_rps * 10)), role=step.role, round=number, rate_rps=step.rate_rps)
 
-    summary, found = searched("latency.p50<9s", run=slow, looks=[2], max_rate_rps=40)
-    assert (summary.verdict, [each.rate_rps for each in found.curve if each.rounds == 2]) == ("inconclusive", [40])
+    summary, found = searched("latency.p50<9s", run=slow, analysis_rounds=[2], max_rate_rps=40)
+    assert summary.verdict == "inconclusive"
+    assert [each.rate_rps for each in found.curve if each.rounds == 2] == [40]
     assert "raise --rounds" in summary.checks[0].reason
 
 
 def test_an_slo_that_no_rate_meets_fails():
     summary, found = searched("latency.p50<5ms")
-    assert (summary.verdict, found.max_rps, found.limited_by) == ("fail", None, "latency.p50<5ms")
+    assert summary.verdict == "fail"
+    assert found.max_rps is None
+    assert found.limited_by == "latency.p50<5ms"
 
 
 @pytest.mark.parametrize("stop_after", [2, 9])
 def test_a_stopped_search_gives_no_rate(stop_after):
     summary, found = searched("latency.mean<20ms", stop_after=stop_after)
-    assert (summary.verdict, found.max_rps) == ("inconclusive", None)
+    assert summary.verdict == "inconclusive"
+    assert found.max_rps is None
 
 
 def test_a_slow_server_is_not_taken_for_a_saturated_one():
     def run(step, number):
         return trial(
             evenly(4, round(step.rate_rps * 10)),
-            kind=step.kind,
+            role=step.role,
             round=number,
             rate_rps=step.rate_rps,
             timing=Timing(0, 10, 0),
@@ -105,8 +114,9 @@ def test_a_slow_server_is_not_taken_for_a_saturated_one():
 def test_a_target_that_only_fails_ends_the_search_even_when_a_trial_is_empty():
     def run(step, number):
         return trial(
-            evenly(1, int(step.rate_rps), error="timeout"), kind=step.kind, round=number, rate_rps=step.rate_rps
+            evenly(1, int(step.rate_rps), error="timeout"), role=step.role, round=number, rate_rps=step.rate_rps
         )
 
     summary, found = searched("latency.p50<5s", run=run, first_rps=4)
-    assert (found.max_rps, summary.verdict in ("inconclusive", "invalid")) == (None, True)
+    assert found.max_rps is None
+    assert summary.verdict in ("inconclusive", "invalid")

@@ -18,11 +18,14 @@ def rounds_at(latencies_s, **fields):
     return [evenly(each, 200, **fields) for each in latencies_s]
 
 
-def gated(baseline, candidate, *tolerances, looks=(5, 10), **candidate_fields):
+def gated(baseline, candidate, *tolerances, analysis_rounds=(5, 10), **candidate_fields):
     trials = [trial(records, round=number) for number, records in enumerate(baseline, 1)]
     trials += [trial(records, round=n, target="b", **candidate_fields) for n, records in enumerate(candidate, 1)]
     return summary_of(
-        *trials, command="gate", tolerances=[*(tolerances or ["latency.p50=10%"]), "error_rate=1%"], looks=looks
+        *trials,
+        command="gate",
+        tolerances=[*(tolerances or ["latency.p50=10%"]), "error_rate=1%"],
+        analysis_rounds=analysis_rounds,
     )
 
 
@@ -37,24 +40,29 @@ def test_the_interval_is_judged_against_the_tolerance(factor, verdict):
     assert gated(BASE, rounds_at(0.1 * factor * NOISE)).verdict == verdict
 
 
-def test_the_bounds_are_scipys_with_the_risk_of_a_fail_shared_by_metrics_and_looks():
+def test_the_bounds_are_scipys_with_the_risk_of_a_fail_shared_by_metrics_and_analyses():
     check = gated(BASE, rounds_at(0.1 * NOISE), "latency.p50=10%", "latency.p90=10%", "latency.mean=10%").checks[0]
     low = stats.ttest_1samp(np.log(NOISE), 0, alternative="greater").confidence_interval(1 - 0.05 / 2 / 4).low
     high = stats.ttest_1samp(np.log(NOISE), 0, alternative="less").confidence_interval(1 - 0.05 / 2).high
-    assert (check.low, check.high, check.baseline_value) == approx((np.exp(low), np.exp(high), 100))
+    assert check.low == approx(np.exp(low))
+    assert check.high == approx(np.exp(high))
+    assert check.baseline_value == approx(100)
 
 
 def test_sides_with_other_seeds_get_welchs_interval():
     before, after = 0.1 * NOISE, 0.1 * NOISE[::-1] ** 3
-    check = gated(rounds_at(before), rounds_at(after), looks=[5], seed=1).checks[0]
+    check = gated(rounds_at(before), rounds_at(after), analysis_rounds=[5], seed=1).checks[0]
     welch = stats.ttest_ind(np.log(after), np.log(before), equal_var=False, alternative="less")
     assert check.high == approx(np.exp(welch.confidence_interval(0.95).high))
 
 
 def test_the_rounds_that_an_inconclusive_gate_asks_for_settle_it():
     needed = gated(BASE, rounds_at(0.109 * NOISE)).checks[0].needed_rounds
-    again = gated(rounds_at([0.1] * needed), rounds_at(0.109 * np.resize(NOISE, needed)), looks=[needed, 2 * needed])
-    assert (5 < needed < 50, again.verdict) == (True, "pass")
+    again = gated(
+        rounds_at([0.1] * needed), rounds_at(0.109 * np.resize(NOISE, needed)), analysis_rounds=[needed, 2 * needed]
+    )
+    assert 5 < needed < 50
+    assert again.verdict == "pass"
 
 
 def test_a_candidate_that_looks_faster_by_shedding_fails():
@@ -95,7 +103,8 @@ def test_a_fail_that_the_sound_rounds_prove_outranks_an_invalid_one():
 
 def test_a_percentile_with_nothing_beyond_it_says_how_many_requests_it_needs():
     check = gated(BASE, BASE, "latency.p99.9=10%").checks[0]
-    assert (check.verdict, check.needed_requests) == ("inconclusive", 1000)
+    assert check.verdict == "inconclusive"
+    assert check.needed_requests == 1000
 
 
 @pytest.mark.parametrize(("count", "verdict"), [(1000, "pass"), (950, "pass"), (800, "fail")])
@@ -105,20 +114,24 @@ def test_throughput_comes_from_the_saturating_trials(count, verdict):
             evenly(0.01, round(total * NOISE[n - 1] ** (label == "b"))),
             round=n,
             target=label,
-            kind="probe",
+            role="saturating",
             concurrency=1,
             rate_rps=None,
         )
         for label, total in (("a", 1000), ("b", count))
         for n in range(1, 6)
     ]
-    summary = summary_of(*trials, command="gate", tolerances=["throughput=10%"], looks=[5])
-    assert (summary.checks[0].value, summary.verdict) == (approx(count / 1000, rel=0.01), verdict)
+    summary = summary_of(*trials, command="gate", tolerances=["throughput=10%"], analysis_rounds=[5])
+    assert summary.checks[0].value == approx(count / 1000, rel=0.01)
+    assert summary.verdict == verdict
 
 
 def test_two_overloaded_sides_settle_nothing():
     trials = [queued(130, 0.01, n, target=label) for label in "ab" for n in range(1, 6)]
-    assert summary_of(*trials, command="gate", tolerances=["latency.p50=10%"], looks=[5]).verdict == "inconclusive"
+    assert (
+        summary_of(*trials, command="gate", tolerances=["latency.p50=10%"], analysis_rounds=[5]).verdict
+        == "inconclusive"
+    )
 
 
 @pytest.mark.parametrize(
@@ -127,7 +140,8 @@ def test_two_overloaded_sides_settle_nothing():
 def test_inconclusive_in_the_exit_code_and_in_junit(override, code, tag):
     summary, manifest = gated(BASE, rounds_at(0.11 * NOISE)), manifest_of(command="gate", on_inconclusive=override)
     case = fromstring(junit.render(summary, manifest)).find("*/testcase[@name='latency.p50=10%']")
-    assert (exit_code(summary, override), case[0].tag) == (code, tag)
+    assert exit_code(summary, override) == code
+    assert case[0].tag == tag
 
 
 @pytest.mark.parametrize(
@@ -148,7 +162,8 @@ def test_compare_names_a_winner_only_when_the_rounds_can_tell(candidate, winner)
         for n, each in enumerate(side)
     ]
     [ranking] = summary_of(*trials).rankings
-    assert (ranking.winner, ranking.reason is None) == (winner, winner is not None)
+    assert ranking.winner == winner
+    assert (ranking.reason is None) == (winner is not None)
 
 
 @pytest.mark.parametrize(("tolerance", "candidate_fails"), [("latency.mean=10%", True), ("latency.p99=25%", False)])

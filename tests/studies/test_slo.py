@@ -16,7 +16,7 @@ from tests.support.trials import evenly, queued, record, summary_of, trial
 
 def judged(rounds, *slos, **fields):
     trials = [trial(records, round=number, **fields) for number, records in enumerate(rounds, 1)]
-    return summary_of(*trials, command="run", slos=slos, looks=[len(rounds)])
+    return summary_of(*trials, command="run", slos=slos, analysis_rounds=[len(rounds)])
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,8 @@ def test_the_high_bound_is_mlperfs_table(percent, over, count):
         sample = np.r_[np.ones(total - over), np.full(over, 9.0)]
         return order_bounds(sample, percent, Risks(0.01, 0.01))[1] == 1
 
-    assert (passes(count - 1), passes(count)) == (False, True)
+    assert not passes(count - 1)
+    assert passes(count)
     assert count <= requests_needed(over / count, 1 - percent / 100, 0.01) < 1.35 * count
 
 
@@ -35,34 +36,44 @@ def test_the_interval_is_sectioning_on_logarithms():
     means_ms = np.array([100, 110, 90, 105, 95])
     [check] = judged([evenly(each / 1000) for each in means_ms], "latency.mean<200ms").checks
     margin = stats.t.ppf(0.99, 4) * math.sqrt((np.log(means_ms / 100) ** 2).sum() / 4 / 5)
-    assert (check.value, check.low, check.high) == approx((100, 100 / math.exp(margin), 100 * math.exp(margin)))
+    assert check.value == approx(100)
+    assert check.low == approx(100 / math.exp(margin))
+    assert check.high == approx(100 * math.exp(margin))
 
 
 @pytest.mark.parametrize(("limit", "verdict"), [("130ms", "pass"), ("105ms", "inconclusive"), ("80ms", "fail")])
 def test_the_whole_interval_decides(limit, verdict):
     summary = judged([evenly(each) for each in (0.1, 0.11, 0.09, 0.105, 0.095)], f"latency.p50<{limit}")
-    assert (summary.verdict, bool(summary.checks[0].needed_rounds)) == (verdict, verdict == "inconclusive")
+    assert summary.verdict == verdict
+    assert bool(summary.checks[0].needed_rounds) == (verdict == "inconclusive")
 
 
 def test_too_few_requests_is_inconclusive_with_the_number_needed_unless_they_prove_a_fail():
     quick, slow, errors = judged(
         [evenly(0.01, 50)] * 5, "latency.p99<1s", "latency.p99.9<1ms", "error_rate<0.1%"
     ).checks
-    assert (quick.verdict, quick.needed_requests, "459" in quick.reason) == ("inconclusive", 459, True)
-    assert (slow.verdict, errors.verdict, errors.needed_requests) == ("fail", "inconclusive", 4603)
+    assert quick.verdict == "inconclusive"
+    assert quick.needed_requests == 459
+    assert "459" in quick.reason
+    assert slow.verdict == "fail"
+    assert errors.verdict == "inconclusive"
+    assert errors.needed_requests == 4603
 
 
 def test_one_round_gives_a_verdict_for_itself_only_if_it_is_long_beside_its_latencies():
     [long], [short] = (judged([evenly(latency_s)], "latency.p50<5s").checks for latency_s in (0.01, 0.5))
-    assert (long.verdict, "this run only" in long.reason) == ("pass", True)
-    assert (short.verdict, short.needed_rounds) == ("inconclusive", 5)
+    assert long.verdict == "pass"
+    assert "this run only" in long.reason
+    assert short.verdict == "inconclusive"
+    assert short.needed_rounds == 5
 
 
 def test_failures_count_as_over_the_limit():
     failing = evenly(0.001, error=lambda n: "http_500" if n % 20 == 0 else None)
     checks = judged([failing] * 5, "latency.p99<1s", "latency.p90<1s", "latency.mean<1s", "error_rate<1%").checks
     assert [check.verdict for check in checks] == ["fail", "pass", "fail", "fail"]
-    assert (checks[3].value, checks[3].low) == approx((0.05, stats.beta.ppf(0.01, 250, 4751)))
+    assert checks[3].value == approx(0.05)
+    assert checks[3].low == approx(stats.beta.ppf(0.01, 250, 4751))
 
 
 def test_all_failing_is_a_fail_and_no_requests_is_no_pass():
@@ -72,7 +83,7 @@ def test_all_failing_is_a_fail_and_no_requests_is_no_pass():
 
 def test_an_overloaded_target_cannot_pass_a_loose_limit():
     summary = summary_of(
-        *(queued(130, 0.01, n) for n in range(1, 6)), command="run", slos=["latency.p50<100s"], looks=[5]
+        *(queued(130, 0.01, n) for n in range(1, 6)), command="run", slos=["latency.p50<100s"], analysis_rounds=[5]
     )
     assert [(each.rule, each.verdict) for each in summary.checks] == [
         ("latency.p50<100s", "inconclusive"),
@@ -88,7 +99,10 @@ def test_a_late_generator_neither_passes_nor_fails_the_target():
 
 def test_a_target_that_dies_fails_and_a_stopped_run_does_not_pass():
     assert judged([evenly(0.01)] * 5, "latency.p50<1s", target_exit_code=-9).verdict == "fail"
-    assert summary_of(trial(evenly(0.01)), command="run", slos=["latency.p50<1s"], looks=[5]).verdict == "inconclusive"
+    assert (
+        summary_of(trial(evenly(0.01)), command="run", slos=["latency.p50<1s"], analysis_rounds=[5]).verdict
+        == "inconclusive"
+    )
 
 
 def test_a_clause_can_be_limited_to_a_group_and_goodput_follows_each_requests_own_limits():
@@ -129,5 +143,5 @@ def test_recovery_from_a_spike_is_the_backlog_over_the_spare_capacity(service_s,
 
 def test_an_overload_too_slight_for_one_round_shows_over_five_and_a_slow_server_is_none():
     slight = [queued(105, 0.01, number, duration_s=5) for number in range(1, 6)]
-    assert summary_of(*slight, command="run", slos=["latency.p50<100s"], looks=[5]).verdict != "pass"
+    assert summary_of(*slight, command="run", slos=["latency.p50<100s"], analysis_rounds=[5]).verdict != "pass"
     assert judged([evenly(4)] * 5, "latency.p50<100s", timing=Timing(0, 10, 0)).verdict == "pass"

@@ -2,7 +2,7 @@
 
 import json
 
-from harness.apis import PROTOCOLS
+from harness.apis import api_class
 from harness.apis.endpoint import Endpoint
 from harness.apis.route import Route
 
@@ -12,8 +12,8 @@ HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding
 DONE = b"data: [DONE]\n\n"
 
 
-def protocol(api="chat", stream=True, inputs=1, **more):
-    return PROTOCOLS[api](Endpoint(origin="", stream=stream), Route("", "m", api, "/", **more), inputs)
+def api_for(api="chat", stream=True, inputs=1, **more):
+    return api_class(api)(Endpoint(origin="", stream=stream), Route("", "m", api, "/", **more), inputs)
 
 
 def event(**fields):

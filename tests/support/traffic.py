@@ -8,8 +8,8 @@ from harness.apis.endpoint import Endpoint
 from harness.apis.route import Route
 from harness.generator.jobs import LoadPlan, Share
 from harness.generator.requests import prepare
-from harness.options import Options
-from harness.studies.workloads import known_workload
+from harness.settings import Plan
+from harness.studies.workloads import ProfilePlan
 from harness.traffic.catalog import SourceOptions, load_profiles
 from harness.traffic.rows import Vocabulary, read_rows
 
@@ -25,9 +25,11 @@ def load(tmp_path, content, name="trace.csv", **options):
 
 
 def workload(name, tokenizer=None, **fields):
-    options = Options(profiles=[str(name)], **fields)
-    [found] = load_profiles(options.profiles, options.sources, tokenizer).values()
-    return known_workload("", found, options, [])
+    """`fields` are those of a `Plan`."""
+    plan = Plan(profiles=(str(name),), **fields)
+    options = SourceOptions(arrivals=plan.arrivals, burstiness=plan.burstiness, prompts=plan.prompts)
+    [found] = load_profiles(plan.profiles, options, tokenizer).values()
+    return ProfilePlan("", found, plan).known_workload()
 
 
 def schedule(name, round_number=1, **fields):

@@ -4,10 +4,20 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from harness.analysis.summary import gather, summarize
-from harness.store.records import Manifest, ProfileInfo, Question, RequestRecord, Rules, TargetInfo, TrialInfo
+from harness.analysis.digest import Digest
+from harness.cli.commands import COMMANDS
+from harness.store.records import (
+    TERMS,
+    CostModel,
+    Manifest,
+    ProfileInfo,
+    Question,
+    RequestRecord,
+    Rules,
+    TargetInfo,
+    TrialInfo,
+)
 from harness.store.tables import schema_of
-from harness.store.trial import Trial
 from harness.traffic.timing import Timing
 from targets.batch_log import Batch, Visit
 
@@ -54,7 +64,7 @@ def trial(records, batches=None, visits=None, metrics=None, **fields):
     defaults = {
         "target": "a",
         "profile": "p",
-        "kind": "round",
+        "role": "measured",
         "round": 1,
         "started_unix_s": 0,
         "model": "m",
@@ -74,7 +84,7 @@ def trial(records, batches=None, visits=None, metrics=None, **fields):
         else pa.Table.from_pylist(msgspec.to_builtins(rows, enc_hook=float), schema_of(kind)).to_pandas()
         for rows, kind in ((records, RequestRecord), (batches, Batch), (visits, Visit))
     ]
-    return Trial(TrialInfo(**defaults | fields), *tables, metrics)
+    return Digest(TrialInfo(**defaults | fields), *tables, metrics)
 
 
 def queued(rate_rps, service_s, number, duration_s=10, **fields):
@@ -106,4 +116,19 @@ def manifest_of(command="compare", slos=(), tolerances=(), labels=None, settings
 
 def summary_of(*trials, **asked):
     manifest = manifest_of(**asked)
-    return summarize(manifest, trials, gather(manifest, trials))
+    [command] = (each for each in COMMANDS if each.name == manifest.command)
+    return command.study_class(manifest).judge(trials).summary
+
+
+def formula(kind="one-step", sizes=1000, **cost_ms):
+    """A cost model with these terms, no noise, and 0.2 ms outside the batcher."""
+    fitted = {"sequences": sizes, "prompt_tokens": 0, "context_tokens": 0, "attention_pairs": 0}
+    known = {
+        "exponent": 1,
+        "noise": [1],
+        "overhead_ms": [0.2],
+        "batches": 0,
+        "held_out_error": 0,
+        "fitted_up_to": fitted,
+    }
+    return CostModel(kind=kind, kv_tokens=None, cost_ms=dict.fromkeys(TERMS, 0) | cost_ms, **known)

@@ -8,9 +8,7 @@ from pytest import approx
 from scipy import stats
 
 from harness.errors import InputError
-from harness.options import RequestOptions
 from harness.report import preview
-from harness.traffic.catalog import SourceOptions
 from harness.traffic.schedule import share_of
 from tests.support.traffic import load, schedule, source, workload
 
@@ -25,22 +23,24 @@ def window(requests, duration_s):
 def test_steady_gaps_are_exponential_at_the_rate():
     due_s = schedule("steady", rate_rps=200, duration_s=100)["due_s"]
     assert stats.kstest(np.diff(due_s), stats.expon(scale=1 / 200).cdf).pvalue > 0.01
-    assert (due_s[0], due_s[-1]) == (approx(-10, abs=0.05), approx(110, abs=0.05))
+    assert due_s[0] == approx(-10, abs=0.05)
+    assert due_s[-1] == approx(110, abs=0.05)
 
 
 def test_even_gaps_are_equal_and_fill_the_window_exactly():
-    requests = schedule("steady", rate_rps=30, duration_s=7, sources=SourceOptions(arrivals="even"))
-    assert (np.diff(requests["due_s"]), len(window(requests, 7))) == (approx(1 / 30), 210)
+    requests = schedule("steady", rate_rps=30, duration_s=7, arrivals="even")
+    assert np.diff(requests["due_s"]) == approx(1 / 30)
+    assert len(window(requests, 7)) == 210
 
 
 @pytest.mark.parametrize("shape", [0.25, 4])
 def test_gamma_gaps_have_their_shape_at_the_same_mean(shape):
-    due_s = schedule("steady", rate_rps=200, duration_s=100, sources=SourceOptions(burstiness=shape))["due_s"]
+    due_s = schedule("steady", rate_rps=200, duration_s=100, burstiness=shape)["due_s"]
     assert stats.kstest(np.diff(due_s), stats.gamma(shape, scale=1 / 200 / shape).cdf).pvalue > 0.01
 
 
 def test_a_short_bursty_window_does_not_open_with_an_extra_burst():
-    bursty = workload("steady", rate_rps=10, duration_s=1, sources=SourceOptions(burstiness=0.1), **WHOLE)
+    bursty = workload("steady", rate_rps=10, duration_s=1, burstiness=0.1, **WHOLE)
     assert np.mean([len(bursty.schedule(0, number)) for number in range(1500)]) == approx(10, rel=0.06)
 
 
@@ -50,8 +50,9 @@ def test_spikes_are_four_times_the_base_and_the_rate_is_the_mean():
 
 
 def test_a_ramp_is_straight_scales_with_the_rate_and_holds_its_ends():
-    assert (source("ramp").own_rps, workload("ramp").timing.duration_s) == (approx(35), 30)
-    due_s = schedule("ramp", rate_rps=3500, sources=SourceOptions(arrivals="even"))["due_s"]
+    assert source("ramp").own_rps == approx(35)
+    assert workload("ramp").timing.duration_s == 30
+    due_s = schedule("ramp", rate_rps=3500, arrivals="even")["due_s"]
     wanted = [500] * 3 + [500 + 225 * (second + 0.5) for second in range(20)] + [5000] * 20
     assert np.histogram(due_s, np.arange(-3, 41))[0] == approx(wanted, abs=1.5)
 
@@ -83,7 +84,8 @@ def test_mixed_length_is_mostly_short_and_long_in_both_prompt_and_output():
     requests = schedule("mixed-length", rate_rps=1000, duration_s=50)
     long = requests[requests["length_class"] == 1]
     assert len(long) / len(requests) == approx(0.1, abs=0.005)
-    assert (long["prompt_tokens"].min(), long["prompt_tokens"].max()) == (128, 256)
+    assert long["prompt_tokens"].min() == 128
+    assert long["prompt_tokens"].max() == 256
     assert stats.chisquare(np.bincount(long["output_tokens"])[48:]).pvalue > 0.01
 
 
@@ -105,14 +107,15 @@ def test_a_round_is_repeatable_and_differs_from_the_next():
 
 @pytest.mark.parametrize("inputs", [1, 3])
 def test_a_probe_holds_the_whole_mix_in_each_stretch(inputs):
-    closed = workload("mixed-length", concurrency=8, request=RequestOptions(inputs_per_request=inputs))
-    classes = replace(closed, is_probe=True).schedule(0, 0)["length_class"].reshape(-1, 64, inputs)
-    assert (set(classes[:, :, 0].sum(axis=1)), (classes == classes[:, :, :1]).all()) == ({6, 7}, True)
+    closed = workload("mixed-length", concurrency=8, inputs_per_request=inputs)
+    classes = replace(closed, fills_queue=True).schedule(0, 0)["length_class"].reshape(-1, 64, inputs)
+    assert set(classes[:, :, 0].sum(axis=1)) == {6, 7}
+    assert (classes == classes[:, :, :1]).all()
 
 
 @pytest.mark.parametrize(("inputs", "workers"), [(1, 1), (1, 3), (4, 3), (2, 20)])
 def test_workers_split_a_schedule_by_whole_requests(inputs, workers):
-    whole = schedule("mixed-length", rate_rps=10, requests=11, request=RequestOptions(inputs_per_request=inputs))
+    whole = schedule("mixed-length", rate_rps=10, requests=11, inputs_per_request=inputs)
     for worker in range(workers):
         assert (
             share_of(whole.tobytes(), inputs, None, worker, workers) == whole.reshape(11, -1)[worker::workers].tobytes()
@@ -128,23 +131,23 @@ def test_workers_split_a_closed_loop_by_its_users_turns():
 
 def test_a_count_that_ends_a_cycle_does_not_wait_through_the_next_ones_silence(tmp_path):
     load(tmp_path, "[[stages]]\nlength_s = 2\nrate = 0\n[[stages]]\nlength_s = 2\nrate = 50\n" + FIXED, "p.toml")
-    assert (
-        workload(tmp_path / "p.toml", requests=100).timing.duration_s,
-        len(schedule(tmp_path / "p.toml", requests=100)),
-    ) == (4, 100)
+    assert workload(tmp_path / "p.toml", requests=100).timing.duration_s == 4
+    assert len(schedule(tmp_path / "p.toml", requests=100)) == 100
 
 
 def test_a_preview_shows_the_spikes_and_the_lengths():
-    text = preview.render(workload("spiky", rate_rps=160, sources=SourceOptions(arrivals="even")), 0)
+    text = preview.render(workload("spiky", rate_rps=160, arrivals="even"), 0)
     top = next(line for line in text.splitlines() if "│" in line)
     assert top.split("│") == ["      402/s ", "      ██████                        ██████"]
-    assert ("1,600 requests in 10.0 s" in text, max(map(len, text.splitlines()))) == (True, 80)
+    assert "1,600 requests in 10.0 s" in text
+    assert max(map(len, text.splitlines())) == 80
     assert text.split()[-6:] == ["output", *["16"] * 5]
 
 
 def test_a_profile_file_may_have_a_bom_and_state_its_rate(tmp_path):
     profile = load(tmp_path, "\ufeffrate = 3\r\n[[lengths]]\r\nprompt_tokens = 5\r\noutput_tokens = 6\r\n", "p.toml")
-    assert (profile.own_rps, profile.settings.lengths[0].output_tokens) == (3, 6)
+    assert profile.own_rps == 3
+    assert profile.settings.lengths[0].output_tokens == 6
 
 
 @pytest.mark.parametrize(

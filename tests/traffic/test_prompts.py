@@ -5,10 +5,7 @@ import pytest
 import tokenizers
 
 from harness.errors import InputError
-from harness.options import RequestOptions
-from harness.traffic.catalog import SourceOptions
 from harness.traffic.rows import Vocabulary
-from harness.traffic.schedule import LengthOverrides
 from harness.traffic.tokenizer import Tokenizer
 from tests.support.traffic import body, load, prompts_of, requests_of
 
@@ -29,14 +26,12 @@ SHAREGPT = [
 
 def from_file(tmp_path, name, content, requests=2, **fields):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return requests_of(
-        "steady", rate_rps=1, requests=requests, sources=SourceOptions(prompts=str(tmp_path / name)), **fields
-    )
+    return requests_of("steady", rate_rps=1, requests=requests, prompts=str(tmp_path / name), **fields)
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 9, 4104, 10_000])
 def test_prompts_have_their_length(tokens):
-    texts = prompts_of("steady", rate_rps=1, requests=20, lengths=LengthOverrides(prompt_tokens=tokens))
+    texts = prompts_of("steady", rate_rps=1, requests=20, prompt_tokens=tokens)
     assert {len(text.split(" ")) for text in texts} == {tokens}
 
 
@@ -52,16 +47,18 @@ def test_shared_prefixes_are_the_same_on_every_worker_and_new_in_every_trial():
         return Counter(tuple(text.split()[:64]) for text in texts)
 
     first = prefixes("a")
-    assert (len(first), min(first.values()) > 70, first == prefixes("a")) == (4, True, True)
+    assert len(first) == 4
+    assert min(first.values()) > 70
+    assert first == prefixes("a")
     assert not first.keys() & prefixes("b").keys()
 
 
 def test_each_input_of_a_request_draws_its_own_length():
-    for request in requests_of(
-        "mixed-length", "embeddings", rate_rps=1, requests=5, request=RequestOptions(inputs_per_request=8)
-    ):
+    for request in requests_of("mixed-length", "embeddings", rate_rps=1, requests=5, inputs_per_request=8):
         lengths = [len(text.split()) for text in body(request)["input"]]
-        assert (len(lengths), sum(lengths), len(set(lengths)) > 1) == (8, request.prompt_tokens, True)
+        assert len(lengths) == 8
+        assert sum(lengths) == request.prompt_tokens
+        assert len(set(lengths)) > 1
 
 
 @pytest.mark.parametrize(
@@ -80,13 +77,14 @@ def test_each_prompt_of_a_file_is_sent_once_a_pass_after_four_new_words(tmp_path
     requests = from_file(tmp_path, name, content, requests=6)
     texts = [body(request)["prompt"] for request in requests]
     assert Counter(text.split(" ", 4)[4] for text in texts) == dict.fromkeys(TEXTS, 3)
-    assert (len(set(texts)), {request.prompt_tokens for request in requests}) == (6, {None})
+    assert len(set(texts)) == 6
+    assert {request.prompt_tokens for request in requests} == {None}
 
 
 def test_classes_share_one_pass_of_a_file_and_between_tabs_a_quote_is_text(tmp_path):
     texts = [f'"Question {number}, please' for number in range(60)]
     (tmp_path / "p.tsv").write_text("\n".join(["prompt", *texts]))
-    sent = prompts_of("mixed-length", rate_rps=1, requests=60, sources=SourceOptions(prompts=str(tmp_path / "p.tsv")))
+    sent = prompts_of("mixed-length", rate_rps=1, requests=60, prompts=str(tmp_path / "p.tsv"))
     assert sorted(text.split(" ", 4)[4] for text in sent) == sorted(texts)
 
 
@@ -100,7 +98,8 @@ def test_a_verbatim_conversation_keeps_its_roles_and_leaves_out_its_answer(tmp_p
     (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))
     load(tmp_path, "rate = 1\n[[lengths]]\nprompts = 'chats.jsonl'\nverbatim = true", "p.toml")
     [sent] = map(body, requests_of(tmp_path / "p.toml", "chat", requests=1))
-    assert (sent["messages"], sent["max_tokens"]) == (messages[:4], 9)
+    assert sent["messages"] == messages[:4]
+    assert sent["max_tokens"] == 9
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from pytest import approx
 from scipy import stats
 
 from harness.errors import InputError
-from harness.traffic.schedule import LengthOverrides
 from tests.support.traffic import load, prompts_of, schedule, source
 
 CLEAN = "timestamp,prompt_tokens,output_tokens\n10,100,7\n10.5,200,8\n12,300,9\n"
@@ -36,8 +35,8 @@ def shared_words(one, other):
 
 def test_a_trace_is_rescaled_to_the_rate_and_then_cut(tmp_path):
     assert load(tmp_path, CLEAN).own_rps == 1
-    overrides = LengthOverrides(scale=0.03)
-    requests = schedule(tmp_path / "trace.csv", rate_rps=10, duration_s=0.1, lengths=overrides)
+    overrides = 0.03
+    requests = schedule(tmp_path / "trace.csv", rate_rps=10, duration_s=0.1, length_scale=overrides)
     assert requests.tolist() == [(0, 3, 1, 0, 0), (approx(0.05), 6, 1, 1, 0)]
 
 
@@ -61,7 +60,8 @@ def test_a_trace_is_rescaled_to_the_rate_and_then_cut(tmp_path):
 def test_a_trace_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
     trace = load(tmp_path, content)
     assert trace.times_s.tolist() == [0, 0.5, 2]
-    assert (trace.lengths.prompt_tokens.tolist(), trace.lengths.output_tokens.tolist()) == ([100, 200, 300], [7, 8, 9])
+    assert trace.lengths.prompt_tokens.tolist() == [100, 200, 300]
+    assert trace.lengths.output_tokens.tolist() == [7, 8, 9]
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,8 @@ def test_qwens_layout_is_in_seconds_and_blocks_of_16(tmp_path):
         for at_s, tokens, blocks in rows
     )
     trace = load(tmp_path, content, "t.jsonl")
-    assert (trace.times_s.tolist(), trace.classes[0].prompts.block_tokens) == ([0, 61.114, 62.5], 16)
+    assert trace.times_s.tolist() == [0, 61.114, 62.5]
+    assert trace.classes[0].prompts.block_tokens == 16
 
 
 @pytest.mark.parametrize("count", ['"1,200"', "1.200", "1 200", "1'200", "1\u202f200"])
@@ -175,8 +176,10 @@ def test_a_file_past_a_limit_is_refused_unparsed(tmp_path):
 
 def test_the_azure_trace_has_its_published_shape(shared_data):
     trace = source(shared_data / "traces/azure-2023-code.csv")
-    assert (len(trace.times_s), round(trace.times_s[-1])) == (8819, 3436)
-    assert (np.median(trace.lengths.prompt_tokens), np.median(trace.lengths.output_tokens)) == (1469, 13)
+    assert len(trace.times_s) == 8819
+    assert round(trace.times_s[-1]) == 3436
+    assert np.median(trace.lengths.prompt_tokens) == 1469
+    assert np.median(trace.lengths.output_tokens) == 13
 
 
 @pytest.mark.parametrize(
@@ -199,7 +202,8 @@ def test_the_azure_trace_has_its_published_shape(shared_data):
 def test_other_layouts_read_the_same(tmp_path, name, content, options):
     trace = load(tmp_path, content, name, **options)
     assert trace.times_s == approx([0, 0.5, 2])
-    assert (trace.lengths.prompt_tokens.tolist(), trace.lengths.output_tokens.tolist()) == ([100, 200, 300], [7, 8, 9])
+    assert trace.lengths.prompt_tokens.tolist() == [100, 200, 300]
+    assert trace.lengths.output_tokens.tolist() == [7, 8, 9]
 
 
 @pytest.mark.parametrize(
@@ -238,7 +242,8 @@ def test_burstgpt_loses_its_failed_requests_and_is_spread_within_seconds(tmp_pat
     trace = load(
         tmp_path, "\n".join([f"Timestamp,{more}Model,Request tokens,Response tokens,Total tokens,Log Type", *rows])
     )
-    assert (len(trace.times_s), "200 failed" in trace.description) == (800, True)
+    assert len(trace.times_s) == 800
+    assert "200 failed" in trace.description
     assert trace.classes == [("ChatGPT", None, None), ("GPT-4", None, None)]
     assert (trace.lengths.length_class == 1 - trace.lengths.prompt_tokens % 2).all()
     assert stats.kstest(trace.times_s[:400], "uniform").pvalue > 0.01
@@ -261,6 +266,6 @@ def test_mooncake_is_in_milliseconds_and_no_longer_comes_in_clumps(shared_data):
 @pytest.mark.parametrize("scale", [1, 0.1])
 def test_equal_leading_ids_are_equal_text_but_not_in_the_next_pass(tmp_path, scale):
     load(tmp_path, mooncake([0, 1, 2], [0, 1, 3], [0, 4, 5], [6, 7, 8]), "t.jsonl")
-    first, *others = prompts_of(tmp_path / "t.jsonl", loop=True, requests=5, lengths=LengthOverrides(scale=scale))
+    first, *others = prompts_of(tmp_path / "t.jsonl", loop=True, requests=5, length_scale=scale)
     assert {len(text.split()) for text in [first, *others]} == {1200 * scale}
     assert [shared_words(first, text) for text in others] == approx([1024 * scale, 512 * scale, 0, 0], abs=2.5)

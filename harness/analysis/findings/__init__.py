@@ -1,10 +1,11 @@
 """Findings: small rules that each name a cause, its evidence, and the setting to change."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings import batching, interference, load
 from harness.analysis.findings.advice import advice_for
+from harness.store.records import TargetInfo
 from harness.store.summary import Finding, Result
 
 RULES = (
@@ -21,14 +22,14 @@ RULES = (
     batching.padding,
     load.slow_recovery,
 )
-"""The most pressing first. A rule's name is its code."""
+"""The most important rule comes first. A rule's name is its code."""
 
 
-def findings(result: Result, evidence: Evidence, settings: Mapping[str, object]) -> Iterator[Finding]:
-    """`settings` are the target's. An invalid result has none, as they might describe the load generator."""
+def findings(result: Result, evidence: Evidence, target: TargetInfo) -> Iterator[Finding]:
+    """An invalid result gets no findings, since they might describe the load generator and not the server."""
     for rule in RULES if result.valid else ():
         if symptom := rule(result, evidence):
-            advice = advice_for(rule.__name__, result, settings)
+            advice = advice_for(rule.__name__, result, target)
             yield Finding(
                 code=rule.__name__,
                 target=result.target,

@@ -2,11 +2,10 @@
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings.symptom import Symptom, ms
+from harness.servers.catalog import server_named
 from harness.store.summary import Result
 
 SINGLE, FULL_KV = 1.2, 0.95
-STEPPING_SERVERS = ("vLLM", "SGLang", "TGI", "llama.cpp")
-"""They never wait for company, so a standing queue means that a limit is reached."""
 
 
 def unbatched_queue(result: Result, evidence: Evidence) -> Symptom | None:
@@ -46,7 +45,7 @@ def batches_at_cap(result: Result, evidence: Evidence) -> Symptom | None:
         cap, share = chosen.members[is_capped].median(), float(is_capped.mean())
     elif counts := batches.size_counts:
         cap, share = max(counts), counts[max(counts)] / sum(counts.values())
-    elif batches.server in STEPPING_SERVERS:
+    elif server_named(batches.server).continuous_batching:
         return Symptom(
             f"Batches stay at about {size:.1f}, while {queue.sentence}.", {"mean_size": size, **queue.evidence}
         )
@@ -113,7 +112,7 @@ def _waits_ms(result: Result, evidence: Evidence) -> tuple[float, float] | None:
     if not (batches := result.batches) or batches.queue_ms is None or not batches.compute_ms:
         return None
     busy, median_ms = _busy_fraction(result), result.latency_ms and result.latency_ms.p50
-    if busy is None or busy >= 0.8 or not median_ms or batches.server in STEPPING_SERVERS:
+    if busy is None or busy >= 0.8 or not median_ms or server_named(batches.server).continuous_batching:
         return 0, batches.queue_ms
     explained_ms = batches.compute_ms * busy / (2 * (1 - busy))
     fill_ms = max(0, min(batches.queue_ms - explained_ms, median_ms - batches.compute_ms))
@@ -126,7 +125,7 @@ def _queue(result: Result, evidence: Evidence) -> Symptom | None:
         return None
     if (waits := _waits_ms(result, evidence)) and batches.compute_ms:
         clause = f"a request queues for {ms(waits[1])} and computes for {ms(batches.compute_ms)}"
-        is_long = waits[1] > batches.compute_ms * (0.5 if batches.server in STEPPING_SERVERS else 1)
+        is_long = waits[1] > batches.compute_ms * (0.5 if server_named(batches.server).continuous_batching else 1)
         return Symptom(clause, {"queue_ms": waits[1], "compute_ms": batches.compute_ms}) if is_long else None
     depth = batches.queue_depth_mean or 0
     is_long = depth >= max(1, 0.25 * (batches.mean_size or 0))

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
+from harness.analysis.digest import Digest
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings.symptom import Symptom, ms
 from harness.analysis.join import time_behind_s
 from harness.store.summary import Result
-from harness.store.trial import Trial
 
 HEAVY = 5
 """Times the lower quartile of compute."""
@@ -23,9 +23,9 @@ def head_of_line(result: Result, evidence: Evidence) -> Symptom | None:
     if joined.empty or not (is_heavy := joined.compute > (heavy_ms := HEAVY * joined.compute.quantile(0.25))).any():
         return None
     light, blocked_ms = joined[~is_heavy], 0.0
-    for number, (trial, split) in enumerate(zip(evidence.rounds, evidence.splits, strict=True)):
+    for number, trial in enumerate(evidence.rounds):
         if trial.batches is not None and len(own := light[light.trial == number].set_index("row")):
-            heavy_rows = (split.compute > heavy_ms).reindex(trial.records.index, fill_value=False).to_numpy()
+            heavy_rows = (trial.split.compute > heavy_ms).reindex(trial.records.index, fill_value=False).to_numpy()
             carries_heavy = np.zeros(len(trial.batches), bool)
             for numbers, rows in trial.batch_members():
                 carries_heavy[numbers[heavy_rows[rows]]] = True
@@ -64,7 +64,7 @@ def prefill_stall(result: Result, evidence: Evidence) -> Symptom | None:
     )
 
 
-def _stalls_ms(trial: Trial, usual_ms: float, most: int) -> "pd.Series[float]":
+def _stalls_ms(trial: Digest, usual_ms: float, most: int) -> "pd.Series[float]":
     """For an even sample of the streams: the longest gap, if a long prompt explains it, and else NaN."""
     requests, streams = trial.requests, trial.succeeded.tpot_ms.dropna()
     tokens = requests.prompt_tokens.fillna(requests.requested_prompt_tokens)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
+from harness.analysis.digest import Digest, falls_behind, mostly_overloaded
 from harness.analysis.intervals import (
     MOST_ROUNDS,
     Interval,
@@ -20,11 +21,9 @@ from harness.analysis.intervals import (
     student,
 )
 from harness.analysis.metric import TIMES, Metric, Sample
-from harness.analysis.overload import is_overloaded, leaves_backlog
-from harness.analysis.verdicts.health_checks import NOT_OVERLOADED, crash_check, deny_pass, is_sound, mark_invalid
+from harness.analysis.verdicts.health_checks import crash_check, deny_pass, mark_invalid
 from harness.analysis.verdicts.rules import Clause
-from harness.store.summary import Check
-from harness.store.trial import Trial
+from harness.store.summary import NOT_OVERLOADED, Check
 
 RISK, ALL_FALSE_FAILS = 0.01, 0.05
 SECTIONS = 5
@@ -34,17 +33,16 @@ REQUESTS_FOR_A_MEAN = 50
 
 
 def slo_checks(
-    target: str, profile: str, clauses: Sequence[Clause], trials: Sequence[Trial], planned_rounds: int, count: int
+    target: str, profile: str, clauses: Sequence[Clause], trials: Sequence[Digest], planned_rounds: int, count: int
 ) -> list[Check]:
     """`count` is the number of clauses in the whole run, which share the risk of a false fail."""
     if not clauses:
         return []
-    rounds = list(filter(is_sound, trials))
+    rounds = [trial for trial in trials if trial.is_valid]
     blocks = math.ceil(SECTIONS / len(rounds)) if rounds else 0
     risk = min(RISK, ALL_FALSE_FAILS / max(1, count))
-    overloaded = sum(map(is_overloaded, rounds))
     is_steady = not any(trial.info.spikes or trial.info.stages for trial in rounds)
-    doubts, checks = list(_doubts(rounds, len(trials), planned_rounds, overloaded)), []
+    doubts, checks = list(_doubts(rounds, len(trials), planned_rounds)), []
     for clause in clauses:
         goods = [meets_limits(clauses, trial) if clause.metric.name == "goodput" else None for trial in rounds]
         parts = [
@@ -60,8 +58,8 @@ def slo_checks(
             _qualify_blocks(check, rounds, blocks)
         if len(rounds) < len(trials):
             mark_invalid(check)
-    if overloaded and 2 * overloaded >= len(trials):
-        reason = f"it was overloaded in {overloaded} of {len(trials)} rounds"
+    if mostly_overloaded(trials, valid_only=True):
+        reason = f"it was overloaded in {sum(trial.is_overloaded for trial in rounds)} of {len(trials)} rounds"
         checks.append(Check(target=target, profile=profile, rule=NOT_OVERLOADED, verdict="fail", reason=reason))
     return checks + crash_check(trials)
 
@@ -90,7 +88,7 @@ def judge(clause: Clause, parts: Sequence[Sample], false_fail_risk: float = RISK
     return check
 
 
-def meets_limits(clauses: Sequence[Clause], trial: Trial) -> "pd.Series[bool]":
+def meets_limits(clauses: Sequence[Clause], trial: Digest) -> "pd.Series[bool]":
     """For each request: whether it succeeded, within every time limit that covers it."""
     requests = trial.requests
     good = requests.ok.copy()
@@ -101,8 +99,8 @@ def meets_limits(clauses: Sequence[Clause], trial: Trial) -> "pd.Series[bool]":
     return good
 
 
-def _doubts(rounds: Sequence[Trial], ran: int, planned: int, overloaded: int) -> Iterator[str]:
-    if overloaded or leaves_backlog(rounds):
+def _doubts(rounds: Sequence[Digest], ran: int, planned: int) -> Iterator[str]:
+    if falls_behind(rounds):
         yield "the target fell behind, so a longer run would be worse"
     if ran < planned:
         yield f"only {ran} of {planned} rounds were run"
@@ -178,7 +176,7 @@ def more_rounds(needed: int | None, rounds: int, boundary: str) -> str:
     return f"about {needed - rounds} more rounds would settle it: measure again with --rounds {needed}"
 
 
-def _qualify_blocks(check: Check, rounds: Sequence[Trial], blocks: int) -> None:
+def _qualify_blocks(check: Check, rounds: Sequence[Digest], blocks: int) -> None:
     block_ms = min(trial.info.timing.duration_s for trial in rounds) / blocks * 1000
     is_short = any(BLOCK_LATENCIES * trial.succeeded.latency_ms.mean() > block_ms for trial in rounds)
     if is_short:

@@ -2,27 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 
-from harness.analysis.peak import is_generator_bound
-from harness.analysis.validity import died, trial_problems
-from harness.store.summary import Check, Verdict
-from harness.store.trial import Trial
+from harness.analysis.digest import Digest
+from harness.store.summary import STAYS_UP, Check, Verdict
 
 PRECEDENCE: tuple[Verdict, ...] = ("fail", "invalid", "inconclusive", "pass")
-STAYS_UP, NOT_OVERLOADED, FINISHES = "stays up", "keeps up", "the run finishes"
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict | None:
     return min(verdicts, key=PRECEDENCE.index, default=None)
 
 
-def is_sound(trial: Trial) -> bool:
-    """Whether its figures are those of a living target, and not of the generator."""
-    if trial.info.kind == "probe":
-        return not died(trial) and not is_generator_bound(trial)
-    return not any(problem.invalidates for problem in trial_problems(trial))
-
-
-def crash_check(trials: Sequence[Trial]) -> list[Check]:
+def crash_check(trials: Sequence[Digest]) -> list[Check]:
     return [
         Check(
             target=trial.info.target,
@@ -31,7 +21,8 @@ def crash_check(trials: Sequence[Trial]) -> list[Check]:
             verdict="fail",
             reason="it died under load: see its log",
         )
-        for trial in filter(died, trials)
+        for trial in trials
+        if trial.crashed
     ][:1]
 
 

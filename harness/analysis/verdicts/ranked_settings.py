@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import convert
 from msgspec.structs import asdict
 
+from harness.analysis.digest import Digest
 from harness.analysis.intervals import finite
 from harness.analysis.metric import RATES, Metric
 from harness.analysis.verdicts.clauses import meets_limits
@@ -14,14 +15,13 @@ from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import Clause
 from harness.store.records import Prediction, Simulation, StepCost
 from harness.store.summary import Confirmed, Summary, Tuning, Verdict
-from harness.store.trial import Trial
 
 Figures = dict[str, float | None]
 SHOWN = (Metric("latency", 50), Metric("latency", 95))
 PREFERENCE: tuple[Verdict, ...] = ("pass", "inconclusive", "invalid", "fail")
 
 
-def figures_of(metrics: Iterable[Metric], trials: Sequence[Trial], clauses: Sequence[Clause]) -> Figures:
+def figures_of(metrics: Iterable[Metric], trials: Sequence[Digest], clauses: Sequence[Clause]) -> Figures:
     """None for a figure that is a failed request, or has no sample."""
     figures = {}
     for metric in dict.fromkeys(metrics):
@@ -51,12 +51,12 @@ def margin_of(clauses: Sequence[Clause], figures: Figures) -> float:
     return min(spare, default=1)
 
 
-def tuning(
+def rank_settings(
     summary: Summary,
     simulation: Simulation,
     targets: Sequence[str],
     clauses: Mapping[str, Sequence[Clause]],
-    rounds: Mapping[tuple[str, str], Sequence[Trial]],
+    rounds: Mapping[tuple[str, str], Sequence[Digest]],
 ) -> Tuning:
     """`summary` has every confirmed target's checks or capacities."""
     predictions = {each.target: each for each in simulation.predictions}
@@ -101,7 +101,7 @@ def _confirmed(
     target: str,
     prediction: Prediction | None,
     clauses: Mapping[str, Sequence[Clause]],
-    rounds: Mapping[tuple[str, str], Sequence[Trial]],
+    rounds: Mapping[tuple[str, str], Sequence[Digest]],
 ) -> Confirmed:
     ran = {profile: own for profile, own in clauses.items() if (target, profile) in rounds}
     each_profile = [

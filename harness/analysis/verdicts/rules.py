@@ -7,7 +7,7 @@ from typing import cast, get_args
 from harness.analysis.groups import By
 from harness.analysis.metric import RATES, TIMES, Metric
 from harness.errors import InputError, unknown
-from harness.store.records import Question
+from harness.store.records import Question, Rules
 
 MAX_RULES = 100
 _NUMBER = r"([0-9]{1,12}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})"
@@ -60,8 +60,12 @@ def parse_clause(text: str) -> Clause:
     return Clause(text.strip(), metric, limit)
 
 
+def clauses_of(question: Question, profile: str) -> list[Clause]:
+    return list(map(parse_clause, question.rules.get(profile, Rules()).slos))
+
+
 def clauses_by_profile(question: Question) -> dict[str, list[Clause]]:
-    return {name: list(map(parse_clause, rules.slos)) for name, rules in question.rules.items()}
+    return {profile: clauses_of(question, profile) for profile in question.rules}
 
 
 def parse_tolerance(text: str) -> Tolerance:

@@ -1,8 +1,8 @@
 """A candidate against a baseline.
 
-A metric fails when its whole interval is beyond its tolerance, and passes when all of it is within. Any one fail fails
-the gate, so the metrics share that risk; a pass needs them all, so it takes no correction. A gate that may extend looks
-twice, and spends half of each risk at each look.
+A metric fails when its whole confidence interval is beyond its tolerance, and passes when all of it is within. One
+failing metric fails the gate, so the metrics share the risk of a false fail. A pass needs every metric, so its risk
+needs no correction. A gate that may extend has an interim and a final analysis, and spends half of each risk on each.
 """
 
 import math
@@ -12,22 +12,14 @@ from dataclasses import replace
 import numpy as np
 
 from harness.analysis.comparison import THROUGHPUT, Sides
+from harness.analysis.digest import Digest, mostly_overloaded
 from harness.analysis.intervals import Interval, Risks, difference, finite, proportion, rounds_needed
 from harness.analysis.metric import TIMES
-from harness.analysis.overload import is_overloaded
 from harness.analysis.verdicts.clauses import SECTIONS, more_rounds
-from harness.analysis.verdicts.health_checks import (
-    NOT_OVERLOADED,
-    crash_check,
-    deny_pass,
-    is_sound,
-    mark_invalid,
-    worst,
-)
+from harness.analysis.verdicts.health_checks import crash_check, deny_pass, mark_invalid, worst
 from harness.analysis.verdicts.rules import Tolerance, parse_tolerance
 from harness.store.records import Manifest
-from harness.store.summary import Check
-from harness.store.trial import Trial
+from harness.store.summary import NOT_OVERLOADED, Check
 
 RISK = 0.05
 LESS_WORK = 0.95
@@ -35,7 +27,7 @@ SWEEP_ROUNDS = 3
 """Failing in every round, where the other side did in none, is then no chance."""
 
 
-def gate_checks(manifest: Manifest, trials: Sequence[Trial]) -> list[Check]:
+def gate_checks(manifest: Manifest, trials: Sequence[Digest]) -> list[Check]:
     question, labels = manifest.question, [target.label for target in manifest.targets]
     metrics = sum(len(rules.tolerances) for rules in question.rules.values())
     checks = []
@@ -45,7 +37,7 @@ def gate_checks(manifest: Manifest, trials: Sequence[Trial]) -> list[Check]:
                 [each for each in trials if (each.info.target, each.info.profile) == (label, profile)]
                 for label in labels
             ]
-            for check in _checks(list(map(parse_tolerance, rules.tolerances)), both, metrics, question.looks):
+            for check in _checks(list(map(parse_tolerance, rules.tolerances)), both, metrics, question.analysis_rounds):
                 check.target, check.profile = labels[1], profile
                 checks.append(check)
     return checks
@@ -55,8 +47,8 @@ def should_extend(checks: Sequence[Check]) -> bool:
     return worst(check.verdict for check in checks) == "inconclusive"
 
 
-def judge(tolerance: Tolerance, sides: Sides, metrics: int, looks: int) -> Check:
-    """`metrics` and `looks` are how many there are in the whole gate."""
+def judge(tolerance: Tolerance, sides: Sides, metrics: int, analyses: int) -> Check:
+    """`metrics` and `analyses` are the numbers of each in the whole gate, which share its risks."""
     metric, is_share = tolerance.metric, tolerance.metric.name == "error_rate"
     check = Check(
         rule=tolerance.text,
@@ -75,7 +67,7 @@ def judge(tolerance: Tolerance, sides: Sides, metrics: int, looks: int) -> Check
             f"every trial needs {check.needed_requests:,} requests for it, or better 20 times that: raise --duration"
         )
         return check
-    pass_risk, fail_risk = RISK / looks, RISK / looks / metrics
+    pass_risk, fail_risk = RISK / analyses, RISK / analyses / metrics
     risks = Risks(pass_risk, fail_risk) if metric.higher_is_better else Risks(fail_risk, pass_risk)
     interval = _rise(sides, risks) if is_share else sides.log_ratio(metric, risks)
     check.value, check.low, check.high = map(finite, interval if is_share else interval.exp())
@@ -110,40 +102,45 @@ def judge(tolerance: Tolerance, sides: Sides, metrics: int, looks: int) -> Check
 
 
 def _checks(
-    tolerances: Sequence[Tolerance], both: Sequence[Sequence[Trial]], metrics: int, looks: Sequence[int]
+    tolerances: Sequence[Tolerance], both: Sequence[Sequence[Digest]], metrics: int, analysis_rounds: Sequence[int]
 ) -> Iterator[Check]:
-    rounds = [[trial for trial in side if trial.info.kind == "round"] for side in both]
-    saturating = [[trial for trial in side if trial.info.kind == "probe" and trial.info.round] for side in both]
-    sound_rounds, sound_saturating = ([list(filter(is_sound, side)) for side in kind] for kind in (rounds, saturating))
+    rounds = [[trial for trial in side if trial.info.role == "measured"] for side in both]
+    saturating = [[trial for trial in side if trial.info.role == "saturating"] for side in both]
+    valid_rounds, valid_saturating = (
+        [[trial for trial in side if trial.is_valid] for side in kind] for kind in (rounds, saturating)
+    )
     is_closed = any(trial.info.concurrency for side in rounds for trial in side)
-    overloaded = bool(rounds[1]) and 2 * sum(map(is_overloaded, sound_rounds[1])) >= len(rounds[1])
+    overloaded = mostly_overloaded(rounds[1], valid_only=True)
     for tolerance in tolerances:
         saturates = tolerance.metric == THROUGHPUT and not is_closed
-        ran, sound = (saturating, sound_saturating) if saturates else (rounds, sound_rounds)
-        check = judge(tolerance, Sides.of(tolerance.metric, *sound), metrics, len(looks))
-        if tolerance.metric.name in TIMES and not all(trial.measured.ok.all() for trial in sound[0]):
+        ran, valid = (saturating, valid_saturating) if saturates else (rounds, valid_rounds)
+        check = judge(tolerance, Sides.of(tolerance.metric, *valid), metrics, len(analysis_rounds))
+        if tolerance.metric.name in TIMES and not all(trial.measured.ok.all() for trial in valid[0]):
             # The baseline's failures would hide any slowdown behind them.
             served = judge(
-                tolerance, Sides.of(replace(tolerance.metric, counts_failures=False), *sound), metrics, len(looks)
+                tolerance,
+                Sides.of(replace(tolerance.metric, counts_failures=False), *valid),
+                metrics,
+                len(analysis_rounds),
             )
-            if served.verdict == "fail" and any(map(is_overloaded, sound[0])):
+            if served.verdict == "fail" and any(trial.is_overloaded for trial in valid[0]):
                 deny_pass(check, "its successes were slower than those of the baseline, which shed load")
             elif worst([check.verdict, served.verdict]) != check.verdict:
                 check = served
                 check.reason = check.reason or "that is among the successes, as the baseline has failures too"
-        if (count := min(map(len, ran))) not in looks:
+        if (count := min(map(len, ran))) not in analysis_rounds:
             deny_pass(check, stopped := f"it was stopped after {count} rounds")
-            if check.needed_rounds and check.needed_rounds <= looks[0]:
+            if check.needed_rounds and check.needed_rounds <= analysis_rounds[0]:
                 check.reason = stopped
         if overloaded and not saturates:
             deny_pass(check, "the candidate was overloaded, so its figures say little")
-        if tolerance.metric.name != "error_rate" and _does_less_work(*sound_rounds):
+        if tolerance.metric.name != "error_rate" and _does_less_work(*valid_rounds):
             deny_pass(check, "the candidate's outputs were shorter, so it did less work: pass --ignore-eos")
-        if list(map(len, sound)) != list(map(len, ran)):
+        if list(map(len, valid)) != list(map(len, ran)):
             mark_invalid(check)
         check.reason = check.reason or ("it is measured at saturation, in trials of its own" if saturates else None)
         yield check
-    if overloaded and sound_rounds[0] and not any(map(is_overloaded, sound_rounds[0])):
+    if overloaded and valid_rounds[0] and not any(trial.is_overloaded for trial in valid_rounds[0]):
         yield Check(
             rule=NOT_OVERLOADED, verdict="fail", reason="it shed load or fell behind, where the baseline did not"
         )
@@ -164,8 +161,8 @@ def _rise(sides: Sides, risks: Risks) -> Interval:
     )
 
 
-def _does_less_work(baseline: Sequence[Trial], candidate: Sequence[Trial]) -> bool:
-    def given_share(side: Sequence[Trial]) -> float:
+def _does_less_work(baseline: Sequence[Digest], candidate: Sequence[Digest]) -> bool:
+    def given_share(side: Sequence[Digest]) -> float:
         counted = [trial.succeeded.dropna(subset="tokens") for trial in side]
         asked = sum(each.requested_output_tokens.fillna(1).sum() for each in counted)
         return float(sum(each.tokens.sum() for each in counted) / asked) if asked else math.nan

@@ -57,7 +57,7 @@ def split_lane(name: str, split: Split | ReportedSplit | None) -> Lane | None:
 def slowest(evidence: Evidence, count: int) -> Iterator[SlowRequest]:
     for found in evidence.succeeded.nlargest(count, "latency_ms").to_dict("records"):
         trial, row = evidence.rounds[found["trial"]], found["row"]
-        request, moment = trial.requests.loc[row], around(trial, evidence.splits[found["trial"]], row)
+        request, moment = trial.requests.loc[row], around(trial, trial.split, row)
         heading = f"{number(found['latency_ms'])} ms, {request.length_class}"
         parts = {part: found[part] for part in PARTS if found[part] >= 0.005 * found["latency_ms"]}
         ranked = [

@@ -1,0 +1,84 @@
+"""A digest: a trial, with the conclusions that follow from it alone.
+
+Studies, verdicts and reports all read these properties, so each rule is computed once and in one place.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from harness.analysis.join import busy_fractions, split_latencies
+from harness.analysis.overload import backlog_keeps_growing, leaves_backlog, sheds_load
+from harness.analysis.validity import trial_problems
+from harness.store.summary import Problem
+from harness.store.trial import Trial
+
+SATURATED_FRACTION = 0.9
+REQUESTS_PER_USER = 2
+
+
+class Digest(Trial):
+    @classmethod
+    def of(cls, trial: Trial) -> "Digest":
+        return cls(trial.info, trial.records, trial.batches, trial.visits, trial.metrics, trial.gpu)
+
+    @cached_property
+    def problems(self) -> list[Problem]:
+        return list(trial_problems(self))
+
+    @cached_property
+    def is_valid(self) -> bool:
+        """Whether the figures describe a running target, and not a crash or the limits of the generator."""
+        if self.info.fills_queue:
+            return not self.crashed and not self.is_generator_bound
+        return not any(problem.invalidates for problem in self.problems)
+
+    @property
+    def crashed(self) -> bool:
+        return self.info.target_exit_code is not None or self.info.target_went_silent
+
+    @cached_property
+    def is_overloaded(self) -> bool:
+        return sheds_load(self) or backlog_keeps_growing(self)
+
+    @cached_property
+    def split(self) -> pd.DataFrame:
+        """Each request's latency, split into its causes by the batch log."""
+        return split_latencies(self)
+
+    @property
+    def has_steady_throughput(self) -> bool:
+        """Whether a closed loop completed enough requests for each user that its throughput means something."""
+        return len(self.completed_in_window) >= REQUESTS_PER_USER * (self.info.concurrency or 1)
+
+    @cached_property
+    def peak_rps(self) -> float:
+        """A closed loop's throughput, as the slope of completions over time. A count would move in whole batches."""
+        times_s = np.sort(self.completed_in_window.last_output_s)
+        if not self.has_steady_throughput or times_s[0] == times_s[-1]:
+            return self.throughput_rps
+        most_rps = (len(times_s) + (self.info.concurrency or 0)) / self.info.timing.duration_s
+        return min(float(np.polyfit(times_s, np.arange(len(times_s)), 1)[0]), most_rps)
+
+    @cached_property
+    def is_generator_bound(self) -> bool:
+        """Whether the generator limited a closed loop's throughput. It did not if the device was kept busy."""
+        if self.info.generator_cpu_fraction is None:
+            return True
+        if max(busy_fractions(self), default=0) >= SATURATED_FRACTION:
+            return False
+        is_cpu_bound = self.info.generator_cpu_fraction > SATURATED_FRACTION
+        return is_cpu_bound or any(problem.invalidates for problem in self.problems)
+
+
+def mostly_overloaded(rounds: Sequence[Digest], valid_only: bool = False) -> bool:
+    """A target is overloaded if at least half of its rounds are. Verdicts count only valid rounds against it."""
+    overloaded = sum(each.is_overloaded for each in rounds if each.is_valid or not valid_only)
+    return overloaded > 0 and 2 * overloaded >= len(rounds)
+
+
+def falls_behind(rounds: Sequence[Digest]) -> bool:
+    """Whether there is any sign of overload. This is too weak to fail a target, but enough to deny it a pass."""
+    return any(each.is_overloaded for each in rounds) or leaves_backlog(rounds)

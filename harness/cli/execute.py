@@ -1,0 +1,56 @@
+"""From a command's targets and settings to its outcome. The command line and the Python API both come through here."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from harness.cli.commands import COMMANDS, Command
+from harness.cli.config import read_config
+from harness.errors import InputError
+from harness.runner.loop import run_live
+from harness.runner.progress import Progress
+from harness.settings import SETTINGS, Plan, checked, flag_name, overridden_by
+from harness.store.outcome import Outcome
+
+
+def execute(
+    command: Command,
+    targets: Sequence[str],
+    given: Mapping[str, object],
+    config: Path | None,
+    out: Path | None,
+    progress: Progress,
+) -> Outcome:
+    settings = checked(given)
+    for key in settings:
+        if key not in command.settings:
+            owners = " and ".join(each.name for each in COMMANDS if key in each.settings)
+            raise InputError(f"{flag_name(key)} is for {owners}, and not for {command.name}")
+    if config:
+        named, defaults = read_config(config, command)
+        overridden = overridden_by(frozenset(settings))
+        targets, settings = (
+            targets or named,
+            {key: each for key, each in defaults.items() if key not in overridden} | settings,
+        )
+    targets = targets or command.default_targets
+    if not targets or (command.targets and len(targets) != len(command.targets)):
+        wanted = " and ".join(f"a {name}" for name in command.targets) if command.targets else "one or more targets"
+        cause = f"bench {command.name} takes {wanted}, and was given {len(targets)}"
+        raise InputError(f"{cause}: give them as arguments, or as `targets` in --config")
+    study = command.study_class.prepare(targets, Plan.of(**settings), progress)
+    return run_live(study, [command.name, *targets, *_as_arguments(settings)], out, progress)
+
+
+def _as_arguments(settings: Mapping[str, Any]) -> list[str]:
+    """The flags that would repeat these settings, with `...` in place of anything that may be a secret."""
+    arguments = []
+    for key, value in settings.items():
+        if isinstance(value, bool):
+            arguments.append(flag_name(key if value else f"no_{key}"))
+            continue
+        for each in value if isinstance(value, list) else [value]:
+            is_secret = SETTINGS[key].is_secret or (key == "metrics_url" and {*"@?#"} & {*each})
+            text = "..." if is_secret else str(each)
+            arguments += [flag_name(key), text.removesuffix(".0") if isinstance(each, float) else text]
+    return arguments

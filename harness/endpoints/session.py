@@ -1,0 +1,123 @@
+"""A session: a target while it is up. It finds the server's models, routes and metrics."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+from urllib.request import getproxies_environment, proxy_bypass
+
+from harness.apis import DEFAULT_API, api_class
+from harness.apis.base import ListedModel, Server
+from harness.apis.route import Route
+from harness.apis.tensors import with_choices
+from harness.endpoints.client import ControlClient
+from harness.endpoints.metrics import Metrics, find_metrics
+from harness.endpoints.preflight import send_first_request
+from harness.endpoints.spec import Spec
+from harness.errors import InputError, NoResponse, TargetError
+from harness.processes import Child
+from harness.servers.catalog import metrics_path_for, read_metrics_table
+from harness.settings import Plan
+from harness.traffic.rows import RequestClass
+
+UNNAMED = "an unnamed model"
+
+
+class Routing(NamedTuple):
+    routes: list[Route]
+    """One route for each class of requests."""
+    listed: list[ListedModel]
+
+    @property
+    def models_in_use(self) -> list[ListedModel]:
+        by_id = {model.id: model for model in self.listed}
+        return [by_id.get(name, ListedModel(name)) for name in dict.fromkeys(route.model for route in self.routes)]
+
+    @property
+    def model_names(self) -> str:
+        """An alias on the reference server is shown with its model, so that it cannot hide a synthetic one."""
+        return " + ".join(
+            f"{model.id} ({model.root})" if model.kind and model.root != model.id else model.id
+            for model in self.models_in_use
+        )
+
+
+class Session:
+    def __init__(self, label: str, spec: Spec, process: Child | None = None) -> None:
+        """`spec` has the server's real address. `process` is set if `bench` started the server."""
+        self.client = ControlClient(spec.endpoint())
+        self.metrics: Metrics | None = None
+        self._label, self._spec, self._process = label, spec, process
+        self._location = spec.location
+        self._api = api_class(self._location.api)
+        self._server = Server(label, self._location, self.client, spec.request, spec.inputs)
+
+    def close(self) -> None:
+        self.client.close()
+
+    @property
+    def exit_code(self) -> int | None:
+        """Set once a server that `bench` started has exited."""
+        return self._process.process.poll() if self._process else None
+
+    @property
+    def health_path(self) -> str:
+        return self._api.listing_path(self._location)
+
+    @property
+    def batch_log_path(self) -> str:
+        return f"{self._location.root.rstrip('/')}/telemetry"
+
+    @property
+    def bypasses_proxy(self) -> bool:
+        """Whether the environment names a proxy for this server. `bench` always connects directly."""
+        url, proxies = urlsplit(self._location.origin), getproxies_environment()
+        return (
+            not self._process and bool(proxies.get(url.scheme) or proxies.get("all")) and not proxy_bypass(url.netloc)
+        )
+
+    def find_routes(self, classes: Sequence[RequestClass], inputs: int) -> Routing:
+        listed, routes = self._list_models(), []
+        encoders = {model.id for model in listed if model.kind == "encoder"}
+        for each in classes:
+            model = each.model or self._default_model(listed)
+            api = api_class(name := self._location.api or ("embeddings" if model in encoders else DEFAULT_API))
+            if inputs > 1:
+                api.check_several_inputs(name, self._label, self._spec.request)
+            tensors = with_choices(api.input_tensors(self._server, model), self._spec.inputs, model, inputs)
+            path = api.request_path(self._server, model)
+            routes.append(Route(each.name, model, name, path, each.prompts, tensors, self._spec.request))
+        return Routing(routes, listed)
+
+    def check_server(self, classes: Sequence[RequestClass], plan: Plan) -> None:
+        """Send each model one request, and then find the metrics. Some servers have none before a request."""
+        routes, listed = self.find_routes(classes, plan.inputs_per_request)
+        by_model = {route.model: route for route in routes}
+        for route in by_model.values():
+            send_first_request(self._label, self.client.endpoint, route, listed, plan)
+        usual = metrics_path_for(self._location.api)
+        guesses = list(dict.fromkeys([self._location.root.rstrip("/") + usual, usual]))
+        statistics_paths = [path for model in by_model if (path := self._api.statistics_path(self._location, model))]
+        own_table = read_metrics_table(Path(self._spec.metrics_table)) if self._spec.metrics_table else None
+        self.metrics = find_metrics(self.client, self._spec.metrics_urls, guesses, statistics_paths, own_table)
+
+    def _list_models(self) -> list[ListedModel]:
+        try:
+            response = self.client.request(self.health_path)
+        except NoResponse as error:
+            fix = "check the URL, and that it is up"
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                fix = "if its certificate is from your own authority, give that with --ca-file"
+            elif self.bypasses_proxy:
+                fix += "; bench connects directly, and bypasses the proxy in your environment"
+            raise TargetError(f"{self._label} does not answer: {error}; {fix}") from None
+        return self._api.list_models(self._server, response)
+
+    def _default_model(self, listed: Sequence[ListedModel]) -> str:
+        if model := self._location.model or (listed[0].id if len(listed) == 1 else None):
+            return model
+        if not self._api.needs_model_name(self._spec.request):
+            return UNNAMED
+        names = ", ".join(model.id for model in listed[:20]) or "no model"
+        hint = "" if listed or self._location.api else ", and if it is not OpenAI-compatible, its --api"
+        raise InputError(f"{self._label} lists {names}: name one with --model{hint}")

@@ -1,0 +1,21 @@
+"""A server that is already running at a URL."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from harness.endpoints.session import Session
+from harness.endpoints.target import Target, Tick
+from harness.settings import Plan
+from harness.traffic.rows import RequestClass
+
+
+class UrlTarget(Target):
+    outlives_trials = True
+    may_be_saturated = False  # it may have other users
+
+    @contextmanager
+    def open(self, classes: Sequence[RequestClass], plan: Plan, log_path: Path, tick: Tick) -> Iterator[Session]:
+        with closing(Session(self.label, self.spec)) as session:
+            session.check_server(classes, plan)
+            yield session

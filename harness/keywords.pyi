@@ -1,0 +1,54 @@
+# Generated from harness/settings.py by `make format`.
+# fmt: off
+from typing import Any, Literal, TypedDict
+
+def stub() -> str: ...
+
+class Settings(TypedDict, total=False):
+    slo: list[str] | str
+    tolerance: list[str] | str
+    extend: bool
+    on_inconclusive: Literal['pass', 'fail']
+    max_rate: float
+    launch_rate: float
+    vary: list[str] | str
+    calibration: str
+    profile: list[str] | str
+    rate: float
+    load: float
+    concurrency: int
+    arrivals: Literal['poisson', 'even', 'gamma']
+    burstiness: float
+    requests: int
+    rounds: int
+    seed: int
+    max_requests: int
+    duration: str | float
+    warmup: str | float
+    cooldown: str | float
+    timeout: str | float
+    prompt_tokens: int
+    output_tokens: int
+    length_scale: float
+    prompts: str
+    tokenizer: str
+    loop: bool
+    trace_columns: str
+    trace_unit: Literal['s', 'ms', 'us', 'ns']
+    model: str
+    device: str
+    api: str
+    stream: bool
+    extra_body: str | dict[str, Any]
+    ignore_eos: bool
+    inputs_per_request: int
+    header: list[str] | str
+    api_key_env: str
+    ca_file: str
+    insecure: bool
+    metrics_url: list[str] | str
+    metrics_table: str
+    workers: int
+    remote_workers: int
+    master: str
+    join_timeout: str | float

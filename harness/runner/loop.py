@@ -1,0 +1,117 @@
+"""The one loop that drives every study, and the results folder of a live run."""
+
+import dataclasses
+import os
+import platform
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from harness.analysis.digest import Digest
+from harness.errors import InputError, TargetError
+from harness.processes import available_cores
+from harness.report.outputs import write_outputs
+from harness.runner.live import LivePlayer
+from harness.runner.progress import Progress
+from harness.store.folder import ResultsFolder, writing_in
+from harness.store.outcome import EXIT_CODES, Interrupted, Outcome
+from harness.store.records import Manifest
+from harness.studies.study import PlannedTrial, Study
+
+PACKAGES = ("batchlens", "locust", "gevent", "torch", "numpy")
+
+Player = Callable[[Sequence[PlannedTrial]], list[Digest]]
+"""Plays trials, live or on the simulator, and returns their digests in the same order."""
+
+
+class NothingMeasured(InputError):
+    pass
+
+
+def run_study(study: Study, play: Player) -> list[Digest]:
+    digests = list(study.stored)
+    while trials := study.next(digests):
+        digests += play(trials)
+    return digests
+
+
+def run_live(study: Study, arguments: Sequence[str], out: Path | None, progress: Progress) -> Outcome:
+    """Run a study against real servers, store its trials, and report on them.
+
+    `arguments` are those of `bench` that would repeat the run, starting with the command. If a target is lost after
+    something was measured, the run ends and `Outcome.error` says why. If it is lost before that, this raises.
+    """
+    manifest = study.manifest
+    _describe_run(manifest, arguments)
+    with LivePlayer(study.requirements, progress) as player:
+        results = ResultsFolder.create(out, manifest.command)
+
+        def play(trials: Sequence[PlannedTrial]) -> list[Digest]:
+            results.write_manifest(manifest)
+            return [player.play(trial, results) for trial in trials]
+
+        def end(early_cause: str | None) -> None:
+            manifest.ended_early = early_cause
+            results.write_manifest(manifest)
+
+        def report_so_far(cause: str) -> Outcome | None:
+            progress.close()
+            end(cause)
+            with suppress(NothingMeasured):
+                return report_on(results, type(study))
+            return None
+
+        with writing_in(results):
+            try:
+                results.write_run(manifest, study.stored)
+                run_study(study, play)
+            except TargetError as error:
+                if (outcome := report_so_far(str(error).partition("\n")[0])) is None:
+                    raise
+                code = outcome.exit_code if outcome.verdict == "fail" else EXIT_CODES["invalid"]
+                return dataclasses.replace(outcome, exit_code=code, error=str(error))
+            except (Interrupted, KeyboardInterrupt) as interruption:
+                progress.close()
+                progress.say("stopped: reporting what was measured")
+                if (outcome := report_so_far("it was interrupted")) is None:
+                    progress.say("too little had been measured, so there is no report")
+                if isinstance(interruption, Interrupted):
+                    interruption.outcome = outcome
+                raise
+            except (InputError, OSError) as error:
+                with suppress(OSError):
+                    end(getattr(error, "strerror", None) or str(error))
+                raise
+            end(None)
+    try:
+        return report_on(results, type(study))
+    except (Interrupted, KeyboardInterrupt):
+        progress.say(f"stopped: all was measured, so finish with: bench report {shlex.quote(str(results.path))}")
+        raise
+
+
+def report_on(results: ResultsFolder, study_class: type[Study]) -> Outcome:
+    """Judge a results folder and write its reports. A live run ends here too, so both give the same output."""
+    study = study_class(results.read_manifest())
+    by_folder = {folder: Digest.of(trial) for folder, trial in results.read_trials().items()}
+    if not study.can_judge(digests := list(by_folder.values())):
+        raise NothingMeasured(f"{results.path} holds no measured trial, so there is nothing to report: run it again")
+    return write_outputs(results, study.manifest, by_folder, *study.judge(digests))
+
+
+def _describe_run(manifest: Manifest, arguments: Sequence[str]) -> None:
+    cpu_info = Path("/proc/cpuinfo")
+    processor = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
+    manifest.command, manifest.arguments = arguments[0], list(arguments)
+    manifest.created = datetime.now(UTC).isoformat(timespec="seconds")
+    manifest.ended_early = "it was killed, or is still under way"
+    manifest.versions = {"python": platform.python_version(), **{name: version(name) for name in PACKAGES}}
+    manifest.machine = {
+        "platform": platform.platform(),
+        "processor": processor[1] if processor else platform.processor(),
+        "cores": len(available_cores()) or os.cpu_count(),
+    }

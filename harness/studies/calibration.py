@@ -1,0 +1,104 @@
+"""Fit the simulator's cost model, from live trials or from a stored folder."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+
+from harness.analysis.digest import Digest
+from harness.endpoints.target import Target
+from harness.errors import InputError, TargetError
+from harness.simulator.cost_model import FEWEST_BATCHES, fit
+from harness.store.folder import ResultsFolder
+from harness.store.records import CANCELLED, CostModel
+from harness.studies.planner import Planner
+from harness.studies.study import PlannedTrial, Script
+from harness.studies.workloads import ProfilePlan
+from harness.traffic.timing import Timing
+from targets.settings import Deployment
+
+LABEL = "calibration"
+WINDOWS_S = (2, 8, 32)
+LIGHT_LOAD, LIGHT_WINDOW_LIMITS_S = 0.4, (2, 120)
+STEADY_ERROR, NOISY_PASSES = 0.03, 3
+
+
+def calibrate(planner: Planner, candidates: Mapping[str, Target]) -> Script[CostModel]:
+    """A machine whose speed drifts gets more passes, since one pass may fall within a single slow or fast period."""
+    trials = yield from _one_pass(planner, candidates)
+    if (cost := fit(trials, _needs_sizes(candidates))).held_out_error < STEADY_ERROR:
+        return cost
+    for _ in range(NOISY_PASSES - 1):
+        trials += yield from _one_pass(planner, candidates)
+    return fit(trials, _needs_sizes(candidates))
+
+
+def stored_cost(folder: Path, planner: Planner, candidates: Mapping[str, Target]) -> CostModel:
+    results, target = ResultsFolder(folder), planner.targets[0]
+    manifest, ours = results.read_manifest(), target.info.settings
+    # A folder from an earlier release lacks the keys that were added since.
+    newer = {key: ours.get(key) for key in ("attention", "cuda_graphs", "kv_memory_fraction")}
+    alike = {
+        each.label
+        for each in manifest.targets
+        if all((newer | each.settings).get(key) == ours.get(key) for key in target.cost_keys)
+    }
+    if not alike:
+        wanted = ", ".join(f"{key}={ours.get(key)}" for key in target.cost_keys)
+        raise InputError(f"{folder} has no target with {wanted}: give --calibration a run of that model")
+    has_lengths = manifest.settings.get("lengths") == planner.manifest.settings["lengths"]
+    if not has_lengths or planner.profiles.keys() - {each.name for each in manifest.profiles}:
+        raise InputError(
+            f"{folder} ran other profiles or lengths, whose costs may not carry over: leave out --calibration"
+        )
+    trials = list(map(Digest.of, results.read_trials({*alike, LABEL}).values()))
+    predates_paging = any(trial.info.model_kind == "decoder" and not trial.info.attention for trial in trials)
+    if predates_paging and ours.get("attention") in ("auto", "paged"):
+        planner.manifest.remarks.append(
+            "The calibration was measured before paged attention, so the simulation overstates the cost of long "
+            "contexts: leave out --calibration to measure it again."
+        )
+    return fit(trials, _needs_sizes(candidates))
+
+
+def _one_pass(planner: Planner, candidates: Mapping[str, Target]) -> Script[list[Digest]]:
+    """Saturate each mode's largest setting, to time large batches. Then load it lightly, to time small ones."""
+    by_size = sorted(candidates.values(), key=lambda target: _size(target.deployment))
+    trials = []
+    for profile in planner.profiles.values():
+        for largest in {target.deployment.mode: target for target in by_size}.values():
+            target, size = dataclasses.replace(largest, label=LABEL), _size(largest.deployment)[0]
+            for users in dict.fromkeys([2 * size, max(2, size // 4)]):
+                trials.append((yield from _saturate(target, profile, users)))
+            rate_rps, (shortest_s, longest_s) = LIGHT_LOAD * trials[-1].peak_rps, LIGHT_WINDOW_LIMITS_S
+            timing = Timing(0.5, min(max(shortest_s, 2 * FEWEST_BATCHES / rate_rps), longest_s), 0)
+            light = dataclasses.replace(profile.at_rate(rate_rps), requests=None, timing=timing)
+            trials += yield from planner.run(PlannedTrial("calibrate", target, light, "search"))
+    return trials
+
+
+def _saturate(target: Target, profile: ProfilePlan, users: int) -> Script[Digest]:
+    for window_s in WINDOWS_S:
+        [trial] = yield [PlannedTrial("calibrate", target, profile.saturating(users, window_s), "probe")]
+        failures = trial.measured.error_message[trial.measured.error != CANCELLED].dropna()
+        if trial.crashed or (len(failures) and trial.completed_in_window.empty):
+            cause = "crashed" if trial.crashed else f"only failed ({failures.iloc[0]})"
+            raise TargetError(
+                f"in calibration, with {users} in flight, the target {cause}: give --vary smaller batches"
+            )
+        if len(trial.completed_in_window) >= min(FEWEST_BATCHES, 4 * users):
+            break
+    if trial.completed_in_window.empty:
+        raise TargetError(f"in calibration, the target completed no request in {window_s} s")
+    return trial
+
+
+def _needs_sizes(candidates: Mapping[str, Target]) -> bool:
+    """Whether the cost model must have seen more than one batch size."""
+    return any(target.deployment.new_policy().max_batch_size > 1 for target in candidates.values())
+
+
+def _size(deployment: Deployment) -> tuple[int, float]:
+    """Orders settings by their largest batch, and then by higher other limits and shorter waits."""
+    numbers = {key: value for key, value in deployment.policy_arguments.items() if isinstance(value, int | float)}
+    room = sum(-value if key in ("max_wait_ms", "flush_after_ms") else value for key, value in numbers.items())
+    return deployment.new_policy().max_batch_size, room + (deployment.common.kv_blocks or 0)

@@ -1,0 +1,116 @@
+"""The interface between a study and the runner."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self, TypeVar
+
+from harness.analysis.digest import Digest
+from harness.analysis.summary import EvidenceByResult, add_comparisons, check_slos, conclude, describe, gather_evidence
+from harness.endpoints.target import Target
+from harness.settings import Plan
+from harness.store.records import Manifest, Role
+from harness.store.summary import Summary
+from harness.traffic.rows import RequestClass, Vocabulary
+from harness.traffic.workload import Workload
+
+ResultT = TypeVar("ResultT")
+
+
+@dataclass(frozen=True)
+class PlannedTrial:
+    title: str
+    """How the progress display names it, such as "round 2/5"."""
+    target: Target
+    workload: Workload
+    role: Role
+    round: int = 0
+
+
+Script = Generator[Sequence[PlannedTrial], Sequence[Digest], ResultT]
+"""A study's procedure, written as a generator: it yields trials, and receives their digests in the same order.
+
+The trials of one yield do not depend on each other's results, so the runner is free in how it plays them.
+"""
+
+
+class Requirements(NamedTuple):
+    """What the runner must check and set up before the first trial."""
+
+    plan: Plan
+    targets: Sequence[Target]
+    classes: Sequence[RequestClass]
+    vocabulary: Vocabulary
+
+
+class Judgement(NamedTuple):
+    summary: Summary
+    evidence: EvidenceByResult
+
+
+class Observer:
+    """A study's only contact with the outside while it runs. This base class ignores it all."""
+
+    def say(self, text: str) -> None:
+        pass
+
+    def expect(self, workloads: Sequence[Workload]) -> None:
+        """Announce the trials that are known to come next, for an estimate of the time left."""
+
+    def now_s(self) -> float:
+        """The time, which a study may report but never bases a decision on."""
+        return 0
+
+
+class Study:
+    def __init__(
+        self,
+        manifest: Manifest,
+        script: Script[None] | None = None,
+        requirements: Requirements | None = None,
+        stored: Sequence[Digest] = (),
+    ) -> None:
+        """A study made from a manifest alone asks for no trials, and can judge those of a results folder.
+
+        The script adds to the manifest what it settles along the way. `stored` are trials taken from earlier runs.
+        """
+        self.manifest = manifest
+        self.requirements = requirements
+        self.stored = stored
+        self._script = script
+        self._waiting_for: Sequence[PlannedTrial] | None = None
+        self._digests_used = len(stored)
+
+    @classmethod
+    def prepare(cls, targets: Sequence[str], plan: Plan, observer: Observer) -> Self:
+        """Read the user's files, and check all that can be checked without a server."""
+        raise NotImplementedError
+
+    def next(self, digests: Sequence[Digest]) -> Sequence[PlannedTrial]:
+        """The trials to play next, or none once the study is done.
+
+        `digests` holds `stored`, followed by the digest of every trial asked for so far.
+        """
+        if self._script is None:
+            return []
+        try:
+            if self._waiting_for is None:
+                self._waiting_for = next(self._script)
+            while len(fresh := digests[self._digests_used :]) >= (count := len(self._waiting_for)):
+                self._digests_used += count
+                self._waiting_for = self._script.send(fresh[:count])
+        except StopIteration:
+            self._script = None
+            return []
+        return self._waiting_for[len(fresh) :]
+
+    def can_judge(self, digests: Sequence[Digest]) -> bool:
+        return bool(gather_evidence(self.manifest, digests))
+
+    def judge(self, digests: Sequence[Digest]) -> Judgement:
+        """By default, describe each target, check any SLO, and compare and rank the targets."""
+        manifest = self.manifest
+        summary = describe(manifest, digests, evidence := gather_evidence(manifest, digests))
+        summary.checks = check_slos(manifest, manifest.targets, evidence)
+        add_comparisons(summary, manifest, evidence, rank=True)
+        conclude(summary, manifest)
+        return Judgement(summary, evidence)
