@@ -68,9 +68,9 @@ def _type_of(parameter: inspect.Parameter) -> Any:
 
 
 def _convert(key: str, value: object, annotation: Any) -> object:
-    listed = isinstance(value, str) and get_origin(annotation) in (tuple, list)
+    is_list = isinstance(value, str) and get_origin(annotation) in (tuple, list)
     try:
-        return msgspec.convert(str(value).split("+") if listed else value, annotation, strict=False)
+        return msgspec.convert(str(value).split("+") if is_list else value, annotation, strict=False)
     except (msgspec.ValidationError, TypeError) as error:
         if get_origin(annotation) is Literal:
             raise unknown(f"value for {key}", str(value), map(str, get_args(annotation))) from None

@@ -15,7 +15,7 @@ from targets.settings import Deployment
 
 __all__ = ["Arrival", "Log", "ModelTraits", "Shape", "simulate"]
 
-HOPELESS_BACKLOG = 500
+MAX_BACKLOG = 500
 """Beyond four full batches. Once its oldest has waited `patience_s`, it ends the simulation."""
 
 
@@ -49,17 +49,17 @@ def simulate(
     With `users`, a closed loop: each arrival after the first that many comes `turn_s` after a request ends.
     It stops when the arrivals run out in a closed loop, and when all have ended in an open one.
     """
-    common, log, coming = deployment.common, Log(), iter(arrivals)
+    common, log, upcoming = deployment.common, Log(), iter(arrivals)
     scheduler = Scheduler(
         deployment.new_policy(), traits, common.block_size, common.max_queue_size, common.queue_timeout_ms
     )
     due: list[tuple[float, int, Job]] = []
-    is_spent = False
+    out_of_arrivals = False
 
-    def take(at_s: float | None = None) -> None:
-        nonlocal is_spent
-        if not (arrival := next(coming, None)):
-            is_spent = True
+    def schedule_next_arrival(at_s: float | None = None) -> None:
+        nonlocal out_of_arrivals
+        if not (arrival := next(upcoming, None)):
+            out_of_arrivals = True
             return
         key, at_s = len(log.arrivals_s), arrival.at_s if at_s is None else at_s
         output_tokens = 0 if traits.kind == "encoder" else arrival.output_tokens
@@ -67,47 +67,47 @@ def simulate(
         log.arrivals_s.append(at_s)
         log.outputs_s.append([])
 
-    def end(key: int, at_s: float, outcome: str) -> None:
+    def end_request(key: int, at_s: float, outcome: str) -> None:
         last_output_s = at_s if outcome == "ok" else None
         log.visits.append(
             Visit(id=str(key), arrived_s=log.arrivals_s[key], last_output_s=last_output_s, outcome=outcome)
         )
         if users:
-            take(at_s + turn_s)
+            schedule_next_arrival(at_s + turn_s)
 
     for _ in range(users or 1):
-        take()
-    now_s, most_held = -math.inf, (users or HOPELESS_BACKLOG) + 4 * scheduler.policy.max_batch_size
-    while not (users and is_spent):
+        schedule_next_arrival()
+    now_s, max_in_flight = -math.inf, (users or MAX_BACKLOG) + 4 * scheduler.policy.max_batch_size
+    while not (users and out_of_arrivals):
         if (
-            len(log.arrivals_s) - len(log.visits) > most_held
+            len(log.arrivals_s) - len(log.visits) > max_in_flight
             and now_s - (scheduler.oldest_arrival_s or now_s) > patience_s
         ):
             break
         while due and due[0][0] <= now_s:
             at_s, _, job = heapq.heappop(due)
             for failure in [*scheduler.expire(at_s), *filter(None, [scheduler.submit(job)])]:
-                end(failure.key, at_s, failure.cause)
+                end_request(failure.key, at_s, failure.cause)
             if not users:
-                take()
+                schedule_next_arrival()
         for failure in scheduler.expire(now_s):
-            end(failure.key, now_s, failure.cause)
+            end_request(failure.key, now_s, failure.cause)
         try:
             plan = scheduler.plan(now_s)
         except PolicyFault as fault:
             raise InputError(f"in simulation, {fault}") from None
         if isinstance(plan, Plan):
             outputs = _outputs(plan, traits)
-            rest_s = now_s - log.batches[-1].end_s if log.batches else math.inf
-            start_s, now_s = now_s, now_s + step_s(plan.shape, rest_s)
+            idle_s = now_s - log.batches[-1].end_s if log.batches else math.inf
+            start_s, now_s = now_s, now_s + step_s(plan.shape, idle_s)
             log.batches.append(scheduler.complete(plan, outputs, start_s, now_s))
             for output in outputs:
                 log.outputs_s[output.key].append(now_s)
                 if output.finish_reason:
-                    end(output.key, now_s, "ok")
+                    end_request(output.key, now_s, "ok")
             continue
-        wakes_s = [plan.until_s if plan else None, due[0][0] if due else None, scheduler.next_expiry_s()]
-        if (now_s := min((at_s for at_s in wakes_s if at_s is not None), default=math.inf)) == math.inf:
+        wake_times_s = [plan.until_s if plan else None, due[0][0] if due else None, scheduler.next_expiry_s()]
+        if (now_s := min((at_s for at_s in wake_times_s if at_s is not None), default=math.inf)) == math.inf:
             break
     return log
 

@@ -20,7 +20,7 @@ def read_toml(path: Path, kind: type[T]) -> T:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over the limit of 1 MiB for a TOML file")
         written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        return msgspec.convert(_respelled(written, inspect.type_info(kind), path), kind)
+        return msgspec.convert(_normalise_spelling(written, inspect.type_info(kind), path), kind)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
     except UnicodeDecodeError:
@@ -34,22 +34,25 @@ def read_toml(path: Path, kind: type[T]) -> T:
         raise InputError(f"{path} is not valid: {error}") from None
 
 
-def _respelled(value: object, kind: inspect.Type, path: Path) -> object:
+def _normalise_spelling(value: object, kind: inspect.Type, path: Path) -> object:
     """Our own keys and words may be in any letter case. The user's, such as a request's body, stay as they are."""
     match kind, value:
         case inspect.UnionType(types=kinds), _:
             for each in kinds:
-                value = _respelled(value, each, path)
+                value = _normalise_spelling(value, each, path)
         case inspect.StructType(fields=fields), dict(items):
-            own = {field.encode_name: field.type for field in fields}
-            plain = {re.sub(r"[ -]", "_", key.strip().lower()): each for key, each in items.items()}
-            if len(plain) < len(items):
+            field_types = {field.encode_name: field.type for field in fields}
+            normalised = {re.sub(r"[ -]", "_", key.strip().lower()): each for key, each in items.items()}
+            if len(normalised) < len(items):
                 raise InputError(f"{path}: a key is set twice, in two spellings: keep one")
-            return {key: _respelled(each, own.get(key, inspect.AnyType()), path) for key, each in plain.items()}
+            return {
+                key: _normalise_spelling(each, field_types.get(key, inspect.AnyType()), path)
+                for key, each in normalised.items()
+            }
         case inspect.DictType(value_type=inner), dict(items):
-            return {key: _respelled(each, inner, path) for key, each in items.items()}
+            return {key: _normalise_spelling(each, inner, path) for key, each in items.items()}
         case inspect.ListType(item_type=inner), list(entries):
-            return [_respelled(each, inner, path) for each in entries]
+            return [_normalise_spelling(each, inner, path) for each in entries]
         case inspect.LiteralType(values=words), str(text):
             return next((word for word in words if str(word).lower() == text.strip().lower()), text)
     return value

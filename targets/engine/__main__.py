@@ -10,31 +10,31 @@ import threading
 import msgspec
 
 from targets.engine.loop import Engine
-from targets.engine.messages import Ready, Refused, encode
+from targets.engine.messages import LoadFailed, Ready, encode
 from targets.models.loading import load_model
 from targets.scheduling.scheduler import Scheduler
 from targets.settings import InputError, Launch
 
 
-def _leave_with(front: socket.socket, loaded: threading.Event) -> None:
+def _exit_if_front_end_closes(front_end: socket.socket, loaded: threading.Event) -> None:
     """Loading can take minutes, and all that the front can send before then is its end."""
     while not loaded.wait(0.5):
-        if select.select([front], [], [], 0)[0] and not loaded.is_set():
+        if select.select([front_end], [], [], 0)[0] and not loaded.is_set():
             os._exit(0)
 
 
 def main() -> None:
     launch, worker = msgspec.json.decode(sys.argv[1], type=Launch), int(sys.argv[2])
-    setup, front = launch.setup, socket.socket(fileno=0)
+    setup, front_end = launch.setup, socket.socket(fileno=0)
     if cpus := launch.engine_cpus:
         os.sched_setaffinity(0, cpus[worker % len(cpus) :: len(setup.workers)])
     loaded = threading.Event()
-    threading.Thread(target=_leave_with, args=(front, loaded), daemon=True).start()
+    threading.Thread(target=_exit_if_front_end_closes, args=(front_end, loaded), daemon=True).start()
     models_on_gpus = max(1, sum(each.common.device != "cpu" for each in setup.models.values()))
     try:
         models = {name: load_model(setup.models[name], models_on_gpus) for name in setup.workers[worker]}
     except InputError as error:
-        front.sendall(encode(Refused(str(error))))
+        front_end.sendall(encode(LoadFailed(str(error))))
         return
     loaded.set()
     schedulers = {}
@@ -44,8 +44,8 @@ def main() -> None:
             policy, model.traits, common.block_size, common.max_queue_size, common.queue_timeout_ms
         )
     gc.freeze()  # or a full collection would walk all of torch in the middle of some step
-    front.sendall(encode(Ready({name: model.traits for name, model in models.items()})))
-    Engine(front, worker, models, schedulers, shared_queue=setup.queues == "shared").run_forever()
+    front_end.sendall(encode(Ready({name: model.traits for name, model in models.items()})))
+    Engine(front_end, worker, models, schedulers, shared_queue=setup.queues == "shared").run_forever()
 
 
 main()

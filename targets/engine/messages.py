@@ -31,30 +31,30 @@ class Ready(Struct, tag=True):
     traits: dict[str, ModelTraits]
 
 
-class Refused(Struct, tag=True):
+class LoadFailed(Struct, tag=True):
     """The settings cannot work on this machine."""
 
     message: str
 
 
-class Ran(Struct, tag=True):
+class BatchDone(Struct, tag=True):
     batch: Batch
     outputs: list[Output]
 
 
-class Failed(Struct, tag=True):
+class JobsFailed(Struct, tag=True):
     failures: list[Failure]
 
 
-class Alive(Struct, tag=True):
+class Heartbeat(Struct, tag=True):
     pass
 
 
 ToEngine = Submit | Cancel
-ToFront = Ready | Refused | Ran | Failed | Alive
+ToFrontEnd = Ready | LoadFailed | BatchDone | JobsFailed | Heartbeat
 
 
-def encode(message: ToEngine | ToFront) -> bytes:
+def encode(message: ToEngine | ToFrontEnd) -> bytes:
     return msgspec.json.encode(message) + b"\n"
 
 

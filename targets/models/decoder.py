@@ -76,12 +76,12 @@ class Decoder:
     @torch.inference_mode()
     def warm_up(self) -> None:
         """Choose the backend, and take every kernel's first-call cost now. Call it before any request has run."""
-        device, dtype, asked = self._placement.device, self._placement.dtype, self._options.attention
+        device, dtype, requested = self._placement.device, self._placement.dtype, self._options.attention
         has_paged = device.type == "cuda" or (device.type == "cpu" and dtype != torch.float16)
-        if asked == "paged" and not has_paged:
+        if requested == "paged" and not has_paged:
             name = str(dtype).removeprefix("torch.")
             raise InputError(f"there is no paged attention for {name} on {device}: set attention=auto")
-        failure = self._try_paged_backend() if has_paged and asked != "plain" else None
+        failure = self._try_paged_backend() if has_paged and requested != "plain" else None
         if self.traits.attention == "paged":
             return  # The self-check has run every shape.
         try:

@@ -8,7 +8,7 @@ from targets.models.llama import Llama
 
 DEFAULT_TOKENS = 65_536
 DEFAULT_BYTES = 2**30
-MOST_DEFAULT_CUDA_TOKENS = 2**21
+MAX_DEFAULT_CUDA_TOKENS = 2**21
 
 
 class KvCache:
@@ -35,4 +35,4 @@ def default_tokens(llama: Llama, placement: Placement, memory_fraction: float) -
     free_bytes, _ = torch.cuda.mem_get_info(placement.device)
     if not (tokens := int(free_bytes * memory_fraction) // token_bytes):
         raise InputError(f"{placement.device} has no memory left for a KV cache: free some, or choose a smaller model")
-    return min(MOST_DEFAULT_CUDA_TOKENS, tokens)
+    return min(MAX_DEFAULT_CUDA_TOKENS, tokens)

@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-FEWEST_PACKED_WEIGHTS = 2**18
+MIN_PACKED_WEIGHTS = 2**18
 """oneDNN takes about a millisecond to plan each new number of tokens, which a smaller matrix would not repay."""
 
 
@@ -20,7 +20,7 @@ def linear(weight: Tensor) -> Linear:
     """`weight` is [outputs, inputs]."""
     on_x86 = weight.is_cpu and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     can_pack = on_x86 and torch.backends.mkldnn.is_available() and weight.dtype == torch.float32
-    return _Packed(weight) if can_pack and weight.numel() >= FEWEST_PACKED_WEIGHTS else _Dense(weight)
+    return _Packed(weight) if can_pack and weight.numel() >= MIN_PACKED_WEIGHTS else _Dense(weight)
 
 
 class _Dense:

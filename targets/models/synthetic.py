@@ -11,14 +11,14 @@ MAX_CONTEXT_TOKENS = 131_072
 DEFAULT_KV_TOKENS = 2**20
 
 
-class Sleeper(ABC):
+class SleepingModel(ABC):
     last_step = StepReport()
 
     @abstractmethod
     def cost_ms(self, rows: Sequence[Row]) -> float: ...
 
 
-class Synthetic(Sleeper):
+class Synthetic(SleepingModel):
     """Answers in one step. An item costs the same whatever its length, so nothing is padded."""
 
     traits = ModelTraits(
@@ -35,7 +35,7 @@ class Synthetic(Sleeper):
         return [Output(row.job.key, [0] * row.job.max_tokens) for row in rows if row.job]
 
 
-class SyntheticDecoder(Sleeper):
+class SyntheticDecoder(SleepingModel):
     def __init__(self, options: SyntheticDecoderOptions, kv_blocks: int | None, block_size: int) -> None:
         self._options = options
         self.traits = ModelTraits(

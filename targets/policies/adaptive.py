@@ -15,11 +15,11 @@ class Adaptive(Policy):
         self._budget_s = target_latency_ms / 2000
         self._limit = float(max_batch_size)
         self._batch_s = 0.0
-        self._lone_step_s = 0.0
+        self._single_request_step_s = 0.0
 
     def decide(self, state: QueueState) -> Decision:
         if state.finished:
-            self._learn(state.finished)
+            self._update_limit(state.finished)
         limit = int(self._limit)
         batch = state.waiting[:limit]
         if len(batch) == limit:
@@ -29,17 +29,17 @@ class Adaptive(Policy):
         deadline_s = batch[0].arrived_s + slack_s * (len(batch) - 1) / limit
         return Gang(batch, "timeout") if state.now_s >= deadline_s else Wait(deadline_s)
 
-    def _learn(self, batch: Finished) -> None:
-        self._batch_s = _smoothed(self._batch_s, batch.duration_s)
+    def _update_limit(self, batch: Finished) -> None:
+        self._batch_s = _moving_average(self._batch_s, batch.duration_s)
         if batch.size == 1:
-            self._lone_step_s = _smoothed(self._lone_step_s, batch.duration_s / batch.steps)
+            self._single_request_step_s = _moving_average(self._single_request_step_s, batch.duration_s / batch.steps)
         # A batch that is slow for its longest answer, or for the model's fixed cost, would be slow at any size.
         # Shrinking for that would give up throughput and gain nothing.
-        if batch.duration_s > max(self._budget_s, 2 * self._lone_step_s * batch.steps):
+        if batch.duration_s > max(self._budget_s, 2 * self._single_request_step_s * batch.steps):
             self._limit = max(1, self._limit * DECREASE)
         else:
             self._limit = min(self.max_batch_size, self._limit + INCREASE)
 
 
-def _smoothed(mean: float, sample: float) -> float:
+def _moving_average(mean: float, sample: float) -> float:
     return mean + SMOOTHING * (sample - mean) if mean else sample

@@ -14,7 +14,7 @@ class PolicyFault(Exception):
         super().__init__(f"policy {type(policy).__name__} {fault}")
 
 
-def ask(policy: Policy, state: QueueState) -> Decision:
+def checked_decision(policy: Policy, state: QueueState) -> Decision:
     """The policy's decision, if it is one that can be carried out."""
     try:
         decision = policy.decide(state)
@@ -42,9 +42,11 @@ def _fault_in(decision: object, policy: Policy, state: QueueState) -> str | None
         case Step(tokens):
             chosen = [request for request, _ in tokens]
             for request, count in tokens:
-                least = 1 if state.can_chunk else request.pending_tokens
-                if not (isinstance(count, int) and least <= count <= request.pending_tokens):
-                    return f"asked for {count} tokens of a request that can take {least} to {request.pending_tokens}"
+                min_tokens = 1 if state.can_chunk else request.pending_tokens
+                if not (isinstance(count, int) and min_tokens <= count <= request.pending_tokens):
+                    return (
+                        f"asked for {count} tokens of a request that can take {min_tokens} to {request.pending_tokens}"
+                    )
         case _:
             return f"returned {decision!r}, not a Wait, Gang or Step"
     if not chosen:

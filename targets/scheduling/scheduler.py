@@ -11,7 +11,7 @@ from typing import cast
 from targets.batch_log import Batch
 from targets.policies.base import Finished, Gang, Policy, QueueState, Step, Wait
 from targets.scheduling.blocks import BlockPool
-from targets.scheduling.decisions import PolicyFault, ask
+from targets.scheduling.decisions import PolicyFault, checked_decision
 from targets.scheduling.work import Failure, FinishReason, Job, ModelTraits, Output, Row, Shape
 
 
@@ -50,7 +50,7 @@ class Scheduler:
         """The jobs of the plan that is running. The model reads their block tables, even if they are cancelled."""
 
     @property
-    def gang_under_way(self) -> bool:
+    def gang_is_running(self) -> bool:
         return bool(self._gang and self._running)
 
     @property
@@ -58,12 +58,12 @@ class Scheduler:
         return next((job.arrived_s for job in self._jobs.values()), None)
 
     def submit(self, job: Job) -> Failure | None:
-        room = self.traits.max_context_tokens
+        max_length = self.traits.max_context_tokens
         if self.pool:
-            room = min(room, self.pool.blocks * self.pool.block_size)
-        if job.prompt_tokens + job.max_tokens > room:
+            max_length = min(max_length, self.pool.blocks * self.pool.block_size)
+        if job.prompt_tokens + job.max_tokens > max_length:
             asked = f"{job.prompt_tokens} prompt and {job.max_tokens} output tokens"
-            return Failure(job.key, "too_long", f"{asked} can never fit: the context and KV cache allow {room}")
+            return Failure(job.key, "too_long", f"{asked} can never fit: the context and KV cache allow {max_length}")
         if len(self._waiting) >= self._max_queue_size:
             return Failure(job.key, "queue_full", f"the queue is full at max_queue_size={self._max_queue_size}")
         self._jobs[job.key] = job
@@ -88,7 +88,7 @@ class Scheduler:
 
     def plan(self, now_s: float) -> Plan | Wait | None:
         """The next batch, a time to ask again, or None when there is no work. Raises `PolicyFault`."""
-        if self.gang_under_way:
+        if self.gang_is_running:
             rows = [Row(None, 0, 0, 1) if job.ended else Row(job, job.cached_tokens, 1, 1) for job in self._gang]
             return self._as_plan(rows, "continue")
         self._gang = []
@@ -98,7 +98,7 @@ class Scheduler:
         state = QueueState(now_s, tuple(self._waiting), tuple(self._running), self.pool is not None, self._finished)
         self._finished = None
         try:
-            decision = ask(self.policy, state)
+            decision = checked_decision(self.policy, state)
             if isinstance(decision, Wait):
                 return decision
             return self._plan_gang(decision) if isinstance(decision, Gang) else self._plan_step(decision)
@@ -108,13 +108,13 @@ class Scheduler:
 
     def complete(self, plan: Plan, outputs: Sequence[Output], start_s: float, end_s: float) -> Batch:
         """Advance the plan's jobs by the model's outputs, setting the `finish_reason` of those that end."""
-        self._leave_device()
+        self._release_after_step()
         recomputed_tokens = 0
         for job, start, tokens, _ in plan.rows:
             if job:
-                recomputed_tokens += min(tokens, job.most_cached_tokens - start)
+                recomputed_tokens += min(tokens, job.peak_cached_tokens - start)
                 job.cached_tokens = start + tokens
-                job.most_cached_tokens = max(job.most_cached_tokens, job.cached_tokens)
+                job.peak_cached_tokens = max(job.peak_cached_tokens, job.cached_tokens)
         for output in outputs:
             if job := self._jobs.get(output.key):
                 job.tokens += output.tokens
@@ -147,7 +147,7 @@ class Scheduler:
 
     def fail(self, plan: Plan, message: str) -> list[Failure]:
         """End the jobs of a batch that the model could not run."""
-        self._leave_device()
+        self._release_after_step()
         return [Failure(self._end(job), "step_failed", message) for job in plan.jobs if not job.ended]
 
     def shed(self, plan: Plan, message: str) -> list[Failure]:
@@ -155,12 +155,12 @@ class Scheduler:
 
         Prompts take most of a step's memory, so those go. In a step that only decodes, the newest request goes.
         """
-        self._leave_device()
+        self._release_after_step()
         prompts = [row.job for row in plan.rows if row.job and row.is_prefill]
         victims = prompts or sorted((job for job in plan.jobs if not job.ended), key=lambda job: job.arrived_s)[-1:]
         return [Failure(self._end(job), "out_of_memory", message) for job in victims if not job.ended]
 
-    def _leave_device(self) -> None:
+    def _release_after_step(self) -> None:
         for job in self._on_device:
             if job.ended and self.pool:
                 self.pool.release(job)
@@ -204,9 +204,9 @@ class Scheduler:
     def _make_room(self, job: Job, rows: list[Row], preempted: list[Job]) -> bool:
         """Preempt the newest running jobs until this one fits. False if it had to go itself."""
         while self.pool and not self.pool.grow(job, len(job.tokens)):
-            # The step's first job is spared, so that every step makes progress.
-            spared = {row.job for row in rows} or {job}
-            victim = next(other for other in reversed(self._running) if other not in spared)
+            # The step's first job is protected, so that every step makes progress.
+            protected = {row.job for row in rows} or {job}
+            victim = next(other for other in reversed(self._running) if other not in protected)
             self.pool.release(victim)
             victim.cached_tokens = 0
             self._running.remove(victim)
@@ -237,7 +237,7 @@ class Scheduler:
         """The next job that can time out. A preempted one has started, so it cannot."""
         if not self._queue_timeout_ms:
             return None
-        return next((job for job in self._waiting if not job.most_cached_tokens), None)
+        return next((job for job in self._waiting if not job.peak_cached_tokens), None)
 
     def _expiry_s(self, job: Job) -> float:
         assert self._queue_timeout_ms is not None

@@ -51,7 +51,7 @@ class Job:
     ignore_eos: bool = False
     prompt_tokens: int = field(init=False)
     cached_tokens: int = 0
-    most_cached_tokens: int = 0
+    peak_cached_tokens: int = 0
     """Stays put through a preemption: whatever is computed below this mark is recomputation."""
     block_table: list[int] = field(default_factory=list)
     ended: bool = False

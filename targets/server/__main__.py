@@ -17,7 +17,7 @@ import uvloop
 
 from targets.batch_log import Record
 from targets.models.loading import load_tokenizer
-from targets.server.engine_link import EngineDied, EngineLink
+from targets.server.engine_client import EngineClient, EngineDied
 from targets.server.gpu import sample_gpus
 from targets.server.log_buffer import LogBuffer
 from targets.server.metrics import Metrics
@@ -27,7 +27,7 @@ from targets.server.routes import Routes
 from targets.settings import InputError, Launch
 
 BACKLOG = 4096
-ACCEPTS_PER_TURN = 16
+ACCEPTS_PER_LOOP_ITERATION = 16
 """libuv accepts one connection a turn for each socket. A busy loop turns slowly, so a burst would wait or be reset."""
 
 
@@ -40,7 +40,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise InputError(f"cannot listen on {host} port {port}: {cause}; choose another --port or --host") from None
 
 
-async def start_models(launch: Launch, engines: list[EngineLink]) -> list[ServedModel]:
+async def start_models(launch: Launch, engines: list[EngineClient]) -> list[ServedModel]:
     for engine in engines:
         await engine.start(launch)
     models = []
@@ -62,9 +62,9 @@ async def serve(launch: Launch) -> None:
         log.append(entry)
         metrics.count(entry)
 
-    engines = [EngineLink(worker, record, died) for worker in range(len(launch.setup.workers))]
+    engines = [EngineClient(worker, record, died) for worker in range(len(launch.setup.workers))]
 
-    def leave(exit_code: int) -> NoReturn:
+    def exit_now(exit_code: int) -> NoReturn:
         # At once: a graceful shutdown would wait for the whole queue of an overloaded server.
         for engine in engines:
             engine.stop()
@@ -72,10 +72,10 @@ async def serve(launch: Launch) -> None:
 
     loop = asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, leave, 128 + number)
+        loop.add_signal_handler(number, exit_now, 128 + number)
     if launch.exit_with_stdin:
         # In a thread, as loading a tokenizer holds up the loop for seconds.
-        threading.Thread(target=lambda: os.read(0, 1) or leave(0), daemon=True).start()
+        threading.Thread(target=lambda: os.read(0, 1) or exit_now(0), daemon=True).start()
 
     try:
         models = await start_models(launch, engines)
@@ -96,22 +96,22 @@ async def serve(launch: Launch) -> None:
         host, port = listener.getsockname()[:2]
         async with asyncio.TaskGroup() as tasks:
             server = uvicorn.Server(config)
-            tasks.create_task(server.serve([listener.dup() for _ in range(ACCEPTS_PER_TURN)]))
+            tasks.create_task(server.serve([listener.dup() for _ in range(ACCEPTS_PER_LOOP_ITERATION)]))
             tasks.create_task(close_slow_connections(server.server_state))
             for engine in engines:
-                tasks.create_task(engine.watch())
+                tasks.create_task(engine.watch_heartbeat())
             if gpus := {model.traits.gpu_uuid: model.traits.device for model in models if model.traits.gpu_uuid}:
                 tasks.create_task(sample_gpus(gpus, record))
             print(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", flush=True)
             await died.wait()
             print("error: the engine process ended", file=sys.stderr, flush=True)
-            leave(4)
+            exit_now(4)
     finally:
         for engine in engines:
             engine.stop()
 
 
-def allow_connections() -> None:
+def raise_open_file_limit() -> None:
     """Each queued request holds one, and the usual limit is far below `max_queue_size`."""
     soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     for limit in (hard_limit, max(soft_limit, 10_240)):  # macOS refuses its own "unlimited"
@@ -121,7 +121,7 @@ def allow_connections() -> None:
 
 
 def main() -> int:
-    allow_connections()
+    raise_open_file_limit()
     try:
         uvloop.run(serve(msgspec.json.decode(sys.argv[1], type=Launch)))
     except (InputError, EngineDied) as error:

@@ -9,7 +9,7 @@ import pynvml
 
 from targets.batch_log import GpuSample
 
-SAMPLE_EVERY_S = 0.25
+SAMPLE_INTERVAL_S = 0.25
 
 
 async def sample_gpus(devices_by_uuid: Mapping[str, str], record: Callable[[GpuSample], None]) -> None:
@@ -19,7 +19,7 @@ async def sample_gpus(devices_by_uuid: Mapping[str, str], record: Callable[[GpuS
         while True:
             for device, handle in handles.items():
                 record(await asyncio.to_thread(_sample, device, handle))
-            await asyncio.sleep(SAMPLE_EVERY_S)
+            await asyncio.sleep(SAMPLE_INTERVAL_S)
     except pynvml.NVMLError as error:
         print(f"GPU use is left out of the telemetry: NVML says {error}", file=sys.stderr)
 

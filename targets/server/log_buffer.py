@@ -13,7 +13,7 @@ MAX_PAGE_RECORDS = 2000
 
 class LogBuffer:
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
-        self._room_bytes = max_bytes
+        self._free_bytes = max_bytes
         self._records: deque[bytes] = deque()
         self._end_cursor = 0
 
@@ -21,9 +21,9 @@ class LogBuffer:
         encoded = msgspec.json.encode(record)
         self._records.append(encoded)
         self._end_cursor += 1
-        self._room_bytes -= len(encoded)
-        while self._room_bytes < 0:
-            self._room_bytes += len(self._records.popleft())
+        self._free_bytes -= len(encoded)
+        while self._free_bytes < 0:
+            self._free_bytes += len(self._records.popleft())
 
     def page(self, cursor: int, limit: int, device: str) -> Page[msgspec.Raw]:
         oldest = self._end_cursor - len(self._records)

@@ -79,7 +79,7 @@ def event(value: object) -> bytes:
     return b"data: %s\n\n" % msgspec.json.encode(value)
 
 
-class Envelope:
+class CompletionFormatter:
     """Wraps one request's text as a completion or as a chat completion."""
 
     def __init__(self, request_id: str, model: str, chat: bool) -> None:
@@ -91,7 +91,7 @@ class Envelope:
         }
         self._chunk_fields = {**self._fields, "object": "chat.completion.chunk" if chat else "text_completion"}
 
-    def whole(self, text: str, finish_reason: str | None, counts: dict[str, int]) -> dict[str, Any]:
+    def response(self, text: str, finish_reason: str | None, counts: dict[str, int]) -> dict[str, Any]:
         content = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
         kind = "chat.completion" if self._chat else "text_completion"
         return {**self._fields, "object": kind, "choices": [_choice(content, finish_reason)], "usage": counts}

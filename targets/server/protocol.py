@@ -5,26 +5,26 @@ import asyncio
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
-MAX_HEAD_BYTES = 2**16
-ARRIVAL_SECONDS = 10
+MAX_HEADER_BYTES = 2**16
+READ_TIMEOUT_S = 10
 """They are counted, not timed, so that a pause of the server is not blamed on its clients."""
 
 
 class BoundedProtocol(HttpToolsProtocol):
-    seconds_arriving: int | None = 0
+    seconds_reading: int | None = 0
     """From the connection's start, or a request's first byte, to that request's last."""
     _bytes_without_body = 0
 
     def data_received(self, data: bytes) -> None:
-        if self.seconds_arriving is None:
-            self.seconds_arriving = 0
+        if self.seconds_reading is None:
+            self.seconds_reading = 0
         self._bytes_without_body += len(data)
         super().data_received(data)
-        if self._bytes_without_body > MAX_HEAD_BYTES:
+        if self._bytes_without_body > MAX_HEADER_BYTES:
             self.transport.abort()
 
     def on_message_begin(self) -> None:
-        self.seconds_arriving = self.seconds_arriving or 0  # it may have come in one read with the one before
+        self.seconds_reading = self.seconds_reading or 0  # it may have come in one read with the one before
         super().on_message_begin()
 
     def on_body(self, body: bytes) -> None:
@@ -32,7 +32,7 @@ class BoundedProtocol(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self.seconds_arriving, self._bytes_without_body = None, 0
+        self.seconds_reading, self._bytes_without_body = None, 0
         super().on_message_complete()
 
 
@@ -40,7 +40,7 @@ async def close_slow_connections(state: ServerState) -> None:
     while True:
         await asyncio.sleep(1)
         for connection in list(state.connections):
-            if isinstance(connection, BoundedProtocol) and connection.seconds_arriving is not None:
-                connection.seconds_arriving += 1
-                if connection.seconds_arriving > ARRIVAL_SECONDS:
+            if isinstance(connection, BoundedProtocol) and connection.seconds_reading is not None:
+                connection.seconds_reading += 1
+                if connection.seconds_reading > READ_TIMEOUT_S:
                     connection.transport.abort()

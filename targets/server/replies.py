@@ -11,8 +11,17 @@ from starlette.types import Receive, Scope, Send
 
 from targets.models.loading import Tokenizer
 from targets.scheduling.work import Failure, FinishReason, ModelTraits, Output
-from targets.server.engine_link import EngineLink, Ticket
-from targets.server.openai_format import ApiError, Chat, Embeddings, Envelope, Generation, embedding_list, event, usage
+from targets.server.engine_client import EngineClient, RequestHandle
+from targets.server.openai_format import (
+    ApiError,
+    Chat,
+    CompletionFormatter,
+    Embeddings,
+    Generation,
+    embedding_list,
+    event,
+    usage,
+)
 
 DEFAULT_MAX_TOKENS = 16
 STATUSES = {
@@ -35,10 +44,10 @@ class ServedModel:
     traits: ModelTraits
     kv_tokens: int | None
     tokenizer: Tokenizer
-    engine: EngineLink
+    engine: EngineClient
 
 
-class _ClientGone(Exception):
+class _ClientDisconnected(Exception):
     pass
 
 
@@ -56,28 +65,28 @@ class _EngineReply(Response, ABC):
         self._prompt_tokens = sum(map(len, prompts))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._submission as ticket:
+        with self._submission as handle:
             # The body has been read, so the only message left is the disconnect.
             disconnect = asyncio.ensure_future(receive())
-            disconnect.add_done_callback(lambda _: ticket.events.put_nowait(None))
+            disconnect.add_done_callback(lambda _: handle.events.put_nowait(None))
             try:
-                if whole := await self._answer(ticket, send):
-                    await json_response(whole)(scope, receive, send)
-            except _ClientGone:
+                if body := await self._answer(handle, send):
+                    await json_response(body)(scope, receive, send)
+            except _ClientDisconnected:
                 pass
             finally:
                 disconnect.cancel()
 
     @abstractmethod
-    async def _answer(self, ticket: Ticket, send: Send) -> object:
+    async def _answer(self, handle: RequestHandle, send: Send) -> object:
         """The body to send, or None if it has been streamed."""
 
-    async def _next_output(self, ticket: Ticket) -> tuple[Output, float]:
-        item = await ticket.events.get()
+    async def _next_output(self, handle: RequestHandle) -> tuple[Output, float]:
+        item = await handle.events.get()
         if item is None:
-            raise _ClientGone
+            raise _ClientDisconnected
         if isinstance(item, Failure):
-            ticket.visit.outcome = item.cause
+            handle.visit.outcome = item.cause
             raise ApiError(STATUSES[item.cause], item.cause, item.message)
         return item
 
@@ -87,12 +96,12 @@ class EmbeddingsReply(_EngineReply):
         super().__init__(model, request_id, prompts, max_tokens=0, ignore_eos=False)
         self._model, self._body, self._count = model.name, body, len(prompts)
 
-    async def _answer(self, ticket: Ticket, send: Send) -> object:
+    async def _answer(self, handle: RequestHandle, send: Send) -> object:
         vectors: dict[int, bytes] = {}
         while len(vectors) < self._count:
-            output, ticket.visit.last_output_s = await self._next_output(ticket)
+            output, handle.visit.last_output_s = await self._next_output(handle)
             vectors[output.key] = output.embedding
-        ticket.visit.outcome = "ok"
+        handle.visit.outcome = "ok"
         return embedding_list(self._model, [vectors[key] for key in sorted(vectors)], self._body, self._prompt_tokens)
 
 
@@ -102,20 +111,20 @@ class GenerationReply(_EngineReply):
         super().__init__(model, request_id, [prompt], max_tokens, body.ignore_eos)
         self._body = body
         self._decode = model.tokenizer.new_decoder()
-        self._envelope = Envelope(request_id, model.name, chat=isinstance(body, Chat))
+        self._formatter = CompletionFormatter(request_id, model.name, chat=isinstance(body, Chat))
         self._output_tokens = 0
 
-    async def _answer(self, ticket: Ticket, send: Send) -> object:
+    async def _answer(self, handle: RequestHandle, send: Send) -> object:
         if self._body.stream:
-            await self._stream(ticket, send)
+            await self._stream(handle, send)
             return None
-        pieces = [piece async for piece in self._pieces(ticket)]
-        return self._envelope.whole("".join(text for text, _ in pieces), pieces[-1][1], self._usage())
+        deltas = [delta async for delta in self._deltas(handle)]
+        return self._formatter.response("".join(text for text, _ in deltas), deltas[-1][1], self._usage())
 
-    async def _pieces(self, ticket: Ticket) -> AsyncIterator[tuple[str, FinishReason | None]]:
-        visit = ticket.visit
+    async def _deltas(self, handle: RequestHandle) -> AsyncIterator[tuple[str, FinishReason | None]]:
+        visit = handle.visit
         while visit.outcome != "ok":
-            output, end_s = await self._next_output(ticket)
+            output, end_s = await self._next_output(handle)
             self._output_tokens += len(output.tokens)
             text, finish_reason = self._decode(output.tokens), output.finish_reason
             # A stream's last output is its last text, which is not the end-of-sequence token a step later.
@@ -126,17 +135,17 @@ class GenerationReply(_EngineReply):
             if text or finish_reason:
                 yield text, finish_reason
 
-    async def _stream(self, ticket: Ticket, send: Send) -> None:
+    async def _stream(self, handle: RequestHandle, send: Send) -> None:
         started = False
         try:
-            async for text, finish_reason in self._pieces(ticket):
-                data = self._envelope.chunk(text, finish_reason, first=not started)
+            async for text, finish_reason in self._deltas(handle):
+                data = self._formatter.chunk(text, finish_reason, first=not started)
                 if not started:
                     await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
                     started = True
                 if finish_reason:
                     options = self._body.stream_options
-                    data += self._envelope.usage_chunk(self._usage()) if options and options.include_usage else b""
+                    data += self._formatter.usage_chunk(self._usage()) if options and options.include_usage else b""
                     data += STREAM_END
                 await send({"type": "http.response.body", "body": data, "more_body": not finish_reason})
         except ApiError as error:

@@ -40,7 +40,7 @@ class Routes:
             Route("/metrics", self.metrics),
             Route("/telemetry", self.telemetry),
         ]
-        return Starlette(routes=routes, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
+        return Starlette(routes=routes, exception_handlers={ApiError: _error_response, HTTPException: _error_response})
 
     async def chat(self, request: Request) -> Response:
         body = await _read_body(request, Chat)
@@ -54,13 +54,13 @@ class Routes:
     async def completions(self, request: Request) -> Response:
         body = await _read_body(request, Completion)
         model = self._model(body.model, embeds=False)
-        [tokens] = _tokenize(model, body.prompt, most=1)
+        [tokens] = _tokenize(model, body.prompt, max_prompts=1)
         return GenerationReply(model, _request_id(request), body, tokens)
 
     async def embeddings(self, request: Request) -> Response:
         body = await _read_body(request, Embeddings)
         model = self._model(body.model, embeds=True)
-        return EmbeddingsReply(model, _request_id(request), body, _tokenize(model, body.input, most=MAX_INPUTS))
+        return EmbeddingsReply(model, _request_id(request), body, _tokenize(model, body.input, max_prompts=MAX_INPUTS))
 
     async def models(self, request: Request) -> Response:
         common = {"object": "model", "created": 0, "owned_by": "batchlens"}
@@ -86,8 +86,8 @@ class Routes:
         return Response(self._metrics.render(in_flight), media_type=CONTENT_TYPE_LATEST)
 
     async def telemetry(self, request: Request) -> Response:
-        cursor = _whole_number(request, "cursor", default=0)
-        limit = _whole_number(request, "limit", default=MAX_PAGE_RECORDS)
+        cursor = _query_integer(request, "cursor", default=0)
+        limit = _query_integer(request, "limit", default=MAX_PAGE_RECORDS)
         return json_response(self._log.page(cursor, limit, self._devices))
 
     def _model(self, name: str | None, embeds: bool) -> ServedModel:
@@ -106,11 +106,11 @@ def _request_id(request: Request) -> str:
     return request.headers.get("x-request-id", "")[:MAX_REQUEST_ID_CHARACTERS] or uuid.uuid4().hex
 
 
-def _tokenize(model: ServedModel, given: Prompts, most: int) -> list[list[int]]:
+def _tokenize(model: ServedModel, given: Prompts, max_prompts: int) -> list[list[int]]:
     """A prompt is a text or a list of token ids, and `given` is one prompt or a list of them."""
     prompts: list[object] = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else [*given]
-    if len(prompts) > most:
-        raise ApiError(400, "invalid_prompt", f"{len(prompts)} prompts are over this route's limit of {most}")
+    if len(prompts) > max_prompts:
+        raise ApiError(400, "invalid_prompt", f"{len(prompts)} prompts are over this route's limit of {max_prompts}")
     size, tokenized = model.traits.vocabulary_size, []
     for prompt in prompts:
         if isinstance(prompt, str):
@@ -140,14 +140,14 @@ async def _read_body(request: Request, kind: type[BodyT]) -> BodyT:
         raise ApiError(400, "invalid_body", f"the body cannot be read: {error}") from None
 
 
-def _whole_number(request: Request, name: str, default: int) -> int:
+def _query_integer(request: Request, name: str, default: int) -> int:
     text = request.query_params.get(name, str(default))
     if not text.isdecimal() or len(text) > 18:
         raise ApiError(400, "invalid_query", f"{name} must be a whole number, from 0")
     return int(text)
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, "no_such_route", f"{error.detail}: {request.method} {request.url.path}")
     assert isinstance(error, ApiError)

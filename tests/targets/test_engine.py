@@ -5,7 +5,7 @@ import msgspec
 import torch
 
 from targets.engine.loop import Engine
-from targets.engine.messages import Alive, Failed, MessageReader, Submit, ToFront, encode
+from targets.engine.messages import Heartbeat, JobsFailed, MessageReader, Submit, ToFrontEnd, encode
 from targets.models.llama import Llama
 from targets.models.loading import load_model
 from tests.support.virtual_clock import deployment_of, new_scheduler
@@ -18,9 +18,9 @@ def replies_to_three_requests(model):
     front.sendall(b"".join(encode(Submit("m", key, "", 0, [1] * size, 1, False)) for key, size in enumerate((1, 2, 1))))
     engine = Engine(theirs, 0, {"m": model}, {"m": new_scheduler("none", traits=model.traits)}, shared_queue=False)
     threading.Thread(target=engine.run_forever, daemon=True).start()
-    reader, messages = MessageReader(msgspec.json.Decoder(ToFront)), []
+    reader, messages = MessageReader(msgspec.json.Decoder(ToFrontEnd)), []
     while len(messages) < 3:
-        messages += [each for each in reader.feed(front.recv(65_536)) if not isinstance(each, Alive)]
+        messages += [each for each in reader.feed(front.recv(65_536)) if not isinstance(each, Heartbeat)]
     front.detach()  # never closed: an engine ends its whole process when its socket closes
     return messages
 
@@ -30,7 +30,7 @@ def test_a_step_that_runs_out_of_memory_fails_only_its_own_requests():
     run = model.run
     model.run = lambda rows: bytearray(2**60) if rows[0].tokens > 1 else run(rows)
     first, failed, last = replies_to_three_requests(model)
-    assert (first.outputs[0].key, last.outputs[0].key, isinstance(failed, Failed)) == (0, 2, True)
+    assert (first.outputs[0].key, last.outputs[0].key, isinstance(failed, JobsFailed)) == (0, 2, True)
     assert [(failure.key, "MemoryError" in failure.message) for failure in failed.failures] == [(1, True)]
 
 

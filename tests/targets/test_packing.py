@@ -32,7 +32,7 @@ def test_a_step_is_packed_as_worked_out_by_hand():
     tile_tokens=st.sampled_from([1, 2, 18, 32, 128]),
 )
 def test_every_step_of_up_to_2048_tokens_has_a_graph_that_at_most_doubles_it(widths, spare_rows, tile_tokens):
-    needed = Bucket.exactly([Row(None, 0, width, width) for width in widths], tile_tokens)
+    needed = Bucket.needed_for([Row(None, 0, width, width) for width in widths], tile_tokens)
     buckets = graph_buckets(len(widths) + spare_rows, 8192, tile_tokens)
     bucket = next((each for each in buckets if each.holds(needed)), None)
     assert (bucket is not None) == (sum(widths) <= 2048)

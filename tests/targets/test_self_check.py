@@ -97,7 +97,7 @@ def test_an_unknown_backend_is_refused_with_the_choices():
 def test_the_check_replays_every_graph(max_rows):
     buckets = graph_buckets(max_rows, 8192, tile_tokens=16)
     steps = self_check.check_steps(300, 1000, 40, 16, [(bucket.rows, bucket.tokens) for bucket in buckets])
-    chosen = {next((each for each in buckets if each.holds(Bucket.exactly(rows, 16))), None) for rows in steps}
+    chosen = {next((each for each in buckets if each.holds(Bucket.needed_for(rows, 16))), None) for rows in steps}
     assert chosen >= set(buckets)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from targets.scheduling.lanes import Lanes
+from targets.scheduling.model_selector import ModelSelector
 from targets.scheduling.work import Output
 from targets.settings import InputError, parse_setup
 from tests.support.commands import bench
@@ -17,8 +17,8 @@ def turns(shared, arrivals, mode="none", tokens=1):
     schedulers = {name: new_scheduler(mode) for name in "sf"}
     for name, job in zip(arrivals, jobs_of(*((at_s, 1, tokens) for at_s in range(len(arrivals)))), strict=True):
         schedulers[name].submit(job)
-    lanes, order = Lanes(schedulers, shared), ""
-    while turn := lanes.plan(100):
+    selector, order = ModelSelector(schedulers, shared), ""
+    while turn := selector.plan(100):
         name, plan = turn
         schedulers[name].complete(plan, [Output(job.key, [1]) for job in plan.jobs], 0, 1)
         order += name

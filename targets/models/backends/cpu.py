@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from targets.models.backends.cpu_kernel import decode_attention
-from targets.models.backends.plain import GroupAttention, PlainBackend, Rectangle
+from targets.models.backends.plain import GroupAttention, PaddedGroup, PlainBackend
 from targets.models.device import Placement
 from targets.models.kv_cache import KvCache
 from targets.models.llama import Llama
@@ -35,9 +35,9 @@ class CpuBackend(PlainBackend):
             return self._decode_attention(rows)
         if any(row.start for row in rows):
             return super()._attention_for(rows)
-        rectangle = Rectangle(rows, 0, self._placement)
+        padded = PaddedGroup(rows, 0, self._placement)
         head_counts = [self._llama.heads, self._llama.kv_heads, self._llama.kv_heads]
-        return lambda heads, _: rectangle.attend(*torch.split(rectangle.fill(heads), head_counts, 1))
+        return lambda heads, _: padded.attend(*torch.split(padded.pad(heads), head_counts, 1))
 
     def _decode_attention(self, rows: list[Row]) -> GroupAttention:
         llama = self._llama

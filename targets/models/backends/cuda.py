@@ -21,7 +21,7 @@ Capture = Callable[[Callable[[], object]], Callable[[], object]]
 
 DECODE_PROGRAMS = 256
 """Decoding rows are split until there are about this many programs, two for each multiprocessor of a large card."""
-MOST_SPLITS = 32
+MAX_SPLITS = 32
 SWIGLU_COLUMNS, ARGMAX_COLUMNS = 1024, 16_384
 EAGER_WARM_UP_TOKENS = (2500, 4000, 8000)
 
@@ -37,11 +37,11 @@ class Tiling(NamedTuple):
 
 def choose_tilings(group: int, head_size: int, dtype: torch.dtype) -> tuple[Tiling, Tiling]:
     """The tilings for decoding rows and for prompts. Those for 16-bit types were the fastest in a sweep on an H200."""
-    fewest_queries = max(16, triton.next_power_of_2(group))
+    min_queries = max(16, triton.next_power_of_2(group))
     if dtype == torch.float32 or head_size > 128:  # Larger tiles would overrun the registers and shared memory.
-        return Tiling(fewest_queries, keys=32, stages=2), Tiling(fewest_queries, keys=32, stages=2)
+        return Tiling(min_queries, keys=32, stages=2), Tiling(min_queries, keys=32, stages=2)
     keys = 128 if head_size <= 64 else 64
-    return Tiling(fewest_queries, keys, stages=5), Tiling(max(64, fewest_queries), keys, stages=3)
+    return Tiling(min_queries, keys, stages=5), Tiling(max(64, min_queries), keys, stages=3)
 
 
 class CudaGraphs:
@@ -79,11 +79,11 @@ class CudaBackend:
         self.warm_up_shapes += [(1, tokens) for tokens in EAGER_WARM_UP_TOKENS if tokens <= llama.max_context_tokens]
 
         # Every graph reads its inputs from the one buffer, and writes its logits to the other.
-        most_fixed = max(bucket.sections().block_tables.start for bucket in buckets)
-        most_rows = max(bucket.rows for bucket in buckets)
-        most_blocks = most_rows * -(-llama.max_context_tokens // cache.block_size)
-        self._inputs = torch.zeros(most_fixed + most_blocks, dtype=torch.int32, device=self._device)
-        self._logits = torch.empty(most_rows, llama.vocabulary_size, dtype=placement.dtype, device=self._device)
+        max_fixed_inputs = max(bucket.sections().block_tables.start for bucket in buckets)
+        max_graph_rows = max(bucket.rows for bucket in buckets)
+        max_blocks = max_graph_rows * -(-llama.max_context_tokens // cache.block_size)
+        self._inputs = torch.zeros(max_fixed_inputs + max_blocks, dtype=torch.int32, device=self._device)
+        self._logits = torch.empty(max_graph_rows, llama.vocabulary_size, dtype=placement.dtype, device=self._device)
         self._replays: dict[Bucket, Callable[[], object]] = {}
         if capture:
             # The largest goes first, so that the others fit in the memory that it has used.
@@ -91,7 +91,7 @@ class CudaBackend:
             self._replays = {bucket: replays[bucket] for bucket in buckets}
 
     def prepare(self, rows: Sequence[Row]) -> PreparedStep:
-        needed = Bucket.exactly(rows, self._tile_tokens)
+        needed = Bucket.needed_for(rows, self._tile_tokens)
         bucket = next((each for each in self._replays if each.holds(needed)), None)
         if bucket is None:
             inputs = self._pack(rows, needed).to(self._device)
@@ -136,7 +136,7 @@ class CudaBackend:
                 **self._sizes,
             )
             if bucket.decode_tiles:
-                splits = min(MOST_SPLITS, -(-DECODE_PROGRAMS // (bucket.decode_tiles * llama.kv_heads)))
+                splits = min(MAX_SPLITS, -(-DECODE_PROGRAMS // (bucket.decode_tiles * llama.kv_heads)))
                 self._attend(heads, cache, decode_tiles, block_tables, self._decode_tiling, splits)
             if bucket.prompt_tiles:
                 self._attend(heads, cache, prompt_tiles, block_tables, self._prompt_tiling, splits=1)
@@ -163,7 +163,7 @@ class CudaBackend:
         )
         if splits > 1:
             cuda_kernels.merge_splits[(count, llama.heads)](
-                heads, tiles, results, log_sums, splits, MOST_SPLITS=MOST_SPLITS, num_warps=1, **self._sizes
+                heads, tiles, results, log_sums, splits, MAX_SPLITS=MAX_SPLITS, num_warps=1, **self._sizes
             )
 
 

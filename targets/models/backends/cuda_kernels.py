@@ -133,14 +133,14 @@ def merge_splits(
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     PADDED_HEAD_SIZE: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ) -> None:
     """For one head of one decoding row: average the shares' results, each weighted by its part of the softmax."""
     tile, head = tl.program_id(0), tl.program_id(1)
     token, tokens = tl.load(tiles + tile * TILE_FIELDS).to(tl.int64), tl.load(tiles + tile * TILE_FIELDS + 1)
     if tokens == 0:
         return
-    split, element = tl.arange(0, MOST_SPLITS), tl.arange(0, PADDED_HEAD_SIZE)
+    split, element = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_HEAD_SIZE)
     partial = (tile * HEADS + head) * splits + split
     log_sums = tl.load(partial_log_sums + partial, split < splits, float("-inf"))
     present = (split < splits)[:, None] & (element < HEAD_SIZE)[None, :]

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from targets.models.backends.base import flatten
 from targets.scheduling.work import Row
 
-MOST_GRAPH_ROWS = 512
-DECODE_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 32), *range(256, MOST_GRAPH_ROWS, 64))
+MAX_GRAPH_ROWS = 512
+DECODE_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 32), *range(256, MAX_GRAPH_ROWS, 64))
 MIXED_TOKENS = (16, 32, *range(64, 512, 64), *range(512, 2048 + 1, 128))
 """Beyond these, a step's kernels run for longer than Python takes to launch them, and a graph gains nothing."""
 ALIGNMENT = 4
@@ -57,13 +57,13 @@ class Bucket(NamedTuple):
     prompt_tiles: int
 
     @classmethod
-    def exactly(cls, rows: Sequence[Row], tile_tokens: int) -> "Bucket":
+    def needed_for(cls, rows: Sequence[Row], tile_tokens: int) -> "Bucket":
         widths = [row.width for row in rows]
         prompt_tiles = sum(-(-width // tile_tokens) for width in widths if width > 1)
         return cls(len(rows), sum(widths), widths.count(1), prompt_tiles)
 
     def holds(self, other: "Bucket") -> bool:
-        return all(most >= needed for most, needed in zip(self, other, strict=True))
+        return all(limit >= needed for limit, needed in zip(self, other, strict=True))
 
     def sections(self) -> Sections:
         fields = len(Tile._fields)
@@ -75,7 +75,7 @@ class Bucket(NamedTuple):
 
 def graph_buckets(max_rows: int, max_context_tokens: int, tile_tokens: int) -> list[Bucket]:
     """The buckets to capture, in the order in which to try them: those that only decode, then those with prompts."""
-    max_rows = min(max_rows, MOST_GRAPH_ROWS)
+    max_rows = min(max_rows, MAX_GRAPH_ROWS)
     buckets = [Bucket(rows, rows, rows, 0) for rows in (*(each for each in DECODE_ROWS if each < max_rows), max_rows)]
     for tokens in MIXED_TOKENS:
         if tokens <= max_context_tokens:

@@ -35,7 +35,7 @@ class PlainBackend:
         llama, cache = self._llama, self._cache
         order = sorted(range(len(rows)), key=lambda index: self._shape_bin(rows[index]))
         ordered = [rows[index] for index in order]
-        groups = [list(alike) for _, alike in groupby(ordered, key=self._shape_bin)]
+        groups = [list(group) for _, group in groupby(ordered, key=self._shape_bin)]
         attentions = [self._attention_for(group) for group in groups]
         group_tokens = [sum(row.width for row in group) for group in groups]
         flat = flatten(ordered, cache.block_size, cache.scratch_block)
@@ -68,17 +68,17 @@ class PlainBackend:
         table_length = -(-max(row.start + row.width for row in rows) // cache.block_size)
         tables = [row.job.block_table[:table_length] if row.job else [] for row in rows]
         block_ids = placement.indices([each + [cache.scratch_block] * (table_length - len(each)) for each in tables])
-        rectangle = Rectangle(rows, table_length * cache.block_size, placement)
+        padded = PaddedGroup(rows, table_length * cache.block_size, placement)
 
         def attend(heads: Tensor, blocks: Tensor) -> Tensor:
             context = blocks.index_select(1, block_ids.flatten()).view(len(blocks), len(rows), -1, llama.head_size)
             keys, values = context.transpose(0, 1).chunk(2, 1)
-            return rectangle.attend(rectangle.fill(heads[:, : llama.heads]), keys, values)
+            return padded.attend(padded.pad(heads[:, : llama.heads]), keys, values)
 
         return attend
 
 
-class Rectangle:
+class PaddedGroup:
     """A group of rows, padded to one width for `scaled_dot_product_attention`."""
 
     def __init__(self, rows: list[Row], context_tokens: int, placement: Placement) -> None:
@@ -88,8 +88,8 @@ class Rectangle:
         self._mask: Tensor | None = None
         if self._width == 1 or any(row.start for row in rows):
             starts = np.array([row.start for row in rows])[:, None, None, None]
-            hidden = np.arange(context_tokens) > starts + np.arange(self._width)[:, None]
-            mask = torch.from_numpy(np.where(hidden, np.float32("-inf"), np.float32(0)))
+            masked = np.arange(context_tokens) > starts + np.arange(self._width)[:, None]
+            mask = torch.from_numpy(np.where(masked, np.float32("-inf"), np.float32(0)))
             self._mask = mask.to(placement.device, placement.dtype)
         self._token_of_cell: Tensor | None = None
         self._cell_of_token: Tensor | None = None
@@ -98,7 +98,7 @@ class Rectangle:
             self._token_of_cell = placement.indices(real.cumsum() - 1)
             self._cell_of_token = placement.indices(np.flatnonzero(real))
 
-    def fill(self, heads: Tensor) -> Tensor:
+    def pad(self, heads: Tensor) -> Tensor:
         """From [tokens, heads, head size] to [rows, heads, width, head size]."""
         if self._token_of_cell is not None:
             heads = heads.index_select(0, self._token_of_cell)

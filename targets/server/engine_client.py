@@ -16,15 +16,15 @@ import msgspec
 
 from targets.batch_log import Record, Visit
 from targets.engine.messages import (
+    BatchDone,
     Cancel,
-    Failed,
+    JobsFailed,
+    LoadFailed,
     MessageReader,
-    Ran,
     Ready,
-    Refused,
     Submit,
     ToEngine,
-    ToFront,
+    ToFrontEnd,
     encode,
 )
 from targets.scheduling.work import Failure, ModelTraits, Output
@@ -33,7 +33,7 @@ from targets.settings import InputError, Launch
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 """Or glibc hands large tensors back after each step, and page faults tax the modes with the widest batches."""
 
-FROZEN_SECONDS = 15
+HEARTBEAT_TIMEOUT_S = 15
 
 Event = tuple[Output, float] | Failure
 """An output comes with the end time of its batch."""
@@ -44,14 +44,14 @@ class EngineDied(Exception):
 
 
 @dataclass(slots=True)
-class Ticket:
+class RequestHandle:
     """One request's line to the engine. `None` among its events means that the client has gone."""
 
     visit: Visit
     events: asyncio.Queue[Event | None] = field(default_factory=asyncio.Queue)
 
 
-class EngineLink(asyncio.Protocol):
+class EngineClient(asyncio.Protocol):
     def __init__(self, worker: int, record: Callable[[Record], None], died: asyncio.Event) -> None:
         self.ready: asyncio.Future[dict[str, ModelTraits] | Exception] = asyncio.get_running_loop().create_future()
         """Done once the models are loaded and warm, or cannot be."""
@@ -59,29 +59,31 @@ class EngineLink(asyncio.Protocol):
         self._worker = worker
         self._record = record
         self._died = died
-        self._reader: MessageReader[ToFront] = MessageReader(msgspec.json.Decoder(ToFront))
+        self._reader: MessageReader[ToFrontEnd] = MessageReader(msgspec.json.Decoder(ToFrontEnd))
         self._silent_seconds = 0
         self._keys = itertools.count()
-        self._tickets: dict[int, Ticket] = {}
+        self._handles: dict[int, RequestHandle] = {}
         self._outbox: list[tuple[Visit, ToEngine]] = []
         self._process: subprocess.Popen[bytes] | None = None
 
     async def start(self, launch: Launch) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
+        front_end_socket, engine_socket = socket.socketpair()
+        with engine_socket:
             command = [*launch.command("targets.engine"), str(self._worker)]
             self._process = subprocess.Popen(
-                command, stdin=theirs.fileno(), stdout=sys.stderr, env=KEEP_FREED_MEMORY | os.environ
+                command, stdin=engine_socket.fileno(), stdout=sys.stderr, env=KEEP_FREED_MEMORY | os.environ
             )
-        self._transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=ours)
+        self._transport, _ = await asyncio.get_running_loop().create_unix_connection(
+            lambda: self, sock=front_end_socket
+        )
 
-    async def watch(self) -> None:
+    async def watch_heartbeat(self) -> None:
         """A frozen engine is ended, so that its requests fail and do not hang. Seconds are counted, not timed, so a
         pause of the whole server is not blamed on it."""
-        while self._silent_seconds < FROZEN_SECONDS:
+        while self._silent_seconds < HEARTBEAT_TIMEOUT_S:
             await asyncio.sleep(1)
             self._silent_seconds += 1
-        print(f"error: the engine was frozen for {FROZEN_SECONDS} s", file=sys.stderr, flush=True)
+        print(f"error: the engine was frozen for {HEARTBEAT_TIMEOUT_S} s", file=sys.stderr, flush=True)
         self.stop()
 
     def stop(self) -> None:
@@ -92,51 +94,51 @@ class EngineLink(asyncio.Protocol):
     @contextmanager
     def submit(
         self, model: str, request_id: str, prompts: list[list[int]], max_tokens: int, ignore_eos: bool
-    ) -> Iterator[Ticket]:
+    ) -> Iterator[RequestHandle]:
         """Each prompt is a job, with rising keys. Leaving the block logs the visit, and cancels what is left."""
         now_s = time.monotonic()
         visit = Visit(
             id=request_id, arrived_s=now_s, last_output_s=None, worker=self._worker, model=model, outcome="cancelled"
         )
-        ticket = Ticket(visit)
+        handle = RequestHandle(visit)
         jobs = [
             Submit(model, next(self._keys), request_id, now_s, tokens, max_tokens, ignore_eos) for tokens in prompts
         ]
-        self._tickets.update((job.key, ticket) for job in jobs)
-        self._post(visit, jobs)
+        self._handles.update((job.key, handle) for job in jobs)
+        self._enqueue(visit, jobs)
         self.in_flight[model] += 1
         try:
-            yield ticket
+            yield handle
         finally:
             self.in_flight[model] -= 1
-            if unfinished := [Cancel(model, job.key) for job in jobs if self._tickets.pop(job.key, None)]:
-                self._post(visit, unfinished)
+            if unfinished := [Cancel(model, job.key) for job in jobs if self._handles.pop(job.key, None)]:
+                self._enqueue(visit, unfinished)
             self._record(visit)
 
     def data_received(self, data: bytes) -> None:
         self._silent_seconds = 0
         for message in self._reader.feed(data):
             match message:
-                case Ran(batch, outputs):
+                case BatchDone(batch, outputs):
                     self._record(batch)
                     for output in outputs:
                         self._deliver(output.key, (output, batch.end_s), last=output.finish_reason is not None)
-                case Failed(failures):
+                case JobsFailed(failures):
                     for failure in failures:
                         self._deliver(failure.key, failure, last=True)
                 case Ready(traits):
                     self.ready.set_result(traits)
-                case Refused(reason):
+                case LoadFailed(reason):
                     self.ready.set_result(InputError(reason))
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.ready.done():
             self.ready.set_result(EngineDied("the engine process ended before its model was ready"))
-        for key in list(self._tickets):
+        for key in list(self._handles):
             self._deliver(key, Failure(key, "step_failed", "the engine process ended"), last=True)
         self._died.set()
 
-    def _post(self, visit: Visit, messages: Sequence[ToEngine]) -> None:
+    def _enqueue(self, visit: Visit, messages: Sequence[ToEngine]) -> None:
         """One write for each turn of the event loop: under load, waking the engine costs more than a request does."""
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)
@@ -151,5 +153,5 @@ class EngineLink(asyncio.Protocol):
         self._outbox = []
 
     def _deliver(self, key: int, event: Event, last: bool) -> None:
-        if ticket := self._tickets.pop(key, None) if last else self._tickets.get(key):
-            ticket.events.put_nowait(event)
+        if handle := self._handles.pop(key, None) if last else self._handles.get(key):
+            handle.events.put_nowait(event)

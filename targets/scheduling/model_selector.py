@@ -7,7 +7,7 @@ from targets.policies.base import Wait
 from targets.scheduling.scheduler import Plan, Scheduler
 
 
-class Lanes:
+class ModelSelector:
     """With a shared queue, the oldest request of any model decides, and all others wait behind it.
 
     With a queue for each model, the models that have a batch ready take turns, a step each.
@@ -16,15 +16,15 @@ class Lanes:
     def __init__(self, schedulers: Mapping[str, Scheduler], shared: bool) -> None:
         self._schedulers = schedulers
         self._shared = shared
-        self._turns = deque(schedulers)
+        self._round_robin = deque(schedulers)
 
     def plan(self, now_s: float) -> tuple[str, Plan] | Wait | None:
         waits = []
-        for model in self._head_of_line() if self._shared else list(self._turns):
+        for model in self._head_of_line() if self._shared else list(self._round_robin):
             plan = self._schedulers[model].plan(now_s)
             if isinstance(plan, Plan):
-                self._turns.remove(model)
-                self._turns.append(model)
+                self._round_robin.remove(model)
+                self._round_robin.append(model)
                 return model, plan
             if plan:
                 waits.append(plan)
@@ -32,9 +32,9 @@ class Lanes:
 
     def _head_of_line(self) -> list[str]:
         # A gang keeps the device until it ends, as it would with a single model.
-        claims = [
-            (not scheduler.gang_under_way, arrived_s, model)
+        candidates = [
+            (not scheduler.gang_is_running, arrived_s, model)
             for model, scheduler in self._schedulers.items()
             if (arrived_s := scheduler.oldest_arrival_s) is not None
         ]
-        return [min(claims)[-1]] if claims else []
+        return [min(candidates)[-1]] if candidates else []
