@@ -1,4 +1,4 @@
-"""A policy of your own: shortest answers first, with a deadline so that long ones cannot starve.
+"""An example of a custom policy: it serves the shortest outputs first, with a deadline so that long ones cannot starve.
 
 bench compare dynamic examples/shortest_first.py:ShortestFirst:patience_ms=300
 """
@@ -15,6 +15,6 @@ class ShortestFirst(Policy):
         oldest = state.waiting[0]
         overdue = state.now_s - oldest.arrived_s >= self.patience_s
         leader = oldest if overdue else min(state.waiting, key=lambda request: request.max_tokens)
-        # A gang lasts as long as its longest answer, so the leader only takes along those of its own order.
-        alike = [request for request in state.waiting if 0.25 <= request.max_tokens / max(1, leader.max_tokens) <= 4]
-        return Gang((alike or [leader])[: self.max_batch_size], "overdue" if overdue else "shortest")
+        # A gang runs until its longest output ends, so batch only requests within a factor of 4 of the leader's length.
+        similar = [request for request in state.waiting if 0.25 <= request.max_tokens / max(1, leader.max_tokens) <= 4]
+        return Gang((similar or [leader])[: self.max_batch_size], "overdue" if overdue else "shortest")

@@ -1,8 +1,8 @@
-"""A small batching server that owes nothing to batchlens, and offers its batch log to get the full latency split.
+"""A small standalone batching server. It serves a batch log, so that batchlens can break down its latency in full.
 
     python small_batcher.py PORT WAIT_MS
 
-It needs only the standard library. The lines marked `log` are all that the batch log takes.
+It needs only the standard library. The lines marked `log` are all the code that the batch log needs.
 """
 
 import json
@@ -17,7 +17,7 @@ from urllib.parse import parse_qs, urlsplit
 MAX_BATCH_SIZE = 16
 
 waiting: queue.Queue[tuple[str, float, str, Future[int]]] = queue.Queue()
-log: list[dict[str, object]] = []  # a server that runs for long drops old records, and reports them as `missed`
+log: list[dict[str, object]] = []  # A long-running server should drop old records, and report their number as `missed`.
 
 
 def run_batches(wait_s: float) -> None:
@@ -29,7 +29,7 @@ def run_batches(wait_s: float) -> None:
             except queue.Empty:
                 break
         start_s = time.monotonic()
-        time.sleep(0.004 + 0.0005 * len(batch))  # the model
+        time.sleep(0.004 + 0.0005 * len(batch))  # This stands in for the model's forward pass.
         end_s = time.monotonic()
         log.append(
             {"type": "batch", "start_s": start_s, "end_s": end_s, "requests": [each[0] for each in batch]}
@@ -53,7 +53,7 @@ class Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         if url.path != "/telemetry":
             return self.reply(200 if url.path == "/health" else 404, {})
-        query = {name: int(values[0]) for name, values in parse_qs(url.query).items()}  # log, to the end
+        query = {name: int(values[0]) for name, values in parse_qs(url.query).items()}  # log (from here on)
         cursor = query.get("cursor", 0)
         records = log[cursor : cursor + query.get("limit", 10_000)]
         return self.reply(

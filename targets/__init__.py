@@ -1,1 +1,1 @@
-"""The reference server: batching policies, one scheduler, models and an OpenAI-compatible front."""
+"""The reference server: batching policies, a scheduler, models and an OpenAI-compatible HTTP front end."""

@@ -1,6 +1,7 @@
-"""The batch log: what a server offers at `/telemetry`. The format is in docs/formats.md.
+"""The records of the batch log, which a server offers at `/telemetry`. docs/formats.md describes the format.
 
-Times are seconds on any one monotonic clock of the server's. Fields that a server cannot fill stay `None`.
+Times are in seconds, and must all come from the same monotonic clock on the server. A field that a server cannot fill
+stays `None`.
 """
 
 from typing import Generic, Literal, TypeVar
@@ -11,7 +12,7 @@ RecordT = TypeVar("RecordT")
 
 
 class Batch(Struct, tag="batch", kw_only=True):
-    """One step on the device. Batches of one worker never overlap, and are logged in order."""
+    """One forward pass on the device. A worker's batches never overlap, and are logged in order."""
 
     start_s: float
     end_s: float
@@ -37,18 +38,20 @@ class Batch(Struct, tag="batch", kw_only=True):
 
 
 class Visit(Struct, tag="visit", kw_only=True):
-    """One request's stay in the server, logged when it ends."""
+    """The record of one request, from its arrival to its last output. It is logged when the request ends."""
 
     id: str
     arrived_s: float
     last_output_s: float | None
-    """The end of the batch that made the last output; `None` if there was none."""
+    """The end time of the batch that produced the request's last output, or `None` if there was no output."""
     worker: int = 0
     model: str | None = None
     outcome: str = "ok"
 
 
 class GpuSample(Struct, tag="gpu", kw_only=True):
+    """One reading of a GPU's utilisation and memory use."""
+
     at_s: float
     device: str
     busy_fraction: float
@@ -59,7 +62,10 @@ Record = Batch | Visit | GpuSample
 
 
 class Page(Struct, Generic[RecordT], kw_only=True):
-    """The records numbered from `next_cursor - len(records)` up to `next_cursor`."""
+    """One response from `/telemetry`.
+
+    It holds the records numbered from `next_cursor - len(records)` up to, but not including, `next_cursor`.
+    """
 
     format: Literal[1]
     records: list[RecordT]
@@ -67,5 +73,5 @@ class Page(Struct, Generic[RecordT], kw_only=True):
     end_cursor: int
     """The number that the next new record will get."""
     missed: int = 0
-    """Records after the cursor asked for that were already dropped."""
+    """How many records after the requested cursor the server had already dropped."""
     device: str | None = None

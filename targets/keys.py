@@ -1,4 +1,4 @@
-"""Settings from `key=value` text, checked against annotations."""
+"""Parses `key=value` settings, and checks them against the type annotations of a constructor."""
 
 import difflib
 import inspect
@@ -11,10 +11,11 @@ import msgspec
 
 
 class InputError(ValueError):
-    """Input that the user must change. The message is one line, and names the cause and the fix."""
+    """The user's input is invalid. The message is one line that names the cause and the fix."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """Build the error for an unknown name. It suggests the closest known name, or else lists them all."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(name.lower(), choices, n=1)
     fix = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
@@ -22,7 +23,10 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 
 def path_from(text: str) -> Path:
-    """A shell leaves a `~` inside a target or a file unexpanded. One that names nobody's home stays as it is."""
+    """Convert text to a path, and expand a leading `~`.
+
+    The shell does not expand a `~` inside a target string or a file. A `~name` that matches no user is left as it is.
+    """
     if "\0" in text:
         raise InputError(f"{text!r} is not a path")
     return Path(os.path.expanduser(text))  # noqa: PTH111
@@ -41,12 +45,13 @@ def parse_keys(text: str) -> dict[str, str]:
 
 
 def keys_of(constructor: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
+    """Return the constructor's parameters that can be passed by keyword. These are the keys that a user can set."""
     parameters = inspect.signature(constructor, eval_str=True).parameters.values()
     return {each.name: each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
 
 
 def arguments_for(constructor: Callable[..., object], keys: Mapping[str, object]) -> dict[str, Any]:
-    """Every argument of the constructor: converted from `keys`, or else its default."""
+    """Return a value for every parameter of the constructor: the converted value from `keys`, or else the default."""
     arguments = {}
     for key, parameter in keys_of(constructor).items():
         if key in keys:
@@ -59,7 +64,7 @@ def arguments_for(constructor: Callable[..., object], keys: Mapping[str, object]
 
 
 def _type_of(parameter: inspect.Parameter) -> Any:
-    """Without an annotation, a key has the type of its default."""
+    """Return the parameter's annotation. If it has none, infer the type from its default value."""
     if parameter.annotation is not parameter.empty:
         return parameter.annotation
     if type(parameter.default) is int:

@@ -1,4 +1,4 @@
-"""Find a mode's policy: built in, in a Python file, or an entry point of an installed package."""
+"""Finds the policy class for a mode: a built-in, a class in a Python file, or an installed package's entry point."""
 
 import importlib.util
 import sys
@@ -28,7 +28,10 @@ MODES: dict[str, Callable[..., Policy]] = {
 
 
 def split_mode(text: str, folder: Path) -> tuple[str, str]:
-    """The mode, and the `key=value,...` after it. A policy file is found from `folder`."""
+    """Split a target string into its mode and the `key=value,...` text that follows.
+
+    The path of a policy file is resolved relative to `folder`.
+    """
     mode, _, rest = text.partition(":")
     if not mode.endswith(".py"):
         return mode, rest
@@ -42,14 +45,14 @@ def split_mode(text: str, folder: Path) -> tuple[str, str]:
 def policy_class(mode: str) -> Callable[..., Policy]:
     if mode in MODES:
         return MODES[mode]
-    from importlib.metadata import entry_points  # slow to import
+    from importlib.metadata import entry_points  # This is imported here because the import is slow.
 
     path, _, name = mode.rpartition(":")
     installed = entry_points(group=ENTRY_POINT_GROUP)
     if not path and mode not in installed.names:
         raise unknown("mode", mode, [*MODES, *installed.names])
     try:
-        with redirect_stdout(sys.stderr):  # standard output is for results
+        with redirect_stdout(sys.stderr):  # Standard output is reserved for results.
             found = getattr(_import_file(path), name) if path else installed[mode].load()
     except Exception as error:
         raise InputError(f"cannot load the policy {mode}: {type(error).__name__}: {error}") from None

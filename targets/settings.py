@@ -1,4 +1,4 @@
-"""The reference server's settings, and the text and files that give them. Loads no model."""
+"""The reference server's settings, and parsers for target strings and setup files. This module loads no model."""
 
 import re
 import sys
@@ -33,7 +33,7 @@ Queues = Literal["shared", "per-model", "pools"]
 
 
 class CommonKeys(Struct, frozen=True):
-    """The keys of every mode."""
+    """The settings that every mode accepts."""
 
     model: str = "tiny-decoder"
     device: str = "cpu"
@@ -45,12 +45,12 @@ class CommonKeys(Struct, frozen=True):
 
 
 class Deployment(Struct, frozen=True):
-    """One model behind one mode."""
+    """One model, together with the batching mode that serves it."""
 
     mode: str
     common: CommonKeys
     policy_keys: dict[str, str]
-    """As they were typed: a user's policy may have arguments that JSON cannot carry."""
+    """The policy's settings as the user typed them, because a custom policy may take values that JSON cannot carry."""
     model_keys: dict[str, Any]
 
     @property
@@ -68,29 +68,29 @@ class Deployment(Struct, frozen=True):
 
 
 class Setup(Struct, frozen=True):
-    """All that one server serves, by the names that requests use."""
+    """Everything that one server serves. `models` is keyed by the model names that requests use."""
 
     models: dict[str, Deployment]
     queues: Queues = "per-model"
 
     @property
     def computes(self) -> bool:
-        """False if every model only sleeps."""
+        """Whether any model does real computation. Synthetic models only sleep."""
         return any(not issubclass(options_of(each.common.model), SyntheticOptions) for each in self.models.values())
 
     @property
     def may_not_load(self) -> bool:
-        """Whether only a start can tell that its models and devices are there."""
+        """Whether a model or device might be missing, which can be found out only by starting the server."""
         return any(each.common.model not in BUILT_IN or each.common.device != "cpu" for each in self.models.values())
 
     @property
     def workers(self) -> list[list[str]]:
-        """The models of each engine process."""
+        """The names of the models that each engine process runs."""
         return [[name] for name in self.models] if self.queues == "pools" else [list(self.models)]
 
 
 class Launch(Struct, frozen=True):
-    """All that the server process is told."""
+    """The complete configuration of a server process, which is passed to it as JSON on the command line."""
 
     setup: Setup
     host: str = "127.0.0.1"
@@ -98,7 +98,8 @@ class Launch(Struct, frozen=True):
     front_cpus: list[int] | None = None
     engine_cpus: list[int] | None = None
     exit_with_stdin: bool = False
-    """Stop when standard input closes, which it does however the parent dies."""
+    """Whether to exit when standard input closes. That happens whenever the parent process dies, even if it is
+    killed."""
 
     def command(self, module: str = "targets.server") -> list[str]:
         # -P keeps the current folder off the path, where a user's own `targets/` would shadow this one.
@@ -111,7 +112,10 @@ class _SetupFile(Struct, forbid_unknown_fields=True):
 
 
 def parse_setup(text: str, model: str | None = None, device: str | None = None) -> Setup:
-    """Read `MODE[:key=value,...]` or `FILE.toml[:key=value,...]`. Its own keys beat `model` and `device`."""
+    """Parse `MODE[:key=value,...]` or `FILE.toml[:key=value,...]`.
+
+    The `model` and `device` arguments are defaults: keys in the text or in the file override them.
+    """
     flags = {key: value for key, value in (("model", model), ("device", device)) if value}
     name, _, rest = text.partition(":")
     if not name.lower().endswith(".toml"):
@@ -123,10 +127,11 @@ def parse_setup(text: str, model: str | None = None, device: str | None = None) 
         raise unknown("value for queues", queues, get_args(Queues))
     overrides: dict[str, dict[str, str]] = {served: {} for served in file.models}
     for key, value in keys.items():
-        served, _, own_key = key.rpartition(".")
+        served, _, model_key = key.rpartition(".")
         if served not in overrides:
-            raise InputError(f"{key} is no key of {name}: set queues, or MODEL.key for one of {', '.join(overrides)}")
-        overrides[served][own_key] = value
+            names = ", ".join(overrides)
+            raise InputError(f"{key} is not a key of {name}: set queues, or MODEL.key for one of {names}")
+        overrides[served][model_key] = value
     models = {
         served: _parse_deployment(file.models[served], path.parent, flags, overrides[served]) for served in overrides
     }
@@ -147,5 +152,5 @@ def _parse_deployment(text: str, folder: Path, defaults: Mapping[str, str], over
             raise unknown(f"key for {mode} on {common.model}:", key, known)
     policy_keys = {key: value for key, value in keys.items() if key in keys_of(policy)}
     deployment = Deployment(mode, common, policy_keys, arguments_for(options, keys))
-    deployment.new_policy()  # its constructor checks the keys against each other
+    deployment.new_policy()  # The policy's constructor checks that its settings are consistent.
     return deployment

@@ -1,4 +1,4 @@
-"""Drives the real scheduler and a policy on a virtual clock: arrivals in, a batch log out."""
+"""Runs the real scheduler and a policy on a virtual clock, and returns the batch log for a list of arrivals."""
 
 import heapq
 import math
@@ -16,7 +16,10 @@ from targets.settings import Deployment
 __all__ = ["Arrival", "Log", "ModelTraits", "Shape", "simulate"]
 
 MAX_BACKLOG = 500
-"""Beyond four full batches. Once its oldest has waited `patience_s`, it ends the simulation."""
+"""How many requests may be in flight in an open loop, on top of four full batches, before it counts as overloaded.
+
+An overloaded simulation stops early, once its oldest request has waited for longer than `patience_s`.
+"""
 
 
 class Arrival(NamedTuple):
@@ -27,7 +30,7 @@ class Arrival(NamedTuple):
 
 @dataclass
 class Log:
-    """A request's id is its number, in the order in which the arrivals were given."""
+    """The result of a simulation. A request's id is its index in the order in which the arrivals were given."""
 
     batches: list[Batch] = field(default_factory=list)
     visits: list[Visit] = field(default_factory=list)
@@ -44,10 +47,13 @@ def simulate(
     turn_s: float = 0,
     patience_s: float = 0,
 ) -> Log:
-    """`step_s` gives a step's time, from its shape and how long the device rested before it.
+    """Simulate serving `arrivals` with the deployment's policy.
 
-    With `users`, a closed loop: each arrival after the first that many comes `turn_s` after a request ends.
-    It stops when the arrivals run out in a closed loop, and when all have ended in an open one.
+    `step_s` returns the duration of a step, given its shape and how long the device was idle before it.
+
+    Setting `users` makes the loop closed: that many requests arrive first, and each later one arrives `turn_s` after a
+    request ends. A closed loop stops when the arrivals run out. An open loop stops when every request has ended, or
+    when it is overloaded (see `MAX_BACKLOG`).
     """
     common, log, upcoming = deployment.common, Log(), iter(arrivals)
     scheduler = Scheduler(

@@ -1,4 +1,4 @@
-"""TOML files, read into structs."""
+"""Reads TOML files into msgspec structs."""
 
 import re
 import tomllib
@@ -29,13 +29,16 @@ def read_toml(path: Path, kind: type[T]) -> T:
         if key := re.search(r"unknown field `(.*?)`", str(error)):
             structs = msgspec.json.schema(kind)["$defs"].values()
             known = {field for struct in structs for field in struct["properties"]}
-            if key[1] not in known:  # else it is only in the wrong table, which the error locates
+            if key[1] not in known:  # A known key is only in the wrong table, and msgspec's error says where.
                 raise InputError(f"{path}: {unknown('key', key[1], known)}") from None
         raise InputError(f"{path} is not valid: {error}") from None
 
 
 def _normalise_spelling(value: object, kind: inspect.Type, path: Path) -> object:
-    """Our own keys and words may be in any letter case. The user's, such as a request's body, stay as they are."""
+    """Normalise the keys and literal values that the schema defines, so that they can be written in any letter case.
+
+    Free-form data from the user, such as a request body, is left unchanged.
+    """
     match kind, value:
         case inspect.UnionType(types=kinds), _:
             for each in kinds:

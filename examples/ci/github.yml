@@ -1,4 +1,4 @@
-# Copy to .github/workflows/. Both sides run in one job, so that they share a machine.
+# Copy to .github/workflows/. The baseline and the candidate run in one job, so that they share a machine.
 name: performance
 on: pull_request
 
@@ -16,8 +16,8 @@ jobs:
         with:
           python-version: "3.11"
       - name: Install
-        run: pip install -r requirements-bench.txt  # names your copy of batchlens, and your server
-      - name: Gate  # also writes the job's summary
+        run: pip install -r requirements-bench.txt  # This file lists batchlens and your server.
+      - name: Gate  # This step also writes the job summary.
         run: bench gate --config bench.toml --out gate
       - name: Comment
         if: ${{ !cancelled() && hashFiles('gate/summary.md') != '' && !github.event.pull_request.head.repo.fork }}

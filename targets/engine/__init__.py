@@ -1,1 +1,1 @@
-"""The engine process: the scheduler, a real clock and a model, apart from all HTTP work."""
+"""The engine process, which runs the scheduler and the models in real time. It does no HTTP work."""

@@ -1,4 +1,8 @@
-"""Started by the front, with its end of a socket pair as standard input. Arguments: the `Launch`, a worker number."""
+"""The entry point of an engine process.
+
+The front end starts it with one end of a socket pair as standard input. Its arguments are the `Launch` as JSON, and a
+worker number.
+"""
 
 import gc
 import os
@@ -17,7 +21,10 @@ from targets.settings import InputError, Launch
 
 
 def _exit_if_front_end_closes(front_end: socket.socket, loaded: threading.Event) -> None:
-    """Loading can take minutes, and all that the front can send before then is its end."""
+    """Exit if the front end goes away while the models are loading, which can take minutes.
+
+    The front end sends nothing until they have loaded, so a readable socket means that it has closed.
+    """
     while not loaded.wait(0.5):
         if select.select([front_end], [], [], 0)[0] and not loaded.is_set():
             os._exit(0)
@@ -43,7 +50,7 @@ def main() -> None:
         schedulers[name] = Scheduler(
             policy, model.traits, common.block_size, common.max_queue_size, common.queue_timeout_ms
         )
-    gc.freeze()  # or a full collection would walk all of torch in the middle of some step
+    gc.freeze()  # Otherwise a full garbage collection would scan all of torch's objects in the middle of a step.
     front_end.sendall(encode(Ready({name: model.traits for name, model in models.items()})))
     Engine(front_end, worker, models, schedulers, shared_queue=setup.queues == "shared").run_forever()
 

@@ -1,4 +1,4 @@
-"""Plan, run, report; repeat until the front goes away."""
+"""The engine loop: schedule a batch, run it and send the outputs, until the front end disconnects."""
 
 import os
 import select
@@ -30,8 +30,9 @@ from targets.scheduling.work import Failure, Job, OutOfDeviceMemory, Output
 
 POLL_INTERVAL_S = 0.01
 HEARTBEAT_INTERVAL_S = 1
-"""Of life, for the front."""
+"""How often the engine tells the front end that it is still alive."""
 SPIN_WAIT_S = 0.0002
+"""The last part of a synthetic step is a busy-wait of this length, because `time.sleep` would overshoot."""
 
 
 class Engine:
@@ -51,7 +52,7 @@ class Engine:
         self._reader: MessageReader[ToEngine] = MessageReader(msgspec.json.Decoder(ToEngine))
         self._heartbeat_due_s = 0.0
         self._lock = threading.Lock()
-        """Guards the schedulers and the socket. The main thread lets go of it only while the model runs."""
+        """This lock guards the schedulers and the socket. The main thread releases it only while the model runs."""
 
     def run_forever(self) -> None:
         self._lock.acquire()
@@ -67,14 +68,16 @@ class Engine:
                 self._report_failures(fault.failures)
                 continue
             if isinstance(selected, tuple):
-                # A batch that follows another starts where that one ended. The bookkeeping between them is a cost
-                # of stepping, and would otherwise read as the device idling while it waits for company.
+                # A batch that directly follows another is logged as starting when that one ended. The bookkeeping
+                # between them is part of the cost of a step, and would otherwise look like time spent waiting for a
+                # batch to fill.
                 busy_until_s = self._run(*selected, busy_until_s or now_s)
             else:
                 busy_until_s = None
                 self._idle(selected)
 
     def _run(self, model: str, plan: Plan, start_s: float) -> float:
+        """Run one batch, send its outputs or failures to the front end, and return the time at which it ended."""
         scheduler = self._schedulers[model]
         self._lock.release()
         try:
@@ -99,19 +102,21 @@ class Engine:
         return end_s
 
     def _idle(self, wait: Wait | None) -> None:
+        """Sleep until a message arrives, the policy's wait ends, a request times out or a heartbeat is due."""
         expiries_s = [scheduler.next_expiry_s() for scheduler in self._schedulers.values()]
         wake_times_s = [at_s for at_s in (wait.until_s if wait else None, *expiries_s) if at_s]
         timeout_s = min([HEARTBEAT_INTERVAL_S, *(max(0, at_s - time.monotonic()) for at_s in wake_times_s)])
         select.select([self._front_end], [], [], timeout_s)
 
     def _poll_during_steps(self) -> None:
-        """Keeps refusals and timeouts prompt, however long a step takes."""
+        """Poll from a second thread, so that rejections and queue timeouts are prompt however long a step takes."""
         while True:
             time.sleep(POLL_INTERVAL_S)
             with self._lock:
                 self._poll()
 
     def _poll(self) -> None:
+        """Handle the front end's messages, expire requests that have timed out, and send a heartbeat if one is due."""
         failures = []
         while select.select([self._front_end], [], [], 0)[0]:
             for message in self._reader.feed(self._receive()):
@@ -131,7 +136,7 @@ class Engine:
         if failures:
             self._send(JobsFailed(failures))
 
-    # With the front gone there is nobody to serve: both threads leave at once, even in the middle of a step.
+    # If the front end has gone, there is nobody to serve. Either thread then exits the process, even in mid-step.
 
     def _receive(self) -> bytes:
         try:
@@ -149,8 +154,9 @@ class Engine:
 def _execute(model: Model, plan: Plan, start_s: float) -> list[Output]:
     outputs = model.run(plan.rows)
     if isinstance(model, SleepingModel):
-        # The batch lasts as long as its formula says, bookkeeping included: a queue magnifies any excess many
-        # times. So the time counts from the batch's start, and the last moment, which a sleep would overshoot, is spun.
+        # The batch must take exactly as long as its cost formula says, including bookkeeping, because queueing
+        # magnifies any excess many times. So the cost is counted from the start of the batch, and the wait ends with a
+        # spin.
         end_s = max(start_s, *(job.arrived_s for job in plan.jobs)) + model.cost_ms(plan.rows) / 1000
         if (sleep_s := end_s - time.monotonic() - SPIN_WAIT_S) > 0:
             time.sleep(sleep_s)

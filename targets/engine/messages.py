@@ -1,4 +1,4 @@
-"""What the front and the engine say to each other: one JSON value a line, over a socket pair."""
+"""The messages between the front end and the engine. They are sent over a socket pair, one JSON value per line."""
 
 from typing import Generic, TypeVar
 
@@ -16,7 +16,7 @@ class Submit(Struct, tag=True, array_like=True):
     key: int
     request_id: str
     arrived_s: float
-    """On `time.monotonic`, which the two processes share."""
+    """The arrival time by `time.monotonic`, which is the same clock in both processes."""
     tokens: list[int]
     max_tokens: int
     ignore_eos: bool
@@ -28,11 +28,13 @@ class Cancel(Struct, tag=True, array_like=True):
 
 
 class Ready(Struct, tag=True):
+    """The models are loaded and warmed up."""
+
     traits: dict[str, ModelTraits]
 
 
 class LoadFailed(Struct, tag=True):
-    """The settings cannot work on this machine."""
+    """The models cannot be loaded with these settings on this machine."""
 
     message: str
 
@@ -47,7 +49,7 @@ class JobsFailed(Struct, tag=True):
 
 
 class Heartbeat(Struct, tag=True):
-    pass
+    """The engine is still responsive."""
 
 
 ToEngine = Submit | Cancel
@@ -59,10 +61,12 @@ def encode(message: ToEngine | ToFrontEnd) -> bytes:
 
 
 class MessageReader(Generic[MessageT]):
+    """Decodes messages from a byte stream, and buffers an incomplete line until the rest arrives."""
+
     def __init__(self, decoder: msgspec.json.Decoder[MessageT]) -> None:
         self._decoder = decoder
         self._partial = b""
 
     def feed(self, data: bytes) -> list[MessageT]:
-        whole, _, self._partial = (self._partial + data).rpartition(b"\n")
-        return self._decoder.decode_lines(whole)
+        complete_lines, _, self._partial = (self._partial + data).rpartition(b"\n")
+        return self._decoder.decode_lines(complete_lines)

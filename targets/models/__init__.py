@@ -1,1 +1,1 @@
-"""Models and their tokenizers. torch loads here and nowhere else, and only when a model needs it."""
+"""Models and their tokenizers. Only this package imports torch, and only when a model needs it."""

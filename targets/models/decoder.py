@@ -17,11 +17,12 @@ from targets.models.options import DecoderOptions
 from targets.scheduling.work import ModelTraits, Output, Row, StepReport
 
 CHECK_TOKENS = {"cuda": 300, "cpu": 20}
-"""The length of the self-check's prompts. It spans several tiles of keys on CUDA, and a block's edge on the CPU."""
+"""The length of the self-check's prompts. They span several key tiles on CUDA, and cross a block boundary on the
+CPU."""
 
 
 class Decoder:
-    """It uses the plain backend until `warm_up` has checked a paged one."""
+    """A Llama model with its KV cache. It uses the plain backend until `warm_up` has verified a paged backend."""
 
     def __init__(
         self,
@@ -37,7 +38,7 @@ class Decoder:
         if not kv_blocks:
             kv_blocks = -(-kv_cache.default_tokens(llama, placement, self._options.kv_memory_fraction) // block_size)
         self._check_tokens = min(CHECK_TOKENS.get(placement.device.type, CHECK_TOKENS["cpu"]), llama.max_context_tokens)
-        # The self-check has the room that it needs, however few blocks the scheduler is given.
+        # Allocate enough blocks for the self-check, even if the scheduler is given fewer.
         blocks = max(kv_blocks, self_check.blocks_needed(self._check_tokens, block_size))
         self._cache = kv_cache.KvCache(llama, blocks, block_size, placement)
         self._backend: Backend = PlainBackend(llama, self._cache, placement)
@@ -57,7 +58,7 @@ class Decoder:
 
     @torch.inference_mode()
     def logits(self, rows: Sequence[Row]) -> tuple[list[Row], torch.Tensor]:
-        """The rows, and the logits of each one's last token."""
+        """Return the rows, and the logits of each row's last token."""
         return list(rows), self._backend.prepare(rows).logits().clone()
 
     @torch.inference_mode()
@@ -75,7 +76,10 @@ class Decoder:
 
     @torch.inference_mode()
     def warm_up(self) -> None:
-        """Choose the backend, and take every kernel's first-call cost now. Call it before any request has run."""
+        """Choose the backend, and run every kernel once so that no request pays for a first call.
+
+        Call this before any request has run.
+        """
         device, dtype, requested = self._placement.device, self._placement.dtype, self._options.attention
         has_paged = device.type == "cuda" or (device.type == "cpu" and dtype != torch.float16)
         if requested == "paged" and not has_paged:
@@ -83,7 +87,7 @@ class Decoder:
             raise InputError(f"there is no paged attention for {name} on {device}: set attention=auto")
         failure = self._try_paged_backend() if has_paged and requested != "plain" else None
         if self.traits.attention == "paged":
-            return  # The self-check has run every shape.
+            return  # The self-check has already run every warm-up shape.
         try:
             if failure:
                 self._cache.clear()
@@ -99,7 +103,8 @@ class Decoder:
             self.traits = replace(self.traits, attention_failure=failure)
 
     def _try_paged_backend(self) -> str | None:
-        """Switch to this device's paged backend, or return how it failed."""
+        """Switch to this device's paged backend if it passes the self-check. Otherwise return the reason for the
+        failure."""
         try:
             paged = self._paged_backend()
             self.self_check_error = self_check.compare(paged, self._backend, self._check_steps(paged.warm_up_shapes))
@@ -113,7 +118,7 @@ class Decoder:
         return None
 
     def _paged_backend(self) -> Backend:
-        # Each is imported only where it runs. Triton exists on Linux alone, and Numba is slow to import.
+        # Import a backend only when it is used, because Triton exists only on Linux and Numba is slow to import.
         if self._placement.device.type == "cuda":
             from targets.models.backends.cuda import CudaBackend, CudaGraphs
 

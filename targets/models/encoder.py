@@ -1,4 +1,4 @@
-"""Embeddings from an encoder: the mean over the real tokens of a padded batch, scaled to length 1."""
+"""Computes embeddings with an encoder: hidden states are mean-pooled over the non-padding tokens, and L2-normalised."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ WARM_UP_WIDTHS = (8, 19, 64, 150, 512)
 @dataclass(frozen=True)
 class EncoderNetwork:
     module: torch.nn.Module
-    """Takes token ids and a mask that is 1 for real tokens. The first thing that it returns is the hidden states."""
+    """The module takes token ids and an attention mask (1 for real tokens). Its first output is the hidden states."""
     vocabulary_size: int
     max_context_tokens: int
 
@@ -55,7 +55,10 @@ class Encoder:
         return [Output(row.job.key, [], embedding=vector.astype("<f4").tobytes()) for row, vector in pairs if row.job]
 
     def warm_up(self) -> None:
-        """Take each kernel's first-call cost now. CUDA chooses kernels by shape, and loads each on its first use."""
+        """Run a range of shapes, so that no request pays for a kernel's first call.
+
+        CUDA chooses kernels by shape, and loads each kernel on its first use.
+        """
         shapes = product(WARM_UP_ROWS, WARM_UP_WIDTHS) if self._placement.device.type == "cuda" else [(2, 8)]
         reachable = {(min(rows, self._max_rows), min(width, self.traits.max_context_tokens)) for rows, width in shapes}
         for rows, width in sorted(reachable):

@@ -1,4 +1,4 @@
-"""Real weights and tokenizers, by name or from a folder. Code that comes with a model is never run."""
+"""Loads Hugging Face weights and tokenizers, by name or from a folder. A model's remote code is never run."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from targets.models.llama import Checkpoint
 
 DECODERS = ("llama", "mistral", "qwen2")
 ENCODERS = {"bert": 0, "distilbert": 0, "mpnet": 2, "roberta": 2, "xlm-roberta": 2}
-"""With the number of positions that each reserves."""
+"""The supported encoder types, each with the number of position embeddings that it reserves."""
 FIXED_ROPE_TYPES = ("default", "linear", "llama3")
 
 
@@ -43,7 +43,7 @@ def load_weights(name: str, dtype: torch.dtype) -> Checkpoint | EncoderNetwork:
         kv_heads=config.num_key_value_heads,
         norm_epsilon=config.rms_norm_eps,
         rope_frequencies=model.model.rotary_emb.inv_freq.float(),
-        # Within its window, sliding attention is plain attention.
+        # The context is limited to the sliding window, within which sliding-window attention equals full attention.
         max_context_tokens=min(filter(None, [config.max_position_embeddings, getattr(config, "sliding_window", None)])),
         eos_tokens=frozenset([eos] if isinstance(eos, int) else eos or []),
     )
@@ -77,7 +77,7 @@ class HuggingFaceTokenizer:
 
     def new_decoder(self) -> Callable[[Sequence[int]], str]:
         stream, backend = DecodeStream(skip_special_tokens=True), self._tokenizer.backend_tokenizer
-        # A token that ends inside a character adds nothing until the rest comes.
+        # A token that ends in the middle of a character gives no text until the rest of the character is generated.
         return lambda tokens: "".join(stream.step(backend, token) or "" for token in tokens)
 
 

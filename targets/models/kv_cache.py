@@ -1,4 +1,4 @@
-"""The tensors of a paged KV cache, and how large to make them. The scheduler's `BlockPool` hands out the blocks."""
+"""Sizes and allocates the tensors of a paged KV cache. The scheduler's `BlockPool` assigns the blocks to requests."""
 
 import torch
 
@@ -15,11 +15,11 @@ class KvCache:
     def __init__(self, llama: Llama, blocks: int, block_size: int, placement: Placement) -> None:
         self.block_size = block_size
         self.scratch_block = blocks
-        """One more block after the others. Padding is written there, and no real token attends to it."""
+        """The id of an extra block at the end. Padding tokens are written there, and no real token attends to it."""
         shape = (2 * llama.kv_heads, blocks + 1, block_size, llama.head_size)
-        # Zeros and not `empty`: in plain attention, a NaN that is masked out would still poison the sum.
+        # Use zeros instead of `torch.empty`, because in plain attention even a masked NaN makes the result NaN.
         self.layers = [torch.zeros(shape, device=placement.device, dtype=placement.dtype) for _ in range(llama.layers)]
-        """Each is [key heads then value heads, blocks, block size, head size]."""
+        """One tensor per layer, of shape [key heads then value heads, blocks, block size, head size]."""
 
     def clear(self) -> None:
         for layer in self.layers:
@@ -27,7 +27,10 @@ class KvCache:
 
 
 def default_tokens(llama: Llama, placement: Placement, memory_fraction: float) -> int:
-    """The tokens that fit in a share of the free memory on CUDA, and in a fixed amount elsewhere."""
+    """Return the default capacity of the KV cache, in tokens.
+
+    The cache gets a fraction of the free memory on CUDA, and a fixed amount of memory on other devices.
+    """
     token_bytes = llama.layers * 2 * llama.kv_heads * llama.head_size * placement.dtype.itemsize
     if placement.device.type != "cuda":
         return min(DEFAULT_TOKENS, DEFAULT_BYTES // token_bytes)

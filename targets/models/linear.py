@@ -1,4 +1,4 @@
-"""A linear layer, with its weights in the layout that is fastest for a few tokens on its device."""
+"""Linear layers that store their weights in the layout that is fastest for small batches on their device."""
 
 from typing import Protocol
 
@@ -6,18 +6,20 @@ import torch
 from torch import Tensor
 
 MIN_PACKED_WEIGHTS = 2**18
-"""oneDNN takes about a millisecond to plan each new number of tokens, which a smaller matrix would not repay."""
+"""Smaller matrices are not packed. oneDNN takes about a millisecond to plan each new token count, which is more than
+packing would save on them."""
 
 
 class Linear(Protocol):
     def __call__(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
-        """`inputs @ weight.T`, written to `out` if that is given."""
+        """Return `inputs @ weight.T`, and write it to `out` if that is given."""
 
-    def add_to(self, total: Tensor, inputs: Tensor) -> None: ...
+    def add_to(self, total: Tensor, inputs: Tensor) -> None:
+        """Add `inputs @ weight.T` to `total` in place."""
 
 
 def linear(weight: Tensor) -> Linear:
-    """`weight` is [outputs, inputs]."""
+    """Build the fastest linear layer for `weight`, whose shape is [outputs, inputs]."""
     on_x86 = weight.is_cpu and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     can_pack = on_x86 and torch.backends.mkldnn.is_available() and weight.dtype == torch.float32
     return _Packed(weight) if can_pack and weight.numel() >= MIN_PACKED_WEIGHTS else _Dense(weight)
@@ -25,7 +27,7 @@ def linear(weight: Tensor) -> Linear:
 
 class _Dense:
     def __init__(self, weight: Tensor) -> None:
-        # cuBLAS is faster with each output's weights together, and a CPU with each input's.
+        # cuBLAS is faster when each output's weights are contiguous, and a CPU is faster when each input's are.
         self._transposed = weight.T.contiguous() if weight.is_cpu else weight.T
 
     def __call__(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
@@ -36,7 +38,10 @@ class _Dense:
 
 
 class _Packed:
-    """oneDNN's blocked layout, through the operators that `torch.compile` uses. `torch.mm` would repack every time."""
+    """Keeps the weights in oneDNN's blocked layout, using the same operators as `torch.compile`.
+
+    `torch.mm` would repack the weights on every call.
+    """
 
     def __init__(self, weight: Tensor) -> None:
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 16)

@@ -12,21 +12,23 @@ from targets.models.linear import Linear, linear
 
 
 class Kernels(NamedTuple):
-    """A backend's operations between the matrix products, for one step."""
+    """The operations that a backend supplies for one step. They run between the matrix multiplications."""
 
     attend: Callable[[Tensor, int], Tensor]
-    """Takes [tokens, query, key and value heads, head size] and the layer's number. It rotates the queries and keys,
-    writes the keys and values to the KV cache, and returns the attention output as [tokens, hidden size]."""
+    """`attend` takes a tensor of [tokens, query then key then value heads, head size] and the layer index. It
+    applies RoPE to the queries and keys, writes the keys and values to the KV cache, and returns the attention
+    output as [tokens, hidden size]."""
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
-    """Takes the hidden states, the weight and epsilon."""
+    """`rms_norm` takes the hidden states, the weight and epsilon."""
     swiglu: Callable[[Tensor], Tensor]
-    """Takes the gate and up projections side by side, and returns `silu(gate) * up`."""
+    """`swiglu` takes the concatenated gate and up projections, and returns `silu(gate) * up`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     weights: Mapping[str, Tensor]
-    """Named as in Hugging Face's `LlamaForCausalLM`. Without `lm_head.weight`, the head is tied to the embedding."""
+    """The weights, named as in Hugging Face's `LlamaForCausalLM`. If `lm_head.weight` is missing, the LM head is
+    tied to the embedding."""
     layers: int
     heads: int
     kv_heads: int
@@ -85,13 +87,14 @@ class Llama:
             )
             for layer in (f"model.layers.{index}" for index in range(checkpoint.layers))
         ]
-        # Both are [positions, 1, head size]. A rotated head is `head * cos + head_with_halves_swapped * signed_sin`.
+        # The RoPE tables have the shape [positions, 1, head size]. A rotated head is `head * cos +
+        # head_with_halves_swapped * signed_sin`.
         angles = torch.outer(torch.arange(checkpoint.max_context_tokens), checkpoint.rope_frequencies)[:, None]
         self.cos = torch.cat([angles.cos(), angles.cos()], -1).to(device, dtype)
         self.signed_sin = torch.cat([-angles.sin(), angles.sin()], -1).to(device, dtype)
 
     def logits(self, token_ids: Tensor, last_tokens: Tensor, kernels: Kernels, out: Tensor | None = None) -> Tensor:
-        """One row of logits for each index in `last_tokens`, written to `out` if that is given."""
+        """Run the forward pass, and return the logits for each index in `last_tokens` (in `out`, if that is given)."""
         attend, rms_norm, swiglu = kernels
         hidden = self._embedding.index_select(0, token_ids)
         for index, layer in enumerate(self._layers):

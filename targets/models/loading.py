@@ -1,4 +1,4 @@
-"""From settings to a model that is ready to run, and to its tokenizer."""
+"""Loads the model and the tokenizer that a deployment's settings name."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
@@ -23,9 +23,10 @@ class Model(Protocol):
     last_step: StepReport
 
     def run(self, rows: Sequence[Row]) -> list[Output]:
-        """One forward pass, padding included. Returns when the device has: an output for each row that yields.
+        """Run one forward pass, including padding, and wait for the device to finish.
 
-        Raises `OutOfDeviceMemory`, after which the model can still run other steps.
+        Returns an output for each row for which `Row.yields` is true. Raises `OutOfDeviceMemory` if the step does not
+        fit, after which the model can still run other steps.
         """
 
 
@@ -33,14 +34,18 @@ class Tokenizer(Protocol):
     def encode(self, text: str) -> list[int]: ...
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        """Raises ValueError for a conversation that the model cannot take."""
+        """Tokenize a conversation. Raises ValueError if the model's chat template rejects it."""
 
     def new_decoder(self) -> Callable[[Sequence[int]], str]:
-        """For one reply: gives the text that each further piece of it adds."""
+        """Return an incremental detokenizer for one reply. It takes new tokens, and returns the text that they add."""
 
 
 def load_model(deployment: Deployment, models_on_gpus: int = 1) -> Model:
-    """With several `models_on_gpus` in one server, each KV cache takes that much less of the free memory."""
+    """Load a model and warm it up.
+
+    `models_on_gpus` is the number of GPU models in the server. `kv_memory_fraction` is divided by it, so that their KV
+    caches share the free memory.
+    """
     common = deployment.common
     if common.model == "synthetic":
         return Synthetic(SyntheticOptions(**deployment.model_keys))

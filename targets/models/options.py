@@ -1,4 +1,4 @@
-"""The models by name, and each one's own keys."""
+"""The names of the built-in models, and the settings that each model accepts."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -35,7 +35,7 @@ class DecoderOptions(TorchOptions, frozen=True):
 
 class TinyOptions(TorchOptions, frozen=True):
     threads: Count | None = 1
-    """Their operations are too small to gain from more."""
+    """The default is one thread, because the tiny models' operations are too small to gain from more."""
 
 
 class TinyDecoderOptions(DecoderOptions, frozen=True):
@@ -52,10 +52,11 @@ BUILT_IN: dict[str, type[Struct]] = {
 
 
 def options_of(model: str) -> type[Struct]:
+    """Return the struct that defines the settings of this model."""
     if model in BUILT_IN:
         return BUILT_IN[model]
     if "/" not in model and not Path(model).is_dir():
         raise InputError(f"{unknown('model', model, BUILT_IN)} (or give a Hugging Face owner/name, or a folder)")
     if not find_spec("transformers"):
         raise InputError(f"the model {model} needs transformers: install batchlens with its hf extra")
-    return DecoderOptions  # An encoder takes these keys too, since only loading a model shows its kind.
+    return DecoderOptions  # Encoders accept these settings too, because a model's kind is unknown until it loads.

@@ -1,4 +1,4 @@
-"""`random-1b`: a Llama with the shape of Llama 3.2 1B and seeded weights. It gives a GPU real work with no download."""
+"""`random-1b` has the shape of Llama 3.2 1B and seeded random weights. It gives a GPU real work with no download."""
 
 import zlib
 from collections.abc import Iterator, Mapping
@@ -28,7 +28,7 @@ SHAPES = {
 
 
 class _SeededWeights(Mapping[str, torch.Tensor]):
-    """Makes each tensor on the device when it is asked for, so that the model is never in memory twice."""
+    """Generates each tensor on the device when it is accessed, so that the weights are never in memory twice."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -38,7 +38,8 @@ class _SeededWeights(Mapping[str, torch.Tensor]):
         if len(shape) == 1:
             return torch.ones(shape, device=self._device)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        # Sharp attention makes each token depend on its context, so a wrong KV cache shows in the output.
+        # Larger query weights sharpen attention. Each token then depends on its context, so a KV cache bug changes the
+        # output.
         gain = 2 if "q_proj" in name else 1
         return torch.randn(shape, generator=generator, device=self._device).mul_(gain * shape[1] ** -0.5)
 

@@ -1,4 +1,4 @@
-"""Models whose cost is a formula, which the engine sleeps out: the known truth for queueing experiments."""
+"""Synthetic models, whose step time is given by a formula. They are the ground truth for queueing experiments."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ DEFAULT_KV_TOKENS = 2**20
 
 
 class SleepingModel(ABC):
+    """A model that computes nothing. The engine sleeps for `cost_ms` instead."""
+
     last_step = StepReport()
 
     @abstractmethod
@@ -19,7 +21,7 @@ class SleepingModel(ABC):
 
 
 class Synthetic(SleepingModel):
-    """Answers in one step. An item costs the same whatever its length, so nothing is padded."""
+    """A model that returns a whole reply in one step. A request costs the same at any length, so nothing is padded."""
 
     traits = ModelTraits(
         kind="one-step", max_context_tokens=MAX_CONTEXT_TOKENS, vocabulary_size=VOCABULARY_SIZE, device="cpu"
@@ -36,6 +38,8 @@ class Synthetic(SleepingModel):
 
 
 class SyntheticDecoder(SleepingModel):
+    """A model that generates one token per step, and uses KV blocks as a real decoder does."""
+
     def __init__(self, options: SyntheticDecoderOptions, kv_blocks: int | None, block_size: int) -> None:
         self._options = options
         self.traits = ModelTraits(
@@ -47,7 +51,7 @@ class SyntheticDecoder(SleepingModel):
         )
 
     def cost_ms(self, rows: Sequence[Row]) -> float:
-        """Idle slots count as items, and padding and recomputation as prompt tokens."""
+        """Return the step time. Idle slots count as items, and padding and recomputed tokens count as prompt tokens."""
         return _batch_ms(self._options, len(rows)) + self._options.per_token_ms * Shape.of(rows).prompt_tokens
 
     def run(self, rows: Sequence[Row]) -> list[Output]:

@@ -1,4 +1,4 @@
-"""`tiny-decoder` and `tiny-encoder`: real networks with seeded weights, whose outputs therefore mean nothing."""
+"""`tiny-decoder` and `tiny-encoder` are real networks with seeded random weights, so their outputs are meaningless."""
 
 import math
 
@@ -27,7 +27,8 @@ def tiny_llama() -> Checkpoint:
     for layer in range(LAYERS):
         parts = {
             "input_layernorm": torch.ones(HIDDEN),
-            # Sharp attention makes each token depend on its context, so a wrong KV cache shows in the output.
+            # Larger query weights sharpen attention. Each token then depends on its context, so a KV cache bug changes
+            # the output.
             "self_attn.q_proj": matrix(HIDDEN, HIDDEN, gain=2),
             "self_attn.k_proj": matrix(KV_HEADS * HEAD_SIZE, HIDDEN),
             "self_attn.v_proj": matrix(KV_HEADS * HEAD_SIZE, HIDDEN),
@@ -54,7 +55,7 @@ class _Bert(torch.nn.Module):
         super().__init__()
         self.words = torch.nn.Embedding(VOCABULARY_SIZE, HIDDEN)
         self.positions = torch.nn.Parameter(torch.randn(ENCODER_CONTEXT_TOKENS, HIDDEN))
-        # Not torch's TransformerEncoder around them: that would skip the padding which the batch log counts.
+        # torch's `TransformerEncoder` is not used, because it would skip the padding that the batch log counts.
         self.layers = torch.nn.ModuleList(
             torch.nn.TransformerEncoderLayer(HIDDEN, HEADS, INTERMEDIATE, activation="gelu", batch_first=True)
             for _ in range(LAYERS)

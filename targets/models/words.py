@@ -1,4 +1,4 @@
-"""The tokenizer of the built-in models: one token for each word, so a prompt's length is its word count."""
+"""The tokenizer of the built-in models. Each word is one token, so a prompt's length is its word count."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ VOCABULARY_SIZE = len(_WORDS)
 
 class WordTokenizer:
     def encode(self, text: str) -> list[int]:
-        """The vocabulary's own words round-trip; any other word is hashed onto one of them."""
+        """Map each word to a token. Words in the vocabulary round-trip, and any other word is hashed to a token."""
         words = text.split()
         return [_TOKENS[word] if word in _TOKENS else zlib.crc32(word.encode()) % VOCABULARY_SIZE for word in words]
 
@@ -19,5 +19,5 @@ class WordTokenizer:
         return self.encode(" ".join(message["content"] for message in messages))
 
     def new_decoder(self) -> Callable[[Sequence[int]], str]:
-        """`random-1b` has more tokens than there are words, so its tokens share them."""
+        """Return a detokenizer. `random-1b` has more tokens than there are words, so several tokens share each word."""
         return lambda tokens: "".join([" " + _WORDS[token % VOCABULARY_SIZE] for token in tokens])

@@ -1,4 +1,5 @@
-"""Batching policies: the time and the queue in, a decision out. No clocks, sockets or tensors."""
+"""Batching policies. A policy gets the time and the queue, and returns a decision. It uses no clock, socket or
+tensor."""
 
 from targets.policies.base import Decision, Finished, Gang, Policy, QueueState, Request, Step, Wait
 

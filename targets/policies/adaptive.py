@@ -1,6 +1,7 @@
-"""Adaptive batching, after Clipper: the size limit rises by a step while batches are quick, and falls by a tenth.
+"""Adaptive batching, as in Clipper: the batch size limit follows additive increase and multiplicative decrease.
 
-A request can wait out one batch and then ride in the next, so a batch's budget is half the target latency.
+The limit rises by one after a batch that meets its time budget, and falls by 10% after one that does not. A request may
+have to wait for one batch and then run in the next, so a batch's budget is half of the target latency.
 """
 
 from targets.policies.base import Count, Decision, Finished, Gang, Milliseconds, Policy, QueueState, Wait
@@ -24,7 +25,7 @@ class Adaptive(Policy):
         batch = state.waiting[:limit]
         if len(batch) == limit:
             return Gang(batch, "full" if limit == self.max_batch_size else "limit")
-        # A lone request goes at once. The deeper the queue, the likelier more company, and the longer it may wait.
+        # A single request is dispatched at once. A deeper queue makes more arrivals likely, so it may wait longer.
         slack_s = max(0.0, min(self._budget_s - self._batch_s, self._batch_s))
         deadline_s = batch[0].arrived_s + slack_s * (len(batch) - 1) / limit
         return Gang(batch, "timeout") if state.now_s >= deadline_s else Wait(deadline_s)
@@ -33,8 +34,8 @@ class Adaptive(Policy):
         self._batch_s = _moving_average(self._batch_s, batch.duration_s)
         if batch.size == 1:
             self._single_request_step_s = _moving_average(self._single_request_step_s, batch.duration_s / batch.steps)
-        # A batch that is slow for its longest answer, or for the model's fixed cost, would be slow at any size.
-        # Shrinking for that would give up throughput and gain nothing.
+        # A batch that is slow because of its longest output, or the model's fixed cost, would be slow at any size.
+        # Lowering the limit in that case would cost throughput and gain nothing.
         if batch.duration_s > max(self._budget_s, 2 * self._single_request_step_s * batch.steps):
             self._limit = max(1, self._limit * DECREASE)
         else:

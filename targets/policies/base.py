@@ -1,4 +1,4 @@
-"""What a policy sees, and what it may answer."""
+"""The policy interface: the queue state that a policy receives, and the decisions that it can return."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -25,12 +25,12 @@ class Request(Protocol):
 
     @property
     def pending_tokens(self) -> int:
-        """Tokens to compute before the next output: what is left of the prompt, or 1 while decoding."""
+        """The number of tokens to compute before the next output: the rest of the prompt, or 1 during decode."""
 
 
 @dataclass(frozen=True, slots=True)
 class Finished:
-    """How a gang, or a step, went."""
+    """The batch size, step count and duration of a `Gang` or `Step` that has finished."""
 
     size: int
     steps: int
@@ -41,25 +41,25 @@ class Finished:
 class QueueState:
     now_s: float
     waiting: Sequence[Request]
-    """Preempted requests first, then the others by arrival."""
+    """The waiting queue. Preempted requests come first, then the others in order of arrival."""
     running: Sequence[Request]
-    """Requests that earlier steps started, in the order of their admission."""
+    """The requests that earlier steps started, in order of admission."""
     can_chunk: bool
-    """Whether the model can take a prompt in pieces. Only decoders can."""
+    """Whether the model supports chunked prefill. Only decoders do."""
     finished: Finished | None = None
-    """What has ended on the device since the policy was last asked."""
+    """The gang or step that has finished since the last call to `decide`, if any."""
 
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """Leave the device idle until this time. The policy is asked sooner if the queue changes."""
+    """Leave the device idle until `until_s`. The policy is called again sooner if the queue changes."""
 
     until_s: float
 
 
 @dataclass(frozen=True, slots=True)
 class Gang:
-    """Run these waiting requests together, padded to one shape, until the longest ends."""
+    """Run these waiting requests as one fixed batch, padded to the same shape, until the longest has finished."""
 
     requests: Sequence[Request]
     trigger: str
@@ -67,7 +67,7 @@ class Gang:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """Compute this many tokens of each request in one batch, then ask again."""
+    """Run one forward pass that computes the given number of tokens for each request, then call the policy again."""
 
     tokens: Sequence[tuple[Request, int]]
     trigger: str = "step"
@@ -84,4 +84,7 @@ class Policy(ABC):
 
     @abstractmethod
     def decide(self, state: QueueState) -> Decision:
-        """Called when the device is free, no gang is under way, and a request is waiting or running."""
+        """Choose what the device does next.
+
+        This is called when the device is free, no gang is running, and at least one request is waiting or running.
+        """

@@ -1,4 +1,4 @@
-"""Dynamic batching within buckets of prompt length, so that little is padded."""
+"""Dynamic batching with a separate queue for each range of prompt lengths, which reduces padding."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from targets.policies.dynamic import Dynamic
 @dataclass
 class Bucketed(Dynamic):
     buckets: tuple[Count, ...] = (64, 256, 1024)
-    """The longest prompt of each bucket. Longer ones share a last bucket."""
+    """The maximum prompt length of each bucket. Longer prompts share one extra bucket."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -20,8 +20,8 @@ class Bucketed(Dynamic):
         queues: dict[int, list[Request]] = {}
         for request in state.waiting:
             queues.setdefault(bisect_left(self.buckets, request.prompt_tokens), []).append(request)
-        # The buckets are in the order of their oldest requests. So a full one goes first only until an older
-        # one's wait runs out, and none starves.
+        # Buckets are tried in the order of their oldest requests. A full bucket can therefore overtake an older one
+        # only until the older one's `max_wait_ms` expires, so no bucket starves.
         waits = []
         for queue in queues.values():
             decision = super().decide(replace(state, waiting=queue))

@@ -21,7 +21,8 @@ class Continuous(Policy):
         tokens: list[tuple[Request, int]] = []
         for request in islice(chain(state.running, state.waiting), self.max_batch_size):
             count = min(request.pending_tokens, budget) if chunked else request.pending_tokens
-            # An uncut prompt may overrun the budget if it is the step's only new one: else it might never start.
+            # Without chunked prefill, a prompt may exceed the budget if it is the only new request in the step.
+            # Otherwise a long prompt might never start.
             if budget <= 0 or (count > budget and len(tokens) > len(state.running)):
                 break
             tokens.append((request, count))

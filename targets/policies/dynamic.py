@@ -1,4 +1,8 @@
-"""Dynamic batching, as in Triton: go when full, at a preferred size, or when the oldest has waited long enough."""
+"""Dynamic batching, as in Triton Inference Server.
+
+A batch is dispatched when it is full, when it reaches a preferred size, or when its oldest request has waited for
+`max_wait_ms`.
+"""
 
 from dataclasses import dataclass
 
@@ -20,7 +24,7 @@ class Dynamic(Policy):
         deadline_s = batch[0].arrived_s + self.max_wait_ms / 1000
         expired = self.max_wait_ms > 0 and state.now_s >= deadline_s
         preferred = max((size for size in self.preferred_batch_sizes if size <= len(batch)), default=None)
-        # Once the wait has run out, Triton sends all that it has rather than leave late requests behind.
+        # Once the wait has expired, Triton ignores the preferred sizes, so that no overdue request is left behind.
         if preferred and not expired:
             return Gang(batch[:preferred], "preferred")
         if len(batch) == self.max_batch_size:

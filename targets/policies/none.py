@@ -1,4 +1,4 @@
-"""No batching: one request at a time, in order of arrival."""
+"""No batching: requests run one at a time, in order of arrival."""
 
 from targets.policies.base import Decision, Gang, Policy, QueueState
 

@@ -1,1 +1,4 @@
-"""Queues, their limits and KV block accounting: the time in, steps out. No clocks or tensors."""
+"""The scheduler: request queues, their limits, and KV block accounting.
+
+The caller passes in the time and gets back the steps to run. Nothing here uses a clock or a tensor.
+"""

@@ -1,4 +1,4 @@
-"""Accounting for a paged KV cache. The model owns the tensors that these numbers index."""
+"""Block allocation for a paged KV cache. The model owns the tensors that the block ids index."""
 
 from targets.scheduling.work import Job
 
@@ -14,7 +14,7 @@ class BlockPool:
         return 1 - len(self._free) / self.blocks
 
     def grow(self, job: Job, tokens: int) -> bool:
-        """Give the job room for this many tokens in all, or change nothing and return False."""
+        """Allocate blocks until the job can hold `tokens` tokens. If too few are free, take none and return False."""
         missing = -(-tokens // self.block_size) - len(job.block_table)
         if missing > len(self._free):
             return False

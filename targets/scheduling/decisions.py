@@ -1,4 +1,4 @@
-"""The checks between a policy's answer and the device."""
+"""Validates a policy's decision before the scheduler carries it out."""
 
 import math
 
@@ -7,18 +7,20 @@ from targets.scheduling.work import Failure
 
 
 class PolicyFault(Exception):
+    """A policy raised an exception, or returned a decision that cannot be carried out."""
+
     failures: list[Failure]
-    """Set by the scheduler, which ends every job that it holds: the policy cannot be relied on to."""
+    """The scheduler fails all of its jobs and lists them here, because a faulty policy may never finish them."""
 
     def __init__(self, policy: Policy, fault: str) -> None:
         super().__init__(f"policy {type(policy).__name__} {fault}")
 
 
 def checked_decision(policy: Policy, state: QueueState) -> Decision:
-    """The policy's decision, if it is one that can be carried out."""
+    """Call the policy and return its decision. Raises `PolicyFault` if the decision cannot be carried out."""
     try:
         decision = policy.decide(state)
-        # Lists, since a generator could be checked or carried out, but not both.
+        # Copy to lists, because a policy may return a generator, which validation would exhaust.
         if isinstance(decision, Gang):
             decision = Gang(list(decision.requests), str(decision.trigger))
         elif isinstance(decision, Step):
@@ -32,6 +34,7 @@ def checked_decision(policy: Policy, state: QueueState) -> Decision:
 
 
 def _fault_in(decision: object, policy: Policy, state: QueueState) -> str | None:
+    """Describe what is wrong with the decision, or return None if it is valid."""
     match decision:
         case Wait(until_s):
             return None if state.now_s < until_s < math.inf else "made no progress: wait for a finite time after now_s"

@@ -1,4 +1,4 @@
-"""Several models on one device: whose turn it is."""
+"""Chooses which model runs the next step when several models share one device."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -8,9 +8,10 @@ from targets.scheduling.scheduler import Plan, Scheduler
 
 
 class ModelSelector:
-    """With a shared queue, the oldest request of any model decides, and all others wait behind it.
+    """Selects among the schedulers of one engine, which has one scheduler per model.
 
-    With a queue for each model, the models that have a batch ready take turns, a step each.
+    With a shared queue, the model with the oldest request runs, and all other models wait behind it. With a queue per
+    model, the models that have a batch ready run in round-robin order, one step each.
     """
 
     def __init__(self, schedulers: Mapping[str, Scheduler], shared: bool) -> None:

@@ -1,7 +1,8 @@
-"""One model's queue, run by one policy.
+"""The scheduler for one model: it keeps the waiting and running queues, and carries out a policy's decisions.
 
-The caller alternates `plan` and `complete` (or `fail` or `shed`), and may `submit`, `cancel` and `expire` at any
-moment, also while a plan is on the device. Every job ends exactly once, and holds no blocks once no step reads them.
+The caller alternates between `plan` and one of `complete`, `fail` or `shed`. It may call `submit`, `cancel` and
+`expire` at any time, even while a plan is running on the device. Every job ends exactly once, and its KV blocks are
+freed as soon as no running step reads them.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from targets.scheduling.work import Failure, FinishReason, Job, ModelTraits, Out
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """One batch, about to run."""
+    """A batch that has been scheduled and is about to run."""
 
     rows: list[Row]
     shape: Shape
@@ -44,10 +45,10 @@ class Scheduler:
         self._waiting: list[Job] = []
         self._running: list[Job] = []
         self._gang: list[Job] = []
-        """The slots of the gang under way; those of ended jobs are idle."""
+        """The job in each slot of the running gang. A job that has ended leaves its slot idle."""
         self._finished: Finished | None = None
         self._on_device: list[Job] = []
-        """The jobs of the plan that is running. The model reads their block tables, even if they are cancelled."""
+        """The jobs in the running step. The model still reads the block table of a job that is cancelled meanwhile."""
 
     @property
     def gang_is_running(self) -> bool:
@@ -58,12 +59,13 @@ class Scheduler:
         return next((job.arrived_s for job in self._jobs.values()), None)
 
     def submit(self, job: Job) -> Failure | None:
+        """Add the job to the waiting queue, or return the reason for rejecting it."""
         max_length = self.traits.max_context_tokens
         if self.pool:
             max_length = min(max_length, self.pool.blocks * self.pool.block_size)
         if job.prompt_tokens + job.max_tokens > max_length:
-            asked = f"{job.prompt_tokens} prompt and {job.max_tokens} output tokens"
-            return Failure(job.key, "too_long", f"{asked} can never fit: the context and KV cache allow {max_length}")
+            lengths = f"{job.prompt_tokens} prompt and {job.max_tokens} output tokens"
+            return Failure(job.key, "too_long", f"{lengths} can never fit: the context and KV cache allow {max_length}")
         if len(self._waiting) >= self._max_queue_size:
             return Failure(job.key, "queue_full", f"the queue is full at max_queue_size={self._max_queue_size}")
         self._jobs[job.key] = job
@@ -79,6 +81,7 @@ class Scheduler:
         return self._expiry_s(oldest) if oldest else None
 
     def expire(self, now_s: float) -> list[Failure]:
+        """Fail the jobs that have waited for longer than the queue timeout without starting."""
         failures = []
         while (job := self._oldest_unstarted()) and now_s >= self._expiry_s(job):
             self._end(job)
@@ -87,14 +90,17 @@ class Scheduler:
         return failures
 
     def plan(self, now_s: float) -> Plan | Wait | None:
-        """The next batch, a time to ask again, or None when there is no work. Raises `PolicyFault`."""
+        """Return the next batch, a `Wait` that says when to call again, or None if there is no work.
+
+        Raises `PolicyFault` if the policy fails.
+        """
         if self.gang_is_running:
             rows = [Row(None, 0, 0, 1) if job.ended else Row(job, job.cached_tokens, 1, 1) for job in self._gang]
             return self._as_plan(rows, "continue")
         self._gang = []
         if not self._jobs:
             return None
-        # Copies, so that a policy cannot disturb the queue.
+        # The policy gets copies, so that it cannot modify the queues.
         state = QueueState(now_s, tuple(self._waiting), tuple(self._running), self.pool is not None, self._finished)
         self._finished = None
         try:
@@ -107,7 +113,10 @@ class Scheduler:
             raise
 
     def complete(self, plan: Plan, outputs: Sequence[Output], start_s: float, end_s: float) -> Batch:
-        """Advance the plan's jobs by the model's outputs, setting the `finish_reason` of those that end."""
+        """Apply the model's outputs to the plan's jobs, and return the record for the batch log.
+
+        This also sets `finish_reason` on the output of each job that finishes.
+        """
         self._release_after_step()
         recomputed_tokens = 0
         for job, start, tokens, _ in plan.rows:
@@ -151,9 +160,10 @@ class Scheduler:
         return [Failure(self._end(job), "step_failed", message) for job in plan.jobs if not job.ended]
 
     def shed(self, plan: Plan, message: str) -> list[Failure]:
-        """End enough jobs of a batch that ran out of memory to make the next one smaller. The others run again.
+        """Fail enough jobs of a batch that ran out of memory to make the next batch smaller. The others are retried.
 
-        Prompts take most of a step's memory, so those go. In a step that only decodes, the newest request goes.
+        Prefill takes most of a step's memory, so the jobs in prefill are dropped. In a decode-only step, the newest job
+        is dropped.
         """
         self._release_after_step()
         prompts = [row.job for row in plan.rows if row.job and row.is_prefill]
@@ -161,6 +171,7 @@ class Scheduler:
         return [Failure(self._end(job), "out_of_memory", message) for job in victims if not job.ended]
 
     def _release_after_step(self) -> None:
+        """Free the KV blocks of the jobs that were cancelled while the step was running."""
         for job in self._on_device:
             if job.ended and self.pool:
                 self.pool.release(job)
@@ -169,7 +180,7 @@ class Scheduler:
     def _plan_gang(self, gang: Gang) -> Plan:
         trigger = gang.trigger
         for job in cast(Sequence[Job], gang.requests):
-            # A gang is never preempted, so it takes all the room that it could need now. The first job always fits.
+            # A gang is never preempted, so each job reserves KV blocks for its maximum length. The first always fits.
             if not self._admit(job, job.prompt_tokens + job.max_tokens):
                 trigger = "kv_full"
                 break
@@ -186,7 +197,7 @@ class Scheduler:
             if job in running:
                 placed = job not in preempted and self._make_room(job, rows, preempted)
             else:
-                # As in vLLM, nothing is admitted in a step that preempts, nor past a request that does not fit.
+                # As in vLLM, admission stops once the step has preempted a request or found one that does not fit.
                 placed = admitting = admitting and not preempted and self._admit(job, len(job.tokens))
             if placed:
                 rows.append(Row(job, job.cached_tokens, tokens, tokens))
@@ -202,7 +213,7 @@ class Scheduler:
         return True
 
     def _make_room(self, job: Job, rows: list[Row], preempted: list[Job]) -> bool:
-        """Preempt the newest running jobs until this one fits. False if it had to go itself."""
+        """Preempt the newest running jobs until this job fits. Return False if the job itself was preempted."""
         while self.pool and not self.pool.grow(job, len(job.tokens)):
             # The step's first job is protected, so that every step makes progress.
             protected = {row.job for row in rows} or {job}
@@ -234,7 +245,7 @@ class Scheduler:
         return "length" if len(job.tokens) >= job.prompt_tokens + job.max_tokens else None
 
     def _oldest_unstarted(self) -> Job | None:
-        """The next job that can time out. A preempted one has started, so it cannot."""
+        """Return the job that will time out first. A preempted job has already started, so it cannot time out."""
         if not self._queue_timeout_ms:
             return None
         return next((job for job in self._waiting if not job.peak_cached_tokens), None)

@@ -1,4 +1,4 @@
-"""What passes between the scheduler and a model."""
+"""The data types that the scheduler and the models exchange."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,11 +10,11 @@ FinishReason = Literal["length", "stop"]
 
 
 class ModelTraits(Struct, frozen=True, kw_only=True):
-    """What scheduling and serving need to know of a loaded model."""
+    """The properties of a loaded model that the scheduler and the front end need."""
 
     kind: Literal["decoder", "encoder", "one-step"]
-    """A decoder gives a token a step, over a KV cache. An encoder embeds a batch that is padded to one length.
-    A one-step model gives all its tokens at once, and pads nothing."""
+    """A decoder generates one token per step, using a KV cache. An encoder embeds a batch that is padded to one
+    length. A one-step model returns all of its output tokens in a single step, with no padding."""
     max_context_tokens: int
     vocabulary_size: int
     device: str
@@ -24,11 +24,11 @@ class ModelTraits(Struct, frozen=True, kw_only=True):
     attention: Literal["paged", "plain"] | None = None
     """The attention backend that a torch decoder runs."""
     attention_failure: str | None = None
-    """Why it runs the plain backend, if the paged one failed its self-check."""
+    """The error from the paged backend's self-check, if it failed and the decoder fell back to the plain backend."""
 
 
 class StepReport(NamedTuple):
-    """What only the model knows of a step that it has run. Both are None except on CUDA."""
+    """The model's own measurements of its last step. Both are None except on CUDA."""
 
     device_ms: float | None = None
     graph_padding_tokens: int | None = None
@@ -46,13 +46,14 @@ class Job:
     request_id: str
     arrived_s: float
     tokens: list[int]
-    """The prompt, then what has been generated."""
+    """The prompt tokens, followed by the tokens generated so far."""
     max_tokens: int
     ignore_eos: bool = False
     prompt_tokens: int = field(init=False)
     cached_tokens: int = 0
     peak_cached_tokens: int = 0
-    """Stays put through a preemption: whatever is computed below this mark is recomputation."""
+    """The highest value that `cached_tokens` has reached. Preemption does not reset it, so any token that is
+    computed below this position counts as recomputed."""
     block_table: list[int] = field(default_factory=list)
     ended: bool = False
 
@@ -65,7 +66,10 @@ class Job:
 
 
 class Row(NamedTuple):
-    """`tokens` of a job from position `start`, padded to `width`. An idle slot has no job."""
+    """One sequence in a batch: `tokens` tokens of a job from position `start`, padded to `width` tokens.
+
+    The row of an idle slot has no job.
+    """
 
     job: Job | None
     start: int
@@ -74,24 +78,24 @@ class Row(NamedTuple):
 
     @property
     def yields(self) -> bool:
-        """Whether the row reaches the job's last known token, so that the model has an output for it."""
+        """Whether the model yields an output for this row, which it does if the row reaches the job's last token."""
         return self.job is not None and self.start + self.tokens == len(self.job.tokens)
 
     @property
     def is_prefill(self) -> bool:
-        """Whether the row computes a prompt, or computes again what a preemption threw away."""
+        """Whether the row computes prompt tokens, or recomputes tokens that a preemption evicted from the KV cache."""
         return self.job is not None and (self.width > 1 or self.start < self.job.prompt_tokens)
 
 
 class Shape(NamedTuple):
-    """What a step's cost depends on. Padding and idle slots count."""
+    """The sizes that determine the cost of a step. They include padding and idle slots."""
 
     sequences: int
     prompt_tokens: int
     context_tokens: int
-    """Those that its decoding rows attend to."""
+    """The total number of cached tokens that the step's decode rows attend to."""
     attention_pairs: int
-    """Of a prompt's token with one that it attends to."""
+    """The number of query-key pairs in the prefill rows: each row's width times its context length."""
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "Shape":
@@ -106,10 +110,12 @@ class Shape(NamedTuple):
 
 
 class Output(Struct, array_like=True):
+    """What one step produced for one job."""
+
     key: int
     tokens: list[int]
     embedding: bytes = b""
-    """Little-endian float32."""
+    """An encoder's embedding, as little-endian float32 values."""
     finish_reason: FinishReason | None = None
 
 

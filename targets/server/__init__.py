@@ -1,1 +1,1 @@
-"""The front: HTTP routes, and the link to the engine process."""
+"""The HTTP front end: the routes, and the client that talks to the engine processes."""

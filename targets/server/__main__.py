@@ -1,4 +1,4 @@
-"""The server process, started by `Launch.command()`. Prints its URL on standard output once it is ready."""
+"""The server process, which `Launch.command()` starts. It prints its URL on standard output when it is ready."""
 
 import asyncio
 import gc
@@ -28,7 +28,11 @@ from targets.settings import InputError, Launch
 
 BACKLOG = 4096
 ACCEPTS_PER_LOOP_ITERATION = 16
-"""libuv accepts one connection a turn for each socket. A busy loop turns slowly, so a burst would wait or be reset."""
+"""How many duplicates of the listening socket the server accepts on.
+
+libuv accepts one connection per socket in each iteration of the event loop. A busy loop iterates slowly, so with a
+single socket a burst of connections would be delayed or reset.
+"""
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -55,7 +59,8 @@ async def start_models(launch: Launch, engines: list[EngineClient]) -> list[Serv
 
 
 async def serve(launch: Launch) -> None:
-    listener = listen(launch.host, launch.port)  # first, so that a port in use is known before a model loads
+    # Bind first, so that a port in use is reported before any model is loaded.
+    listener = listen(launch.host, launch.port)
     log, metrics, died = LogBuffer(), Metrics(), asyncio.Event()
 
     def record(entry: Record) -> None:
@@ -65,7 +70,7 @@ async def serve(launch: Launch) -> None:
     engines = [EngineClient(worker, record, died) for worker in range(len(launch.setup.workers))]
 
     def exit_now(exit_code: int) -> NoReturn:
-        # At once: a graceful shutdown would wait for the whole queue of an overloaded server.
+        # Exit immediately, because a graceful shutdown would wait for the whole queue of an overloaded server.
         for engine in engines:
             engine.stop()
         os._exit(exit_code)
@@ -74,7 +79,7 @@ async def serve(launch: Launch) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, exit_now, 128 + number)
     if launch.exit_with_stdin:
-        # In a thread, as loading a tokenizer holds up the loop for seconds.
+        # Watch standard input from a thread, because loading a tokenizer blocks the event loop for seconds.
         threading.Thread(target=lambda: os.read(0, 1) or exit_now(0), daemon=True).start()
 
     try:
@@ -112,9 +117,11 @@ async def serve(launch: Launch) -> None:
 
 
 def raise_open_file_limit() -> None:
-    """Each queued request holds one, and the usual limit is far below `max_queue_size`."""
+    """Raise the limit on open files. Each queued request holds a socket, and the default is far below
+    `max_queue_size`."""
     soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for limit in (hard_limit, max(soft_limit, 10_240)):  # macOS refuses its own "unlimited"
+    # macOS reports an unlimited hard limit, but rejects it as a soft limit.
+    for limit in (hard_limit, max(soft_limit, 10_240)):
         with suppress(ValueError, OSError):
             return resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard_limit))
     return None

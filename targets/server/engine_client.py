@@ -1,4 +1,4 @@
-"""The front's side of an engine process: start it, hand it requests, route its outputs back."""
+"""The front end's client for an engine process. It starts the process, submits requests and routes the outputs."""
 
 import asyncio
 import itertools
@@ -30,13 +30,14 @@ from targets.engine.messages import (
 from targets.scheduling.work import Failure, ModelTraits, Output
 from targets.settings import InputError, Launch
 
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
-"""Or glibc hands large tensors back after each step, and page faults tax the modes with the widest batches."""
+MALLOC_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+"""These settings make glibc keep freed memory. Otherwise it returns large tensors to the operating system after each
+step, and the resulting page faults penalise the modes with the largest batches."""
 
 HEARTBEAT_TIMEOUT_S = 15
 
 Event = tuple[Output, float] | Failure
-"""An output comes with the end time of its batch."""
+"""An event is either an output with the end time of its batch, or a failure."""
 
 
 class EngineDied(Exception):
@@ -45,7 +46,7 @@ class EngineDied(Exception):
 
 @dataclass(slots=True)
 class RequestHandle:
-    """One request's line to the engine. `None` among its events means that the client has gone."""
+    """A request's log record, and its queue of events from the engine. `None` means that the client disconnected."""
 
     visit: Visit
     events: asyncio.Queue[Event | None] = field(default_factory=asyncio.Queue)
@@ -54,7 +55,7 @@ class RequestHandle:
 class EngineClient(asyncio.Protocol):
     def __init__(self, worker: int, record: Callable[[Record], None], died: asyncio.Event) -> None:
         self.ready: asyncio.Future[dict[str, ModelTraits] | Exception] = asyncio.get_running_loop().create_future()
-        """Done once the models are loaded and warm, or cannot be."""
+        """This resolves to the models' traits once they are loaded and warmed up, or to the error if loading failed."""
         self.in_flight: Counter[str] = Counter()
         self._worker = worker
         self._record = record
@@ -71,15 +72,18 @@ class EngineClient(asyncio.Protocol):
         with engine_socket:
             command = [*launch.command("targets.engine"), str(self._worker)]
             self._process = subprocess.Popen(
-                command, stdin=engine_socket.fileno(), stdout=sys.stderr, env=KEEP_FREED_MEMORY | os.environ
+                command, stdin=engine_socket.fileno(), stdout=sys.stderr, env=MALLOC_ENVIRONMENT | os.environ
             )
         self._transport, _ = await asyncio.get_running_loop().create_unix_connection(
             lambda: self, sock=front_end_socket
         )
 
     async def watch_heartbeat(self) -> None:
-        """A frozen engine is ended, so that its requests fail and do not hang. Seconds are counted, not timed, so a
-        pause of the whole server is not blamed on it."""
+        """Kill the engine if it stops sending messages, so that its requests fail instead of hanging.
+
+        The timeout counts one-second sleeps instead of reading a clock, so that a pause of the whole server is not
+        mistaken for a frozen engine.
+        """
         while self._silent_seconds < HEARTBEAT_TIMEOUT_S:
             await asyncio.sleep(1)
             self._silent_seconds += 1
@@ -95,7 +99,10 @@ class EngineClient(asyncio.Protocol):
     def submit(
         self, model: str, request_id: str, prompts: list[list[int]], max_tokens: int, ignore_eos: bool
     ) -> Iterator[RequestHandle]:
-        """Each prompt is a job, with rising keys. Leaving the block logs the visit, and cancels what is left."""
+        """Submit one job per prompt. The jobs' keys increase in the order of the prompts.
+
+        On exit, the context manager cancels any unfinished jobs and logs the request's `Visit`.
+        """
         now_s = time.monotonic()
         visit = Visit(
             id=request_id, arrived_s=now_s, last_output_s=None, worker=self._worker, model=model, outcome="cancelled"
@@ -139,7 +146,10 @@ class EngineClient(asyncio.Protocol):
         self._died.set()
 
     def _enqueue(self, visit: Visit, messages: Sequence[ToEngine]) -> None:
-        """One write for each turn of the event loop: under load, waking the engine costs more than a request does."""
+        """Buffer the messages, so that there is one socket write per iteration of the event loop.
+
+        Under load, waking the engine costs more than handling a request does.
+        """
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outbox += [(visit, message) for message in messages]
@@ -147,7 +157,7 @@ class EngineClient(asyncio.Protocol):
     def _flush(self) -> None:
         now_s = time.monotonic()
         for visit, message in self._outbox:
-            if isinstance(message, Submit):  # it reaches the batcher only now
+            if isinstance(message, Submit):  # The arrival time is when the request is sent to the scheduler.
                 visit.arrived_s = message.arrived_s = now_s
         self._transport.write(b"".join([encode(message) for _, message in self._outbox]))
         self._outbox = []

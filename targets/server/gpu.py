@@ -1,4 +1,4 @@
-"""Utilisation and memory of NVIDIA cards. The front samples them, so that no step waits on NVML."""
+"""Samples the utilisation and memory of NVIDIA GPUs. This runs in the front end, so that no step waits for NVML."""
 
 import asyncio
 import sys
@@ -21,7 +21,7 @@ async def sample_gpus(devices_by_uuid: Mapping[str, str], record: Callable[[GpuS
                 record(await asyncio.to_thread(_sample, device, handle))
             await asyncio.sleep(SAMPLE_INTERVAL_S)
     except pynvml.NVMLError as error:
-        print(f"GPU use is left out of the telemetry: NVML says {error}", file=sys.stderr)
+        print(f"GPU utilisation is left out of the telemetry because NVML failed: {error}", file=sys.stderr)
 
 
 def _sample(device: str, handle: object) -> GpuSample:

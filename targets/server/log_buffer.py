@@ -1,4 +1,4 @@
-"""The newest part of the batch log, bounded in bytes and read by cursor."""
+"""A buffer of the most recent batch log records. Its size is limited in bytes, and clients read it by cursor."""
 
 from collections import deque
 from itertools import islice
@@ -28,7 +28,7 @@ class LogBuffer:
     def page(self, cursor: int, limit: int, device: str) -> Page[msgspec.Raw]:
         oldest = self._end_cursor - len(self._records)
         first = min(max(cursor, oldest), self._end_cursor)
-        # From the new end, where a reader that keeps up is.
+        # Iterate from the newest record, because a reader that keeps up needs only the last few.
         unread = list(islice(reversed(self._records), self._end_cursor - first))
         records = [msgspec.Raw(record) for record in islice(reversed(unread), min(limit, MAX_PAGE_RECORDS))]
         return Page(

@@ -1,4 +1,4 @@
-"""The batch log's totals, for Prometheus."""
+"""Prometheus metrics, which are computed from the records of the batch log."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
@@ -18,25 +18,25 @@ class Metrics:
             return Gauge(name, text, [label], namespace="batchlens", registry=self._registry)
 
         self._requests = counter("requests", "Requests that have ended.", "outcome")
-        self._batches = counter("batches", "Steps on the device.", "trigger")
+        self._batches = counter("batches", "Forward passes run on the device.", "trigger")
         self._totals = {
             "computed_tokens": counter("computed_tokens", "Tokens computed, padding included."),
-            "useful_tokens": counter("useful_tokens", "Tokens computed for a request."),
+            "useful_tokens": counter("useful_tokens", "Tokens computed, excluding padding and idle slots."),
             "generated_tokens": counter("generated_tokens", "Tokens that a decoder generated."),
             "recomputed_tokens": counter("recomputed_tokens", "Tokens computed again after a preemption."),
             "idle_slots": counter("idle_slots", "Decode positions computed for requests that had ended."),
             "graph_padding_tokens": counter("graph_padding_tokens", "Tokens added to steps to fill a CUDA graph."),
-            "preemptions": counter("preemptions", "Requests that lost their KV blocks."),
+            "preemptions": counter("preemptions", "Preemptions, each of which frees a request's KV blocks."),
         }
         self._busy = counter("busy_seconds", "Time spent in batches.")
         self._sizes = Histogram(
             "batch_size", "Requests in a step.", ["model"], "batchlens", registry=self._registry, buckets=SIZE_BUCKETS
         )
-        self._queue_depth = gauge("queue_depth", "Requests left waiting by the latest batch; 0 when idle.")
+        self._queue_depth = gauge("queue_depth", "Requests waiting when the latest batch started; 0 when idle.")
         self._kv_used = gauge("kv_used_ratio", "Share of the KV blocks held in the latest batch; 0 when idle.")
         self._in_flight = gauge("requests_in_flight", "Requests that have arrived and not ended.")
-        self._gpu_busy = gauge("gpu_busy_ratio", "NVML's utilisation.", "device")
-        self._gpu_memory = gauge("gpu_memory_used_bytes", "NVML's memory in use.", "device")
+        self._gpu_busy = gauge("gpu_busy_ratio", "GPU utilisation, as reported by NVML.", "device")
+        self._gpu_memory = gauge("gpu_memory_used_bytes", "GPU memory in use, as reported by NVML.", "device")
 
     def count(self, record: Record) -> None:
         match record:
@@ -59,7 +59,7 @@ class Metrics:
         for model, requests in in_flight.items():
             self._in_flight.labels(model).set(requests)
             for total in self._totals.values():
-                total.labels(model)  # a series that is still 0 must exist, or its first increase goes unseen
+                total.labels(model)  # Export the series while it is still 0, or its first increase is missed.
             if not requests:
                 self._queue_depth.labels(model).set(0)
                 self._kv_used.labels(model).set(0)

@@ -80,7 +80,7 @@ def event(value: object) -> bytes:
 
 
 class CompletionFormatter:
-    """Wraps one request's text as a completion or as a chat completion."""
+    """Formats one request's output as a completion or a chat completion, either whole or as stream chunks."""
 
     def __init__(self, request_id: str, model: str, chat: bool) -> None:
         self._chat = chat

@@ -1,4 +1,4 @@
-"""HTTP with limits on a request that is still arriving, which uvicorn would wait for, and buffer, without end."""
+"""Limits the header size and read time of a request. By itself, uvicorn would wait and buffer indefinitely."""
 
 import asyncio
 
@@ -7,12 +7,16 @@ from uvicorn.server import ServerState
 
 MAX_HEADER_BYTES = 2**16
 READ_TIMEOUT_S = 10
-"""They are counted, not timed, so that a pause of the server is not blamed on its clients."""
+"""The timeout counts one-second sleeps instead of reading a clock, so that a pause of the server is not mistaken for
+a slow client."""
 
 
 class BoundedProtocol(HttpToolsProtocol):
     seconds_reading: int | None = 0
-    """From the connection's start, or a request's first byte, to that request's last."""
+    """How long the current request has been arriving, or None if no request is being read.
+
+    The count starts when the connection opens or a request's first byte arrives, and ends at that request's last byte.
+    """
     _bytes_without_body = 0
 
     def data_received(self, data: bytes) -> None:
@@ -24,7 +28,8 @@ class BoundedProtocol(HttpToolsProtocol):
             self.transport.abort()
 
     def on_message_begin(self) -> None:
-        self.seconds_reading = self.seconds_reading or 0  # it may have come in one read with the one before
+        # A pipelined request can arrive in the same read as the end of the previous request.
+        self.seconds_reading = self.seconds_reading or 0
         super().on_message_begin()
 
     def on_body(self, body: bytes) -> None:

@@ -1,4 +1,4 @@
-"""One request, from its submission to the last byte of its reply."""
+"""Responses that submit a request to the engine and send its outputs to the client."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -40,7 +40,7 @@ STREAM_END = b"data: [DONE]\n\n"
 class ServedModel:
     name: str
     root: str
-    """The model behind the name."""
+    """The underlying model that is served under `name`."""
     traits: ModelTraits
     kv_tokens: int | None
     tokenizer: Tokenizer
@@ -56,7 +56,7 @@ def json_response(value: object, status: int = 200) -> Response:
 
 
 class _EngineReply(Response, ABC):
-    """Holds back its headers until the first output, so that a refusal or a queue timeout gets its real status."""
+    """A response that delays its headers until the first output, so that a rejection or timeout gets its own status."""
 
     def __init__(
         self, model: ServedModel, request_id: str, prompts: list[list[int]], max_tokens: int, ignore_eos: bool
@@ -79,7 +79,7 @@ class _EngineReply(Response, ABC):
 
     @abstractmethod
     async def _answer(self, handle: RequestHandle, send: Send) -> object:
-        """The body to send, or None if it has been streamed."""
+        """Return the response body, or None if the response has already been streamed."""
 
     async def _next_output(self, handle: RequestHandle) -> tuple[Output, float]:
         item = await handle.events.get()
@@ -127,7 +127,8 @@ class GenerationReply(_EngineReply):
             output, end_s = await self._next_output(handle)
             self._output_tokens += len(output.tokens)
             text, finish_reason = self._decode(output.tokens), output.finish_reason
-            # A stream's last output is its last text, which is not the end-of-sequence token a step later.
+            # For a stream, `last_output_s` is the time of the last text, and not of the end-of-sequence token, which
+            # comes one step later.
             if text or (finish_reason and (not self._body.stream or visit.last_output_s is None)):
                 visit.last_output_s = end_s
             if finish_reason:

@@ -94,7 +94,8 @@ class Routes:
         if name is None and len(self._models) == 1:
             [name] = self._models
         if name not in self._models:
-            raise ApiError(404, "model_not_found", f"no model {name!r} here: this server has {', '.join(self._models)}")
+            served = ", ".join(self._models)
+            raise ApiError(404, "model_not_found", f"unknown model {name!r}: this server has {served}")
         model = self._models[name]
         if (model.traits.kind == "encoder") != embeds:
             routes = "/v1/completions and /v1/chat/completions" if embeds else "/v1/embeddings"
@@ -107,7 +108,7 @@ def _request_id(request: Request) -> str:
 
 
 def _tokenize(model: ServedModel, given: Prompts, max_prompts: int) -> list[list[int]]:
-    """A prompt is a text or a list of token ids, and `given` is one prompt or a list of them."""
+    """Return the token ids of each prompt. `given` is one prompt or a list, and a prompt is a string or token ids."""
     prompts: list[object] = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else [*given]
     if len(prompts) > max_prompts:
         raise ApiError(400, "invalid_prompt", f"{len(prompts)} prompts are over this route's limit of {max_prompts}")
@@ -118,7 +119,7 @@ def _tokenize(model: ServedModel, given: Prompts, max_prompts: int) -> list[list
         elif isinstance(prompt, list) and all(isinstance(token, int) and 0 <= token < size for token in prompt):
             tokenized.append(_not_empty(prompt))
         else:
-            raise ApiError(400, "invalid_prompt", f"a prompt must be a text, or a list of token ids below {size}")
+            raise ApiError(400, "invalid_prompt", f"a prompt must be a string, or a list of token ids below {size}")
     return tokenized
 
 
@@ -143,7 +144,7 @@ async def _read_body(request: Request, kind: type[BodyT]) -> BodyT:
 def _query_integer(request: Request, name: str, default: int) -> int:
     text = request.query_params.get(name, str(default))
     if not text.isdecimal() or len(text) > 18:
-        raise ApiError(400, "invalid_query", f"{name} must be a whole number, from 0")
+        raise ApiError(400, "invalid_query", f"{name} must be a non-negative integer")
     return int(text)
 
 

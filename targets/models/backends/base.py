@@ -1,4 +1,4 @@
-"""What all backends share: their interface, and a step's rows as one flat sequence of tokens."""
+"""The interface of the backends, and the code that flattens a step's rows into one sequence of tokens."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -12,40 +12,41 @@ class PreparedStep(NamedTuple):
     """A step whose inputs are on the device."""
 
     logits: Callable[[], Tensor]
-    """Starts the forward pass, and returns a row of logits for each row without waiting for the device. The next
-    step may overwrite them."""
+    """Calling this launches the forward pass, and returns the logits of each row without waiting for the device. The
+    next step may overwrite the returned tensor."""
     graph_padding_tokens: int | None = None
-    """The tokens that were added to fill a CUDA graph. None if the step does not run as one."""
+    """The number of padding tokens that were added to fill a CUDA graph, or None if the step does not use a graph."""
 
 
 class Backend(Protocol):
     @property
     def warm_up_shapes(self) -> Sequence[tuple[int, int]]:
-        """The (rows, tokens) of the steps that must each run once before the backend is trusted and timed."""
+        """The (rows, tokens) shapes that must each run once, as a check and a warm-up, before serving starts."""
 
     def prepare(self, rows: Sequence[Row]) -> PreparedStep: ...
 
     def sample(self, logits: Tensor) -> Tensor:
-        """The index of each row's first highest logit, on the device."""
+        """Sample greedily: return the argmax of each row, on the device. A tie goes to the lowest token id."""
 
 
 class FlatTokens(NamedTuple):
     token_ids: list[int]
     positions: list[int]
     slot_mapping: list[int]
-    """Where each token's key and value go in the KV cache."""
+    """The KV cache slot that each token's key and value are written to."""
     last_tokens: list[int]
-    """The index of each row's last real token. An idle slot has one too: its logits are computed and thrown away."""
+    """The index of each row's last real token. An idle slot also has one, whose logits are computed and discarded."""
 
 
 def flatten(rows: Sequence[Row], block_size: int, scratch_block: int) -> FlatTokens:
-    """The rows' tokens one after another, padding included. Padding is written to the scratch block."""
+    """Concatenate the rows' tokens, including padding. Padding tokens are mapped to the scratch block."""
     token_ids: list[int] = []
     positions: list[int] = []
     slots: list[int] = []
     last_tokens: list[int] = []
     for job, start, tokens, width in rows:
-        if job and width == 1:  # Most rows are these, and a GPU is idle while this loop runs.
+        # Decode rows get a fast path, because most rows are decode rows and the GPU is idle while this loop runs.
+        if job and width == 1:
             last_tokens.append(len(token_ids))
             token_ids.append(job.tokens[start])
             slots.append(job.block_table[start // block_size] * block_size + start % block_size)

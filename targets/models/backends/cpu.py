@@ -1,8 +1,8 @@
-"""The paged backend for CPUs: the plain one without its copies of the context.
+"""The paged backend for CPUs. It extends the plain backend, and avoids copying the context out of the KV cache.
 
-Decoding rows read their KV blocks in place, in a Numba kernel. A new prompt attends to the keys and values that its
-step has just computed. Only a later chunk of a prompt still copies its context, which costs little beside its
-attention.
+Decode rows read their KV blocks in place, in a Numba kernel. The first chunk of a prompt attends directly to the keys
+and values that the step has just computed. Only later chunks of a prompt still copy their context, which is cheap
+compared with their attention.
 """
 
 import numba
@@ -21,7 +21,8 @@ from targets.scheduling.work import Row
 class CpuBackend(PlainBackend):
     def __init__(self, llama: Llama, cache: KvCache, placement: Placement) -> None:
         super().__init__(llama, cache, placement)
-        # Numba and torch share OpenMP's threads, and Numba sets their number to that of the cores when it starts.
+        # Numba and torch share the OpenMP thread pool. When Numba starts, it sets the thread count to the number of
+        # cores, so torch's setting has to be restored.
         torch_threads = torch.get_num_threads()
         self._threads = min(torch_threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)

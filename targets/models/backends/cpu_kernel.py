@@ -1,4 +1,4 @@
-"""Attention for rows of one token, over KV blocks in place. Numba compiles it once, and keeps the result on disk."""
+"""A decode attention kernel that reads KV blocks in place. Numba compiles it once and caches it on disk."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
-Cached = NDArray[np.float32 | np.uint16]
-"""NumPy has no bfloat16, so a cache of that type is given as its bits."""
+CacheArray = NDArray[np.float32 | np.uint16]
+"""NumPy has no bfloat16, so a bfloat16 cache is passed as its raw bits, in uint16."""
 
 # Sums may be reordered, which lets the loops use vector instructions. NaNs and infinities keep their meaning.
 OPTIONS = {"nogil": True, "cache": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
@@ -20,17 +20,19 @@ OPTIONS = {"nogil": True, "cache": True, "error_model": "numpy", "fastmath": {"r
 @numba.njit(parallel=True, **OPTIONS)
 def decode_attention(
     queries: Floats,
-    cache: Cached,
+    cache: CacheArray,
     block_tables: Indices,
     table_starts: Indices,
     lengths: Indices,
     threads: int,
     result: Floats,
 ) -> None:
-    """Add each row's attention to `result`. Like the scaled `queries`, it is [rows, KV heads, group, head size].
+    """Add each row's attention output to `result`.
 
-    A row attends to the first `lengths[row]` tokens of the blocks from `block_tables[table_starts[row]]` on. The
-    threads take the rows' heads in turn, which shares out a long row as well as the short ones.
+    `queries` must already be scaled. Both it and `result` have the shape [rows, KV heads, group, head size]. A row
+    attends to the first `lengths[row]` tokens of its block table, which starts at `block_tables[table_starts[row]]`.
+    The (row, KV head) pairs are assigned to threads in round-robin order, so that even one long row is spread over
+    several threads.
     """
     rows, kv_heads = queries.shape[:2]
     for thread in numba.prange(threads):
@@ -42,8 +44,10 @@ def decode_attention(
 
 
 @numba.njit(**OPTIONS)
-def _attend(queries: Floats, keys: Cached, values: Cached, block_table: Indices, length: int, result: Floats) -> None:
-    """Add to `result` the attention of the queries that share one KV head. Each key and value is fetched once."""
+def _attend(
+    queries: Floats, keys: CacheArray, values: CacheArray, block_table: Indices, length: int, result: Floats
+) -> None:
+    """Add to `result` the attention output of the queries that share one KV head. Each key and value is read once."""
     group, head_size = queries.shape
     block_size = keys.shape[1]
     weights = np.empty((group, length), np.float32)
@@ -68,7 +72,7 @@ def _attend(queries: Floats, keys: Cached, values: Cached, block_table: Indices,
 
 @numba.njit(**OPTIONS)
 def _softmax(scores: Floats) -> None:
-    """In place, and in plain loops: Numba takes seconds to compile an expression of whole arrays."""
+    """Apply softmax in place. This uses explicit loops, because Numba takes seconds to compile an array expression."""
     highest, total = scores[0], np.float32(0)
     for index in range(len(scores)):
         highest = max(highest, scores[index])
@@ -80,7 +84,7 @@ def _softmax(scores: Floats) -> None:
 
 
 def _as_float32(cached: Any) -> Any:
-    """Numba replaces each call by the version below that suits the argument's type."""
+    """Convert a cache element to float32. Numba replaces each call with the overload below for the argument's type."""
 
 
 @overload(_as_float32, inline="always")

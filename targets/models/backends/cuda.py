@@ -17,17 +17,17 @@ from targets.models.llama import Kernels, Llama
 from targets.scheduling.work import Row
 
 Capture = Callable[[Callable[[], object]], Callable[[], object]]
-"""Records the kernels that a function launches, and returns a function that replays them."""
+"""A `Capture` records the kernels that a function launches, and returns a function that replays them."""
 
 DECODE_PROGRAMS = 256
-"""Decoding rows are split until there are about this many programs, two for each multiprocessor of a large card."""
+"""Decode attention is split along the context until there are about this many programs: two per SM on a large GPU."""
 MAX_SPLITS = 32
 SWIGLU_COLUMNS, ARGMAX_COLUMNS = 1024, 16_384
 EAGER_WARM_UP_TOKENS = (2500, 4000, 8000)
 
 
 class Tiling(NamedTuple):
-    """How `paged_attention` is compiled."""
+    """The compile-time tile sizes and pipeline depth of `paged_attention`."""
 
     queries: int
     keys: int
@@ -36,7 +36,7 @@ class Tiling(NamedTuple):
 
 
 def choose_tilings(group: int, head_size: int, dtype: torch.dtype) -> tuple[Tiling, Tiling]:
-    """The tilings for decoding rows and for prompts. Those for 16-bit types were the fastest in a sweep on an H200."""
+    """Return the tilings for decode and for prefill. The 16-bit tilings were the fastest in a sweep on an H200."""
     min_queries = max(16, triton.next_power_of_2(group))
     if dtype == torch.float32 or head_size > 128:  # Larger tiles would overrun the registers and shared memory.
         return Tiling(min_queries, keys=32, stages=2), Tiling(min_queries, keys=32, stages=2)
@@ -53,7 +53,7 @@ class CudaGraphs:
     def __call__(self, launch: Callable[[], object]) -> Callable[[], object]:
         launch()  # Kernels are compiled and loaded on their first launch, which cannot be recorded.
         graph = torch.cuda.CUDAGraph()
-        # The outer block restores the stream after a capture that fails, which the inner one does not.
+        # The outer context manager restores the stream if the capture fails, which `torch.cuda.graph` does not do.
         with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, self._pool):
             launch()
         return graph.replay
@@ -63,7 +63,7 @@ class CudaBackend:
     def __init__(
         self, llama: Llama, cache: KvCache, placement: Placement, max_rows: int, capture: Capture | None
     ) -> None:
-        """Without `capture`, every step launches its kernels one by one."""
+        """Capture a graph for each bucket. If `capture` is None, every step runs in eager mode instead."""
         self._llama, self._cache, self._device = llama, cache, placement.device
         group = llama.heads // llama.kv_heads
         self._decode_tiling, self._prompt_tiling = choose_tilings(group, llama.head_size, placement.dtype)
@@ -78,7 +78,7 @@ class CudaBackend:
         self.warm_up_shapes = [(bucket.rows, bucket.tokens) for bucket in buckets]
         self.warm_up_shapes += [(1, tokens) for tokens in EAGER_WARM_UP_TOKENS if tokens <= llama.max_context_tokens]
 
-        # Every graph reads its inputs from the one buffer, and writes its logits to the other.
+        # All graphs share one input buffer and one logits buffer.
         max_fixed_inputs = max(bucket.sections().block_tables.start for bucket in buckets)
         max_graph_rows = max(bucket.rows for bucket in buckets)
         max_blocks = max_graph_rows * -(-llama.max_context_tokens // cache.block_size)
@@ -86,7 +86,7 @@ class CudaBackend:
         self._logits = torch.empty(max_graph_rows, llama.vocabulary_size, dtype=placement.dtype, device=self._device)
         self._replays: dict[Bucket, Callable[[], object]] = {}
         if capture:
-            # The largest goes first, so that the others fit in the memory that it has used.
+            # Capture the largest graph first, so that the smaller ones can reuse its memory.
             replays = {bucket: self._capture(bucket, capture) for bucket in reversed(buckets)}
             self._replays = {bucket: replays[bucket] for bucket in buckets}
 

@@ -1,15 +1,15 @@
 """The Triton kernels of the CUDA backend. `cuda.py` launches them.
 
-`heads` is one layer's [tokens, query then key then value heads, head size], and `cache` is that layer's
-[key then value heads, slots, head size]. Attention overwrites each query with its result. Triton's ranges have
-lengths that are powers of two, so the sizes named `PADDED` are rounded up, and the excess is masked.
+`heads` is one layer's tensor of [tokens, query then key then value heads, head size], and `cache` is that layer's
+tensor of [key then value heads, slots, head size]. Attention overwrites each query with its output. The length of a
+Triton range must be a power of two, so the `PADDED_` sizes are rounded up and the excess is masked.
 """
 
 import triton
 import triton.language as tl
 
 TILE_FIELDS = tl.constexpr(5)
-"""A tile in memory is the fields of `packing.Tile`, in order."""
+"""A tile is stored as the fields of `packing.Tile`, in order."""
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -28,7 +28,7 @@ def rotate_and_cache(
     PADDED_HEADS: tl.constexpr,
     PADDED_HEAD_SIZE: tl.constexpr,
 ) -> None:
-    """For one token: rotate its queries in place, and write its rotated keys and its values to the cache."""
+    """Apply RoPE to one token's queries in place, and write its rotated keys and its values to the KV cache."""
     token = tl.program_id(0).to(tl.int64)
     head = tl.arange(0, PADDED_HEADS)[:, None]
     element = tl.arange(0, PADDED_HEAD_SIZE // 2)[None, :]
@@ -69,10 +69,11 @@ def paged_attention(
     KEYS: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
-    """Causal attention of one tile's queries that share one KV head, `KEYS` keys at a time, with a running softmax.
+    """Compute causal attention for the queries of one tile that share a KV head.
 
-    A few decoding rows would leave most of the card idle. With `SPLIT`, each program therefore takes one share of
-    the context, and `merge_splits` joins the shares. Only tiles of one token may be split.
+    The kernel reads `KEYS` keys at a time, and uses an online softmax. A small decode batch would leave most of the GPU
+    idle, so with `SPLIT` each program handles one split of the context, and `merge_splits` combines the results. Only
+    one-token tiles may be split.
     """
     tile, kv_head, split = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2)
     fields = tiles + tile * TILE_FIELDS
@@ -91,12 +92,12 @@ def paged_attention(
     key_head = cache + kv_head * cache_slots * HEAD_SIZE
     value_head = cache + (KV_HEADS + kv_head) * cache_slots * HEAD_SIZE
 
-    share = tl.cdiv(context_tokens, tl.num_programs(2) * KEYS) * KEYS
-    end = tl.minimum((split + 1) * share, context_tokens)
+    keys_per_split = tl.cdiv(context_tokens, tl.num_programs(2) * KEYS) * KEYS
+    end = tl.minimum((split + 1) * keys_per_split, context_tokens)
     highest = tl.full([QUERIES], float("-inf"), tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     result = tl.zeros([QUERIES, PADDED_HEAD_SIZE], tl.float32)
-    for start in range(split * share, end, KEYS):
+    for start in range(split * keys_per_split, end, KEYS):
         position = start + tl.arange(0, KEYS)
         block = tl.load(block_table + position // BLOCK_SIZE, position < end, 0).to(tl.int64)
         offset = (block * BLOCK_SIZE + position % BLOCK_SIZE)[:, None] * HEAD_SIZE + element
@@ -112,7 +113,8 @@ def paged_attention(
         result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision="ieee")
         total, highest = total * decay + tl.sum(weights, 1), new_highest
 
-    # The highest score adds 1 to the total, so this changes only a share without keys, whose log sum stays -inf.
+    # The highest score contributes 1 to the total, so this clamp affects only a split that has no keys. The log-sum-exp
+    # of such a split stays -inf.
     total = tl.maximum(total, 1.0)
     if SPLIT:
         partial = (tile * HEADS + head) * tl.num_programs(2) + split
@@ -135,7 +137,7 @@ def merge_splits(
     PADDED_HEAD_SIZE: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
-    """For one head of one decoding row: average the shares' results, each weighted by its part of the softmax."""
+    """Combine the splits for one head of one decode row, weighting each by its share of the softmax denominator."""
     tile, head = tl.program_id(0), tl.program_id(1)
     token, tokens = tl.load(tiles + tile * TILE_FIELDS).to(tl.int64), tl.load(tiles + tile * TILE_FIELDS + 1)
     if tokens == 0:
@@ -152,7 +154,7 @@ def merge_splits(
 
 @triton.jit
 def swiglu(gate_up: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
-    """Overwrite `COLUMNS` of one token's gate projection with `silu(gate) * up`."""
+    """Overwrite `COLUMNS` columns of one token's gate projection with `silu(gate) * up`."""
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     gate_at = gate_up + tl.program_id(0).to(tl.int64) * 2 * WIDTH + column
     gate = tl.load(gate_at, column < WIDTH).to(tl.float32)
@@ -179,7 +181,7 @@ def rms_norm(
 
 @triton.jit
 def argmax(logits: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
-    """Find the first highest logit of one row. A row of NaNs gives token 0."""
+    """Find the argmax of one row of logits. A tie goes to the lowest token id, and a row of NaNs gives token 0."""
     row = tl.program_id(0).to(tl.int64)
     highest = tl.full([COLUMNS], float("-inf"), tl.float32)
     best = tl.zeros([COLUMNS], tl.int32)

@@ -1,7 +1,8 @@
-"""The fixed shapes of CUDA graphs, and a step's inputs packed into one array of such a shape.
+"""Defines the fixed shapes (buckets) of CUDA graphs, and packs a step's inputs into one array for a bucket.
 
-A graph replays its kernels on the same addresses with the same sizes. So a step runs in the smallest bucket that
-holds it, and all that differs from step to step is in one array of integers, which is one transfer to the device.
+A graph replays its kernels with the same addresses and sizes every time, so a step is padded to the smallest bucket
+that holds it. Everything that varies between steps goes into one integer array, which takes a single copy to the
+device.
 """
 
 import struct
@@ -18,25 +19,27 @@ from targets.scheduling.work import Row
 MAX_GRAPH_ROWS = 512
 DECODE_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 32), *range(256, MAX_GRAPH_ROWS, 64))
 MIXED_TOKENS = (16, 32, *range(64, 512, 64), *range(512, 2048 + 1, 128))
-"""Beyond these, a step's kernels run for longer than Python takes to launch them, and a graph gains nothing."""
+"""The token counts of the graphs for steps that include prefill. In a larger step, the kernels take longer to run
+than Python takes to launch them, so a graph gains nothing."""
 ALIGNMENT = 4
-"""Each section starts at a multiple of 16 bytes. Triton would compile a kernel again for any other address."""
+"""Each section starts at a multiple of 4 integers (16 bytes). Triton would recompile a kernel for an unaligned
+address."""
 
 
 class Tile(NamedTuple):
-    """Consecutive tokens of one row, whose attention is computed together. A tile of no tokens is skipped."""
+    """A run of consecutive tokens in one row, whose attention is computed together. An empty tile is skipped."""
 
     first_token: int
     tokens: int
     first_position: int
     keys: int
-    """The tokens of the row's context that the tile reads."""
+    """The number of context tokens that the tile attends to."""
     table_start: int
-    """Where the row's block table starts among `Sections.block_tables`."""
+    """The offset of the row's block table within `Sections.block_tables`."""
 
 
 class Sections(NamedTuple):
-    """Where each input is in a packed array."""
+    """The position of each input within a packed array."""
 
     token_ids: slice
     positions: slice
@@ -45,11 +48,14 @@ class Sections(NamedTuple):
     decode_tiles: slice
     prompt_tiles: slice
     block_tables: slice
-    """The one section whose length varies, which is why it is the last."""
+    """The block tables come last, because they are the only section whose length varies."""
 
 
 class Bucket(NamedTuple):
-    """The most that a step may have of each. A row of one token is a decode tile, and a longer one has prompt tiles."""
+    """The capacity of a CUDA graph: the maximum number of rows, tokens and tiles in a step.
+
+    A row of one token takes one decode tile. A longer row takes one or more prompt tiles.
+    """
 
     rows: int
     tokens: int
@@ -58,6 +64,7 @@ class Bucket(NamedTuple):
 
     @classmethod
     def needed_for(cls, rows: Sequence[Row], tile_tokens: int) -> "Bucket":
+        """Return the bucket that fits these rows exactly."""
         widths = [row.width for row in rows]
         prompt_tiles = sum(-(-width // tile_tokens) for width in widths if width > 1)
         return cls(len(rows), sum(widths), widths.count(1), prompt_tiles)
@@ -74,13 +81,13 @@ class Bucket(NamedTuple):
 
 
 def graph_buckets(max_rows: int, max_context_tokens: int, tile_tokens: int) -> list[Bucket]:
-    """The buckets to capture, in the order in which to try them: those that only decode, then those with prompts."""
+    """Return the buckets to capture, in lookup order: the decode-only buckets first, then those that allow prefill."""
     max_rows = min(max_rows, MAX_GRAPH_ROWS)
     buckets = [Bucket(rows, rows, rows, 0) for rows in (*(each for each in DECODE_ROWS if each < max_rows), max_rows)]
     for tokens in MIXED_TOKENS:
         if tokens <= max_context_tokens:
             rows = min(max_rows, tokens - 1)
-            # Each prompt can end in a tile that it does not fill.
+            # Each prompt can end in a partly filled tile.
             buckets.append(Bucket(rows, tokens, rows - 1, tokens // tile_tokens + min(rows, tokens // 2)))
     return buckets
 
@@ -88,14 +95,14 @@ def graph_buckets(max_rows: int, max_context_tokens: int, tile_tokens: int) -> l
 def pack(
     rows: Sequence[Row], bucket: Bucket, tile_tokens: int, block_size: int, scratch_block: int
 ) -> NDArray[np.int32]:
-    """The step's inputs, laid out as `bucket.sections()`. What the step leaves of the bucket is padding."""
+    """Pack the step's inputs in the layout of `bucket.sections()`, and pad the unused part of the bucket."""
     decode_tiles: list[int] = []
     prompt_tiles: list[int] = []
     block_tables: list[int] = []
     first_token = 0
     for job, start, tokens, width in rows:
         if job:
-            if width == 1:  # This is a `Tile` too. A plain tuple is much faster to make.
+            if width == 1:  # These are the fields of a `Tile`. A plain tuple is much faster to build.
                 decode_tiles += (first_token, 1, start, start + 1, len(block_tables))
             else:
                 for offset in range(0, width, tile_tokens):

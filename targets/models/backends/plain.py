@@ -1,8 +1,8 @@
-"""The plain backend: copy each row's context out of the KV cache, then call torch's attention. It runs on any device.
+"""The plain backend, which copies each row's context out of the KV cache and calls torch's attention on any device.
 
-All tokens, padding included, pass through the linear layers as one flat sequence. Attention needs rectangles, so
-rows of a like shape form a group, and each group is one call. Shapes are binned by powers of four: the number of
-calls depends on the spread of lengths, not on the number of rows.
+All tokens, including padding, pass through the linear layers as one flat sequence. torch's attention needs rectangular
+tensors, so rows of similar shape are padded into a group, and each group takes one call. Shapes are binned by powers of
+four, so the number of calls depends on the spread of lengths and not on the number of rows.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +22,8 @@ from targets.scheduling.work import Row
 SMALLEST_CONTEXT_BIN = 64
 
 GroupAttention = Callable[[Tensor, Tensor], Tensor]
-"""From a group's [tokens, query, key and value heads, head size] and a layer's cache to [tokens, hidden size]."""
+"""A function that computes attention for one group. It takes the group's [tokens, query then key then value heads,
+head size] tensor and a layer's KV cache, and returns [tokens, hidden size]."""
 
 
 class PlainBackend:
@@ -60,6 +61,7 @@ class PlainBackend:
         return logits.argmax(-1)
 
     def _shape_bin(self, row: Row) -> tuple[int, int]:
+        """Return the row's group: its query length and context length, each binned by powers of four."""
         context = max(row.start + row.width, SMALLEST_CONTEXT_BIN)
         return ((row.width - 1).bit_length() + 1) // 2, ((context - 1).bit_length() + 1) // 2
 
@@ -84,41 +86,41 @@ class PaddedGroup:
     def __init__(self, rows: list[Row], context_tokens: int, placement: Placement) -> None:
         widths = np.array([row.width for row in rows])
         self._rows, self._width = len(rows), int(widths.max())
-        # Rows that all start at position 0 need no mask: causal attention is right for them.
+        # If every row starts at position 0, `is_causal` is enough and no explicit mask is needed.
         self._mask: Tensor | None = None
         if self._width == 1 or any(row.start for row in rows):
             starts = np.array([row.start for row in rows])[:, None, None, None]
             masked = np.arange(context_tokens) > starts + np.arange(self._width)[:, None]
             mask = torch.from_numpy(np.where(masked, np.float32("-inf"), np.float32(0)))
             self._mask = mask.to(placement.device, placement.dtype)
-        self._token_of_cell: Tensor | None = None
-        self._cell_of_token: Tensor | None = None
+        self._pad_indices: Tensor | None = None
+        self._unpad_indices: Tensor | None = None
         if widths.min() < self._width:
             real = np.arange(self._width) < widths[:, None]
-            self._token_of_cell = placement.indices(real.cumsum() - 1)
-            self._cell_of_token = placement.indices(np.flatnonzero(real))
+            self._pad_indices = placement.indices(real.cumsum() - 1)
+            self._unpad_indices = placement.indices(np.flatnonzero(real))
 
     def pad(self, heads: Tensor) -> Tensor:
-        """From [tokens, heads, head size] to [rows, heads, width, head size]."""
-        if self._token_of_cell is not None:
-            heads = heads.index_select(0, self._token_of_cell)
+        """Pad and reshape [tokens, heads, head size] to [rows, heads, width, head size]."""
+        if self._pad_indices is not None:
+            heads = heads.index_select(0, self._pad_indices)
         return torch.unflatten(heads, 0, (self._rows, self._width)).transpose(1, 2)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Causal attention of filled queries, as [tokens, hidden size]."""
+        """Compute causal attention for padded queries, and return it without the padding, as [tokens, hidden size]."""
         kv_heads = keys.shape[1]
         if self._width == 1:
-            # With one token a row, the query heads that share a KV head can stand in as its sequence of queries.
+            # With one token per row, the query heads that share a KV head can be treated as a sequence of queries.
             queries = queries.reshape(self._rows, kv_heads, -1, queries.shape[-1])
             return functional.scaled_dot_product_attention(queries, keys, values, self._mask).flatten(1)
         if queries.is_cuda:
-            # CUDA's one fast kernel for masks and for float32 does not take grouped heads.
+            # The only fast CUDA kernel that supports masks and float32 does not support grouped-query attention.
             keys, values = (each.repeat_interleave(queries.shape[1] // kv_heads, 1) for each in (keys, values))
         attended = functional.scaled_dot_product_attention(
             queries, keys, values, self._mask, is_causal=self._mask is None, enable_gqa=not queries.is_cuda
         )
         attended = attended.transpose(1, 2).reshape(self._rows * self._width, -1)
-        return attended if self._cell_of_token is None else attended.index_select(0, self._cell_of_token)
+        return attended if self._unpad_indices is None else attended.index_select(0, self._unpad_indices)
 
 
 def _rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -1,6 +1,6 @@
-"""A few steps of a paged backend against the same steps of the plain one, before the server takes requests.
+"""Checks a paged backend against the plain backend on a few steps, before the server accepts requests.
 
-The steps are also the warm-up: they compile every kernel and replay every CUDA graph once.
+These steps are also the warm-up: they compile every kernel and replay every CUDA graph once.
 """
 
 import random
@@ -14,12 +14,12 @@ from targets.models.backends.base import Backend
 from targets.scheduling.work import Job, Row
 
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
-"""The largest relative error of a row of logits that rounding may explain. docs/devices.md has the measured ones."""
+"""The largest relative error in a row of logits that rounding can explain. docs/devices.md lists measured errors."""
 JOBS = 2
 
 
 class Mismatch(Exception):
-    pass
+    """The paged backend's output is wrong by more than rounding can explain."""
 
 
 def blocks_needed(job_tokens: int, block_size: int) -> int:
@@ -29,9 +29,10 @@ def blocks_needed(job_tokens: int, block_size: int) -> int:
 def check_steps(
     job_tokens: int, vocabulary_size: int, blocks: int, block_size: int, shapes: Sequence[tuple[int, int]]
 ) -> Iterator[list[Row]]:
-    """Steps that fill the KV cache for two prompts, in ragged chunks, and then a step of each (rows, tokens) shape.
+    """Yield steps that prefill two prompts in uneven chunks, and then one step for each (rows, tokens) shape.
 
-    The prompts' blocks alternate, and are the last of the cache, where an index that is too narrow would overflow.
+    The two prompts' blocks are interleaved at the end of the KV cache, where an index type that is too narrow would
+    overflow.
     """
     generator = random.Random(0)
     first, second = jobs = [
@@ -45,9 +46,9 @@ def check_steps(
     yield [Row(first, 0, half, last - 1), Row(second, 0, last - 1, last - 1)]
     yield [Row(second, last - 1, 1, 1), Row(first, half, last - half, last - half)]
     yield [Row(first, last, 1, 1), Row(None, 0, 0, 1), Row(second, last, 1, 1)]
-    yield [Row(first, 1, 1, 1)]  # Only in so short a context does one wrong key stand out from rounding.
+    yield [Row(first, 1, 1, 1)]  # One wrong key can be told from rounding only in a context this short.
     for rows, tokens in shapes:
-        # Each row computes again some tokens that are in the cache, so rows can share the two jobs.
+        # Each row recomputes tokens that are already cached, so many rows can share the two jobs.
         step = [Row(job, generator.randrange(job_tokens), 1, 1) for job in islice(cycle(jobs), rows - 1)]
         width = tokens - len(step)
         real_tokens = min(width, job_tokens)
@@ -55,8 +56,9 @@ def check_steps(
 
 
 def compare(paged: Backend, plain: Backend, steps: Sequence[Sequence[Row]]) -> float:
-    """The largest relative error of the paged backend's logits. Raises `Mismatch` if rounding cannot explain it."""
-    # The paged backend runs all its steps first, so that it reads only what it has itself written to the cache.
+    """Return the largest relative error in the paged backend's logits. Raises `Mismatch` if it is over the
+    tolerance."""
+    # The paged backend runs all of its steps first, so that it reads only cache entries that it wrote itself.
     found = [_checked_logits(paged, rows) for rows in steps]
     largest = 0.0
     for rows, logits in zip(steps, found, strict=True):
@@ -77,6 +79,9 @@ def _checked_logits(backend: Backend, rows: Sequence[Row]) -> Tensor:
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
-    """The worst row's error, relative to the spread of its logits. Their mean says nothing about the next token."""
+    """Return the largest error of any row, relative to the spread of that row's logits.
+
+    Each row's mean is subtracted first, because shifting all logits does not change the next token.
+    """
     found, expected = (each.float() - each.float().mean(-1, keepdim=True) for each in (found, expected))
     return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
