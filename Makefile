@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-load test-browser test-servers test-models test-wheel test-gpu check format
+.PHONY: install demo test test-kernels test-load test-browser test-servers test-models test-wheel test-gpu check format
 
 install: $(INSTALLED)
 
@@ -16,6 +16,9 @@ demo: install
 
 test: check
 	$(BIN)/pytest
+
+test-kernels: install
+	$(BIN)/pytest -m kernels
 
 test-load: install
 	$(BIN)/pytest -m load
@@ -42,7 +45,7 @@ test-wheel: install
 
 test-gpu: install
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a GPU, and torch finds no CUDA device on this machine.")'
-	$(BIN)/pytest tests/targets/test_backends.py tests/targets/test_gpu.py
+	$(BIN)/pytest -m '' tests/targets/test_backends.py tests/targets/test_gpu.py
 	$(BIN)/python benchmarks/device.py
 
 check: install

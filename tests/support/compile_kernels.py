@@ -1,6 +1,6 @@
-"""Compile every Triton kernel that the CUDA backend launches, without a card. Usage: compile_kernels.py CAPABILITY
+"""Compiles every Triton kernel that the CUDA backend launches, without a GPU, and prints each as a line of JSON.
 
-It prints each compiled kernel as a line of JSON.
+Usage: python -m tests.support.compile_kernels COMPUTE_CAPABILITY
 """
 
 import json
@@ -15,7 +15,7 @@ from targets.models.backends.cuda import CudaBackend
 from targets.models.device import Placement
 from targets.models.kv_cache import KvCache
 from targets.models.llama import Llama
-from tests.targets.test_backends import checkpoint_with
+from tests.support.checkpoints import checkpoint_with
 
 MODELS = [((32, 8, 64), torch.bfloat16), ((28, 4, 128), torch.float16), ((9, 3, 64), torch.float32)]
 

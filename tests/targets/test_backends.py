@@ -1,6 +1,7 @@
-"""The paged backends against the plain one, which test_models.py checks against transformers.
+"""Compares the paged backends with the plain backend, which test_models.py compares with transformers.
 
-The Triton kernels run on the card if there is one, and in Triton's interpreter if not.
+The Triton kernels run on the GPU if there is one, and otherwise in Triton's interpreter. The interpreter is slow, so
+most of their cases have the `kernels` mark.
 """
 
 import math
@@ -14,56 +15,27 @@ from targets.models.backends.plain import PlainBackend
 from targets.models.backends.self_check import relative_error
 from targets.models.device import Placement
 from targets.models.kv_cache import KvCache
-from targets.models.llama import Checkpoint, Llama
+from targets.models.llama import Llama
 from targets.scheduling.work import Job, Row
+from tests.support.checkpoints import VOCABULARY_SIZE, checkpoint_with
 
 cuda = pytest.importorskip("targets.models.backends.cuda", reason="Triton exists only on Linux")
 
 HAS_GPU = torch.cuda.is_available()
-VOCABULARY_SIZE, HIDDEN, INTERMEDIATE, BLOCKS = 50, 48, 72, 400
-KERNELS = ["cpu", "triton"]
-BACKENDS = [*KERNELS, "graphs"]
+BLOCKS = 400
+KERNELS = ["cpu", pytest.param("triton", marks=pytest.mark.kernels)]
+BACKENDS = [*KERNELS, pytest.param("graphs", marks=pytest.mark.kernels)]
 
 
-def checkpoint_with(heads, kv_heads, head_size, layers=2):
-    generator = torch.Generator().manual_seed(0)
-    shapes = {
-        "self_attn.q_proj": (heads * head_size, HIDDEN),
-        "self_attn.k_proj": (kv_heads * head_size, HIDDEN),
-        "self_attn.v_proj": (kv_heads * head_size, HIDDEN),
-        "self_attn.o_proj": (HIDDEN, heads * head_size),
-        "mlp.gate_proj": (INTERMEDIATE, HIDDEN),
-        "mlp.up_proj": (INTERMEDIATE, HIDDEN),
-        "mlp.down_proj": (HIDDEN, INTERMEDIATE),
-        "input_layernorm": (HIDDEN,),
-        "post_attention_layernorm": (HIDDEN,),
-    }
-    shapes = {f"model.layers.{layer}.{name}": shape for layer in range(layers) for name, shape in shapes.items()}
-    shapes |= {"model.embed_tokens": (VOCABULARY_SIZE, HIDDEN), "model.norm": (HIDDEN,)}
-    weights = {
-        f"{name}.weight": torch.randn(shape, generator=generator) / math.prod(shape[1:]) ** 0.5
-        for name, shape in shapes.items()
-    }
-    return Checkpoint(
-        weights=weights,
-        layers=layers,
-        heads=heads,
-        kv_heads=kv_heads,
-        norm_epsilon=1e-5,
-        rope_frequencies=10_000 ** -(torch.arange(0, head_size, 2) / head_size),
-        max_context_tokens=300,
-    )
-
-
-def backends(name, shape=(4, 2, 16), block_size=16, dtype=torch.float32):
-    """A paged backend whose cache is full of NaNs, so that any stray read shows, and a plain one in float32."""
-    checkpoint, cpu = checkpoint_with(*shape), Placement(torch.device("cpu"), torch.float32)
+def backends(name, shape=(4, 2, 16), block_size=16, dtype=torch.float32, layers=2):
+    """Return a paged backend and a plain float32 one. The paged cache is poisoned, so that any stray read shows."""
+    checkpoint, cpu = checkpoint_with(*shape, layers), Placement(torch.device("cpu"), torch.float32)
     reference = Llama(checkpoint, cpu)
     plain = PlainBackend(reference, KvCache(reference, BLOCKS, block_size, cpu), cpu)
     placement = Placement(torch.device("cuda" if HAS_GPU and name != "cpu" else "cpu"), dtype)
     llama = Llama(checkpoint, placement)
     cache = KvCache(llama, BLOCKS, block_size, placement)
-    if name == "cpu":  # It copies whole blocks for a later chunk of a prompt, so it needs them finite.
+    if name == "cpu":  # The CPU backend copies whole blocks for a later prompt chunk, so the poison must be finite.
         for layer in cache.layers:
             layer.fill_(1000)
         return CpuBackend(llama, cache, placement), plain
@@ -75,7 +47,7 @@ def backends(name, shape=(4, 2, 16), block_size=16, dtype=torch.float32):
 
 
 def jobs_with(lengths, block_size=16):
-    """Jobs with random tokens, whose blocks are scattered over the cache."""
+    """Return jobs with random tokens, whose blocks are scattered over the cache."""
     generator = random.Random(0)
     free = generator.sample(range(BLOCKS), BLOCKS)
     return [
@@ -112,27 +84,35 @@ def mixed_steps(block_size=16):
     ]
 
 
+@pytest.mark.parametrize("name", ["cpu", "triton", "graphs"])
+def test_each_backend_matches_the_plain_one_on_a_prefill_step_and_a_mixed_step(name):
+    """This case is small enough for the default run, and still launches every kernel of a forward pass."""
+    first, second = jobs_with([18, 3])
+    steps = [[chunk(first, 0, 17)], [decode(first), chunk(second, 0, 3)]]
+    assert_agree(*backends(name, shape=(2, 1, 16), layers=1), steps)
+
+
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("shape", [(2, 2, 32), (6, 2, 16), (7, 1, 24), (20, 1, 8)], ids=str)
-def test_prompts_and_decoding_rows_in_one_step_for_each_grouping_of_heads(name, shape):
+def test_mixed_prefill_and_decode_steps_are_correct_for_each_grouping_of_heads(name, shape):
     assert_agree(*backends(name, shape), mixed_steps())
 
 
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("block_size", [1, 5, 64])
-def test_each_block_size(name, block_size):
+def test_attention_is_correct_for_each_block_size(name, block_size):
     assert_agree(*backends(name, block_size=block_size), mixed_steps(block_size))
 
 
 @pytest.mark.parametrize("name", BACKENDS)
-def test_contexts_that_end_before_on_and_after_the_edge_of_a_block_or_a_tile(name):
+def test_attention_is_correct_for_contexts_that_end_near_a_block_or_tile_boundary(name):
     jobs = jobs_with([16, 17, 18, 32, 33, 65])
     prompts = [chunk(job, 0, len(job.tokens) - 1) for job in jobs]
     assert_agree(*backends(name), [prompts, [decode(job) for job in jobs], [decode(jobs[-1])]])
 
 
 @pytest.mark.parametrize("name", BACKENDS)
-def test_rows_that_share_the_blocks_of_a_prefix(name):
+def test_rows_can_share_the_blocks_of_a_prefix(name):
     first, second, third = jobs = jobs_with([40, 45, 33])
     for job in (second, third):
         job.tokens[:32], job.block_table[:2] = first.tokens[:32], first.block_table[:2]
@@ -141,7 +121,7 @@ def test_rows_that_share_the_blocks_of_a_prefix(name):
 
 
 @pytest.mark.parametrize("name", BACKENDS)
-def test_a_gang_with_padded_prompts_and_idle_slots(name):
+def test_padding_and_idle_slots_do_not_change_the_logits(name):
     jobs = jobs_with([2, 21, 41])
     idle = Row(None, 0, 0, 1)
     steps = [[Row(job, 0, len(job.tokens) - 1, 40) for job in jobs], [decode(jobs[0]), idle, decode(jobs[2]), idle]]
@@ -149,7 +129,7 @@ def test_a_gang_with_padded_prompts_and_idle_slots(name):
 
 
 @pytest.mark.parametrize("name", BACKENDS)
-def test_more_rows_than_any_graph_holds(name):
+def test_a_step_with_more_rows_than_any_graph_holds_is_still_correct(name):
     jobs = jobs_with([3] * 7)
     assert_agree(*backends(name), [[chunk(job, 0, 2) for job in jobs], [decode(job) for job in jobs]])
 
@@ -164,7 +144,7 @@ def test_16_bit_types_agree_with_float32(name, shape):
         assert_agree(*backends(name, shape, dtype=dtype), mixed_steps(), tolerance)
 
 
-def test_a_step_reports_the_tokens_that_fill_its_graph():
+def test_a_step_reports_its_graph_padding_tokens():
     graphs, _ = backends("graphs")
     [job] = jobs_with([200])
     padding = [
@@ -174,13 +154,13 @@ def test_a_step_reports_the_tokens_that_fill_its_graph():
     assert padding == [4 - 3, 0, 32 - 21, None]
 
 
-def test_swiglu_over_more_columns_than_one_program_takes():
+def test_swiglu_is_correct_when_a_row_spans_several_programs():
     gate_up = torch.randn(3, 2 * 2500, device="cuda" if HAS_GPU else "cpu")
     expected = torch.nn.functional.silu(gate_up[:, :2500]) * gate_up[:, 2500:]
     torch.testing.assert_close(cuda.swiglu(gate_up), expected)
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", ["cpu", "triton"])
 def test_sampling_takes_the_first_of_the_highest_logits(name):
     logits = -1 - torch.rand(4, 40_000, device="cuda" if HAS_GPU and name != "cpu" else "cpu")
     logits[0, 39_999] = logits[1, 0] = -0.5

@@ -1,4 +1,4 @@
-"""What can be checked of other devices without one, on torch's `meta` device and a stand-in NVML."""
+"""Tests of GPU code that need no GPU. They use torch's `meta` device and a fake NVML."""
 
 import asyncio
 from types import SimpleNamespace
@@ -11,12 +11,10 @@ from torch.utils._pytree import tree_leaves
 from targets.models.decoder import Decoder
 from targets.models.device import Placement
 from targets.models.encoder import Encoder
-from targets.models.loading import load_model
 from targets.models.tiny import tiny_encoder, tiny_llama
 from targets.scheduling.work import Job, Row
 from targets.server.gpu import sample_gpus
-from tests.support.virtual_clock import deployment_of
-from tests.targets.test_models import REQUESTS
+from tests.support.inference import assert_bfloat16_agrees_with_float32
 
 META = Placement(torch.device("meta"), torch.bfloat16)
 
@@ -38,14 +36,16 @@ def row(start, tokens, width):
 
 
 def test_a_decoder_step_stays_on_its_device_and_takes_no_more_calls_for_more_rows():
-    # A meta tensor has no values, so a wait for one inside the step would raise.
+    # A meta tensor has no values, so any synchronisation with the device inside the step would raise.
     decoder, counts = Decoder(tiny_llama(), META, kv_blocks=32, block_size=16), []
     for copies in (2, 20):
         rows = [row(0, 30, 40), row(0, 33, 33), row(64, 9, 9), row(64, 7, 7), row(200, 1, 1), Row(None, 0, 0, 1)]
         with Operations() as operations:
             _, logits = decoder.logits(rows * copies)
         counts.append(operations.count)
-        assert (logits.device.type, logits.dtype, len(logits)) == ("meta", torch.bfloat16, 6 * copies)
+        assert logits.device.type == "meta"
+        assert logits.dtype == torch.bfloat16
+        assert len(logits) == 6 * copies
     assert counts[0] == counts[1]
 
 
@@ -53,17 +53,8 @@ def test_an_encoder_step_stays_on_its_device():
     encoder = Encoder(tiny_encoder(), META)
     with Operations():
         embeddings = encoder.embeddings([row(0, 3, 9), row(0, 9, 9)])
-    assert (embeddings.device.type, embeddings.shape) == ("meta", (2, 128))
-
-
-def assert_bfloat16_agrees_with_float32(keys):
-    rows = [
-        Row(Job(0, "", 0, p, 1, block_table=list(range(20 * n, 20 * n + 20))), 0, len(p), len(p))
-        for n, (p, _) in enumerate(REQUESTS)
-    ]
-    exact, rough = (load_model(deployment_of(mode)).logits(rows)[1] for mode in ("none", f"none:{keys}"))
-    assert rough.dtype == torch.bfloat16
-    assert torch.cosine_similarity(exact, rough.float().cpu()).min() > 0.99
+    assert embeddings.device.type == "meta"
+    assert embeddings.shape == (2, 128)
 
 
 def test_bfloat16_on_the_cpu_agrees_with_float32():

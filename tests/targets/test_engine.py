@@ -12,16 +12,20 @@ from tests.support.virtual_clock import deployment_of, new_scheduler
 
 
 def replies_to_three_requests(model):
-    """The engine's messages for prompts of 1, 2 and 1 tokens, each in a step of its own."""
-    front, theirs = socket.socketpair()
-    front.settimeout(30)
-    front.sendall(b"".join(encode(Submit("m", key, "", 0, [1] * size, 1, False)) for key, size in enumerate((1, 2, 1))))
-    engine = Engine(theirs, 0, {"m": model}, {"m": new_scheduler("none", traits=model.traits)}, shared_queue=False)
+    """Return the engine's messages for prompts of 1, 2 and 1 tokens, each of which runs in its own step."""
+    front_end, engine_socket = socket.socketpair()
+    front_end.settimeout(30)
+    front_end.sendall(
+        b"".join(encode(Submit("m", key, "", 0, [1] * size, 1, False)) for key, size in enumerate((1, 2, 1)))
+    )
+    engine = Engine(
+        engine_socket, 0, {"m": model}, {"m": new_scheduler("none", traits=model.traits)}, shared_queue=False
+    )
     threading.Thread(target=engine.run_forever, daemon=True).start()
     reader, messages = MessageReader(msgspec.json.Decoder(ToFrontEnd)), []
     while len(messages) < 3:
-        messages += [each for each in reader.feed(front.recv(65_536)) if not isinstance(each, Heartbeat)]
-    front.detach()  # never closed: an engine ends its whole process when its socket closes
+        messages += [each for each in reader.feed(front_end.recv(65_536)) if not isinstance(each, Heartbeat)]
+    front_end.detach()  # Leave the socket open, because the engine exits the whole process when it closes.
     return messages
 
 
@@ -30,8 +34,12 @@ def test_a_step_that_runs_out_of_memory_fails_only_its_own_requests():
     run = model.run
     model.run = lambda rows: bytearray(2**60) if rows[0].tokens > 1 else run(rows)
     first, failed, last = replies_to_three_requests(model)
-    assert (first.outputs[0].key, last.outputs[0].key, isinstance(failed, JobsFailed)) == (0, 2, True)
-    assert [(failure.key, "MemoryError" in failure.message) for failure in failed.failures] == [(1, True)]
+    assert first.outputs[0].key == 0
+    assert last.outputs[0].key == 2
+    assert isinstance(failed, JobsFailed)
+    [failure] = failed.failures
+    assert failure.key == 1
+    assert "MemoryError" in failure.message
 
 
 def test_a_step_that_runs_out_of_device_memory_is_shed(monkeypatch):

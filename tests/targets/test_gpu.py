@@ -1,4 +1,4 @@
-"""The reference server on a real CUDA device. `make test-gpu` runs these."""
+"""Tests of the reference server on a real CUDA device. `make test-gpu` runs them."""
 
 import random
 
@@ -14,9 +14,8 @@ from targets.models.loading import load_model
 from targets.scheduling.work import Job, Row
 from targets.settings import InputError
 from tests.support.commands import bench, eventually, serving
+from tests.support.inference import CHUNKED, MODES, REQUESTS, assert_bfloat16_agrees_with_float32, embed, serve
 from tests.support.virtual_clock import deployment_of
-from tests.targets.test_devices import assert_bfloat16_agrees_with_float32
-from tests.targets.test_models import CHUNKED, MODES, REQUESTS, embed, serve
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 
@@ -25,7 +24,7 @@ CUDA = "device=cuda,kv_blocks=400"
 
 @pytest.fixture(autouse=True)
 def free_memory():
-    """For the servers that the next test starts."""
+    """Release cached GPU memory after each test, for the servers that the next test starts."""
     yield
     torch.cuda.empty_cache()
 
@@ -64,7 +63,7 @@ def test_the_1b_model_in_float32_gives_the_tokens_of_the_plain_backend():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_the_1b_model_passes_its_self_check_with_room_to_spare_in_a_cache_sized_from_free_memory(dtype):
+def test_the_1b_model_passes_its_self_check_with_a_margin_and_sizes_its_cache_from_free_memory(dtype):
     free_bytes, _ = torch.cuda.mem_get_info()
     model = load_model(deployment_of(f"continuous:model=random-1b,device=cuda,dtype={dtype}"))
     assert model.traits.attention == "paged"
@@ -97,7 +96,7 @@ def test_a_cache_that_does_not_fit_is_refused_with_the_keys_to_change():
         load_model(deployment_of("none:device=cuda,kv_blocks=1000000,block_size=4096"))
 
 
-def test_a_step_that_runs_out_of_memory_is_shed_and_the_server_goes_on():
+def test_a_step_that_runs_out_of_memory_is_shed_and_the_server_keeps_serving():
     with serving("none:model=random-1b,device=cuda,kv_blocks=2048") as url:
 
         def complete(prompt_tokens):
@@ -113,7 +112,7 @@ def test_a_step_that_runs_out_of_memory_is_shed_and_the_server_goes_on():
     assert after.json()["choices"] == before.json()["choices"]
 
 
-def test_the_telemetry_of_a_cuda_server_has_gpu_use():
+def test_the_telemetry_of_a_cuda_server_includes_gpu_samples():
     with serving("continuous:device=auto") as url:
         [sample, *_] = eventually(lambda: httpx.get(f"{url}/telemetry").json()["records"])
     assert sample["type"] == "gpu"
@@ -132,7 +131,7 @@ def test_a_report_says_what_ran_and_how_much_of_a_step_was_on_the_gpu(tmp_path):
 def test_a_graph_that_cannot_be_captured_leaves_the_plain_backend_working(monkeypatch, cpu_tokens, capsys):
     """This test is the last, because after a failed capture torch 2.11 never gives this process's memory back."""
     logits = Llama.logits
-    # To wait for the device is an error during a capture, and only then.
+    # Synchronising with the device is an error during a graph capture, and at no other time.
     monkeypatch.setattr(Llama, "logits", lambda *given, **named: [logits(*given, **named), given[1][0].item()][0])
     assert serve(f"continuous:{CUDA},dtype=float32", REQUESTS)[0] == cpu_tokens
     assert "The plain backend runs instead" in capsys.readouterr().err

@@ -1,6 +1,4 @@
-"""Our models against those of transformers, which share no code with them."""
-
-import random
+"""Compares our models with those of transformers, which share no code with them."""
 
 import numpy as np
 import pytest
@@ -9,35 +7,18 @@ import transformers
 
 from targets.models import tiny, words
 from targets.models.loading import load_model
-from targets.scheduling.work import Job, Row
 from targets.settings import InputError
+from tests.support.inference import CHUNKED, MINI, MODES, REQUESTS, SMOL, embed, serve
 from tests.support.virtual_clock import deployment_of, jobs_of, new_scheduler, play
 
-SMOL, MINI = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
-MODES = ["none:", "static:batch_size=3,", "dynamic:", "bucketed:", "adaptive:", "continuous:"]
-CHUNKED = "continuous:max_num_seqs=8,max_num_batched_tokens=23,"
-LENGTHS = [(1, 12), (5, 3), (17, 30), (64, 9), (70, 20), (300, 6), (33, 100), (9, 120), (20, 110), (2, 1)]
-REQUESTS = [(random.Random(size).choices(range(3, 1000), k=size), count) for size, count in LENGTHS]
+# The default run covers padded batches (dynamic), chunked prefill and preemption. `make test-kernels` runs the rest.
+MODE_SWEEP = [pytest.param(mode, marks=() if mode == "dynamic:" else pytest.mark.kernels) for mode in MODES]
 SMALL = {"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 
 
 def greedy(reference, requests):
     settings = {"do_sample": False, "eos_token_id": None, "repetition_penalty": 1.0}
     return [reference.generate(torch.tensor([p]), max_new_tokens=n, **settings)[0].tolist() for p, n in requests]
-
-
-def serve(mode, requests):
-    """Each request's tokens, and the batches, with arrivals spread over the first steps."""
-    model = load_model(deployment_of(mode))
-    jobs = [Job(key, str(key), key * 0.004, list(p), n, ignore_eos=True) for key, (p, n) in enumerate(requests)]
-    history = play(new_scheduler(mode, traits=model.traits), jobs, model=model.run)
-    return [job.tokens for job in jobs], history.batches
-
-
-def embed(model, prompts):
-    width = max(map(len, prompts))
-    outputs = model.run([Row(Job(0, "", 0, prompt, 0), 0, len(prompt), width) for prompt in prompts])
-    return np.array([np.frombuffer(output.embedding, "<f4") for output in outputs])
 
 
 def mean_pooled(reference, prompts):
@@ -61,11 +42,11 @@ def tiny_tokens():
     reference = transformers.LlamaForCausalLM(config).eval()
     reference.load_state_dict(checkpoint.weights)
     sequences = greedy(reference, REQUESTS)
-    assert len(set(sequences[2][-30:])) > 20  # a model stuck on one token would agree with anything
+    assert len(set(sequences[2][-30:])) > 20  # A model that is stuck on one token would agree with anything.
     return sequences
 
 
-@pytest.mark.parametrize("mode", [*MODES, CHUNKED, "continuous:kv_blocks=78,block_size=4"])
+@pytest.mark.parametrize("mode", [*MODE_SWEEP, CHUNKED, "continuous:kv_blocks=78,block_size=4"])
 @pytest.mark.parametrize("attention", ["paged", "plain"])
 def test_the_tiny_decoder_gives_the_same_greedy_tokens_in_every_mode(mode, attention, tiny_tokens):
     tokens, batches = serve(f"{mode},attention={attention}", REQUESTS)
@@ -81,14 +62,15 @@ def test_each_decoder_family_loads_from_a_folder(family, tmp_path):
     config = transformers.AutoConfig.for_model(family, **SMALL, num_attention_heads=4, num_key_value_heads=2, **extra)
     torch.manual_seed(0)
     reference = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for parameter in reference.parameters():  # biases start at 0 and norms at 1, which would hide their neglect
+    # Biases start at 0 and norm weights at 1, which would hide a loader that ignored them.
+    for parameter in reference.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
     reference.save_pretrained(tmp_path)
     assert serve(f"{CHUNKED}model={tmp_path},attention=paged", REQUESTS[:5])[0] == greedy(reference, REQUESTS[:5])
 
 
 @pytest.mark.parametrize("family", ["bert", "distilbert", "mpnet", "roberta", "xlm-roberta"])
-def test_each_encoder_family_embeds_a_padded_batch_as_it_does_each_input(family, tmp_path):
+def test_each_encoder_family_matches_transformers_on_a_padded_batch(family, tmp_path):
     config = transformers.AutoConfig.for_model(family, **SMALL, num_attention_heads=4, max_position_embeddings=80)
     reference = transformers.AutoModel.from_config(config).eval()
     reference.save_pretrained(tmp_path)
@@ -97,7 +79,7 @@ def test_each_encoder_family_embeds_a_padded_batch_as_it_does_each_input(family,
     assert embed(model, prompts) == pytest.approx(mean_pooled(reference, prompts), abs=1e-5)
 
 
-def test_the_tiny_encoder_embeds_a_padded_batch_as_it_does_each_input():
+def test_the_tiny_encoder_gives_the_same_embeddings_batched_and_alone():
     model, prompts = load_model(deployment_of("none:model=tiny-encoder")), [prompt for prompt, _ in REQUESTS]
     alone = np.concatenate([embed(model, [prompt]) for prompt in prompts])
     assert embed(model, prompts) == pytest.approx(alone, abs=1e-5)
@@ -113,13 +95,13 @@ def test_the_tiny_encoder_embeds_a_padded_batch_as_it_does_each_input():
         (transformers.LlamaConfig(), "cannot load the model"),
     ],
 )
-def test_what_is_not_supported_is_refused_by_name(config, message, tmp_path):
+def test_an_unsupported_model_is_rejected_with_the_reason(config, message, tmp_path):
     config.save_pretrained(tmp_path)
     with pytest.raises(InputError, match=message):
         load_model(deployment_of(f"none:model={tmp_path}"))
 
 
-def test_the_synthetic_decoder_charges_for_slots_and_padded_prompts():
+def test_the_synthetic_decoders_step_time_includes_idle_slots_and_padding():
     model = load_model(deployment_of("none:model=synthetic-decoder,fixed_ms=4,per_item_ms=1,per_token_ms=0.5"))
     history = play(new_scheduler("static:batch_size=2"), jobs_of((0, 10, 1), (0, 30, 2)), model.cost_ms)
     assert [batch.end_s - batch.start_s for batch in history.batches] == [4 + 2 + 0.5 * 60, 4 + 2]
@@ -156,7 +138,7 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers_in_every_mode(keys, smo
 
 
 @pytest.mark.download
-def test_minilm_embeds_a_padded_batch_as_transformers_does_each_input():
+def test_minilm_matches_transformers_on_a_padded_batch():
     texts = ["Hi", "A man is eating a piece of bread.", "Batching trades latency for throughput. " * 9]
     prompts = transformers.AutoTokenizer.from_pretrained(MINI)(texts).input_ids
     expected = mean_pooled(transformers.AutoModel.from_pretrained(MINI), prompts)

@@ -1,4 +1,4 @@
-"""A user's policy, from a file or an entry point."""
+"""Tests of custom policies, which are loaded from a file or an entry point."""
 
 import httpx
 import pytest
@@ -31,7 +31,7 @@ def fickle(tmp_path):
     return tmp_path / "fickle.py"
 
 
-def test_the_example_serves_short_answers_first_and_starves_nobody():
+def test_the_example_policy_serves_short_outputs_first_without_starving_long_ones():
     history = play(new_scheduler(EXAMPLE), jobs_of((0, 1, 50), (0, 1, 2), (0, 1, 3)))
     assert history.batches[0].requests == ["1", "2"]
     flood = [(number / 100, 1, 2) for number in range(300)]
@@ -63,8 +63,9 @@ def test_a_policy_that_cannot_be_used_is_bad_input(fickle, rest, message):
         deployment_of(f"{fickle}{rest}")
 
 
-def test_a_faulty_decision_is_reported_as_the_policys_and_the_server_goes_on(fickle):
+def test_an_invalid_decision_returns_an_error_that_names_the_policy_and_the_server_keeps_serving(fickle):
     with serving(f"{fickle}:Fickle:model=synthetic") as url:
         faulty, fine = (httpx.post(f"{url}/v1/completions", json={"prompt": text}) for text in ("a b", "a"))
-    assert (faulty.status_code, faulty.json()["error"]["message"]) == (500, "policy Fickle chose a request twice")
+    assert faulty.status_code == 500
+    assert faulty.json()["error"]["message"] == "policy Fickle chose a request twice"
     assert fine.status_code == 200

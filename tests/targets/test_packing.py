@@ -1,4 +1,4 @@
-"""The buckets of CUDA graphs, and the array that carries a step into one."""
+"""Tests of the CUDA graph buckets, and of the array that holds a step's inputs."""
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,7 +7,7 @@ from targets.models.backends.packing import Bucket, Tile, graph_buckets, pack
 from targets.scheduling.work import Job, Row
 
 
-def test_a_step_is_packed_as_worked_out_by_hand():
+def test_a_small_step_is_packed_into_the_expected_layout():
     prompt = Job(0, "", 0, [11, 12, 13], 1, block_table=[7, 2, 5])
     decoding = Job(1, "", 0, [21, 22, 23, 24], 1, block_table=[4, 0])
     rows = [Row(prompt, 0, 3, 5), Row(None, 0, 0, 1), Row(decoding, 3, 1, 1)]

@@ -6,16 +6,16 @@ from tests.support.virtual_clock import jobs_of, new_scheduler, play
 
 
 def one_step(mode, *arrivals_s):
-    """(start, size, trigger) of each 10 ms batch of a model that answers in one step."""
+    """Return the (start, size, trigger) of each batch, for a one-step model that takes 10 ms per batch."""
     history = play(new_scheduler(mode, "one-step"), jobs_of(*((at_s, 4, 1) for at_s in arrivals_s)))
     return [(round(batch.start_s, 6), len(batch.requests), batch.trigger) for batch in history.batches]
 
 
-def test_none_serves_one_at_a_time():
+def test_mode_none_serves_one_request_at_a_time():
     assert one_step("none", 0, 0, 1) == [(0, 1, "full"), (0.01, 1, "full"), (1, 1, "full")]
 
 
-def test_none_is_an_m_d_1_queue():
+def test_mode_none_has_the_mean_latency_of_an_m_d_1_queue():
     arrivals_s = np.random.default_rng(1).exponential(1 / 50, 40_000).cumsum()
     history = play(new_scheduler("none", "one-step"), jobs_of(*((at_s, 1, 1) for at_s in arrivals_s)))
     pollaczek_khinchine_s = 0.01 + 0.5 * 0.01 / (2 * (1 - 0.5))
@@ -26,7 +26,7 @@ def test_static_waits_for_a_full_batch_and_flushes_as_a_last_resort():
     assert one_step("static:batch_size=3", 0, 1, 2, 3) == [(2, 3, "full"), (13, 1, "flush")]
 
 
-def test_dynamic_goes_when_full_or_when_the_oldest_has_waited():
+def test_dynamic_dispatches_when_the_batch_is_full_or_the_wait_expires():
     batches = one_step("dynamic:max_batch_size=3,max_wait_ms=50", 0, 0.01, 0.02, 1, 1.04)
     assert batches == [(0.02, 3, "full"), (1.05, 2, "timeout")]
 
@@ -40,21 +40,22 @@ def test_dynamic_sends_the_largest_preferred_size_at_once():
     assert batches == [(0, 4, "preferred"), (0.01, 2, "preferred"), (0.1, 1, "timeout")]
 
 
-def test_dynamic_takes_all_that_are_late_rather_than_a_preferred_size():
+def test_dynamic_ignores_preferred_sizes_once_the_wait_has_expired():
     batches = one_step("dynamic:max_wait_ms=2,preferred_batch_sizes=2", 0, 0, 0.001, 0.001, 0.001)
     assert batches == [(0, 2, "preferred"), (0.01, 3, "timeout")]
 
 
 def test_a_gang_is_padded_to_its_longest_prompt():
     [batch] = play(new_scheduler("dynamic"), jobs_of((0, 10, 1), (0, 100, 1), (0, 900, 1))).batches
-    assert (batch.computed_tokens, batch.useful_tokens) == (2700, 1010)
+    assert batch.computed_tokens == 2700
+    assert batch.useful_tokens == 1010
 
 
 @pytest.mark.parametrize(("mode", "idle_slots"), [("static:batch_size=2", 890), ("dynamic", 890), ("continuous", 0)])
-def test_a_short_answer_idles_beside_a_long_one(mode, idle_slots):
+def test_a_short_output_leaves_an_idle_slot_except_in_continuous_batching(mode, idle_slots):
     history = play(new_scheduler(mode), jobs_of((0, 5, 10), (0, 5, 900)))
     assert sum(batch.idle_slots for batch in history.batches) == idle_slots
-    assert history.end_times_s[0] == approx(history.batches[9].end_s)  # its reply does not wait for the other
+    assert history.end_times_s[0] == approx(history.batches[9].end_s)  # The short reply does not wait for the long one.
 
 
 @pytest.mark.parametrize(("mode", "first_batch"), [("dynamic:max_wait_ms=0", 100), ("continuous", 2)])
@@ -69,13 +70,13 @@ def test_chunked_prefill_shares_the_budget_with_decoding():
     assert [batch.computed_tokens for batch in batches] == [2, 32, 32, 9, 1, 1]
 
 
-def test_without_chunking_a_prompt_over_the_budget_runs_whole_as_the_only_new_one():
+def test_without_chunked_prefill_a_prompt_over_the_budget_is_the_only_new_request_in_its_step():
     scheduler = new_scheduler("continuous:max_num_seqs=4,max_num_batched_tokens=32,chunked_prefill=false")
     batches = play(scheduler, jobs_of((0, 2, 4), (0.005, 70, 1), (0.005, 40, 1))).batches
     assert [batch.computed_tokens for batch in batches] == [2, 71, 41, 1]
 
 
-def test_bucketed_batches_like_lengths_together():
+def test_bucketed_groups_prompts_of_similar_length():
     jobs = jobs_of((0, 10, 1), (0, 900, 1), (0, 16, 1), (0, 17, 1), (0, 800, 1))
     batches = play(new_scheduler("bucketed:buckets=100+16", "encoder"), jobs).batches
     assert [(batch.requests, batch.computed_tokens) for batch in batches] == [
@@ -103,9 +104,11 @@ def test_adaptive_does_not_wait_at_low_load_and_fills_batches_in_a_spike():
     assert [len(batch.requests) for batch in history.batches[-10:-1]] == [16] * 9
 
 
-def test_adaptive_saws_around_the_size_that_fits_half_its_target():
+def test_adaptive_oscillates_around_the_batch_size_that_takes_half_its_target_latency():
     sizes = [len(batch.requests) for batch in adaptive([0] * 5000).batches[20:-1]]
-    assert (min(sizes), max(sizes)) == (24, 27)  # 4 ms + 26 × 1 ms is 30 ms; one more is over, and a tenth less is 24
+    # A batch of 26 takes 4 ms + 26 × 1 ms = 30 ms. A batch of 27 is over budget, and 10% less than 27 is 24.
+    assert min(sizes) == 24
+    assert max(sizes) == 27
     assert set(np.diff(sizes)) <= {1, -2, -3}
 
 
@@ -114,7 +117,7 @@ def test_adaptive_keeps_batching_when_no_size_can_meet_its_target():
     assert min(sizes) == 64
 
 
-def test_adaptive_does_not_shrink_for_batches_that_are_slow_for_a_long_answer():
+def test_adaptive_does_not_shrink_batches_that_are_slow_because_of_a_long_output():
     jobs = jobs_of((0, 1, 5), *((1 + number / 80, 1, 70 if number % 10 == 0 else 10) for number in range(1600)))
     history = play(new_scheduler("adaptive:target_latency_ms=100"), jobs, lambda rows: 0.003 + 0.00005 * len(rows))
     assert max(end_s - job.arrived_s for end_s, job in zip(history.end_times_s, jobs, strict=True)) < 0.7

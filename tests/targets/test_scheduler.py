@@ -27,7 +27,7 @@ REQUESTS = st.lists(st.tuples(st.floats(0, 0.5), st.integers(1, 40), st.integers
     kv_blocks=st.sampled_from([10, 17, 500]),
     limits=st.sampled_from(["", "max_queue_size=3", "queue_timeout_ms=40"]),
 )
-def test_each_request_ends_once_limits_hold_and_no_block_leaks(mode, requests, kind, kv_blocks, limits):
+def test_every_request_ends_once_within_the_limits_and_leaks_no_blocks(mode, requests, kind, kv_blocks, limits):
     scheduler = new_scheduler(f"{mode}kv_blocks={kv_blocks},block_size=4,{limits}", kind)
     decoder = kind == "decoder"
     jobs = jobs_of(*requests)
@@ -105,14 +105,14 @@ def test_a_failed_step_fails_only_its_own_requests():
         (lambda state: 1 / 0, "raised ZeroDivisionError"),
     ],
 )
-def test_an_invalid_decision_is_the_fault_of_its_policy(decide, fault):
+def test_an_invalid_decision_raises_a_policy_fault(decide, fault):
     policy = type("Mine", (Policy,), {"max_batch_size": 2, "decide": staticmethod(decide)})()
     with pytest.raises(PolicyFault, match=f"policy Mine .*{fault}"):
         play(new_scheduler("none", policy=policy), jobs_of(*[(0, 4, 1)] * 3))
 
 
 def running_with_a_new_prompt(mode):
-    """A scheduler whose plan is on the device: two decoding requests and, if the mode admits it, a third's prompt."""
+    """Return a scheduler in mid-step, with two requests in decode and, if the mode admits it, a third in prefill."""
     scheduler, jobs = new_scheduler(mode), jobs_of((0, 5, 9), (1, 5, 9), (2, 40, 9))
     for job in jobs[:2]:
         scheduler.submit(job)

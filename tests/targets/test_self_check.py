@@ -1,4 +1,4 @@
-"""A paged backend that is wrong must never serve. The faults are planted in the CPU's, whose kernel really runs."""
+"""A faulty paged backend must never serve. The faults are injected into the CPU backend, which needs no GPU."""
 
 import json
 import os
@@ -14,8 +14,8 @@ from targets.models.backends.packing import Bucket, graph_buckets
 from targets.models.loading import load_model
 from targets.settings import InputError
 from tests.support.commands import bench
+from tests.support.inference import REQUESTS, SMOL, serve
 from tests.support.virtual_clock import deployment_of
-from tests.targets.test_models import REQUESTS, SMOL, serve
 
 KERNEL = cpu.decode_attention
 
@@ -46,7 +46,7 @@ FAULTS = [reads_the_wrong_blocks, swaps_the_kv_heads, leaves_out_the_newest_toke
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_sound_backend_passes(dtype):
+def test_a_correct_backend_passes_the_self_check(dtype):
     traits = load_model(deployment_of(f"continuous:dtype={dtype},kv_blocks=1,block_size=1")).traits
     assert traits.attention == "paged"
     assert traits.attention_failure is None
@@ -54,7 +54,7 @@ def test_a_sound_backend_passes(dtype):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_faulty_backend_is_named_and_the_tokens_are_still_right(fault, monkeypatch, capsys):
+def test_a_faulty_backend_causes_a_warning_and_a_fallback_with_correct_tokens(fault, monkeypatch, capsys):
     monkeypatch.setattr(cpu, "decode_attention", fault)
     assert serve("continuous", REQUESTS[:4])[0] == serve("none:attention=plain", REQUESTS[:4])[0]
     [warning] = capsys.readouterr().err.splitlines()
@@ -63,7 +63,7 @@ def test_a_faulty_backend_is_named_and_the_tokens_are_still_right(fault, monkeyp
 
 @pytest.mark.download
 @pytest.mark.parametrize("fault", [KERNEL, *FAULTS[:3]])
-def test_in_bfloat16_the_check_tells_a_fault_from_rounding_on_real_weights(fault, monkeypatch):
+def test_the_check_distinguishes_a_fault_from_bfloat16_rounding_on_real_weights(fault, monkeypatch):
     monkeypatch.setattr(cpu, "decode_attention", fault)
     model = load_model(deployment_of(f"none:model={SMOL},dtype=bfloat16,kv_blocks=8"))
     assert model.traits.attention == ("paged" if fault is KERNEL else "plain")
@@ -80,7 +80,7 @@ def test_asking_for_paged_attention_makes_a_failure_an_error(monkeypatch):
         load_model(deployment_of("none:attention=paged"))
 
 
-def test_a_type_that_has_no_paged_backend_runs_the_plain_one_unless_paged_was_asked_for():
+def test_a_dtype_without_a_paged_backend_uses_the_plain_one_unless_paged_is_required():
     traits = load_model(deployment_of("none:dtype=float16")).traits
     assert traits.attention == "plain"
     assert traits.attention_failure is None
@@ -101,12 +101,13 @@ def test_the_check_replays_every_graph(max_rows):
     assert chosen >= set(buckets)
 
 
-def test_the_error_of_logits_ignores_a_shift_of_them_all():
+def test_the_relative_error_ignores_a_constant_shift_of_the_logits():
     expected = torch.tensor([[103.0, 97.0], [1.0, -1.0]])
     assert self_check.relative_error(torch.tensor([[4.0, -4.0], [8.0, 6.0]]), expected) == pytest.approx(1 / 3)
 
 
-def test_starting_numba_leaves_torch_with_the_threads_that_were_asked_for():
+@pytest.mark.kernels
+def test_starting_numba_does_not_change_the_thread_count_of_torch():
     program = """
 import torch
 from targets.models.loading import load_model
@@ -121,7 +122,8 @@ print(torch.get_num_threads())
 @pytest.mark.load
 def test_the_report_says_that_the_plain_backend_ran_and_why(tmp_path):
     (tmp_path / "numba.py").write_text("raise ImportError('Numba is broken here')")
-    run = bench("run continuous --rate 20 --duration 1", tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    python_path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    run = bench("run continuous --rate 20 --duration 1", tmp_path, env=os.environ | {"PYTHONPATH": python_path})
     assert run.result["attention"] == "plain"
     assert run.result["valid"]
     assert "attention_fallback" in run.problems

@@ -1,4 +1,4 @@
-"""`bench serve`, as a real process."""
+"""Tests of `bench serve`, which runs as a real process."""
 
 import signal
 import socket
@@ -48,12 +48,19 @@ def test_the_openai_client_gets_the_same_text_by_every_route(client):
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
     whole = client.completions.create(prompt="one two three", **common)
     text = whole.choices[0].text
-    assert (model.id, len(text.split()), whole.choices[0].finish_reason) == ("tiny-decoder", 7, "length")
-    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens, whole.usage.total_tokens) == (3, 7, 10)
+    assert model.id == "tiny-decoder"
+    assert len(text.split()) == 7
+    assert whole.choices[0].finish_reason == "length"
+    assert whole.usage.prompt_tokens == 3
+    assert whole.usage.completion_tokens == 7
+    assert whole.usage.total_tokens == 10
     chat = client.chat.completions.create(messages=messages, **common)
-    assert (chat.choices[0].message.content, chat.usage) == (text, whole.usage)
+    assert chat.choices[0].message.content == text
+    assert chat.usage == whole.usage
     *chunks, last = client.completions.create(prompt="one two three", **common, **streamed)
-    assert ("".join(chunk.choices[0].text for chunk in chunks), len(chunks), last.usage) == (text, 7, whole.usage)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == text
+    assert len(chunks) == 7
+    assert last.usage == whole.usage
     with client.chat.completions.stream(messages=messages, **common) as stream:
         *_, done = stream
     assert done.content == text
@@ -66,14 +73,14 @@ def test_the_openai_client_raises_its_own_errors(client):
         client.completions.create(model="tiny-decoder", prompt="a", max_tokens=9000, stream=True)
 
 
-def test_a_prompt_gets_the_same_text_alone_and_in_company(url):
+def test_a_prompt_gets_the_same_text_alone_and_in_a_batch(url):
     def complete(length):
-        return post(url, f"company-{length}", prompt=list(range(length)), max_tokens=200).json()["choices"][0]["text"]
+        return post(url, f"batched-{length}", prompt=list(range(length)), max_tokens=200).json()["choices"][0]["text"]
 
     lengths = [3, 20, 90, 200]
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(complete, lengths))
-    assert max(len(batch["requests"]) for batch in log_of(url, "company-20")[0]) > 1
+    assert max(len(batch["requests"]) for batch in log_of(url, "batched-20")[0]) > 1
     assert together == [complete(length) for length in lengths]
 
 
@@ -82,17 +89,20 @@ def test_the_batch_log_names_each_step_of_a_request(url):
     batches, [visit] = log_of(url, "mine")
     assert [(batch["computed_tokens"], batch["generated_tokens"]) for batch in batches] == [(5, 1), (1, 1), (1, 1)]
     assert visit["arrived_s"] < batches[0]["end_s"] == batches[1]["start_s"]
-    assert (visit["last_output_s"], visit["outcome"]) == (batches[-1]["end_s"], "ok")
+    assert visit["last_output_s"] == batches[-1]["end_s"]
+    assert visit["outcome"] == "ok"
 
 
-def test_a_client_that_leaves_stops_being_computed(url):
+def test_a_client_disconnect_cancels_its_request_and_frees_its_blocks(url):
     body = {"prompt": "a", "max_tokens": 8000, "stream": True}
     with httpx.stream("POST", f"{url}/v1/completions", json=body, headers={"x-request-id": "leaver"}) as response:
         next(response.iter_lines())
     [visit] = eventually(lambda: log_of(url, "leaver")[1])
     post(url, "next", prompt="a", max_tokens=5)
     last = log_of(url, "next")[0][-1]
-    assert (visit["outcome"], last["requests"], last["kv_used_fraction"]) == ("cancelled", ["next"], 1 / 4096)
+    assert visit["outcome"] == "cancelled"
+    assert last["requests"] == ["next"]
+    assert last["kv_used_fraction"] == 1 / 4096
 
 
 @pytest.mark.parametrize(
@@ -109,9 +119,10 @@ def test_a_client_that_leaves_stops_being_computed(url):
         pytest.param(b" " * (4 * 2**20 + 1), 413, id="large"),
     ],
 )
-def test_a_bad_body_is_refused_and_the_server_goes_on(url, body, status):
+def test_a_bad_body_is_rejected_and_the_server_keeps_serving(url, body, status):
     response = httpx.post(f"{url}/v1/completions", content=body)
-    assert (response.status_code, response.json()["error"]["type"]) == (status, "invalid_request_error")
+    assert response.status_code == status
+    assert response.json()["error"]["type"] == "invalid_request_error"
     assert httpx.get(f"{url}/health").status_code == 200
 
 
@@ -127,24 +138,32 @@ def test_metrics_are_the_totals_of_what_was_served():
     assert {name: totals[name] for name in expected} == expected
 
 
-def test_an_encoder_serves_the_openai_client_and_bench(tmp_path):
+def test_an_encoder_serves_embeddings_to_the_openai_client():
     with serving("dynamic:model=tiny-encoder,max_batch_size=2") as url:
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused")
         texts = ["one", "two words", "and three words"]
         together = client.embeddings.create(model="tiny-encoder", input=texts)
         alone = [client.embeddings.create(model="tiny-encoder", input=text, encoding_format="float") for text in texts]
         assert post(url, prompt="a").json()["error"]["message"] == "tiny-encoder is served at /v1/embeddings"
-        run = bench(f"run {url} --rate 100 --duration 1 --warmup 0", tmp_path)
     for found, single in zip(together.data, alone, strict=True):
         assert found.embedding == pytest.approx(single.data[0].embedding, abs=1e-5)
-    assert (together.usage.prompt_tokens, len(together.data[0].embedding)) == (6, 128)
-    result = run.result
-    assert (result["errors"], result["ttft_ms"], result["output_tokens"]) == ({}, None, None)
-    assert (result["batches"]["joined_fraction"], result["batches"]["padding_ratio"] > 0) == (1, True)
+    assert together.usage.prompt_tokens == 6
+    assert len(together.data[0].embedding) == 128
+
+
+@pytest.mark.load
+def test_bench_measures_an_encoder_and_reads_its_batch_log(tmp_path):
+    with serving("dynamic:model=tiny-encoder,max_batch_size=2") as url:
+        result = bench(f"run {url} --rate 100 --duration 1 --warmup 0", tmp_path).result
+    assert result["errors"] == {}
+    assert result["ttft_ms"] is None
+    assert result["output_tokens"] is None
+    assert result["batches"]["joined_fraction"] == 1
+    assert result["batches"]["padding_ratio"] > 0
 
 
 @pytest.mark.download
-def test_a_real_chat_model_answers_stops_and_is_joined(tmp_path):
+def test_a_real_chat_model_stops_at_eos_and_its_requests_match_the_batch_log(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     with serving(f"continuous:model={name},kv_blocks=256") as url:
@@ -153,11 +172,13 @@ def test_a_real_chat_model_answers_stops_and_is_joined(tmp_path):
         batches, [visit] = log_of(url, "chat")
         run = bench(f"run {url} -p steady --rate 2 --duration 3 --warmup 0 --output-tokens 4 --ignore-eos", tmp_path)
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == "The capital of France is Paris."
-    assert (chunks[-1].choices[0].finish_reason, visit["last_output_s"]) == ("stop", batches[-2]["end_s"])
-    assert (run.result["errors"], run.result["batches"]["joined_fraction"]) == ({}, 1)
+    assert chunks[-1].choices[0].finish_reason == "stop"
+    assert visit["last_output_s"] == batches[-2]["end_s"]
+    assert run.result["errors"] == {}
+    assert run.result["batches"]["joined_fraction"] == 1
 
 
-def test_refusals_do_not_wait_for_the_step_on_the_device():
+def test_rejections_and_queue_timeouts_do_not_wait_for_the_running_step():
     mode = "none:model=synthetic,fixed_ms=600000,max_queue_size=1,queue_timeout_ms=1500"
     with serving(mode) as url, ThreadPoolExecutor() as pool:
         with pytest.raises(httpx.ReadTimeout):
@@ -176,19 +197,23 @@ def test_the_log_is_bounded_and_says_what_a_slow_reader_missed():
         log.append(visit)
     page = log.page(cursor=2, limit=3, device="cpu")
     assert [msgspec.json.decode(record)["id"] for record in page.records] == ["06", "07", "08"]
-    assert (page.missed, page.next_cursor, page.end_cursor) == (4, 9, 10)
+    assert page.missed == 4
+    assert page.next_cursor == 9
+    assert page.end_cursor == 10
     assert log.page(cursor=9, limit=3, device="cpu").missed == 0
 
 
-def test_a_port_in_use_is_one_line(tmp_path):
+def test_a_port_in_use_gives_a_one_line_error(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         run = bench(f"serve --port {taken.getsockname()[1]}", tmp_path)
     [line] = run.stderr.splitlines()
-    assert (run.exit_code, "in use" in line, "--port" in line) == (2, True, True)
+    assert run.exit_code == 2
+    assert "in use" in line
+    assert "--port" in line
 
 
 @pytest.mark.parametrize(("number", "exit_code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
-def test_the_engine_is_a_process_that_ends_with_the_server(number, exit_code):
+def test_the_engine_process_exits_with_the_server(number, exit_code):
     with running("serve none --model synthetic --port 0") as server:
         assert post(server.stdout.readline().strip(), prompt="a").status_code == 200
         [engine] = psutil.Process(server.pid).children()

@@ -1,4 +1,4 @@
-"""Requests that are malformed, oversized or slow get a 4xx or a close, and the server goes on."""
+"""A malformed, oversized or slow request gets a 4xx status or a closed connection, and the server keeps serving."""
 
 import socket
 import time
@@ -40,7 +40,7 @@ def status_of(url, parts):
     return CLOSED
 
 
-def test_each_is_refused_while_a_slow_answer_is_not():
+def test_bad_and_slow_requests_are_rejected_but_a_slow_response_is_not_cut_off():
     with (
         serving("dynamic:model=synthetic,max_wait_ms=0") as url,
         serving("none:model=synthetic,fixed_ms=17000") as slow,
@@ -52,4 +52,5 @@ def test_each_is_refused_while_a_slow_answer_is_not():
         with socket.create_connection(("127.0.0.1", httpx.URL(url).port), 30) as connection, suppress(ConnectionError):
             connection.sendall(GOOD + GOOD[:-3])
             assert connection.makefile("rb").read().count(b"HTTP/1.1 ") == 1
-        assert (patient.result(), status_of(url, [GOOD])) == (200, 200)
+        assert patient.result() == 200
+        assert status_of(url, [GOOD]) == 200

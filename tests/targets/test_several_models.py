@@ -1,4 +1,4 @@
-"""Setup files, and how models share a device."""
+"""Tests of setup files, and of how several models share a device."""
 
 import pytest
 
@@ -13,7 +13,7 @@ SETUPS = ROOT / "examples/setups"
 
 
 def turns(shared, arrivals, mode="none", tokens=1):
-    """The model of each step, when requests for these models have arrived in this order."""
+    """Return the model that runs in each step, given the order in which requests for the models arrived."""
     schedulers = {name: new_scheduler(mode) for name in "sf"}
     for name, job in zip(arrivals, jobs_of(*((at_s, 1, tokens) for at_s in range(len(arrivals)))), strict=True):
         schedulers[name].submit(job)
@@ -25,19 +25,20 @@ def turns(shared, arrivals, mode="none", tokens=1):
     return order
 
 
-def test_a_shared_queue_is_first_come_first_served_and_a_queue_each_takes_turns():
+def test_a_shared_queue_is_first_come_first_served_and_per_model_queues_are_round_robin():
     assert turns(True, "sssff") == "sssff"
     assert turns(False, "sssff") == "sfsfs"
 
 
-def test_the_head_of_a_shared_queue_takes_its_models_later_requests_along():
+def test_the_head_of_a_shared_queue_is_batched_with_later_requests_for_the_same_model():
     assert turns(True, "sfsf", "dynamic", tokens=2) == "ssff"
     assert turns(False, "sfsf", "dynamic", tokens=2) == "sfsf"
 
 
 def test_a_setups_keys_can_be_set_from_the_command_line():
     setup = parse_setup(f"{SETUPS}/shared-queue.toml:queues=pools,fast.max_batch_size=3")
-    assert (setup.workers, setup.models["fast"].new_policy().max_batch_size) == ([["fast"], ["slow"]], 3)
+    assert setup.workers == [["fast"], ["slow"]]
+    assert setup.models["fast"].new_policy().max_batch_size == 3
 
 
 @pytest.mark.parametrize(
@@ -50,12 +51,13 @@ def test_a_setups_keys_can_be_set_from_the_command_line():
         ("[models]", "", "models"),
     ],
 )
-def test_a_bad_setup_names_its_cause(tmp_path, content, keys, message):
+def test_the_error_for_an_invalid_setup_file_names_the_cause(tmp_path, content, keys, message):
     (tmp_path / "setup.toml").write_text(content)
     with pytest.raises(InputError, match=message):
         parse_setup(f"{tmp_path}/setup.toml{keys}")
 
 
+@pytest.mark.load
 def test_a_slow_model_blocks_a_fast_one_unless_it_has_its_own_worker(tmp_path):
     targets = f"shared={SETUPS}/shared-queue.toml pools={SETUPS}/worker-pools.toml"
     run = bench(f"compare {targets} -p two-models --rate 70 --duration 2 --warmup 0 --rounds 1", tmp_path)
@@ -65,4 +67,5 @@ def test_a_slow_model_blocks_a_fast_one_unless_it_has_its_own_worker(tmp_path):
         run.table("requests", trials).merge(run.table("split", trials)).query("model == 'fast'").busy_wait_ms
         for trials in ("*-shared-*", "*-pools-*")
     )
-    assert pools.quantile(0.9) < 50 < 100 < shared.quantile(0.9)
+    assert pools.quantile(0.9) < 50
+    assert shared.quantile(0.9) > 100
