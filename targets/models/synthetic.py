@@ -1,4 +1,4 @@
-"""Models whose cost is a formula, which the engine sleeps out: the known truth for queueing experiments."""
+"""Synthetic models, whose step time is given by a formula. They are the ground truth for queueing experiments."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,15 +11,17 @@ MAX_CONTEXT_TOKENS = 131_072
 DEFAULT_KV_TOKENS = 2**20
 
 
-class Sleeper(ABC):
+class SleepingModel(ABC):
+    """A model that computes nothing. The engine sleeps for `cost_ms` instead."""
+
     last_step = StepReport()
 
     @abstractmethod
     def cost_ms(self, rows: Sequence[Row]) -> float: ...
 
 
-class Synthetic(Sleeper):
-    """Answers in one step. An item costs the same whatever its length, so nothing is padded."""
+class Synthetic(SleepingModel):
+    """A model that returns a whole reply in one step. A request costs the same at any length, so nothing is padded."""
 
     traits = ModelTraits(
         kind="one-step", max_context_tokens=MAX_CONTEXT_TOKENS, vocabulary_size=VOCABULARY_SIZE, device="cpu"
@@ -35,7 +37,9 @@ class Synthetic(Sleeper):
         return [Output(row.job.key, [0] * row.job.max_tokens) for row in rows if row.job]
 
 
-class SyntheticDecoder(Sleeper):
+class SyntheticDecoder(SleepingModel):
+    """A model that generates one token per step, and uses KV blocks as a real decoder does."""
+
     def __init__(self, options: SyntheticDecoderOptions, kv_blocks: int | None, block_size: int) -> None:
         self._options = options
         self.traits = ModelTraits(
@@ -47,7 +51,7 @@ class SyntheticDecoder(Sleeper):
         )
 
     def cost_ms(self, rows: Sequence[Row]) -> float:
-        """Idle slots count as items, and padding and recomputation as prompt tokens."""
+        """Return the step time. Idle slots count as items, and padding and recomputed tokens count as prompt tokens."""
         return _batch_ms(self._options, len(rows)) + self._options.per_token_ms * Shape.of(rows).prompt_tokens
 
     def run(self, rows: Sequence[Row]) -> list[Output]:

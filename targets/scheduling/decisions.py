@@ -1,4 +1,4 @@
-"""The checks between a policy's answer and the device."""
+"""Validates a policy's decision before the scheduler carries it out."""
 
 import math
 
@@ -7,18 +7,20 @@ from targets.scheduling.work import Failure
 
 
 class PolicyFault(Exception):
+    """A policy raised an exception, or returned a decision that cannot be carried out."""
+
     failures: list[Failure]
-    """Set by the scheduler, which ends every job that it holds: the policy cannot be relied on to."""
+    """The scheduler fails all of its jobs and lists them here, because a faulty policy may never finish them."""
 
     def __init__(self, policy: Policy, fault: str) -> None:
         super().__init__(f"policy {type(policy).__name__} {fault}")
 
 
-def ask(policy: Policy, state: QueueState) -> Decision:
-    """The policy's decision, if it is one that can be carried out."""
+def checked_decision(policy: Policy, state: QueueState) -> Decision:
+    """Call the policy and return its decision. Raises `PolicyFault` if the decision cannot be carried out."""
     try:
         decision = policy.decide(state)
-        # Lists, since a generator could be checked or carried out, but not both.
+        # Copy to lists, because a policy may return a generator, which validation would exhaust.
         if isinstance(decision, Gang):
             decision = Gang(list(decision.requests), str(decision.trigger))
         elif isinstance(decision, Step):
@@ -32,6 +34,7 @@ def ask(policy: Policy, state: QueueState) -> Decision:
 
 
 def _fault_in(decision: object, policy: Policy, state: QueueState) -> str | None:
+    """Describe what is wrong with the decision, or return None if it is valid."""
     match decision:
         case Wait(until_s):
             return None if state.now_s < until_s < math.inf else "made no progress: wait for a finite time after now_s"
@@ -42,9 +45,11 @@ def _fault_in(decision: object, policy: Policy, state: QueueState) -> str | None
         case Step(tokens):
             chosen = [request for request, _ in tokens]
             for request, count in tokens:
-                least = 1 if state.can_chunk else request.pending_tokens
-                if not (isinstance(count, int) and least <= count <= request.pending_tokens):
-                    return f"asked for {count} tokens of a request that can take {least} to {request.pending_tokens}"
+                min_tokens = 1 if state.can_chunk else request.pending_tokens
+                if not (isinstance(count, int) and min_tokens <= count <= request.pending_tokens):
+                    return (
+                        f"asked for {count} tokens of a request that can take {min_tokens} to {request.pending_tokens}"
+                    )
         case _:
             return f"returned {decision!r}, not a Wait, Gang or Step"
     if not chosen:

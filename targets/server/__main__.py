@@ -1,4 +1,4 @@
-"""The server process, started by `Launch.command()`. Prints its URL on standard output once it is ready."""
+"""The server process, which `Launch.command()` starts. It prints its URL on standard output when it is ready."""
 
 import asyncio
 import gc
@@ -17,7 +17,7 @@ import uvloop
 
 from targets.batch_log import Record
 from targets.models.loading import load_tokenizer
-from targets.server.engine_link import EngineDied, EngineLink
+from targets.server.engine_client import EngineClient, EngineDied
 from targets.server.gpu import sample_gpus
 from targets.server.log_buffer import LogBuffer
 from targets.server.metrics import Metrics
@@ -27,8 +27,12 @@ from targets.server.routes import Routes
 from targets.settings import InputError, Launch
 
 BACKLOG = 4096
-ACCEPTS_PER_TURN = 16
-"""libuv accepts one connection a turn for each socket. A busy loop turns slowly, so a burst would wait or be reset."""
+ACCEPTS_PER_LOOP_ITERATION = 16
+"""How many duplicates of the listening socket the server accepts on.
+
+libuv accepts one connection per socket in each iteration of the event loop. A busy loop iterates slowly, so with a
+single socket a burst of connections would be delayed or reset.
+"""
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -40,7 +44,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise InputError(f"cannot listen on {host} port {port}: {cause}; choose another --port or --host") from None
 
 
-async def start_models(launch: Launch, engines: list[EngineLink]) -> list[ServedModel]:
+async def start_models(launch: Launch, engines: list[EngineClient]) -> list[ServedModel]:
     for engine in engines:
         await engine.start(launch)
     models = []
@@ -55,27 +59,28 @@ async def start_models(launch: Launch, engines: list[EngineLink]) -> list[Served
 
 
 async def serve(launch: Launch) -> None:
-    listener = listen(launch.host, launch.port)  # first, so that a port in use is known before a model loads
+    # Bind first, so that a port in use is reported before any model is loaded.
+    listener = listen(launch.host, launch.port)
     log, metrics, died = LogBuffer(), Metrics(), asyncio.Event()
 
     def record(entry: Record) -> None:
         log.append(entry)
         metrics.count(entry)
 
-    engines = [EngineLink(worker, record, died) for worker in range(len(launch.setup.workers))]
+    engines = [EngineClient(worker, record, died) for worker in range(len(launch.setup.workers))]
 
-    def leave(exit_code: int) -> NoReturn:
-        # At once: a graceful shutdown would wait for the whole queue of an overloaded server.
+    def exit_now(exit_code: int) -> NoReturn:
+        # Exit immediately, because a graceful shutdown would wait for the whole queue of an overloaded server.
         for engine in engines:
             engine.stop()
         os._exit(exit_code)
 
     loop = asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, leave, 128 + number)
+        loop.add_signal_handler(number, exit_now, 128 + number)
     if launch.exit_with_stdin:
-        # In a thread, as loading a tokenizer holds up the loop for seconds.
-        threading.Thread(target=lambda: os.read(0, 1) or leave(0), daemon=True).start()
+        # Watch standard input from a thread, because loading a tokenizer blocks the event loop for seconds.
+        threading.Thread(target=lambda: os.read(0, 1) or exit_now(0), daemon=True).start()
 
     try:
         models = await start_models(launch, engines)
@@ -96,32 +101,34 @@ async def serve(launch: Launch) -> None:
         host, port = listener.getsockname()[:2]
         async with asyncio.TaskGroup() as tasks:
             server = uvicorn.Server(config)
-            tasks.create_task(server.serve([listener.dup() for _ in range(ACCEPTS_PER_TURN)]))
+            tasks.create_task(server.serve([listener.dup() for _ in range(ACCEPTS_PER_LOOP_ITERATION)]))
             tasks.create_task(close_slow_connections(server.server_state))
             for engine in engines:
-                tasks.create_task(engine.watch())
+                tasks.create_task(engine.watch_heartbeat())
             if gpus := {model.traits.gpu_uuid: model.traits.device for model in models if model.traits.gpu_uuid}:
                 tasks.create_task(sample_gpus(gpus, record))
             print(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", flush=True)
             await died.wait()
             print("error: the engine process ended", file=sys.stderr, flush=True)
-            leave(4)
+            exit_now(4)
     finally:
         for engine in engines:
             engine.stop()
 
 
-def allow_connections() -> None:
-    """Each queued request holds one, and the usual limit is far below `max_queue_size`."""
+def raise_open_file_limit() -> None:
+    """Raise the limit on open files. Each queued request holds a socket, and the default is far below
+    `max_queue_size`."""
     soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for limit in (hard_limit, max(soft_limit, 10_240)):  # macOS refuses its own "unlimited"
+    # macOS reports an unlimited hard limit, but rejects it as a soft limit.
+    for limit in (hard_limit, max(soft_limit, 10_240)):
         with suppress(ValueError, OSError):
             return resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard_limit))
     return None
 
 
 def main() -> int:
-    allow_connections()
+    raise_open_file_limit()
     try:
         uvloop.run(serve(msgspec.json.decode(sys.argv[1], type=Launch)))
     except (InputError, EngineDied) as error:

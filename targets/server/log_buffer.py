@@ -1,4 +1,4 @@
-"""The newest part of the batch log, bounded in bytes and read by cursor."""
+"""A buffer of the most recent batch log records. Its size is limited in bytes, and clients read it by cursor."""
 
 from collections import deque
 from itertools import islice
@@ -13,7 +13,7 @@ MAX_PAGE_RECORDS = 2000
 
 class LogBuffer:
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
-        self._room_bytes = max_bytes
+        self._free_bytes = max_bytes
         self._records: deque[bytes] = deque()
         self._end_cursor = 0
 
@@ -21,14 +21,14 @@ class LogBuffer:
         encoded = msgspec.json.encode(record)
         self._records.append(encoded)
         self._end_cursor += 1
-        self._room_bytes -= len(encoded)
-        while self._room_bytes < 0:
-            self._room_bytes += len(self._records.popleft())
+        self._free_bytes -= len(encoded)
+        while self._free_bytes < 0:
+            self._free_bytes += len(self._records.popleft())
 
     def page(self, cursor: int, limit: int, device: str) -> Page[msgspec.Raw]:
         oldest = self._end_cursor - len(self._records)
         first = min(max(cursor, oldest), self._end_cursor)
-        # From the new end, where a reader that keeps up is.
+        # Iterate from the newest record, because a reader that keeps up needs only the last few.
         unread = list(islice(reversed(self._records), self._end_cursor - first))
         records = [msgspec.Raw(record) for record in islice(reversed(unread), min(limit, MAX_PAGE_RECORDS))]
         return Page(

@@ -1,8 +1,8 @@
-"""The paged backend for CPUs: the plain one without its copies of the context.
+"""The paged backend for CPUs. It extends the plain backend, and avoids copying the context out of the KV cache.
 
-Decoding rows read their KV blocks in place, in a Numba kernel. A new prompt attends to the keys and values that its
-step has just computed. Only a later chunk of a prompt still copies its context, which costs little beside its
-attention.
+Decode rows read their KV blocks in place, in a Numba kernel. The first chunk of a prompt attends directly to the keys
+and values that the step has just computed. Only later chunks of a prompt still copy their context, which is cheap
+compared with their attention.
 """
 
 import numba
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from targets.models.backends.cpu_kernel import decode_attention
-from targets.models.backends.plain import GroupAttention, PlainBackend, Rectangle
+from targets.models.backends.plain import GroupAttention, PaddedGroup, PlainBackend
 from targets.models.device import Placement
 from targets.models.kv_cache import KvCache
 from targets.models.llama import Llama
@@ -21,7 +21,8 @@ from targets.scheduling.work import Row
 class CpuBackend(PlainBackend):
     def __init__(self, llama: Llama, cache: KvCache, placement: Placement) -> None:
         super().__init__(llama, cache, placement)
-        # Numba and torch share OpenMP's threads, and Numba sets their number to that of the cores when it starts.
+        # Numba and torch share the OpenMP thread pool. When Numba starts, it sets the thread count to the number of
+        # cores, so torch's setting has to be restored.
         torch_threads = torch.get_num_threads()
         self._threads = min(torch_threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
@@ -35,9 +36,9 @@ class CpuBackend(PlainBackend):
             return self._decode_attention(rows)
         if any(row.start for row in rows):
             return super()._attention_for(rows)
-        rectangle = Rectangle(rows, 0, self._placement)
+        padded = PaddedGroup(rows, 0, self._placement)
         head_counts = [self._llama.heads, self._llama.kv_heads, self._llama.kv_heads]
-        return lambda heads, _: rectangle.attend(*torch.split(rectangle.fill(heads), head_counts, 1))
+        return lambda heads, _: padded.attend(*torch.split(padded.pad(heads), head_counts, 1))
 
     def _decode_attention(self, rows: list[Row]) -> GroupAttention:
         llama = self._llama
