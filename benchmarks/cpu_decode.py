@@ -28,9 +28,9 @@ import httpx
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPOSITORY = Path(__file__).parent.parent
-PROMPT_TOKENS, OUTPUT_TOKENS, MOST_STREAMS = 1024, 250, 16
+PROMPT_TOKENS, OUTPUT_TOKENS, MAX_STREAMS = 1024, 250, 16
 TURNS, STEPS_PER_TURN = 10, 8
-PATIENCE_S = 900
+TIMEOUT_S = 900
 LLAMA_CPP_VARIANTS = {
     # At this context its flash attention, which is the default, is several times as slow on a CPU.
     "llama.cpp without flash attention": "--cache-type-k f32 --cache-type-v f32 --flash-attn off",
@@ -42,7 +42,7 @@ class Server:
     def __init__(self, url: str, process_group: int) -> None:
         self.url, self._process_group = url, process_group
         self.streams: list[list[tuple[float, str]]] = []
-        """The time and text of each token so far."""
+        """The arrival time and text of each token so far, for each stream."""
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -57,7 +57,7 @@ class Server:
         wait_until(lambda: all(self.streams))
 
     def step_ms(self) -> float:
-        """The median gap of some steps. The first, which a stop may have cut into, is left out."""
+        """Return the median token gap over several steps. The first is skipped, as SIGSTOP may have stretched it."""
         starts = [len(tokens) + 1 for tokens in self.streams]
         wait_until(lambda: len(self.streams[0]) > starts[0] + STEPS_PER_TURN)
         stamps_s = [[at_s for at_s, _ in tokens[start:]] for start, tokens in zip(starts, self.streams, strict=True)]
@@ -73,10 +73,10 @@ class Server:
 
 
 def wait_until(condition: Callable[[], bool]) -> None:
-    deadline_s = time.monotonic() + PATIENCE_S
+    deadline_s = time.monotonic() + TIMEOUT_S
     while not condition():
         if time.monotonic() > deadline_s:
-            sys.exit(f"A server made no progress in {PATIENCE_S} s.")
+            sys.exit(f"A server made no progress in {TIMEOUT_S} s.")
         time.sleep(0.01)
 
 
@@ -107,7 +107,7 @@ def started(command: str, core: int) -> Iterator[Server]:
 
 def commands(options: argparse.Namespace, release_folder: str, core: int) -> dict[str, str]:
     context = PROMPT_TOKENS + OUTPUT_TOKENS + 6
-    mode = f"continuous:model={MODEL},threads=1,kv_blocks={MOST_STREAMS * context // 16}"
+    mode = f"continuous:model={MODEL},threads=1,kv_blocks={MAX_STREAMS * context // 16}"
     serve = f"{sys.executable} -P -c 'from harness.cli.main import main; main()' serve {mode} --port {{port}}"
     found = {"batchlens": serve}
     if options.release:
@@ -116,12 +116,12 @@ def commands(options: argparse.Namespace, release_folder: str, core: int) -> dic
         found[f"batchlens at {options.release}"] = f"PYTHONPATH={release_folder} {serve}"
     for name, flags in LLAMA_CPP_VARIANTS.items() if options.gguf else ():
         found[name] = f"""{REPOSITORY}/.servers/llama/bin/llama-server
-        --model {options.gguf} --host 127.0.0.1 --port {{port}} --threads 1 --parallel {MOST_STREAMS} --cache-ram 0
-        --ctx-size {MOST_STREAMS * context} {flags}"""
+        --model {options.gguf} --host 127.0.0.1 --port {{port}} --threads 1 --parallel {MAX_STREAMS} --cache-ram 0
+        --ctx-size {MAX_STREAMS * context} {flags}"""
     if options.vllm:
         found["vLLM"] = f"""VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_CPU_KVCACHE_SPACE=2
         VLLM_CPU_OMP_THREADS_BIND={core} {options.vllm} -m vllm.entrypoints.openai.api_server --model {MODEL}
-        --host 127.0.0.1 --port {{port}} --dtype float32 --max-model-len {context} --max-num-seqs {MOST_STREAMS}
+        --host 127.0.0.1 --port {{port}} --dtype float32 --max-model-len {context} --max-num-seqs {MAX_STREAMS}
 """
     return found
 
@@ -157,7 +157,7 @@ def measure(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch", type=int, default=MOST_STREAMS, choices=range(1, MOST_STREAMS + 1), metavar="N")
+    parser.add_argument("--batch", type=int, default=MAX_STREAMS, choices=range(1, MAX_STREAMS + 1), metavar="N")
     parser.add_argument("--release", metavar="COMMIT", help="also run batchlens as it was at this commit")
     parser.add_argument("--gguf", metavar="FILE", help="also run llama.cpp, on this file from to_gguf.py")
     parser.add_argument("--vllm", metavar="PYTHON", help="also run vLLM, from this interpreter's environment")

@@ -47,21 +47,21 @@ def decode_rows(jobs: list[Job]) -> list[Row]:
 
 
 def step_ms(model: Model, rows: list[Row]) -> float:
-    """By the host's clock: from the rows to their tokens, with the packing of inputs and both transfers."""
+    """Time a step on the host's clock, from rows to tokens, including input packing and both transfers."""
     started_s = time.perf_counter()
     model.run(rows)
     return (time.perf_counter() - started_s) * 1000
 
 
 def bytes_read(batch_size: int) -> int:
-    """The least that a decode step reads: every weight once, and every key and value of each context once."""
+    """The minimum that a decode step reads: every weight once, and each context's keys and values once."""
     weights = sum(torch.Size(shape).numel() for shape in random_llama.SHAPES.values())
     per_token = random_llama.LAYERS * 2 * random_llama.KV_HEADS * random_llama.HEAD_SIZE
     return (weights + batch_size * CONTEXT_TOKENS * per_token) * torch.bfloat16.itemsize
 
 
 def peak_bytes_per_s() -> float:
-    """The card's rated bandwidth: its memory bus moves its width twice in each cycle."""
+    """The GPU's rated memory bandwidth: the bus transfers its width twice in each clock cycle."""
     pynvml.nvmlInit()
     card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties().uuid}")
     cycles_per_s = pynvml.nvmlDeviceGetMaxClockInfo(card, pynvml.NVML_CLOCK_MEM) * 1e6
@@ -90,7 +90,7 @@ def decode() -> None:
 
 
 def new_shapes() -> None:
-    """Does a step stall the first time that its shape is met? Each random step runs once, and then five times more."""
+    """Check whether a step stalls the first time its shape occurs. Each random step runs once, then five more times."""
     print("\n| backend | steps | median, ms | first run over the later ones: median, ms | p99 | most |")
     print("|---" + "|--:" * 5 + "|")
     for name in ("paged", "plain"):

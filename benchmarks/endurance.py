@@ -1,4 +1,4 @@
-"""Memory, and the count of requests, under a heavy overload and through a long run."""
+"""Check memory use and request accounting under a heavy overload and through a long run."""
 
 import json
 import shlex
@@ -25,7 +25,7 @@ def serving(mode: str) -> Iterator[tuple[str, psutil.Process]]:
 
 
 def watched(mode: str, flags: str, calm_rps: float) -> None:
-    """A calm run comes before the load, and another after it."""
+    """Track memory and request counts under the load, with a lightly loaded run before it and another after it."""
     with serving(mode) as (url, server), tempfile.TemporaryDirectory() as out:
         calm = f"run {url} -p steady --rate {calm_rps} --duration 8"
         [before] = bench(calm)
@@ -44,7 +44,7 @@ def watched(mode: str, flags: str, calm_rps: float) -> None:
                     sizes_mib[name].append(process.memory_info().rss / 2**20)
             time.sleep(1)
         [result] = json.loads(run.communicate()[0])["results"]
-        counted = ended_requests(url) - counted - 1  # less the first check
+        counted = ended_requests(url) - counted - 1  # Subtract the preflight request.
         [after] = bench(calm)
     for name, sizes in sizes_mib.items():
         peaks = [max(sizes[len(sizes) * part // 4 : len(sizes) * (part + 1) // 4]) for part in range(4)]

@@ -1,8 +1,8 @@
-"""The load generator as an instrument: it runs on one core, and `truth.py` on another. Linux only.
+"""Measure the load generator's accuracy. It runs on one core, and `truth.py` on another. Linux only.
 
     python benchmarks/generator.py [EXPERIMENT...]
 
-An error is the median that a tool reports minus the server's own. Peers are run if they are on the PATH.
+An error is the median that a tool reports minus the server's own median. Other tools run if they are on the PATH.
 """
 
 import json
@@ -29,7 +29,7 @@ SECONDS = 8
 PLAIN = "-p steady --api completions --output-tokens 1 --no-stream"
 STREAMS = "-p steady --api completions --output-tokens 64"
 WHOLE = "--warmup 0 --cooldown 0"
-"""So that the server's truth covers just the requests measured."""
+"""Without warm-up or cool-down, the server's own figures cover exactly the measured requests."""
 
 
 @dataclass
@@ -67,11 +67,11 @@ def truth_server(ttft_ms: float, itl_ms: float = 10) -> Iterator[str]:
 
 @contextmanager
 def competitors(count: int) -> Iterator[None]:
-    """Programs that want all of the generator's core, for two minutes at most."""
+    """Run busy loops that compete for the generator's core, for two minutes at most."""
     spin = [sys.executable, "-c", "import time\nend = time.time() + 120\nwhile time.time() < end: pass"]
     with ExitStack() as stack:
         for _ in range(count):
-            # Each in a session of its own, since Linux may share a core out by sessions.
+            # Each gets its own session, because Linux may divide a core's time between sessions.
             process = stack.enter_context(subprocess.Popen(on(GENERATOR_CORE, spin), start_new_session=True))
             stack.callback(process.kill)
         yield
@@ -153,7 +153,7 @@ def memory() -> None:
 
 
 def crowded() -> None:
-    """Wrong means that a median is off by over 5 ms and 10%. That must never go with `valid`."""
+    """Starve the generator of CPU. A median that is off by over 5 ms and 10% is wrong, and must never be `valid`."""
     row("competitors", "work", "rate", "ttft error", "latency error", "wrong", "")
     for count in (0, 1, 3, 8):
         for name, ttft_ms, itl_ms, flags, rates in (
@@ -169,7 +169,7 @@ def crowded() -> None:
 
 
 def ordinary() -> None:
-    """How often a run that asks little is called invalid, alone and beside a program that wants its whole core."""
+    """Count how often a light run is marked invalid, both alone and with a busy loop on the generator's core."""
     row("competitors", "runs", "invalid", "with a caveat on p99", "largest ttft error")
     for count in (0, 1):
         runs = []
@@ -182,7 +182,7 @@ def ordinary() -> None:
 
 
 def traces() -> None:
-    """`bench profiles` on a million rows, start-up included."""
+    """Time `bench profiles` on a trace of a million rows, including start-up."""
     layouts = {
         "azure.csv": ("TIMESTAMP,ContextTokens,GeneratedTokens\n", "2024-05-10 00:{0:02}:{1:02}.{2:07},{3},64\n"),
         "mooncake.jsonl": ("", '{{"timestamp": {4}, "input_length": {3}, "output_length": 64, "hash_ids": {5}}}\n'),

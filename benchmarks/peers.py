@@ -12,9 +12,9 @@ TOKENIZER = "distilbert/distilgpt2"
 class Peer(NamedTuple):
     name: str
     command: Callable[[str, int, int, bool], list[str]]
-    """From the URL, the rate, the seconds and whether to stream."""
+    """Builds the command line from the URL, the rate, the duration in seconds and whether to stream."""
     median_ms: Callable[[Path, bool], float]
-    """From the folder that it ran in: the TTFT of streams, or else the latency."""
+    """Reads the tool's result from its working folder: the median TTFT if it streamed, otherwise the median latency."""
 
 
 def _aiperf(url: str, rate: int, seconds: int, streamed: bool) -> list[str]:
@@ -42,7 +42,7 @@ def _guidellm_median_ms(folder: Path, streamed: bool) -> float:
 
 
 def _vllm(url: str, rate: int, seconds: int, streamed: bool) -> list[str]:
-    """It always streams."""
+    """`vllm bench serve` always streams, so `streamed` only sets the output length."""
     return f"""vllm bench serve --backend openai --base-url {url} --model truth --tokenizer {TOKENIZER}
     --dataset-name random --random-input-len 32 --random-output-len {64 if streamed else 1} --request-rate {rate}
     --num-prompts {rate * seconds} --save-result --result-filename vllm.json""".split()

@@ -1,4 +1,4 @@
-"""What a report costs as the requests grow, and what following each finding's advice buys on a live server."""
+"""Measure how report generation scales with requests, and how much each finding's advice helps a live server."""
 
 import os
 import subprocess
@@ -17,23 +17,23 @@ from harness.store.records import Manifest, ProfileInfo, TargetInfo, TrialInfo
 from harness.store.tables import schema_of
 from harness.traffic.timing import Timing
 
-GANG, STEP_S, RATE_RPS = 16, 0.0005, 1000
+BATCH_SIZE, STEP_S, RATE_RPS = 16, 0.0005, 1000
 
 
 def write_trial(path: Path, count: int, tokens: int) -> None:
-    """Streamed requests, in gangs that take a step for each token. So the batch log names each one `tokens` times."""
+    """Write a trial of streamed requests in static batches, so the batch log names each request `tokens` times."""
     rng, ids = np.random.default_rng(0), pa.array([f"5f3a9c01-{number}" for number in range(count)])
     due_s = rng.exponential(1 / RATE_RPS, count).cumsum() - 1
-    gang_s = np.arange(count // GANG) * tokens * STEP_S * 1.1
-    start_s = np.maximum.accumulate(due_s[GANG - 1 :: GANG] + 0.0002 - gang_s) + gang_s
+    batch_s = np.arange(count // BATCH_SIZE) * tokens * STEP_S * 1.1
+    start_s = np.maximum.accumulate(due_s[BATCH_SIZE - 1 :: BATCH_SIZE] + 0.0002 - batch_s) + batch_s
     steps_s = (
         start_s[:, None] + rng.uniform(0.9, 1.1, (len(start_s), tokens + 1)).cumsum(axis=1) * STEP_S - 0.9 * STEP_S
     )
     steps_s = np.minimum(steps_s, np.r_[start_s[1:], np.inf][:, None])
-    first_s, last_s = (steps_s[:, column].repeat(GANG) + 0.0002 for column in (1, -1))
+    first_s, last_s = (steps_s[:, column].repeat(BATCH_SIZE) + 0.0002 for column in (1, -1))
     timing = Timing(1, float(due_s[-1]) - 1, 1)
-    gaps_ms = np.diff(steps_s[:, 1:]).repeat(GANG, axis=0).ravel() * 1000
-    members = np.arange(count).reshape(-1, GANG).repeat(tokens, axis=0).ravel()
+    gaps_ms = np.diff(steps_s[:, 1:]).repeat(BATCH_SIZE, axis=0).ravel() * 1000
+    members = np.arange(count).reshape(-1, BATCH_SIZE).repeat(tokens, axis=0).ravel()
     columns = {
         "requests": {
             "id": ids,
@@ -54,9 +54,9 @@ def write_trial(path: Path, count: int, tokens: int) -> None:
         "batches": {
             "start_s": steps_s[:, :-1].ravel(),
             "end_s": steps_s[:, 1:].ravel(),
-            "requests": pa.ListArray.from_arrays(np.arange(0, len(members) + 1, GANG), ids.take(members)),
+            "requests": pa.ListArray.from_arrays(np.arange(0, len(members) + 1, BATCH_SIZE), ids.take(members)),
             **{"model": "synthetic", "trigger": "full", "queue_depth": 1, "kv_used_fraction": 0.1},
-            **dict.fromkeys(["max_size", "computed_tokens", "useful_tokens", "generated_tokens"], GANG),
+            **dict.fromkeys(["max_size", "computed_tokens", "useful_tokens", "generated_tokens"], BATCH_SIZE),
             **dict.fromkeys(["worker", "idle_slots", "recomputed_tokens", "preemptions"], 0),
         },
         "visits": {
@@ -102,7 +102,7 @@ def scale() -> None:
     print("\n| requests | tokens each | seconds | µs a request | peak GB | page MB |\n|---|---|---|---|---|---|")
     for count, tokens in ((250_000, 16), (500_000, 16), (1_000_000, 16), (1_000_000, 1)):
         with tempfile.TemporaryDirectory() as folder:
-            # In a process of its own, as a child's peak memory starts from its parent's.
+            # Write it in a separate process, because a child's peak memory starts from its parent's.
             writing = f"import pathlib, report; report.write_trial(pathlib.Path({folder!r}), {count}, {tokens})"
             subprocess.run([sys.executable, "-c", writing], cwd=Path(__file__).parent, check=True)
             began_s, child = time.monotonic(), subprocess.Popen([BENCH, "report", folder], stdout=subprocess.DEVNULL)

@@ -31,7 +31,10 @@ def summary(line: str) -> dict[str, Any]:
 
 
 def table(results: list[Result], *paths: str) -> None:
-    """A path is like `latency_ms.p99`; a group's name leads into that group."""
+    """Print the results as a table.
+
+    Each path, such as `latency_ms.p99`, is a column, and may start with a group name.
+    """
     print(f"\n| target | {' | '.join(paths)} | notes |\n|{'---|' * (len(paths) + 2)}")
     for result in results:
         notes = [problem["code"] for problem in result["problems"]] + ["overloaded"] * result["overloaded"]
@@ -40,7 +43,7 @@ def table(results: list[Result], *paths: str) -> None:
 
 
 def main(experiments: Mapping[str, Callable[[], None]]) -> None:
-    """Run those named on the command line, or all."""
+    """Run the experiments named on the command line, or all of them."""
     if unknown := set(sys.argv[1:]) - set(experiments):
         sys.exit(f"unknown: {', '.join(unknown)}; choose from {', '.join(experiments)}")
     for name in sys.argv[1:] or experiments:

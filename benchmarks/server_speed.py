@@ -28,7 +28,7 @@ def overhead() -> None:
 
 
 def front_placement() -> None:
-    """On two Linux cores: does HTTP work stretch the engine's steps when the two share one?"""
+    """Check whether HTTP work slows the engine's steps when the two share a core. Needs two cores on Linux."""
     first, second = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, {first})
     for name, front in [("with-generator", first), ("with-engine", second)] * 2:
@@ -46,7 +46,7 @@ def queueing() -> None:
 
 
 def against_transformers() -> None:
-    """In one process on one core, in turns. Our side includes its scheduler; neither side has HTTP."""
+    """Compare with `generate`, in turns on one core. Our side includes its scheduler, and neither side uses HTTP."""
     import torch
     from transformers import AutoModelForCausalLM
 

@@ -1,4 +1,4 @@
-"""What each batching strategy buys and costs. Usage: strategies.py [NAME...]"""
+"""Measure the benefit and the cost of each batching strategy. Usage: strategies.py [NAME...]"""
 
 from runs import bench, main, table
 
@@ -28,10 +28,10 @@ def bucketing() -> None:
 
 
 def equal_p99() -> None:
-    """The highest rate of a sweep at which p99 stays within each limit."""
+    """Find the highest rate of a sweep at which p99 stays within each limit."""
     sweeps = {"static": (60, 75, 90, 105, 120), "continuous": (200, 250, 300, 350, 400)}
     p99_ms = {mode: {} for mode in sweeps}
-    # In turns, so that a drift in the machine's speed falls on both.
+    # Alternate the modes, so that a drift in the machine's speed affects both.
     turns = sorted((turn, mode, rate) for mode, rates in sweeps.items() for turn, rate in enumerate(rates))
     for _, mode, rate in turns:
         [result] = bench(f"run {mode} --rate {rate} --duration 10 --cooldown 2")

@@ -1,8 +1,8 @@
-"""A quick OpenAI-compatible server that knows its own timing, to judge load testers against. Linux only.
+"""A fast OpenAI-compatible server that records its own timing, as ground truth for load testers. Linux only.
 
-Its truth runs from the kernel's timestamp on a request to just before the write of a token. So its own lateness is part
-of the truth, and is never counted as a load tester's error. `GET /truth` gives the figures since the last time. It
-listens on loopback, prints its URL, and exits when its standard input closes.
+It measures from the kernel's timestamp on a request to just before it writes a token. Its own delays are therefore part
+of the ground truth, and never count as a load tester's error. `GET /truth` returns the figures since the last call. The
+server listens on loopback, prints its URL, and exits when its standard input closes.
 
     python benchmarks/truth.py TTFT_MS ITL_MS
 """
@@ -44,7 +44,7 @@ def event(value: object) -> bytes:
 
 
 def writes(chat: bool, stream: bool, tokens: int) -> list[bytes]:
-    """What to write at each token's time; unstreamed, at the last one's only."""
+    """Return the bytes to write at each token's time. A reply that is not streamed is one write, at the last token."""
     kind = ("chat.completion.chunk" if stream else "chat.completion") if chat else "text_completion"
     envelope = {"id": "cmpl-1", "object": kind, "created": 0, "model": "truth"}
     usage = {"usage": {"prompt_tokens": 32, "completion_tokens": tokens, "total_tokens": 32 + tokens}}
@@ -84,7 +84,7 @@ class Server:
 
     def serve(self) -> None:
         listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit both
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Accepted sockets inherit both options.
         listener.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
         poll, clients, timers = select.epoll(), {}, self.timers
         poll.register(listener, select.EPOLLIN)

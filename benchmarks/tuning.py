@@ -1,4 +1,4 @@
-"""How near the simulator comes to a formula and to live runs, and how good and quick the picks of `bench tune` are."""
+"""Measure the simulator's error against a formula and live runs, and the quality and speed of `bench tune`."""
 
 import dataclasses
 import itertools
@@ -33,11 +33,11 @@ from targets.settings import parse_setup
 from targets.simulator import Arrival, ModelTraits, Shape, simulate
 
 EXAMPLE = "--model synthetic -p steady --rate 400 --no-stream --slo 'latency.p95<40ms'"
-GANGS = [
+DYNAMIC_SETTINGS = [
     f"dynamic:max_batch_size={size},max_wait_ms={wait}"
     for size, wait in ((2, 0), (4, 2), (4, 20), (8, 0), (8, 10), (12, 5))
 ]
-STEPS = [
+CONTINUOUS_SETTINGS = [
     f"continuous:max_num_seqs={seqs},max_num_batched_tokens={tokens},chunked_prefill={chunked}"
     for seqs, tokens, chunked in (
         *((2, 2048, "true"), (4, 64, "true"), (4, 256, "false"), (8, 128, "true")),
@@ -45,9 +45,9 @@ STEPS = [
     )
 ]
 GROUPS = (
-    ("tiny-encoder", "mixed-length", GANGS),
-    ("tiny-decoder", "steady", GANGS),
-    ("tiny-decoder", "mixed-length", STEPS),
+    ("tiny-encoder", "mixed-length", DYNAMIC_SETTINGS),
+    ("tiny-decoder", "steady", DYNAMIC_SETTINGS),
+    ("tiny-decoder", "mixed-length", CONTINUOUS_SETTINGS),
 )
 
 
@@ -62,10 +62,11 @@ def formula() -> None:
 
 
 def accuracy() -> None:
-    """Each setting runs three times live, and once in simulation on the same schedule. Their median is the truth.
+    """Run each setting three times live, and once simulated on the same schedule. The live median is the reference.
 
-    To tell the simulator's error from the machine's drift, it is also run with every step's cost scaled by one factor:
-    the time that a live trial's batches took, over the time predicted for them. That one is no prediction.
+    To separate the simulator's error from drift in the machine's speed, the simulation is repeated with every step's
+    cost scaled by one factor: the time that a live trial's batches took, divided by the time predicted for them. That
+    second simulation uses the live result, so it is not a prediction.
     """
     found: dict[str, list[Any]] = {"blind": [], "live against live": [], "with the drift known": [], "drift": []}
     loads = itertools.cycle((0.3, 0.5, 0.7))
@@ -169,7 +170,7 @@ def highest_rate() -> None:
 
 
 def triton() -> None:
-    """After `make test-servers`."""
+    """Tune a real Triton server. Run `make test-servers` first."""
     os.environ["PATH"] = f"{Path('.servers/triton/bin').absolute()}:{os.environ['PATH']}"
     os.environ["LD_LIBRARY_PATH"] = f"{sys.base_prefix}/lib"
     space = "--vary batch=1,2,4,8,16,32 --vary delay_us=0,1000,2000,5000,10000,20000"

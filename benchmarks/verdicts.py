@@ -1,4 +1,4 @@
-"""How often the gate, the SLO check and the capacity search are right: on simulated queues, and live."""
+"""Measure how often the gate, the SLO check and the capacity search are right, on simulated queues and live."""
 
 import json
 import math
@@ -57,7 +57,7 @@ def pairs(baseline: Queue, candidate: Queue, seed: int, rounds: int) -> Sides:
 
 
 def simulated_gate(tolerances: list[Tolerance], sides: Sides) -> str:
-    """As `bench gate` decides, with its error rate and its one extension."""
+    """Return the verdict that `bench gate` would give, including its error-rate check and its one extension."""
     errors = parse_tolerance("error_rate=1%")
     for rounds in (ROUNDS, 2 * ROUNDS):
         seen = Sides(sides.baseline[:rounds], sides.candidate[:rounds])
@@ -70,11 +70,11 @@ def simulated_gate(tolerances: list[Tolerance], sides: Sides) -> str:
 
 
 def slowed(queue: Queue, tolerances: list[Tolerance], multiple: float) -> Queue:
-    """So that the metric that moves most, for its tolerance, truly rises by that multiple of it."""
+    """Slow the queue until the metric that moves most, relative to its tolerance, rises by `multiple` tolerances."""
 
     def excess(slowness: float) -> float:
         sides = pairs(queue, replace(queue, slowness=slowness), 10**6, 1500)
-        quiet = pairs(queue, queue, 10**6, 1500)  # the same draws of noise, which so cancel
+        quiet = pairs(queue, queue, 10**6, 1500)  # This draws the same noise, so the noise cancels.
         ratios = [np.log(sides.values(each.metric)[1] / quiet.values(each.metric)[1]).mean() for each in tolerances]
         return float(
             max(math.expm1(ratio) / each.fraction for ratio, each in zip(ratios, tolerances, strict=True)) - multiple
@@ -120,7 +120,7 @@ def simulated_slos() -> None:
         (0.7, 400, 50),
     ):
         queue, cells = Queue("M/M/1", utilisation, requests), []
-        true_ms = -math.log(1 - percent / 100) * 10 / (1 - utilisation)  # its latency is exponential
+        true_ms = -math.log(1 - percent / 100) * 10 / (1 - utilisation)  # M/M/1 latency is exponentially distributed.
         for factor in (1, 1.25, 1.5):
             clause = parse_clause(f"latency.p{percent}<{factor * true_ms:.4f}ms")
             found = shares(clauses.judge(clause, pairs(queue, queue, seed, ROUNDS).baseline).verdict for seed in SEEDS)

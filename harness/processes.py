@@ -1,4 +1,4 @@
-"""Child processes: which cores they get, and how they are sure to end."""
+"""Child processes: assigning them cores, and making sure that they end."""
 
 import os
 import select
@@ -16,7 +16,7 @@ LOG_TAIL_LINES = 15
 
 @dataclass(frozen=True)
 class Cores:
-    """None leaves a process wherever the system puts it."""
+    """The cores for each process. None leaves the placement to the operating system."""
 
     generator: list[int] | None = None
     front: list[int] | None = None
@@ -28,17 +28,17 @@ def available_cores() -> list[int]:
 
 
 def cpu_seconds() -> tuple[float, float]:
-    """Since the machine started: those that a virtual machine's host withheld, and all that it wanted."""
+    """Return the CPU steal time since boot, and the total CPU time demanded (steal, user and system)."""
     times = psutil.cpu_times()
     stolen_s = getattr(times, "steal", 0)
     return stolen_s, stolen_s + times.user + times.system
 
 
 def divide_cores(cores: list[int], engine_computes: bool) -> Cores:
-    """With only two, the server's HTTP front must share one.
+    """Divide the cores between the generator, the server's HTTP front end and its engine.
 
-    It joins an engine that only sleeps. It would stretch the steps of one that computes, so then it joins the
-    generator, whose lateness is measured and judged.
+    With only two cores, the front end must share one. It shares with the engine if that only sleeps. It would slow the
+    steps of an engine that computes, so then it shares with the generator, whose delays are measured and checked.
     """
     if len(cores) < 2:
         return Cores()
@@ -50,7 +50,7 @@ def divide_cores(cores: list[int], engine_computes: bool) -> Cores:
 
 @contextmanager
 def confined_to(cores: list[int] | None) -> Iterator[None]:
-    """Holds for this thread and for the children that it starts meanwhile."""
+    """Pin this thread, and any child that it starts inside the block, to the given cores."""
     before = available_cores()
     if cores:
         os.sched_setaffinity(0, cores)
@@ -68,12 +68,15 @@ class Child:
 
     def send_line(self, line: bytes) -> None:
         assert self.process.stdin
-        with suppress(BrokenPipeError):  # its end shows at the next read
+        with suppress(BrokenPipeError):  # If the child has exited, the next read reports it.
             self.process.stdin.write(line + b"\n")
             self.process.stdin.flush()
 
     def read_line(self, timeout_s: float | None) -> bytes | None:
-        """None if it has printed none yet, and empty if it has ended. It must end once it has printed a second."""
+        """Read a line. Return None if the child has printed none yet, and empty bytes if it has exited.
+
+        A child must exit after its second line: `select` cannot see a line that is already in the read buffer.
+        """
         assert self.process.stdout
         return self.process.stdout.readline() if select.select([self.process.stdout], [], [], timeout_s)[0] else None
 
@@ -83,7 +86,10 @@ class Child:
 
 @contextmanager
 def started(command: Sequence[str], log_path: Path, variables: Mapping[str, str] | None = None) -> Iterator[Child]:
-    """The child and its own children end with the block. If `bench` is killed, they see their input close."""
+    """Start a child, which is killed with its own children when the block ends.
+
+    If `bench` itself is killed, they see their standard input close.
+    """
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LOCUST_")}
     environment |= variables or {}
     with log_path.open("wb") as log:

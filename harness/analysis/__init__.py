@@ -1,1 +1,1 @@
-"""From recorded facts to results. Pure: no files, clocks or sockets."""
+"""Turns recorded facts into results. This package is pure: it uses no files, clocks or sockets."""

@@ -10,7 +10,7 @@ from harness.analysis.join import busy_fractions
 from harness.store.histogram import exact_percentile
 from harness.store.summary import BatchStatistics
 
-MOST_TRIGGERS = 20
+MAX_TRIGGERS = 20
 
 
 def batch_statistics(evidence: Evidence) -> BatchStatistics | None:
@@ -33,7 +33,7 @@ def batch_statistics(evidence: Evidence) -> BatchStatistics | None:
         median_size=float(sizes.median()),
         size_counts=dict(sorted(Counter(sizes.tolist()).items())),
         single_fraction=_mean(sizes == 1),
-        triggers={str(name): count for name, count in batches.trigger.value_counts().head(MOST_TRIGGERS).items()}
+        triggers={str(name): count for name, count in batches.trigger.value_counts().head(MAX_TRIGGERS).items()}
         or None,
         full_fraction=_mean((batches.slots >= batches.max_size)[batches.max_size.notna()]),
         preferred_fraction=_mean(batches.preferred.dropna()),

@@ -1,4 +1,4 @@
-"""One target against another, round by round, and the best of several."""
+"""Compares two targets round by round, and ranks several targets."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ ERROR_RATE_SLACK = 0.001
 
 @dataclass(frozen=True)
 class Sides:
-    """A sample for each round. If `paired`, those at one index shared a schedule."""
+    """The samples of two targets, one per round. If `paired`, the samples at the same index shared a schedule."""
 
     baseline: Sequence[Sample]
     candidate: Sequence[Sample]
@@ -41,8 +41,8 @@ class Sides:
         return min(len(self.baseline), len(self.candidate))
 
     def is_enough_for(self, metric: Metric) -> bool:
-        fewest = min(map(len, (*self.baseline, *self.candidate))) if self.rounds else 0
-        return bool(rank(metric.percent, fewest) if metric.percent else fewest)
+        smallest = min(map(len, (*self.baseline, *self.candidate))) if self.rounds else 0
+        return bool(rank(metric.percent, smallest) if metric.percent else smallest)
 
     def values(self, metric: Metric) -> tuple[Sample, Sample]:
         return np.array([metric.of(each) for each in self.baseline]), np.array(
@@ -50,7 +50,11 @@ class Sides:
         )
 
     def log_ratio(self, metric: Metric, risks: Risks) -> Interval:
-        """A failed request, or a rate of 0, gives no ratio. Only a clean sweep then names a side."""
+        """Confidence interval for the log of the candidate's figure divided by the baseline's.
+
+        A figure that falls on a failed request, or a rate of 0, gives no ratio. One side then counts as worse only if
+        that happened in all of its rounds and in none of the other side's.
+        """
         with np.errstate(divide="ignore"):
             baseline, candidate = map(np.log, self.values(metric))
         if np.isfinite(baseline).all() and np.isfinite(candidate).all():
@@ -62,15 +66,15 @@ class Sides:
 
 
 def compare(baseline: Sequence[Digest], candidate: Sequence[Digest], valid: bool) -> Iterator[Comparison]:
-    """If either side is not `valid`, no outcome is named."""
-    # In an open loop, throughput only echoes the rate.
+    """Compare the candidate with the baseline on each metric. Unless both are `valid`, every outcome is unclear."""
+    # In an open loop, throughput only reflects the offered rate.
     for metric in [*PERCENTILES, THROUGHPUT] if baseline[0].info.concurrency else PERCENTILES:
         if comparison := _comparison(metric, baseline, candidate, valid):
             yield comparison
 
 
 def ranking(results: Sequence[Result], rounds: Mapping[str, Sequence[Digest]]) -> Ranking:
-    """Of the targets on one profile. The leader wins only if it beats every other."""
+    """Rank the targets on one profile. The leader wins only if it is significantly better than every other target."""
     metric = THROUGHPUT if results[0].loop == "closed" else TAIL
 
     def score(result: Result) -> float:
@@ -89,7 +93,7 @@ def ranking(results: Sequence[Result], rounds: Mapping[str, Sequence[Digest]]) -
     elif not all(margins):
         reason = f"a round has too few requests for {metric} (raise --duration)"
     elif close := [each.baseline for each in margins if each and each.outcome != "better"]:
-        reason = f"the rounds cannot tell {leader.target} from {' or '.join(close)} (raise --rounds)"
+        reason = f"{leader.target} and {' and '.join(close)} are within the noise (raise --rounds)"
     return Ranking(
         profile=leader.profile,
         metric=str(metric),

@@ -59,8 +59,8 @@ class Digest(Trial):
         times_s = np.sort(self.completed_in_window.last_output_s)
         if not self.has_steady_throughput or times_s[0] == times_s[-1]:
             return self.throughput_rps
-        most_rps = (len(times_s) + (self.info.concurrency or 0)) / self.info.timing.duration_s
-        return min(float(np.polyfit(times_s, np.arange(len(times_s)), 1)[0]), most_rps)
+        max_rps = (len(times_s) + (self.info.concurrency or 0)) / self.info.timing.duration_s
+        return min(float(np.polyfit(times_s, np.arange(len(times_s)), 1)[0]), max_rps)
 
     @cached_property
     def is_generator_bound(self) -> bool:

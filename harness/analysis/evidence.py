@@ -13,18 +13,21 @@ from harness.analysis.join import PARTS
 
 @dataclass(frozen=True)
 class Evidence:
-    """In its tables, `trial` is a position in `rounds`, and `at_s` a time with their windows laid end to end."""
+    """The rounds of one target on one profile.
+
+    In the tables, `trial` is an index into `rounds`, and `at_s` is a time with the rounds' windows laid end to end.
+    """
 
     rounds: Sequence[Digest]
 
     @cached_property
     def offsets_s(self) -> list[float]:
-        """Where each window starts, and the last one ends."""
+        """The start time of each window, followed by the end time of the last one."""
         return [0.0, *np.cumsum([trial.info.timing.duration_s for trial in self.rounds]).tolist()]
 
     @cached_property
     def succeeded(self) -> pd.DataFrame:
-        """The measured successes. `row` is that of the trial's records, and the parts are NaN where none was joined."""
+        """The measured successes. `row` indexes the trial's records. Latency parts are NaN for requests not joined."""
         frames = [
             trial.succeeded[["latency_ms", "server_queue_ms", "server_compute_ms"]]
             .join(trial.split[PARTS])
@@ -40,7 +43,7 @@ class Evidence:
 
     @cached_property
     def batches(self) -> pd.DataFrame | None:
-        """Those that started inside a window. None without any."""
+        """The batches that started inside a measured window, or None if there are none."""
         frames = []
         for trial, offset_s in zip(self.rounds, self.offsets_s, strict=False):
             if trial.batches is not None and trial.window_start_s is not None:

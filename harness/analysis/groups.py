@@ -1,4 +1,4 @@
-"""The kinds of request within a trial."""
+"""Groups a trial's requests by model, length class or phase."""
 
 from typing import Literal
 
@@ -18,7 +18,7 @@ def phase_names(spikes: Spikes | None, stages: list[Stage]) -> list[str]:
 
 
 def group_names(by: By, requests: pd.DataFrame, info: TrialInfo) -> "pd.Series[str]":
-    """Each request's group."""
+    """Return the name of each request's group."""
     if by != "phase":
         return requests.model if by == "model" else requests.length_class
     numbers = np.zeros(len(requests), int)

@@ -1,6 +1,7 @@
-"""Confidence bounds. Requests in a trial share a queue, so the spread always comes from whole trials or long blocks.
+"""Confidence intervals.
 
-Bounds that assume independent requests are only ever used to widen those.
+Requests in a trial share a queue and are not independent, so the variance always comes from whole trials or long
+blocks. Intervals that assume independent requests are only ever used to widen those.
 """
 
 import math
@@ -11,14 +12,14 @@ import numpy as np
 
 from harness.analysis.metric import Sample
 
-MOST_ROUNDS = 1000
+MAX_ROUNDS = 1000
 MEMORIES = 10
 POWER_Z = 0.84
-"""The normal quantile of 80%."""
+"""The standard normal quantile for a statistical power of 80%."""
 
 
 class Risks(NamedTuple):
-    """The chance that the truth lies below the low bound, and above the high one."""
+    """The probability that the true value lies below the low bound, and that it lies above the high bound."""
 
     low: float
     high: float
@@ -43,13 +44,16 @@ def student(value: float, error: float, freedom: float, risks: Risks) -> Interva
 
 
 def sectioned(whole: float, parts: Sample, risks: Risks) -> Interval:
-    """Around a figure of the pooled data, by how far those of its parts lie from it: so their bias counts too."""
+    """Confidence interval by sectioning, centred on the statistic of the pooled data.
+
+    The error is the distance of the parts' statistics from the pooled one, so it includes their bias.
+    """
     freedom = len(parts) - 1
     return student(whole, math.sqrt(((parts - whole) ** 2).sum() / max(freedom, 1) / len(parts)), freedom, risks)
 
 
 def difference(baseline: Sample, candidate: Sample, paired: bool, risks: Risks) -> Interval:
-    """Of their means: Student's paired interval, or else Welch's."""
+    """Confidence interval for the difference of two means: paired if the samples are, else Welch's."""
     value = float(candidate.mean() - baseline.mean())
     if paired:
         return sectioned(value, candidate - baseline, risks)
@@ -61,7 +65,7 @@ def difference(baseline: Sample, candidate: Sample, paired: bool, risks: Risks) 
 
 
 def proportion(hits: int, count: int, risks: Risks) -> Interval:
-    """Clopper and Pearson's exact bounds, so that no hits do not give a width of 0."""
+    """Exact Clopper-Pearson interval for a proportion. Its width is above 0 even with no hits."""
     from scipy.special import betaincinv
 
     low = float(betaincinv(hits, count - hits + 1, risks.low)) if hits else 0
@@ -70,30 +74,34 @@ def proportion(hits: int, count: int, risks: Risks) -> Interval:
 
 
 def share(parts: Sequence[Sample], risks: Risks) -> Interval:
-    """Of the ones among zeros."""
+    """Confidence interval for a proportion, from samples of 0s and 1s. It also covers the variance between samples."""
     pooled = proportion(round(sum(part.sum() for part in parts)), sum(map(len, parts)), risks)
     spread = sectioned(pooled.value, np.array([part.mean() for part in parts]), risks)
     return pooled.widened(max(0, spread.low), min(1, spread.high))
 
 
 def order_bounds(sample: Sample, percent: float, risks: Risks) -> tuple[float, float]:
-    """The values between which a percentile lies. The high one is MLPerf's rule; with too few it is infinite."""
+    """Confidence bounds for a percentile, from order statistics.
+
+    The high bound follows MLPerf's rule, and is infinite if there are too few samples.
+    """
     from scipy.special import bdtr
 
     count, fraction = len(sample), percent / 100
     reach = 10 + 10 * math.sqrt(count * fraction * (1 - fraction))
     below = np.arange(max(0, int(count * fraction - reach)), min(count, int(count * fraction + reach)))
-    at_most = bdtr(below, count, fraction)  # the chance that the value at this index is above the percentile
+    # This is the probability that the value at each index is above the true percentile.
+    at_most = bdtr(below, count, fraction)
     lows, highs, ordered = below[at_most <= risks.low], below[at_most >= 1 - risks.high], np.sort(sample)
     return float(ordered[lows[-1]]) if len(lows) else 0, float(ordered[highs[0]]) if len(highs) else math.inf
 
 
 def queue_error(parts: Sequence[Sample], percent: float) -> float:
-    """The standard error of a percentile, if the tail is exponential and neighbours are as alike as they seem.
+    """The standard error of a percentile, assuming an exponential tail and the observed autocorrelation.
 
-    Short trials near capacity can all miss the long busy spells that make the tail, and then agree with each other.
-    How long the queue remembers still shows in the middle of the distribution. A trial that is not many times that
-    long understates even this, so the error is raised by a factor that benchmarks/verdicts.py checks.
+    Short trials near capacity can all miss the long busy periods that make the tail, and then agree with each other.
+    The queue's autocorrelation time still shows in the middle of the distribution. A trial that is not many times that
+    long underestimates even this, so the error is raised by a factor that benchmarks/verdicts.py checks.
     """
     longest = max(map(len, parts))
     spectra = [
@@ -111,7 +119,7 @@ def queue_error(parts: Sequence[Sample], percent: float) -> float:
 
 
 def requests_needed(seen: float, allowed: float, risk: float) -> int | None:
-    """To show that a share is under `allowed`, if it stays at `seen`. None if it never could."""
+    """The requests needed to prove a proportion under `allowed` if it stays at `seen`, or None if impossible."""
     if not seen:
         return math.ceil(math.log(risk) / math.log1p(-allowed))
     for count in np.unique(np.geomspace(10, 1e8, 400).astype(int)).tolist():
@@ -121,12 +129,12 @@ def requests_needed(seen: float, allowed: float, risk: float) -> int | None:
 
 
 def rounds_needed(rounds: int, margin: float, distance: float, risk: float) -> int | None:
-    """For a bound that is `margin` from its value to come within `distance`, four times in five."""
+    """The rounds needed for a bound now `margin` from its estimate to come within `distance`, with 80% power."""
     if rounds < 2 or not math.isfinite(margin):
         return None
     deviation = margin / _t(rounds - 1, risk) * math.sqrt(rounds)
     enough = (
-        n for n in range(rounds + 1, MOST_ROUNDS + 1) if (_t(n - 1, risk) + POWER_Z) * deviation < distance * n**0.5
+        n for n in range(rounds + 1, MAX_ROUNDS + 1) if (_t(n - 1, risk) + POWER_Z) * deviation < distance * n**0.5
     )
     return next(enough, None)
 
@@ -136,6 +144,6 @@ def finite(value: float) -> float | None:
 
 
 def _t(freedom: float, risk: float) -> float:
-    from scipy.special import stdtrit  # slow to import, and a single target with no SLO never needs it
+    from scipy.special import stdtrit  # SciPy is slow to import, and a run of one target with no SLO never needs it.
 
     return float(stdtrit(freedom, 1 - risk))

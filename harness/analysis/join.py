@@ -2,8 +2,8 @@
 
     due ──send_lag── sent ── … ── arrived ──waits── first batch ──own batches, pauses── last output ── … ── read
 
-The two ends are on the generator's clock and the middle on the server's, and only durations are compared:
-`transport` is what the client saw that the server's stay does not explain.
+The two ends are on the generator's clock and the middle is on the server's, so only durations are compared. `transport`
+is the part of the client's latency that the request's time in the server does not explain.
 """
 
 import numpy as np
@@ -18,30 +18,28 @@ CLOCK_RESOLUTION_MS = 0.05
 
 
 def split_latencies(trial: Trial) -> pd.DataFrame:
-    """`latency` and its parts in milliseconds, for each success that the log explains, by its row of the records."""
+    """Return `latency` and its parts in ms for each success that the batch log explains, indexed by record row."""
     if trial.batches is None:
         return pd.DataFrame(columns=["latency", *PARTS], index=pd.RangeIndex(0), dtype=float)
-    request_visits = _complete_visits(trial).drop(columns="worker").join(_time_in_batches(trial), how="inner")
-    requests = trial.requests[["latency_ms", "send_lag_ms"]].loc[request_visits.index]
-    busy_wait_s = time_behind_s(trial.batches, request_visits.worker, request_visits.arrived_s, request_visits.start_s)
+    visits = _complete_visits(trial).drop(columns="worker").join(_time_in_batches(trial), how="inner")
+    requests = trial.requests[["latency_ms", "send_lag_ms"]].loc[visits.index]
+    busy_wait_s = time_behind_s(trial.batches, visits.worker, visits.arrived_s, visits.start_s)
 
     split = pd.DataFrame({"latency": requests.latency_ms, "send_lag": requests.send_lag_ms})
-    split["transport"] = (
-        split.latency - split.send_lag - (request_visits.last_output_s - request_visits.arrived_s) * 1000
-    )
-    split["fill_wait"] = (request_visits.start_s - request_visits.arrived_s - busy_wait_s) * 1000
+    split["transport"] = split.latency - split.send_lag - (visits.last_output_s - visits.arrived_s) * 1000
+    split["fill_wait"] = (visits.start_s - visits.arrived_s - busy_wait_s) * 1000
     split["busy_wait"] = busy_wait_s * 1000
-    split["compute"] = (request_visits.in_batches_s - request_visits.padding_s) * 1000
-    split["padding"] = request_visits.padding_s * 1000
-    split["paused"] = (request_visits.last_output_s - request_visits.start_s - request_visits.in_batches_s) * 1000
-    # A clearly negative part means that the log contradicts the client. That request request_visits unexplained.
+    split["compute"] = (visits.in_batches_s - visits.padding_s) * 1000
+    split["padding"] = visits.padding_s * 1000
+    split["paused"] = (visits.last_output_s - visits.start_s - visits.in_batches_s) * 1000
+    # A clearly negative part means that the log contradicts the client, so that request stays unexplained.
     return split[(split >= -CLOCK_RESOLUTION_MS).all(axis=1)].round(6) + 0.0
 
 
 def time_behind_s(
     batches: pd.DataFrame, workers: "pd.Series[float]", from_s: "pd.Series[float]", to_s: "pd.Series[float]"
 ) -> "pd.Series[float]":
-    """How much of each span its worker spent on these batches."""
+    """For each time span, return how long its worker spent running the given batches."""
     behind_s = pd.Series(0.0, workers.index)
     for worker, own in batches[["worker", "start_s", "end_s"]].groupby("worker"):
         here = workers == worker
@@ -50,7 +48,7 @@ def time_behind_s(
 
 
 def busy_time_s(batches: pd.DataFrame, times_s: ArrayLike) -> NDArray[np.float64]:
-    """How long one worker had run batches, in all, up to each of these times."""
+    """Return one worker's cumulative time in batches up to each of the given times."""
     edges_s = batches[["start_s", "end_s"]].sort_values("start_s").to_numpy()
     after_s = (edges_s[:, 1] - edges_s[:, 0]).cumsum()
     before_s = np.r_[0, after_s[:-1]]
@@ -59,13 +57,13 @@ def busy_time_s(batches: pd.DataFrame, times_s: ArrayLike) -> NDArray[np.float64
 
 
 def busy_fractions(trial: Trial) -> list[float]:
-    """The share of the window that each worker spent in batches. Empty if part of the log was lost."""
+    """Each worker's utilisation during the measured window. The list is empty if part of the batch log was lost."""
     start_s = trial.window_start_s
     if trial.batches is None or trial.batches.empty or start_s is None or trial.info.telemetry_gaps:
         return []
     end_s = start_s + trial.info.timing.duration_s
     if trial.info.fills_queue and (logged_s := trial.batches.end_s.max()) > start_s:
-        end_s = min(end_s, logged_s)  # the trial stopped in the middle of a batch, which is never logged
+        end_s = min(end_s, logged_s)  # The trial stopped in the middle of a batch, and that batch is never logged.
     busy_s = [
         np.diff(busy_time_s(batches, [start_s, end_s]))[0]
         for _, batches in trial.batches[["worker", "start_s", "end_s"]].groupby("worker")
@@ -74,16 +72,16 @@ def busy_fractions(trial: Trial) -> list[float]:
 
 
 def _complete_visits(trial: Trial) -> pd.DataFrame:
-    request_visits = trial.request_visits[trial.requests.ok & trial.request_visits.last_output_s.notna()]
+    visits = trial.request_visits[trial.requests.ok & trial.request_visits.last_output_s.notna()]
     for gap in trial.info.telemetry_gaps:
-        ended_before = request_visits.last_output_s <= (-np.inf if gap.after_s is None else gap.after_s)
-        came_after = request_visits.arrived_s >= (np.inf if gap.before_s is None else gap.before_s)
-        request_visits = request_visits[ended_before | came_after]
-    return request_visits
+        ended_before = visits.last_output_s <= (-np.inf if gap.after_s is None else gap.after_s)
+        came_after = visits.arrived_s >= (np.inf if gap.before_s is None else gap.before_s)
+        visits = visits[ended_before | came_after]
+    return visits
 
 
 def _time_in_batches(trial: Trial) -> pd.DataFrame:
-    """Each request's worker, when its first batch began, its time in batches, and the padding's share of that."""
+    """Return each request's worker, first batch start, time in batches, and the part of that spent on padding."""
     assert trial.batches is not None
     count, batches = len(trial.records), trial.batches
     wasted = (1 - batches.useful_tokens / batches.computed_tokens).fillna(0).to_numpy()

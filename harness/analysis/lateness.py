@@ -1,4 +1,4 @@
-"""Whether the generator's own delays moved the figures."""
+"""Checks whether the load generator's own delays distorted the figures."""
 
 from collections.abc import Iterator
 
@@ -10,12 +10,14 @@ from harness.store.summary import Problem
 from harness.store.trial import Trial
 
 ACCURACY = (LATE_READ_MS, 0.09)
-"""The generator's own delay may move a percentile by this many milliseconds or this share, whichever is more.
-That leaves room, within the 5 ms or 10% that is promised, for what it cannot see: its own system calls."""
+"""The generator's delays may move a percentile by this many milliseconds or this fraction, whichever is larger.
+
+The promised accuracy is 5 ms or 10%. The rest is left for delays that it cannot measure: its own system calls.
+"""
 TAIL_ACCURACY = (50.0, 0.25)
-"""A shared machine pauses now and then, so p99 is only invalid past this. Between the two it gets a caveat."""
+"""A shared machine pauses occasionally, so p99 is invalid only past this limit. Past `ACCURACY` it gets a caveat."""
 TURN_MS = 0.5
-"""Any client takes a moment between a reply and its next request."""
+"""Any client needs about this long between a reply and its next request."""
 
 
 def generator_lateness(trial: Trial) -> Problem | None:
@@ -35,7 +37,10 @@ def _moved_percentiles(trial: Trial) -> Problem | None:
 
 
 def _idle_users(trial: Trial) -> Problem | None:
-    """A pause delays only one request of each user, which no percentile shows, but it takes away their throughput."""
+    """Check whether closed-loop users waited for the generator.
+
+    A pause delays only one request of each user, so no percentile shows it, but it lowers their throughput.
+    """
     info, requests = trial.info, trial.requests
     if not info.concurrency or requests.empty:
         return None
@@ -55,12 +60,12 @@ def _idle_users(trial: Trial) -> Problem | None:
 def _remedy(trial: Trial) -> str:
     if (trial.info.generator_cpu_fraction or 0) > 0.7:
         return "add --workers on free cores, or lower the load"
-    return "give it a core that other programs leave alone"
+    return "give the generator a core that no other program uses"
 
 
 def _lateness_effects(trial: Trial) -> Iterator[tuple[str, float, float, tuple[float, float]]]:
-    """For each percentile: the most that the generator's delays moved it, what it is without them, and its limit."""
-    # Late sends distort the load on a target that fails, too, and can be the very reason for a timeout.
+    """Yield each percentile's name, the most that generator delays moved it, its value without them, and its limit."""
+    # Failed requests count too: late sends distort the load on a failing target, and can even cause its timeouts.
     requests = trial.measured
     late_ms = requests.send_lag_ms + requests.last_read_lag_ms
     either_end_ms = np.maximum(requests.first_read_lag_ms, requests.last_read_lag_ms)
@@ -76,11 +81,11 @@ def _lateness_effects(trial: Trial) -> Iterator[tuple[str, float, float, tuple[f
         for percent, accuracy in limits:
             if position := rank(percent, len(seen_ms)):
                 base_ms = true_ms[position - 1]
-                # A late first read shortens a TPOT, perhaps to nothing, so there the delay itself is the measure.
+                # A late first read shortens TPOT, possibly to zero, so for TPOT the delay itself is used.
                 added_ms = own_ms[values_ms.notna()].median() if metric == "tpot" else seen_ms[position - 1] - base_ms
                 yield f"{metric} p{percent}", added_ms, base_ms, accuracy
     if late_gaps := trial.succeeded.late_gaps.sum():
-        # Whatever those gaps really were, the true median lies within that many ranks of the one seen.
+        # Whatever the late gaps really were, the true median is within that many ranks of the observed median.
         gaps_ms = np.concatenate(trial.succeeded.itl_ms.tolist())
         share = min(0.5, late_gaps / len(gaps_ms))
         low_ms, median_ms, high_ms = np.quantile(gaps_ms, [0.5 - share, 0.5, 0.5 + share]).tolist()

@@ -23,7 +23,7 @@ RESOLUTION_MS = 0.001
 class Metric:
     name: str
     percent: float | None = None
-    """None for a mean."""
+    """The percentile, or None for a mean."""
     group: tuple[By, str] | None = None
     counts_failures: bool = True
 
@@ -41,9 +41,9 @@ class Metric:
         return group_names(self.group[0], requests, trial.info) == self.group[1]
 
     def sample(self, trial: Digest, block: int = 0, blocks: int = 1, good: "pd.Series[bool] | None" = None) -> Sample:
-        """The values in one of some equal blocks of the window. `good` marks the requests that count as goodput.
+        """Return the values in one of `blocks` equal blocks of the window. `good` marks the requests that are goodput.
 
-        A time has a value for each request or gap, an error rate a 0 or 1 for each request, and a rate just one.
+        A time has one value per request or gap, an error rate has a 0 or 1 per request, and a rate has a single value.
         """
         block_s = trial.info.timing.duration_s / blocks
         if trial.info.fills_queue:
@@ -64,7 +64,7 @@ class Metric:
         return self._times_ms(requests, trial.info.timeout_s)
 
     def of(self, sample: Sample) -> float:
-        """NaN of nothing. A percentile with no sample beyond it is the maximum."""
+        """Compute the statistic, or NaN for an empty sample. A percentile with no sample beyond it is the maximum."""
         if not len(sample):
             return math.nan
         if not self.percent:
@@ -73,7 +73,7 @@ class Metric:
         return float(np.partition(sample, index)[index])
 
     def is_lacking_in(self, trial: Digest) -> bool:
-        """Whether its successes show that it cannot apply, as a TTFT cannot without streaming."""
+        """Whether the trial's successes show that this metric does not apply, such as TTFT without streaming."""
         succeeded = trial.succeeded
         column = {"ttft": "ttft_ms", "tpot": "tpot_ms", "itl": "tpot_ms", "output_tokens_per_s": "tokens"}.get(
             self.name

@@ -11,7 +11,7 @@ SHEDDING_CAUSES = ("http_429", "http_503", "overload_in_reply", "timeout", "only
 SHED_FRACTION = 0.01
 SEGMENTS = 4
 LATENCY_GROWTH = 0.02
-"""Of the window's length."""
+"""Latency must grow by this fraction of the window's length to count as overload."""
 
 
 def sheds_load(trial: Trial) -> bool:
@@ -19,7 +19,10 @@ def sheds_load(trial: Trial) -> bool:
 
 
 def filled_s(trial: Trial) -> float:
-    """The part of the window in which a healthy target completes requests: a slow one is still filling at its start."""
+    """The seconds of the window in which a healthy target completes requests.
+
+    A slow target may not have completed its first requests when the window opens.
+    """
     succeeded, timing = trial.requests.loc[trial.requests.ok, ["due_s", "latency_ms"]], trial.info.timing
     earliest = succeeded.nsmallest(max(1, len(succeeded) // 20), "due_s")
     filling_s = (earliest.latency_ms / 1000 - timing.warmup_s).clip(0).mean() if len(earliest) else 0
@@ -27,23 +30,26 @@ def filled_s(trial: Trial) -> float:
 
 
 def leaves_backlog(trials: Sequence[Trial]) -> bool:
-    """Whether, all told, clearly fewer requests were served than came. It shows overloads too slight for one trial."""
+    """Whether clearly fewer requests completed than arrived over all trials.
+
+    This finds overloads too slight for one.
+    """
     due = sum(len(trial.succeeded) * filled_s(trial) / trial.info.timing.duration_s for trial in trials)
     shortfall = due - sum(len(trial.completed_in_window) for trial in trials)
     return shortfall > 2 * math.sqrt(due) and not any(trial.info.concurrency for trial in trials)
 
 
 def backlog_keeps_growing(trial: Trial) -> bool:
-    """Backlog and latency both rise from each part of the window to the next, by more than chance allows.
+    """Whether backlog and latency both rise from each segment of the window to the next, by more than chance allows.
 
-    Backlog alone also rises while a slow but healthy server fills up. A queue at exactly its capacity wanders by
-    about the root of its arrivals, so growth must beat twice that.
+    Backlog alone also rises while a slow but healthy server fills up. A queue at exactly its capacity drifts by about
+    the square root of its arrivals, so the growth must exceed twice that.
     """
     if trial.info.concurrency:
         return False
     duration_s, spikes = trial.info.timing.duration_s, trial.info.spikes
     edges_s = np.linspace(0, duration_s, SEGMENTS + 1)
-    if spikes:  # compare like with like: each part is whole cycles
+    if spikes:  # Each segment covers whole spike cycles, so that the segments are comparable.
         cycles = int(duration_s / spikes.every_s + 1e-9)
         edges_s = np.unique(np.linspace(0, cycles, SEGMENTS + 1).round()) * spikes.every_s
     requests, succeeded = trial.requests, trial.succeeded

@@ -16,7 +16,7 @@ def best_probe(probes: Sequence[Digest]) -> Digest | None:
 
 
 def overall_peak_rps(probes: Sequence[Digest]) -> float | None:
-    """The mean of a gate's saturating trials, or else the best probe."""
+    """The mean peak throughput of a gate's saturating trials or, without any, that of the best probe."""
     if repeated := [probe.peak_rps for probe in probes if probe.info.role == "saturating"]:
         return float(np.mean(repeated))
     return best.peak_rps if (best := best_probe(probes)) else None
@@ -24,7 +24,7 @@ def overall_peak_rps(probes: Sequence[Digest]) -> float | None:
 
 def peak_problems(probes: Sequence[Digest]) -> Iterator[Problem]:
     if fatal := next((probe for probe in probes if probe.crashed), None):
-        cause = f"it died when the probe for its peak kept {fatal.info.concurrency} in flight"
+        cause = f"the server crashed when the peak-throughput probe kept {fatal.info.concurrency} requests in flight"
         yield Problem("died_in_probe", f"{cause}, so the peak is unreliable: see that trial's server.log")
     if not (probe := best_probe(probes)) or probe.crashed:
         return
@@ -36,4 +36,4 @@ def peak_problems(probes: Sequence[Digest]) -> Iterator[Problem]:
             cause = f"the probe kept the device only {busy:.0%} busy"
             yield Problem("peak_is_a_floor", f"{cause}: HTTP, the generator or a queue limit set this peak")
     elif probe.is_generator_bound:
-        yield Problem("peak_is_a_floor", "the load generator could not keep up in the probe: the true peak is higher")
+        yield Problem("peak_is_a_floor", "the load generator was the probe's bottleneck: the true peak is higher")

@@ -96,7 +96,7 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
 
 
 def _problems_by_round(rounds: Sequence[Digest]) -> Iterable[Problem]:
-    """One of each kind: the first, with the rounds that had it."""
+    """Yield the first problem of each code, with a message that lists the rounds in which it occurred."""
     by_code: dict[str, list[tuple[int, Problem]]] = {}
     for trial in rounds:
         for problem in (*trial.problems, *metrics_problems(trial)):
@@ -134,11 +134,11 @@ def _groups(first: Digest, measured: pd.DataFrame) -> Iterator[Group]:
 
 
 CALM_FRACTION = 0.25
-"""The end of the gap between two spikes."""
+"""The baseline load is measured over this last fraction of the gap between two spikes."""
 
 
 def recoveries(trial: Digest) -> Iterator[Recovery]:
-    """It has recovered once the requests in flight are back at their calm number, give or take chance."""
+    """Yield the recovery from each spike, which ends when the requests in flight are within noise of the baseline."""
     spikes, timing, requests = trial.info.spikes, trial.info.timing, trial.requests
     if not spikes or spikes.factor <= 1 or requests.empty:
         return
@@ -149,7 +149,8 @@ def recoveries(trial: Digest) -> Iterator[Recovery]:
 
     starts_s = np.arange(spikes.start_s, timing.duration_s - spikes.length_s + 1e-9, spikes.every_s).tolist()
     calm_s = CALM_FRACTION * (spikes.every_s - spikes.length_s)
-    # The lowest, as a target that never catches up has no calm after the first; but not while it is still filling.
+    # Use the lowest baseline, because a target that never catches up is calm only before the first spike. Skip the time
+    # before the first replies, when the server is still filling up.
     filled_s = float(requests.nsmallest(5, "due_s").ended_s.median())
     calms = [in_flight(np.linspace(max(at_s - calm_s, filled_s), at_s)).mean() for at_s in starts_s if at_s > filled_s]
     calm = min(calms, default=0)

@@ -1,4 +1,4 @@
-"""A trial's scraped series over its measured window, and the value of a table's formula on them."""
+"""The metrics scraped during a trial's measured window, and the evaluation of a metrics table's formulas on them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,20 +16,23 @@ ROUNDING_SHARE = 0.02
 
 @dataclass(frozen=True)
 class Source:
-    """One URL in one trial. Each frame has a row for each scrape, and a column for each of `series`."""
+    """The scrapes of one URL in one trial. Each table has a row per scrape, and a column for each of `series`."""
 
     series: list[tuple[str, dict[str, str]]]
     spanning: NDArray[np.float64]
-    """From the scrape nearest the window's start to the one nearest its end. A series not yet there is 0."""
+    """The scrapes from the one nearest the window's start to the one nearest its end.
+
+    A series is 0 until it appears.
+    """
     times_s: NDArray[np.float64]
-    """Of those, from the start of the window."""
+    """The time of each row of `spanning`, from the start of the window."""
     inside: pd.DataFrame
     unbroken: NDArray[np.bool_]
-    """For each step between those: whether no counter went back."""
+    """For each step between two rows of `spanning`, whether no counter decreased."""
     is_one_server: bool
-    """False if counters move as those of several replicas behind one URL do."""
+    """False if the counters move like those of several replicas behind one URL."""
     other_models: list[str]
-    """The models that it describes, if none is named like those under load."""
+    """The models that the metrics describe, if none of them matches a model under load."""
 
     def columns(self, selector: Selector) -> list[int]:
         return [number for number, each in enumerate(self.series) if selector.matches(*each)]
@@ -69,7 +72,7 @@ def sources_of(trial: Trial) -> list[Source]:
 
 
 def counted(formula: Formula, sources: Sequence[Source], digits: int | None) -> float | None:
-    """An increase, or a ratio of two, over all the sources. None if a series is missing or too coarse."""
+    """Evaluate a counter increase, or a ratio of two, over all sources. None if a series is missing or too coarse."""
     if any(not source.is_one_server and source.columns(formula.selectors()[0]) for source in sources):
         return None
     if formula.lifetime_mean:
@@ -81,14 +84,14 @@ def counted(formula: Formula, sources: Sequence[Source], digits: int | None) -> 
 
 
 def sampled(formula: Formula, sources: Sequence[Source]) -> pd.DataFrame:
-    """A gauge in one trial: a row for each scrape that all its sources answered, and a column for each series."""
+    """Return a gauge in one trial, with a row for each scrape that all sources answered and a column per series."""
     selector = Selector(formula.gauge or "")
     frames = [source.inside[columns] for source in sources if (columns := source.columns(selector))]
     return pd.concat(frames, axis=1, join="inner") * formula.scale if frames else pd.DataFrame()
 
 
 def over_time(formula: Formula, source: Source) -> pd.DataFrame | None:
-    """For each step between scrapes: `at_s`, and the `top` and `bottom` of the formula's ratio."""
+    """Return `at_s`, and the `top` and `bottom` of the formula's ratio, for each step between scrapes."""
     if formula.lifetime_mean:
         tops = list(_lifetime_totals(formula.lifetime_mean, formula.per[0], [source]))
     else:
@@ -137,7 +140,10 @@ def _growth(terms: Sequence[tuple[Source, NDArray[np.float64]]], digits: int | N
 
 
 def _is_one_server(counts: NDArray[np.float64], unbroken: NDArray[np.bool_]) -> bool:
-    """After a restart, counters are below where they began and stay off their old track. Another replica's are not."""
+    """Whether the counters come from one server, which may have restarted, and not from several replicas.
+
+    After a restart, counters fall below their first values and stay below their old ones. Replicas' counters do not.
+    """
     if unbroken.all():
         return True
     step = int(unbroken.argmin())
@@ -147,7 +153,7 @@ def _is_one_server(counts: NDArray[np.float64], unbroken: NDArray[np.bool_]) -> 
 
 
 def _bounds(times_s: NDArray[np.float64], trial: Trial) -> tuple[int, int]:
-    """With no load outside the window, a scrape outside it is exact."""
+    """Choose the first and last scrape. Where there is no load outside the window, a scrape outside it is exact."""
     timing = trial.info.timing
     first = int(np.abs(times_s).argmin()) if timing.warmup_s else max(0, int(np.searchsorted(times_s, 0)) - 1)
     last = int(np.abs(times_s - timing.duration_s).argmin()) if timing.cooldown_s else len(times_s) - 1

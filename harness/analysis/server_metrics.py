@@ -1,4 +1,4 @@
-"""How well a server without a batch log batched, from its own metrics and from what its replies say."""
+"""Batch statistics for a server without a batch log, from its metrics and from the figures in its replies."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,12 +12,12 @@ from harness.store.histogram import exact_percentile
 from harness.store.summary import BatchStatistics, Problem, ReportedSplit
 from harness.store.trial import Trial
 
-MOST = 0.95
-"""The share of replies that must carry a figure for their mean to stand for all."""
+MIN_REPORTED_FRACTION = 0.95
+"""The fraction of replies that must report a figure for their mean to represent all replies."""
 
 
 def server_statistics(trials: Sequence[Trial], succeeded: pd.DataFrame) -> BatchStatistics | None:
-    """Replies beat metrics, since they describe just the measured requests."""
+    """Figures from replies override those from metrics, because they describe only the measured requests."""
     table = next((trial.info.scrapes.table for trial in trials if trial.info.scrapes), None)
     statistics = _from_metrics(table, list(map(sources_of, trials))) if table else BatchStatistics(source="replies")
     queue_ms, compute_ms = _mean(succeeded.server_queue_ms), _mean(succeeded.server_compute_ms)
@@ -32,7 +32,10 @@ def server_statistics(trials: Sequence[Trial], succeeded: pd.DataFrame) -> Batch
 
 
 def reported_split(slowest: pd.DataFrame) -> ReportedSplit | None:
-    """None if the server's times contradict ours: a reply for several inputs may add up those of each."""
+    """Split the slowest requests' latency by the times in their replies.
+
+    Return None if those exceed the measured latency, as when a reply sums the times of several inputs.
+    """
     queue_ms, compute_ms = _mean(slowest.server_queue_ms), _mean(slowest.server_compute_ms)
     if queue_ms is None and compute_ms is None:
         return None
@@ -51,7 +54,7 @@ def metrics_problems(trial: Trial) -> Iterator[Problem]:
         cause = f"its metrics name {', '.join(dict.fromkeys(others[:3]))}, and not the model under load"
         yield Problem("metrics_other_model", f"{cause}: unless that is an alias, give the right --metrics-url")
     if not all(source.is_one_server for source in sources):
-        cause = "its counters jumped about, as those of replicas behind one address do, and are not used"
+        cause = "its counters went up and down, as with several replicas behind one address, so they are not used"
         yield Problem("metrics_unstable", f"{cause}: give each replica's --metrics-url")
     elif not all(source.unbroken.all() for source in sources):
         yield Problem(
@@ -72,10 +75,12 @@ def _from_metrics(table: MetricsTable, rounds: Sequence[Sequence[Source]]) -> Ba
         formulas = [formula for formula in table.fields.get(field, ()) if not formula.gauge]
         for formula in formulas:
             value = counted(formula, sources, table.significant_digits)
-            if value or (value == 0 and field != "mean_size"):  # a model that embeds generates no token to count
+            # An embedding model generates no tokens, so a batch size derived from them reads 0.
+            if value or (value == 0 and field != "mean_size"):
                 return value
         values = _flat(gauge(field))
-        values = values[values > 0] if field == "mean_size" else values  # an idle moment is no batch
+        # A sample taken while the server was idle is not a batch.
+        values = values[values > 0] if field == "mean_size" else values
         return float(values.mean()) if len(values) else None
 
     depths, kv = (
@@ -118,4 +123,4 @@ def _flat(frames: Sequence[pd.DataFrame]) -> np.ndarray:
 
 
 def _mean(values: "pd.Series[float]") -> float | None:
-    return float(values.mean()) if values.notna().mean() >= MOST else None
+    return float(values.mean()) if values.notna().mean() >= MIN_REPORTED_FRACTION else None

@@ -1,4 +1,4 @@
-"""What happened when: a result's figures in equal bins of time, and the moments around one request."""
+"""Timelines: a result's figures in equal bins of time, and the activity around one request."""
 
 from dataclasses import dataclass
 
@@ -11,18 +11,21 @@ from harness.servers.metrics_table import Field
 from harness.store.records import CANCELLED
 from harness.store.trial import Trial
 
-MOST_BINS, FEWEST_BINS, REQUESTS_IN_A_BIN = 240, 10, 12
+MAX_BINS, MIN_BINS, REQUESTS_IN_A_BIN = 240, 10, 12
 NEIGHBOURS = 12
 SCRAPED: tuple[Field, ...] = ("queue_depth", "mean_size", "kv_used_fraction")
 
 
 def over_the_run(evidence: Evidence, has_sizes: bool = True) -> pd.DataFrame:
-    """Indexed by the middle of each bin. An unknown figure has no column. `has_sizes` is false of coarse metrics."""
+    """Return the figures by time bin, indexed by each bin's midpoint. An unknown figure has no column.
+
+    `has_sizes` is false if the server's metrics are too coarse to give batch sizes.
+    """
     total_s, placed = evidence.offsets_s[-1], list(zip(evidence.rounds, evidence.offsets_s, strict=False))
     requests = pd.concat(
         [each.measured[["ok", "latency_ms"]].assign(at_s=each.measured.due_s + at_s) for each, at_s in placed]
     )
-    count = int(np.clip(len(requests) // REQUESTS_IN_A_BIN, FEWEST_BINS, MOST_BINS))
+    count = int(np.clip(len(requests) // REQUESTS_IN_A_BIN, MIN_BINS, MAX_BINS))
     bin_s = total_s / count
 
     def bins(frame: pd.DataFrame) -> np.ndarray:
@@ -56,7 +59,7 @@ def _scraped(trial: Trial, field: Field, offset_s: float) -> pd.DataFrame:
         if frames := [each for source in sources if (each := over_time(formula, source)) is not None]:
             frame = pd.concat(frames)
             frame = frame[frame.at_s.between(0, trial.info.timing.duration_s)]
-            if field == "queue_depth":  # queues add up, where the others are means
+            if field == "queue_depth":  # Queue depths are summed over sources, while the other figures are averaged.
                 frame = frame.assign(bottom=1 / len(frames))
             return frame.assign(at_s=frame.at_s + offset_s)
     return pd.DataFrame()
@@ -64,12 +67,15 @@ def _scraped(trial: Trial, field: Field, offset_s: float) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class Moment:
-    """Times are milliseconds from the request's due time."""
+    """The activity around one request. Times are in milliseconds from that request's due time."""
 
     requests: pd.DataFrame
-    """It and its neighbours, by due time: `due_ms`, `started_ms` (NaN if unknown), `ended_ms`, `is_self`, `shared`."""
+    """The request and its neighbours, in order of due time.
+
+    The columns include `due_ms`, `started_ms` (NaN if unknown), `ended_ms`, `is_self` and `shared`.
+    """
     batches: pd.DataFrame | None
-    """Those of its worker meanwhile: `start_ms`, `end_ms`, `members`, `is_own`."""
+    """The batches that its worker ran meanwhile, with the columns `start_ms`, `end_ms`, `members` and `is_own`."""
 
 
 def around(trial: Trial, split: pd.DataFrame, row: int) -> Moment:
@@ -79,7 +85,7 @@ def around(trial: Trial, split: pd.DataFrame, row: int) -> Moment:
     others = requests.index[overlaps & (requests.index != row)]
     batches, shared = None, np.zeros(0, int)
     if trial.batches is not None and row in split.index:
-        # Only durations are known, so the time in transit is put half on each side of its stay.
+        # Only durations are known, so half of the transport time is placed before the server and half after it.
         zero_s = trial.request_visits.arrived_s[row] - (split.send_lag[row] + split.transport[row] / 2) / 1000
         log = trial.batches
         during = log.index[(log.end_s > zero_s) & (log.start_s < zero_s + end_s - due_s)]
@@ -96,10 +102,10 @@ def around(trial: Trial, split: pd.DataFrame, row: int) -> Moment:
                 "is_own": near.index.isin(own),
             }
         )
-    # Those that held the device longest say most about its wait; failing that, the nearest in time.
+    # The requests that used the device longest explain its wait best. The rest are the nearest in time.
     in_batches_ms = (split.compute + split.padding).reindex(others).fillna(0)
-    nearest = pd.DataFrame({"riding": -in_batches_ms, "gap": (requests.due_s[others] - due_s).abs()})
-    longest = nearest.nsmallest(NEIGHBOURS // 2, ["riding", "gap"]).index
+    nearest = pd.DataFrame({"in_batches": -in_batches_ms, "gap": (requests.due_s[others] - due_s).abs()})
+    longest = nearest.nsmallest(NEIGHBOURS // 2, ["in_batches", "gap"]).index
     chosen = requests.loc[[row, *longest, *nearest.drop(longest).nsmallest(NEIGHBOURS - len(longest), "gap").index]]
     own_split = split.reindex(chosen.index)
     waited_ms = own_split.send_lag + own_split.transport / 2 + own_split.fill_wait + own_split.busy_wait

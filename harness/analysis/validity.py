@@ -1,4 +1,4 @@
-"""What makes a measurement untrustworthy, or in need of a caveat. Each message says what to do."""
+"""Finds the problems that invalidate a measurement or call for a caveat. Each message says what to do."""
 
 import math
 from collections.abc import Iterator
@@ -33,8 +33,8 @@ def trial_problems(trial: Trial) -> Iterator[Problem]:
         cause = "another bench run was sending load from this machine, perhaps on the same cores"
         yield Problem("another_run", f"{cause}: run one at a time")
     if info.stolen_cpu_fraction > STOLEN_FRACTION:
-        cause = f"this virtual machine's host withheld {info.stolen_cpu_fraction:.0%} of the CPU time that it wanted"
-        yield Problem("busy_host", f"{cause}, which slows any server that runs here: use a quieter machine")
+        cause = f"CPU steal was {info.stolen_cpu_fraction:.0%}: other virtual machines slowed this one"
+        yield Problem("busy_host", f"{cause}, and any server on it. Use a quieter machine")
     if info.proxy_bypassed:
         yield Problem("proxy_bypassed", "requests went straight to it, and not through the proxy in your environment")
     if len(starved := trial.records[trial.records.error == GENERATOR_LIMIT]):
@@ -52,12 +52,12 @@ def trial_problems(trial: Trial) -> Iterator[Problem]:
 
 
 def result_problems(measured: pd.DataFrame, completed: int, info: TrialInfo) -> Iterator[Problem]:
-    """Over the measured requests of all rounds. `completed` counts the successes that ended inside the windows."""
+    """Check the measured requests of all rounds. `completed` counts the successes that ended inside the windows."""
     succeeded = measured if measured.ok.all() else measured[measured.ok]
     if measured.empty:
         yield Problem("no_requests", "no request was due inside the window: raise the rate or --duration", True)
     elif succeeded.empty:
-        yield Problem("all_failed", f"all {len(measured)} requests failed: mend the errors listed", True)
+        yield Problem("all_failed", f"all {len(measured)} requests failed: fix the errors listed", True)
     else:
         yield from _window_problems(succeeded, completed, info)
         yield from _length_problems(succeeded)
@@ -66,7 +66,7 @@ def result_problems(measured: pd.DataFrame, completed: int, info: TrialInfo) -> 
 
 def _partial(trial: Trial) -> Problem:
     message = (
-        f"it was stopped early, so it is partial: its figures are of its first {trial.info.timing.duration_s:.3g} s"
+        f"it was stopped early, so it is partial: its figures cover its first {trial.info.timing.duration_s:.3g} s"
     )
     cancelled = trial.records[trial.records.error == CANCELLED]
     if cancelled.empty:
@@ -79,7 +79,7 @@ def _partial(trial: Trial) -> Problem:
 
 
 def _stall_problems(trial: Trial) -> Iterator[Problem]:
-    """A server whose engine is frozen may still answer everything but requests."""
+    """Detect a frozen engine, whose server may still answer everything except inference requests."""
     records, info = trial.records, trial.info
     last_s = records.last_output_s.max()
     unanswered = records.error[records.due_s > last_s]
@@ -90,7 +90,7 @@ def _stall_problems(trial: Trial) -> Iterator[Problem]:
         and not info.target_went_silent
     ):
         cause = f"it gave no output after {last_s:.3g} s, and {len(unanswered):,} later requests got none"
-        yield Problem("target_stalled", f"{cause}: it is frozen, or so far behind that each waits out --timeout")
+        yield Problem("target_stalled", f"{cause}: it is frozen, or so far behind that every request times out")
 
 
 def _count_problems(trial: Trial) -> Iterator[Problem]:
@@ -112,14 +112,14 @@ def _count_problems(trial: Trial) -> Iterator[Problem]:
 
 def _window_problems(succeeded: pd.DataFrame, completed: int, info: TrialInfo) -> Iterator[Problem]:
     timing, latencies_s = info.timing, succeeded.latency_ms / 1000
-    # The window opens before completions have reached their pace, by as much as latencies outlast the warm-up.
+    # If latencies are longer than the warm-up, the window opens that much before completions reach a steady rate.
     unfilled = (latencies_s - timing.warmup_s).clip(0).mean() / timing.duration_s
     if unfilled > UNFILLED_FRACTION or latencies_s.quantile(0.9) > timing.duration_s / 2:
         times = f"a window of {timing.duration_s:.4g} s after {timing.warmup_s:.4g} s of warm-up"
         cause = f"{times} is short for a latency p90 of {latencies_s.quantile(0.9):.2g} s"
         yield Problem("short_window", f"{cause}, so throughput may read low: raise --duration or --warmup")
     elif len(succeeded) - completed > max(BACKLOG_FRACTION * len(succeeded), 2 * math.sqrt(len(succeeded))):
-        cause = f"it served {1 - completed / len(succeeded):.0%} fewer requests than came during the window"
+        cause = f"it served {1 - completed / len(succeeded):.0%} fewer requests than arrived during the window"
         yield Problem("backlog_left", f"{cause}, so it is at or past its capacity: lower the rate")
     if info.spikes:
         cycles = round(timing.duration_s / info.spikes.every_s, 6)
@@ -133,14 +133,14 @@ def _length_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
         (
             "prompt",
             CHAT_TEMPLATE_TOKENS,
-            "prompts are sized in words, which this model counts otherwise; give --tokenizer",
+            "prompts are sized in words, which this model tokenizes differently; give --tokenizer",
         ),
         ("output", 0, "pass --ignore-eos, if the server has it, so that every target does the same work"),
     ):
         counted = succeeded[[f"{side}_tokens", f"requested_{side}_tokens"]].dropna()
         actual, asked = counted[f"{side}_tokens"].mean(), counted[f"requested_{side}_tokens"].mean()
         if actual < 0.95 * asked or actual > 1.05 * asked + allowance:
-            lengths = f"the server counted {actual:.1f} {side} tokens a request, where {asked:.1f} were asked for"
+            lengths = f"the server counted {actual:.1f} {side} tokens per request, but {asked:.1f} were asked for"
             yield Problem(f"{side}_length_mismatch", f"{lengths}: {remedy}")
 
 
@@ -159,8 +159,8 @@ def _stream_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
 def origin_problems(target: TargetInfo, manifest: Manifest) -> Iterator[Problem]:
     if not target.origin:
         return
-    cause = f"it was measured apart, on {target.origin.created}"
-    yield Problem("stored_side", f"{cause}, so no interval covers a change in the machine since")
+    cause = f"it was measured in a separate run, on {target.origin.created}"
+    yield Problem("stored_side", f"{cause}, so the confidence intervals do not cover changes in the machine since")
     others = [
         each.origin.machine if each.origin else manifest.machine for each in manifest.targets if each is not target
     ]
@@ -178,4 +178,4 @@ def unlike_sides(candidate: TrialInfo, baseline: TrialInfo) -> Iterator[Problem]
         if own and other and own != other
     ]
     if unlike:
-        yield Problem("unlike_sides", f"{'; '.join(unlike)}: check that this is meant")
+        yield Problem("unlike_sides", f"{'; '.join(unlike)}: check that this is intended")

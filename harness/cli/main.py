@@ -58,7 +58,7 @@ def main() -> int:
         sys.stdout.reconfigure(errors="replace")
     _raise_on_signals()
     if sys.argv[1:] in ([], ["-h"], ["--help"]):
-        app.rich_markup_mode = None  # loading rich would double the time that this short list takes
+        app.rich_markup_mode = None  # Importing rich would double the time that this short help text takes.
     try:
         return int(app(sys.argv[1:] or ["--help"], standalone_mode=False))
     except typer.TyperException as error:

@@ -8,9 +8,10 @@ from harness import values
 def worker(
     master: Annotated[str, Option(help="HOST[:PORT] of the run to join: its --master.")] = "127.0.0.1:5557",
 ) -> None:
-    """Send part of the load of runs elsewhere, until stopped.
+    """Generate part of the load for runs started elsewhere, until stopped.
 
-    Those need --remote-workers. Header values never travel: set BATCHLENS_HEADER_<NAME> here for each.
+    Those runs need --remote-workers. Header values are never sent to a worker: set BATCHLENS_HEADER_<NAME> here for
+    each.
     """
     from harness.generator.jobs import Address
     from harness.runner.progress import TerminalProgress

@@ -1,7 +1,7 @@
-"""The Locust process: reads one job on standard input, and prints when it starts and how it ended.
+"""The Locust process. It reads one job from standard input, and prints when the load starts and how it ended.
 
-It leaves at once when its standard input closes, which happens however `bench` ends. Locust is used as a library:
-its command line would read the user's locust.conf, and import from their folder.
+It exits as soon as its standard input closes, which happens however `bench` ends. Locust is used as a library, because
+its command line would read the user's locust.conf and import from their folder.
 """
 
 import locust.env  # first, so that it patches the standard library before anything else imports it
@@ -32,18 +32,18 @@ from harness.generator.worker import Worker
 USEFUL_DESCRIPTORS = 2**16
 
 
-def make_room() -> None:
+def raise_limits() -> None:
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for limit in (hard_limit, USEFUL_DESCRIPTORS, 10_240):  # macOS refuses its own "unlimited"
+    for limit in (hard_limit, USEFUL_DESCRIPTORS, 10_240):  # macOS rejects its own "unlimited" value.
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard_limit))
-            # Grow the kernel's table now: once there are threads, each doubling of it stalls the process.
+            # Grow the kernel's descriptor table now: once there are threads, each doubling stalls the process.
             os.close(fcntl.fcntl(0, fcntl.F_DUPFD, min(limit, USEFUL_DESCRIPTORS) - 1))
             break
-    gc.set_threshold(500_000)  # requests make no cycles, and a collection would pause them all
+    gc.set_threshold(500_000)  # Requests create no reference cycles, and a collection would pause them all.
 
 
-def obey_parent(halt: Event) -> None:
+def watch_parent(halt: Event) -> None:
     while True:
         wait_read(0)
         if not os.read(0, 64):
@@ -90,20 +90,20 @@ def play(job: TrialJob, halt: Event) -> LoadTotals | Unstored:
 
 
 def main() -> None:
-    make_room()
+    raise_limits()
     # gevent would log an error in a callback and go on, leaving a request without its record.
     gevent.get_hub().SYSTEM_ERROR = (Exception, KeyboardInterrupt, SystemExit)
     try:
         if line := sys.stdin.buffer.readline():
             job = msgspec.json.decode(line, type=TrialJob | WorkerJob)
             del line
-            gevent.spawn(obey_parent, halt := Event())
+            gevent.spawn(watch_parent, halt := Event())
             say(Worker(job.master).run() if isinstance(job, WorkerJob) else play(job, halt))
     except Refused as refused:
         say(refused.refusal)
     except Exception:
         traceback.print_exc()
-    os._exit(0)  # tearing down the interpreter would add to every trial
+    os._exit(0)  # Skip the interpreter's teardown, which would add time to every trial.
 
 
 main()

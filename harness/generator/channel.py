@@ -25,7 +25,7 @@ TOPIC = "batchlens"
 
 
 class Hello(Struct, tag=True):
-    """Its fields never change, so that any two versions can tell that they differ."""
+    """A worker's first message. Its fields never change, so that any two versions can detect a mismatch."""
 
     name: str
     versions: str
@@ -54,7 +54,7 @@ class Ready(Struct, tag=True):
 
 class Start(Struct, tag=True):
     zero_s: float
-    """On the worker's own monotonic clock."""
+    """The start of the measured window, on the worker's own monotonic clock."""
 
 
 class Records(Struct, tag=True):
@@ -70,7 +70,7 @@ class Stop(Struct, tag=True):
 
 
 class Halt(Struct, tag=True):
-    """At any time: the trial is to end early."""
+    """Ends the trial early. The master may send it at any time."""
 
 
 class Bye(Struct, tag=True):

@@ -1,4 +1,4 @@
-"""Time on gevent's event loop: waking when a request is due, and knowing how stale a read may be."""
+"""Timing on gevent's event loop: waking when a request is due, and bounding how late a read may be."""
 
 import ctypes
 import math
@@ -12,9 +12,9 @@ import gevent
 LINUX = sys.platform == "linux"
 BEAT_S = 0.001
 RESOLUTION_S = 0.0025
-"""How old `PollClock.polled_s` gets on a loop that has nothing to do."""
+"""The maximum age of `PollClock.polled_s` on an idle event loop."""
 SPIN_S, SPIN_AFTER_S = 0.0001, 0.0006
-"""A core that has idled takes tens of microseconds to wake. So a long wait ends a little early, and spins."""
+"""An idle core takes tens of microseconds to wake, so a long wait ends slightly early and then spins."""
 
 
 class Alarm:
@@ -36,13 +36,14 @@ class Alarm:
             self._watcher = self._loop.timer(0)
 
     def set(self, at_s: float) -> None:
-        """The loop polls its sockets first, even if that time has passed."""
+        """Schedule the callback. The event loop polls its sockets first, even if that time has already passed."""
         self.at_s = at_s
         wait_s = at_s - monotonic()
         if self._timer >= 0:
             wake_ns = int((at_s - SPIN_S if wait_s > SPIN_AFTER_S else at_s) * 1e9) + 1
             self._interval_then_value[2], self._interval_then_value[3] = divmod(wake_ns, 10**9)
-            self._libc.timerfd_settime(self._timer, 1, self._interval_then_value, None)  # 1: an absolute time
+            # The flag 1 is TFD_TIMER_ABSTIME.
+            self._libc.timerfd_settime(self._timer, 1, self._interval_then_value, None)
         else:
             self._watcher.close()
             self._watcher = self._loop.timer(max(0, wait_s))
@@ -65,13 +66,16 @@ class Alarm:
 
 
 class PollClock:
-    """Keeps the loop turning at least once a millisecond, and notes when it does."""
+    """Makes the event loop iterate at least once a millisecond, and records when it polls."""
 
     def __init__(self, alarm: Alarm, on_beat: Callable[[], None]) -> None:
         self.alarm = alarm
-        """To ring between reads: they keep their timestamps, but a send would wait for a whole turn of them."""
+        """Connections fire this between reads.
+
+        Reads keep their kernel timestamps, but a send would otherwise wait for all the reads of one loop iteration.
+        """
         self.polled_s = self._polling_s = monotonic()
-        """Every socket has been polled since this time, so what is ready now came after it."""
+        """Every socket has been polled since this time, so any data that is ready now arrived after it."""
         self.unix_minus_monotonic_s = time() - monotonic()
         self._on_beat = on_beat
         loop = gevent.get_hub().loop
@@ -88,6 +92,6 @@ class PollClock:
 
     def _beat(self) -> None:
         before_s, unix_s, after_s = monotonic(), time(), monotonic()
-        if after_s - before_s < 1e-5:  # else the process was paused between the readings
+        if after_s - before_s < 1e-5:  # A longer gap means that the process was paused between the readings.
             self.unix_minus_monotonic_s = unix_s - (before_s + after_s) / 2
         self._on_beat()

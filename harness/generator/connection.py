@@ -16,27 +16,33 @@ from harness.generator import clock
 
 READ_BYTES = 65_536
 SPARE_DESCRIPTORS = 16
-"""Left for Locust, which opens files as it runs."""
+"""These file descriptors are reserved for Locust, which opens files as it runs."""
 STARVED_S = 0.025
-"""Sends go between reads only until reads are this late. After that each would open a connection, in a spiral."""
+"""Sends are interleaved with reads only until reads are this late.
+
+Beyond that, each send would have to open a new connection, which would delay the reads further.
+"""
 SO_TIMESTAMPNS, IP_LOCAL_PORT_RANGE = 35, 51
 ANY_PORT = struct.pack("I", 65_535 << 16 | 1)
-"""With no range of its own, a socket tries every even port before an odd one, which is slow past 14,000 of them."""
+"""Without its own port range, a socket tries every even port before any odd one, which is slow past 14,000 sockets."""
 _unpack_timespec = struct.Struct("ll").unpack
 
 
 class Listener(Protocol):
     def received(self, data: bytes, read_s: float, stamped: bool) -> None:
-        """Empty data is the server's close. If `stamped`, the time is the kernel's, for the last of these bytes."""
+        """Handle a read. Empty data means that the server closed the connection.
+
+        If `stamped`, `read_s` is the kernel's timestamp for the last of these bytes.
+        """
 
     def held_up(self) -> None:
-        """The server may have been waiting for this turn of the loop."""
+        """Note that the server may have been waiting for this iteration of the event loop."""
 
     def broke(self, error: OSError) -> None: ...
 
 
 class Connection:
-    """While it has no listener it is idle, and anything that it receives closes it."""
+    """A non-blocking TCP connection. It is idle while it has no listener, and then closes if it receives anything."""
 
     def __init__(self, family: int, address: Any, poll_clock: clock.PollClock) -> None:
         self.listener: Listener | None = None
@@ -110,7 +116,7 @@ class Connection:
             seconds, nanoseconds = _unpack_timespec(ancillary[0][2])
             if (stamp_s := seconds - poll_clock.unix_minus_monotonic_s + nanoseconds * 1e-9) < now_s:
                 read_s = stamp_s
-        if len(data) > READ_BYTES // 2 and self.listener:  # the receive window may have been full
+        if len(data) > READ_BYTES // 2 and self.listener:  # The TCP receive window may have been full.
             self.listener.held_up()
         self._deliver(data, read_s, bool(ancillary))
         return poll_clock.alarm.ring() if poll_clock.alarm.at_s <= now_s < poll_clock.polled_s + STARVED_S else None
@@ -137,7 +143,8 @@ class TlsConnection(Connection):
         self._waiting = b""
         super().__init__(family, address, poll_clock)
         self._advance()
-        self._unsent = self._outgoing.read()  # it goes once the connection is made, when an error has a listener
+        # The handshake is sent once the socket has connected, when there is a listener to report errors to.
+        self._unsent = self._outgoing.read()
 
     @property
     def is_ready(self) -> bool:

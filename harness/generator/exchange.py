@@ -20,7 +20,7 @@ OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, er
 
 
 class Exchange:
-    """Times are on the monotonic clock, but for `due_s`, which counts from the start of the window."""
+    """One request in flight. Times are on the monotonic clock, except `due_s`, which counts from the window's start."""
 
     def __init__(
         self, request: Prepared, due_s: float, poll_clock: PollClock, on_end: Callable[["Exchange"], None]
@@ -39,12 +39,14 @@ class Exchange:
     def send(self, connection: Connection) -> None:
         self.connection, connection.listener = connection, self
         self._sent_s = self._read_s = monotonic()
-        payload, self._request.payload = self._request.payload, b""  # not worth its memory for the whole stay
+        # Release the payload, so that it takes no memory while the request is in flight.
+        payload, self._request.payload = self._request.payload, b""
         connection.send(payload)
 
     def received(self, data: bytes, read_s: float, stamped: bool) -> None:
         self._unparsed.append((data, read_s, stamped, self._poll_clock.polled_s))
-        # A read that ends a chunk after an event cannot end the reply, and several parse faster than one at a time.
+        # A read that ends with an event and its chunk cannot end the reply. Defer it: parsing several at once is
+        # faster.
         if not (data.endswith(b"\n\n\r\n") and self.reply.chunked) or len(self._unparsed) >= PARSED_AT_ONCE:
             self._parse()
             if self.reply.ended:
@@ -112,7 +114,7 @@ class Exchange:
             if outputs == 1 and stamped and reply.ends_in_output:
                 self._last_lag_s = 0.0
             elif outputs or (reply.ended and not earlier):
-                # The stamp is that of bytes which followed, so the output came at some time since the last look.
+                # The timestamp belongs to later bytes, so the output arrived at some time since the last poll.
                 self._last_lag_s = lag_s = max(0.0, read_s - max(previous_s, polled_s))
                 if not earlier:
                     self._first_lag_s = lag_s
@@ -140,7 +142,7 @@ class Client:
         self.zero_s = 0.0
         """The start of the window on the monotonic clock. Due times count from it."""
         self.in_flight: OrderedDict[Exchange, None] = OrderedDict()
-        """In the order of their deadlines."""
+        """The requests in flight, in order of their deadlines."""
         self._plan = plan
         self._on_record = on_record
         self._poll_clock = PollClock(alarm, self._end_overdue)
@@ -163,7 +165,10 @@ class Client:
         self._poll_clock.close()
 
     def _end_overdue(self) -> None:
-        """By the last poll and not the clock, so that a pause here does not fail replies that wait to be read."""
+        """Time out overdue requests.
+
+        This uses the time of the last poll, so that a pause in this process does not fail replies waiting to be read.
+        """
         latest_due_s = self._poll_clock.polled_s - self.zero_s - self._plan.timeout_s
         while self.in_flight and (oldest := next(iter(self.in_flight))).due_s < latest_due_s:
             oldest.time_out(self._plan.timeout_s)

@@ -15,14 +15,14 @@ from harness.traffic.timing import Timing
 
 COMMAND = (sys.executable, "-P", "-m", "harness.generator")
 TRIAL_COMMAND = (*COMMAND, "trial")
-"""The last word only lets one run tell another's generator from a worker."""
+"""The last argument only lets a run distinguish another run's generator from a worker."""
 
 HALT = b"halt"
 """A line that may follow the job: stop sending, and cancel what is in flight."""
 
 
 class LoadPlan(Struct, frozen=True, kw_only=True):
-    """How to play a schedule. It travels to workers, so its endpoint's secrets are left out."""
+    """How to play a schedule. The plan is sent to workers, so its endpoint holds no secrets."""
 
     endpoint: Endpoint
     secret_names: SecretNames = SecretNames()
@@ -33,7 +33,7 @@ class LoadPlan(Struct, frozen=True, kw_only=True):
     timeout_s: float
     concurrency: int | None = None
     requests: int | None = None
-    """Ends a closed loop's window early."""
+    """A closed loop's window ends early once this many measured requests have been sent."""
     inputs_per_request: int = 1
     wait_for: Literal["all", "measured", "none"] = "all"
     """Which requests may finish once sending stops. The others are recorded as cancelled."""
@@ -43,7 +43,7 @@ class LoadPlan(Struct, frozen=True, kw_only=True):
 
 
 class Share(Struct, frozen=True):
-    """A worker has every `workers`th request, and closed-loop user, from its own number on."""
+    """A worker's part of the load: every `workers`th request or closed-loop user, starting from its own number."""
 
     worker: int = 0
     workers: int = 1
@@ -90,7 +90,7 @@ class LoadTotals(Struct, frozen=True, kw_only=True, tag=True):
     halted_s: float | None = None
     requests: int
     cpu_fraction: float
-    """Of the busiest process."""
+    """The CPU utilisation of the busiest generator process."""
     workers: list[WorkerInfo] = []
 
 

@@ -55,7 +55,7 @@ class Master:
         address = job.workers.master
         try:
             self._runner = Environment(user_classes=[TrialUser]).create_master_runner(address.host, address.port)
-        except (RPCError, ZMQBaseError, SystemExit):  # Locust exits if the port is busy
+        except (RPCError, ZMQBaseError, SystemExit):  # Locust exits if the port is in use.
             cause = f"cannot listen for workers on {address}: it is in use, or not this machine's"
             raise Refused(f"{cause}; give another with --master", is_bad_input=True) from None
         self._runner.register_message(channel.TOPIC, self._receive)
@@ -65,7 +65,7 @@ class Master:
     def run(self, halt: Event, announce: Callable[[float], None]) -> LoadTotals:
         try:
             self._await_workers()
-            for worker in self._workers.values():  # one at a time, so that no round trip waits for another
+            for worker in self._workers.values():  # Ping one worker at a time, so that no round trip waits for another.
                 self._attempt(self._compare_clocks, worker)
             schedule = Path(self._job.schedule_path).read_bytes()
             self._each(lambda worker: self._assign(worker, schedule))
@@ -78,7 +78,7 @@ class Master:
         finally:
             for worker in self._workers.values():
                 self._tell(worker, channel.Bye())
-            gevent.sleep(0.05)  # for those to leave the socket
+            gevent.sleep(0.05)  # Give the messages time to leave the socket.
         return self._totals()
 
     def _await_workers(self) -> None:
@@ -101,7 +101,7 @@ class Master:
                 raise refused
 
     def _compare_clocks(self, worker: _Worker) -> None:
-        """The quickest round trip gives the offset, to within half of it."""
+        """Estimate the worker's clock offset from the fastest round trip. The error is at most half of that trip."""
         for _ in range(PINGS):
             sent_s = monotonic()
             theirs_s = self._ask(worker, channel.Ping(), channel.Pong).monotonic_s
@@ -110,7 +110,8 @@ class Master:
                 worker.round_trip_s, worker.clock_ahead_s = round_trip_s, theirs_s - sent_s - round_trip_s / 2
 
     def _assign(self, worker: _Worker, schedule: bytes) -> None:
-        from harness.traffic.schedule import share_of  # numpy, which a process that sends does without
+        # This imports numpy, which the processes that send requests avoid loading.
+        from harness.traffic.schedule import share_of
 
         plan = self._job.plan
         share = Share(list(self._workers).index(worker.client_id), len(self._workers))
@@ -142,7 +143,7 @@ class Master:
         )
 
     def _each(self, step: Callable[[_Worker], object]) -> None:
-        """All at once, until each has done it or is lost."""
+        """Run the step for all workers concurrently, until each has finished it or is lost."""
         attempts = [gevent.spawn(self._attempt, step, worker) for worker in self._workers.values() if not worker.lost]
         gevent.joinall(attempts)
 
@@ -181,7 +182,7 @@ class Master:
 
 
 def _start_worker(master: Address) -> subprocess.Popen[bytes]:
-    """It has this process's environment, and so its secrets, and ends when this process does."""
+    """Start a local worker. It inherits this process's environment, including secrets, and ends when this one does."""
     child = subprocess.Popen(COMMAND, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
     assert child.stdin
     child.stdin.write(msgspec.json.encode(WorkerJob(master)) + b"\n")

@@ -16,12 +16,12 @@ from harness.generator.requests import Prepared, prepare
 from harness.store.records import RequestRecord
 from harness.traffic.rows import Row
 
-FEWEST_CONNECTIONS_AHEAD, MOST_CONNECTIONS_AHEAD = 8, 1024
+MIN_CONNECTIONS_AHEAD, MAX_CONNECTIONS_AHEAD = 8, 1024
 PREPARED_AHEAD = 32
 SENDS_BETWEEN_POLLS = 32
 TIME_TO_PREPARE_S = 0.00003
 PAUSE_AFTER_FAILURE_S = 0.01
-"""Keeps a closed loop from spinning on a server that refuses at once."""
+"""This pause keeps a closed loop from spinning on a server that refuses requests immediately."""
 CHECK_EVERY_S = 0.005
 
 
@@ -29,7 +29,7 @@ class Pacer:
     def __init__(
         self, plan: LoadPlan, laps: Iterable[Iterable[Row]], share: Share, on_record: Callable[[RequestRecord], None]
     ) -> None:
-        """Opens the first connections. `on_record` runs inside the event loop, so it must not wait."""
+        """Open the first connections. `on_record` runs inside the event loop, so it must not block."""
         self._plan = plan
         self._on_record = on_record
         self._requests = self._timetable = prepare(plan, laps, share)
@@ -48,14 +48,14 @@ class Pacer:
         self._client = Client(plan, self._alarm, len(users) or self._connections_ahead(), self._ended)
 
     def run(self, zero_s: float, await_other_workers: Callable[[], None] = lambda: None) -> LoadTotals:
-        """`zero_s` is the start of the window on the monotonic clock."""
+        """Play the schedule. `zero_s` is the start of the window on the monotonic clock."""
         self._client.zero_s = zero_s
         started_s, started_cpu_s = monotonic(), process_time()
         try:
             self._dispatch()
             self._wait_while(self._window_is_open)
             cpu_fraction = (process_time() - started_cpu_s) / (monotonic() - started_s)
-            # Cool-down traffic goes on only while measured requests are left for it to keep company.
+            # Cool-down traffic continues only while measured requests are in flight, to keep them under load.
             self._wait_while(lambda: self._measured_in_flight and self._plan.wait_for != "none")
             await_other_workers()
             self._stopped = True
@@ -75,13 +75,13 @@ class Pacer:
         self._stopped, self._halted_s = True, self._now_s()
 
     def _connections_ahead(self) -> int:
-        """Enough for quick replies at the opening rate, as each connection rests between two requests."""
+        """The connections to open in advance: enough for fast replies at the initial rate, given `REST_S`."""
         span_s = self._upcoming[-1][0] - self._upcoming[0][0] if self._upcoming else 0
         wanted = 2 * REST_S * len(self._upcoming) / span_s if span_s else len(self._upcoming)
-        return round(min(max(wanted, FEWEST_CONNECTIONS_AHEAD), MOST_CONNECTIONS_AHEAD))
+        return round(min(max(wanted, MIN_CONNECTIONS_AHEAD), MAX_CONNECTIONS_AHEAD))
 
     def _first_turns(self, users: range, concurrency: int) -> Iterator[tuple[float, Prepared]]:
-        """Staggered, or all users would start, and keep finishing, together."""
+        """Yield each user's first request, staggered so that the users do not start and finish in lockstep."""
         warmup_s = self._plan.timing.warmup_s
         for user in users:
             yield warmup_s * (user / concurrency / 2 - 1), next(self._requests)[1]
@@ -119,7 +119,8 @@ class Pacer:
         if self._plan.concurrency and record.error:
             gevent.spawn_later(PAUSE_AFTER_FAILURE_S, lambda: self._take_turn(self._now_s()))
         elif self._plan.concurrency:
-            self._take_turn(record.ended_s)  # due when the reply came, so that noticing it late counts as lag
+            # The next request is due when the reply arrived, so any delay in noticing it counts as send lag.
+            self._take_turn(record.ended_s)
         self._on_record(record)
 
     def _take_turn(self, due_s: float) -> None:

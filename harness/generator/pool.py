@@ -13,7 +13,10 @@ from harness.generator.clock import PollClock
 from harness.generator.connection import Connection, TlsConnection
 
 REST_S = 0.025
-"""Some servers close right after a reply, whatever its headers say. A short rest lets that close arrive."""
+"""Some servers close right after a reply, whatever its headers say.
+
+Waiting this long before reuse lets the close arrive.
+"""
 RETIRE_S = 2.0
 """Servers commonly drop a connection that has idled for 5 s, and a request sent just then would be lost."""
 OPENING_AT_ONCE = 64
@@ -22,7 +25,7 @@ CONNECT_TIMEOUT_S = 5
 
 class Pool:
     def __init__(self, endpoint: Endpoint, poll_clock: PollClock) -> None:
-        """Looks the name up now, and keeps to the first address that answers."""
+        """Resolve the host name now, and use the first address that answers for every connection."""
         self._host, self._poll_clock = endpoint.address[0], poll_clock
         self._tls = endpoint.tls_context() if endpoint.origin.startswith("https:") else None
         self._idle: deque[tuple[Connection, float]] = deque()
@@ -33,7 +36,7 @@ class Pool:
             self._address = error
 
     def open_ahead(self, count: int) -> None:
-        """Best effort: if the server cannot be reached, the requests will record why."""
+        """Open connections in advance. Errors are ignored: if the server is unreachable, the requests record why."""
         opened: list[Connection] = []
         with suppress(OSError), gevent.Timeout(RETIRE_S / 2, False):
             for _ in range(count):

@@ -1,4 +1,4 @@
-"""One HTTP reply: stamped reads in, output times and an outcome out. Holds no socket and reads no clock."""
+"""Parses one HTTP reply from timestamped reads into output times and an outcome. It uses no socket or clock."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from harness.apis.placeholders import as_string
 
 MAX_REPLY_BYTES = 64 * 2**20
 HEARTBEATS = 2
-"""So many pieces of a stream without output are more than its opening role."""
+"""This many chunks without output count as heartbeats. A single one may just be the opening `role` delta."""
 
 
 class Fault(NamedTuple):
@@ -40,7 +40,7 @@ class Reply:
         self._saw_done = False
 
     def feed(self, data: bytes, read_s: float) -> None:
-        """Empty data means that the server closed the connection."""
+        """Parse one read. Empty data means that the server closed the connection."""
         assert self._parser
         self._read_s = read_s
         self._bytes += len(data)
@@ -59,7 +59,7 @@ class Reply:
             self._conclude()
 
     def abort(self, cause: str, message: str) -> None:
-        """End now. That is a failure, unless the stream had already said that it was complete."""
+        """End the reply now. It counts as a failure unless the stream had already sent [DONE]."""
         self.reusable = False
         if self._saw_done:
             self._conclude()
@@ -84,7 +84,8 @@ class Reply:
         if self._parser:
             self.status = self._parser.get_status_code()
             self.chunked = b"chunked" in self._headers.get(b"transfer-encoding", b"").lower()
-            kind = self._headers.get(b"content-type", b"")  # a server may ignore `stream`, either way
+            # A server may ignore the request's `stream` field in either direction, so check the content type.
+            kind = self._headers.get(b"content-type", b"")
             self.streamed = self.status < 300 and (b"event-stream" in kind or (self.streamed and b"json" not in kind))
 
     def on_body(self, body: bytes) -> None:
@@ -103,7 +104,7 @@ class Reply:
             self._fail_with(error_in(self._events.error))
 
     def on_message_complete(self) -> None:
-        if self._parser and self.status and self.status >= 200:  # a 1xx comes before the real reply
+        if self._parser and self.status and self.status >= 200:  # A 1xx response precedes the real reply.
             self.reusable = self._parser.should_keep_alive()
             self._conclude()
 
@@ -148,7 +149,8 @@ class Reply:
 
     def _end(self) -> None:
         self.ended = True
-        self._parser = None  # it points back at us, and cycles would make work for the collector mid-trial
+        # The parser refers back to this object, and that cycle would make work for the garbage collector mid-trial.
+        self._parser = None
 
 
 def _message(error: Any) -> str:
@@ -156,7 +158,7 @@ def _message(error: Any) -> str:
 
 
 def _is_overload(error: Any) -> bool:
-    """vLLM, SGLang and TGI can shed a request after they have answered it with a 200."""
+    """Whether an error reports overload. vLLM, SGLang and TGI can shed a request after answering it with a 200."""
     return (isinstance(error, dict) and error.get("code") in (429, 503)) or "overloaded" in _message(error).lower()
 
 
@@ -171,13 +173,12 @@ class EventReader:
         self._first_line = True
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        """The data of each event that this chunk completes. Comments and other fields are skipped."""
+        """Return the data of each event that this chunk completes. Comments and other fields are skipped."""
         if not chunk:
             return []
         is_one_event = chunk.find(b"\n") == len(chunk) - 2 and chunk[-1] == 10 and 13 not in chunk
-        if (
-            is_one_event and chunk.startswith(b"data: ") and not (self._partial or self._data or self._type)
-        ):  # the usual case
+        # This is a fast path for the common case: a chunk that holds exactly one data event.
+        if is_one_event and chunk.startswith(b"data: ") and not (self._partial or self._data or self._type):
             self._first_line = self._after_cr = False
             return [chunk[6:-2]]
         text = self._partial + (chunk.removeprefix(b"\n") if self._after_cr else chunk)

@@ -21,7 +21,7 @@ DRAWN_WORDS = 8
 
 class Prompts:
     def __init__(self, vocabulary: Vocabulary, trial_id: str) -> None:
-        """All workers of a trial make the same text for a shared block, and no other trial does."""
+        """All workers of a trial generate the same text for a shared prefix block. Other trials get different text."""
         self._words = vocabulary.words
         # Never seeded: if a trial could repeat an earlier one's text, the server's prefix cache would answer it.
         self._random = random.Random()
@@ -32,7 +32,7 @@ class Prompts:
         self._starts = [0, *accumulate(len(word) + 1 for word in filler)]
 
     def make(self, source: Prefixes | Texts | None, tokens: int, item: int, lap: int) -> list[ChatMessage]:
-        """`lap` counts the times that a closed loop has started its schedule over."""
+        """Build one prompt. `lap` counts the times that a closed loop has restarted its schedule."""
         if isinstance(source, Texts):
             first, *others = prompt = source.prompts[item]
             if source.verbatim:
@@ -56,7 +56,7 @@ class Prompts:
         return self._text(self._random.getrandbits(96), tokens)
 
     def _text(self, key: int, tokens: int) -> str:
-        """The key's digits pick the first words, and where in the filler the rest begins."""
+        """Build a text from a key, whose digits choose the first words and the offset of the rest in the filler."""
         key, start = divmod(key, FILLER_WORDS)
         words, drawn = self._words, []
         for _ in range(min(tokens, DRAWN_WORDS)):
@@ -74,12 +74,12 @@ class Prepared(Struct, gc=False):
     api: Api
     prompt_tokens: int | None
     output_tokens: int | None
-    """Both over all its inputs."""
+    """Both token counts are totals over all the inputs of the request."""
     payload: bytes
 
 
 def prepare(plan: LoadPlan, laps: Iterable[Iterable[Row]], share: Share) -> Iterator[tuple[float, Prepared]]:
-    """Each with its due time. In an open loop, a request's number is its place in the whole schedule."""
+    """Yield each request with its due time. In an open loop, its number is its position in the whole schedule."""
     apis = [api_class(route.api)(plan.endpoint, route, plan.inputs_per_request) for route in plan.routes]
     heads = [_head(plan.endpoint, *each) for each in zip(plan.routes, apis, strict=True)]
     prompts = Prompts(plan.vocabulary, plan.trial_id)

@@ -32,14 +32,14 @@ class TrialUser(User):
     def play(self) -> None:
         try:
             self.outcome.set(type(self).playing())
-        except Exception as error:  # Locust would log it and start the task again
+        except Exception as error:  # Locust would log the error and restart the task.
             self.outcome.set_exception(error)
         raise StopUser
 
 
 class Player:
     def __init__(self, plan: LoadPlan, schedule: BinaryIO, share: Share, store: Callable[[bytes], object]) -> None:
-        """`store` gets the records as they come, in batches of JSON lines."""
+        """`store` receives the records as they are produced, in batches of JSON lines."""
         self._store = store
         self._lines = bytearray()
         self._encode_into = msgspec.json.Encoder().encode_into

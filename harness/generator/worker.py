@@ -23,7 +23,7 @@ SILENT_SECONDS = 6
 
 class Worker:
     def __init__(self, master: Address) -> None:
-        """Waits until the master is there."""
+        """Connect to the master, waiting until it is listening."""
         self._inbox = Queue()
         self._silent_seconds = 0
         self._finished = False
@@ -52,7 +52,7 @@ class Worker:
         return totals
 
     def _with_secrets(self, plan: LoadPlan) -> LoadPlan:
-        """If one is missing, the master is told why."""
+        """Fill in the secrets from this worker's environment. If one is missing, report that to the master."""
         try:
             return plan.with_secrets(os.environ)
         except InputError as error:
@@ -86,7 +86,10 @@ class Worker:
         self._silent_seconds = 0
 
     def _watch_master(self) -> None:
-        """Load must not outlive its master. Seconds are counted, not timed, so a pause here is not blamed on it."""
+        """Stop if the master goes silent, so that the load never outlives it.
+
+        Sleeps are counted instead of reading a clock, so that a pause in this process is not blamed on the master.
+        """
         while self._silent_seconds < SILENT_SECONDS:
             gevent.sleep(1)
             self._silent_seconds += 1

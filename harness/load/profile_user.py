@@ -33,7 +33,7 @@ from harness.traffic.workload import Workload
 
 DEFAULT_RPS = 1
 LATE_S = 0.05
-MOST_USERS = 1_000_000
+MAX_USERS = 1_000_000
 
 _user_numbers = itertools.count()
 _plans: dict[type, tuple[Workload, LoadPlan]] = {}
@@ -84,7 +84,7 @@ class ProfileUser(User):
             gevent.spawn(runner.quit if given and given.headless else runner.stop)
             raise StopUser from None
         records = Queue()  # Locust's listeners may block, so they cannot run in the event loop's callbacks
-        pacer = Pacer(plan, _laps(workload), Share(next(_user_numbers), MOST_USERS), records.put)
+        pacer = Pacer(plan, _laps(workload), Share(next(_user_numbers), MAX_USERS), records.put)
         playing = gevent.spawn(pacer.run, monotonic() + 0.05)
         try:
             for record in records:

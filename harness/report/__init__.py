@@ -1,1 +1,1 @@
-"""What people read: the terminal and Markdown."""
+"""Renders a summary for the terminal, and as HTML, Markdown, CSV and JUnit."""

@@ -11,17 +11,17 @@ CAUSES = {
     "busy_wait": ("device busy", "queued while the device ran other requests"),
     "compute": ("computing", "in its own batches, on useful tokens"),
     "padding": ("padding", "in its own batches, on padding and on the slots of finished requests"),
-    "paused": ("paused", "started, then preempted or passed over"),
+    "paused": ("paused", "started, then preempted or left out of a step"),
 }
 REPORTED_CAUSES = {
-    "queue": ("server queue", "waiting, by the server's own account in each reply"),
-    "compute": ("server compute", "being computed, by the server's own account in each reply"),
+    "queue": ("server queue", "waiting, as the server reported in each reply"),
+    "compute": ("server compute", "being computed, as the server reported in each reply"),
     "other": ("not reported", "outside the times in each reply: the network, and any queue that they leave out"),
 }
 
 
 def main_cause(result: Result) -> tuple[tuple[str, str], float] | None:
-    """Its name and meaning, and its share of the tail."""
+    """Return the name and meaning of the largest part of the tail latency, and its fraction of the total."""
     if not (tail := result.tail_ms or result.reported_tail_ms):
         return None
     parts = {part: value for part, value in asdict(tail).items() if value is not None}

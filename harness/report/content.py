@@ -23,7 +23,7 @@ TERMS = {
     FEW: f"fewer than {FEW_BEYOND} samples lie beyond this percentile",
     MISSING: "not measured, too few requests, or not exposed by the server",
 }
-MOST_TRIGGERS, MOST_SPIKES = 8, 50
+MAX_TRIGGERS, MAX_SPIKES = 8, 50
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Section:
 
     @property
     def sizes(self) -> Table:
-        """Those that the server counted. A batch log's would be too many to read."""
+        """The batch sizes that the server's metrics counted. A batch log has too many distinct sizes for a table."""
         rows = [
             [result.target, str(size), f"{count:,}", percent(count / sum(each.size_counts.values()))]
             for result in self.results
@@ -117,7 +117,7 @@ class Section:
 
     @property
     def parts_shown(self) -> list[tuple[str, tuple[str, str]]]:
-        """Each part that is a hundredth of some latency, with its name and meaning."""
+        """Each part that makes up at least 1% of some latency, with its name and meaning."""
         shown: dict[tuple[str, str], str] = {}
         for result in self.results:
             for split in filter(None, (result.typical_ms, result.tail_ms or result.reported_tail_ms)):
@@ -164,8 +164,8 @@ class Section:
         }
         for own in counts.values():
             if len(own) > 1:
-                del own["continue"]  # the later steps of a gang
-        names = [name for name, _ in sum(counts.values(), Counter()).most_common(MOST_TRIGGERS)]
+                del own["continue"]  # These are the later decode steps of a static batch.
+        names = [name for name, _ in sum(counts.values(), Counter()).most_common(MAX_TRIGGERS)]
         rows = [[target, *(percent(own[name] / own.total()) for name in names)] for target, own in counts.items()]
         return Table(["target", *map(printable, names)], rows)
 
@@ -181,7 +181,7 @@ class Section:
                 f"> {each.watched_s:.2f}" if each.recovery_s is None else f"{each.recovery_s:.2f}",
             ]
             for result in self.results
-            for each in result.spikes[:MOST_SPIKES]
+            for each in result.spikes[:MAX_SPIKES]
         ]
         return Table(["target", "round", "start, s", "worst latency, ms", "failed", "recovery, s"], rows)
 
@@ -216,7 +216,7 @@ class Section:
 
     @property
     def brief_ratios(self) -> Table:
-        """A row for each target."""
+        """The main ratios to the baseline, with one row per target."""
         metrics = ("latency.p50", "latency.p95", "throughput")
         found = {(each.candidate, each.metric): _ratio_text(each) for each in self.comparisons}
         targets = dict.fromkeys(each.candidate for each in self.comparisons if each.metric in metrics)
@@ -256,7 +256,7 @@ def sections(summary: Summary) -> list[Section]:
 
 
 def terms(parts: list[Section]) -> dict[str, str]:
-    """The meaning of those that the overviews use."""
+    """Return the meaning of each term that the overview tables use."""
     tables = [section.overview for section in parts]
     shown = " ".join(cell for table in tables for row in (table.headers, *table.rows) for cell in row).replace(
         "\n", " "

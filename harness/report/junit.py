@@ -10,7 +10,7 @@ from harness.store.summary import FINISHES, Summary, Verdict
 
 
 def render(summary: Summary, manifest: Manifest) -> bytes:
-    # A skipped case shows as green, and missing data must not, unless that was asked for.
+    # CI shows a skipped case as green, so an inconclusive check is skipped only with --on-inconclusive pass.
     lenient = manifest.question.on_inconclusive == "pass"
     tags = {"fail": "failure", "invalid": "error", "inconclusive": "skipped" if lenient else "failure"}
     root = Element("testsuites")

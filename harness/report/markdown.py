@@ -18,7 +18,7 @@ class _Markdown(str):
 def render(name: str, summary: Summary, manifest: Manifest) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("harness.report"),
-        finalize=_escape,  # applied to every value that the template prints
+        finalize=_escape,  # Jinja applies this to every value that the template prints.
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
@@ -40,14 +40,14 @@ def render(name: str, summary: Summary, manifest: Manifest) -> str:
 def _escape(value: object) -> str:
     if isinstance(value, _Markdown):
         return value
-    # An underscore between letters is no emphasis, and the names of settings are full of those.
+    # An underscore between letters is not emphasis, and setting names are full of them, so those are not escaped.
     return re.sub(
         r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=[Ww]{3})\.", r"\\\g<0>", printable(str(value))
     )
 
 
 def _code(text: str) -> _Markdown:
-    """A block, by its indent: no text on one line can end it."""
+    """Format one line as an indented code block. Unlike a fenced block, no text on that line can close it."""
     return _Markdown(f"    {printable(text)}")
 
 

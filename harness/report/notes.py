@@ -8,7 +8,7 @@ from harness.store.records import Manifest
 from harness.store.summary import Finding, Recovery, Result, Summary
 
 TOP_FINDINGS = 4
-GRAVE_CAVEATS = (
+SERIOUS_CAVEATS = (
     "partial",
     "target_stalled",
     "died_in_probe",
@@ -24,7 +24,7 @@ GRAVE_CAVEATS = (
 
 
 def top_findings(summary: Summary) -> list[Finding]:
-    """The most pressing, with every kind and every target heard once before any is twice."""
+    """The most important findings. Every code and every target appears once before any appears twice."""
     codes = [rule.__name__ for rule in RULES]
     left = sorted(summary.findings, key=lambda finding: codes.index(finding.code))
     top: list[Finding] = []
@@ -35,7 +35,7 @@ def top_findings(summary: Summary) -> list[Finding]:
 
 
 def run_warnings(summary: Summary, manifest: Manifest) -> list[str]:
-    """Those that belong to no one result."""
+    """The warnings that concern the whole run, and not a single result."""
     found = [f"PARTIAL: the run ended early ({manifest.ended_early})."] if manifest.ended_early else []
     planned = len(manifest.targets) * len(manifest.question.rules)
     is_short = len(summary.results) < planned or any(
@@ -52,7 +52,7 @@ def warnings(summary: Summary, manifest: Manifest) -> list[str]:
         f"{result.target} on {result.profile}{' is INVALID' * problem.invalidates}: {problem.message}"
         for result in summary.results
         for problem in result.problems
-        if problem.invalidates or problem.code in GRAVE_CAVEATS
+        if problem.invalidates or problem.code in SERIOUS_CAVEATS
     ]
 
 
@@ -68,7 +68,7 @@ def notes_on(result: Result) -> Iterator[str]:
     if result.inputs_per_request > 1:
         yield f"{number(result.inputs_per_s)} inputs a second"
     if result.overloaded:
-        yield "OVERLOADED: it shed load, timed out or fell ever further behind; lower the rate to see it keep up"
+        yield "OVERLOADED: it shed load, timed out or built a growing backlog; lower the rate until it is stable"
     for cause, count in result.errors.items():
         yield f"{count:,} failed with {cause}, for example: {result.error_samples[cause]}"
 
@@ -84,7 +84,7 @@ def _spike_note(spikes: list[Recovery]) -> str:
 
 
 def _server_note(result: Result) -> str | None:
-    """What a server without a batch log says of itself, and what it does not."""
+    """Describe which figures a server without a batch log reports, and which it does not."""
     if not (each := result.batches):
         return (
             "no batch telemetry was found: give --metrics-url, or turn on the server's metrics"

@@ -16,7 +16,7 @@ from harness.store.outcome import Outcome, exit_code
 from harness.store.records import Manifest
 from harness.store.summary import Summary
 
-NARROWEST, WITHOUT_A_TERMINAL, WIDEST = 60, 100, 120
+MIN_WIDTH, DEFAULT_WIDTH, MAX_WIDTH = 60, 100, 120
 
 
 def write_outputs(
@@ -36,7 +36,7 @@ def write_outputs(
         for path, data in _trial_files(digests):
             write_file(path, data)
         write_file(results.path / "report.html", page.render(summary, manifest, evidence).encode())
-    width = max(NARROWEST, min(shutil.get_terminal_size((WITHOUT_A_TERMINAL, 0)).columns, WIDEST))
+    width = max(MIN_WIDTH, min(shutil.get_terminal_size((DEFAULT_WIDTH, 0)).columns, MAX_WIDTH))
     code = exit_code(summary, manifest.question.on_inconclusive)
     text = terminal.render(
         summary,

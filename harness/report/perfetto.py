@@ -1,4 +1,4 @@
-"""One trial in the Chrome trace format, for ui.perfetto.dev: a lane for each worker, and the requests on theirs."""
+"""Exports one trial in the Chrome trace format, for ui.perfetto.dev, with lanes for workers and for requests."""
 
 import heapq
 from collections.abc import Iterator
@@ -13,22 +13,22 @@ from harness.errors import InputError, unknown
 from harness.store.folder import ResultsFolder, write_file, writing_in
 from harness.store.trial import Trial
 
-MOST_ROWS = 500_000
+MAX_ROWS = 500_000
 SERVER, CLIENT = 1, 2
 Event = dict[str, Any]
 
 
 def export(results: ResultsFolder, name: str) -> Path:
-    """`name` is that of a trial's folder, or its number."""
+    """Write a trial's trace and return its path. `name` is the name of the trial's folder, or its number."""
     results.read_manifest()
     folders = {folder.path.name: folder for folder in results.trial_folders()}
     found = [folder for own, folder in folders.items() if name == own or own.startswith(f"{name.zfill(4)}-")]
     if not found:
         raise unknown("trial", name, folders)
     trial, path = found[0].read(), found[0].path / "perfetto.json"
-    if (rows := len(trial.records) + (0 if trial.batches is None else len(trial.batches))) > MOST_ROWS:
+    if (rows := len(trial.records) + (0 if trial.batches is None else len(trial.batches))) > MAX_ROWS:
         raise InputError(
-            f"that trial has {rows:,} requests and batches, over the limit of {MOST_ROWS:,}: export a shorter one"
+            f"that trial has {rows:,} requests and batches, over the limit of {MAX_ROWS:,}: export a shorter one"
         )
     with writing_in(results):
         write_file(path, msgspec.json.encode({"displayTimeUnit": "ms", "traceEvents": list(events(trial))}))
@@ -36,7 +36,7 @@ def export(results: ResultsFolder, name: str) -> Path:
 
 
 def events(trial: Trial) -> Iterator[Event]:
-    """Time 0 is the start of the warm-up."""
+    """Yield the trace events. Time 0 is the start of the warm-up."""
     warmup_s = trial.info.timing.warmup_s
     for process, name in ((SERVER, f"{trial.info.target}: batches"), (CLIENT, "requests")):
         yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": name}}

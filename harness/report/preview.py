@@ -23,7 +23,7 @@ def listing(sources: Mapping[str, Profile | Trace]) -> str:
 
 
 def render(workload: Workload, seed: int) -> str:
-    """The window of the first round."""
+    """Preview the measured window of the first round."""
     duration_s, schedule = workload.timing.duration_s, workload.schedule(seed, 1)
     schedule = schedule[(schedule["due_s"] >= 0) & (schedule["due_s"] < duration_s)]
     lines = [_wrap(workload.source.description, f"{printable(workload.name)}: "), ""]

@@ -14,7 +14,7 @@ NESTED = ("groups", "spikes", "curve", "size_counts", "error_samples")
 
 
 def render(summary: Summary) -> Iterator[tuple[str, bytes]]:
-    """The name and content of each that has rows."""
+    """Yield the file name and content of each table that has rows."""
     plain = to_builtins(summary)
     tables = {name: plain[name] for name in ("results", "comparisons", "checks", "findings", "capacity")}
     for parent, name in (("results", "groups"), ("results", "spikes"), ("capacity", "curve")):
@@ -24,7 +24,7 @@ def render(summary: Summary) -> Iterator[tuple[str, bytes]]:
     for name, rows in tables.items():
         if rows:
             frame = pd.DataFrame([dict(_cells(row)) for row in rows], dtype=object).dropna(axis=1, how="all")
-            # The mark tells Excel that it is UTF-8.
+            # The byte order mark tells Excel that the file is UTF-8.
             yield f"{name}.csv", frame.to_csv(index=False).encode("utf-8-sig")
 
 
@@ -42,7 +42,7 @@ def _cells(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]
 
 
 def _as_text(text: str) -> str:
-    """Also after a semicolon, where a spreadsheet of another locale starts a cell."""
+    """Keep a spreadsheet from reading the text as a formula, also after a semicolon: some locales split cells there."""
     return ";".join(
         f"'{part}" if part.lstrip(' "').startswith(FORMULA_STARTS) else part for part in printable(text).split(";")
     )

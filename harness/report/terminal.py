@@ -75,7 +75,7 @@ def _wrap(texts: list[str], width: int) -> list[str]:
 
 
 def _table(table: Table, width: int) -> Iterator[list[str]]:
-    """Columns that do not fit go on in another table below. A label too long to fit gets a line to itself."""
+    """Lay out a table. Columns that do not fit continue in a table below, and an overlong label gets its own line."""
     columns = [
         [*header.rpartition("\n")[::2], *(printable(row[number]) for row in table.rows)]
         for number, header in enumerate(table.headers)
@@ -94,7 +94,7 @@ def _lines(
 ) -> Iterator[str]:
     widths = [max(map(len, column)) for column in columns]
     for number, (label, *cells) in enumerate(zip(labels, *columns, strict=True)):
-        if number == 0:  # a heading over several columns is written once
+        if number == 0:  # A heading that spans several columns is written once.
             cells = [top * (top != left) for top, left in zip(cells, ["", *cells], strict=False)]
         if len(label) > label_width:
             yield from _wrap([label], width)

@@ -1,4 +1,4 @@
-"""Figures and tables as text, and the text of users and servers made safe to show."""
+"""Formats figures and tables as text, and makes text from users and servers safe to show."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from harness.store.summary import Distribution
 
 MISSING = "–"
 FEW, FEW_BEYOND = "*", 10
-"""Marks a percentile with fewer samples than that beyond it."""
+"""`FEW` marks a percentile with fewer than `FEW_BEYOND` samples beyond it."""
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Table:
     headers: list[str]
     """A header may have two lines."""
     rows: list[list[str]]
-    """A label, and then figures."""
+    """Each row is a label followed by figures."""
 
     @property
     def ends_in_words(self) -> bool:
@@ -27,7 +27,7 @@ class Table:
 
 
 def printable(text: str) -> str:
-    """One line, without the control characters that could steer a terminal."""
+    """Return the text on one line, without the control characters that a terminal would interpret."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
@@ -38,7 +38,7 @@ def number(value: float | None) -> str:
 
 
 def percent(fraction: float | None) -> str:
-    """Never rounds to 0% or 100% what is not."""
+    """Format a percentage. Only exactly 0 and 1 are shown as 0% and 100%."""
     if fraction is None:
         return MISSING
     return "<1%" if 0 < fraction <= 0.005 else ">99%" if 0.995 <= fraction < 1 else f"{fraction:.0%}"
@@ -49,7 +49,7 @@ def ratio(value: float) -> str:
 
 
 def percentile(distribution: Distribution | None, name: str) -> str:
-    """`name` is a field of it."""
+    """Format the field `name` of the distribution, with a mark if few samples lie beyond it."""
     if not distribution or (value := getattr(distribution, name)) is None:
         return MISSING
     beyond = distribution.samples * {"p50": 500, "p90": 100, "p95": 50, "p99": 10, "p999": 1}.get(name, 0) // 1000
@@ -57,7 +57,7 @@ def percentile(distribution: Distribution | None, name: str) -> str:
 
 
 def listing(settings: Mapping[str, object]) -> str:
-    """Those that are set."""
+    """Format the settings that have a value as `key=value` pairs."""
     return ", ".join(f"{key}={_setting(value)}" for key, value in settings.items() if value not in (None, [], {}))
 
 

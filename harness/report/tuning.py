@@ -1,4 +1,4 @@
-"""What `bench tune` found. Every simulated figure says that it is one."""
+"""Reports what `bench tune` found. Every simulated figure is labelled as simulated."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from harness.store.records import Manifest, TargetInfo
 from harness.store.summary import Summary, Tuning, in_words
 
 BEYOND = "†"
-MOST_ROWS = 12
+MAX_ROWS = 12
 
 
 BEST_EFFORT = {
@@ -30,7 +30,7 @@ def answer(summary: Summary) -> str:
     tried = f"{summary.tuning.simulated:,} settings were simulated, and {len(summary.tuning.confirmed)} run live."
     for each in summary.capacity:
         if each.at_least_rps and each.at_least_rps > (first.measured.get("max_rps") or 0):
-            tried += f" The load generator gave out after {each.target} held {number(each.at_least_rps)} a second."
+            tried += f" The load generator saturated after {each.target} held {number(each.at_least_rps)} a second."
     if rate_rps := summary.tuning.best and first.measured.get("max_rps"):
         return f"Use {first.target}. Live, it held the SLO up to {number(rate_rps)} requests a second. {tried}"
     if summary.tuning.best:
@@ -54,7 +54,7 @@ def answer(summary: Summary) -> str:
 
 def tables(tuning: Tuning) -> dict[str, Table]:
     return {
-        "Simulated beside measured": _confirmed(tuning),
+        "Simulated and measured figures": _confirmed(tuning),
         "The frontier of latency and throughput, simulated": _frontier(tuning),
     }
 
@@ -67,7 +67,7 @@ def notes(tuning: Tuning) -> list[str]:
         f"The simulated cost, in ms: {', '.join(terms)}{curve}. It was fitted to {cost.batches:,} batches of up to "
         f"{cost.fitted_up_to['sequences']:.0f} sequences, with a median error of "
         f"{cost.held_out_error:.1%} on those held out.",
-        f"{BEYOND} marks a simulated figure whose batches went beyond those fitted.",
+        f"{BEYOND} marks a simulated figure whose batches were larger than those in the calibration.",
     ][: 1 + any(BEYOND in cell for table in tables(tuning).values() for row in table.rows for cell in row)]
 
 
@@ -98,7 +98,7 @@ def _confirmed(tuning: Tuning) -> Table:
 
 
 def _frontier(tuning: Tuning) -> Table:
-    shown = tuning.simulated_frontier[:: len(tuning.simulated_frontier) // MOST_ROWS + 1]
+    shown = tuning.simulated_frontier[:: len(tuning.simulated_frontier) // MAX_ROWS + 1]
     rows = [
         [
             each.target,

@@ -59,7 +59,7 @@ def sides(manifest: Manifest) -> list[str]:
 
 
 def plain_answers(summary: Summary) -> list[str]:
-    """Where nothing was judged or compared."""
+    """A sentence for each result, for runs in which nothing was judged or compared."""
     sentences = []
     for each in summary.results:
         figures = [
@@ -99,7 +99,7 @@ def check_reasons(summary: Summary) -> list[str]:
 
 
 def check_names(checks: Sequence[Check]) -> list[str]:
-    """The rule, after as much as tells it from the others."""
+    """Name each check by its rule, prefixed with its target and profile where those differ between checks."""
     differing = [key for key in ("target", "profile") if len({getattr(check, key) for check in checks}) > 1]
     return [" ".join([*(getattr(check, key) for key in differing), in_words(check.rule)]) for check in checks]
 
@@ -143,7 +143,7 @@ def _capacity_sentence(each: Capacity) -> str:
     subject, rate = f"{each.target} on {each.profile}", f"{number(each.max_rps or each.at_least_rps)} requests a second"
     if each.limited_by == GENERATOR:
         reached = f"It holds at least {rate}" if each.at_least_rps else "No rate was confirmed"
-        return f"{subject}: the load generator gave out first, so its capacity is unknown. {reached}: add --workers."
+        return f"{subject}: the load generator saturated first, so capacity is unknown. {reached}: add --workers."
     if each.limited_by == UNFINISHED:
         met = [point.rate_rps for point in each.curve if not point.missed]
         so_far = f" The highest met so far, but not confirmed, was {max(met):g} a second." if met else ""
@@ -181,4 +181,4 @@ def _ranking_sentence(each: Ranking) -> str:
     if each.winner:
         size = size or f" The others failed too many requests to have a {each.metric}."
         return f"Best on {each.profile}: {each.winner}.{size}"
-    return f"No winner on {each.profile}: {each.reason}.{size}"
+    return f"No clear winner on {each.profile}: {each.reason}.{size}"

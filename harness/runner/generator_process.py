@@ -1,4 +1,4 @@
-"""Sees a trial's load through: starts the generator, copies the telemetry meanwhile, and halts it if need be."""
+"""Supervises a trial's load: starts the generator, copies telemetry while it runs, and halts it if necessary."""
 
 import os
 import time
@@ -15,7 +15,7 @@ from harness.processes import Child
 from harness.store.outcome import Interrupted
 
 POLL_S = 0.5
-SCRAPES_IN_A_WINDOW, LONGEST_SCRAPE_GAP_S = 40, 1.5
+SCRAPES_IN_A_WINDOW, MAX_SCRAPE_GAP_S = 40, 1.5
 GRACE_S = 60
 """How long past its last possible timeout a generator may go on before it counts as lost."""
 HALT_WITHIN_S = 2
@@ -31,7 +31,7 @@ class Watch:
 
 
 def apply_load(generator: Child, job: TrialJob, watch: Watch) -> LoadTotals | None:
-    """None if the generator was lost."""
+    """Run the job on the generator and return its totals, or None if the generator crashed or hung."""
     plan = job.plan
     watch.scraper.scrape()
     generator.send_line(msgspec.json.encode(job))
@@ -42,7 +42,7 @@ def apply_load(generator: Child, job: TrialJob, watch: Watch) -> LoadTotals | No
             watch.on_start(message)
             message = _next_message(generator, job, watch, deadline_s)
         except (Interrupted, KeyboardInterrupt):
-            generator.send_line(HALT)  # so that it records the requests in flight, and stops its workers
+            generator.send_line(HALT)  # This makes it record the requests in flight, and stop its workers.
             generator.read_line(HALT_WITHIN_S)
             raise
     if isinstance(message, Unstored):
@@ -58,9 +58,7 @@ def apply_load(generator: Child, job: TrialJob, watch: Watch) -> LoadTotals | No
 def _next_message(
     generator: Child, job: TrialJob, watch: Watch, deadline_s: float
 ) -> Started | LoadTotals | Refusal | Unstored | None:
-    scrape_gap_s = (
-        0 if job.plan.requests else min(job.plan.timing.duration_s / SCRAPES_IN_A_WINDOW, LONGEST_SCRAPE_GAP_S)
-    )
+    scrape_gap_s = 0 if job.plan.requests else min(job.plan.timing.duration_s / SCRAPES_IN_A_WINDOW, MAX_SCRAPE_GAP_S)
     scraped_s, halting = time.monotonic(), False
     while (line := generator.read_line(POLL_S)) is None and time.monotonic() < deadline_s:
         if halting:

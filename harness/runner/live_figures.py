@@ -71,7 +71,7 @@ class LiveFigures:
                 self._latencies_ms.append((request.ended_s - request.due_s) * 1000)
         batches = msgspec.json.Decoder(_Batch).decode_lines(self._batches.new_lines(PARSED_BYTES))
         self._sizes.extend(len(batch.requests) for batch in batches)
-        # Records come in lots, so while they do, the moment of the last is the only one at which the count is exact.
+        # Records arrive in batches, so while they keep arriving the count is exact only at the last record's time.
         if self._ended:
             at_s = self._last_end_s if lines else now_s - self._zero_s
             self._in_flight = self._concurrency or max(0, int(np.searchsorted(self._due_s, at_s)) - self._ended)

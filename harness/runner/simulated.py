@@ -11,7 +11,7 @@ from harness.simulator.trial import Simulated
 from harness.store.records import KIND_OF_ROLE, CostModel
 from harness.studies.study import PlannedTrial
 
-CLOSED_LOOP_REQUESTS_PER_USER, FEWEST_CLOSED_LOOP_REQUESTS = 20, 500
+CLOSED_LOOP_REQUESTS_PER_USER, MIN_CLOSED_LOOP_REQUESTS = 20, 500
 """A simulated closed loop ends by count, and not by time."""
 
 
@@ -27,7 +27,7 @@ class SimulatedPlayer:
         workload = trial.workload
         schedule = workload.schedule(self._seed, trial.round)
         if users := workload.concurrency:
-            count = workload.requests or max(FEWEST_CLOSED_LOOP_REQUESTS, CLOSED_LOOP_REQUESTS_PER_USER * users)
+            count = workload.requests or max(MIN_CLOSED_LOOP_REQUESTS, CLOSED_LOOP_REQUESTS_PER_USER * users)
             schedule = schedule[:count]
         self._played += 1  # the trials of a round share their schedule, but each has its own noise
         noise_seed = self._seed * 1_000_000 + self._played

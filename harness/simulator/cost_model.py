@@ -15,16 +15,16 @@ from harness.servers.metrics_table import SIZE_COUNT, SIZE_NS, Selector
 from harness.store.records import TERMS, CostModel
 from targets.simulator import Shape
 
-FEWEST_BATCHES, MOST_BATCHES = 100, 50_000
+MIN_BATCHES, MAX_BATCHES = 100, 50_000
 EXPONENTS = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
-WORTHWHILE, NEGLIGIBLE = 0.9, 0.001
-"""A curve must cut the error to that share of a straight line's, and by more than a negligible amount."""
+MAX_ERROR_RATIO, MIN_ERROR_GAIN = 0.9, 0.001
+"""An exponent below 1 is used only if it cuts the linear fit's error to this ratio, and by at least this gain."""
 LEVELS = (np.arange(50) + 0.5) / 50
 HELD_OUT_RUNS = 20
-PAUSE = 5
-"""Times a step's cost. Any more is taken for a pause of the whole machine."""
+PAUSE_FACTOR = 5
+"""A step that takes over this multiple of its predicted cost is treated as a pause of the whole machine."""
 COLD_AFTER_S = 0.01
-"""A shorter rest costs that share of a wake."""
+"""A step after this much idle time pays the full wake cost. After less, it pays in proportion."""
 SHAPE = list(Shape._fields)
 Vector = NDArray[np.float64]
 
@@ -34,21 +34,21 @@ def fit(trials: Sequence[Digest], needs_sizes: bool) -> CostModel:
         [pd.DataFrame(columns=[*SHAPE, "rest_s", "ms"], dtype=float), *map(timed_steps, trials)], ignore_index=True
     ).astype(float)
     steps = steps[steps.ms > 0]
-    if len(steps) < FEWEST_BATCHES or (needs_sizes and steps.sequences.nunique() < 2):
+    if len(steps) < MIN_BATCHES or (needs_sizes and steps.sequences.nunique() < 2):
         found = f"{len(steps):,} timed batches, of {steps.sequences.nunique()} sizes"
         raise InputError(
-            f"calibration has {found}, and needs {FEWEST_BATCHES} of 2 sizes or more: give it a longer, heavier run"
+            f"calibration has {found}, and needs {MIN_BATCHES} of 2 sizes or more: give it a longer, heavier run"
         )
-    sample = steps.iloc[:: len(steps) // MOST_BATCHES + 1]
-    # Whole stretches are held out, as neighbours share the machine's mood.
+    sample = steps.iloc[:: len(steps) // MAX_BATCHES + 1]
+    # Hold out contiguous runs of batches, because the machine's speed is correlated between neighbours.
     is_held_out = np.arange(len(sample)) * HELD_OUT_RUNS // len(sample) % 4 == 2
-    errors = {each: _misfit(sample, each, _coefficients(sample, each)) for each in EXPONENTS}
+    errors = {each: _mean_relative_error(sample, each, _coefficients(sample, each)) for each in EXPONENTS}
     exponent = min(errors, key=errors.__getitem__)
-    if errors[exponent] > min(WORTHWHILE * errors[1], errors[1] - NEGLIGIBLE) or steps.sequences.nunique() < 3:
+    if errors[exponent] > min(MAX_ERROR_RATIO * errors[1], errors[1] - MIN_ERROR_GAIN) or steps.sequences.nunique() < 3:
         exponent = 1
     unseen = _terms(sample[is_held_out], exponent) @ _coefficients(sample[~is_held_out], exponent)
     coefficients = _coefficients(sample, exponent)
-    factors = np.minimum(sample.ms.to_numpy() / (_terms(sample, exponent) @ coefficients), PAUSE)
+    factors = np.minimum(sample.ms.to_numpy() / (_terms(sample, exponent) @ coefficients), PAUSE_FACTOR)
     noise, info = np.quantile(factors, LEVELS), trials[0].info
     return CostModel(
         kind="decoder" if info.model_kind == "decoder" else "encoder" if info.model_kind == "encoder" else "one-step",
@@ -66,9 +66,9 @@ def fit(trials: Sequence[Digest], needs_sizes: bool) -> CostModel:
 def cost_ms(model: CostModel, shape: Shape, rest_s: float) -> float:
     step, sequence, prefill, prompt, context, attention, wake = model.cost_ms.values()
     sequences, prompt_tokens, context_tokens, pairs = shape
-    reading_ms = prefill + prompt * prompt_tokens + attention * pairs if prompt_tokens else 0
+    prefill_ms = prefill + prompt * prompt_tokens + attention * pairs if prompt_tokens else 0
     waking_ms = wake * min(1, rest_s / COLD_AFTER_S)
-    return float(step + sequence * sequences**model.exponent + reading_ms + context * context_tokens + waking_ms)
+    return float(step + sequence * sequences**model.exponent + prefill_ms + context * context_tokens + waking_ms)
 
 
 def _terms(steps: pd.DataFrame, exponent: float) -> Vector:
@@ -80,27 +80,30 @@ def _terms(steps: pd.DataFrame, exponent: float) -> Vector:
 
 
 def _coefficients(steps: pd.DataFrame, exponent: float) -> Vector:
-    """None is negative. Errors count in proportion, first to the time seen and then to the fit, which has no bias."""
+    """Fit the coefficients by non-negative least squares on relative errors.
+
+    Errors are relative to the observed time in the first pass, and then to the fitted time, which avoids bias.
+    """
     from scipy.optimize import nnls
 
     terms, times_ms = _terms(steps, exponent), steps.ms.to_numpy()
     scale_ms, sizes = times_ms, np.maximum(terms.mean(axis=0), 1e-12)
-    # A term that only repeats earlier ones, as tokens do sequences when every prompt is alike, is left at 0.
+    # A term that is collinear with earlier ones stays 0, such as tokens when all prompts have the same length.
     ranks = [np.linalg.matrix_rank(terms[:, :count] / sizes[:count]) for count in range(1, terms.shape[1] + 1)]
     terms = terms * (np.diff(ranks, prepend=0) > 0)
     for _ in range(3):
-        seen_ms = np.minimum(times_ms, PAUSE * scale_ms)
+        seen_ms = np.minimum(times_ms, PAUSE_FACTOR * scale_ms)
         coefficients: Vector = nnls(terms / sizes / scale_ms[:, None], seen_ms / scale_ms, maxiter=1000)[0] / sizes
         scale_ms = np.maximum(terms @ coefficients, 1e-6)
     return coefficients
 
 
-def _misfit(steps: pd.DataFrame, exponent: float, coefficients: Vector) -> float:
+def _mean_relative_error(steps: pd.DataFrame, exponent: float, coefficients: Vector) -> float:
     return float(np.abs(steps.ms / np.maximum(_terms(steps, exponent) @ coefficients, 1e-6) - 1).mean())
 
 
 def timed_steps(trial: Digest) -> pd.DataFrame:
-    """The fields of each one's `Shape`, the `rest_s` before it, and its `ms`."""
+    """Return a row per step, with the fields of its `Shape`, the idle time `rest_s` before it, and its `ms`."""
     if (log := trial.batches) is None:
         return _by_size(trial)
     steps = (
@@ -116,7 +119,7 @@ def timed_steps(trial: Digest) -> pd.DataFrame:
 
 
 def _by_size(trial: Digest) -> pd.DataFrame:
-    """From Triton's statistics: each batch is given the mean time of its size."""
+    """Build the steps from Triton's statistics, giving each batch the mean time of its size."""
     totals: dict[str, dict[int, float]] = {SIZE_COUNT: {}, SIZE_NS: {}}
     for source in sources_of(trial):
         for name, own in totals.items():
@@ -135,10 +138,13 @@ def _by_size(trial: Digest) -> pd.DataFrame:
 
 
 def _overhead_ms(trials: Sequence[Digest]) -> list[float]:
-    """From the open loops, if there are any: under saturation the network and the front have queues of their own."""
+    """Estimate the distribution of the time that a request spends outside the batcher.
+
+    Open-loop trials are preferred, because under saturation the network and the HTTP front end have their own queues.
+    """
     trials = [trial for trial in trials if trial.info.rate_rps] or trials
     if len(joined := Evidence(trials).joined):
-        # Where a policy never waits, what seems so is the time that an idle engine takes to wake.
+        # If a policy never waits, the apparent fill wait is the time that an idle engine takes to wake.
         waking_ms = joined.fill_wait if joined.fill_wait.quantile(0.9) < 1 else 0
         return [
             round(each, 4)
@@ -148,6 +154,6 @@ def _overhead_ms(trials: Sequence[Digest]) -> list[float]:
     reported = server_statistics(trials, succeeded)
     if not reported or reported.queue_ms is None or reported.compute_ms is None or succeeded.empty:
         raise InputError(
-            "calibration cannot tell the time outside the batcher: it needs the batch log, or Triton's metrics"
+            "calibration cannot measure the time outside the batcher: it needs the batch log, or Triton's metrics"
         )
     return [max(0, float(succeeded.latency_ms.mean()) - reported.queue_ms - reported.compute_ms)]

@@ -22,18 +22,18 @@ SCREENING_REQUESTS, LEADER_REQUESTS, LEADERS = 1000, 6000, 8
 PEAK_TURNS, PEAK_REQUESTS = 5, 128
 BISECTIONS = 6
 SIMULATED_ROUND = 10**6
-"""Its schedule is one that no live round has."""
+"""No live round has this number, so simulations get a schedule of their own."""
 
 
 class Simulator:
     def __init__(self, cost: CostModel, clauses: Mapping[str, Sequence[Clause]], seed: int) -> None:
-        """`clauses` has those of each profile."""
+        """`clauses` maps each profile to its SLO clauses."""
         self._cost, self._clauses, self._seed = cost, clauses, seed
         self._schedules: dict[tuple[str, float | None, Timing], np.ndarray] = {}
         self._peaks: dict[tuple[str, str], tuple[float, bool]] = {}
 
     def at_rates(self, settings: Mapping[str, Deployment], workloads: Sequence[Workload]) -> list[Prediction]:
-        """The most margin first."""
+        """Predict every setting at the workloads' rates, and return the largest SLO margin first."""
         found = _ranked([self.predict(*each, workloads, SCREENING_REQUESTS) for each in settings.items()])
         leaders = distinct(found)[:LEADERS]
         closer = _ranked(
@@ -48,9 +48,10 @@ class Simulator:
         any_workloads: Sequence[Workload],
         starting: Sequence[str] = (),
     ) -> list[Prediction]:
-        """The highest rate first. One that misses a rate that others meet drops out, with the last that it met.
+        """Search for the highest rate that each setting sustains, and return the highest first.
 
-        The leaders and the `starting` settings then get a search of their own.
+        A setting that misses a rate that others meet drops out, and keeps the last rate that it met. The leaders and
+        the `starting` settings then each get a search of their own.
         """
         peaks = {
             target: min(self.peak(target, each, own) for own in any_workloads) for target, each in settings.items()
@@ -115,14 +116,17 @@ class Simulator:
         )
 
     def peak(self, target: str, deployment: Deployment, workload: Workload) -> tuple[float, bool]:
-        """By the closed loop of a live probe, within the limit of its queue; and whether that is extrapolated."""
+        """Return the peak throughput, and whether it is extrapolated.
+
+        This simulates the same closed loop as a live probe, with no more users than the queue can hold.
+        """
         if (key := (target, workload.name)) not in self._peaks:
             users = min(max(8, 2 * deployment.new_policy().max_batch_size), deployment.common.max_queue_size)
             probe = dataclasses.replace(
                 workload, rate_rps=None, requests=None, concurrency=users, timing=Timing(0, 1, 0), fills_queue=True
             )
             schedule = self._schedule(probe)
-            # Where lengths differ, a few large batches say little.
+            # When lengths vary, a few large batches are too small a sample.
             is_varied = np.ptp(schedule["output_tokens"][:256]) or np.ptp(schedule["prompt_tokens"][:256])
             count = max(PEAK_REQUESTS, PEAK_TURNS * users) * (4 if is_varied else 1)
             run = Simulated(deployment, self._cost, probe, schedule[:count], self._seed)
@@ -137,7 +141,7 @@ class Simulator:
 
 
 def distinct(predictions: Sequence[Prediction]) -> list[Prediction]:
-    """The first of each set that behaved alike, as settings do whose limits were never reached."""
+    """Keep the first of each set of settings with identical results, as when their limits were never reached."""
     first: dict[object, Prediction] = {}
     for each in predictions:
         first.setdefault((each.rate_rps, *(value for name, value in each.figures.items() if name != "peak_rps")), each)
@@ -145,7 +149,7 @@ def distinct(predictions: Sequence[Prediction]) -> list[Prediction]:
 
 
 def _ranked(predictions: Sequence[Prediction]) -> list[Prediction]:
-    """Of the overloaded, the one with the highest peak is nearest."""
+    """Sort by SLO margin, largest first. Overloaded settings come last, in order of decreasing peak throughput."""
     return sorted(
         predictions,
         key=lambda each: (1, -(each.figures["peak_rps"] or 0)) if each.margin is None else (0, -each.margin),
@@ -153,7 +157,7 @@ def _ranked(predictions: Sequence[Prediction]) -> list[Prediction]:
 
 
 def _sized(workload: Workload, requests: int) -> Workload:
-    """To about that many, in whole cycles. A trace, or stages, stay as they are."""
+    """Resize the workload to about that many requests, in whole cycles. Traces and stages are left unchanged."""
     if not isinstance(workload.source, Profile) or workload.arrivals.stages or not workload.rate_rps:
         return workload
     duration_s = requests / workload.rate_rps

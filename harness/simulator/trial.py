@@ -1,4 +1,4 @@
-"""A trial that never ran: the simulator's log as the records of a live one, so that the analysis is the same."""
+"""Converts the simulator's log into the records of a live trial, so that both go through the same analysis."""
 
 import itertools
 
@@ -20,7 +20,7 @@ from targets.simulator import Arrival, Log, ModelTraits, Shape, simulate
 
 UNLIMITED_KV_TOKENS = 2**20
 BEYOND, SHARE_BEYOND = 1.25, 0.05
-"""A trial is extrapolated if that share of its time was in steps that many times the largest fitted."""
+"""A trial is extrapolated if over `SHARE_BEYOND` of its time is in steps over `BEYOND` times the largest fitted."""
 
 
 class Simulated:
@@ -35,7 +35,7 @@ class Simulated:
     ) -> None:
         self._workload, self._cost, self._model = workload, cost, deployment.common.model
         self._schedule, rng = schedule, np.random.default_rng(seed)
-        # Half on the way in. Arrivals keep their order, so that the scheduler is told of them in time.
+        # The inbound delay is constant, half the smallest overhead, so requests reach the scheduler in their order.
         self._overhead_s = rng.choice(cost.overhead_ms, len(schedule)) / 1000
         self._inward_s = min(cost.overhead_ms) / 2000
         noise, limits = (
@@ -73,10 +73,11 @@ class Simulated:
         return self._beyond_s > SHARE_BEYOND * self._all_s
 
     def trial(self, with_log: bool = False) -> Digest:
-        """A request that the simulation gave up before is a timeout."""
+        """Return the simulation as a digest. A request that was unfinished when it stopped counts as a timeout."""
         workload, schedule, log, count = self._workload, self._schedule, self.log, len(self._schedule)
         timing, due_s = workload.timing, schedule["due_s"]
-        if workload.concurrency:  # its window is all but the first quarter of the time that its requests took
+        # A closed loop's window is the last three quarters of the time that its requests took.
+        if workload.concurrency:
             count, span_s = len(log.arrivals_s), log.batches[-1].end_s if log.batches else 1
             schedule, due_s = schedule[:count], np.array(log.arrivals_s) - self._inward_s - span_s / 4
             timing = replace(timing, warmup_s=span_s / 4, duration_s=0.75 * span_s)

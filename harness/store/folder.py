@@ -47,7 +47,7 @@ class TrialFolder:
 
     @property
     def schedule_path(self) -> Path:
-        """Only while the trial runs."""
+        """The schedule file, which exists only while the trial runs."""
         return self.path / "schedule.bin"
 
     def lines_path(self, table: str) -> Path:
@@ -76,7 +76,7 @@ class TrialFolder:
         )
 
     def _path_of(self, table: str) -> Path:
-        """The lines stay until their Parquet is whole."""
+        """Prefer the JSON lines file, which is deleted only once the Parquet file is complete."""
         return self.lines_path(table) if self.lines_path(table).exists() else self.path / f"{table}.parquet"
 
     def _read_table(self, table: str) -> pd.DataFrame:
@@ -94,7 +94,10 @@ class ResultsFolder:
 
     @classmethod
     def create(cls, out: Path | None, command: str) -> "ResultsFolder":
-        """Of two runs that want one folder, only one can make its `trials`."""
+        """Create a new results folder.
+
+        If two runs race for one folder, only one succeeds in creating `trials` in it.
+        """
         stem = f"reports/{datetime.now():%Y%m%d-%H%M%S}-{command}"
         for path in [out] if out else (Path(f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1)):
             try:
@@ -157,14 +160,14 @@ class ResultsFolder:
         folder.write_info(info)
 
     def read_trials(self, targets: Container[str] | None = None) -> dict[TrialFolder, Trial]:
-        """Of those targets, or of all. A partial one comes truncated to the part that can be trusted."""
+        """Read the trials of the given targets, or of all. A partial trial is cut to the part that can be trusted."""
         infos = {folder: folder.read_info() for folder in self.trial_folders()}
         found = {folder: folder.read() for folder, info in infos.items() if targets is None or info.target in targets}
         kept = {folder: truncated(trial) if trial.info.partial else trial for folder, trial in found.items()}
         return {folder: trial for folder, trial in kept.items() if trial}
 
     def trial_folders(self) -> list[TrialFolder]:
-        """Those whose load began."""
+        """The folders of the trials whose load started."""
         paths = [path.parent for path in sorted(self.path.glob("trials/*/trial.json"))]
         if outside := next((path for path in paths if not path.resolve().is_relative_to(self.path.resolve())), None):
             raise InputError(
@@ -174,7 +177,7 @@ class ResultsFolder:
 
 
 def write_file(path: Path, data: bytes) -> None:
-    """Whole or not at all, and never through a link that a folder from elsewhere may hold."""
+    """Write a file atomically, and never through a symbolic link, which an untrusted folder might contain."""
     draft = path.with_name(path.name + ".part")
     draft.unlink(missing_ok=True)
     try:
@@ -186,14 +189,14 @@ def write_file(path: Path, data: bytes) -> None:
 
 @contextmanager
 def writing_in(results: ResultsFolder) -> Iterator[None]:
-    """Turns the disk's faults into errors that say what is kept."""
+    """Turn disk errors into messages that say which results were kept."""
     try:
         yield
     except OSError as error:
         is_ours = error.filename and Path(error.filename).is_relative_to(results.path)
         if not is_ours and error.errno not in DISK_FAULTS:
             raise
-        message = f"cannot write in {results.path}: {os.strerror(error.errno or errno.EIO)}; mend that"
+        message = f"cannot write in {results.path}: {os.strerror(error.errno or errno.EIO)}; fix that"
         if results.trial_folders():
             message += f". What was measured is kept, for: bench report {shlex.quote(str(results.path))}"
         raise (StorageError if error.errno in DISK_FAULTS else InputError)(message) from None

@@ -25,7 +25,7 @@ class Histogram:
     def _record(self, values_ms: NDArray[np.float64]) -> None:
         values_us, counts = np.unique(np.rint(values_ms * 1000).astype(np.int64), return_counts=True)
         for value_us, count in zip(values_us.tolist(), counts.tolist(), strict=True):
-            if not self._hdr.record_value(value_us, count):  # hdrh would drop it without a word
+            if not self._hdr.record_value(value_us, count):  # hdrh would silently drop the value.
                 raise ValueError(f"{value_us} µs is outside the histogram's range")
 
     @classmethod
@@ -40,10 +40,10 @@ class Histogram:
         return whole
 
     def percentile_ms(self, percent: float) -> float | None:
-        """The top of the bucket at that rank, or None with no sample beyond it."""
+        """Return the upper edge of the percentile's bucket, or None if no sample lies beyond it."""
         if (position := rank(percent, self.count)) is None:
             return None
-        # Not hdrh's own query, which rounds the rank to nearest where the Java original rounds up.
+        # hdrh's own query is not used: it rounds the rank to nearest, while the Java original rounds up.
         index = int(np.searchsorted(np.ctypeslib.as_array(self._hdr.counts).cumsum(), position))
         value_us = self._hdr.get_highest_equivalent_value(self._hdr.get_value_from_index(index))
         return min(float(value_us) / 1000, self.max_ms)
@@ -53,19 +53,22 @@ class Histogram:
 
 
 def rank(percent: float, count: int) -> int | None:
-    """The nearest rank, from 1; None if no sample lies beyond it. In integers, as 99.9% of 1,000 must be 999."""
+    """Return a percentile's nearest rank, counted from 1, or None if no sample lies beyond it.
+
+    This uses integer arithmetic, because 99.9% of 1,000 must be exactly 999.
+    """
     position = -(-round(percent * 1000) * count // 100_000)
     return position if position < count else None
 
 
 def exact_percentile(ordered: NDArray[np.float64], percent: float) -> float | None:
-    """The sorted value at `rank`."""
+    """Return the nearest-rank percentile of sorted values, or None if no sample lies beyond it."""
     position = rank(percent, len(ordered))
     return float(ordered[position - 1]) if position else None
 
 
 def interval_log(succeeded: pd.DataFrame, started_unix_s: float) -> str:
-    """A standard interval log of latencies, a line for each second of due times. hdrh's own writer is broken."""
+    """Format latencies as an HdrHistogram interval log, one line per second of due time. hdrh's writer is broken."""
     lines = [
         "#[Histogram log format version 1.3]",
         f"#[StartTime: {started_unix_s:.3f} (seconds since epoch)]",

@@ -40,9 +40,8 @@ class Interrupted(BaseException):
 
 
 def exit_code(summary: Summary, on_inconclusive: Verdict | None) -> int:
-    is_valid = bool(summary.tuning) or all(
-        result.valid for result in summary.results
-    )  # tuning judges only the chosen setting
+    # Tuning judges only the chosen setting.
+    is_valid = bool(summary.tuning) or all(result.valid for result in summary.results)
     if summary.verdict != "fail" and not is_valid:
         return EXIT_CODES["invalid"]
     verdict = summary.verdict or "pass"

@@ -1,4 +1,4 @@
-"""A trial that was stopped under load, as far as its records can speak for it."""
+"""Recovers the trustworthy part of a trial that was stopped under load."""
 
 import dataclasses
 
@@ -13,10 +13,10 @@ UNSETTLED_S = 1
 
 
 def truncated(trial: Trial) -> Trial | None:
-    """None if nothing of its window is left.
+    """Shorten the trial's window to the part that can be trusted. Return None if nothing is left.
 
-    The requests in flight at the stop are the slow ones, so figures without them would read low. The window therefore
-    ends before the oldest of them, but keeps its first half. Those due later count as its cool-down.
+    The requests in flight at the stop are the slow ones, so figures without them would be too low. The window therefore
+    ends before the oldest of them, but always keeps its first half. Requests due later count as cool-down.
     """
     records, timing = trial.records, trial.info.timing
     if trial.info.role != "measured" or records.empty:
@@ -35,8 +35,11 @@ def truncated(trial: Trial) -> Trial | None:
 
 
 def _unfinished_s(trial: Trial) -> list[float]:
-    """Their due times. Those that a killed generator never recorded are gaps in the ids, which in an open loop go by
-    due time; or they come after the last record."""
+    """Return the due times of the requests that were in flight at the stop.
+
+    A killed generator never records them. They then show as gaps in the ids, which follow due time in an open loop, or
+    they come after the last record.
+    """
     records = trial.records
     due_s: list[float] = records.due_s[records.error == CANCELLED].tolist()
     if trial.info.rate_rps:

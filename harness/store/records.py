@@ -23,7 +23,7 @@ KIND_OF_ROLE: dict[Role, str] = {"probe": "probe", "search": "search", "measured
 
 
 class RequestRecord(Struct, kw_only=True, gc=False):
-    """Times are seconds from the start of the measured window."""
+    """The record of one request. Times are in seconds from the start of the measured window."""
 
     id: str
     phase: str
@@ -32,15 +32,15 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     due_s: float
     sent_s: float
     first_output_s: float | None
-    """None without streaming."""
+    """This is None if the reply was not streamed."""
     last_output_s: float | None
     ended_s: float
     first_read_lag_ms: float
     last_read_lag_ms: float
-    """The most that the generator's own lateness, after the send began, added to the first and last output."""
+    """Upper bounds on the delay that the generator added to the first and last output, after the send began."""
     itl_ms: list[float]
     late_gaps: int
-    """How many of those may be off by over `LATE_READ_MS`."""
+    """The number of gaps in `itl_ms` that may be off by more than `LATE_READ_MS`."""
     chunks: int
     requested_prompt_tokens: int | None
     requested_output_tokens: int | None
@@ -49,13 +49,13 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     cached_tokens: int | None = None
     server_queue_ms: float | None = None
     server_compute_ms: float | None = None
-    """These five are as its reply gave them."""
+    """The five fields from `prompt_tokens` to here are as the server reported them in its reply."""
     error: str | None
     error_message: str | None
 
 
 class Gap(Struct, frozen=True):
-    """A stretch of the server's clock in which records of the batch log were lost. None is an open end."""
+    """An interval on the server's clock in which batch log records were lost. None means that end is unbounded."""
 
     after_s: float | None
     before_s: float | None
@@ -67,7 +67,7 @@ class MetricSample(Struct, gc=False):
     source: int
     name: str
     labels: str
-    """A JSON object."""
+    """The labels, encoded as a JSON object."""
     value: float
 
 
@@ -80,11 +80,11 @@ class Scrapes(Struct, frozen=True):
 class WorkerInfo(Struct, frozen=True, kw_only=True):
     name: str
     clock_error_ms: float | None
-    """How far its share of the schedule may be shifted, after its clock's offset was corrected."""
+    """How far the worker's requests may still be shifted in time after correcting for its clock offset."""
     requests: int | None
-    """As it counted them; None if it was lost."""
+    """The number of requests that the worker counted, or None if the worker was lost."""
     records: int
-    """As the master counted them."""
+    """The number of records that the master received from the worker."""
 
 
 class TrialInfo(Struct, kw_only=True):
@@ -96,11 +96,11 @@ class TrialInfo(Struct, kw_only=True):
     round: int
     """The round and the seed together determine the schedule."""
     partial: bool = False
-    """True until its load has ended, and so for good if `bench` was stopped. Such a trial is never judged."""
+    """True until the load has ended, so it stays true if `bench` was stopped. A partial trial is never judged."""
     seed: int = 0
     timeout_s: float = 120
     started_unix_s: float | None = None
-    """The start of the window."""
+    """The start of the measured window, in Unix time."""
     model: str
     device: str | None
     api: str | None = None
@@ -109,7 +109,7 @@ class TrialInfo(Struct, kw_only=True):
     attention: str | None = None
     """The attention backend of the reference server's torch decoder."""
     attention_failure: str | None = None
-    """How its paged backend failed the self-check at start, if it did."""
+    """How the paged attention backend failed its self-check at start-up, if it did."""
     timing: Timing
     rate_rps: float | None
     concurrency: int | None
@@ -117,15 +117,15 @@ class TrialInfo(Struct, kw_only=True):
     stages: list[Stage] = []
     inputs_per_request: int = 1
     scheduled_requests: int | None = None
-    """Due inside the window; None in a closed loop."""
+    """The number of requests due inside the window, or None in a closed loop."""
     workers: list[WorkerInfo] = []
     expected_requests: int | None = None
-    """As the generator counted them; None if it never finished."""
+    """The number of requests that the generator counted, or None if it never finished."""
     generator_cpu_fraction: float | None = None
     stolen_cpu_fraction: float = 0
-    """Of the time that this machine wanted, taken as at least a second."""
+    """CPU steal as a fraction of the CPU time demanded, which is counted as at least one second."""
     target_exit_code: int | None = None
-    """Set if a server that `bench` started died during the trial."""
+    """This is set if a server that `bench` started exited during the trial."""
     target_went_silent: bool = False
     proxy_bypassed: bool = False
     beside_another_run: bool = False
@@ -176,7 +176,7 @@ class Question(Struct, kw_only=True):
     """What is to be judged, and how. It is fixed before the first trial."""
 
     rules: dict[str, Rules] = {}
-    """For each profile of the plan."""
+    """The rules for each profile of the plan."""
     analysis_rounds: list[int] = field(default_factory=lambda: [1], name="looks")
     """The numbers of rounds after which a verdict may be given."""
     finds_rate: bool = False
@@ -195,10 +195,12 @@ TERMS = ("step", "sequence", "prefill", "prompt_token", "context_token", "attent
 
 class StepCost(Struct, frozen=True, kw_only=True):
     cost_ms: dict[str, float]
-    """For each of `TERMS`. `prefill` is paid once by a step that computes any prompt, and `wake` by one that
-    follows a rest, whose caches have gone cold."""
+    """The cost of each of `TERMS`.
+
+    A step pays `prefill` once if it processes any prompt, and `wake` if it follows idle time and has cold caches.
+    """
     exponent: float
-    """Of the number of sequences."""
+    """The power to which the number of sequences is raised in the `sequence` term."""
     batches: int
     held_out_error: float
     """The median relative error, on batches that the fit did not see."""
@@ -209,29 +211,29 @@ class CostModel(StepCost, frozen=True, kw_only=True):
     kind: Literal["decoder", "encoder", "one-step"]
     kv_tokens: int | None
     noise: list[float]
-    """Equally likely factors of a step's cost, with a mean of 1."""
+    """Equally likely multipliers of a step's cost, with a mean of 1."""
     overhead_ms: list[float]
     """Equally likely times that a request spends outside the batcher."""
 
 
 class Prediction(Struct, kw_only=True):
-    """One setting, on the worst of the profiles for each figure."""
+    """The simulated figures of one setting. Each figure comes from the profile on which it is worst."""
 
     target: str
     rate_rps: float | None
-    """Of `figures`, in a search for the highest rate."""
+    """The rate at which `figures` were simulated, in a search for the highest rate."""
     figures: dict[str, float | None]
     margin: float | None
-    """The share of its limit that the tightest clause has to spare. None if it was overloaded."""
+    """The headroom of the tightest clause as a fraction of its limit, or None if the setting was overloaded."""
     extrapolated: bool
-    """Whether its batches, at that rate, went beyond those of the calibration."""
+    """Whether the batches at that rate were larger than those seen in calibration."""
     peak_extrapolated: bool
 
 
 class Simulation(Struct, kw_only=True):
     cost: CostModel
     predictions: list[Prediction]
-    """The best first."""
+    """The predictions are sorted with the best first."""
     simulation_s: float
 
 
@@ -239,7 +241,7 @@ class Manifest(Struct, kw_only=True):
     format: int = FORMAT
     command: str
     arguments: list[str] = []
-    """Those of `bench` that repeat the run, with `...` for what may be a secret."""
+    """The `bench` arguments that repeat the run, with `...` in place of anything that may be a secret."""
     created: str
     targets: list[TargetInfo]
     profiles: list[ProfileInfo]
@@ -248,7 +250,7 @@ class Manifest(Struct, kw_only=True):
     versions: dict[str, str]
     machine: dict[str, Any]
     ended_early: str | None = None
-    """Why. It is set from the start, in case the run gets no chance to say, and cleared at its end."""
+    """Why the run ended early. It is set at the start, in case the run is killed, and cleared when the run finishes."""
     remarks: list[str] = []
-    """On folders that were set side by side."""
+    """Remarks about the results folders that were combined for a side-by-side report."""
     simulation: Simulation | None = None

@@ -52,7 +52,7 @@ class Distribution(Struct):
 class BatchStatistics(Struct, kw_only=True):
     source: Literal["batch_log", "metrics", "replies"] = "batch_log"
     server: str | None = None
-    """Whose metrics they were."""
+    """The kind of server whose metrics these are."""
     mean_size: float | None = None
     median_size: float | None = None
     size_counts: dict[int, int] | None = None
@@ -67,7 +67,7 @@ class BatchStatistics(Struct, kw_only=True):
     queue_depth_max: float | None = None
     queue_ms: float | None = None
     compute_ms: float | None = None
-    """Both are means for a request."""
+    """`queue_ms` and `compute_ms` are means per request."""
     kv_used_fraction: float | None = None
     kv_used_max_fraction: float | None = None
     prefix_cache_hit_fraction: float | None = None
@@ -76,11 +76,11 @@ class BatchStatistics(Struct, kw_only=True):
     preemptions: int | None = None
     graph_padding_ratio: float | None = None
     device_time_fraction: float | None = None
-    """The share of the batches' time that the device's own clock measured. The rest is the host's."""
+    """The fraction of batch time measured on the device's own clock. The rest was spent on the host."""
 
 
 class Split(Struct):
-    """The parts of a latency, in milliseconds. They add up to it."""
+    """The parts of a latency in milliseconds, which add up to the whole."""
 
     send_lag: float
     transport: float
@@ -92,7 +92,7 @@ class Split(Struct):
 
 
 class ReportedSplit(Struct):
-    """A latency by the times in its reply, in milliseconds. `other` is the rest, with any part that is None."""
+    """A latency split by the times in its reply, in ms. `other` is the remainder, including any part that is None."""
 
     queue: float | None
     compute: float | None
@@ -107,14 +107,14 @@ class Group(Struct):
 
 
 class Recovery(Struct, kw_only=True):
-    """One spike, and the requests due from its start to the next."""
+    """The recovery from one spike. It covers the requests due from that spike's start to the next spike's."""
 
     round: int
     start_s: float
     worst_latency_ms: float | None
     failed: int
     recovery_s: float | None
-    """From its end; None if it had not recovered after `watched_s`."""
+    """The time from the spike's end to recovery, or None if the target had not recovered after `watched_s`."""
     watched_s: float
 
 
@@ -133,7 +133,7 @@ class Result(Struct, kw_only=True):
     inputs_per_request: int
     rounds: int
     partial: bool
-    """Whether one of those was cut short."""
+    """Whether any of the rounds was cut short."""
     valid: bool
     problems: list[Problem]
     overloaded: bool
@@ -155,7 +155,7 @@ class Result(Struct, kw_only=True):
     send_lag_ms: Distribution | None
     batches: BatchStatistics | None
     typical_ms: Split | None
-    """Of the middle half of the successes."""
+    """The mean split of the middle half of the successes, by latency."""
     tail_ms: Split | None
     reported_tail_ms: ReportedSplit | None
     groups: list[Group]
@@ -179,20 +179,23 @@ class Ranking(Struct, kw_only=True):
     order: list[str]
     winner: str | None
     margin: Comparison | None
-    """The first of `order` over the second."""
+    """The comparison of the first target in `order` with the second."""
     reason: str | None
     """Why there is no winner."""
 
 
 class Check(Struct, kw_only=True):
-    """An SLO's clause, a gate's tolerance, or a condition of both, which has no `metric`."""
+    """The verdict on an SLO clause, a gate's tolerance, or a health check, which has no `metric`."""
 
     target: str = ""
     profile: str = ""
     rule: str
     metric: str | None = None
     unit: str | None = None
-    """Of the next four. For a clause: ms, per_s or fraction. For a tolerance: ratio, or points (as a fraction)."""
+    """The unit of the next four fields.
+
+    A clause has ms, per_s or fraction. A tolerance has ratio, or points (as a fraction).
+    """
     value: float | None = None
     low: float | None = None
     high: float | None = None
@@ -211,7 +214,7 @@ class Finding(Struct, kw_only=True):
     target: str
     profile: str
     message: str
-    """What was seen, and then the `advice`."""
+    """What was observed, followed by the `advice`."""
     advice: str
     evidence: dict[str, float]
 
@@ -227,7 +230,7 @@ class CurvePoint(Struct, kw_only=True):
     tpot_ms: Distribution | None
     itl_ms: Distribution | None
     missed: str | None
-    """Like `limited_by`; None if the rate was met."""
+    """Why the rate was missed, with the same values as `Capacity.limited_by`, or None if it was met."""
 
 
 class Capacity(Struct, kw_only=True):
@@ -235,7 +238,7 @@ class Capacity(Struct, kw_only=True):
     profile: str
     max_rps: float | None
     at_least_rps: float | None
-    """Set where the search ended before the target's own limit."""
+    """A lower bound on the capacity, set if the search ended before it reached the target's own limit."""
     limited_by: str
     verdict: Verdict | None
     launch_rate_rps: float | None
@@ -245,14 +248,14 @@ class Capacity(Struct, kw_only=True):
 
 
 class Confirmed(Struct, kw_only=True):
-    """Each figure is that of the worst profile."""
+    """A setting that `bench tune` ran live. Each figure comes from the profile on which it is worst."""
 
     target: str
     predicted: dict[str, float | None]
     measured: dict[str, float | None]
     margin: float | None
     verdict: Verdict
-    """Both from the live trials."""
+    """Both `margin` and `verdict` come from the live trials."""
     extrapolated: bool
 
 
@@ -261,7 +264,7 @@ class Tuning(Struct, kw_only=True):
     simulated: int
     simulation_s: float
     confirmed: list[Confirmed]
-    """The best, or the nearest, first."""
+    """The best setting comes first or, if none met the SLO, the nearest."""
     simulated_frontier: list[Prediction]
     cost: StepCost
 

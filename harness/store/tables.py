@@ -16,7 +16,7 @@ from msgspec import Struct, inspect
 BLOCK_BYTES = 2**25
 MEMBERS = pa.list_(pa.dictionary(pa.int32(), pa.string()))
 ADDED_COLUMNS = {"device_ms", "graph_padding_tokens"}
-"""A file from an earlier release lacks these, and reads as if they were null."""
+"""A file from an earlier release lacks these columns, which are then read as null."""
 _SCALARS = {
     inspect.StrType: pa.string(),
     inspect.IntType: pa.int64(),
@@ -40,7 +40,7 @@ def seal(lines_path: Path, record_type: type[Struct]) -> None:
 
 
 def read_frame(path: Path, record_type: type[Struct]) -> pd.DataFrame:
-    """Of either kind of file. Requests come in the order of their due times."""
+    """Read a JSON lines or Parquet file. Requests are sorted by due time."""
     schema = schema_of(record_type)
     if path.suffix == ".jsonl":
         table = pa.concat_tables([schema.empty_table(), *_blocks(path, schema)])
@@ -64,20 +64,21 @@ def read_frame(path: Path, record_type: type[Struct]) -> pd.DataFrame:
 
 
 def _blocks(lines_path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
-    """A last line that a dying writer cut short is left out."""
+    """Read a JSON lines file in blocks. An incomplete last line, as left by a killed writer, is skipped."""
     parsing = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
     with lines_path.open("rb") as lines:
         while data := lines.read(BLOCK_BYTES) + lines.readline():
             if whole := data[: data.rfind(b"\n") + 1]:
                 reading = pyarrow.json.ReadOptions(block_size=len(whole) + 1)
                 yield pyarrow.json.read_json(io.BytesIO(whole), reading, parsing)
-            if len(whole) < len(data):  # a writer that is still at work would go on in the middle of that line
+            # Stop here: if the writer is still running, the next read would start in the middle of that line.
+            if len(whole) < len(data):
                 return
 
 
 def _column_type(kind: inspect.Type) -> pa.DataType:
     if isinstance(kind, inspect.UnionType):
-        return _column_type(kind.types[0])  # `X | None`
+        return _column_type(kind.types[0])  # The union is always `X | None`.
     if isinstance(kind, inspect.ListType):
         return pa.list_(_column_type(kind.item_type))
     return _SCALARS[type(kind)]

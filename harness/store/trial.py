@@ -42,9 +42,9 @@ class Trial:
 
     @cached_property
     def measured(self) -> pd.DataFrame:
-        """Those due inside the window."""
+        """The requests that were due inside the measured window."""
         rows = np.flatnonzero(self.requests.phase == "measured")
-        is_one_stretch = len(rows) and rows[-1] - rows[0] < len(rows)  # and so needs no copy
+        is_one_stretch = len(rows) and rows[-1] - rows[0] < len(rows)  # Contiguous rows can be sliced without a copy.
         return self.requests.iloc[rows[0] : rows[-1] + 1] if is_one_stretch else self.requests.iloc[rows]
 
     @cached_property
@@ -53,7 +53,7 @@ class Trial:
 
     @cached_property
     def completed_in_window(self) -> pd.DataFrame:
-        """Whenever they were due."""
+        """The successes that completed inside the window, whenever they were due."""
         requests = self.requests
         inside = requests.ok & requests.last_output_s.between(0, self.info.timing.duration_s, inclusive="left")
         return requests.loc[inside, ["due_s", "last_output_s", "tokens", "length_class", "model"]]
@@ -64,14 +64,14 @@ class Trial:
 
     @cached_property
     def request_visits(self) -> pd.DataFrame:
-        """Each record's visit in the batch log. NaN if it has none, or several."""
+        """Each record's visit in the batch log. The row is NaN if the request has no visit, or more than one."""
         assert self.visits is not None
         visits = self.visits[["worker", "arrived_s", "last_output_s"]].set_axis(self._rows_of(pa.array(self.visits.id)))
         return visits[~visits.index.duplicated(keep=False)].reindex(self.records.index)
 
     @cached_property
     def window_start_s(self) -> float | None:
-        """When the measured window opened, on the server's clock. Late by the quickest request's time in transit."""
+        """The start of the measured window on the server's clock. It is late by the fastest request's transit time."""
         if self.visits is None:
             return None
         rows = self._rows_of(pa.array(self.visits.id))
@@ -85,8 +85,10 @@ class Trial:
     def batch_members(
         self, first: int = 0, end: int | None = None
     ) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
-        """Pairs of a batch's row and a record's, each once, over a range of batches. A decoder has one for each token,
-        so they come in pieces."""
+        """Yield the distinct pairs of a batch row and a record row, over a range of batches.
+
+        A decoder has one pair for each token, so they are yielded in chunks.
+        """
         edges, end = np.r_[0, self.batch_sizes.cumsum()], len(self.batch_sizes) if end is None else end
         while first < end:
             last = min(end, max(first + 1, int(np.searchsorted(edges, edges[first] + MEMBERS_AT_ONCE))))
@@ -108,7 +110,7 @@ class Trial:
         return self._rows_of(names.dictionary).take(np.asarray(names.indices, np.int32))
 
     def _rows_of(self, ids: pa.Array) -> NDArray[np.int32]:
-        """-1 for an id that is not among the records."""
+        """Return the record row of each id, or -1 for an id that is not among the records."""
         return np.asarray(
             pyarrow.compute.index_in(ids, value_set=pa.array(self.records.id).cast(ids.type)).fill_null(-1)
         )

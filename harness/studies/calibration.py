@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.analysis.digest import Digest
 from harness.endpoints.target import Target
 from harness.errors import InputError, TargetError
-from harness.simulator.cost_model import FEWEST_BATCHES, fit
+from harness.simulator.cost_model import MIN_BATCHES, fit
 from harness.store.folder import ResultsFolder
 from harness.store.records import CANCELLED, CostModel
 from harness.studies.planner import Planner
@@ -70,7 +70,7 @@ def _one_pass(planner: Planner, candidates: Mapping[str, Target]) -> Script[list
             for users in dict.fromkeys([2 * size, max(2, size // 4)]):
                 trials.append((yield from _saturate(target, profile, users)))
             rate_rps, (shortest_s, longest_s) = LIGHT_LOAD * trials[-1].peak_rps, LIGHT_WINDOW_LIMITS_S
-            timing = Timing(0.5, min(max(shortest_s, 2 * FEWEST_BATCHES / rate_rps), longest_s), 0)
+            timing = Timing(0.5, min(max(shortest_s, 2 * MIN_BATCHES / rate_rps), longest_s), 0)
             light = dataclasses.replace(profile.at_rate(rate_rps), requests=None, timing=timing)
             trials += yield from planner.run(PlannedTrial("calibrate", target, light, "search"))
     return trials
@@ -85,7 +85,7 @@ def _saturate(target: Target, profile: ProfilePlan, users: int) -> Script[Digest
             raise TargetError(
                 f"in calibration, with {users} in flight, the target {cause}: give --vary smaller batches"
             )
-        if len(trial.completed_in_window) >= min(FEWEST_BATCHES, 4 * users):
+        if len(trial.completed_in_window) >= min(MIN_BATCHES, 4 * users):
             break
     if trial.completed_in_window.empty:
         raise TargetError(f"in calibration, the target completed no request in {window_s} s")

@@ -8,7 +8,7 @@ from harness.studies.planner import VERDICT_ROUNDS, Planner
 from harness.studies.search_space import varied
 from harness.studies.study import Observer, Script, Study
 
-MOST_VARIED = 64
+MAX_VARIED = 64
 
 
 class Compare(Study):
@@ -17,7 +17,7 @@ class Compare(Study):
     @classmethod
     def prepare(cls, targets: Sequence[str], plan: Plan, observer: Observer) -> Self:
         plan = plan.with_defaults(Plan.of(rounds=VERDICT_ROUNDS if plan.slos else cls.rounds_without_slo))
-        planner = Planner(varied(targets, plan, MOST_VARIED) if plan.vary else targets, plan, observer)
+        planner = Planner(varied(targets, plan, MAX_VARIED) if plan.vary else targets, plan, observer)
         return cls(planner.manifest, _script(planner), planner.requirements)
 
 

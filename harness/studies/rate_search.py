@@ -1,7 +1,8 @@
 """The search for the highest rate that meets an SLO. Each step follows from the trials so far.
 
-It climbs until a rate misses, and bisects, on one schedule and by point estimates. That favours luck, so a rate a
-little lower is then confirmed on fresh schedules, with intervals; and failing that, a lower one still.
+The search raises the rate until one misses, and then bisects, using one schedule and point estimates. That favours
+lucky trials, so a slightly lower rate is then confirmed on fresh schedules with confidence intervals. If the
+confirmation fails, a lower rate is tried.
 """
 
 import math
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 from harness.analysis.digest import Digest, falls_behind
 from harness.analysis.overload import filled_s
-from harness.analysis.verdicts.clauses import fewest_requests, slo_checks
+from harness.analysis.verdicts.clauses import min_requests, slo_checks
 from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import Clause
 from harness.store.records import Question, Role
@@ -30,7 +31,7 @@ from harness.store.summary import (
 
 CLIMB, PRECISION, HALVINGS = 1.5, 1.06, 4
 STEP_DOWN, ATTEMPTS = 0.93, 4
-MOST_STEPS, STRAY_FAILURES = 40, 2
+MAX_STEPS, STRAY_FAILURES = 40, 2
 
 
 class Step(NamedTuple):
@@ -40,7 +41,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Point:
-    """The trials at one rate: one of the search, or the rounds of a confirmation."""
+    """The trials at one rate: a single search trial, or the rounds of a confirmation."""
 
     step: Step
     trials: list[Digest]
@@ -65,20 +66,20 @@ class Point:
         return sum(len(trial.completed_in_window) for trial in self.trials) / seconds if seconds else 0
 
     @property
-    def is_thin(self) -> bool:
-        """Whether it has too few requests or rounds to pass at all, which a lower rate would not mend."""
+    def has_too_few_samples(self) -> bool:
+        """Whether there are too few requests or rounds to pass at all, which a lower rate would not fix."""
         return any(
             (check.needed_rounds and check.high is not None and clause.is_met_by(check.high))
             or (
                 check.needed_requests
-                and sum(len(clause.metric.sample(trial)) for trial in self.trials) < fewest_requests(clause)
+                and sum(len(clause.metric.sample(trial)) for trial in self.trials) < min_requests(clause)
             )
             for clause, check in zip(self.clauses, self.checks, strict=False)
         )
 
     @cached_property
     def missed(self) -> str | None:
-        """What keeps the target from this rate, if anything does."""
+        """Why the target missed this rate, or None if it met it."""
         if any(trial.crashed for trial in self.trials):
             return CRASH
         if self.step.role == "measured":
@@ -101,7 +102,7 @@ class Point:
 
 
 class RateSearch:
-    """Of one target, on one profile."""
+    """The state of the search for one target on one profile."""
 
     def __init__(self, clauses: Sequence[Clause], question: Question, trials: Sequence[Digest] = ()) -> None:
         self._clauses = clauses
@@ -127,11 +128,11 @@ class RateSearch:
 
     @property
     def reported(self) -> Point:
-        """The last confirmation; without one, the highest rate that was met, or else the lowest tried."""
+        """The point to report: the last confirmation, else the highest rate that was met, else the lowest tried."""
         return next(iter(self._confirmations), None) or self._met or self.points[0]
 
     def next_step(self) -> Step | None:
-        """After the first. None when it is over."""
+        """Return the next step, or None when the search is over. At least one trial must have been added."""
         if rate_rps := self._next_search_rps():
             return Step("search", rate_rps)
         if not (self._clauses and self._met):
@@ -148,7 +149,7 @@ class RateSearch:
             return last.step
         if (
             last.verdict == "pass"
-            or (last.verdict == "inconclusive" and last.is_thin)
+            or (last.verdict == "inconclusive" and last.has_too_few_samples)
             or len(self._confirmations) == ATTEMPTS
         ):
             return None
@@ -158,7 +159,7 @@ class RateSearch:
         info, last = self.reported.trials[0].info, next(iter(self._confirmations), None)
         above = [point.missed for point in (*self._confirmations, self._missed) if point and point.missed]
         limited_by = next((each for each in above if each != GENERATOR), MAX_RATE)
-        # One spoilt confirmation is a hiccup, if the search ran soundly above it.
+        # One invalid confirmation is treated as transient if the search had valid trials at a higher rate.
         if GENERATOR in above and (above[-1] == GENERATOR or above.count(GENERATOR) > 1):
             limited_by = GENERATOR
         found_rps: float | None = self._found_rps if self._met else None
@@ -190,7 +191,7 @@ class RateSearch:
 
     @property
     def _confirmations(self) -> list[Point]:
-        """The latest first."""
+        """The confirmations, with the latest (which has the lowest rate) first."""
         return [point for point in self.points if point.step.role == "measured"]
 
     @property
@@ -204,21 +205,21 @@ class RateSearch:
 
     @property
     def _found_rps(self) -> float:
-        """A slight overload does not show in a short trial, but no rate lasts above what a saturated target served."""
+        """The highest rate met, capped at the throughput under saturation, as a short trial hides slight overload."""
         assert self._met
-        sound = [point for point in self._searched if point.missed != GENERATOR]
-        if not any(point.is_saturated for point in sound):
+        valid = [point for point in self._searched if point.missed != GENERATOR]
+        if not any(point.is_saturated for point in valid):
             return self._met.step.rate_rps
-        return min(self._met.step.rate_rps, max(point.served_rps for point in sound) or math.inf)
+        return min(self._met.step.rate_rps, max(point.served_rps for point in valid) or math.inf)
 
     def _next_search_rps(self) -> float | None:
         latest = self._tries[-1]
-        if self._confirmations or len(self._tries) >= MOST_STEPS:
+        if self._confirmations or len(self._tries) >= MAX_STEPS:
             return None
         point = self._points[latest]
         has_stray_failure = not point.is_saturated and 0 < (~point.trials[0].measured.ok).sum() <= STRAY_FAILURES
         if (point.missed == GENERATOR or (point.missed and has_stray_failure)) and self._tries.count(latest) == 1:
-            return latest.rate_rps  # it may have been a hiccup
+            return latest.rate_rps  # Retry once, because the problem may have been transient.
         met, missed = (each and each.step.rate_rps for each in (self._met, self._missed))
         if met and missed:
             return rounded_rps(math.sqrt(met * missed)) if missed / met > PRECISION else None
@@ -226,11 +227,11 @@ class RateSearch:
             served_rps = point.served_rps if point.is_saturated else missed
             return rounded_rps(min(missed, served_rps or missed) / 2) if len(self._searched) <= HALVINGS else None
         assert met
-        most_rps = self._question.max_rate_rps or math.inf
-        return min(rounded_rps(met * CLIMB), most_rps) if met < most_rps else None
+        max_rps = self._question.max_rate_rps or math.inf
+        return min(rounded_rps(met * CLIMB), max_rps) if met < max_rps else None
 
 
 def rounded_rps(rate_rps: float) -> float:
-    """Down, to three digits."""
+    """Round a rate down to three significant digits."""
     scale = 10.0 ** (math.floor(math.log10(rate_rps)) - 2)
     return float(f"{math.floor(rate_rps / scale + 1e-9) * scale:.3g}")

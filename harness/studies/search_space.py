@@ -48,7 +48,7 @@ def varied(texts: Sequence[str], plan: Plan, most: int) -> list[str]:
     for text, own in zip(texts, spaces, strict=True):
         combinations = [dict(zip(own, values, strict=True)) for values in itertools.product(*own.values())]
         refusals = [_refusal(_with_keys(text, keys), plan) for keys in combinations]
-        # Keys may rule each other out, but a value that never works is a mistake.
+        # Some combinations of keys are invalid, but a value that works in no combination is a mistake.
         for key, value in ((name, each) for name in own if space for each in own[name]):
             if all(
                 own_refusals := [each for keys, each in zip(combinations, refusals, strict=True) if keys[key] == value]

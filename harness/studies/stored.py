@@ -50,7 +50,7 @@ class Stored:
         }
 
     def plan(self) -> Plan:
-        """The stored workload, for the live side to repeat. A folder can never make it read a file or download one."""
+        """Return a plan that repeats the stored workload. It never makes the live side read or download a file."""
         first, given = self.manifest.profiles[0].settings, self.manifest.settings
         model = given.get("model")
         return Plan.of(
@@ -137,8 +137,6 @@ def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict | list):
         for inner, each in value.items() if isinstance(value, dict) else enumerate(value, 1):
             yield from _flat(each, f"{key}.{inner}" if key else str(inner))
-    elif value is not None and (key, value) not in (
-        ("arrivals", "poisson"),
-        ("arrivals", "gamma"),
-    ):  # other keys imply these
+    # Poisson and gamma arrivals are left out, because other keys imply them.
+    elif value is not None and (key, value) not in (("arrivals", "poisson"), ("arrivals", "gamma")):
         yield key, float(f"{value:.9g}") if isinstance(value, float) else value

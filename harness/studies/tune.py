@@ -23,7 +23,7 @@ from harness.studies.search_space import varied
 from harness.studies.study import Judgement, Observer, Script, Study
 from harness.traffic.workload import Workload
 
-MOST_SETTINGS, FINALISTS, TUNING_ROUNDS = 2000, 3, 3
+MAX_SETTINGS, FINALISTS, TUNING_ROUNDS = 2000, 3, 3
 FIRST_OF_PREDICTED = 0.6
 """A live search for the highest rate starts at this fraction of the predicted one."""
 
@@ -39,7 +39,7 @@ class Tune(Study):
         planner = Planner(texts, plan.with_defaults(Plan.of(rounds=TUNING_ROUNDS, extend=True)), observer)
         if not plan.load and not any(planner.known_workloads.values()):
             planner = rate_search_planner(texts, plan, observer)
-        candidates = {text: parse_targets([text], plan)[0] for text in [*varied(texts, plan, MOST_SETTINGS), *texts]}
+        candidates = {text: parse_targets([text], plan)[0] for text in [*varied(texts, plan, MAX_SETTINGS), *texts]}
         deployments = [target.deployment for target in candidates.values()]
         if len(candidates) < 2:
             raise InputError("there is only one setting to try: give --vary, or another mode")

@@ -20,7 +20,7 @@ from harness.traffic.trace import Trace
 from harness.traffic.workload import Workload
 
 LONGEST_DEFAULT_WINDOW_S, SHORTEST_DEFAULT_WINDOW_S, DEFAULT_COOLDOWN_S = 30, 5, 10
-FEWEST_DEFAULT_REQUESTS = 400
+MIN_DEFAULT_REQUESTS = 400
 MAX_DURATION_S = 7 * 86_400
 MAX_RPS = 1_000_000
 MAX_TRIAL_INPUTS = 10_000_000
@@ -117,7 +117,7 @@ class ProfilePlan:
         shortest_s = max((each.shortest_default_window_s for each in self.targets), default=SHORTEST_DEFAULT_WINDOW_S)
         if not rate_rps:
             return shortest_s
-        needed_s = max(FEWEST_DEFAULT_REQUESTS, self.wanted_requests) / rate_rps / self.plan.rounds
+        needed_s = max(MIN_DEFAULT_REQUESTS, self.wanted_requests) / rate_rps / self.plan.rounds
         window_s = max(shortest_s, math.ceil(min(needed_s, LONGEST_DEFAULT_WINDOW_S)))
         if isinstance(self.source, Profile) and (cycle_s := self.source.settings.cycle_s):
             return cycle_s if self.source.settings.stages else max(2, math.ceil(window_s / cycle_s)) * cycle_s

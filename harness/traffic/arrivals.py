@@ -21,7 +21,7 @@ RAMP_STEPS = 256
 
 @dataclass(frozen=True)
 class _Cycle:
-    """A rate that repeats: times within one cycle, and the arrivals expected up to each."""
+    """A repeating rate, given as times within one cycle and the expected number of arrivals up to each."""
 
     knots_s: NDArray[np.float64]
     expected: NDArray[np.float64]
@@ -73,7 +73,10 @@ class Arrivals(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     def due_times_s(
         self, rate_rps: float, timing: Timing, rng: np.random.Generator, requests: int | None = None
     ) -> NDArray[np.float64]:
-        """With `requests`, the window of `time_for_s` holds exactly that many, and a shorter one their start."""
+        """Draw the due times.
+
+        With `requests`, a window of `time_for_s` holds exactly that many, and a shorter window holds the first of them.
+        """
         cycle = self._cycle(rate_rps)
         first, end, last = self._edges(cycle, timing)
         around_rng, counted_rng = rng.spawn(2)
@@ -99,7 +102,7 @@ class Arrivals(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         end = cycle.expected_by(timing.duration_s)
         if not self.stages:
             return cycle.expected_by(-timing.warmup_s), end, cycle.expected_by(timing.duration_s + timing.cooldown_s)
-        # Stages hold their rate outside the window: repeating them would warm up at the top of a ramp.
+        # Outside the window, stages hold their first and last rate. Repeating them would warm up at a ramp's top.
         opening_rps = self.stages[0].rate * float(cycle.expected[-1]) / self._stated_requests()
         return -opening_rps * timing.warmup_s, end, end + cycle.rate_up_to_rps(timing.duration_s) * timing.cooldown_s
 
@@ -107,14 +110,17 @@ class Arrivals(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         if self.arrivals == "even":
             return np.asarray(np.arange(math.ceil(first - 0.5), math.ceil(last - 0.5)) + 0.5, dtype=np.float64)
         shape = self.burstiness or 1
-        # The start falls at random inside a gap, and more likely a long one. Starting on an arrival would add a burst.
+        # The start falls at random inside a length-biased gap. Starting on an arrival would add a burst.
         points = np.array([first + rng.random() * rng.gamma(shape + 1, 1 / shape)])
         while points[-1] < last:
             points = np.r_[points, points[-1] + rng.gamma(shape, 1 / shape, int(last - points[-1]) + 100).cumsum()]
         return points[points < last]
 
     def _exactly(self, count: int, rng: np.random.Generator) -> NDArray[np.float64]:
-        """Gaps scaled to fill a ring, which is cut at random. For Poisson, that is the process given its count."""
+        """Place exactly `count` arrivals, by scaling random gaps to fill a circle and cutting it at a random point.
+
+        For exponential gaps, this is a Poisson process conditioned on its count.
+        """
         if self.arrivals == "even":
             return np.linspace(0.5, count - 0.5, count)
         ends = (rng.gamma(self.burstiness or 1, size=count) + 1e-300).cumsum()

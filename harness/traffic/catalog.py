@@ -17,7 +17,7 @@ from targets.settings import read_toml
 
 ALL = ("steady", "spiky", "mixed-length")
 BUILT_IN_FOLDER = Path(__file__).parents[2] / "profiles"
-"""Not found by an import, which the `profiles` of a user's own program would shadow."""
+"""This is a path and not an import, because a `profiles` module in the user's own program would shadow the import."""
 
 
 class SourceOptions(Struct, frozen=True, kw_only=True):
@@ -51,7 +51,7 @@ def expanded(names: Sequence[str]) -> list[str]:
 def load_profiles(
     names: Sequence[str], options: SourceOptions | None = None, tokenizer: Tokenizer | None = None
 ) -> dict[str, Profile | Trace]:
-    """Keyed by the name that reports use: a file goes by its stem."""
+    """Load the profiles and traces, keyed by the name that reports use. A file is named after its stem."""
     options = options or SourceOptions()
     sources: dict[str, Profile | Trace] = {}
     for name in expanded(names):

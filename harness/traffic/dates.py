@@ -1,4 +1,4 @@
-"""A column of dates and times, in any one spelling that cannot be misread."""
+"""Parses a column of dates and times, in any single format that is unambiguous."""
 
 import warnings
 
@@ -12,15 +12,16 @@ from harness.traffic.table import Table
 EXPECTED = "a time to the second or finer, such as 2024-01-31 18:17:03.98, or a number of seconds"
 CLOCKS = ("%H:%M:%S", "%I:%M:%S %p")
 DAYS = ("%d/%m/%y", "%m/%d/%y", "%d.%m.%y", "%d-%m-%y", "%m-%d-%y", "%d-%b-%y", "%d/%m/%Y", "%m/%d/%Y", "%b %d, %Y")
-UNGUESSED = ("%d/%b/%Y:%H:%M:%S %z", *CLOCKS, *(f"{day} {clock}" for day in DAYS for clock in CLOCKS))
-"""Spellings that pandas does not always find by itself."""
+EXTRA_FORMATS = ("%d/%b/%Y:%H:%M:%S %z", *CLOCKS, *(f"{day} {clock}" for day in DAYS for clock in CLOCKS))
+"""The formats that pandas does not always guess."""
 HALF_A_DAY_S = 43_200
 
 
 def seconds_since_earliest(table: Table, cells: "pd.Series[str]") -> NDArray[np.float64]:
-    """Where 01/02 fits as either month, both readings must give the same gaps, as they do within one day.
+    """Parse the times as seconds since the earliest one.
 
-    Times without seconds are refused, as each minute's requests would be sent at once.
+    If 01/02 could be day-first or month-first, both readings must give the same gaps, as they do within one day. Times
+    without seconds are refused, because each minute's requests would be sent at once.
     """
     table.require(cells, cells.str.contains(r"\d:\d\d:\d\d|T\d{6}").to_numpy(), EXPECTED)
     if (moments := _parsed(cells, "ISO8601")).notna().all():
@@ -28,7 +29,7 @@ def seconds_since_earliest(table: Table, cells: "pd.Series[str]") -> NDArray[np.
     fraction = r"(?<=:[0-9]{2}:[0-9]{2})"
     whole = cells.str.replace(r"(:[0-9]{2}:[0-9]{2})[.,][0-9]+", r"\1", regex=True)
     fractions_s = ("0." + cells.str.extract(rf"{fraction}[.,]([0-9]+)")[0].fillna("0")).to_numpy(float)
-    readings = {spelling: _parsed(whole, spelling) for spelling in _spellings_of(whole)}
+    readings = {spelling: _parsed(whole, spelling) for spelling in _matching_formats(whole)}
     best = max([moments, *readings.values()], key=lambda each: each.notna().sum())
     table.require(cells, best.notna().to_numpy(), EXPECTED)
     fitting = {spelling: _as_seconds(each) + fractions_s for spelling, each in readings.items() if each.notna().all()}
@@ -41,12 +42,15 @@ def seconds_since_earliest(table: Table, cells: "pd.Series[str]") -> NDArray[np.
     return np.asarray(times_s - times_s.min())
 
 
-def _spellings_of(cells: "pd.Series[str]") -> list[str]:
-    """Those that fit the first."""
-    with warnings.catch_warnings(action="ignore"):  # that it found the other order than the one suggested
+def _matching_formats(cells: "pd.Series[str]") -> list[str]:
+    """Return the date formats that fit the first cell."""
+    # pandas warns when it finds the opposite day and month order to the one suggested.
+    with warnings.catch_warnings(action="ignore"):
         guesses = [guess_datetime_format(cells.iloc[0], dayfirst=each) for each in (False, True)]
     usable = [each for each in guesses if each and "%S" in each and not each.startswith(("%Y-%d", "%Y/%d", "%Y.%d"))]
-    return [each for each in dict.fromkeys(["ISO8601", *usable, *UNGUESSED]) if _parsed(cells[:1], each).notna().all()]
+    return [
+        each for each in dict.fromkeys(["ISO8601", *usable, *EXTRA_FORMATS]) if _parsed(cells[:1], each).notna().all()
+    ]
 
 
 def _parsed(cells: "pd.Series[str]", spelling: str) -> "pd.Series[pd.Timestamp]":

@@ -14,7 +14,7 @@ Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 
 
 class Spread(Struct, frozen=True, forbid_unknown_fields=True):
-    """Uniform from `min` to `max` or, with a median and a sigma, log-normal and cut off at them."""
+    """A length distribution: uniform from `min` to `max` or, given a median and a sigma, log-normal within them."""
 
     min: Tokens | None = None
     max: Tokens | None = None
@@ -31,7 +31,7 @@ class Spread(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class SharedPrefix(Struct, frozen=True, forbid_unknown_fields=True):
-    """Each prompt opens with one of `count` texts, which is part of its length."""
+    """Each prompt starts with one of `count` shared texts, which counts towards its length."""
 
     tokens: Tokens
     count: Annotated[int, Meta(ge=1, le=100_000)] = 1
@@ -43,10 +43,10 @@ class LengthClass(Struct, frozen=True, forbid_unknown_fields=True):
     name: str = ""
     weight: Positive = 1
     model: str | None = None
-    """Unset, the target's only model, or the one that --model names."""
+    """If this is unset, requests go to the target's only model, or to the one that --model names."""
     shared_prefix: SharedPrefix | None = None
     prompts: str | None = None
-    """A file, from the profile's folder."""
+    """The path of a prompt file, relative to the profile's folder."""
     verbatim: bool = False
 
     def __post_init__(self) -> None:
@@ -62,7 +62,7 @@ def tokens_at(quantiles: NDArray[np.float64], tokens: int | Spread) -> NDArray[n
     low, high = tokens.min or 1, tokens.max or MAX_TOKENS
     if not (tokens.median and tokens.sigma):
         return np.asarray(low + np.floor(quantiles * (high - low + 1)), dtype=np.int64)
-    from scipy.special import ndtr, ndtri  # slow to import
+    from scipy.special import ndtr, ndtri  # SciPy is slow to import.
 
     below, within = ndtr(np.log(np.array([low - 0.5, high + 0.5]) / tokens.median) / tokens.sigma)
     drawn = tokens.median * np.exp(tokens.sigma * ndtri(below + quantiles * (within - below)))

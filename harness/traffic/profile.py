@@ -15,7 +15,7 @@ from harness.traffic.schedule import Lengths
 
 
 class ProfileSettings(Arrivals, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    """What the TOML file says."""
+    """The contents of a profile's TOML file."""
 
     lengths: Annotated[list[LengthClass], Meta(min_length=1, max_length=MAX_CLASSES)]
     description: str = ""
@@ -42,7 +42,7 @@ class Profile:
         ]
 
     def draw_lengths(self, requests: int, inputs: int, rng: np.random.Generator) -> Lengths:
-        """A row for each input. Those of one request share its class and its output length."""
+        """Draw a row for each input. The inputs of one request share its class and its output length."""
         # One row of draws for each input, so that a longer schedule starts with the same requests.
         which, prompt, output, prefix = rng.random((requests * inputs, 4)).T
         weights = np.cumsum([each.weight for each in self.settings.lengths])

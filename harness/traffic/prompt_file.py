@@ -29,7 +29,7 @@ class PromptFile:
     prompts: list[list[ChatMessage]]
     prompt_tokens: NDArray[np.int64]
     output_tokens: NDArray[np.float64]
-    """NaN where the file does not say."""
+    """The length is NaN where the file does not give one."""
     counted: bool
     """Whether a tokenizer gave the lengths."""
 
@@ -59,7 +59,7 @@ def read_prompt_file(path: Path, count_prompts: CountTokens | None, count_answer
 
 
 def _from_text(path: Path) -> list[tuple[list[ChatMessage], str, float]]:
-    """Each prompt, its recorded answer and its stated output length."""
+    """Read one prompt per line, as tuples of the prompt, its recorded answer and its stated output length."""
     check_size(path)
     lines = path.read_text(encoding="utf-8-sig").split("\n")
     return [([ChatMessage("user", line.strip())], "", np.nan) for line in lines if line.strip()]
@@ -87,7 +87,7 @@ def _exchange(table: Table, line: object, cell: str | Raw) -> tuple[list[ChatMes
     except msgspec.DecodeError as error:
         raise table.fault(line, f"a prompt is a text, or a list of messages with texts: {error}") from None
     if all(turn.speaker for turn in turns):
-        # ShareGPT: the first question. As published, it has empty conversations, and some that start with an answer.
+        # ShareGPT: use the first question. The data has empty conversations, and some that start with an answer.
         messages = [ChatMessage(SHAREGPT_ROLES.get(plain(t.speaker or ""), ""), t.value or "") for t in turns]
         asked = next((n for n, each in enumerate(messages) if each.role == "user" and each.content.strip()), None)
         if not all(each.role for each in messages[:asked]):

@@ -8,10 +8,10 @@ from msgspec import Struct
 
 MAX_TOKENS = 1_000_000
 ROW_FIELDS = {"due_s": "d", "prompt_tokens": "i", "output_tokens": "i", "item": "i", "length_class": "B"}
-"""One row for each input of a request. `item` picks among its class's `Prefixes` or `Texts`."""
+"""A schedule has one row per input of a request. `item` indexes the `Prefixes` or `Texts` of the row's class."""
 Row = tuple[float, int, int, int, int]
 OPENING_WORDS = 4
-"""New words before a prompt from a file, so that no prefix cache knows it."""
+"""This many random words are put before a prompt from a file, so that it misses any prefix cache."""
 
 _ROW = struct.Struct("<" + "".join(ROW_FIELDS.values()))
 
@@ -22,7 +22,7 @@ class ChatMessage(Struct, frozen=True):
 
 
 class Prefixes(Struct, frozen=True, tag=True):
-    """Prompts that open with blocks of text, where equal ids are equal text.
+    """Prompts that start with shared blocks of text. Equal block ids give equal text.
 
     Item n has `ids[offsets[n]:offsets[n + 1]]`. Both are packed 64-bit integers, since a trace has millions. An item
     past the last starts over with new text, so that a second pass of a trace does not hit the cache of the first.
@@ -47,14 +47,14 @@ class RequestClass(NamedTuple):
 
 
 def read_rows(file: BinaryIO) -> Iterator[Row]:
-    """From the start, a little at a time, so that memory does not grow with the schedule."""
+    """Read the rows from the start, in small blocks so that memory use does not grow with the schedule."""
     file.seek(0)
     while block := file.read(1024 * _ROW.size):
         yield from _ROW.iter_unpack(block)
 
 
 def as_text(prompt: list[ChatMessage]) -> str:
-    """For an API without messages."""
+    """Join the messages into plain text, for an API that takes no chat messages."""
     return "\n\n".join(message.content for message in prompt)
 
 
@@ -69,4 +69,4 @@ how old place high case small again found house point water light city night boo
 class Vocabulary(Struct, frozen=True):
     words: tuple[str, ...] = tuple(_TEXT.split())
     special_tokens: int = 0
-    """Those that the tokenizer adds to a plain text, such as a start token."""
+    """The number of tokens that the tokenizer adds to plain text, such as a start token."""

@@ -23,14 +23,14 @@ class Lengths:
 
 
 class LengthOverrides(Struct, frozen=True):
-    """A length that is given outright is not scaled."""
+    """Overrides for prompt and output lengths. `scale` does not apply to a length that is set explicitly."""
 
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     scale: float = 1
 
     def apply(self, lengths: Lengths, written: NDArray[np.bool_]) -> Lengths:
-        """`written` marks the prompts that come from a file, and so keep their length."""
+        """Apply the overrides. `written` marks the prompts that come from a file, which keep their length."""
 
         def adjust(tokens: NDArray[np.int64], fixed: int | None) -> NDArray[np.int64]:
             if fixed:
@@ -52,16 +52,16 @@ def as_schedule(due_s: NDArray[np.float64], lengths: Lengths) -> NDArray[np.void
 
 
 def share_of(schedule: bytes, inputs: int, concurrency: int | None, worker: int, workers: int) -> bytes:
-    """Every `workers`th request; in a closed loop, the turns of every `workers`th user."""
+    """Return a worker's share: every `workers`th request or, in a closed loop, those of every `workers`th user."""
     requests = np.frombuffer(schedule, f"V{inputs * SCHEDULE_ROW.itemsize}")
     turns = np.arange(len(requests)) % (concurrency or workers)
     return bytes(requests[turns % workers == worker].tobytes())
 
 
 def stratified(lengths: Lengths, inputs: int, rng: np.random.Generator, strata: int = 64) -> Lengths:
-    """The same requests, reordered so that every run of `strata` of them holds the whole mix, in random order.
+    """Reorder the requests so that each run of `strata` requests holds the whole mix of lengths, in random order.
 
-    A short probe's throughput then does not hang on how many long requests it happened to draw.
+    A short probe's throughput then does not depend on how many long requests it happened to draw.
     """
     by_size = np.lexsort((lengths.prompt_tokens[::inputs], lengths.output_tokens[::inputs])).reshape(strata, -1)
     runs = rng.permuted(by_size, axis=1).T

@@ -1,4 +1,4 @@
-"""A user's table, in CSV, JSON Lines or a JSON array: its columns found by name, and its faults named by line."""
+"""Reads a user's table from CSV, JSON Lines or a JSON array. Columns are found by name, and errors name the line."""
 
 import csv
 import re
@@ -34,7 +34,7 @@ class Table:
     cells: pd.DataFrame
     """A column for each role found, indexed by line. A cell is text, or the `Raw` of a JSON array or object."""
     names: dict[str, str]
-    """The name that each role goes by in the file, as `plain` spells it."""
+    """The name of each role's column in the file, normalised by `plain`."""
     counted_in: str = "line"
 
     def text(self, role: str) -> "pd.Series[str]":
@@ -62,7 +62,7 @@ class Table:
 
 
 def _ungrouped(cells: "pd.Series[str]") -> "pd.Series[str]":
-    """Without thousands separators. A count is whole, so 1,234 can mean nothing else, unless all have decimals."""
+    """Remove thousands separators. Counts are integers, so 1,234 is unambiguous unless every value has decimals."""
     grouped = cells.str.fullmatch("[1-9][0-9]{0,2}([,.' \u00a0\u202f\u2019][0-9]{3})+")
     if not grouped.any() or cells[grouped].str.fullmatch("[0-9]+[,.]000").all():
         return cells
@@ -82,7 +82,7 @@ def check_size(path: Path) -> None:
 
 
 def read_table(path: Path, columns: Columns, required: Sequence[str], is_prose: bool) -> Table:
-    """In prose every character counts, so it must be UTF-8, and between tabs its quotes are its own."""
+    """Read a table. With `is_prose`, the file must be valid UTF-8, and quotes in a TSV file are literal text."""
     check_size(path)
     with path.open(encoding="utf-8-sig", errors="strict" if is_prose else "replace") as file:
         if path.suffix.lower() in JSON_SUFFIXES:
@@ -112,7 +112,8 @@ def _read_csv(path: Path, file: TextIO, columns: Columns, required: Sequence[str
         skip_blank_lines=False,
         na_filter=False,
     )[1:]
-    breaks = sum(rows[column].str.count("\n").to_numpy(int) for column in rows)  # inside quoted cells
+    # Count the line breaks inside quoted cells.
+    breaks = sum(rows[column].str.count("\n").to_numpy(int) for column in rows)
     rows.index += line + np.cumsum(breaks) - breaks
     positions = _positions(header, columns)
     cells = pd.DataFrame({role: rows[position].str.strip() for role, position in positions.items()})
@@ -123,7 +124,7 @@ def _read_csv(path: Path, file: TextIO, columns: Columns, required: Sequence[str
 
 
 def _find_header(path: Path, lines: list[str], columns: Columns, required: Sequence[str]) -> tuple[int, str, list[str]]:
-    """Its line number, delimiter and plain names."""
+    """Return the header's line number, its delimiter and its normalised column names."""
     best: tuple[int, int, dict[str, int]] = (0, 1, {})
     for number, line in enumerate(lines, 1):
         for delimiter in ",;\t|":
@@ -143,7 +144,7 @@ def _read_json(path: Path, file: TextIO, columns: Columns, required: Sequence[st
 
     @cache
     def keys_in_order(keys: tuple[str, ...]) -> list[str | None]:
-        """For each role, its key in an object that has these."""
+        """Return the key for each role, in an object that has these keys."""
         found = {role: keys[at] for role, at in _positions([plain(key) for key in keys], columns).items()}
         if not found.keys() >= set(required):
             raise _missing(f"{path}, {counted_in} {number}", found, columns, required)

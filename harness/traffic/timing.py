@@ -28,7 +28,7 @@ class Timing(Struct, frozen=True):
 
 
 class Spikes(Struct, frozen=True, forbid_unknown_fields=True):
-    """From `start_s` into each cycle of `every_s`, for `length_s`, the rate is `factor` times the base rate."""
+    """Spikes multiply the base rate by `factor` for `length_s`, starting `start_s` into each cycle of `every_s`."""
 
     every_s: Span
     length_s: Positive
@@ -44,7 +44,7 @@ class Spikes(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Stage(Struct, frozen=True, forbid_unknown_fields=True):
-    """A stretch at one rate, or a straight ramp from it to `to_rate`."""
+    """A period at a constant rate, or a linear ramp from `rate` to `to_rate`."""
 
     length_s: Span
     rate: Rate

@@ -6,12 +6,12 @@ from typing import Any
 from harness.errors import InputError
 from harness.traffic.rows import Vocabulary
 
-FEWEST_WORDS = 32
+MIN_WORDS = 32
 
 
 class Tokenizer:
     def __init__(self, name: str) -> None:
-        """A name on the hub, a `tokenizer.json`, or a folder that holds one."""
+        """Load a tokenizer from a Hugging Face Hub name, a `tokenizer.json`, or a folder that holds one."""
         try:
             import tokenizers
         except ImportError:
@@ -21,7 +21,7 @@ class Tokenizer:
         try:
             kind = tokenizers.Tokenizer
             self._tokenizer: Any = kind.from_file(str(path)) if local else kind.from_pretrained(name)
-        except Exception as error:  # the library raises no narrower kind
+        except Exception as error:  # The library raises plain `Exception`.
             raise InputError(f"cannot load the tokenizer {name}: {' '.join(str(error).split())[:200]}") from None
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
@@ -39,7 +39,7 @@ class Tokenizer:
     def _exact_vocabulary(self, name: str) -> Vocabulary:
         """The words that are one token both at the start of a text and after a space."""
         words = tuple(word for word in Vocabulary().words if self.count([word, f"{word} {word}"]) == [1, 2])
-        if len(words) < FEWEST_WORDS or self.count([" ".join(words)]) != [len(words)]:
+        if len(words) < MIN_WORDS or self.count([" ".join(words)]) != [len(words)]:
             raise InputError(
                 f"the tokenizer {name} does not count common English words as one token each: use --prompts"
             )

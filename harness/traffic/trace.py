@@ -32,22 +32,22 @@ UNITS_S = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 BLOCK_TOKENS = 512
 CLUMPED = 0.25
 LATEST_UNIX_S = 1e11
-"""The year 5138. A larger timestamp is in a finer unit."""
+"""This is the year 5138 in Unix time. A larger timestamp must be in a finer unit than seconds."""
 
 
 @dataclass(frozen=True)
 class Trace:
     times_s: NDArray[np.float64]
-    """Sorted, from 0."""
+    """The arrival times, sorted and starting from 0."""
     lengths: Lengths
-    """Each `item` is its own row number."""
+    """The lengths of each request. Its `item` is its row number."""
     classes: list[RequestClass]
     notes: list[str]
-    """What was done to it in reading."""
+    """Notes on how the file was interpreted or adjusted when it was read."""
 
     @property
     def length_s(self) -> float:
-        """One mean gap longer than the last arrival, so that rows / length is the trace's rate."""
+        """The last arrival time plus one mean gap, so that rows / length is the trace's rate."""
         return float(self.times_s[-1]) * len(self.times_s) / (len(self.times_s) - 1)
 
     @property
@@ -59,7 +59,7 @@ class Trace:
         return "; ".join([f"a trace of {len(self.times_s):,} requests over {self.length_s:,.1f} s", *self.notes])
 
     def due_times_s(self, rows: NDArray[np.int64], rate_rps: float) -> NDArray[np.float64]:
-        """Rows past the last belong to later passes, here and below."""
+        """Return the rows' due times. Here and in the methods below, rows past the end belong to later passes."""
         passes, rows = np.divmod(rows, len(self.times_s))
         return np.asarray((passes * self.length_s + self.times_s[rows]) * (self.own_rps / rate_rps))
 
@@ -71,17 +71,18 @@ class Trace:
         return replace(self.lengths.take(rows % len(self.times_s)), item=rows)
 
     def draw_lengths(self, requests: int, inputs: int, rng: np.random.Generator) -> Lengths:
-        """At random, unless it has shared prefixes, which depend on its order."""
+        """Draw rows at random, or in order if the trace has shared prefixes, which depend on the order."""
         rows = np.arange(requests) if self.classes[0].prompts else rng.integers(len(self.times_s), size=requests)
         return self.lengths_of(rows.repeat(inputs))
 
 
 def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace:
-    """`mapped` names columns by role, in place of the usual names."""
+    """Read a trace. `mapped` gives the column name for a role, in place of the usual names."""
     columns = COLUMNS | {role: (name,) for role, name in mapped.items()}
     table = read_table(path, columns, [*REQUIRED, *mapped], is_prose=False)
     is_mooncake = _has(table, time="timestamp", prompt="input_length", blocks="hash_ids")
-    is_mooncake &= bool(table.text("time").str.fullmatch(r"[0-9]+(\.0+)?").all())  # Qwen's are in seconds
+    # Qwen's traces have the same columns, but their times are in seconds.
+    is_mooncake &= bool(table.text("time").str.fullmatch(r"[0-9]+(\.0+)?").all())
     is_burstgpt = _has(table, prompt="Request tokens", output="Response tokens") and "class" in table.names
     notes = []
     if is_burstgpt and (failed := table.tokens("output") == 0).any():
@@ -96,12 +97,12 @@ def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace
     if not times_s.any():
         raise InputError(f"{path}: every row has the same time, so there is no pace to replay")
     prompt_tokens, output_tokens = (table.tokens(role).astype(np.int64) for role in ("prompt", "output"))
-    # Rows at one time go by their lengths, so that a file's order does not matter; but prefixes grow in that order.
+    # Break ties by length, so that the file's order does not matter. With prefixes, which grow in file order, keep it.
     order = np.lexsort((times_s,) if "blocks" in table.names else (output_tokens, prompt_tokens, times_s))
     times_s = times_s[order]
     if (is_mooncake or is_burstgpt) and len(ticks_s := np.unique(times_s)) < len(times_s):
         tick_s = 1 if is_burstgpt else float(np.median(np.diff(ticks_s)))
-        if is_burstgpt:  # sorted by length, each tick would run from short to long
+        if is_burstgpt:  # Shuffle within each tick, which would otherwise run from short requests to long ones.
             order = order[np.lexsort((np.random.default_rng(0).random(len(order)), times_s))]
         times_s = _spread(times_s, ticks_s, tick_s)
         notes.append(f"spread within its ticks of {tick_s:.3g} s")
@@ -120,10 +121,10 @@ def _has(table: Table, **names: str) -> bool:
 
 
 def _times_s(table: Table, unit: str | None) -> NDArray[np.float64]:
-    """Seconds from the earliest row. The first row decides between numbers and dates."""
+    """Return seconds since the earliest row. The first row decides whether the column holds numbers or dates."""
     cells = table.text("time")
     if re.fullmatch(r"[-+\d.,eE]+", cells.iloc[0]) and not re.match(r"\d+-", cells.iloc[0]):
-        # 1,500 might be a thousand and more, but one value like 1,5 shows that the commas are decimal ones.
+        # The comma in 1,500 may separate thousands, but one value like 1,5 shows that the commas are decimal marks.
         decimal_commas = cells.str.fullmatch(r"0,\d+|\d+,(\d{1,2}|\d{4,})").any()
         values = pd.to_numeric(cells.str.replace(",", ".") if decimal_commas else cells, errors="coerce").to_numpy(
             float
@@ -142,20 +143,20 @@ def _times_s(table: Table, unit: str | None) -> NDArray[np.float64]:
 
 
 def _has_thousands_points(cells: "pd.Series[str]") -> bool:
-    """Like 500 and 1.200: whatever wrote the first without decimals would not pad those of the second."""
+    """Whether points separate thousands, as in 500 and 1.200. Written with decimals, those would be 500 and 1.2."""
     whole, grouped = cells.str.fullmatch("[0-9]{1,3}"), cells.str.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}")
     return bool((whole | grouped).all() and whole.any() and cells[grouped].str.endswith("0").any())
 
 
 def _spread(times_s: NDArray[np.float64], ticks_s: NDArray[np.float64], tick_s: float) -> NDArray[np.float64]:
-    """At random within each tick. Sent as they were logged, they would come in clumps that flatter a batcher."""
+    """Spread arrivals at random within each clock tick. As logged, they would come in bursts that favour a batcher."""
     widths_s = np.diff(ticks_s, append=np.inf).clip(max=tick_s)[np.searchsorted(ticks_s, times_s)]
     spread_s = np.sort(times_s + np.random.default_rng(1).random(len(times_s)) * widths_s)
     return np.asarray(spread_s - spread_s[0])
 
 
 def _classes(table: Table, prefixes: Prefixes | None) -> tuple[NDArray[np.int64], list[RequestClass]]:
-    """A column of models only labels the requests, unless it was mapped as `model`."""
+    """Return each row's class, and the classes. A model column only labels requests, unless it is mapped as `model`."""
     if role := next((role for role in ("model", "class") if role in table.names), None):
         numbers, names = pd.factorize(table.text(role), sort=True)
         if len(names) <= MAX_CLASSES:
@@ -168,7 +169,11 @@ def _classes(table: Table, prefixes: Prefixes | None) -> tuple[NDArray[np.int64]
 
 
 def _prefixes(table: Table, order: NDArray[np.intp], prompt_tokens: NDArray[np.int64]) -> Prefixes:
-    """A block is the largest power of two, up to Mooncake's, that leaves the median prompt some for its last."""
+    """Read the shared prefix blocks.
+
+    The block size is the largest power of two, up to Mooncake's 512, at which the median prompt still has tokens left
+    for its last block.
+    """
     decode = msgspec.json.Decoder(list[int]).decode
     offsets, ids = array("q", [0]), array("q")
     for line, cell in zip(table.cells.index[order].tolist(), table.cells.blocks.to_numpy()[order], strict=True):

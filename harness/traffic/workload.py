@@ -32,12 +32,12 @@ class Workload:
 
     @property
     def arrivals(self) -> Arrivals:
-        """A trace or a closed loop has no spikes or stages."""
+        """The arrival settings. A trace or a closed loop has no spikes or stages."""
         return self.source.settings if isinstance(self.source, Profile) and self.rate_rps else Arrivals()
 
     @property
     def classes(self) -> list[RequestClass]:
-        """Shared prefixes scale with the prompts that they open."""
+        """The request classes, with shared prefixes scaled by the same factor as the prompts."""
         return [
             each._replace(prompts=replace(prefixes, block_tokens=max(1, prefixes.block_tokens * self.overrides.scale)))
             if isinstance(prefixes := each.prompts, Prefixes)
@@ -46,7 +46,10 @@ class Workload:
         ]
 
     def schedule(self, seed: int, round_number: int) -> NDArray[np.void]:
-        """A closed loop has no due times: its users take the lengths in order, and start over at the end."""
+        """Build a round's schedule.
+
+        A closed loop has no due times: its users take the rows in order, and then repeat.
+        """
         arrivals_rng, lengths_rng = np.random.default_rng([seed, round_number]).spawn(2)
         inputs = self.inputs_per_request
         if self.rate_rps is None:
@@ -65,7 +68,7 @@ class Workload:
 
     @property
     def closed_loop_requests(self) -> int:
-        """Enough for every user to have its own, in whole strata."""
+        """The length of a closed loop's schedule: at least one request per user, rounded up to whole strata."""
         wanted = max(CLOSED_LOOP_INPUTS // self.inputs_per_request, self.concurrency or 0, self.requests or 0)
         return -(-wanted // 64) * 64
 

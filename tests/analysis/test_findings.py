@@ -18,7 +18,8 @@ ONE_STEP = "model=synthetic"
 DECODER = "model=synthetic-decoder,fixed_ms=1,per_item_ms=0.05"
 PROMPTS = "model=synthetic-decoder,fixed_ms=0.1,per_item_ms=0,per_token_ms=0.2"
 
-# The code, the traffic, the cause, words of the advice, that advice applied, and the figure that it must lower by a third.
+# Each case is the finding code, the traffic, the faulty setting, words from the advice, the setting with that advice
+# applied, and the figure that must then fall by a third.
 CASES = [
     ("unbatched_queue", "steady", 180, f"none:{ONE_STEP}", "mode dynamic", f"dynamic:{ONE_STEP},max_wait_ms=0", "latency_ms.p95"),
     ("needless_wait", "steady", 10, f"dynamic:{ONE_STEP},max_batch_size=64,max_wait_ms=100", "Lower max_wait_ms", f"dynamic:{ONE_STEP},max_batch_size=64,max_wait_ms=0", "latency_ms.p50"),
@@ -43,7 +44,7 @@ def measured(mode, profile, rate_rps, duration_s=10):
 @pytest.mark.parametrize(
     ("code", "profile", "rate_rps", "cause", "words", "cure", "figure"), CASES, ids=[each[0] for each in CASES]
 )
-def test_a_planted_cause_is_found_and_its_advice_cures_it(code, profile, rate_rps, cause, words, cure, figure):
+def test_a_planted_cause_is_found_and_its_advice_fixes_it(code, profile, rate_rps, cause, words, cure, figure):
     (before, found), (after, still_found) = (measured(mode, profile, rate_rps) for mode in (cause, cure))
     assert words in found[code].advice
     assert code not in still_found

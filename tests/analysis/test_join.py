@@ -17,7 +17,7 @@ from tests.support.trials import record, summary_of, trial
 
 
 def batch(start_ms, end_ms, requests, **fields):
-    """The server's clock is 500 s ahead of the generator's."""
+    """Build a batch log record. The server's clock is 500 s ahead of the generator's."""
     return Batch(start_s=500 + start_ms / 1000, end_s=500 + end_ms / 1000, requests=list(requests), **fields)
 
 
@@ -143,6 +143,6 @@ def test_the_client_starts_at_the_end_of_the_log_and_notes_what_it_missed(tmp_pa
     assert client.gaps == [Gap(3.5, 7)]
 
 
-def test_a_visit_that_names_no_worker_has_that_of_its_batches():
+def test_a_visit_without_a_worker_takes_the_worker_of_its_batches():
     elsewhere = [msgspec.structs.replace(each, worker=1) for each in BATCHES]
     assert split_latencies(trial(RECORDS, elsewhere, VISITS)).equals(split_latencies(trial(RECORDS, BATCHES, VISITS)))

@@ -66,7 +66,7 @@ def test_what_does_not_apply_is_none():
     assert result_of(evenly(0.01, first_output_s=lambda n: n / 100 + 0.01)).tpot_ms is None
 
 
-def test_groups_tell_lengths_and_spikes_apart():
+def test_groups_separate_length_classes_and_spikes():
     records = evenly(lambda n: 0.5 if 100 <= n % 500 < 200 else 0.1, length_class=lambda n: "ls"[n % 4 > 0])
     groups = result_of(records, spikes=Spikes(every_s=5, start_s=0.995, length_s=1, factor=4)).groups
     found = {(group.by, group.name): (group.requests.ok, round(group.latency_ms.mean)) for group in groups}
@@ -135,9 +135,10 @@ def test_overload_is_a_backlog_that_keeps_growing_or_shedding():
     assert not any(m_d_1(0.9, seed).is_overloaded for seed in range(20))
     assert all(m_d_1(1.3, seed).is_overloaded for seed in range(20))
     assert trial(evenly(0.01, error=lambda n: "http_503" if n % 10 == 0 else None)).is_overloaded
-    assert trial(evenly(lambda n: 50 + n / 100)).is_overloaded  # twice its capacity, after a long warm-up
-    assert not trial(evenly(20)).is_overloaded  # slow, and still filling up, but keeping pace
-    assert not trial(evenly(lambda n: max(0.01, 5 - n / 100) if n > 300 else 0.01)).is_overloaded  # one freeze
+    assert trial(evenly(lambda n: 50 + n / 100)).is_overloaded  # This is twice the capacity, after a long warm-up.
+    assert not trial(evenly(20)).is_overloaded  # This server is slow and still filling up, but not overloaded.
+    # This server freezes once.
+    assert not trial(evenly(lambda n: max(0.01, 5 - n / 100) if n > 300 else 0.01)).is_overloaded
 
 
 def compared(baseline, candidate, metric="latency.p50"):

@@ -33,7 +33,7 @@ BERT = {
 
 
 def first_request(routes, text="{}", **flags):
-    """The request before the load, which the timed ones are made like."""
+    """Send the preflight request, which is built in the same way as the timed requests."""
     with mock_server(routes) as (url, seen):
         [target] = parse_targets([text.format(url)], plan := Plan(**flags))
         with closing(Session(target.label, target.spec)) as session:
@@ -199,5 +199,5 @@ def test_a_setting_can_go_in_a_header_and_the_first_request_respects_min_tokens(
     assert json.loads(sent.body)["max_tokens"] == 99
 
 
-def test_a_busy_server_is_no_mistake():
+def test_a_busy_server_is_not_reported_as_bad_input():
     assert first_request({"/v1/chat/completions": (503, {}, {})}, model="m").path == "/v1/chat/completions"

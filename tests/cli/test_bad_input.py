@@ -153,7 +153,7 @@ def test_times_take_units():
     assert [seconds("", text) for text in ("10", "10s", "2m", "1.5 h", "250ms")] == [10, 10, 120, 5400, 0.25]
 
 
-def test_labels_are_unique_and_a_targets_own_keys_beat_flags():
+def test_labels_are_unique_and_a_targets_own_keys_override_flags():
     texts = ["none", "none", "fast=dynamic:model=tiny-decoder", "static:batch_size=2"]
     targets = parse_targets(texts, Plan(model="synthetic"))
     assert [target.label for target in targets] == ["none", "none-2", "fast", "static:batch_size=2"]
@@ -206,6 +206,6 @@ def test_one_key_or_metrics_url_is_not_spread_over_targets():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/targets/*.toml")), ids=str)
-def test_the_example_target_files_are_whole(path):
+def test_the_example_target_files_are_valid(path):
     [target] = parse_targets([str(path)], Plan())
     assert not names_in(target.spec.without_ports().start.command)

@@ -15,7 +15,7 @@ WAITING = "dynamic:max_batch_size=64,max_wait_ms=200,preferred_batch_sizes=64"
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """In a folder whose own modules and settings must be ignored."""
+    """Run the comparison in a folder whose own modules and settings must be ignored."""
     cwd = tmp_path_factory.mktemp("with a space")
     for package in ("harness", "targets", "profiles"):
         (cwd / package).mkdir()
@@ -118,7 +118,7 @@ def test_with_no_rate_the_peak_is_probed_and_sets_it(tmp_path):
 
 
 @pytest.mark.load
-def test_an_overloaded_target_is_called_so_and_its_batches_last_as_long_as_their_formula(tmp_path):
+def test_an_overloaded_target_is_flagged_and_its_batches_last_as_long_as_their_formula(tmp_path):
     run = bench("run none:model=synthetic,fixed_ms=20 --rate 100 --duration 2 --warmup 0", tmp_path)
     tail = run.result["tail_ms"]
     assert run.result["overloaded"]
@@ -152,7 +152,7 @@ def test_a_production_trace_replays_against_the_torch_model(shared_data, tmp_pat
 def test_a_device_that_is_not_there_is_bad_input(tmp_path):
     run = bench("compare none none:device=cuda:99 --rate 1", tmp_path)
     assert run.exit_code == 2
-    assert "no device cuda:99" in run.stderr
+    assert "cannot find the device cuda:99" in run.stderr
     assert not run.folder.exists()
 
 

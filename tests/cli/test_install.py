@@ -1,4 +1,4 @@
-"""The built wheel, in a new environment outside the checkout, in places that are unkind to it."""
+"""Tests the built wheel in a new environment outside the checkout, under awkward conditions."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def call(*command, **options):
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    """From a copy of the tracked files, so that nothing left in the checkout can stand in for one that is missing."""
+    """Install from a copy of the tracked files, so that untracked files cannot hide one that the wheel lacks."""
     home = tmp_path_factory.mktemp("install") / "with spaces é"
     for name in call("git", "ls-files", "-z", cwd=ROOT).split("\0")[:-1]:
         (home / "source" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -41,7 +41,7 @@ def installed(tmp_path_factory):
 
 @pytest.fixture
 def project(tmp_path):
-    """A folder with its own of every name that we or Locust use."""
+    """A user's folder whose files shadow every name that batchlens or Locust uses."""
     folder = tmp_path / "my project"
     for name in ("harness/__init__.py", "profiles/__init__.py", "targets/__init__.py", "locustfile.py", "locust.py"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -38,7 +38,7 @@ def test_a_gate_from_a_config_file_fails_a_slower_url_and_writes_for_ci(truth_se
     assert bench("report out", tmp_path).exit_code == 1
 
 
-def test_a_stored_side_lends_its_workload_and_refuses_another(truth_server, tmp_path):
+def test_a_stored_side_supplies_its_workload_and_refuses_another(truth_server, tmp_path):
     url = truth_server("--ttft-ms", 40)
     stored = bench(f"run {url} {QUICK} --rounds 5 --seed 7 --slo 'latency.p90<500ms' --out base", tmp_path)
     assert stored.exit_code == 0
@@ -80,7 +80,7 @@ def test_a_halved_peak_fails_the_saturating_trials_though_latency_holds(tmp_path
     assert run.summary["checks"][0]["value"] == pytest.approx(0.5, rel=0.1)
 
 
-def test_a_candidate_that_dies_under_load_fails(tmp_path):
+def test_a_candidate_that_crashes_under_load_fails(tmp_path):
     with running(
         "gate a=none b=none --model synthetic --rate 50 --duration 2 --tolerance latency.p50=10% --out out", tmp_path
     ) as process:

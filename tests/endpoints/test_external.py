@@ -1,4 +1,4 @@
-"""Servers that are not ours, in real runs: keys, faults, crash_check, and targets that `bench` starts."""
+"""Real runs against external servers: keys, faults, crashes, and targets that `bench` starts."""
 
 import json
 import os
@@ -59,7 +59,7 @@ def test_each_fault_has_its_own_cause_and_the_run_goes_on(truth_server, tmp_path
         ("overload", "http_503", 8),
     ],
 )
-def test_every_quirk_of_another_truth_server(shared_data, tmp_path, quirk, cause, chunks):
+def test_the_quirks_of_other_servers_are_handled(shared_data, tmp_path, quirk, cause, chunks):
     command = [
         sys.executable,
         shared_data.parent / "tools/truth_server.py",
@@ -106,7 +106,7 @@ def test_a_key_reaches_only_its_own_target_and_no_echo_of_it_is_kept(tmp_path):
     assert not holds_key(run)
 
 
-def test_metrics_are_found_on_an_ipv6_origin_and_a_bypassed_proxy_is_said(tmp_path):
+def test_metrics_are_found_on_an_ipv6_origin_and_a_bypassed_proxy_is_reported(tmp_path):
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
@@ -133,7 +133,7 @@ def test_metrics_are_found_on_an_ipv6_origin_and_a_bypassed_proxy_is_said(tmp_pa
     ("number", "flags", "cause"),
     [(signal.SIGKILL, "--workers 2", "refused"), (signal.SIGSTOP, "--timeout 1", "timeout")],
 )
-def test_a_target_that_stays_dead_ends_the_run_early_with_what_was_measured(tmp_path, number, flags, cause):
+def test_a_target_that_stays_down_ends_the_run_early_with_what_was_measured(tmp_path, number, flags, cause):
     with psutil.Popen(
         [sys.executable, TRUTH_SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as server:

@@ -11,7 +11,7 @@ from tests.support.trials import record
 @pytest.mark.parametrize(
     ("meanwhile", "is_dead"), [([], True), (["reset"], True), ([None, "reset"], False), (["http_503"], False)]
 )
-def test_any_answer_during_a_slow_check_shows_life(tmp_path, monkeypatch, meanwhile, is_dead):
+def test_any_answer_during_a_slow_check_counts_as_alive(tmp_path, monkeypatch, meanwhile, is_dead):
     clock, path = SimpleNamespace(now_s=1), tmp_path / "records"
     monkeypatch.setattr(liveness, "monotonic", lambda: clock.now_s)
 

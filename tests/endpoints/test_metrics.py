@@ -29,7 +29,10 @@ class Scripted(ControlClient):
 @pytest.fixture
 def scraped(tmp_path, monkeypatch):
     def summarize(*replicas, stats=None, table=None, model="m", times_s=None, timing=None, **fields):
-        """Each replica is its scrapes: by default the first before the window, the last after it, the rest inside."""
+        """Summarise each replica's scrapes.
+
+        By default the first is before the window, the last after, the rest inside.
+        """
         scripts = {f"/metrics{n}": texts for n, texts in enumerate(replicas)} | ({"/stats": stats} if stats else {})
         count = len(stats or replicas[0])
         client = Scripted(Endpoint(origin=""))
@@ -88,7 +91,7 @@ def test_the_vllm_table_names_only_series_that_it_has(shared_data):
     [text] = recorded(shared_data, "vllm_0.26_metric_families.txt", "")
     families = {line.split()[0] for line in text.splitlines()}
     ours = {name.removesuffix("_sum").removesuffix("_count") for name in built_in_tables()["vllm"].series_names()}
-    assert ours - families == {"vllm:gpu_cache_usage_perc"}  # the older name
+    assert ours - families == {"vllm:gpu_cache_usage_perc"}  # This is the name in older vLLM releases.
 
 
 def test_llama_cpp_as_recorded_and_the_report_says_what_it_lacks(shared_data, scraped):
@@ -185,7 +188,7 @@ def test_other_models_are_left_out_and_replicas_are_pooled(scraped):
     assert batches.queue_depth_mean == 7
 
 
-def test_a_reset_or_a_failed_scrape_is_survived_and_said(scraped):
+def test_a_reset_or_a_failed_scrape_is_tolerated_and_reported(scraped):
     _, batches, problems = result_of(
         scraped([vllm(900, 900), vllm(940, 910), None, 'vllm:generation_tokens_total{a="', vllm(7, 5), vllm(47, 15)])
     )
@@ -206,7 +209,7 @@ def test_a_series_that_misses_a_scrape_does_not_start_over(scraped):
     assert problems == set()
 
 
-def test_steps_that_generate_nothing_give_no_size_and_another_models_name_is_said(scraped):
+def test_steps_that_generate_nothing_give_no_size_and_another_models_name_is_reported(scraped):
     _, batches, problems = result_of(scraped([vllm(0, 10), vllm(0, 20)], model="ours"))
     assert batches.mean_size is None
     assert problems == {"metrics_other_model"}
@@ -220,7 +223,7 @@ def test_six_digits_cannot_show_a_short_window_of_an_old_llama_cpp(scraped):
     assert result_of(scraped(texts))[1].mean_size is None
 
 
-def test_times_in_replies_split_the_tail_but_are_no_join():
+def test_times_in_replies_split_the_tail_but_do_not_count_as_joined():
     [result] = summary_of(
         trial(
             evenly(

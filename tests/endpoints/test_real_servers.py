@@ -25,7 +25,7 @@ def living(name):
     return {each.pid for each in psutil.process_iter(["name"]) if each.info["name"] == name}
 
 
-def test_llama_cpps_batches_are_its_slots_and_its_closing_is_no_error(tmp_path):
+def test_llama_cpps_batches_are_its_slots_and_its_closed_connections_are_not_errors(tmp_path):
     before = living("llama-server")
     flags = "-p steady --prompt-tokens 4 --output-tokens 12 --concurrency 8 --requests 1000 --rounds 1"
     run = bench(f"compare {LLAMA},parallel=1 {LLAMA},parallel=4 {flags}", tmp_path, env=ENVIRONMENT)
@@ -38,7 +38,7 @@ def test_llama_cpps_batches_are_its_slots_and_its_closing_is_no_error(tmp_path):
     assert one["batches"]["queue_ms"] is None
     assert one["tail_ms"] is None
     assert one["batches"]["joined_fraction"] is None
-    # With one slot and eight users, a request is computed for an eighth of its stay.
+    # With one slot and eight users, a request is being computed for an eighth of its latency.
     assert one["batches"]["compute_ms"] == approx(one["latency_ms"]["mean"] / 8, rel=0.25)
     assert living("llama-server") - before == set()
     assert "listening" in next(run.folder.rglob("server.log")).read_text()
@@ -93,7 +93,7 @@ def test_tritons_batches_match_its_own_statistics(toy, tmp_path, flags, inputs):
         tmp_path,
     )
     sizes, times = statistics()
-    sizes[inputs] -= 1  # the request before the load
+    sizes[inputs] -= 1  # Subtract the preflight request.
     sizes = {size: more for size, count in sizes.items() if (more := count - sizes_before.get(size, 0))}
     batches = run.result["batches"]
     assert run.result["requests"]["ok"] == 400

@@ -1,4 +1,4 @@
-"""`bench run` against a server whose truth is known. Bounds on time are loose: speed is for benchmarks/."""
+"""`bench run` against a server with known timing. Time bounds are loose, because benchmarks/ measures speed."""
 
 import resource
 import socket
@@ -25,7 +25,7 @@ def test_times_and_counts_match_the_servers_own(truth_server, tmp_path):
     assert result["errors"] == {}
     assert len(requests) == requests.id.nunique() == len(seen["arrivals_s"]) > result["requests"]["ok"]
     assert set(requests.phase) == {"warmup", "measured", "cooldown"}
-    assert requests.due_s.max() < 4  # cool-down ends with the measured requests, long before its 10 s
+    assert requests.due_s.max() < 4  # Cool-down ends with the measured requests, long before its 10 s.
     assert result["ttft_ms"]["p50"] == approx(np.median(seen["ttft_ms"]), rel=0.1)
     assert result["latency_ms"]["p50"] == approx(np.median(seen["latency_ms"]), rel=0.1)
     assert result["itl_ms"]["p50"] == approx(80, rel=0.1)

@@ -24,7 +24,7 @@ def chunk(data):
 
 
 def record(*reads, stamped=True, error=None):
-    """Each read is its bytes, its time, and when the loop last looked before it."""
+    """Build a record from reads. Each read is its bytes, its time, and the time of the previous poll."""
     poll_clock, ended = SimpleNamespace(polled_s=0), []
     exchange = Exchange(Prepared("id", Route("", "", "chat", ""), api_for(), 1, 1, b""), 0, poll_clock, ended.append)
     zero_s = time.monotonic()
@@ -49,12 +49,12 @@ def test_an_output_that_ends_its_read_is_exact_however_late_the_read_was():
     assert lags(made) == (0, 0, 0)
 
 
-def test_outputs_that_share_a_read_may_be_as_old_as_the_last_look():
+def test_outputs_that_share_a_read_may_be_as_old_as_the_last_poll():
     made = record((chunk(TOKEN) * 2, 1, 0.7), (chunk(TOKEN) + chunk(DONE) + END, 2, 1.999))
     assert lags(made) == approx((300, 1, 2))
 
 
-def test_without_the_kernels_stamps_every_read_may_be():
+def test_without_the_kernels_timestamps_every_read_may_be_as_old_as_the_last_poll():
     made = record((chunk(TOKEN), 1, 0.998), (chunk(TOKEN), 2, 1.997), (chunk(DONE) + END, 3, 0), stamped=False)
     assert lags(made) == approx((2, 3, 0))
 

@@ -14,7 +14,7 @@ from tests.support.replies import DONE, HEAD, api_for, delta, event
 
 
 def stream(*reads, end=b"0\r\n\r\n"):
-    """The nth read comes at n seconds."""
+    """Parse a stream whose nth read arrives at n seconds."""
     reply = Reply(api_for())
     reply.feed(HEAD, 0)
     for second, data in enumerate(reads, 1):

@@ -1,4 +1,4 @@
-"""The generator's ways of sending, in real processes against a server whose truth is known."""
+"""The generator's sending modes, in real processes against a server with known timing."""
 
 import json
 import os
@@ -20,7 +20,7 @@ HDR_JAR = Path("/usr/share/java/hdrhistogram.jar")
 
 
 @pytest.mark.parametrize("pace", ["--rate 100", "--concurrency 7", "--concurrency 64"])
-def test_a_count_is_all_that_the_server_gets(truth_server, tmp_path, pace):
+def test_the_server_gets_exactly_the_requested_count(truth_server, tmp_path, pace):
     url = truth_server("--ttft-ms=50", "--itl-ms=0")
     run = bench(f"run {url} {pace} --requests 50 --rounds 2 --max-requests 101", tmp_path)
     assert len(truth(url)["arrivals_s"]) == run.result["requests"]["ok"] == 100
@@ -29,7 +29,7 @@ def test_a_count_is_all_that_the_server_gets(truth_server, tmp_path, pace):
         assert run.result["throughput_rps"] == approx(100 / sum(windows_s), rel=1e-3)
 
 
-def test_client_side_batches_ride_whole_and_count_their_inputs(tmp_path):
+def test_client_side_batches_are_sent_whole_and_count_their_inputs(tmp_path):
     run = bench(
         "run dynamic --model tiny-encoder -p steady --concurrency 1 --requests 20 --inputs-per-request 6", tmp_path
     )
@@ -45,7 +45,7 @@ def test_a_prompt_larger_than_the_sockets_buffers_arrives_whole(truth_server, tm
     assert run.table("requests").prompt_tokens.tolist() == [1_000_000] * 2
 
 
-def test_stages_are_reported_apart(truth_server, tmp_path):
+def test_stages_are_reported_separately(truth_server, tmp_path):
     stages = "".join(f"[[stages]]\nlength_s = 0.5\nrate = {rate}\n" for rate in (20, 100))
     (tmp_path / "p.toml").write_text(f"arrivals = 'even'\n{stages}[[lengths]]\nprompt_tokens = 1\noutput_tokens = 1")
     run = bench(f"run {truth_server()} -p p.toml --warmup 0", tmp_path)
@@ -54,7 +54,10 @@ def test_stages_are_reported_apart(truth_server, tmp_path):
 
 @pytest.mark.parametrize("stream", ["--stream", "--no-stream --timeout 2"])
 def test_a_generator_that_is_paused_while_replies_come_is_right_or_invalid(truth_server, tmp_path, stream):
-    """Every request is out before the pause, so only reads are late. The kernel's stamps save whole replies."""
+    """Every request is sent before the pause, so only reads are late.
+
+    Kernel timestamps keep unstreamed replies exact.
+    """
     url = truth_server("--ttft-ms=1000", "--itl-ms=20")
     with running(f"run {url} -p steady --rate 200 --requests 40 {stream} --out out", tmp_path) as process:
         eventually(lambda: len(truth(url)["arrivals_s"]) == 40)

@@ -54,7 +54,7 @@ def test_a_closed_loop_is_split_by_users(truth_server, tmp_path):
     assert [worker["requests"] for worker in workers_of(run)] == [21, 10]
 
 
-def test_every_worker_keeps_the_slowest_measured_request_company(truth_server, tmp_path):
+def test_every_worker_keeps_sending_until_the_slowest_measured_request_ends(truth_server, tmp_path):
     lengths = "[[lengths]]\nprompt_tokens = 1\noutput_tokens = 200"
     (tmp_path / "p.toml").write_text(f"arrivals = 'even'\n{lengths}")
     run = bench(f"run {truth_server()} -p p.toml --rate 20 --requests 1 --cooldown 10 --workers 2", tmp_path)
@@ -79,7 +79,7 @@ def test_a_lost_worker_makes_the_trial_invalid_and_does_not_hang_it(truth_server
 
 @contextmanager
 def tapped(port):
-    """Gives another port, which leads to this one, and all that is sent through it either way."""
+    """Proxy this port. Yields the proxy's port, and all the bytes that pass through it in either direction."""
     seen = bytearray()
 
     def pump(source, sink):
@@ -104,7 +104,7 @@ def tapped(port):
         yield listener.getsockname()[1], seen
 
 
-def test_secrets_come_from_the_workers_own_environment_and_never_cross(truth_server, tmp_path):
+def test_secrets_come_from_the_workers_own_environment_and_never_cross_the_network(truth_server, tmp_path):
     url, port = truth_server(), free_port()
     own = {"BATCHLENS_HEADER_X_API_KEY": "workers-hunter2\n", "BATCHLENS_EXTRA_BODY": '{"user": "w-hunter2"}'}
     flags = f"--remote-workers 1 --master 127.0.0.1:{port} --header 'X-Api-Key: hunter2'"
@@ -153,7 +153,7 @@ def test_a_workers_load_does_not_outlive_its_master(truth_server, tmp_path):
 
 @pytest.fixture
 def machines():
-    """Three network namespaces. The first is 10.77.N.1 to the Nth of the others, and none has a way out."""
+    """Three network namespaces with no outside route. The Nth of the others reaches the first at 10.77.N.1."""
     names = [f"batchlens-{secrets.token_hex(3)}" for _ in range(3)]
 
     def ip(line):

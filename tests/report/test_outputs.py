@@ -1,4 +1,4 @@
-"""Every output of a results folder, with text that tries to be markup in every place that text can go."""
+"""Every output of a results folder, with markup injected wherever text from a user or server can appear."""
 
 import csv
 import io

@@ -46,7 +46,7 @@ def test_an_interrupted_run_reports_what_it_measured_and_cannot_pass(tmp_path, n
         children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(number)
         time.sleep(0.05)
-        process.send_signal(number)  # as `timeout` does
+        process.send_signal(number)  # `timeout` also sends each signal twice.
         run = ended(process, tmp_path)
     assert run.exit_code == exit_code
     assert len(children) == 3
@@ -112,7 +112,7 @@ def test_a_gate_that_is_killed_between_agreeing_rounds_does_not_pass(tmp_path):
         ("targets.server", signal.SIGSTOP, "it stopped answering"),
     ],
 )
-def test_a_process_that_is_killed_or_frozen_spoils_only_its_own_trial(tmp_path, module, number, words):
+def test_a_process_that_is_killed_or_frozen_invalidates_only_its_own_trial(tmp_path, module, number, words):
     timeout = "--timeout 2" if module == "targets.server" else ""
     with running(f"run none {QUICK} --duration 2 --rounds 2 --cooldown 0 {timeout} --out out", tmp_path) as process:
         under_load(tmp_path, trial="0002*")

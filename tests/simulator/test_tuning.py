@@ -100,7 +100,7 @@ def test_the_fit_recovers_a_models_formula(mode, rate_rps, kind, cost_ms, expone
     assert found.overhead_ms[25] == approx(0.2, abs=1e-4)
 
 
-def test_a_step_after_a_rest_pays_to_wake_and_the_fit_finds_how_much():
+def test_a_step_after_idle_time_has_a_wake_cost_that_the_fit_recovers():
     truth = formula(step=4, sequence=0.6, wake=2)
     lone = run("none", truth, workload("steady", rate_rps=1, duration_s=10)).trial()
     assert lone.succeeded.latency_ms.median() == approx(4 + 0.6 + 2 + 0.2)
@@ -126,7 +126,7 @@ def searched(vary, cost, slo):
     return Simulator(cost, {"": [parse_clause(slo)]}, 0), settings
 
 
-def test_the_search_prefers_no_wait_drops_what_cannot_keep_up_and_flags_what_was_not_fitted():
+def test_the_search_prefers_no_wait_drops_overloaded_settings_and_flags_extrapolation():
     simulator, settings = searched(
         ["max_batch_size=2,32", "max_wait_ms=0,30"], formula(sizes=6, step=4, sequence=0.6), "latency.p95<40ms"
     )
@@ -140,7 +140,7 @@ def test_the_search_prefers_no_wait_drops_what_cannot_keep_up_and_flags_what_was
 
 
 def test_without_a_rate_the_search_finds_that_of_the_formula():
-    """Only a batch of 1 is quick enough here, and its mean is 20 ms at 66.7 a second."""
+    """Only a batch size of 1 is fast enough here, and its mean latency is 20 ms at 66.7 requests a second."""
     simulator, settings = searched(
         ["max_batch_size=1,2", "max_wait_ms=500"], formula(sequence=9.9), "latency.mean<20ms"
     )

@@ -1,4 +1,4 @@
-"""What a trial that was stopped under load can still say."""
+"""The figures of a trial that was stopped under load."""
 
 import pytest
 from pytest import approx
@@ -9,7 +9,7 @@ from tests.support.trials import evenly, record, summary_of, trial
 
 
 def stopped_at(stop_s, latency_s, killed):
-    """At 100 a second. A killed generator has no record of the requests in flight."""
+    """A trial at 100 requests a second. A killed generator has no record of the requests in flight."""
     records = []
     for number in range(round(stop_s * 100)):
         due_s = number / 100
@@ -21,7 +21,7 @@ def stopped_at(stop_s, latency_s, killed):
 
 
 @pytest.mark.parametrize("killed", [False, True])
-def test_the_slow_requests_in_flight_at_the_stop_do_not_flatter_the_tail(killed):
+def test_the_slow_requests_in_flight_at_the_stop_do_not_make_the_tail_look_faster(killed):
     [result] = summary_of(truncated(stopped_at(8, lambda n: 3 if n % 10 == 0 else 0.1, killed)), command="run").results
     assert result.duration_s == approx(5, abs=0.02)
     assert result.requests.failed == 0
@@ -67,14 +67,14 @@ def test_the_failures_of_a_partial_trial_do_not_change_the_winner():
     assert summary_of(*whole, part).rankings[0].winner == "a"
 
 
-def test_a_death_in_the_probe_is_the_targets_and_not_the_generators():
+def test_a_crash_in_the_probe_is_blamed_on_the_target_and_not_the_generator():
     probe = trial(evenly(0.1), role="probe", round=0, concurrency=8, rate_rps=None, target_exit_code=137)
     [result] = summary_of(trial(evenly(0.1)), probe, command="run").results
     assert [each.code for each in result.problems] == ["died_in_probe"]
 
 
 @pytest.mark.parametrize(("stolen", "codes"), [(0.02, []), (0.3, ["busy_host"])])
-def test_a_host_that_withholds_the_cpu_is_named(stolen, codes):
+def test_cpu_steal_is_reported(stolen, codes):
     [result] = summary_of(trial(evenly(0.1), stolen_cpu_fraction=stolen), command="run").results
     assert [each.code for each in result.problems] == codes
     assert result.valid
@@ -95,7 +95,7 @@ def test_a_partial_trial_neither_passes_nor_fails(latency_s):
     assert gate.partial
 
 
-def test_a_target_that_goes_quiet_for_good_is_told_from_one_that_recovers():
+def test_a_target_that_stops_answering_is_distinguished_from_one_that_recovers():
     def codes(fails):
         records = [
             record(n, n / 100, 0.1, **({"error": "timeout", "last_output_s": None} if fails(n) else {}))

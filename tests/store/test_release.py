@@ -102,7 +102,7 @@ def test_a_file_keeps_the_digest_that_stored_baselines_know_it_by(tmp_path):
 
 
 def holds(new, old):
-    """All that was there is still there, with its value. Sentences may be reworded."""
+    """Whether `new` has every field of `old` with the same value. Messages may be reworded."""
     if isinstance(old, dict):
         return all(key in new and (key in ("message", "advice", "reason") or holds(new[key], old[key])) for key in old)
     if isinstance(old, list):

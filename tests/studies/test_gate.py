@@ -1,4 +1,4 @@
-"""A gate's verdicts, on trials whose truth is known."""
+"""A gate's verdicts, on trials whose right answer is known."""
 
 from xml.etree.ElementTree import fromstring
 
@@ -75,7 +75,7 @@ def test_a_candidate_that_looks_faster_by_shedding_fails():
     assert summary.checks[1].value == approx(0.2)
 
 
-def test_a_candidate_that_dies_or_only_fails_fails():
+def test_a_candidate_that_crashes_or_fails_every_request_fails_the_gate():
     assert gated(BASE[:1], BASE[:1], target_exit_code=-9).verdict == "fail"
     assert gated(BASE, rounds_at([0.001] * 5, error="http_500")).verdict == "fail"
 
@@ -97,7 +97,7 @@ def test_missing_or_doubtful_data_never_passes(baseline, candidate, verdict):
     assert gated(baseline, candidate).verdict == verdict
 
 
-def test_a_fail_that_the_sound_rounds_prove_outranks_an_invalid_one():
+def test_a_fail_that_the_valid_rounds_prove_outranks_an_invalid_one():
     assert gated(BASE, [*rounds_at(0.2 * NOISE[:4]), evenly(0.2, lag_s=0.1)]).verdict == "fail"
 
 
@@ -155,7 +155,7 @@ def test_inconclusive_in_the_exit_code_and_in_junit(override, code, tag):
     ],
     ids=["quicker", "slower", "noise", "one round", "failures"],
 )
-def test_compare_names_a_winner_only_when_the_rounds_can_tell(candidate, winner):
+def test_compare_names_a_winner_only_when_the_difference_exceeds_the_noise(candidate, winner):
     trials = [
         trial(each, round=n, target=label)
         for label, side in zip("ab", (BASE, candidate), strict=True)

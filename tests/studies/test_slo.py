@@ -97,7 +97,7 @@ def test_a_late_generator_neither_passes_nor_fails_the_target():
     }
 
 
-def test_a_target_that_dies_fails_and_a_stopped_run_does_not_pass():
+def test_a_target_that_crashes_fails_and_a_stopped_run_does_not_pass():
     assert judged([evenly(0.01)] * 5, "latency.p50<1s", target_exit_code=-9).verdict == "fail"
     assert (
         summary_of(trial(evenly(0.01)), command="run", slos=["latency.p50<1s"], analysis_rounds=[5]).verdict
@@ -130,7 +130,7 @@ def test_a_limit_at_a_queues_true_percentile_seldom_passes():
 
 @pytest.mark.parametrize(("service_s", "recovery_s"), [(1 / 100, 1 / 0.5), (1 / 150, 0.5), (1 / 60, None)])
 def test_recovery_from_a_spike_is_the_backlog_over_the_spare_capacity(service_s, recovery_s):
-    """50 a second, and 200 for one second in five."""
+    """The rate is 50 requests a second, and 200 for one second in every five."""
     due_s = np.r_[np.arange(-1, 1, 0.02), np.arange(1, 2, 0.005), np.arange(2, 6, 0.02)]
     records, free_s = [], -1
     for number, at_s in enumerate(due_s.tolist()):
@@ -141,7 +141,7 @@ def test_recovery_from_a_spike_is_the_backlog_over_the_spare_capacity(service_s,
     assert spike.worst_latency_ms == approx((200 * service_s - 1) * 1000, rel=0.03)
 
 
-def test_an_overload_too_slight_for_one_round_shows_over_five_and_a_slow_server_is_none():
+def test_an_overload_too_slight_for_one_round_shows_over_five_and_a_slow_server_is_not_overloaded():
     slight = [queued(105, 0.01, number, duration_s=5) for number in range(1, 6)]
     assert summary_of(*slight, command="run", slos=["latency.p50<100s"], analysis_rounds=[5]).verdict != "pass"
     assert judged([evenly(4)] * 5, "latency.p50<100s", timing=Timing(0, 10, 0)).verdict == "pass"

@@ -42,7 +42,7 @@ class Run:
 
 
 def bench(line, cwd, **options):
-    """Results go to `cwd`/out."""
+    """Run `bench`, which writes its results to `cwd`/out."""
     arguments = shlex.split(line)
     arguments += (
         ["--out", "out"]

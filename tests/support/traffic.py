@@ -25,7 +25,7 @@ def load(tmp_path, content, name="trace.csv", **options):
 
 
 def workload(name, tokenizer=None, **fields):
-    """`fields` are those of a `Plan`."""
+    """Build a workload. `fields` are the fields of a `Plan`."""
     plan = Plan(profiles=(str(name),), **fields)
     options = SourceOptions(arrivals=plan.arrivals, burstiness=plan.burstiness, prompts=plan.prompts)
     [found] = load_profiles(plan.profiles, options, tokenizer).values()

@@ -1,4 +1,4 @@
-"""Trials written by hand, whose right answers are known."""
+"""Synthetic trials whose right answers are known."""
 
 import msgspec
 import numpy as np
@@ -49,7 +49,7 @@ def record(name, due_s, latency_s, lag_s=0.0, **fields):
 
 
 def evenly(latency_s, count=1000, **fields):
-    """Over a 10 s window. Any argument may be a function of the request's number."""
+    """Evenly spaced requests over a 10 s window. Any argument may be a function of the request's number."""
 
     def at(value, number):
         return value(number) if callable(value) else value

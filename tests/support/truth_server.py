@@ -61,7 +61,8 @@ class Server:
     async def complete(self, path, headers, body, writer):
         """Returns whether to keep the connection."""
         options = self.options
-        if headers.get("x-request-id", "").startswith("preflight"):  # no part of the load, or of its truth
+        # The preflight request is not part of the load, so it is not counted.
+        if headers.get("x-request-id", "").startswith("preflight"):
             self.reply(writer, 200, {"choices": [{"text": "a"}]})
             return True
         self.arrivals_s.append(time.monotonic())
@@ -69,7 +70,7 @@ class Server:
         self.connections_before_load = self.connections_before_load or self.connections
         self.headers = headers
         if options.stall_s and self.arrivals_s[-1] - self.arrivals_s[0] >= options.stall_at_s:
-            time.sleep(options.stall_s)  # the whole server freezes, once
+            time.sleep(options.stall_s)  # The whole server freezes, once.
             options.stall_s = 0
         unlucky = len(self.arrivals_s) % 4 == 0
         self.failed += unlucky and bool(self.quirks & {"overload", "cut", "error-in-stream", "hang"})

@@ -88,7 +88,7 @@ def test_classes_share_one_pass_of_a_file_and_between_tabs_a_quote_is_text(tmp_p
     assert sorted(text.split(" ", 4)[4] for text in sent) == sorted(texts)
 
 
-def test_a_files_output_lengths_beat_the_profiles(tmp_path):
+def test_a_files_output_lengths_override_the_profiles(tmp_path):
     assert {request.output_tokens for request in from_file(tmp_path, "p.json", json.dumps(SHAREGPT))} == {10, 16}
     assert {request.output_tokens for request in from_file(tmp_path, "p.csv", "prompt,max_tokens\na,3\nb,")} == {3, 16}
 
@@ -122,7 +122,7 @@ def test_a_bad_prompt_file_names_its_line_and_cause(tmp_path, name, content, mes
 
 @pytest.fixture
 def small_tokenizer(tmp_path):
-    """It cuts many of our words in pieces, and adds a start token."""
+    """A tokenizer that splits many of the built-in words into pieces, and adds a start token."""
     made = tokenizers.ByteLevelBPETokenizer()
     made.train_from_iterator(
         [*Vocabulary().words[::2], " ".join(Vocabulary().words[::2] * 2)], min_frequency=1, special_tokens=["<s>"]

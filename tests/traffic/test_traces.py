@@ -144,7 +144,7 @@ def test_milliseconds_with_a_thousands_point_are_refused_and_decimals_are_not(tm
     assert load(tmp_path, content.replace("1.200", "1.25")).times_s == approx([0, 0.00125, 0.5])
 
 
-def test_a_log_in_whole_seconds_is_said_to_come_in_clumps(tmp_path):
+def test_a_log_in_whole_seconds_gets_a_note_about_simultaneous_arrivals(tmp_path):
     assert (
         "50% have the time of the one before" in load(tmp_path, "time,prompt,output\n0,1,1\n0,1,1\n1,1,1").description
     )

@@ -8,7 +8,7 @@ from harness.store.summary import Result
 
 _WHOLE_BATCH_MODES = "static dynamic bucketed adaptive"
 _ADVICE: dict[str, dict[str, str]] = {
-    "overload": {"": "Lower the rate or add replicas: bench capacity finds the rate that it holds."},
+    "overload": {"": "Lower the rate or add replicas: bench capacity finds the rate that it sustains."},
     "unbatched_queue": {
         "none": "Batch them, with the mode dynamic or continuous.",
         "adaptive": "Raise target_latency_ms, or max_batch_size.",
@@ -28,29 +28,31 @@ _ADVICE: dict[str, dict[str, str]] = {
     },
     "head_of_line": {
         "several models": "Give each model its own worker, with queues=pools.",
-        "one step": "Keep long and short apart, with the mode bucketed and its buckets, or on workers of their own.",
+        "one step": "Separate long and short requests, with the mode bucketed or with separate workers.",
         f"none {_WHOLE_BATCH_MODES}": "Use the mode continuous, where a request can join or leave at any step.",
         "continuous": "Raise max_num_seqs, or lower max_num_batched_tokens with chunked_prefill=true.",
         "": "Give the heavy requests their own workers, or let requests join a batch at any step.",
     },
     "prefill_stall": {
         "continuous": "Lower max_num_batched_tokens, as far as max_num_seqs, with chunked_prefill=true.",
-        "": "Have it compute long prompts in smaller chunks.",
+        "": "Prefill long prompts in smaller chunks.",
     },
     "idle_slots": {
         _WHOLE_BATCH_MODES: "Use the mode continuous, which gives a slot to the next request at once.",
         "": "Let requests leave and join a batch at any step.",
     },
     "padding": {
-        "static dynamic adaptive continuous": "Batch like lengths together, with the mode bucketed.",
+        "static dynamic adaptive continuous": "Batch similar lengths together, with the mode bucketed.",
         "bucketed": "Set buckets closer to the lengths of the prompts.",
-        "": "Batch prompts of like lengths together.",
+        "": "Batch prompts of similar lengths together.",
     },
     "slow_recovery": {
         "none": "Make room for spikes with the mode dynamic or continuous, or with replicas.",
         "": "Make room for spikes: raise {size} if batches fill, or add replicas.",
     },
-    "buffering_proxy": {"": "Turn off buffering in any proxy on the way, as with nginx's proxy_buffering off."},
+    "buffering_proxy": {
+        "": "Turn off buffering in any proxy in front of it, such as with nginx's proxy_buffering off."
+    },
     "warm_prefix_cache": {
         "": "To measure without it, turn the cache off, or use a profile with no shared prefix.",
     },

@@ -1,4 +1,4 @@
-"""Batches that are too small, too late, too tight or too wasteful."""
+"""Findings about batches that are too small, start too late, hit a limit or waste compute."""
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings.symptom import Symptom, ms
@@ -18,7 +18,7 @@ def unbatched_queue(result: Result, evidence: Evidence) -> Symptom | None:
 
 
 def needless_wait(result: Result, evidence: Evidence) -> Symptom | None:
-    """The device has time to spare, or the wait brings hardly any company."""
+    """Requests wait for a batch to fill, although the device is underused or the wait adds hardly any requests."""
     size, busy, waits = _size_at_start(result, evidence), _busy_fraction(result), _waits_ms(result, evidence)
     if not (size and waits and result.latency_ms) or busy is None or (busy >= 0.5 and size > 1.5):
         return None
@@ -26,15 +26,15 @@ def needless_wait(result: Result, evidence: Evidence) -> Symptom | None:
     if not ((share >= 0.5 and wait_ms >= 2) or (share >= 0.25 and wait_ms >= 20)):
         return None
     return Symptom(
-        f"Requests wait {ms(wait_ms)} for company, {share:.0%} of their latency. That buys batches of {size:.1f}, "
-        f"on a device that is {busy:.0%} busy.",
+        f"Requests wait {ms(wait_ms)} for their batch to fill, {share:.0%} of their latency. "
+        f"Batches average {size:.1f} requests, and device utilisation is {busy:.0%}.",
         {"fill_wait_ms": wait_ms, "mean_size": size, "busy_fraction": busy},
     )
 
 
 def batches_at_cap(result: Result, evidence: Evidence) -> Symptom | None:
     batches, size, queue = result.batches, _size_at_start(result, evidence), _queue(result, evidence)
-    # With idle slots, larger batches would waste still more.
+    # If decode slots are already idle, larger batches would waste even more.
     if not (batches and size and queue) or size <= SINGLE or _is_kv_full(result) or idle_slots(result, evidence):
         return None
     if (log := evidence.batches) is not None and (log.max_size > 1).any():
@@ -53,7 +53,7 @@ def batches_at_cap(result: Result, evidence: Evidence) -> Symptom | None:
         return None
     if not share >= 0.3:
         return None
-    sentence = f"{share:.0%} of the batches are held to their cap of {cap:.0f}, while {queue.sentence}."
+    sentence = f"{share:.0%} of the batches reach their size limit of {cap:.0f}, while {queue.sentence}."
     return Symptom(sentence, {"capped_fraction": share, "max_size": cap, **queue.evidence})
 
 
@@ -64,7 +64,7 @@ def kv_pressure(result: Result, evidence: Evidence) -> Symptom | None:
     figures = {"kv_used_max_fraction": used, "preemptions": batches.preemptions}
     fill = f"The KV cache fills to {used:.0%}" if used is not None else "The KV cache runs out"
     if preemptions and preemptions >= 0.01 * result.requests.scheduled:
-        return Symptom(f"{fill}, and requests were preempted {preemptions:,} times, to be computed again.", figures)
+        return Symptom(f"{fill}, and requests were preempted {preemptions:,} times and recomputed.", figures)
     if _is_kv_full(result) and (queue := _queue(result, evidence)):
         return Symptom(f"{fill}, while {queue.sentence}.", figures | queue.evidence)
     return None
@@ -95,17 +95,20 @@ def idle_slots(result: Result, evidence: Evidence) -> Symptom | None:
 
 
 def _size_at_start(result: Result, evidence: Evidence) -> float | None:
-    """In requests. A gang's later steps, which only its longest requests ride in, say nothing of how it was formed."""
+    """The mean number of requests in a batch when it is formed.
+
+    The later decode steps of a static batch are left out, because only its longest requests are still in them.
+    """
     if (log := evidence.batches) is not None and len(sizes := log.members[log.trigger != "continue"]):
         return float(sizes.mean()) / result.inputs_per_request
     return size / result.inputs_per_request if (size := result.batches and result.batches.mean_size) else None
 
 
 def _waits_ms(result: Result, evidence: Evidence) -> tuple[float, float] | None:
-    """The mean wait for company, and behind others.
+    """The mean time that a request waits for its batch to fill, and the mean time that it queues behind other batches.
 
-    Metrics give only their sum. What an M/D/1 queue at that load does not explain is put down to company, as far as the
-    median request suffers it too: a burst would not reach that one.
+    Server metrics give only the sum of the two. Whatever an M/D/1 queue at that utilisation does not explain counts as
+    fill wait, up to the wait of the median request, which a burst would not affect.
     """
     if len(evidence.joined):
         return float(evidence.joined.fill_wait.mean()), float(evidence.joined.busy_wait.mean())
@@ -120,7 +123,7 @@ def _waits_ms(result: Result, evidence: Evidence) -> tuple[float, float] | None:
 
 
 def _queue(result: Result, evidence: Evidence) -> Symptom | None:
-    """Whether requests queue behind others for longer than they compute. The sentence is a clause."""
+    """Return a symptom if queue wait is long compared with compute time. Its text is a clause for a longer sentence."""
     if not (batches := result.batches):
         return None
     if (waits := _waits_ms(result, evidence)) and batches.compute_ms:
@@ -133,7 +136,7 @@ def _queue(result: Result, evidence: Evidence) -> Symptom | None:
 
 
 def _busy_fraction(result: Result) -> float | None:
-    """Without a batch log, by Little's law: the mean number of batches under way."""
+    """The device's utilisation. Without a batch log, Little's law gives it as the mean number of running batches."""
     if not (batches := result.batches):
         return None
     if batches.busy_fraction is None and batches.compute_ms and batches.mean_size:

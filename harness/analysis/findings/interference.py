@@ -1,4 +1,4 @@
-"""Requests that hold up others."""
+"""Findings about requests that delay other requests."""
 
 import numpy as np
 import pandas as pd
@@ -10,15 +10,15 @@ from harness.analysis.join import time_behind_s
 from harness.store.summary import Result
 
 HEAVY = 5
-"""Times the lower quartile of compute."""
+"""A request is heavy if its compute time is over this multiple of the lower quartile."""
 STALL_GAPS, STALL_MS, LONG_PROMPT_TOKENS = 5, 20, 256
 CHUNKS = 4
-"""A prompt may take that many more steps as long, after the one that was the longest gap."""
-STREAMS_LOOKED_AT = 5000
+"""A chunked prefill may end up to this many equally long steps after the step that caused the longest gap."""
+MAX_SAMPLED_STREAMS = 5000
 
 
 def head_of_line(result: Result, evidence: Evidence) -> Symptom | None:
-    """Light requests wait longer for heavy ones than they take themselves."""
+    """Light requests wait behind heavy ones for longer than their own compute time."""
     joined = evidence.joined
     if joined.empty or not (is_heavy := joined.compute > (heavy_ms := HEAVY * joined.compute.quantile(0.25))).any():
         return None
@@ -29,14 +29,10 @@ def head_of_line(result: Result, evidence: Evidence) -> Symptom | None:
             carries_heavy = np.zeros(len(trial.batches), bool)
             for numbers, rows in trial.batch_members():
                 carries_heavy[numbers[heavy_rows[rows]]] = True
-            request_visits = trial.request_visits.loc[own.index]
-            started_s = request_visits.arrived_s + (own.fill_wait + own.busy_wait) / 1000
+            visits = trial.request_visits.loc[own.index]
+            started_s = visits.arrived_s + (own.fill_wait + own.busy_wait) / 1000
             behind = trial.batches.loc[carries_heavy, ["worker", "start_s", "end_s"]]
-            blocked_ms += (
-                time_behind_s(behind, request_visits.worker, request_visits.arrived_s, started_s).sum()
-                * 1000
-                / len(light)
-            )
+            blocked_ms += time_behind_s(behind, visits.worker, visits.arrived_s, started_s).sum() * 1000 / len(light)
     own_ms, others_ms = light.compute.mean(), joined.compute[is_heavy].mean()
     if blocked_ms < own_ms or blocked_ms < 0.25 * light.latency_ms.mean():
         return None
@@ -48,24 +44,27 @@ def head_of_line(result: Result, evidence: Evidence) -> Symptom | None:
 
 
 def prefill_stall(result: Result, evidence: Evidence) -> Symptom | None:
-    """It needs no telemetry: a stream's longest gap lasts until about when a long prompt gets its first token."""
+    """Long prefills stall other streams.
+
+    This needs no telemetry: a stalled stream's longest gap ends at about the time a long prompt gets its first token.
+    """
     if not (result.itl_ms and (usual_ms := result.itl_ms.p50)):
         return None
     streams = pd.concat(
-        [_stalls_ms(trial, usual_ms, STREAMS_LOOKED_AT // len(evidence.rounds) + 1) for trial in evidence.rounds]
+        [_stalls_ms(trial, usual_ms, MAX_SAMPLED_STREAMS // len(evidence.rounds) + 1) for trial in evidence.rounds]
     )
     if (stalled := streams.dropna()).size < max(5, 0.05 * streams.size):
         return None
     share = stalled.size / streams.size
     return Symptom(
-        f"{share:.0%} of the streams stall for about {ms(stalled.median())} while another request's long prompt is "
-        f"computed, where the usual gap is {ms(usual_ms)}.",
+        f"{share:.0%} of the streams stall for about {ms(stalled.median())} while another request's long prompt is in "
+        f"prefill. The median gap between tokens is {ms(usual_ms)}.",
         {"stalled_fraction": share, "stall_ms": stalled.median(), "itl_p50_ms": usual_ms},
     )
 
 
 def _stalls_ms(trial: Digest, usual_ms: float, most: int) -> "pd.Series[float]":
-    """For an even sample of the streams: the longest gap, if a long prompt explains it, and else NaN."""
+    """For an evenly spaced sample of streams, return the longest gap if a long prefill explains it, otherwise NaN."""
     requests, streams = trial.requests, trial.succeeded.tpot_ms.dropna()
     tokens = requests.prompt_tokens.fillna(requests.requested_prompt_tokens)
     prompts = requests.loc[

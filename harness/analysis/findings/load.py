@@ -1,4 +1,4 @@
-"""Too much load, and things on the way that change what is measured."""
+"""Findings about too much load, and about proxies and caches that change what is measured."""
 
 import numpy as np
 
@@ -8,26 +8,26 @@ from harness.analysis.overload import SHED_FRACTION
 from harness.store.summary import Result
 
 WARM_FRACTION = 0.5
-"""A chat template alone can give a short prompt many hits."""
+"""The threshold is high because a chat template alone can give a short prompt a high prefix-cache hit rate."""
 
 
 def overload(result: Result, evidence: Evidence) -> Symptom | None:
     if not result.overloaded:
         return None
-    fate = (
+    consequence = (
         f"{result.requests.failed:,} requests failed"
         if (result.error_rate or 0) > SHED_FRACTION
         else "its backlog keeps growing"
     )
     return Symptom(
-        f"It is overloaded: it serves {result.throughput_rps:,.1f} of the {result.offered_rps:,.1f} requests that come "
-        f"a second, and {fate}.",
+        f"The target is overloaded: it serves {result.throughput_rps:,.1f} of the {result.offered_rps:,.1f} "
+        f"requests offered a second, and {consequence}.",
         {"offered_rps": result.offered_rps, "throughput_rps": result.throughput_rps, "error_rate": result.error_rate},
     )
 
 
 def slow_recovery(result: Result, evidence: Evidence) -> Symptom | None:
-    """Most spikes take longer to clear than they lasted, and than a request takes anyway."""
+    """The median spike takes longer to clear than it lasted, and much longer than an unloaded request takes."""
     if not (spikes := evidence.rounds[0].info.spikes) or not result.spikes or result.overloaded:
         return None
     recovery_s = float(
@@ -59,6 +59,6 @@ def warm_prefix_cache(result: Result, evidence: Evidence) -> Symptom | None:
         return None
     return Symptom(
         f"{hits:.0%} of the prompt tokens came from a prefix cache, "
-        "so these times hold only for traffic that shares as much.",
+        "so these times hold only for traffic with as many shared prefixes.",
         {"prefix_cache_hit_fraction": hits},
     )

@@ -1,4 +1,4 @@
-"""What a rule saw."""
+"""A symptom is what a finding's rule observed: a sentence, and the figures behind it."""
 
 from typing import NamedTuple
 

@@ -1,1 +1,1 @@
-"""SLOs, gates and capacity: from trials to pass, fail, inconclusive or invalid."""
+"""Judges trials against SLOs and tolerances, as pass, fail, inconclusive or invalid."""

@@ -1,4 +1,4 @@
-"""One target against fixed limits. A clause passes when its whole interval is within its limit."""
+"""Judges one target against an SLO. A clause passes when its whole confidence interval is within its limit."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ import pandas as pd
 
 from harness.analysis.digest import Digest, falls_behind, mostly_overloaded
 from harness.analysis.intervals import (
-    MOST_ROUNDS,
+    MAX_ROUNDS,
     Interval,
     Risks,
     finite,
@@ -28,21 +28,21 @@ from harness.store.summary import NOT_OVERLOADED, Check
 RISK, ALL_FALSE_FAILS = 0.01, 0.05
 SECTIONS = 5
 BLOCK_LATENCIES = 20
-"""A block of a trial stands for a round only if it lasts this many times the mean latency."""
+"""A block of a trial can replace a round only if it lasts this many times the mean latency."""
 REQUESTS_FOR_A_MEAN = 50
 
 
 def slo_checks(
     target: str, profile: str, clauses: Sequence[Clause], trials: Sequence[Digest], planned_rounds: int, count: int
 ) -> list[Check]:
-    """`count` is the number of clauses in the whole run, which share the risk of a false fail."""
+    """Judge each clause. `count` is the number of clauses in the whole run, which share the risk of a false fail."""
     if not clauses:
         return []
     rounds = [trial for trial in trials if trial.is_valid]
     blocks = math.ceil(SECTIONS / len(rounds)) if rounds else 0
     risk = min(RISK, ALL_FALSE_FAILS / max(1, count))
     is_steady = not any(trial.info.spikes or trial.info.stages for trial in rounds)
-    doubts, checks = list(_doubts(rounds, len(trials), planned_rounds)), []
+    doubts, checks = list(_reasons_not_to_pass(rounds, len(trials), planned_rounds)), []
     for clause in clauses:
         goods = [meets_limits(clauses, trial) if clause.metric.name == "goodput" else None for trial in rounds]
         parts = [
@@ -65,7 +65,10 @@ def slo_checks(
 
 
 def judge(clause: Clause, parts: Sequence[Sample], false_fail_risk: float = RISK, is_steady: bool = True) -> Check:
-    """`parts` are the samples of independent rounds, in order. A rate that moves would pass for a queue's memory."""
+    """Judge one clause. `parts` are the samples of independent rounds, each in time order.
+
+    Pass `is_steady=False` if the rate varies, because that would be mistaken for autocorrelation in the queue.
+    """
     metric = clause.metric
     unit = "ms" if metric.name in TIMES else "per_s" if metric.higher_is_better else "fraction"
     check = Check(rule=clause.text, metric=str(metric), unit=unit, limit=clause.limit, verdict="inconclusive")
@@ -84,12 +87,12 @@ def judge(clause: Clause, parts: Sequence[Sample], false_fail_risk: float = RISK
     elif clause.is_met_by(worst) and len(filled) >= SECTIONS:
         check.verdict = "pass"
     else:
-        _say_what_is_needed(check, clause, filled, interval, false_fail_risk)
+        _explain_inconclusive(check, clause, filled, interval, false_fail_risk)
     return check
 
 
 def meets_limits(clauses: Sequence[Clause], trial: Digest) -> "pd.Series[bool]":
-    """For each request: whether it succeeded, within every time limit that covers it."""
+    """Return, for each request, whether it succeeded within every time limit that applies to it."""
     requests = trial.requests
     good = requests.ok.copy()
     for clause in clauses:
@@ -99,7 +102,7 @@ def meets_limits(clauses: Sequence[Clause], trial: Digest) -> "pd.Series[bool]":
     return good
 
 
-def _doubts(rounds: Sequence[Digest], ran: int, planned: int) -> Iterator[str]:
+def _reasons_not_to_pass(rounds: Sequence[Digest], ran: int, planned: int) -> Iterator[str]:
     if falls_behind(rounds):
         yield "the target fell behind, so a longer run would be worse"
     if ran < planned:
@@ -127,14 +130,19 @@ def _interval(metric: Metric, parts: Sequence[Sample], risks: Risks, is_steady: 
 
 
 def _fails_by_failures(clause: Clause, parts: Sequence[Sample], risks: Risks) -> bool:
-    """Where a round's percentile is a failed request there is no interval, so the share over the limit decides."""
+    """Whether the proportion of requests over the limit proves a fail.
+
+    This decides when a round's percentile falls on a failed request, because there is then no confidence interval.
+    """
     percent = clause.metric.percent
     if not percent or all(math.isfinite(clause.metric.of(part)) for part in parts):
         return False
     return share([(part > clause.limit).astype(np.float64) for part in parts], risks).low > 1 - percent / 100
 
 
-def _say_what_is_needed(check: Check, clause: Clause, parts: Sequence[Sample], interval: Interval, risk: float) -> None:
+def _explain_inconclusive(
+    check: Check, clause: Clause, parts: Sequence[Sample], interval: Interval, risk: float
+) -> None:
     metric, pooled = clause.metric, np.concatenate(parts)
     needed: int | None = None if metric.higher_is_better else REQUESTS_FOR_A_MEAN
     if metric.name == "error_rate":
@@ -148,7 +156,7 @@ def _say_what_is_needed(check: Check, clause: Clause, parts: Sequence[Sample], i
     elif len(parts) < SECTIONS:
         check.reason = f"it needs measurements in {SECTIONS} rounds, and has them in {len(parts)}: raise --duration"
     elif math.isinf(interval.high):
-        check.reason = "in some rounds that percentile is a failed request"
+        check.reason = "in some rounds that percentile falls on a failed request"
     else:
         if metric.name in TIMES:
             value, low, high, limit = (math.log(each) if each else -math.inf for each in (*interval, clause.limit))
@@ -160,8 +168,8 @@ def _say_what_is_needed(check: Check, clause: Clause, parts: Sequence[Sample], i
         check.reason = more_rounds(check.needed_rounds, len(parts), "limit")
 
 
-def fewest_requests(clause: Clause) -> int:
-    """That could ever pass it."""
+def min_requests(clause: Clause) -> int:
+    """The smallest number of requests that could ever pass the clause."""
     allowed = 1 - percent / 100 if (percent := clause.metric.percent) else clause.limit
     return (
         (requests_needed(0, allowed, RISK) or 0)
@@ -172,7 +180,7 @@ def fewest_requests(clause: Clause) -> int:
 
 def more_rounds(needed: int | None, rounds: int, boundary: str) -> str:
     if not needed:
-        return f"it lies so near its {boundary} that even {MOST_ROUNDS:,} such rounds may not settle it"
+        return f"it lies so near its {boundary} that even {MAX_ROUNDS:,} such rounds may not settle it"
     return f"about {needed - rounds} more rounds would settle it: measure again with --rounds {needed}"
 
 
@@ -182,7 +190,7 @@ def _qualify_blocks(check: Check, rounds: Sequence[Digest], blocks: int) -> None
     if is_short:
         deny_pass(check, "")
     if check.verdict != "inconclusive":
-        only = f"it holds for this run only: from {SECTIONS} rounds on, it covers the spread between runs"
+        only = f"this holds for this run only: {SECTIONS} or more rounds also cover the variation between runs"
         check.reason = check.reason or only
     elif check.needed_rounds or not check.reason:
         check.needed_rounds = SECTIONS

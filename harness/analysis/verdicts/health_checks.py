@@ -19,7 +19,7 @@ def crash_check(trials: Sequence[Digest]) -> list[Check]:
             profile=trial.info.profile,
             rule=STAYS_UP,
             verdict="fail",
-            reason="it died under load: see its log",
+            reason="the server crashed under load: see its log",
         )
         for trial in trials
         if trial.crashed
@@ -32,7 +32,7 @@ def deny_pass(check: Check, reason: str) -> None:
 
 
 def mark_invalid(check: Check) -> None:
-    """A fail stands, as it was proven by the sound trials alone."""
+    """Mark the check invalid, unless it failed: a fail was proven by the valid trials alone, so it stands."""
     if check.verdict != "fail":
         check.verdict, check.reason = "invalid", "a trial is invalid"
         check.needed_rounds = check.needed_requests = None

@@ -1,4 +1,4 @@
-"""The pick of `bench tune`. It rests on live trials alone: predictions only stand beside them."""
+"""Chooses the setting that `bench tune` recommends. Only live trials decide; predictions are shown beside them."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,7 +22,7 @@ PREFERENCE: tuple[Verdict, ...] = ("pass", "inconclusive", "invalid", "fail")
 
 
 def figures_of(metrics: Iterable[Metric], trials: Sequence[Digest], clauses: Sequence[Clause]) -> Figures:
-    """None for a figure that is a failed request, or has no sample."""
+    """Compute each metric over the trials. A figure is None if it falls on a failed request or has no sample."""
     figures = {}
     for metric in dict.fromkeys(metrics):
         goods = [meets_limits(clauses, trial) if metric.name == "goodput" else None for trial in trials]
@@ -41,7 +41,7 @@ def worst_figures(each_profile: Sequence[Figures]) -> Figures:
 
 
 def margin_of(clauses: Sequence[Clause], figures: Figures) -> float:
-    """The share of its limit that the tightest clause has to spare."""
+    """The headroom of the tightest clause, as a fraction of its limit."""
     spare = [
         -math.inf
         if (value := figures[str(each.metric)]) is None
@@ -58,7 +58,7 @@ def rank_settings(
     clauses: Mapping[str, Sequence[Clause]],
     rounds: Mapping[tuple[str, str], Sequence[Digest]],
 ) -> Tuning:
-    """`summary` has every confirmed target's checks or capacities."""
+    """Rank the settings that ran live. `summary` must already hold the checks or capacities of each."""
     predictions = {each.target: each for each in simulation.predictions}
     confirmed = [_confirmed(summary, target, predictions.get(target), clauses, rounds) for target in targets]
     confirmed.sort(
@@ -68,7 +68,7 @@ def rank_settings(
             math.inf if each.margin is None else -each.margin,
         )
     )
-    # One that the generator could not exhaust may be the true best.
+    # A setting that the generator could not saturate may be the true best.
     if any((each.at_least_rps or 0) > (confirmed[0].measured.get("max_rps") or math.inf) for each in summary.capacity):
         confirmed[0].verdict = "invalid"
     return Tuning(
@@ -82,7 +82,7 @@ def rank_settings(
 
 
 def frontier(predictions: Sequence[Prediction]) -> list[Prediction]:
-    """Those that no other beats in both throughput and latency, from the quickest up."""
+    """The Pareto frontier of throughput and latency, in order of increasing latency."""
     points = [
         (tail_ms, each.rate_rps or each.figures["peak_rps"] or 0, each)
         for each in predictions

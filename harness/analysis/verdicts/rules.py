@@ -20,7 +20,7 @@ class Clause:
     text: str
     metric: Metric
     limit: float
-    """In milliseconds, as a fraction, or for a second. It bounds a rate from below, and all else from above."""
+    """In milliseconds, as a fraction, or per second. It is a lower bound for a rate, and otherwise an upper bound."""
 
     def is_met_by(self, value: float) -> bool:
         return value >= self.limit if self.metric.higher_is_better else value <= self.limit
@@ -31,11 +31,11 @@ class Tolerance:
     text: str
     metric: Metric
     fraction: float
-    """Of the baseline's figure; for the error rate, of all requests."""
+    """A fraction of the baseline's figure or, for the error rate, of all requests."""
 
     @property
     def limit(self) -> float:
-        """Of the ratio, or of the error rate's rise."""
+        """The limit on the ratio of candidate to baseline or, for the error rate, on its increase."""
         if self.metric.name == "error_rate":
             return self.fraction
         return 1 - self.fraction if self.metric.higher_is_better else 1 + self.fraction

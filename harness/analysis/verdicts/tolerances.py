@@ -22,9 +22,9 @@ from harness.store.records import Manifest
 from harness.store.summary import NOT_OVERLOADED, Check
 
 RISK = 0.05
-LESS_WORK = 0.95
-SWEEP_ROUNDS = 3
-"""Failing in every round, where the other side did in none, is then no chance."""
+MIN_OUTPUT_RATIO = 0.95
+MIN_ROUNDS_WITH_FAILURES = 3
+"""From this many rounds on, it is not chance if one side has failures in every round and the other in none."""
 
 
 def gate_checks(manifest: Manifest, trials: Sequence[Digest]) -> list[Check]:
@@ -48,7 +48,7 @@ def should_extend(checks: Sequence[Check]) -> bool:
 
 
 def judge(tolerance: Tolerance, sides: Sides, metrics: int, analyses: int) -> Check:
-    """`metrics` and `analyses` are the numbers of each in the whole gate, which share its risks."""
+    """Judge one tolerance. `metrics` and `analyses` count those of the whole gate, which share its risks."""
     metric, is_share = tolerance.metric, tolerance.metric.name == "error_rate"
     check = Check(
         rule=tolerance.text,
@@ -69,17 +69,17 @@ def judge(tolerance: Tolerance, sides: Sides, metrics: int, analyses: int) -> Ch
         return check
     pass_risk, fail_risk = RISK / analyses, RISK / analyses / metrics
     risks = Risks(pass_risk, fail_risk) if metric.higher_is_better else Risks(fail_risk, pass_risk)
-    interval = _rise(sides, risks) if is_share else sides.log_ratio(metric, risks)
+    interval = _error_rate_increase(sides, risks) if is_share else sides.log_ratio(metric, risks)
     check.value, check.low, check.high = map(finite, interval if is_share else interval.exp())
     with np.errstate(divide="ignore"):
         typical = [each.mean() if is_share else np.exp(np.log(each).mean()) for each in sides.values(metric)]
     check.baseline_value, check.candidate_value = map(finite, typical)
-    # From here on, more is worse.
+    # Flip the sign where needed, so that a larger value is always worse below.
     sign = -1 if metric.higher_is_better else 1
     limit = sign * (tolerance.limit if is_share else math.log(tolerance.limit))
     value, (best, most) = sign * interval.value, sorted([sign * interval.low, sign * interval.high])
-    if math.isinf(value) and sides.rounds < SWEEP_ROUNDS:
-        check.needed_rounds, check.reason = SECTIONS, f"that figure is a failed request: use --rounds {SECTIONS}"
+    if math.isinf(value) and sides.rounds < MIN_ROUNDS_WITH_FAILURES:
+        check.needed_rounds, check.reason = SECTIONS, f"that figure falls on a failed request: use --rounds {SECTIONS}"
     elif best > limit:
         check.verdict = "fail"
         check.reason = "failures rank above every latency" if math.isinf(best) and metric.name in TIMES else None
@@ -88,14 +88,14 @@ def judge(tolerance: Tolerance, sides: Sides, metrics: int, analyses: int) -> Ch
     elif sides.rounds == 1:
         check.needed_rounds, check.reason = (
             SECTIONS,
-            f"one round a side gives no verdict: measure both with --rounds {SECTIONS}",
+            f"one round per side gives no verdict: measure both with --rounds {SECTIONS}",
         )
     elif math.isnan(value):
-        check.reason = "in some rounds that figure is a failed request"
+        check.reason = "in some rounds that figure falls on a failed request"
     else:
         margin, risk = (most - value, pass_risk) if value < limit else (value - best, fail_risk)
         check.needed_rounds = rounds_needed(sides.rounds, margin, abs(limit - value), risk)
-        if is_share and check.needed_rounds:  # a bound on a count narrows no faster than the count grows
+        if is_share and check.needed_rounds:  # A bound on a count narrows no faster than the count grows.
             check.needed_rounds = max(check.needed_rounds, math.ceil(sides.rounds * margin / abs(limit - value)))
         check.reason = more_rounds(check.needed_rounds, sides.rounds, "tolerance")
     return check
@@ -116,7 +116,7 @@ def _checks(
         ran, valid = (saturating, valid_saturating) if saturates else (rounds, valid_rounds)
         check = judge(tolerance, Sides.of(tolerance.metric, *valid), metrics, len(analysis_rounds))
         if tolerance.metric.name in TIMES and not all(trial.measured.ok.all() for trial in valid[0]):
-            # The baseline's failures would hide any slowdown behind them.
+            # The baseline's failures would hide any slowdown, so also compare the successes alone.
             served = judge(
                 tolerance,
                 Sides.of(replace(tolerance.metric, counts_failures=False), *valid),
@@ -127,13 +127,13 @@ def _checks(
                 deny_pass(check, "its successes were slower than those of the baseline, which shed load")
             elif worst([check.verdict, served.verdict]) != check.verdict:
                 check = served
-                check.reason = check.reason or "that is among the successes, as the baseline has failures too"
+                check.reason = check.reason or "this compares only the successes, as the baseline has failures too"
         if (count := min(map(len, ran))) not in analysis_rounds:
             deny_pass(check, stopped := f"it was stopped after {count} rounds")
             if check.needed_rounds and check.needed_rounds <= analysis_rounds[0]:
                 check.reason = stopped
         if overloaded and not saturates:
-            deny_pass(check, "the candidate was overloaded, so its figures say little")
+            deny_pass(check, "the candidate was overloaded, so its figures are not comparable")
         if tolerance.metric.name != "error_rate" and _does_less_work(*valid_rounds):
             deny_pass(check, "the candidate's outputs were shorter, so it did less work: pass --ignore-eos")
         if list(map(len, valid)) != list(map(len, ran)):
@@ -141,14 +141,15 @@ def _checks(
         check.reason = check.reason or ("it is measured at saturation, in trials of its own" if saturates else None)
         yield check
     if overloaded and valid_rounds[0] and not any(trial.is_overloaded for trial in valid_rounds[0]):
-        yield Check(
-            rule=NOT_OVERLOADED, verdict="fail", reason="it shed load or fell behind, where the baseline did not"
-        )
+        yield Check(rule=NOT_OVERLOADED, verdict="fail", reason="it shed load or fell behind, and the baseline did not")
     yield from crash_check(both[1])
 
 
-def _rise(sides: Sides, risks: Risks) -> Interval:
-    """In the error rate: the wider of the rounds' spread, and Newcombe's combination of each side's exact bounds."""
+def _error_rate_increase(sides: Sides, risks: Risks) -> Interval:
+    """Confidence interval for the increase in the error rate.
+
+    It is the wider of the interval between rounds and Newcombe's combination of each side's exact bounds.
+    """
     before, after = (
         proportion(round(sum(each.sum() for each in side)), sum(map(len, side)), own)
         for side, own in ((sides.baseline, Risks(*risks[::-1])), (sides.candidate, risks))
@@ -167,4 +168,4 @@ def _does_less_work(baseline: Sequence[Digest], candidate: Sequence[Digest]) -> 
         asked = sum(each.requested_output_tokens.fillna(1).sum() for each in counted)
         return float(sum(each.tokens.sum() for each in counted) / asked) if asked else math.nan
 
-    return given_share(candidate) < LESS_WORK * given_share(baseline)
+    return given_share(candidate) < MIN_OUTPUT_RATIO * given_share(baseline)

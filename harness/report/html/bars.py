@@ -1,4 +1,4 @@
-"""Bars drawn in plain HTML: where the time went, and the moments around a slow request."""
+"""Bars drawn in plain HTML: where the time went, and the timeline around a slow request."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -15,12 +15,12 @@ from harness.report.html.plotly import PART_COLOURS
 from harness.report.text import number
 from harness.store.summary import ReportedSplit, Split
 
-MOST_BATCHES = 80
+MAX_BATCHES = 80
 OWN, OTHERS, WAITING = PART_COLOURS["compute"], "#b8c2cc", "#f3e3c3"
 
 
 class Piece(NamedTuple):
-    """Its place and width are percentages of its lane."""
+    """One segment of a bar. `left` and `width` are percentages of its lane."""
 
     left: float
     width: float
@@ -110,7 +110,7 @@ def _timeline(moment: Moment, latency_ms: float) -> tuple[list[Lane], list[tuple
     for each in moment.requests.to_dict("records"):
         colour = OWN if each["is_self"] or each["shared"] else OTHERS
         started_ms = each["due_ms"] if pd.isna(each["started_ms"]) else each["started_ms"]
-        what = each["error"] if not each["ok"] else "its whole stay" if pd.isna(each["started_ms"]) else served
+        what = each["error"] if not each["ok"] else "total latency" if pd.isna(each["started_ms"]) else served
         spans = [(each["due_ms"], started_ms, WAITING, waited), (started_ms, each["ended_ms"], colour, what)]
         name = "this request" if each["is_self"] else each["length_class"] + ("" if each["ok"] else ", failed")
         lanes.append(Lane(name, pieces(*spans), f"{number(each['ended_ms'] - each['due_ms'])} ms", each["is_self"]))
@@ -122,10 +122,10 @@ def _timeline(moment: Moment, latency_ms: float) -> tuple[list[Lane], list[tuple
 
 
 def _batch_spans(batches: pd.DataFrame) -> Iterator[tuple[float, float, str, str]]:
-    """Too many to draw are drawn in runs, which still end where its own batches start and stop."""
+    """Yield a span per batch. If there are too many, merge neighbours, but split at the request's own batches."""
     changes = (batches.is_own != batches.is_own.shift()).cumsum().to_numpy()
-    runs = np.arange(len(batches)) // (len(batches) // MOST_BATCHES + 1)
-    for _, run in batches.groupby([runs, changes] if changes.max(initial=0) < MOST_BATCHES else runs):
+    runs = np.arange(len(batches)) // (len(batches) // MAX_BATCHES + 1)
+    for _, run in batches.groupby([runs, changes] if changes.max(initial=0) < MAX_BATCHES else runs):
         what = (
             f"a batch of {run.members.iloc[0]}"
             if len(run) == 1

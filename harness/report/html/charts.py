@@ -22,7 +22,7 @@ TITLES = {
     "itl": "Gap between chunks (itl)",
 }
 PERCENTS = [round(100 - 100 / 10 ** (step / 12), 3) for step in range(1, 61)]
-MOST_GROUPS = 12
+MAX_GROUPS = 12
 
 
 class Series(NamedTuple):
@@ -83,7 +83,7 @@ def by_batch_size(targets: Sequence[Series]) -> Iterator[Figure]:
     )
     for result, evidence, look in targets:
         if counts := result.batches and result.batches.size_counts:
-            # Down to 0 beside each size seen, so that the line claims no other.
+            # Plot the sizes next to each observed one too, so that the line drops to 0 at sizes that never ran.
             seen = sorted({min(max(size + step, 1), max(counts)) for size in counts for step in (-1, 0, 1)})
             sizes.add(result.target, look, seen, [counts.get(size, 0) / sum(counts.values()) for size in seen])
         if (batches := evidence.batches) is not None:
@@ -107,7 +107,7 @@ def by_group(targets: Sequence[Series]) -> Iterator[Figure]:
         )
         if counts.empty:
             continue
-        names = sorted(counts.nlargest(MOST_GROUPS).index)
+        names = sorted(counts.nlargest(MAX_GROUPS).index)
         ticks: Json = {
             "tickvals": list(range(len(names))),
             "ticktext": [label(name[:30]) for name in names],

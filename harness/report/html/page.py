@@ -1,4 +1,4 @@
-"""The page, from a summary and the evidence behind it."""
+"""Renders the HTML page from a summary and the evidence behind it."""
 
 from collections.abc import Mapping
 from importlib.resources import files

@@ -49,7 +49,7 @@ class Look(NamedTuple):
 
 
 def look_of(number: int) -> Look:
-    """There are eight colours and seven shapes, so 56 targets all differ."""
+    """Return a target's colour and marker. Eight colours and seven shapes give 56 distinct combinations."""
     return Look(_TARGETS[number % len(_TARGETS)], *list(_SYMBOLS.items())[number % len(_SYMBOLS)])
 
 
@@ -76,7 +76,7 @@ class Figure:
         )
 
     def add_limit(self, text: str, limit: float) -> None:
-        """A level line across the plot. A trace, so that the axis makes room for it."""
+        """Draw a horizontal line across the plot. It is a trace, so that the axis range includes it."""
         self.traces.append(
             {
                 "x": [0, 1],
@@ -105,7 +105,7 @@ class Figure:
                 drawn = [each for each in self.traces if each.get("yaxis", "y") == name.replace("axis", "")]
                 layout[name] = _with_ticks(own, [y for each in drawn for y in each["y"] if y and y > 0])
         text = msgspec.json.encode({"data": self.traces, "layout": layout}).decode()
-        return Markup(text.replace("<", "\\u003c"))  # nothing in it can end its script element
+        return Markup(text.replace("<", "\\u003c"))  # Escaping keeps the JSON from closing its script element.
 
 
 def axis(title: str = "", **more: Any) -> Json:
@@ -125,7 +125,7 @@ def log_axis(title: str = "", **more: Any) -> Json:
 
 
 def _with_ticks(axis: Json, values: list[float]) -> Json:
-    """Plotly's own crowd each other. Where the values span little, a plain scale from 0 is more honest."""
+    """Set a log axis's ticks, because Plotly's defaults overlap. A narrow range gets a linear scale from 0 instead."""
     if not values or max(values) < 5 * min(values):
         return axis | {"type": "linear", "rangemode": "tozero"}
     steps = (1, 2, 5) if max(values) < 10 ** (axis.get("nticks", 7) / 3) * min(values) else (1,)
@@ -134,7 +134,7 @@ def _with_ticks(axis: Json, values: list[float]) -> Json:
 
 
 def label(text: str) -> str:
-    """Plotly reads tags and entities in any text that it shows."""
+    """Escape text for Plotly, which interprets tags and entities in any text that it shows."""
     return html.escape(printable(text), quote=False).replace("$", "&#36;")
 
 

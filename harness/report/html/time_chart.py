@@ -19,11 +19,11 @@ ROWS = {
     "kv_used_fraction": "KV cache in use",
     "gpu_fraction": "GPU in use",
 }
-MOST_SHAPES = 200
+MAX_SHAPES = 200
 
 
 def by_time(targets: Sequence[Series]) -> tuple[Figure, list[str]]:
-    """And the rows that there is no data for."""
+    """Return the chart, and the names of the rows that have no data."""
     tables = [
         over_the_run(each.evidence, bool(each.result.batches and each.result.batches.mean_size)) for each in targets
     ]
@@ -36,7 +36,7 @@ def by_time(targets: Sequence[Series]) -> tuple[Figure, list[str]]:
         showgrid=False,
     )
     layout: Json = {"height": 70 + 125 * len(rows), "xaxis": xaxis, "hovermode": "x", "annotations": []}
-    figure = Figure("", layout | {"shapes": list(_shading([each.evidence for each in targets]))[:MOST_SHAPES]})
+    figure = Figure("", layout | {"shapes": list(_shading([each.evidence for each in targets]))[:MAX_SHAPES]})
     for position, row in enumerate(rows, 1):
         top, suffix = 1 - (position - 0.8) / len(rows), str(position) * (position > 1)
         scale: Json = {"tickformat": ".0%", "range": [0, 1.05]} if row.endswith("fraction") else {"rangemode": "tozero"}
@@ -79,7 +79,7 @@ def by_time(targets: Sequence[Series]) -> tuple[Figure, list[str]]:
 
 
 def _shading(all_evidence: Sequence[Evidence]) -> Iterator[Json]:
-    """The edges of rounds and the spikes, as far as the targets have them at the same times."""
+    """Yield shapes for the round boundaries and the spikes, where they fall at the same times for all targets."""
     across = {"xref": "x", "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
     first = max(all_evidence, key=lambda each: len(each.rounds))
     if not all(np.allclose(each.offsets_s, first.offsets_s[: len(each.offsets_s)]) for each in all_evidence):
@@ -98,7 +98,7 @@ def _shading(all_evidence: Sequence[Evidence]) -> Iterator[Json]:
                 "line": {"color": "#9aa5b1", "width": 1, "dash": "dot"},
             }
         if spikes := first.rounds[0].info.spikes:
-            for cycle in range(min(MOST_SHAPES, math.ceil((end_s - start_s - spikes.start_s) / spikes.every_s))):
+            for cycle in range(min(MAX_SHAPES, math.ceil((end_s - start_s - spikes.start_s) / spikes.every_s))):
                 at_s = start_s + spikes.start_s + cycle * spikes.every_s
                 yield across | {
                     "type": "rect",
