@@ -18,8 +18,8 @@ CRASH, NO_REQUESTS, UNFINISHED = "its dying", "too short a --duration", "an unfi
 def in_words(stored: str) -> str:
     """How reports word one of those stored values. Any other text, such as a clause, stays as it is."""
     return {
-        STAYS_UP: "no crash",
-        NOT_OVERLOADED: "not overloaded",
+        STAYS_UP: "must not crash",
+        NOT_OVERLOADED: "must not be overloaded",
         GENERATOR: "the load generator",
         CRASH: "a crash",
         NO_REQUESTS: "a --duration that is too short",

@@ -120,5 +120,5 @@ def test_an_invalid_result_has_no_finding():
 
 
 def test_every_code_is_documented():
-    page = (ROOT / "docs/reports.md").read_text()
+    page = (ROOT / "docs/compare.md").read_text()
     assert [rule.__name__ for rule in RULES if f"`{rule.__name__}`" not in page] == []

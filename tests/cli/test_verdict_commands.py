@@ -31,7 +31,8 @@ def test_a_gate_from_a_config_file_fails_a_slower_url_and_writes_for_ci(truth_se
     assert run.exit_code == 1
     assert verdicts(run)["latency.p50=10%"] == "fail"
     assert run.summary["results"][1]["loop"] == "open"
-    assert "throughput=10%: not gated, as a URL is not loaded to saturation unasked" in run.summary["not_gated"]
+    reason = "a URL is loaded to saturation only if you ask for that"
+    assert f"throughput=10%: not gated, as {reason}" in run.summary["not_gated"]
     assert run.summary["checks"][0]["value"] == pytest.approx(3, rel=0.15)
     assert parse(run.folder / "junit.xml").find("*/testcase[@name='latency.p50=10%']/failure") is not None
     assert (tmp_path / "step.md").read_text().startswith("## bench gate: FAIL")
@@ -88,7 +89,7 @@ def test_a_candidate_that_crashes_under_load_fails(tmp_path):
         children = psutil.Process(process.pid).children(recursive=True)
         next(each for each in children if "targets.engine" in each.cmdline()).kill()
         assert process.wait(60) == 1
-        assert "stays up" in process.stdout.read()
+        assert "must not crash" in process.stdout.read()
 
 
 def test_an_slo_on_what_the_replies_lack_exits_2(truth_server, tmp_path):
