@@ -26,6 +26,7 @@ from harness.simulator.search import Simulator
 from harness.simulator.trial import Simulated
 from harness.store.folder import ResultsFolder
 from harness.store.records import CostModel
+from harness.studies.budget import Pacing
 from harness.studies.calibration import calibrate
 from harness.studies.planner import Planner
 from harness.studies.study import Script, Study
@@ -74,7 +75,7 @@ def accuracy() -> None:
         for number, (setting, load) in enumerate(zip(settings, loads, strict=False)):
             mode, _, keys = setting.partition(":")
             asked: Any = {"model": model, "profile": profile, "load": load}
-            planner = Planner([mode], Plan.of(**asked), Progress())
+            planner = Planner([mode], Plan.of(**asked), Progress(), Pacing(1, False, None, 1))
             with tempfile.TemporaryDirectory() as folder:
                 if number % (len(settings) // 2) == 0:
                     cost = calibrated(planner, f"{mode}:{keys.partition('=')[0]}=32", Path(folder, "calibration"))
@@ -113,7 +114,7 @@ def calibrated(planner: Planner, largest: str, out: Path) -> CostModel:
 
     results = ResultsFolder.create(out, "")
     with LivePlayer(planner.requirements, Progress()) as player:
-        run_study(Study(planner.manifest, script()), lambda trials: [player.play(each, results) for each in trials])
+        run_study(Study(planner.manifest, script()), lambda trials: player.play(trials, results))
     return found[0]
 
 

@@ -8,6 +8,8 @@ class Settings(TypedDict, total=False):
     slo: list[str] | str
     tolerance: list[str] | str
     extend: bool
+    budget: str | float
+    fresh: bool
     on_inconclusive: Literal['pass', 'fail']
     max_rate: float
     launch_rate: float

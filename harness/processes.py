@@ -1,5 +1,6 @@
 """Child processes: assigning them cores, and making sure that they end."""
 
+import io
 import os
 import select
 import signal
@@ -73,12 +74,11 @@ class Child:
             self.process.stdin.flush()
 
     def read_line(self, timeout_s: float | None) -> bytes | None:
-        """Read a line. Return None if the child has printed none yet, and empty bytes if it has exited.
-
-        A child must exit after its second line: `select` cannot see a line that is already in the read buffer.
-        """
-        assert self.process.stdout
-        return self.process.stdout.readline() if select.select([self.process.stdout], [], [], timeout_s)[0] else None
+        """Return the child's next line, None if it has printed none in time, or an empty line if it has exited."""
+        output = self.process.stdout
+        assert isinstance(output, io.BufferedReader)
+        # Reading past the buffer would hide a second line from `select`.
+        return output.raw.readline() if select.select([output], [], [], timeout_s)[0] else None
 
     def log_tail(self) -> list[str]:
         return self.log_path.read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:]

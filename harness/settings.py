@@ -64,7 +64,13 @@ class Plan:
         "The largest change that passes, like 'latency.p99=25%'. Repeatable. Replaces all defaults but error_rate=1%.",
         (), parse=values.strings)
     extend: bool = _setting(
-        "extend", bool, VERDICTS, "Double the rounds, once, if the verdict is inconclusive. On by default.", False)
+        "extend", bool, VERDICTS, "Run more rounds if the verdict is inconclusive. On by default.", False)
+    budget_s: float | None = _setting(
+        "budget", _Time, VERDICTS,
+        "The most time to spend under load. The run ends sooner once it knows. Default: 90s for a gate.",
+        parse=values.seconds)
+    fresh: bool = _setting(
+        "fresh", bool, VERDICTS, "Start a new server for every trial, one at a time, and do not interleave.", False)
     on_inconclusive: Literal["pass", "fail"] | None = _setting(
         "on_inconclusive", Literal["pass", "fail"], VERDICTS, "Exit with 0 or 1 in place of 3.")
     max_rate_rps: float | None = _setting(
@@ -87,7 +93,7 @@ class Plan:
         parse=values.positive)
     load: float | None = _setting(
         "load", float, TRAFFIC,
-        "The rate as a fraction of the first target's peak throughput. Default for modes: 0.8, or 0.6 in a gate.",
+        "The rate as a fraction of the first target's peak throughput. Default for modes: 0.8, or 0.4 in a gate.",
         parse=values.positive)
     concurrency: int | None = _setting(
         "concurrency", _whole_number(1, 50_000), TRAFFIC, "Run a closed loop, with this many requests in flight.")
@@ -102,7 +108,7 @@ class Plan:
         is_workload=True)
     rounds: int = _setting(
         "rounds", _whole_number(1, 1000), TRAFFIC,
-        "Trials for each target. Default: 5 for a verdict, else 3 to compare, else 1.", 1)
+        "Trials for each target. Default: until the answer is known, within --budget.", 1)
     seed: int = _setting(
         "seed", _whole_number(0, 2**63 - 1), TRAFFIC, "Fixes due times, lengths and the order of targets. Default: 0.",
         0)

@@ -65,3 +65,13 @@ def json_object(flag: str, given: str | dict[str, Any]) -> dict[str, Any]:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, TypeError) as error:
         raise InputError(f"""{flag} must be a JSON object, like '{{"temperature": 0}}': {error}""") from None
+
+
+def span(time_s: float) -> str:
+    """A length of time, for a message."""
+    return f"{time_s:.0f} s" if time_s < 180 else f"{time_s / 60:.0f} min"
+
+
+def as_flag_value(time_s: float) -> str:
+    """A time that `seconds` would accept, rounded up."""
+    return f"{math.ceil(time_s / 10) * 10}s" if time_s < 180 else f"{math.ceil(time_s / 60)}m"

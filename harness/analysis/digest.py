@@ -3,11 +3,12 @@
 Studies, verdicts and reports all read these properties, so each rule is computed once and in one place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from harness.analysis.join import busy_fractions, split_latencies
 from harness.analysis.overload import backlog_keeps_growing, leaves_backlog, sheds_load
@@ -16,6 +17,7 @@ from harness.store.summary import Problem
 from harness.store.trial import Trial
 
 SATURATED_FRACTION = 0.9
+MEMORIES_TO_MEASURE = 15
 REQUESTS_PER_USER = 2
 
 
@@ -48,15 +50,47 @@ class Digest(Trial):
         """Each request's latency, split into its causes by the batch log."""
         return split_latencies(self)
 
+    @cached_property
+    def slice_samples(self) -> dict[Hashable, list[NDArray[np.float64]]]:
+        """Where `Metric.slice_samples` keeps its results, since every interim analysis needs them again."""
+        return {}
+
+    @cached_property
+    def settling_s(self) -> float:
+        """How long the target's queue remembers its state: the autocorrelation time of the requests in flight.
+
+        One slow moment of the machine looks like a long memory. So if a typical third of the trial holds many times
+        its own memory, that one counts.
+        """
+        requests, duration_s = self.requests, self.info.timing.duration_s
+        times_s, step_s = np.linspace(0, duration_s, 999, retstep=True)
+        sent, ended = (np.searchsorted(np.sort(each), times_s) for each in (requests.due_s, requests.ended_s))
+        typical_s = float(np.median(list(map(_autocorrelation_steps, np.split(sent - ended, 3)))) * step_s)
+        if MEMORIES_TO_MEASURE * typical_s < duration_s / 3:
+            return typical_s
+        return max(typical_s, _autocorrelation_steps(sent - ended) * float(step_s))
+
     @property
     def has_steady_throughput(self) -> bool:
         """Whether a closed loop completed enough requests for each user that its throughput means something."""
         return len(self.completed_in_window) >= REQUESTS_PER_USER * (self.info.concurrency or 1)
 
+    @property
+    def is_drained(self) -> bool:
+        """Whether every request of a warm session's trial ran to its end, so that the whole trial can be timed."""
+        return (
+            self.info.start is not None
+            and not self.info.partial
+            and len(self.requests) > 0
+            and bool(self.requests.ok.all())
+        )
+
     @cached_property
     def peak_rps(self) -> float:
         """A closed loop's throughput, as the slope of completions over time. A count would move in whole batches."""
         times_s = np.sort(self.completed_in_window.last_output_s)
+        if not self.has_steady_throughput and self.is_drained:
+            return len(self.requests) / float(self.requests.ended_s.max() - self.requests.due_s.min())
         if not self.has_steady_throughput or times_s[0] == times_s[-1]:
             return self.throughput_rps
         max_rps = (len(times_s) + (self.info.concurrency or 0)) / self.info.timing.duration_s
@@ -71,6 +105,12 @@ class Digest(Trial):
             return False
         is_cpu_bound = self.info.generator_cpu_fraction > SATURATED_FRACTION
         return is_cpu_bound or any(problem.invalidates for problem in self.problems)
+
+
+def _autocorrelation_steps(series: NDArray[np.intp]) -> float:
+    covariances = np.correlate(deviations := series - series.mean(), deviations, "full")[len(series) - 1 :]
+    positive = covariances[: np.argmax(np.r_[covariances, 0] <= 0)]
+    return float(positive.sum() / positive[0]) if len(positive) else 0
 
 
 def mostly_overloaded(rounds: Sequence[Digest], valid_only: bool = False) -> bool:

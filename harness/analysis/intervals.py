@@ -5,6 +5,7 @@ blocks. Intervals that assume independent requests are only ever used to widen t
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,8 +13,8 @@ import numpy as np
 
 from harness.analysis.metric import Sample
 
-MAX_ROUNDS = 1000
-MEMORIES = 10
+MAX_ROUNDS, MAX_GROWTH = 1000, 50
+BIAS_Z = 1.96
 POWER_Z = 0.84
 """The standard normal quantile for a statistical power of 80%."""
 
@@ -41,6 +42,26 @@ def student(value: float, error: float, freedom: float, risks: Risks) -> Interva
     if freedom < 1:
         return Interval(value, -math.inf, math.inf)
     return Interval(value, value - _t(freedom, risks.low) * error, value + _t(freedom, risks.high) * error)
+
+
+def trimmed_mean(values: Sample, risks: Risks) -> Interval:
+    """The Tukey-McLaughlin interval for the mean of what is left without the lowest and the highest fifth."""
+    ordered, trimmed = np.sort(values), len(values) // 5
+    kept = ordered[trimmed : len(values) - trimmed]
+    winsorized_squares = len(values) * float(ordered.clip(kept[0], kept[-1]).var())
+    return student(
+        float(kept.mean()), math.sqrt(winsorized_squares / len(kept) / (len(kept) - 1)), len(kept) - 1, risks
+    )
+
+
+def with_bias(interval: Interval, bias_sd: float) -> Interval:
+    """Widen an interval for a normal error that is common to all its samples.
+
+    That error does not change from one analysis to the next, so it takes no sequential correction.
+    """
+    value, low, high = interval
+    margin = BIAS_Z * bias_sd
+    return Interval(value, value - math.hypot(value - low, margin), value + math.hypot(high - value, margin))
 
 
 def sectioned(whole: float, parts: Sample, risks: Risks) -> Interval:
@@ -96,12 +117,12 @@ def order_bounds(sample: Sample, percent: float, risks: Risks) -> tuple[float, f
     return float(ordered[lows[-1]]) if len(lows) else 0, float(ordered[highs[0]]) if len(highs) else math.inf
 
 
-def queue_error(parts: Sequence[Sample], percent: float) -> float:
+def queue_error(parts: Sequence[Sample], percent: float, memories: float) -> float:
     """The standard error of a percentile, assuming an exponential tail and the observed autocorrelation.
 
     Short trials near capacity can all miss the long busy periods that make the tail, and then agree with each other.
     The queue's autocorrelation time still shows in the middle of the distribution. A trial that is not many times that
-    long underestimates even this, so the error is raised by a factor that benchmarks/verdicts.py checks.
+    long underestimates even this, so the error is raised in proportion to `memories`.
     """
     longest = max(map(len, parts))
     spectra = [
@@ -115,7 +136,7 @@ def queue_error(parts: Sequence[Sample], percent: float) -> float:
         return 0
     memory = 2 * covariances[: np.argmax(np.r_[covariances, 0] <= 0)].sum() / covariances[0] - 1
     error = excess.mean() * math.sqrt(memory * percent / (100 - percent) / len(pooled))
-    return float(error * (1 + MEMORIES * memory / longest))
+    return float(error * (1 + memories * memory / longest))
 
 
 def requests_needed(seen: float, allowed: float, risk: float) -> int | None:
@@ -133,10 +154,9 @@ def rounds_needed(rounds: int, margin: float, distance: float, risk: float) -> i
     if rounds < 2 or not math.isfinite(margin):
         return None
     deviation = margin / _t(rounds - 1, risk) * math.sqrt(rounds)
-    enough = (
-        n for n in range(rounds + 1, MAX_ROUNDS + 1) if (_t(n - 1, risk) + POWER_Z) * deviation < distance * n**0.5
-    )
-    return next(enough, None)
+    counts = range(rounds + 1, max(MAX_ROUNDS, MAX_GROWTH * rounds) + 1)
+    first = bisect_left(counts, True, key=lambda n: (_t(n - 1, risk) + POWER_Z) * deviation < distance * n**0.5)
+    return counts[first] if first < len(counts) else None
 
 
 def finite(value: float) -> float | None:

@@ -12,6 +12,7 @@ from harness.analysis.groups import By, group_names
 from harness.store.histogram import rank
 
 Sample = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
 STREAM_TIMES = ("ttft", "tpot", "itl")
 TIMES = ("latency", *STREAM_TIMES)
@@ -49,19 +50,39 @@ class Metric:
         if trial.info.fills_queue:
             return np.array([trial.peak_rps])
         requests = trial.completed_in_window if self.name in RATES else trial.measured
-        if blocks > 1:
-            at_s = requests.last_output_s if self.name in RATES else requests.due_s
-            requests = requests[(at_s // block_s).clip(upper=blocks - 1) == block]
-        if self.group:
-            requests = requests[self.covers(requests, trial)]
+        at_s = (requests.last_output_s if self.name in RATES else requests.due_s).to_numpy()
+        in_block = (at_s // block_s).clip(max=blocks - 1) == block if blocks > 1 else np.ones(len(at_s), bool)
+        return self._sample_of(requests, in_block & self._covered(requests, trial), trial, block_s, good)
+
+    def slice_samples(self, trial: Digest) -> list[Sample]:
+        """The sample of each slice of a sliced trial."""
+        if self not in trial.slice_samples:
+            requests = trial.completed_in_window if self.name in RATES else trial.measured
+            at_s = (requests.last_output_s if self.name in RATES else requests.due_s).to_numpy()
+            covered = self._covered(requests, trial)
+            trial.slice_samples[self] = [
+                self._sample_of(
+                    requests, covered & (at_s >= each.start_s) & (at_s < each.end_s), trial, each.end_s - each.start_s
+                )
+                for each in trial.info.slices
+            ]
+        return trial.slice_samples[self]
+
+    def _covered(self, requests: pd.DataFrame, trial: Digest) -> Mask:
+        return self.covers(requests, trial).to_numpy(bool)
+
+    def _sample_of(
+        self, requests: pd.DataFrame, chosen: Mask, trial: Digest, block_s: float, good: "pd.Series[bool] | None" = None
+    ) -> Sample:
         if self.name == "error_rate":
-            return np.asarray(~requests.ok, dtype=np.float64)
+            return np.asarray(~requests.ok.to_numpy(bool)[chosen], dtype=np.float64)
         if self.name == "output_tokens_per_s":
-            return np.array([requests.tokens.sum() / block_s] if requests.tokens.notna().all() else [], float)
+            tokens = requests.tokens[chosen]
+            return np.array([tokens.sum() / block_s] if tokens.notna().all() else [], float)
         if self.name in RATES:
-            counted = good[requests.index].sum() if self.name == "goodput" and good is not None else len(requests)
-            return np.array([counted / block_s])
-        return self._times_ms(requests, trial.info.timeout_s)
+            is_counted = good[requests.index[chosen]] if self.name == "goodput" and good is not None else chosen
+            return np.array([is_counted.sum() / block_s])
+        return self._times_ms(requests, chosen, trial.info.timeout_s)
 
     def of(self, sample: Sample) -> float:
         """Compute the statistic, or NaN for an empty sample. A percentile with no sample beyond it is the maximum."""
@@ -80,14 +101,18 @@ class Metric:
         )
         return bool(column and len(succeeded) and succeeded[column].isna().all())
 
-    def _times_ms(self, requests: pd.DataFrame, timeout_s: float) -> Sample:
+    def _times_ms(self, requests: pd.DataFrame, chosen: Mask, timeout_s: float) -> Sample:
         """Failures rank above every time, so that shedding load cannot win. In a mean they count as the timeout."""
-        succeeded, failed = requests.loc[requests.ok, f"{self.name}_ms"], requests[~requests.ok]
+        ok = requests.ok.to_numpy(bool)
+        succeeded, failed = requests[f"{self.name}_ms"].to_numpy()[chosen & ok], chosen & ~ok
         if self.name == "itl":
             times_ms = np.concatenate([[], *succeeded])
-            failures = int((failed.requested_output_tokens.fillna(2) - 1).clip(1).sum())
+            failures = int((requests.requested_output_tokens[failed].fillna(2) - 1).clip(1).sum())
         else:
-            times_ms, failures = succeeded.dropna().to_numpy(copy=True), len(failed)
+            times_ms, failures = succeeded[pd.notna(succeeded)].astype(np.float64), int(failed.sum())
         failure_ms = math.inf if self.percent else timeout_s * 1000
         np.maximum(times_ms, RESOLUTION_MS, out=times_ms)
         return np.append(times_ms, np.full(failures, failure_ms)) if failures and self.counts_failures else times_ms
+
+
+THROUGHPUT = Metric("throughput")

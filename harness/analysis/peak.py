@@ -6,19 +6,30 @@ import numpy as np
 
 from harness.analysis.digest import SATURATED_FRACTION, Digest
 from harness.analysis.join import busy_fractions
+from harness.analysis.metric import THROUGHPUT
 from harness.store.summary import Problem
 
 
 def best_probe(probes: Sequence[Digest]) -> Digest | None:
-    usable = [probe for probe in probes if probe.has_steady_throughput and not probe.crashed] or probes[-1:]
+    probes = [probe for probe in probes if not probe.info.slices]
+    # A probe that was drained has a usable rough figure, even if few requests finished inside its window.
+    usable = [
+        probe for probe in probes if (probe.has_steady_throughput or probe.is_drained) and not probe.crashed
+    ] or probes[-1:]
     best = max(usable, key=lambda probe: probe.peak_rps, default=None)
-    return best if best and best.throughput_rps else None
+    return best if best and best.peak_rps else None
 
 
 def overall_peak_rps(probes: Sequence[Digest]) -> float | None:
     """The mean peak throughput of a gate's saturating trials or, without any, that of the best probe."""
-    if repeated := [probe.peak_rps for probe in probes if probe.info.role == "saturating"]:
-        return float(np.mean(repeated))
+    samples = [
+        sample
+        for probe in probes
+        if probe.info.role == "saturating"
+        for sample in (THROUGHPUT.slice_samples(probe) if probe.info.slices else [THROUGHPUT.sample(probe)])
+    ]
+    if samples:
+        return float(np.mean(samples))
     return best.peak_rps if (best := best_probe(probes)) else None
 
 

@@ -4,16 +4,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from harness.analysis.comparison import compare, ranking
+from harness.analysis.design import describe_design
 from harness.analysis.digest import Digest
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings import findings
+from harness.analysis.peak import best_probe
 from harness.analysis.result import merge
 from harness.analysis.validity import origin_problems, unlike_sides
 from harness.analysis.verdicts.clauses import meets_limits, slo_checks
 from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import Clause, clauses_of
-from harness.store.records import Manifest, TargetInfo
-from harness.store.summary import FINISHES, Check, Summary
+from harness.store.records import Manifest, Question, TargetInfo
+from harness.store.summary import FINISHES, Check, Probe, Problem, Summary
 
 EvidenceByResult = dict[tuple[str, str], Evidence]
 """The rounds behind each result, by target and profile."""
@@ -22,9 +24,9 @@ EvidenceByResult = dict[tuple[str, str], Evidence]
 def gather_evidence(manifest: Manifest, digests: Sequence[Digest]) -> EvidenceByResult:
     found, labels = defaultdict(list), {target.label for target in manifest.targets}
     for each in digests:
-        if not each.info.fills_queue and each.info.target in labels:
+        if each.info.gives_results and each.info.target in labels:
             found[each.info.target, each.info.profile].append(each)
-    return {key: Evidence(rounds) for key, rounds in found.items()}
+    return {key: Evidence(usable(rounds, manifest.question)) for key, rounds in found.items()}
 
 
 def describe(manifest: Manifest, digests: Sequence[Digest], evidence: EvidenceByResult) -> Summary:
@@ -33,18 +35,33 @@ def describe(manifest: Manifest, digests: Sequence[Digest], evidence: EvidenceBy
     summary = Summary(
         partial=bool(manifest.ended_early) or any(each.info.partial for each in digests),
         results=[],
+        design=describe_design(manifest, digests),
         not_gated=[f"{rule}: not gated, as {cause}" for rule, cause in dropped],
     )
     for target in manifest.targets:
         for profile in profile_names(manifest):
             if own := evidence.get((target.label, profile)):
                 result = merge(
-                    own, [each for each in trials_of(digests, target.label, profile) if each.info.fills_queue]
+                    own, [each for each in finished(trials_of(digests, target.label, profile)) if each.info.fills_queue]
                 )
                 result.goodput_rps = _goodput_rps(clauses_of(manifest.question, profile), own.rounds)
                 result.problems += origin_problems(target, manifest)
                 summary.results.append(result)
                 summary.findings += findings(result, own, target)
+                result.problems += _spoiled_trials(manifest.question, trials_of(digests, target.label, profile))
+            elif probe := best_probe(
+                [each for each in trials_of(digests, target.label, profile) if each.info.role == "probe"]
+            ):
+                info = probe.info
+                summary.probes.append(
+                    Probe(
+                        target=info.target,
+                        profile=profile,
+                        concurrency=info.concurrency,
+                        peak_rps=probe.peak_rps,
+                        partial=info.partial,
+                    )
+                )
     return summary
 
 
@@ -55,24 +72,29 @@ def check_slos(manifest: Manifest, targets: Sequence[TargetInfo], evidence: Evid
         for profile in profile_names(manifest):
             rounds = finished(own.rounds) if (own := evidence.get((target.label, profile))) else []
             clauses = clauses_of(question, profile)
-            checks += slo_checks(target.label, profile, clauses, rounds, question.analysis_rounds[0], count)
+            checks += slo_checks(target.label, profile, clauses, rounds, question, count)
     return checks
 
 
-def add_comparisons(summary: Summary, manifest: Manifest, evidence: EvidenceByResult, rank: bool) -> None:
+def add_comparisons(summary: Summary, manifest: Manifest, digests: Sequence[Digest], rank: bool) -> None:
     """Compare each target with the first. If `rank` is set, also look for the best target on each profile."""
     for profile in profile_names(manifest):
         results = [result for result in summary.results if result.profile == profile]
-        rounds = {result.target: finished(evidence[result.target, profile].rounds) for result in results}
+        rounds = {each.target: compared_trials(manifest.question, digests, each.target, profile) for each in results}
         if (len(rounds) < len(manifest.targets) and manifest.ended_early) or not all(rounds.values()):
             continue
-        results = [merge(Evidence(rounds[each.target]), []) if each.partial else each for each in results]
+        results = [
+            merge(Evidence([one for one in rounds[each.target] if one.info.gives_results]), [])
+            if each.partial
+            else each
+            for each in results
+        ]
         for result in results[1:]:
             summary.comparisons += compare(
-                rounds[results[0].target], rounds[result.target], results[0].valid and result.valid
+                rounds[results[0].target], rounds[result.target], results[0].valid and result.valid, manifest.question
             )
         if rank and len(results) > 1:
-            summary.rankings.append(ranking(results, rounds))
+            summary.rankings.append(ranking(results, rounds, manifest.question))
 
 
 def warn_of_unlike_sides(summary: Summary, manifest: Manifest, evidence: EvidenceByResult) -> None:
@@ -114,6 +136,29 @@ def trials_of(digests: Sequence[Digest], target: str, profile: str) -> list[Dige
 def finished(digests: Sequence[Digest]) -> list[Digest]:
     """A partial trial counts towards its result, but towards no comparison or verdict."""
     return [each for each in digests if not each.info.partial]
+
+
+def compared_trials(question: Question, digests: Sequence[Digest], target: str, profile: str) -> list[Digest]:
+    own = finished(trials_of(digests, target, profile))
+    sliced = [each for each in own if each.info.role == "sliced" and each.is_valid]
+    return usable([each for each in own if each.info.gives_results], question) + sliced
+
+
+def usable(rounds: list[Digest], question: Question) -> list[Digest]:
+    """An adaptive study replaces a trial that the generator spoiled, so that trial is left out. A crash never is."""
+    kept = [each for each in rounds if each.is_valid or each.crashed or each.info.partial]
+    return kept if question.is_adaptive and len(kept) >= len(rounds) / 3 else rounds
+
+
+def _spoiled_trials(question: Question, own: Sequence[Digest]) -> list[Problem]:
+    timed = [each for each in finished(own) if not each.info.fills_queue]
+    if crashed := next((each for each in timed if each.crashed and each.info.slices), None):
+        return [problem for problem in crashed.problems if problem.code == "target_died"]
+    spoiled = [each for each in timed if not each.is_valid and not each.crashed]
+    if not question.is_adaptive or question.finds_rate or len(spoiled) in (0, len(timed)):
+        return []
+    cause = next(problem.message for problem in spoiled[0].problems if problem.invalidates)
+    return [Problem("trials_left_out", f"{len(spoiled)} of {len(timed)} trials were left out, because {cause}")]
 
 
 def _goodput_rps(clauses: Sequence[Clause], rounds: Sequence[Digest]) -> float | None:

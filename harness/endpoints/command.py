@@ -17,7 +17,8 @@ import msgspec
 from msgspec.structs import replace
 
 from harness.apis.endpoint import Endpoint, is_credential
-from harness.apis.placeholders import as_string
+from harness.apis.placeholders import as_string, names_in
+from harness.apis.route import Scalar
 from harness.endpoints.client import ControlClient
 from harness.endpoints.guard import GuardJob
 from harness.endpoints.reference import only_deployment
@@ -57,6 +58,50 @@ class CommandTarget(Target):
         """Only the program's name is stored, since its arguments and environment may hold keys."""
         info = super().info
         return replace(info, settings=info.settings | {"program": Path(str(self._start.command[0])).name})
+
+    @property
+    def max_up(self) -> int:
+        """Two servers might share a GPU, unless their files say otherwise."""
+        return super().max_up if self._start.coexist else 1
+
+    @property
+    def can_pause(self) -> bool:
+        """A paused server keeps its port, so each start must get a port of its own."""
+        return bool(self._start.pause) and bool(names_in(self.spec.url))
+
+    def pause(self, session: Session) -> None:
+        start = session.spec.start
+        assert start and start.pause
+        self._control(session, "pause", start.pause)
+
+    def resume(self, session: Session) -> None:
+        start = session.spec.start
+        assert start and start.resume
+        self._control(session, "resume", start.resume)
+
+    def _control(self, session: Session, name: str, action: str | list[Scalar]) -> None:
+        start = session.spec.start
+        assert start
+        try:
+            if isinstance(action, str):
+                status = session.client.request(action, "POST", start.ready_timeout_s).status
+                fault = None if 200 <= status < 300 else f"its route answered {status}"
+            else:  # The output is discarded, since it may hold a key.
+                code = subprocess.call(
+                    list(map(as_string, action)),
+                    env=os.environ | {key: as_string(value) for key, value in start.environment.items()},
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    timeout=start.ready_timeout_s,
+                )
+                fault = f"its command exited with code {code}" if code else None
+        except subprocess.TimeoutExpired:
+            fault = f"its command did not end within {start.ready_timeout_s:g} s"
+        except (NoResponse, OSError) as error:
+            fault = str(error)
+        if fault:
+            raise TargetError(f"{self.label} did not {name}, as {fault}: check `{name}` in its file")
 
     @property
     def cores(self) -> Cores:

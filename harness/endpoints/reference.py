@@ -32,7 +32,7 @@ class ReferenceTarget(Target):
     setup: Setup
 
     sends_first_request = False
-    is_loopback_only = True
+    is_loopback_only = cancels_on_disconnect = True
     shortest_default_window_s = 5
 
     @contextmanager
@@ -78,6 +78,17 @@ class ReferenceTarget(Target):
             settings = {"queues": self.setup.queues}
             settings |= {f"{name}.{key}": value for name, keys in models.items() for key, value in keys.items()}
         return TargetInfo(label=self.label, settings={**settings, "cores": asdict(self.cores)})
+
+    @property
+    def max_up(self) -> int:
+        """A server on a GPU takes most of its free memory, and a downloaded model may be large."""
+        if any(each.common.device != "cpu" for each in self.setup.models.values()):
+            return 1
+        return 2 if self.setup.may_not_load else super().max_up
+
+    @property
+    def restarts_quickly(self) -> bool:
+        return not self.setup.may_not_load
 
     @property
     def cores(self) -> Cores:

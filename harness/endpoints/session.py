@@ -47,7 +47,7 @@ class Session:
         """`spec` has the server's real address. `process` is set if `bench` started the server."""
         self.client = ControlClient(spec.endpoint())
         self.metrics: Metrics | None = None
-        self._label, self._spec, self._process = label, spec, process
+        self._label, self.spec, self._process = label, spec, process
         self._location = spec.location
         self._api = api_class(self._location.api)
         self._server = Server(label, self._location, self.client, spec.request, spec.inputs)
@@ -83,10 +83,10 @@ class Session:
             model = each.model or self._default_model(listed)
             api = api_class(name := self._location.api or ("embeddings" if model in encoders else DEFAULT_API))
             if inputs > 1:
-                api.check_several_inputs(name, self._label, self._spec.request)
-            tensors = with_choices(api.input_tensors(self._server, model), self._spec.inputs, model, inputs)
+                api.check_several_inputs(name, self._label, self.spec.request)
+            tensors = with_choices(api.input_tensors(self._server, model), self.spec.inputs, model, inputs)
             path = api.request_path(self._server, model)
-            routes.append(Route(each.name, model, name, path, each.prompts, tensors, self._spec.request))
+            routes.append(Route(each.name, model, name, path, each.prompts, tensors, self.spec.request))
         return Routing(routes, listed)
 
     def check_server(self, classes: Sequence[RequestClass], plan: Plan) -> None:
@@ -98,8 +98,8 @@ class Session:
         usual = metrics_path_for(self._location.api)
         guesses = list(dict.fromkeys([self._location.root.rstrip("/") + usual, usual]))
         statistics_paths = [path for model in by_model if (path := self._api.statistics_path(self._location, model))]
-        own_table = read_metrics_table(Path(self._spec.metrics_table)) if self._spec.metrics_table else None
-        self.metrics = find_metrics(self.client, self._spec.metrics_urls, guesses, statistics_paths, own_table)
+        own_table = read_metrics_table(Path(self.spec.metrics_table)) if self.spec.metrics_table else None
+        self.metrics = find_metrics(self.client, self.spec.metrics_urls, guesses, statistics_paths, own_table)
 
     def _list_models(self) -> list[ListedModel]:
         try:
@@ -116,7 +116,7 @@ class Session:
     def _default_model(self, listed: Sequence[ListedModel]) -> str:
         if model := self._location.model or (listed[0].id if len(listed) == 1 else None):
             return model
-        if not self._api.needs_model_name(self._spec.request):
+        if not self._api.needs_model_name(self.spec.request):
             return UNNAMED
         names = ", ".join(model.id for model in listed[:20]) or "no model"
         hint = "" if listed or self._location.api else ", and if it is not OpenAI-compatible, its --api"

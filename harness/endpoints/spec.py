@@ -34,6 +34,16 @@ class Start(Struct, frozen=True, forbid_unknown_fields=True):
     ready: str = "/health"
     ready_timeout_s: Annotated[float, Meta(gt=0, le=86_400)] = 900
     stop_timeout_s: Annotated[float, Meta(ge=0, le=600)] = 4
+    coexist: bool = False
+    pause: str | list[Scalar] | None = None
+    resume: str | list[Scalar] | None = None
+    """These two are each a route to POST to, or a command to run."""
+
+    def __post_init__(self) -> None:
+        if bool(self.pause) != bool(self.resume):
+            raise ValueError("give both pause and resume, or neither")
+        if any(isinstance(each, str) and not each.startswith("/") for each in (self.pause, self.resume)):
+            raise ValueError('pause and resume are each a route, like "/sleep", or a command, as a list of strings')
 
 
 class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):

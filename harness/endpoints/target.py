@@ -18,6 +18,9 @@ from harness.store.records import TargetInfo
 from harness.traffic.rows import RequestClass
 from targets.settings import Deployment
 
+MAX_UP = 8
+"""Each running server takes memory, so a larger comparison runs its targets one after another."""
+
 Tick = Callable[[], None]
 """Called now and then during a wait, so that the progress display stays current."""
 
@@ -29,8 +32,10 @@ class Target(ABC):
     label: str
     spec: Spec
 
-    outlives_trials: ClassVar[bool] = False
-    """Whether one session serves the whole run. If not, each trial starts a new server."""
+    is_started: ClassVar[bool] = True
+    """Whether `bench` starts and stops the server."""
+    cancels_on_disconnect: ClassVar[bool] = False
+    """Whether the server is known to drop a request when its client leaves, so that a trial need not drain it."""
     may_be_saturated: ClassVar[bool] = True
     """Whether a study may load it to its peak throughput when the user has not asked for that."""
     sends_first_request: ClassVar[bool] = True
@@ -59,6 +64,26 @@ class Target(ABC):
         """What the results folder stores about this target. It must hold no secret."""
         address = {"url": self.spec.url, "api": self.spec.without_ports().location.api}
         return TargetInfo(label=self.label, settings=self.spec.settings | address)
+
+    @property
+    def max_up(self) -> int:
+        """The most started servers that may be running, this one included, while this one is."""
+        return MAX_UP
+
+    @property
+    def can_pause(self) -> bool:
+        return False
+
+    @property
+    def restarts_quickly(self) -> bool:
+        return False
+
+    def pause(self, session: Session) -> None:
+        """Make the server free its device. This needs `can_pause`."""
+        raise NotImplementedError
+
+    def resume(self, session: Session) -> None:
+        raise NotImplementedError
 
     @property
     def cores(self) -> Cores:

@@ -11,7 +11,7 @@ from harness.traffic.rows import RequestClass
 
 
 class UrlTarget(Target):
-    outlives_trials = True
+    is_started = False
     may_be_saturated = False  # it may have other users
 
     @contextmanager

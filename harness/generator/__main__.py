@@ -1,7 +1,7 @@
-"""The Locust process. It reads one job from standard input, and prints when the load starts and how it ended.
+"""The Locust process. For each job on standard input, it prints when the load starts and how it ended.
 
-It exits as soon as its standard input closes, which happens however `bench` ends. Locust is used as a library, because
-its command line would read the user's locust.conf and import from their folder.
+It exits at once when its standard input closes, which happens however `bench` ends. Locust is used as a library,
+because its command line would read the user's locust.conf, and import from their folder.
 """
 
 import locust.env  # first, so that it patches the standard library before anything else imports it
@@ -15,6 +15,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from time import monotonic, time
 
@@ -22,9 +23,10 @@ import gevent
 import msgspec
 from gevent.event import Event
 from gevent.socket import wait_read
+from locust.runners import Runner
 
 from harness.generator.channel import Refused
-from harness.generator.jobs import LoadTotals, Refusal, Share, Started, TrialJob, Unstored, WorkerJob
+from harness.generator.jobs import HALT, LoadTotals, Refusal, Share, Started, TrialJob, Unstored, WorkerJob
 from harness.generator.master import Master
 from harness.generator.user import LEAD_S, Player, TrialUser
 from harness.generator.worker import Worker
@@ -59,8 +61,13 @@ def announce(zero_s: float) -> None:
     say(Started(time() - monotonic() + zero_s))
 
 
+@cache
+def local_runner() -> Runner:
+    return locust.env.Environment(user_classes=[TrialUser]).create_local_runner()
+
+
 def play_alone(job: TrialJob, store: Callable[[bytes], object], halt: Event) -> LoadTotals:
-    runner = locust.env.Environment(user_classes=[TrialUser]).create_local_runner()
+    runner = local_runner()
     plan = job.plan.with_secrets(os.environ)
     with Path(job.schedule_path).open("rb") as schedule:
         player = Player(plan, schedule, Share(), store)
@@ -81,11 +88,7 @@ def play(job: TrialJob, halt: Event) -> LoadTotals | Unstored:
                 unstored = Unstored(error.errno or 0)
                 halt.set()
 
-        totals = (
-            Master(job, store).run(halt, announce)
-            if job.workers.remote or job.workers.local > 1
-            else play_alone(job, store, halt)
-        )
+        totals = Master(job, store).run(halt, announce) if job.workers.are_distributed else play_alone(job, store, halt)
     return unstored or totals
 
 
@@ -94,11 +97,15 @@ def main() -> None:
     # gevent would log an error in a callback and go on, leaving a request without its record.
     gevent.get_hub().SYSTEM_ERROR = (Exception, KeyboardInterrupt, SystemExit)
     try:
-        if line := sys.stdin.buffer.readline():
+        while (line := sys.stdin.buffer.readline()) and line.strip() != HALT:
             job = msgspec.json.decode(line, type=TrialJob | WorkerJob)
             del line
-            gevent.spawn(watch_parent, halt := Event())
-            say(Worker(job.master).run() if isinstance(job, WorkerJob) else play(job, halt))
+            watcher = gevent.spawn(watch_parent, halt := Event())
+            outcome = Worker(job.master).run() if isinstance(job, WorkerJob) else play(job, halt)
+            watcher.kill()  # before the reply, or it would take the next job for a halt
+            say(outcome)
+            if halt.is_set() or isinstance(job, WorkerJob) or job.workers.are_distributed:
+                break
     except Refused as refused:
         say(refused.refusal)
     except Exception:

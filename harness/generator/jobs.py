@@ -67,6 +67,11 @@ class Workers(Struct, frozen=True, kw_only=True):
     def count(self) -> int:
         return self.local + self.remote
 
+    @property
+    def are_distributed(self) -> bool:
+        """Whether the generator is a Locust master. It then serves one job and exits."""
+        return bool(self.remote) or self.local > 1
+
 
 class TrialJob(Struct, frozen=True, kw_only=True, tag=True):
     plan: LoadPlan
@@ -88,6 +93,8 @@ class LoadTotals(Struct, frozen=True, kw_only=True, tag=True):
     last_end_s: float
     """When the last measured request ended."""
     halted_s: float | None = None
+    load_s: float = 0
+    """How long the generator ran, including the wait for the last replies."""
     requests: int
     cpu_fraction: float
     """The CPU utilisation of the busiest generator process."""

@@ -130,6 +130,7 @@ class Master:
             last_end_s=max((each.last_end_s for each in finished), default=0),
             halted_s=max((each.halted_s for each in finished if each.halted_s is not None), default=None),
             requests=sum(worker.totals.requests if worker.totals else worker.records for worker in workers),
+            load_s=max((each.load_s for each in finished), default=0),
             cpu_fraction=max((each.cpu_fraction for each in finished), default=0),
             workers=[
                 WorkerInfo(

@@ -67,6 +67,7 @@ class Pacer:
         return LoadTotals(
             last_end_s=self._last_end_s,
             halted_s=self._halted_s,
+            load_s=monotonic() - started_s,
             requests=self._sent,
             cpu_fraction=cpu_fraction,
         )

@@ -52,7 +52,7 @@ class Player:
     ) -> LoadTotals:
         TrialUser.playing, TrialUser.outcome = lambda: self._pacer.run(zero_s, await_other_workers), AsyncResult()
         runner.spawn_users({TrialUser.__name__: 1})
-        gevent.spawn(halt.wait).link(lambda _: self._pacer.halt())
+        halt.rawlink(lambda _: self._pacer.halt())
         while not TrialUser.outcome.ready():
             gevent.wait([TrialUser.outcome], timeout=FLUSH_EVERY_S)
             lines, self._lines = self._lines, bytearray()

@@ -107,7 +107,7 @@ class ProfileUser(User):
             extra_body=self.extra_body,
         )
         target = parse_targets([self.host], plan)[0] if self.host else None
-        if not (target and target.outlives_trials):
+        if not target or target.is_started:
             raise InputError("give the server's URL as the host, like --host http://localhost:8000")
         (name, source), *others = load_profiles(plan.profiles).items()
         rate_rps = rate_rps or source.own_rps or DEFAULT_RPS

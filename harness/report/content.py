@@ -224,7 +224,7 @@ class Section:
         return Table(
             [
                 f"over\n{self.results[0].target[:24]}",
-                *(f"{metric}, by round\nratio (95% interval)" for metric in metrics),
+                *(f"{metric}\nratio (95% interval)" for metric in metrics),
             ],
             rows,
         ).without_empty_columns()

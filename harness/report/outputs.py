@@ -50,7 +50,7 @@ def write_outputs(
 
 def _trial_files(digests: Mapping[TrialFolder, Digest]) -> Iterator[tuple[Path, bytes]]:
     for folder, trial in digests.items():
-        if not trial.info.fills_queue:
+        if trial.info.gives_results:
             yield folder.path / "latency.hlog", interval_log(trial.succeeded, trial.info.started_unix_s or 0).encode()
             if trial.batches is not None:
                 named = trial.records[["id"]].join(trial.split.add_suffix("_ms"), how="inner")

@@ -45,6 +45,7 @@ def render(
             *_table(verdicts.checks_table(summary.checks), width),
             _wrap(verdicts.check_reasons(summary), width),
         ]
+    paragraphs.append(_wrap(verdicts.design_notes(summary), width))
     paragraphs.append(_wrap([*warnings, *verdicts.answers(summary), verdicts.verdict_line(summary) or ""], width))
     paragraphs.append([f"Report: {printable(str(report_path))}"])
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)

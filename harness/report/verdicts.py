@@ -1,12 +1,13 @@
 """The answer to what was asked, in sentences: a verdict, a capacity, or the best target."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from harness.report import tuning
 from harness.report.text import MISSING, Table, number, percent, percentile, ratio
 from harness.store.records import Manifest
 from harness.store.summary import (
+    BUDGET,
     FINISHES,
     GENERATOR,
     MAX_RATE,
@@ -14,11 +15,13 @@ from harness.store.summary import (
     UNFINISHED,
     Capacity,
     Check,
+    Probe,
     Ranking,
     Summary,
     Verdict,
     in_words,
 )
+from harness.values import span
 
 
 def verdict_line(summary: Summary) -> str | None:
@@ -50,7 +53,21 @@ def answers(summary: Summary) -> list[str]:
     """A sentence for each capacity, and for each profile's best target."""
     if summary.tuning:
         return [tuning.answer(summary)]
-    return [*map(_capacity_sentence, summary.capacity), *map(_ranking_sentence, summary.rankings)]
+    rankings = [
+        each for ranking in summary.rankings for each in (_ranking_sentence(ranking), *_order_sentences(ranking))
+    ]
+    return [*map(_capacity_sentence, summary.capacity), *rankings, *map(_probe_sentence, summary.probes)]
+
+
+def design_notes(summary: Summary) -> list[str]:
+    """How the time was spent, and what the confidence intervals cover."""
+    if not (design := summary.design) or not (summary.checks or summary.comparisons or summary.capacity):
+        return []
+    turns = f", in which the targets took turns over {design.slices} slices" * bool(design.slices)
+    starts = f", with {design.starts} server start{'s' * (design.starts > 1)}" * bool(design.starts)
+    causes = {"decided": " It stopped once the answer was known.", "budget": " It stopped at its --budget."}
+    load = f"The run spent {span(design.load_s)} under load{turns}{starts}.{causes.get(design.stopped_by or '', '')}"
+    return [" ".join([load] * bool(design.load_s) + design.caveats)]
 
 
 def sides(manifest: Manifest) -> list[str]:
@@ -85,8 +102,7 @@ def checks_table(checks: Sequence[Check]) -> Table:
         for name, check in zip(check_names(checks), checks, strict=True)
     ]
     value = "change" if all(check.unit in ("ratio", "points", None) for check in checks) else "value"
-    typical = ["baseline's\ntypical round", "candidate's\ntypical round"]
-    return Table(["rule", *typical, value, "interval", "verdict"], rows).without_empty_columns()
+    return Table(["rule", "baseline", "candidate", value, "interval", "verdict"], rows).without_empty_columns()
 
 
 def check_reasons(summary: Summary) -> list[str]:
@@ -155,12 +171,15 @@ def _capacity_sentence(each: Capacity) -> str:
             "no rate was confirmed" if tried is not each.curve or each.verdict == "inconclusive" else "no rate was met"
         )
         limit = "in doubt" if each.verdict == "inconclusive" and tried is not each.curve else "the limit"
-        cause = "" if each.limited_by == MAX_RATE else f"; {limit} is {in_words(each.limited_by)}"
+        cause = "" if each.limited_by in (MAX_RATE, BUDGET) else f"; {limit} is {in_words(each.limited_by)}"
         return f"{subject}: {found}, {lowest}{cause}."
-    if each.limited_by == MAX_RATE:
-        sentence = f"{subject} holds at least {rate}: the search ended at {MAX_RATE}."
+    if each.limited_by in (MAX_RATE, BUDGET):
+        sentence = f"{subject} holds at least {rate}: the search ended at {each.limited_by}."
     elif each.verdict:
         sentence = f"{subject} holds the SLO up to {rate}; the limit is {in_words(each.limited_by)}."
+        if each.estimated_rps and each.upper_rps:
+            bracket = f"between {number(each.max_rps)} and {number(each.upper_rps)}"
+            sentence += f" The true limit lies {bracket}, probably near {number(each.estimated_rps)}."
     else:
         sentence = f"{subject} reaches {SATURATION} at about {rate}."
     if each.headroom is None:
@@ -181,4 +200,28 @@ def _ranking_sentence(each: Ranking) -> str:
     if each.winner:
         size = size or f" The others failed too many requests to have a {each.metric}."
         return f"Best on {each.profile}: {each.winner}.{size}"
+    if (
+        len(each.groups) > 1
+        and len(each.groups[0]) > 1
+        and (each.reason or "").startswith(" and ".join(each.groups[0][:2]))
+    ):
+        return f"Joint best on {each.profile}: {each.reason}.{size}"
     return f"No clear winner on {each.profile}: {each.reason}.{size}"
+
+
+def _order_sentences(each: Ranking) -> Iterator[str]:
+    if len(each.order) > 2 and len(each.groups) > 1:
+        order = ", then ".join(" ≈ ".join(group) for group in each.groups)
+        ties = " (≈ joins targets that are within the noise)" * (len(each.groups) < len(each.order))
+        yield f"By {each.metric}, from best to worst: {order}{ties}."
+    metrics: dict[str, list[str]] = {}
+    for metric, labels in each.leaders.items():
+        metrics.setdefault(" ≈ ".join(labels), []).append(metric)
+    if len(each.leaders) > 1 or each.leaders.keys() - {each.metric}:
+        yield "Leaders: " + "; ".join(f"{labels} on {' and '.join(own)}" for labels, own in metrics.items()) + "."
+
+
+def _probe_sentence(each: Probe) -> str:
+    so_far = ", in a probe that was cut short" * each.partial
+    peak = f"{number(each.peak_rps)} requests a second with {each.concurrency} in flight"
+    return f"{each.target} on {each.profile} reached {peak}{so_far}."

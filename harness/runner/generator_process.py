@@ -22,9 +22,15 @@ HALT_WITHIN_S = 2
 
 
 @dataclass(frozen=True)
-class Watch:
+class Telemetry:
     batch_log: BatchLogClient
     scraper: Scraper
+
+
+@dataclass(frozen=True)
+class Watch:
+    telemetry: Telemetry | None
+    """A slice collects none, since the server's figures for broken load would mislead."""
     is_dead: Callable[[], bool]
     on_start: Callable[[Started], None]
     on_tick: Callable[[], None]
@@ -33,7 +39,8 @@ class Watch:
 def apply_load(generator: Child, job: TrialJob, watch: Watch) -> LoadTotals | None:
     """Run the job on the generator and return its totals, or None if the generator crashed or hung."""
     plan = job.plan
-    watch.scraper.scrape()
+    if watch.telemetry:
+        watch.telemetry.scraper.scrape()
     generator.send_line(msgspec.json.encode(job))
     deadline_s = time.monotonic() + plan.timing.longest_s + plan.timeout_s + GRACE_S + job.workers.join_timeout_s
     message = _next_message(generator, job, watch, deadline_s)
@@ -49,8 +56,11 @@ def apply_load(generator: Child, job: TrialJob, watch: Watch) -> LoadTotals | No
         raise OSError(message.errno, os.strerror(message.errno), job.records_path)
     if isinstance(message, Refusal):
         raise InputError(message.message) if message.is_bad_input else TargetError(message.message)
-    watch.batch_log.finish()
-    watch.scraper.scrape()
+    if watch.telemetry:
+        watch.telemetry.batch_log.finish()
+        watch.telemetry.scraper.scrape()
+    else:
+        watch.on_tick()
     assert not isinstance(message, Started)
     return message
 
@@ -66,9 +76,10 @@ def _next_message(
         if halting := watch.is_dead():
             generator.send_line(HALT)
             continue
-        watch.batch_log.catch_up()
-        if time.monotonic() >= scraped_s + scrape_gap_s:
-            watch.scraper.scrape()
-            scraped_s = time.monotonic()
+        if watch.telemetry:
+            watch.telemetry.batch_log.catch_up()
+            if time.monotonic() >= scraped_s + scrape_gap_s:
+                watch.telemetry.scraper.scrape()
+                scraped_s = time.monotonic()
         watch.on_tick()
     return msgspec.json.decode(line, type=Started | LoadTotals | Refusal | Unstored) if line else None

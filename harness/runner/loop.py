@@ -52,7 +52,7 @@ def run_live(study: Study, arguments: Sequence[str], out: Path | None, progress:
 
         def play(trials: Sequence[PlannedTrial]) -> list[Digest]:
             results.write_manifest(manifest)
-            return [player.play(trial, results) for trial in trials]
+            return player.play(trials, results)
 
         def end(early_cause: str | None) -> None:
             manifest.ended_early = early_cause

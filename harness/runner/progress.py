@@ -15,6 +15,7 @@ from harness.runner.live_figures import LiveFigures
 from harness.store.folder import TrialFolder
 from harness.studies.study import Observer
 from harness.traffic.workload import Workload
+from harness.values import span
 
 
 class Progress(Observer):
@@ -23,8 +24,8 @@ class Progress(Observer):
     def now_s(self) -> float:
         return time.monotonic()
 
-    def begin(self, step: str, workload: Workload) -> None:
-        pass
+    def begin(self, step: str, workload: Workload, trials: int) -> None:
+        """One trial is about to start, or several that take turns."""
 
     def follow(self, folder: TrialFolder) -> None:
         """The load is about to start, and its records will appear in this folder."""
@@ -53,7 +54,8 @@ class TerminalProgress(Progress):
         self._figures: LiveFigures | None = None
         self._step = self._scope = ""
         self._began_s = self._read_s = self._said_s = 0.0
-        self._overhead_s = 3.0
+        self._overhead_s, self._trials = 1.0, 1
+        self._limit_s: float | None = None
 
     def say(self, text: str) -> None:
         self._console.print(printable(text), soft_wrap=True)
@@ -61,7 +63,11 @@ class TerminalProgress(Progress):
     def expect(self, workloads: Sequence[Workload]) -> None:
         self._coming = deque(workloads)
 
-    def begin(self, step: str, workload: Workload) -> None:
+    def limit(self, load_left_s: float) -> None:
+        self._limit_s = load_left_s
+
+    def begin(self, step: str, workload: Workload, trials: int) -> None:
+        self._trials = trials
         self._step, self._workload, self._figures = f"  {printable(step)}", workload, None
         self._began_s = self._said_s = time.monotonic()
         self._scope = f" of {workload.name}" if self._coming else " of this trial"
@@ -80,15 +86,17 @@ class TerminalProgress(Progress):
         self._read_s = now_s
         if self._figures:
             self._figures.update()
-        elapsed_s, expected_s = now_s - self._began_s, self._expected_s(self._workload)
+        elapsed_s, expected_s = now_s - self._began_s, self._trials * self._expected_s(self._workload)
         left_s = max(1, expected_s - elapsed_s) + sum(map(self._expected_s, self._coming))
         # The length of a closed loop of `--requests` is not known in advance.
         timing = (
             f"{elapsed_s:.0f} s"
             if self._workload.concurrency and self._workload.requests
-            else f"{_span(left_s)} left{self._scope}"
+            else f"{span(left_s)} left{self._scope}"
         )
-        figures = str(self._figures or "starting")
+        if self._limit_s is not None:
+            timing = f"at most {span(max(1, self._limit_s - elapsed_s))} of load left in all"
+        figures = str(self._figures or ("starting" if self._trials == 1 else f"{self._trials} targets"))
         if self._is_live:
             line = Table.grid(padding=(0, 2))
             bar = ProgressBar(total=1, completed=min(0.97, elapsed_s / expected_s), width=20)
@@ -100,9 +108,10 @@ class TerminalProgress(Progress):
 
     def end(self, outcome: str) -> None:
         assert self._workload
-        self._overhead_s = max(
-            0, self._overhead_s + time.monotonic() - self._began_s - self._expected_s(self._workload)
-        )
+        took_s = (time.monotonic() - self._began_s) / self._trials
+        if self._limit_s is not None:
+            self._limit_s -= self._trials * min(took_s, self._expected_s(self._workload) - self._overhead_s)
+        self._overhead_s = max(0, self._overhead_s + took_s - self._expected_s(self._workload))
         self.close()
         self.say(f"{self._step:<26} {outcome}")
 
@@ -113,7 +122,3 @@ class TerminalProgress(Progress):
 
     def _expected_s(self, workload: Workload) -> float:
         return workload.timing.warmup_s + workload.timing.duration_s + self._overhead_s
-
-
-def _span(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"

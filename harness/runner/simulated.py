@@ -2,44 +2,147 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from statistics import fmean
+from types import MappingProxyType
+from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from harness.analysis.digest import Digest
 from harness.simulator.trial import Simulated
-from harness.store.records import KIND_OF_ROLE, CostModel
+from harness.store.records import KIND_OF_ROLE, RECORD_TIMES, CostModel, Window
 from harness.studies.study import PlannedTrial
+from harness.traffic.slices import Slicing, slices_of, turn_orders
+from harness.traffic.timing import Timing
 
-CLOSED_LOOP_REQUESTS_PER_USER, MIN_CLOSED_LOOP_REQUESTS = 20, 500
-"""A simulated closed loop ends by count, and not by time."""
+SLICE_SPACING_S = 1000
+"""The slices of a trial are simulated in one pass, this far apart, so that each finds the server empty."""
+DRIFT_STEP_S = 0.05
+
+
+class Machine(NamedTuple):
+    """How the speed of the simulated machine varies. The standard deviations are those of its logarithm."""
+
+    drift_sd: float = 0
+    drift_memory_s: float = 3
+    """The drift is an Ornstein-Uhlenbeck process with this correlation time."""
+    process_sd: float = 0
+    """Each start of a server draws a speed of its own, which it keeps."""
+    slowness: Mapping[str, float] = MappingProxyType({})
+    """A factor on the step times of the targets with these labels, to stand for a regression."""
 
 
 class SimulatedPlayer:
-    def __init__(self, cost: CostModel, seed: int = 0) -> None:
-        self._cost, self._seed = cost, seed
-        self._played = 0
+    def __init__(self, cost: CostModel, seed: int = 0, machine: Machine = Machine()) -> None:  # noqa: B008
+        self._cost, self._seed, self._machine = cost, seed, machine
+        self._rng = np.random.default_rng([seed, 1])
+        self._starts: Counter[str] = Counter()
+        self._process_slowness: dict[str, float] = {}
+        self._drift = self._rng.standard_normal()
 
     def __call__(self, trials: Sequence[PlannedTrial]) -> list[Digest]:
-        return list(map(self._play, trials))
+        for trial in trials:
+            if not self._starts[label := trial.target.label] or trial.restart:
+                self._starts[label] += 1
+                bias = math.exp(self._machine.process_sd * self._rng.standard_normal())
+                self._process_slowness[label] = bias * self._machine.slowness.get(label, 1)
+        if not (slicing := trials[0].slicing):
+            return list(map(self._play_unbroken, trials))
+        slowness: list[list[float]] = [[] for _ in trials]
+        for (start_s, end_s), order in zip(
+            pairwise(slicing.edges_s), turn_orders(slowness, self._seed, trials[0].round), strict=False
+        ):
+            for own in order:
+                own.append(fmean(self._drift_over(slicing.warmup_s + end_s - start_s)))
+        play = self._play_closed_slices if trials[0].workload.concurrency else self._play_open_slices
+        return [play(trial, slicing, own) for trial, own in zip(trials, slowness, strict=True)]
 
-    def _play(self, trial: PlannedTrial) -> Digest:
-        workload = trial.workload
-        schedule = workload.schedule(self._seed, trial.round)
-        if users := workload.concurrency:
-            count = workload.requests or max(MIN_CLOSED_LOOP_REQUESTS, CLOSED_LOOP_REQUESTS_PER_USER * users)
-            schedule = schedule[:count]
-        self._played += 1  # the trials of a round share their schedule, but each has its own noise
-        noise_seed = self._seed * 1_000_000 + self._played
-        digest = Simulated(trial.target.deployment, self._cost, workload, schedule, noise_seed, math.inf).trial(
-            with_log=True
-        )
+    def _play_unbroken(self, trial: PlannedTrial) -> Digest:
+        workload, timing = trial.workload, trial.workload.timing
+        schedule = workload.schedule(self._seed, trial.round)[: workload.requests if workload.concurrency else None]
+        span_s = 1 if workload.concurrency and workload.requests else timing.warmup_s + timing.duration_s
+        slowness = self._drift_over(span_s)
+        until_s = span_s if workload.concurrency and not workload.requests else math.inf
+        if not workload.concurrency:
+            schedule = schedule[schedule["due_s"] < timing.duration_s + min(timing.cooldown_s, timing.warmup_s)]
+        origin_s = 0 if workload.concurrency else -timing.warmup_s
+        return self._simulate(trial, schedule, lambda at_s: _at(slowness, (at_s - origin_s) / DRIFT_STEP_S), until_s)
+
+    def _play_open_slices(self, trial: PlannedTrial, slicing: Slicing, slowness: Sequence[float]) -> Digest:
+        slicing = slicing._replace(cooldown_s=min(slicing.cooldown_s, slicing.warmup_s))
+        pieces = list(slices_of(trial.workload.schedule(self._seed, trial.round), trial.workload, slicing))
+        numbers = np.repeat(np.arange(len(pieces)), [len(each.schedule) for each in pieces])
+        schedule = np.concatenate([each.schedule for each in pieces])
+        phases = [each.timing.phase(due_s) for each in pieces for due_s in each.schedule["due_s"].tolist()]
+        schedule["due_s"] += numbers * SLICE_SPACING_S
+        digest = self._simulate(trial, schedule, lambda at_s: _at(slowness, at_s / SLICE_SPACING_S + 0.5))
+        shifts_s = np.array([each.start_s for each in pieces])[numbers] - numbers * SLICE_SPACING_S
+        moved = {name: digest.records[name] + shifts_s for name in RECORD_TIMES}
+        records = digest.records.assign(phase=phases, **moved)
+        ends_s = np.array(slicing.edges_s[1:])
+        np.maximum.at(ends_s, numbers[is_measured := np.array(phases) == "measured"], records.ended_s[is_measured])
         info = replace(
             digest.info,
-            target=trial.target.label,
+            slices=[Window(*each) for each in pairwise(slicing.edges_s)],
+            timing=Timing(0, slicing.edges_s[-1], 0),
+            load_s=float((ends_s - slicing.edges_s[:-1] + slicing.warmup_s).sum()),
+        )
+        return Digest(info, records)
+
+    def _play_closed_slices(self, trial: PlannedTrial, slicing: Slicing, slowness: Sequence[float]) -> Digest:
+        """A closed loop settles at once, so one unbroken loop stands for all the slices."""
+        length_s, schedule = slicing.edges_s[1], trial.workload.schedule(self._seed, trial.round)
+        warmup_s = slicing.edges_s[-1] / 3
+        digest = self._simulate(trial, schedule, lambda at_s: _at(slowness, (at_s - warmup_s) / length_s), 4 * warmup_s)
+        edges_s = np.linspace(0, digest.info.timing.duration_s, len(slowness) + 1).tolist()
+        load_s = len(slowness) * (length_s + 2 * slicing.warmup_s)
+        return Digest(
+            replace(digest.info, slices=[Window(*each) for each in pairwise(edges_s)], load_s=load_s), digest.records
+        )
+
+    def _simulate(
+        self,
+        trial: PlannedTrial,
+        schedule: NDArray[np.void],
+        drift: Callable[[float], float],
+        until_s: float = math.inf,
+    ) -> Digest:
+        label = trial.target.label
+        simulated = Simulated(
+            trial.target.deployment,
+            self._cost,
+            trial.workload,
+            schedule,
+            int(self._rng.integers(2**32)),
+            math.inf,
+            lambda at_s: self._process_slowness[label] * drift(at_s),
+            until_s,
+        )
+        digest = simulated.trial(with_log=not trial.slicing)
+        info = replace(
+            digest.info,
+            target=label,
             role=trial.role,
             kind=KIND_OF_ROLE[trial.role],
             round=trial.round,
             seed=self._seed,
+            start=self._starts[label],
         )
         return dataclasses.replace(digest, info=info)
+
+    def _drift_over(self, span_s: float) -> list[float]:
+        """Advance the machine's clock, and return its slowness in each step of that time."""
+        kept, drifts = math.exp(-DRIFT_STEP_S / self._machine.drift_memory_s), []
+        for shock in self._rng.standard_normal(math.ceil(span_s / DRIFT_STEP_S)).tolist():
+            self._drift = kept * self._drift + math.sqrt(1 - kept**2) * shock
+            drifts.append(self._drift)
+        return [math.exp(self._machine.drift_sd * each) for each in drifts]
+
+
+def _at(values: Sequence[float], position: float) -> float:
+    return values[min(max(0, int(position)), len(values) - 1)]

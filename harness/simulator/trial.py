@@ -1,6 +1,8 @@
 """Converts the simulator's log into the records of a live trial, so that both go through the same analysis."""
 
 import itertools
+import math
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -32,7 +34,10 @@ class Simulated:
         schedule: np.ndarray,
         seed: int,
         patience_s: float = 0,
+        slowness: Callable[[float], float] = lambda at_s: 1,
+        until_s: float = math.inf,
     ) -> None:
+        """`slowness` multiplies the cost of a step that starts at that time. No request arrives after `until_s`."""
         self._workload, self._cost, self._model = workload, cost, deployment.common.model
         self._schedule, rng = schedule, np.random.default_rng(seed)
         # The inbound delay is constant, half the smallest overhead, so requests reach the scheduler in their order.
@@ -45,7 +50,9 @@ class Simulated:
         self._all_s = self._beyond_s = 0.0
 
         def step_s(shape: Shape, rest_s: float) -> float:
-            took_s = cost_ms(cost, shape, rest_s) * next(noise) / 1000
+            self._now_s += rest_s if math.isfinite(rest_s) else 0
+            took_s = cost_ms(cost, shape, rest_s) * next(noise) * slowness(self._now_s) / 1000
+            self._now_s += took_s
             self._all_s += took_s
             if any(0 < limit < value for value, limit in zip(shape, limits, strict=True)):
                 self._beyond_s += took_s
@@ -57,11 +64,12 @@ class Simulated:
             kind=cost.kind, max_context_tokens=2 * MAX_TOKENS, vocabulary_size=1, device="", kv_blocks=blocks
         )
         at_s = np.nan_to_num(schedule["due_s"]) + self._inward_s
+        self._now_s = float(at_s[0]) if len(at_s) else 0
         arrivals = map(Arrival, at_s.tolist(), schedule["prompt_tokens"].tolist(), schedule["output_tokens"].tolist())
         self.log: Log = simulate(
             deployment,
             traits,
-            arrivals,
+            itertools.takewhile(lambda _: self._now_s < until_s, arrivals),
             step_s,
             workload.concurrency,
             float(self._overhead_s.mean()) + 1e-6,
@@ -127,6 +135,7 @@ class Simulated:
             concurrency=workload.concurrency,
             spikes=workload.arrivals.spikes,
             stages=workload.arrivals.stages,
+            load_s=timing.warmup_s + max(timing.duration_s, float(records.ended_s.max()) if count else 0),
             expected_requests=count,
             generator_cpu_fraction=0,
         )

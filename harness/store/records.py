@@ -12,13 +12,20 @@ CANCELLED = "cancelled"
 GENERATOR_LIMIT = "generator_limit"
 LATE_READ_MS = 4.5
 
-Role = Literal["probe", "search", "measured", "saturating"]
+Role = Literal["probe", "search", "measured", "sliced", "saturating"]
 """Why a trial ran.
 
 A `probe` looks for a target's peak throughput. A `search` trial tries one rate, for a capacity search or a
-calibration. Results come from `measured` trials. A gate compares throughput in `saturating` trials.
+calibration. Results come from `measured` trials. Targets are compared in `sliced` trials, where they take turns.
+A gate compares throughput in `saturating` trials, which may be played in slices too.
 """
-KIND_OF_ROLE: dict[Role, str] = {"probe": "probe", "search": "search", "measured": "round", "saturating": "probe"}
+KIND_OF_ROLE: dict[Role, str] = {
+    "probe": "probe",
+    "search": "search",
+    "measured": "round",
+    "sliced": "sliced",
+    "saturating": "probe",
+}
 """Format 1 stores each trial's `kind`, which is coarser than its role, and names the trial's folder after it."""
 
 
@@ -87,6 +94,17 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     """The number of records that the master received from the worker."""
 
 
+class Window(Struct, frozen=True):
+    """The measured part of one slice, in the trial's time."""
+
+    start_s: float
+    end_s: float
+
+
+RECORD_TIMES = ("due_s", "sent_s", "first_output_s", "last_output_s", "ended_s")
+"""The fields of a `RequestRecord` that count from the start of the window."""
+
+
 class TrialInfo(Struct, kw_only=True):
     target: str
     profile: str
@@ -111,6 +129,14 @@ class TrialInfo(Struct, kw_only=True):
     attention_failure: str | None = None
     """How the paged attention backend failed its self-check at start-up, if it did."""
     timing: Timing
+    slices: list[Window] = []
+    """Empty for a trial whose load ran unbroken."""
+    start: int | None = None
+    """Which start of the target's server this was, from 1. It is 0 for a server that was already running."""
+    is_stored: bool = False
+    """Whether it was copied from an earlier run, as a side of a gate."""
+    load_s: float | None = None
+    """The time under load, from the start of the warm-up to the last reply."""
     rate_rps: float | None
     concurrency: int | None
     spikes: Spikes | None
@@ -140,6 +166,11 @@ class TrialInfo(Struct, kw_only=True):
         """Whether the trial kept the target's queue full, and so measured throughput and not latency."""
         return self.role in ("probe", "saturating")
 
+    @property
+    def gives_results(self) -> bool:
+        """Whether the trial's absolute figures can be reported, which needs unbroken load at the user's pace."""
+        return self.role in ("measured", "search")
+
 
 class Origin(Struct, frozen=True):
     """The run that a gate's stored side came from."""
@@ -168,8 +199,14 @@ class ProfileInfo(Struct, kw_only=True):
 class Rules(Struct):
     slos: list[str] = []
     tolerances: list[str] = []
+    defaults: list[str] = []
+    """The tolerances that the user did not choose."""
     dropped: dict[str, str] = {}
     """Default tolerances that could not apply, each with the cause."""
+
+
+DesignKind = Literal["interleaved", "blocked", "fresh"]
+StoppedBy = Literal["decided", "budget", "rounds"]
 
 
 class Question(Struct, kw_only=True):
@@ -180,6 +217,15 @@ class Question(Struct, kw_only=True):
     analysis_rounds: list[int] = field(default_factory=lambda: [1], name="looks")
     """The numbers of rounds after which a verdict may be given."""
     finds_rate: bool = False
+    design: DesignKind | None = None
+    """The design that was planned. It is None in a folder of release 1.0, which is judged by that release's rules."""
+    is_adaptive: bool = False
+    """Whether the user left the number of rounds open. Samples are then pooled, and default tolerances may widen."""
+    budget_s: float | None = None
+    planned_starts: int = 1
+    """The processes that an adaptive gate gives a side over all its rounds, if it can restart one quickly."""
+    runs_in_blocks: bool = False
+    """Whether each target ran several rounds in a row, because changing targets took a restart."""
     on_inconclusive: Literal["pass", "fail"] | None = None
     max_rate_rps: float | None = None
     launch_rate_rps: float | None = None
@@ -251,6 +297,7 @@ class Manifest(Struct, kw_only=True):
     machine: dict[str, Any]
     ended_early: str | None = None
     """Why the run ended early. It is set at the start, in case the run is killed, and cleared when the run finishes."""
+    stopped_by: StoppedBy | None = None
     remarks: list[str] = []
     """Remarks about the results folders that were combined for a side-by-side report."""
     simulation: Simulation | None = None

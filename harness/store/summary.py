@@ -4,14 +4,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-from harness.store.records import FORMAT, Prediction, StepCost
+from harness.store.records import FORMAT, DesignKind, Prediction, StepCost, StoppedBy
 
 Verdict = Literal["pass", "fail", "inconclusive", "invalid"]
 
 # The `rule` of each health check. Programs match on these values, so they cannot change.
 STAYS_UP, NOT_OVERLOADED, FINISHES, SEARCH_RUNS = "stays up", "keeps up", "the run finishes", "capacity"
 # The values of `Capacity.limited_by` and `CurvePoint.missed` that are not a clause's text. They cannot change either.
-GENERATOR, SATURATION, MAX_RATE = "generator", "saturation", "--max-rate"
+GENERATOR, SATURATION, MAX_RATE, BUDGET = "generator", "saturation", "--max-rate", "--budget"
 CRASH, NO_REQUESTS, UNFINISHED = "its dying", "too short a --duration", "an unfinished search"
 
 
@@ -178,6 +178,10 @@ class Ranking(Struct, kw_only=True):
     metric: str
     order: list[str]
     winner: str | None
+    groups: list[list[str]] = []
+    """`order`, split so that no target is significantly worse than the first of its group."""
+    leaders: dict[str, list[str]] = {}
+    """For each metric, the best target and any that tie with it."""
     margin: Comparison | None
     """The comparison of the first target in `order` with the second."""
     reason: str | None
@@ -239,6 +243,10 @@ class Capacity(Struct, kw_only=True):
     max_rps: float | None
     at_least_rps: float | None
     """A lower bound on the capacity, set if the search ended before it reached the target's own limit."""
+    estimated_rps: float | None = None
+    """The best estimate of the true limit, which is above the confirmed `max_rps`."""
+    upper_rps: float | None = None
+    """An upper bound. The true limit lies between `max_rps` and this."""
     limited_by: str
     verdict: Verdict | None
     launch_rate_rps: float | None
@@ -269,6 +277,32 @@ class Tuning(Struct, kw_only=True):
     cost: StepCost
 
 
+class Design(Struct, kw_only=True):
+    """How the targets shared the machine's time."""
+
+    kind: DesignKind
+    slices: int
+    """The most slices that any one target played."""
+    starts: int
+    """How many times `bench` started a server, over all targets."""
+    stopped_by: StoppedBy | None
+    """None if the run ended early."""
+    load_s: float
+    budget_s: float | None
+    caveats: list[str]
+    """What the confidence intervals allow for, and what they leave out."""
+
+
+class Probe(Struct, kw_only=True):
+    """The peak throughput of a target that has no result, because the run ended before it was measured."""
+
+    target: str
+    profile: str
+    concurrency: int | None
+    peak_rps: float
+    partial: bool
+
+
 class Summary(Struct, kw_only=True):
     format: int = FORMAT
     verdict: Verdict | None = None
@@ -283,3 +317,5 @@ class Summary(Struct, kw_only=True):
     findings: list[Finding] = []
     capacity: list[Capacity] = []
     tuning: Tuning | None = None
+    design: Design | None = None
+    probes: list[Probe] = []

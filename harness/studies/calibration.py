@@ -68,7 +68,7 @@ def _one_pass(planner: Planner, candidates: Mapping[str, Target]) -> Script[list
         for largest in {target.deployment.mode: target for target in by_size}.values():
             target, size = dataclasses.replace(largest, label=LABEL), _size(largest.deployment)[0]
             for users in dict.fromkeys([2 * size, max(2, size // 4)]):
-                trials.append((yield from _saturate(target, profile, users)))
+                trials.append((yield from _saturate(planner, target, profile, users)))
             rate_rps, (shortest_s, longest_s) = LIGHT_LOAD * trials[-1].peak_rps, LIGHT_WINDOW_LIMITS_S
             timing = Timing(0.5, min(max(shortest_s, 2 * MIN_BATCHES / rate_rps), longest_s), 0)
             light = dataclasses.replace(profile.at_rate(rate_rps), requests=None, timing=timing)
@@ -76,9 +76,11 @@ def _one_pass(planner: Planner, candidates: Mapping[str, Target]) -> Script[list
     return trials
 
 
-def _saturate(target: Target, profile: ProfilePlan, users: int) -> Script[Digest]:
+def _saturate(planner: Planner, target: Target, profile: ProfilePlan, users: int) -> Script[Digest]:
     for window_s in WINDOWS_S:
-        [trial] = yield [PlannedTrial("calibrate", target, profile.saturating(users, window_s), "probe")]
+        [trial] = yield from planner.run(
+            PlannedTrial("calibrate", target, profile.saturating(users, window_s), "probe")
+        )
         failures = trial.measured.error_message[trial.measured.error != CANCELLED].dropna()
         if trial.crashed or (len(failures) and trial.completed_in_window.empty):
             cause = "crashed" if trial.crashed else f"only failed ({failures.iloc[0]})"

@@ -1,27 +1,32 @@
 """Find each target's highest rate. The searches take turns in shuffled order, so that drift favours no target."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Self
 
 from harness.analysis.digest import Digest
 from harness.analysis.evidence import Evidence
 from harness.analysis.result import merge
-from harness.analysis.summary import conclude, describe, finished, profile_names, trials_of
+from harness.analysis.summary import conclude, describe, finished, profile_names, trials_of, usable
+from harness.analysis.verdicts.clauses import ANALYSIS_ROUNDS
 from harness.analysis.verdicts.health_checks import deny_pass
 from harness.analysis.verdicts.rules import clauses_of
+from harness.endpoints.parse import parse_targets
+from harness.endpoints.target import Target
 from harness.errors import InputError
 from harness.settings import Plan
 from harness.store.records import Manifest
-from harness.store.summary import SEARCH_RUNS, Check, CurvePoint, in_words
-from harness.studies.criteria import Criteria
-from harness.studies.planner import VERDICT_ROUNDS, Planner
-from harness.studies.rate_search import Point, RateSearch, Step, rounded_rps
+from harness.store.summary import SEARCH_RUNS, UNFINISHED, Check, CurvePoint, in_words
+from harness.studies.budget import Pacing
+from harness.studies.planner import TRIAL_TIME_PER_WINDOW, VERDICT_ROUNDS, Planner
+from harness.studies.rate_point import Point, Step
+from harness.studies.rate_search import RateSearch, rounded_rps
 from harness.studies.study import Judgement, Observer, PlannedTrial, Script, Study
 
-FIRST_FRACTION = 0.3
+FIRST_OF_PEAK, FIRST_OF_MAX_RATE = 0.5, 0.3
 """A search starts at this fraction of the peak throughput, or of `--max-rate`."""
-SEARCH_ROUND = 1
-"""Every step of a search uses this round's schedule. Confirmations use the later rounds."""
+WINDOWS_PER_SEARCH = 21
+"""The default budget of one search holds this many trials of the shortest default length."""
 
 
 class CapacitySearch(Study):
@@ -31,11 +36,11 @@ class CapacitySearch(Study):
             raise InputError("--max-requests cannot bound a search, whose length is not known: use --max-rate")
         if plan.rate_rps and plan.max_rate_rps and plan.rate_rps > plan.max_rate_rps:
             raise InputError("--rate is the first rate to try, so it cannot be above --max-rate")
-        planner = rate_search_planner(targets, plan, observer)
+        planner = rate_search_planner(targets, plan, observer, len(targets))
         first_rps = {}
         for name, profile in planner.profiles.items():
             # Under --max-rate there is no probe, since no rate bounds a closed loop.
-            if rate_rps := plan.rate_rps or profile.source.own_rps or FIRST_FRACTION * (plan.max_rate_rps or 0):
+            if rate_rps := plan.rate_rps or profile.source.own_rps or FIRST_OF_MAX_RATE * (plan.max_rate_rps or 0):
                 first_rps[name] = rounded_rps(min(rate_rps, plan.max_rate_rps or rate_rps))
                 profile.at_rate(first_rps[name])  # raises now if such a trial would be too large
         return cls(planner.manifest, _script(planner, first_rps), planner.requirements)
@@ -46,42 +51,70 @@ class CapacitySearch(Study):
         return Judgement(summary, evidence)
 
 
-def rate_search_planner(targets: Sequence[str], plan: Plan, observer: Observer) -> Planner:
-    plan = plan.with_defaults(Plan.of(rounds=VERDICT_ROUNDS, extend=True))
-    return Planner(targets, plan, observer, Criteria(plan, finds_rate=True))
+def rate_search_planner(texts: Sequence[str], plan: Plan, observer: Observer, searches: int) -> Planner:
+    """`searches` is the number of targets that will be searched on each profile."""
+    window_s = max(each.shortest_default_window_s for each in parse_targets(texts, plan))
+    windows = WINDOWS_PER_SEARCH * searches
+    pacing = Pacing(VERDICT_ROUNDS, True, math.ceil(windows * window_s * TRIAL_TIME_PER_WINDOW), windows // len(texts))
+    planner = Planner(texts, plan, observer, pacing, finds_rate=True)
+    if planner.is_adaptive:
+        planner.manifest.question.analysis_rounds = list(ANALYSIS_ROUNDS)
+    return planner
 
 
 def _script(planner: Planner, given_rps: Mapping[str, float]) -> Script[None]:
+    planner.announce()
     for name in planner.profiles:
-        first_rps = {}
-        for target in planner.targets:
-            first_rps[target.label] = given_rps.get(name) or rounded_rps(
-                FIRST_FRACTION * (yield from planner.required_probe(target, name)).peak_rps
-            )
-        yield from search_profile(planner, name, first_rps)
+        yield from search_profile(
+            planner, name, dict.fromkeys((each.label for each in planner.targets), given_rps.get(name))
+        )
 
 
-def search_profile(planner: Planner, name: str, first_rps: Mapping[str, float]) -> Script[None]:
-    """Run every target's search on one profile. `first_rps` gives each target's starting rate."""
+def search_profile(planner: Planner, name: str, first_rps: Mapping[str, float | None]) -> Script[None]:
+    """Run every target's search on one profile. A target with no first rate is probed for one."""
+    confirming = ", and then confirming it" * bool(clauses_of(planner.manifest.question, name))
+    planner.observer.say(f"{name}: searching for the highest rate{confirming}")
+    profiles_left = len(planner.profiles) - list(planner.profiles).index(name)
+    share_s = planner.budget.left_s / profiles_left / len(planner.targets)
+    for together in [[each] for each in planner.targets] if planner.runs_in_blocks else [planner.targets]:
+        yield from _search_in_turns(planner, name, together, first_rps, share_s)
+
+
+def _search_in_turns(
+    planner: Planner, name: str, targets: Sequence[Target], first_rps: Mapping[str, float | None], share_s: float
+) -> Script[None]:
     question, profile = planner.manifest.question, planner.profiles[name]
-    clauses = clauses_of(question, name)
-    confirming = f", then {question.analysis_rounds[0]} or more to confirm it" if clauses else ""
-    planner.observer.say(f"{name}: searching for the highest rate, in about 8 trials for each target{confirming}")
-    searches = {label: RateSearch(clauses, question) for label in first_rps}
-    steps: dict[str, Step | None] = {label: Step("search", rate_rps) for label, rate_rps in first_rps.items()}
-    planner.record(profile.at_rate(min(first_rps.values())))
+    searches = {each.label: RateSearch(clauses_of(question, name), question) for each in targets}
+    steps: dict[str, Step | None] = {}
+    left_s = {}
+    for target in targets:
+        spent_s = planner.budget.spent_s
+        rate_rps = first_rps[target.label] or rounded_rps(
+            FIRST_OF_PEAK * (yield from planner.required_probe(target, name)).peak_rps
+        )
+        steps[target.label], left_s[target.label] = (
+            Step("search", rate_rps),
+            share_s - (planner.budget.spent_s - spent_s),
+        )
+        if all(each.name != name for each in planner.manifest.profiles):
+            planner.record(profile.at_rate(rate_rps))
     while any(steps.values()):
-        for target in planner.shuffled_targets():
-            if step := steps[target.label]:
-                search, confirms = searches[target.label], step.role == "measured"
-                title = f"{'confirm' if confirms else 'try'} {step.rate_rps:g}/s"
-                number = SEARCH_ROUND + (search.rounds + 1 if confirms else 0)
-                trial = PlannedTrial(title, target, profile.at_rate(step.rate_rps), step.role, number)
-                search.add(*(yield from planner.run(trial)))
-                if not confirms:
-                    missed = next(point.missed for point in search.points if point.step == step)
-                    planner.observer.say(f"    missed: {in_words(missed)}" if missed else "    met")
-                steps[target.label] = search.next_step()
+        for target in planner.shuffled(targets):
+            if not (step := steps[target.label]):
+                continue
+            search, confirms = searches[target.label], step.role == "measured"
+            title = f"{'confirm' if confirms else 'try'} {step.rate_rps:g}/s"
+            [trial] = yield from planner.run(
+                PlannedTrial(title, target, profile.at_rate(step.rate_rps), step.role, len(search.trials) + 1)
+            )
+            search.add(trial)
+            left_s[target.label] -= trial.info.load_s or 0
+            if not confirms:
+                missed = next(point.missed for point in search.points if point.step == step)
+                planner.observer.say(f"    missed: {in_words(missed)}" if missed else "    met")
+            steps[target.label] = search.next_step(left_s[target.label])
+    for search in searches.values():
+        planner.stop("budget" if search.next_step() else "decided")
 
 
 def judge_searches(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
@@ -94,7 +127,9 @@ def judge_searches(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
         for target in manifest.targets
         for profile in profile_names(manifest)
     }
-    evidence = {key: Evidence(search.reported.trials) for key, search in searches.items() if search.points}
+    evidence = {
+        key: Evidence(usable(search.reported.trials, question)) for key, search in searches.items() if search.points
+    }
     summary = describe(manifest, digests, evidence)
     for (target, profile), search in searches.items():
         if not search.points:
@@ -103,11 +138,11 @@ def judge_searches(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
                 Check(target=target, profile=profile, rule=SEARCH_RUNS, verdict="inconclusive", reason=reason)
             )
             continue
-        summary.capacity.append(capacity := search.conclusion())
+        summary.capacity.append(capacity := search.conclusion(was_interrupted=bool(manifest.ended_early)))
         capacity.curve = list(map(_curve_point, search.points))
         if search.reported.step.role == "measured":
             summary.checks += (checks := search.reported.checks)
-            for check in checks if search.next_step() else ():
+            for check in checks if capacity.limited_by == UNFINISHED else ():
                 deny_pass(check, "the search was stopped before its end")
     return Judgement(summary, evidence)
 

@@ -73,7 +73,10 @@ class Criteria:
             return [rule.text for rule in rules if _applies(rule, own)]
 
         question = Question(
-            rules={name: Rules(texts(self.clauses, own), texts(self.tolerances, own)) for name, own in groups.items()},
+            rules={
+                name: Rules(texts(self.clauses, own), texts(self.tolerances, own), texts(self._defaults, own))
+                for name, own in groups.items()
+            },
             analysis_rounds=plan.analysis_rounds,
             finds_rate=self.finds_rate,
             on_inconclusive=plan.on_inconclusive,

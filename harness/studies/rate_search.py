@@ -1,104 +1,32 @@
 """The search for the highest rate that meets an SLO. Each step follows from the trials so far.
 
-The search raises the rate until one misses, and then bisects, using one schedule and point estimates. That favours
-lucky trials, so a slightly lower rate is then confirmed on fresh schedules with confidence intervals. If the
-confirmation fails, a lower rate is tried.
+The search raises the rate until a trial misses, and then closes in on the limit with single trials and point
+estimates. A rate somewhat below the estimated limit is then confirmed on new schedules, with confidence intervals. If
+that confirmation does not pass, a lower rate is tried. If it shows that the estimate was too low, a higher one is.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from itertools import takewhile
 
-from harness.analysis.digest import Digest, falls_behind
-from harness.analysis.overload import filled_s
-from harness.analysis.verdicts.clauses import min_requests, slo_checks
-from harness.analysis.verdicts.health_checks import worst
+from harness.analysis.digest import Digest
+from harness.analysis.metric import TIMES
 from harness.analysis.verdicts.rules import Clause
-from harness.store.records import Question, Role
-from harness.store.summary import (
-    CRASH,
-    GENERATOR,
-    MAX_RATE,
-    NO_REQUESTS,
-    SATURATION,
-    UNFINISHED,
-    Capacity,
-    Check,
-    Verdict,
-)
+from harness.store.records import Question
+from harness.store.summary import BUDGET, GENERATOR, MAX_RATE, NO_REQUESTS, UNFINISHED, Capacity, Verdict
+from harness.studies.rate_limit import Line, tightest_line
+from harness.studies.rate_point import Point, Step
 
 CLIMB, PRECISION, HALVINGS = 1.5, 1.06, 4
-STEP_DOWN, ATTEMPTS = 0.93, 4
 MAX_STEPS, STRAY_FAILURES = 40, 2
-
-
-class Step(NamedTuple):
-    role: Role
-    rate_rps: float
-
-
-@dataclass(frozen=True)
-class Point:
-    """The trials at one rate: a single search trial, or the rounds of a confirmation."""
-
-    step: Step
-    trials: list[Digest]
-    clauses: Sequence[Clause]
-
-    @cached_property
-    def checks(self) -> list[Check]:
-        info = self.trials[0].info
-        return slo_checks(info.target, info.profile, self.clauses, self.trials, 1, len(self.clauses))
-
-    @property
-    def verdict(self) -> Verdict | None:
-        return worst(check.verdict for check in self.checks)
-
-    @cached_property
-    def is_saturated(self) -> bool:
-        return falls_behind(self.trials)
-
-    @property
-    def served_rps(self) -> float:
-        seconds = sum(map(filled_s, self.trials))
-        return sum(len(trial.completed_in_window) for trial in self.trials) / seconds if seconds else 0
-
-    @property
-    def has_too_few_samples(self) -> bool:
-        """Whether there are too few requests or rounds to pass at all, which a lower rate would not fix."""
-        return any(
-            (check.needed_rounds and check.high is not None and clause.is_met_by(check.high))
-            or (
-                check.needed_requests
-                and sum(len(clause.metric.sample(trial)) for trial in self.trials) < min_requests(clause)
-            )
-            for clause, check in zip(self.clauses, self.checks, strict=False)
-        )
-
-    @cached_property
-    def missed(self) -> str | None:
-        """Why the target missed this rate, or None if it met it."""
-        if any(trial.crashed for trial in self.trials):
-            return CRASH
-        if self.step.role == "measured":
-            undecided = [
-                each for kind in ("fail", "invalid", "inconclusive") for each in self.checks if each.verdict == kind
-            ]
-            if not undecided:
-                return None
-            return GENERATOR if self.verdict == "invalid" else undecided[0].rule if undecided[0].metric else SATURATION
-        [trial] = self.trials
-        if not trial.is_valid:
-            return GENERATOR
-        if trial.measured.empty:
-            return NO_REQUESTS
-        excess = {clause.text: clause.metric.of(clause.metric.sample(trial)) / clause.limit for clause in self.clauses}
-        over = {text: ratio for text, ratio in excess.items() if ratio > 1}
-        if over:
-            return max(over, key=over.__getitem__)
-        return SATURATION if self.is_saturated or trial.succeeded.empty else None
+NEAR, TRIALS_NEAR_LIMIT = 1.12, 4
+STEP_DOWN, ATTEMPTS = 0.93, 4
+WORTH_RISING, WORTH_FALLING = 1.015, 1.03
+"""A confirmation moves to another rate only if the estimate calls for one that differs by such a factor."""
+BELOW_LIMIT, BELOW_LIMIT_OF_TAIL, TAIL_PERCENT = 0.9, 0.85, 90
+"""The fraction of the estimated limit to confirm. A high percentile is noisier, so it needs more room."""
+ROUNDS_TO_RESERVE = 12
+"""The search stops refining its estimate when the time left would hold only this many rounds of confirmation."""
 
 
 class RateSearch:
@@ -108,76 +36,75 @@ class RateSearch:
         self._clauses = clauses
         self._question = question
         self._points: dict[Step, Point] = {}
-        self._tries: list[Step] = []
+        self.trials: list[Digest] = []
+        self._tries: list[Point] = []
+        """The point as it stood after each trial."""
         for trial in trials:
             self.add(trial)
 
     def add(self, trial: Digest) -> None:
         if not trial.info.fills_queue and trial.info.rate_rps:
-            self._tries.append(step := Step(trial.info.role, trial.info.rate_rps))
+            step = Step(trial.info.role, trial.info.rate_rps)
             before = self._points[step].trials if step in self._points and step.role == "measured" else []
-            self._points[step] = Point(step, [*before, trial], self._clauses)
+            self._points[step] = Point(step, [*before, trial], self._clauses, self._question)
+            self._tries.append(self._points[step])
+            self.trials.append(trial)
 
     @property
     def points(self) -> list[Point]:
         return sorted(self._points.values(), key=lambda point: point.step.rate_rps)
 
     @property
-    def rounds(self) -> int:
-        return sum(step.role == "measured" for step in self._tries)
-
-    @property
     def reported(self) -> Point:
-        """The point to report: the last confirmation, else the highest rate that was met, else the lowest tried."""
-        return next(iter(self._confirmations), None) or self._met or self.points[0]
+        """The highest confirmed rate, else the lowest unconfirmed, else the highest met, else the lowest tried."""
+        return self._confirmed or next(iter(self._confirmations), None) or self._met or self.points[0]
 
-    def next_step(self) -> Step | None:
+    def next_step(self, left_s: float = math.inf) -> Step | None:
         """Return the next step, or None when the search is over. At least one trial must have been added."""
-        if rate_rps := self._next_search_rps():
+        latest = self.trials[-1].info
+        if (rounds_left := left_s / max(latest.load_s or 0, latest.timing.warmup_s + latest.timing.duration_s)) < 1:
+            return None
+        if not self._confirmations and (rate_rps := self._next_search_rps(rounds_left)):
             return Step("search", rate_rps)
-        if not (self._clauses and self._met):
+        if not (self._clauses and self._met) or not (rate_rps := self._next_confirmation_rps(rounds_left)):
             return None
-        if not self._confirmations:
-            return Step("measured", rounded_rps(self._found_rps * (STEP_DOWN if self._missed else 1)))
-        last, analysis_rounds = self._confirmations[0], self._question.analysis_rounds
-        if len(last.trials) not in analysis_rounds:
-            return last.step
-        is_hopeful = last.verdict == "inconclusive" and all(
-            check.value is not None and check.limit and check.value < check.limit for check in last.checks
-        )
-        if is_hopeful and len(last.trials) < analysis_rounds[-1]:
-            return last.step
-        if (
-            last.verdict == "pass"
-            or (last.verdict == "inconclusive" and last.has_too_few_samples)
-            or len(self._confirmations) == ATTEMPTS
-        ):
-            return None
-        return Step("measured", rounded_rps(last.step.rate_rps * STEP_DOWN ** len(self._confirmations)))
+        return Step("measured", rate_rps)
 
-    def conclusion(self) -> Capacity:
-        info, last = self.reported.trials[0].info, next(iter(self._confirmations), None)
-        above = [point.missed for point in (*self._confirmations, self._missed) if point and point.missed]
-        limited_by = next((each for each in above if each != GENERATOR), MAX_RATE)
+    def conclusion(self, was_interrupted: bool) -> Capacity:
+        reported, line = self.reported, self._line
+        higher = [point for point in self._confirmations if point.step.rate_rps >= reported.step.rate_rps]
+        above = [point.missed for point in (*higher, self._missed) if point and point.missed]
+        is_at_max = not self._met or self._met.step.rate_rps >= (self._question.max_rate_rps or math.inf)
+        limited_by = next((each for each in above if each != GENERATOR), MAX_RATE if is_at_max else BUDGET)
         # One invalid confirmation is treated as transient if the search had valid trials at a higher rate.
         if GENERATOR in above and (above[-1] == GENERATOR or above.count(GENERATOR) > 1):
             limited_by = GENERATOR
         found_rps: float | None = self._found_rps if self._met else None
         verdict: Verdict | None = None
-        if self.next_step():
+        if was_interrupted and self.next_step():
             found_rps, verdict, limited_by = None, "inconclusive", UNFINISHED
-        elif last:
-            found_rps, verdict = last.step.rate_rps if last.verdict == "pass" else None, last.verdict
+        elif self._confirmations:
+            found_rps, verdict = reported.step.rate_rps if reported.verdict == "pass" else None, reported.verdict
         elif not self._met:
-            verdict = "inconclusive" if limited_by == NO_REQUESTS else "fail" if self._clauses else "invalid"
+            is_open = limited_by == NO_REQUESTS or bool(self.next_step())
+            verdict = "inconclusive" if is_open else "fail" if self._clauses else "invalid"
+        elif self._clauses:
+            found_rps, verdict, limited_by = None, "inconclusive", UNFINISHED
         if limited_by == GENERATOR:
             verdict = "invalid"
         max_rps, launch_rps = None if limited_by == GENERATOR else found_rps, self._question.launch_rate_rps
+        is_floor = limited_by in (GENERATOR, MAX_RATE, BUDGET)
+        estimated_rps = upper_rps = None
+        if self._met and self._missed and not is_floor:
+            estimated_rps = max(self._estimated_rps, found_rps or 0)
+            upper_rps = max(estimated_rps, line.upper_rps if line else self._missed.step.rate_rps)
         return Capacity(
-            target=info.target,
-            profile=info.profile,
+            target=reported.trials[0].info.target,
+            profile=reported.trials[0].info.profile,
             max_rps=max_rps,
-            at_least_rps=found_rps if limited_by in (GENERATOR, MAX_RATE) else None,
+            at_least_rps=found_rps if is_floor else None,
+            estimated_rps=estimated_rps,
+            upper_rps=upper_rps,
             limited_by=limited_by,
             verdict=verdict,
             launch_rate_rps=launch_rps,
@@ -191,8 +118,11 @@ class RateSearch:
 
     @property
     def _confirmations(self) -> list[Point]:
-        """The confirmations, with the latest (which has the lowest rate) first."""
         return [point for point in self.points if point.step.role == "measured"]
+
+    @property
+    def _confirmed(self) -> Point | None:
+        return next((point for point in reversed(self._confirmations) if point.verdict == "pass"), None)
 
     @property
     def _met(self) -> Point | None:
@@ -212,23 +142,103 @@ class RateSearch:
             return self._met.step.rate_rps
         return min(self._met.step.rate_rps, max(point.served_rps for point in valid) or math.inf)
 
-    def _next_search_rps(self) -> float | None:
-        latest = self._tries[-1]
-        if self._confirmations or len(self._tries) >= MAX_STEPS:
+    @property
+    def _line(self) -> Line | None:
+        """The fit of a latency clause, if the limit is one that latency approaches gradually."""
+        if not (self._met and self._missed) or self._missed.missed == GENERATOR:
             return None
-        point = self._points[latest]
+        line = tightest_line(self._clauses, self.trials, self._met.step.rate_rps)
+        is_explained = any(self._missed.missed == each.text and each.metric.name in TIMES for each in self._clauses)
+        return line if line and (is_explained or line.limit_rps < self._missed.step.rate_rps) else None
+
+    @property
+    def _estimated_rps(self) -> float:
+        if not (line := self._line):
+            return self._found_rps
+        saturated_rps = [point.served_rps for point in self._searched if point.is_saturated and point.served_rps]
+        return min(line.limit_rps, max(*saturated_rps, self._found_rps) if saturated_rps else math.inf)
+
+    def _next_search_rps(self, rounds_left: float) -> float | None:
+        point, met, missed = self._tries[-1], *(each and each.step.rate_rps for each in (self._met, self._missed))
+        if len(self._tries) >= MAX_STEPS or (
+            met and self._clauses and rounds_left < self._question.analysis_rounds[0] + 1
+        ):
+            return None
         has_stray_failure = not point.is_saturated and 0 < (~point.trials[0].measured.ok).sum() <= STRAY_FAILURES
-        if (point.missed == GENERATOR or (point.missed and has_stray_failure)) and self._tries.count(latest) == 1:
-            return latest.rate_rps  # Retry once, because the problem may have been transient.
-        met, missed = (each and each.step.rate_rps for each in (self._met, self._missed))
+        is_first_try = sum(each.step == point.step for each in self._tries) == 1
+        if is_first_try and (point.missed == GENERATOR or (point.missed and has_stray_failure)):
+            return point.step.rate_rps  # Retry once, because the problem may have been transient.
         if met and missed:
-            return rounded_rps(math.sqrt(met * missed)) if missed / met > PRECISION else None
+            return self._closer_rps(met, missed, is_hurried=bool(self._clauses) and rounds_left < ROUNDS_TO_RESERVE + 1)
         if missed:
             served_rps = point.served_rps if point.is_saturated else missed
             return rounded_rps(min(missed, served_rps or missed) / 2) if len(self._searched) <= HALVINGS else None
         assert met
         max_rps = self._question.max_rate_rps or math.inf
-        return min(rounded_rps(met * CLIMB), max_rps) if met < max_rps else None
+        # A rate that was only just met is probably near the limit, unless the same was true of the rates before it.
+        met_in_a_row = len(list(takewhile(lambda each: not each.missed, reversed(self._tries))))
+        climb = min(CLIMB, max(point.headroom, NEAR**met_in_a_row))
+        return min(rounded_rps(met * climb), max_rps) if met < max_rps else None
+
+    def _closer_rps(self, met_rps: float, missed_rps: float, is_hurried: bool) -> float | None:
+        """The next rate to try once some rate was met and a higher one missed."""
+        middle_rps = rounded_rps(math.sqrt(met_rps * missed_rps))
+        if missed_rps / met_rps > NEAR**2:
+            return middle_rps
+        misses = sum(bool(each.missed) and each.step.rate_rps <= NEAR * missed_rps for each in self._tries)
+        is_lowest_miss = all(each.step.rate_rps >= missed_rps for each in self._tries if each.missed)
+        line = self._line
+        # Other work on the machine can spoil any one trial, so a miss ends the search only if something agrees with it.
+        if misses == 1 and is_lowest_miss and not (line and line.limit_rps < missed_rps):
+            return missed_rps
+        if is_hurried:
+            return None
+        if not line:
+            return middle_rps if missed_rps / met_rps > PRECISION else None
+        estimated_rps = min(self._estimated_rps, self._question.max_rate_rps or math.inf)
+        near = sum(1 / NEAR < each.step.rate_rps / estimated_rps < NEAR for each in self._tries)
+        return rounded_rps(estimated_rps) if near < TRIALS_NEAR_LIMIT else None
+
+    def _next_confirmation_rps(self, rounds_left: float) -> float | None:
+        if not self._confirmations:
+            return self._rate_to_confirm()
+        last, analysis_rounds = self._tries[-1], self._question.analysis_rounds
+        may_move = rounds_left >= analysis_rounds[0] and len(self._confirmations) < ATTEMPTS
+        has_failed = self._question.is_adaptive and last.verdict in ("fail", "invalid") and len(last.trials) > 2
+        is_last_chance = may_move and rounds_left < analysis_rounds[0] + 1 and not self._confirmed
+        if (
+            is_last_chance
+            and last.rounds >= analysis_rounds[0]
+            and last.needed_rounds > 2 * (last.rounds + rounds_left)
+        ):
+            return rounded_rps(min(self._rate_to_confirm(), STEP_DOWN * last.step.rate_rps))
+        if not has_failed and last.rounds not in analysis_rounds:
+            return last.step.rate_rps
+        aim_rps = self._rate_to_confirm()
+        if last.verdict == "pass":
+            is_worthwhile = aim_rps > WORTH_RISING * last.step.rate_rps and last is self._confirmations[-1]
+            return aim_rps if is_worthwhile and may_move else None
+        if last.verdict == "inconclusive" and last.rounds < analysis_rounds[-1]:
+            is_well_aimed = last.step.rate_rps < WORTH_FALLING * aim_rps
+            if last.is_hopeful and (is_well_aimed or not may_move):
+                return last.step.rate_rps
+        if not may_move or self._confirmed or (last.verdict == "inconclusive" and last.has_too_few_samples):
+            return None
+        return self._lower_rps(last, aim_rps)
+
+    def _rate_to_confirm(self) -> float:
+        if not self._missed:
+            return rounded_rps(self._found_rps)
+        has_tail = any((each.metric.percent or 0) >= TAIL_PERCENT for each in self._clauses)
+        fraction = STEP_DOWN if not self._line else BELOW_LIMIT_OF_TAIL if has_tail else BELOW_LIMIT
+        return rounded_rps(min(fraction * self._estimated_rps, self._question.max_rate_rps or math.inf))
+
+    def _lower_rps(self, last: Point, aim_rps: float) -> float:
+        """Follow the estimate if it has fallen. If it has not, step down further with each attempt."""
+        rate_rps = last.step.rate_rps * STEP_DOWN ** len(self._confirmations)
+        if WORTH_FALLING * aim_rps <= last.step.rate_rps:
+            rate_rps = max(aim_rps, rate_rps * STEP_DOWN**3)
+        return rounded_rps(rate_rps)
 
 
 def rounded_rps(rate_rps: float) -> float:

@@ -1,5 +1,6 @@
 """A gate's side that was measured earlier: `FOLDER`, or `FOLDER:LABEL` for one of several targets."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -39,8 +40,27 @@ class Stored:
 
     @property
     def rounds(self) -> int:
-        """The rounds that were first planned. A gate's extension may have covered only some metrics."""
-        return self.manifest.question.analysis_rounds[0]
+        """The unbroken rounds of every profile. A fixed gate's extension may have covered only some metrics."""
+        question = self.manifest.question
+        if not (question.is_adaptive and question.budget_s):
+            return question.analysis_rounds[0]
+        first_duration_s = {
+            each.info.profile: each.info.timing.duration_s
+            for each in reversed(self.trials)
+            if each.info.role == "measured"
+        }
+        numbers = [
+            {
+                each.info.round
+                for each in self.trials
+                if (each.info.role, each.info.profile, each.info.timing.duration_s) == ("measured", *profile)
+            }
+            for profile in first_duration_s.items()
+        ]
+        return max(
+            1,
+            next(count for count in itertools.count() if not numbers or any(count + 1 not in each for each in numbers)),
+        )
 
     def groups(self, profile: str) -> Groups:
         trials = [trial for trial in self.trials if trial.info.profile == profile]
@@ -122,13 +142,18 @@ def read_stored(text: str) -> Stored | None:
     if not chosen and len(targets) != 1:
         raise InputError(f"{path} holds {', '.join(targets)}: name one, as in {path}:{next(iter(targets), 'LABEL')}")
     target = targets[chosen] if chosen else manifest.targets[0]
-    trials = [Digest.of(trial) for trial in results.read_trials({target.label}).values() if not trial.info.partial]
+    trials = [
+        Digest.of(trial)
+        for trial in results.read_trials({target.label}).values()
+        if not (trial.info.partial or trial.info.slices)
+    ]
     if not trials or not manifest.profiles:
         raise InputError(f"{path} holds no finished trial of {target.label}: run it again")
     ran = Counter(trial.info.profile for trial in trials if trial.info.role == "measured")
-    if any(ran[name] < manifest.question.analysis_rounds[0] for name in manifest.question.rules) and not any(
-        trial.crashed for trial in trials
-    ):
+    was_stopped = manifest.question.is_adaptive and manifest.ended_early
+    if (
+        was_stopped or any(ran[name] < manifest.question.analysis_rounds[0] for name in manifest.question.rules)
+    ) and not any(trial.crashed for trial in trials):
         raise InputError(f"{path} was stopped before {target.label} had all its rounds: run it again")
     return Stored(text, label, manifest, target, trials)
 

@@ -11,6 +11,7 @@ from harness.settings import Plan
 from harness.store.records import Manifest, Role
 from harness.store.summary import Summary
 from harness.traffic.rows import RequestClass, Vocabulary
+from harness.traffic.slices import Slicing
 from harness.traffic.workload import Workload
 
 ResultT = TypeVar("ResultT")
@@ -24,12 +25,16 @@ class PlannedTrial:
     workload: Workload
     role: Role
     round: int = 0
+    slicing: Slicing | None = None
+    """If set, the trials of one yield take turns, slice by slice."""
+    restart: bool = False
+    """Whether the target's server should be a new process."""
 
 
 Script = Generator[Sequence[PlannedTrial], Sequence[Digest], ResultT]
 """A study's procedure, written as a generator: it yields trials, and receives their digests in the same order.
 
-The trials of one yield do not depend on each other's results, so the runner is free in how it plays them.
+The runner plays the trials of one yield in order, or in turns if they are sliced.
 """
 
 
@@ -55,6 +60,9 @@ class Observer:
 
     def expect(self, workloads: Sequence[Workload]) -> None:
         """Announce the trials that are known to come next, for an estimate of the time left."""
+
+    def limit(self, load_left_s: float) -> None:
+        """Announce the most time that the rest of the study may spend under load."""
 
     def now_s(self) -> float:
         """The time, which a study may report but never bases a decision on."""
@@ -104,13 +112,15 @@ class Study:
         return self._waiting_for[len(fresh) :]
 
     def can_judge(self, digests: Sequence[Digest]) -> bool:
-        return bool(gather_evidence(self.manifest, digests))
+        """A run that ended during its probes can still report the peaks that they found."""
+        has_peak = any(each.info.role == "probe" and each.peak_rps for each in digests)
+        return bool(gather_evidence(self.manifest, digests)) or (has_peak and bool(self.manifest.ended_early))
 
     def judge(self, digests: Sequence[Digest]) -> Judgement:
         """By default, describe each target, check any SLO, and compare and rank the targets."""
         manifest = self.manifest
         summary = describe(manifest, digests, evidence := gather_evidence(manifest, digests))
         summary.checks = check_slos(manifest, manifest.targets, evidence)
-        add_comparisons(summary, manifest, evidence, rank=True)
+        add_comparisons(summary, manifest, digests, rank=True)
         conclude(summary, manifest)
         return Judgement(summary, evidence)

@@ -1,30 +1,36 @@
 """Tune batching settings: calibrate the simulator, search in simulation, and confirm the best few live."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 from harness.analysis.digest import Digest
 from harness.analysis.summary import add_comparisons, check_slos, conclude, describe, finished, gather_evidence
+from harness.analysis.verdicts.clauses import ANALYSIS_ROUNDS
 from harness.analysis.verdicts.health_checks import worst
-from harness.analysis.verdicts.ranked_settings import rank_settings
+from harness.analysis.verdicts.ranked_settings import by_figures, rank_settings
 from harness.analysis.verdicts.rules import clauses_by_profile
 from harness.endpoints.parse import parse_targets, split_label
 from harness.endpoints.target import Target
 from harness.errors import InputError
 from harness.settings import Plan
 from harness.simulator.search import Simulator, distinct
-from harness.store.records import CostModel, Simulation
+from harness.store.records import CostModel, Manifest, Simulation
+from harness.studies.adaptive import rounds_that_fit
+from harness.studies.budget import Pacing
 from harness.studies.calibration import calibrate, stored_cost
 from harness.studies.capacity import judge_searches, rate_search_planner, search_profile
-from harness.studies.planner import Planner
+from harness.studies.planner import VERDICT_ROUNDS, Planner
 from harness.studies.rate_search import rounded_rps
 from harness.studies.search_space import varied
 from harness.studies.study import Judgement, Observer, Script, Study
 from harness.traffic.workload import Workload
 
 MAX_SETTINGS, FINALISTS, TUNING_ROUNDS = 2000, 3, 3
-FIRST_OF_PREDICTED = 0.6
+BUDGET_S, CONTENDERS = 240, 2
+"""After two rounds, only this many of the best settings go on."""
+FIRST_OF_PREDICTED = 0.8
 """A live search for the highest rate starts at this fraction of the predicted one."""
 
 
@@ -36,9 +42,10 @@ class Tune(Study):
         if plan.max_requests or plan.inputs_per_request > 1:
             raise InputError("tuning takes neither --max-requests nor --inputs-per-request: use bench compare --vary")
         texts = list(dict.fromkeys(split_label(text)[1] for text in targets))
-        planner = Planner(texts, plan.with_defaults(Plan.of(rounds=TUNING_ROUNDS, extend=True)), observer)
+        pacing = Pacing(TUNING_ROUNDS, True, BUDGET_S, math.ceil(VERDICT_ROUNDS * (1 + FINALISTS / len(texts))))
+        planner = Planner(texts, plan, observer, pacing)
         if not plan.load and not any(planner.known_workloads.values()):
-            planner = rate_search_planner(texts, plan, observer)
+            planner = rate_search_planner(texts, plan, observer, len(texts) + FINALISTS)
         candidates = {text: parse_targets([text], plan)[0] for text in [*varied(texts, plan, MAX_SETTINGS), *texts]}
         deployments = [target.deployment for target in candidates.values()]
         if len(candidates) < 2:
@@ -49,26 +56,30 @@ class Tune(Study):
         return cls(planner.manifest, _script(planner, candidates, cost), planner.requirements)
 
     def judge(self, digests: Sequence[Digest]) -> Judgement:
-        manifest = self.manifest
-        if manifest.question.finds_rate:
-            summary, evidence = judge_searches(manifest, digests)
-        else:
-            summary = describe(manifest, digests, evidence := gather_evidence(manifest, digests))
-            summary.checks = check_slos(manifest, manifest.targets, evidence)
-            add_comparisons(summary, manifest, evidence, rank=False)
-        if manifest.simulation:
-            rounds = {key: whole for key, each in evidence.items() if (whole := finished(each.rounds))}
-            labels, clauses = [target.label for target in manifest.targets], clauses_by_profile(manifest.question)
-            summary.tuning = rank_settings(summary, manifest.simulation, labels, clauses, rounds)
-            if manifest.ended_early:
-                summary.tuning.best = None
-            # It is no fault that other settings miss the SLO, so only the first one's checks are kept.
-            summary.checks = [check for check in summary.checks if check.target == summary.tuning.confirmed[0].target]
-        conclude(summary, manifest)
-        return Judgement(summary, evidence)
+        return _judge(self.manifest, digests)
+
+
+def _judge(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
+    if manifest.question.finds_rate:
+        summary, evidence = judge_searches(manifest, digests)
+    else:
+        summary = describe(manifest, digests, evidence := gather_evidence(manifest, digests))
+        summary.checks = check_slos(manifest, manifest.targets, evidence)
+        add_comparisons(summary, manifest, digests, rank=False)
+    if manifest.simulation:
+        rounds = {key: whole for key, each in evidence.items() if (whole := finished(each.rounds))}
+        labels, clauses = [target.label for target in manifest.targets], clauses_by_profile(manifest.question)
+        summary.tuning = rank_settings(summary, manifest.simulation, labels, clauses, rounds)
+        if manifest.ended_early:
+            summary.tuning.best = None
+        # It is no fault that other settings miss the SLO, so only the first one's checks are kept.
+        summary.checks = [check for check in summary.checks if check.target == summary.tuning.confirmed[0].target]
+    conclude(summary, manifest)
+    return Judgement(summary, evidence)
 
 
 def _script(planner: Planner, candidates: Mapping[str, Target], cost: CostModel | None) -> Script[None]:
+    planner.announce()
     workloads = []
     for name in () if planner.criteria.finds_rate else planner.profiles:
         workloads.append((yield from planner.settle(name, probe_all=False)))
@@ -83,7 +94,8 @@ def _script(planner: Planner, candidates: Mapping[str, Target], cost: CostModel 
     planner.manifest.targets = [target.info for target in planner.targets]
     planner.observer.say(f"simulated in {simulation.simulation_s:.0f} s; running {len(planner.targets)} live")
     if workloads:
-        yield from _confirm(planner, workloads)
+        is_race = planner.is_adaptive and not planner.runs_in_blocks
+        yield from (_race if is_race else _confirm)(planner, workloads)
         return
     predicted_rps = {
         each.target: each.rate_rps or (each.figures["peak_rps"] or 1) / 2 for each in simulation.predictions
@@ -112,8 +124,31 @@ def _simulate(
     return Simulation(cost=cost, predictions=predictions, simulation_s=planner.observer.now_s() - began_s)
 
 
+def _race(planner: Planner, workloads: Sequence[Workload]) -> Script[None]:
+    """Run rounds of the best settings until the very best is shown to meet the SLO, or every one has failed."""
+    targets, digests = planner.targets, list[Digest]()
+    for number in range(1, ANALYSIS_ROUNDS[-1] + 1):
+        if number > 1 and not planner.fits(workloads, len(targets)):
+            break
+        digests += yield from planner.rounds(workloads, range(number, number + 1), targets)
+        if number == 1:
+            continue
+        tuning = _judge(planner.manifest, digests).summary.tuning
+        assert tuning
+        open_settings = sorted((each for each in tuning.confirmed if each.verdict != "fail"), key=by_figures)
+        rounds = sum(each.is_valid and each.info.target == tuning.best for each in digests) / len(workloads)
+        if not open_settings or (rounds in ANALYSIS_ROUNDS):
+            return planner.stop("decided")
+        labels = {tuning.confirmed[0].target, *(each.target for each in open_settings[:CONTENDERS])}
+        targets = [each for each in planner.targets if each.label in labels]
+    return planner.stop("budget")
+
+
 def _confirm(planner: Planner, workloads: Sequence[Workload]) -> Script[None]:
     """Run the planned rounds, and then as many again if no setting has passed and one still may."""
+    if planner.is_adaptive:
+        yield from planner.rounds(workloads, rounds_that_fit(planner, workloads, 1))
+        return planner.stop("budget")
     first, *extended = planner.plan.analysis_rounds
     digests = yield from planner.rounds(workloads, range(1, first + 1))
     manifest = planner.manifest
@@ -122,3 +157,4 @@ def _confirm(planner: Planner, workloads: Sequence[Workload]) -> Script[None]:
     if extended and "pass" not in verdicts and "inconclusive" in verdicts:
         planner.observer.say(f"inconclusive after {first} rounds: extending once, to {extended[0]}")
         yield from planner.rounds(workloads, range(first + 1, extended[0] + 1))
+    return planner.stop("rounds")

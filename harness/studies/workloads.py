@@ -50,6 +50,8 @@ class ProfilePlan:
     targets: Sequence[Target] = ()
     wanted_requests: int = 0
     """The requests that the study needs over all rounds. This sets the default window."""
+    max_window_s: float = math.inf
+    """The longest default window that the study's budget allows."""
 
     def __post_init__(self) -> None:
         _check_source(self.name, self.source, self.plan)
@@ -76,7 +78,7 @@ class ProfilePlan:
             timing = _replay_timing(source, rate_rps, plan)
             requests = float(source.rows_within(timing.duration_s, rate_rps))
         else:
-            timing, requests = self._timing(rate_rps), plan.requests or 0
+            timing, requests = self.timing_at(rate_rps), plan.requests or 0
             if rate_rps and isinstance(source, Profile):
                 requests = max(requests, source.settings.expected_requests(rate_rps, timing))
         if timing.duration_s > MAX_DURATION_S:
@@ -98,7 +100,7 @@ class ProfilePlan:
             name=self.name, source=self.source, overrides=overrides, inputs_per_request=plan.inputs_per_request, **pace
         )
 
-    def _timing(self, rate_rps: float | None) -> Timing:
+    def timing_at(self, rate_rps: float | None) -> Timing:
         plan = self.plan
         if plan.requests:  # exactly that many are sent, unless a warm-up or cool-down was asked for
             needed_s: float = MAX_DURATION_S
@@ -116,9 +118,10 @@ class ProfilePlan:
         """Long enough for the requests wanted, within bounds. Spikes get whole cycles, and stages run once."""
         shortest_s = max((each.shortest_default_window_s for each in self.targets), default=SHORTEST_DEFAULT_WINDOW_S)
         if not rate_rps:
-            return shortest_s
+            return min(shortest_s, self.max_window_s)
         needed_s = max(MIN_DEFAULT_REQUESTS, self.wanted_requests) / rate_rps / self.plan.rounds
         window_s = max(shortest_s, math.ceil(min(needed_s, LONGEST_DEFAULT_WINDOW_S)))
+        window_s = min(window_s, self.max_window_s)
         if isinstance(self.source, Profile) and (cycle_s := self.source.settings.cycle_s):
             return cycle_s if self.source.settings.stages else max(2, math.ceil(window_s / cycle_s)) * cycle_s
         return window_s
@@ -137,9 +140,7 @@ def check_request_budget(workloads: Sequence[Workload | None], plan: Plan, all_t
         return
     targets, models = len(all_targets), {each.model for workload in workloads if workload for each in workload.classes}
     rounds = plan.analysis_rounds[-1]
-    starts = sum(
-        1 if each.outlives_trials else rounds * len(workloads) for each in all_targets if each.sends_first_request
-    )
+    starts = sum(rounds * len(workloads) if each.is_started else 1 for each in all_targets if each.sends_first_request)
     requests = starts * len(models)  # each session begins with one request to each model
     for workload in workloads:
         if workload and workload.rate_rps:

@@ -70,6 +70,8 @@ def test_the_summary_has_the_documented_keys(run):
         "results",
         "comparisons",
         "rankings",
+        "design",
+        "probes",
         "checks",
         "not_gated",
         "findings",

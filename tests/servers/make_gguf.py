@@ -1,6 +1,6 @@
 """Write a tiny random-weight Llama GGUF that llama-server can load and stream from.
 
-Usage: python make_gguf.py OUT.gguf
+Usage: python make_gguf.py OUT.gguf [LAYERS]
 
 Input of any kind tokenizes through byte fallback. Output is always plain ASCII words:
 the output rows of byte and control tokens are zero, so they never reach the top-k.
@@ -13,7 +13,7 @@ import sys
 import gguf
 import numpy as np
 
-HIDDEN, FFN, LAYERS, HEADS, CONTEXT = 256, 768, 4, 4, 2048
+HIDDEN, FFN, HEADS, CONTEXT = 256, 768, 4, 2048
 TEMPLATE = (
     "{% for m in messages %}{{ m['role'] }}: {{ m['content'] }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -34,14 +34,14 @@ def vocabulary() -> list[tuple[str, gguf.TokenType]]:
     ]
 
 
-def write(path: str) -> None:
+def write(path: str, layers: int = 4) -> None:
     """Write the model to path; the same bytes on every run."""
     rng, vocab = np.random.default_rng(0), vocabulary()
     out = gguf.GGUFWriter(path, "llama")
     out.add_context_length(CONTEXT)
     out.add_embedding_length(HIDDEN)
     out.add_feed_forward_length(FFN)
-    out.add_block_count(LAYERS)
+    out.add_block_count(layers)
     out.add_head_count(HEADS)
     out.add_layer_norm_rms_eps(1e-5)
     out.add_tokenizer_model("llama")
@@ -60,7 +60,7 @@ def write(path: str) -> None:
     matrix("token_embd", len(vocab), HIDDEN)
     matrix("output", len(vocab), HIDDEN, printable)
     out.add_tensor("output_norm.weight", np.full(HIDDEN, 4, np.float32))
-    for layer in range(LAYERS):
+    for layer in range(layers):
         for name in ("attn_norm", "ffn_norm"):
             out.add_tensor(f"blk.{layer}.{name}.weight", np.ones(HIDDEN, np.float32))
         for name in ("attn_q", "attn_k", "attn_v", "attn_output"):
@@ -75,4 +75,4 @@ def write(path: str) -> None:
 
 
 if __name__ == "__main__":
-    write(sys.argv[1])
+    write(sys.argv[1], *map(int, sys.argv[2:]))

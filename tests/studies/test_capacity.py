@@ -5,7 +5,8 @@ import math
 import pytest
 
 from harness.analysis.verdicts.rules import parse_clause
-from harness.studies.rate_search import RateSearch, Step
+from harness.studies.rate_point import Step
+from harness.studies.rate_search import RateSearch
 from harness.traffic.timing import Timing
 from tests.support.trials import evenly, manifest_of, queued, summary_of, trial
 
@@ -22,10 +23,10 @@ def searched(*slos, run=md1, first_rps=30, stop_after=100, **question):
         [],
     )
     while step and len(trials) < stop_after:
-        trials.append(run(step, 1 + (search.rounds + 1) * (step.role == "measured")))
+        trials.append(run(step, len(trials) + 1))
         search.add(trials[-1])
         step = search.next_step()
-    summary = summary_of(*trials, **asked)
+    summary = summary_of(*trials, **asked, ended_early="it was interrupted" if step else None)
     return summary, summary.capacity[0]
 
 
@@ -94,7 +95,8 @@ def test_an_slo_that_no_rate_meets_fails():
 @pytest.mark.parametrize("stop_after", [2, 9])
 def test_a_stopped_search_gives_no_rate(stop_after):
     summary, found = searched("latency.mean<20ms", stop_after=stop_after)
-    assert summary.verdict == "inconclusive"
+    assert summary.verdict == "invalid"
+    assert found.verdict == "inconclusive"
     assert found.max_rps is None
 
 
@@ -120,3 +122,11 @@ def test_a_target_that_only_fails_ends_the_search_even_when_a_trial_is_empty():
     summary, found = searched("latency.p50<5s", run=run, first_rps=4)
     assert found.max_rps is None
     assert summary.verdict in ("inconclusive", "invalid")
+
+
+def test_one_spoiled_trial_does_not_end_the_search_low():
+    def run(step, number):
+        return queued(step.rate_rps, 0.02 if number == 2 else 0.01, number, duration_s=20, role=step.role)
+
+    _, found = searched("latency.mean<20ms", run=run)
+    assert 0.85 * 66.7 < found.max_rps < 66.7 < found.upper_rps

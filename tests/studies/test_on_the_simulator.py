@@ -7,34 +7,20 @@ import pytest
 from msgspec.structs import replace
 from pytest import approx
 
-from harness.runner.loop import run_study
-from harness.runner.simulated import SimulatedPlayer
 from harness.settings import Plan
 from harness.studies.capacity import CapacitySearch
 from harness.studies.compare import Compare
 from harness.studies.gate import Gate
 from harness.studies.study import Observer
 from harness.studies.tune import Tune
+from tests.support.simulated import STEADY, simulate, summary
 from tests.support.trials import formula
-
-STEADY = {"model": "synthetic", "profile": "steady", "stream": False}
 
 
 @pytest.fixture(autouse=True)
 def no_socket_or_process(monkeypatch):
     monkeypatch.delattr(socket, "socket")
     monkeypatch.delattr(subprocess, "Popen")
-
-
-def simulate(study_class, *targets, cost=None, **settings):
-    """Each step takes 10 ms, whatever its size, and the network takes 0.2 ms."""
-    study = study_class.prepare(targets, Plan.of(**STEADY, **settings), Observer())
-    return study, run_study(study, SimulatedPlayer(cost or formula(step=10)))
-
-
-def summary(*arguments, **settings):
-    study, digests = simulate(*arguments, **settings)
-    return study.judge(digests).summary
 
 
 def test_a_comparison_probes_the_peak_and_finds_the_mean_of_an_md1_queue():

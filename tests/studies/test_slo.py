@@ -145,3 +145,10 @@ def test_an_overload_too_slight_for_one_round_shows_over_five_and_a_slow_server_
     slight = [queued(105, 0.01, number, duration_s=5) for number in range(1, 6)]
     assert summary_of(*slight, command="run", slos=["latency.p50<100s"], analysis_rounds=[5]).verdict != "pass"
     assert judged([evenly(4)] * 5, "latency.p50<100s", timing=Timing(0, 10, 0)).verdict == "pass"
+
+
+def test_a_burst_of_errors_in_one_round_fails_the_error_rate():
+    burst = evenly(0.01, 363, error=lambda number: "http_500" if number < 155 else None)
+    [check] = judged([*[evenly(0.01, 362)] * 4, burst], "error_rate<1%").checks
+    assert check.value == approx(155 / 1811)
+    assert check.verdict == "fail"

@@ -98,7 +98,7 @@ def queued(rate_rps, service_s, number, duration_s=10, **fields):
     return trial(records, round=number, rate_rps=rate_rps, timing=timing, **fields)
 
 
-def manifest_of(command="compare", slos=(), tolerances=(), labels=None, settings=None, **question):
+def manifest_of(command="compare", slos=(), tolerances=(), labels=None, settings=None, ended_early=None, **question):
     labels = labels or ("ab" if command in ("compare", "gate") else "a")
     return Manifest(
         command=command,
@@ -111,6 +111,7 @@ def manifest_of(command="compare", slos=(), tolerances=(), labels=None, settings
         settings={},
         versions={},
         machine={},
+        ended_early=ended_early,
     )
 
 

@@ -13,6 +13,7 @@ from harness.analysis.intervals import (
     Risks,
     finite,
     order_bounds,
+    proportion,
     queue_error,
     requests_needed,
     rounds_needed,
@@ -21,28 +22,52 @@ from harness.analysis.intervals import (
     student,
 )
 from harness.analysis.metric import TIMES, Metric, Sample
+from harness.analysis.sequential import risk_per_analysis
 from harness.analysis.verdicts.health_checks import crash_check, deny_pass, mark_invalid
 from harness.analysis.verdicts.rules import Clause
+from harness.store.records import Question
 from harness.store.summary import NOT_OVERLOADED, Check
+from harness.values import as_flag_value
 
 RISK, ALL_FALSE_FAILS = 0.01, 0.05
 SECTIONS = 5
+ANALYSIS_ROUNDS, ADAPTIVE_RISK = (5, 8, 12, 20), 0.03
+"""An adaptive study may pass an SLO after these numbers of rounds, with this risk over all of them."""
+CONFIRMATION_RISK = 0.1
+"""A capacity search confirms only a rate that other trials have already put below the limit. Both would have to be
+wrong for it to report too high a rate, so the confirmation alone may take more risk."""
+MEMORIES, MEMORIES_IN_1_0 = 40, 10
+"""The factor of `queue_error`. Folders of release 1.0 keep the one that they were judged with."""
+ERROR_BURST_FACTOR = 2
 BLOCK_LATENCIES = 20
 """A block of a trial can replace a round only if it lasts this many times the mean latency."""
 REQUESTS_FOR_A_MEAN = 50
 
 
 def slo_checks(
-    target: str, profile: str, clauses: Sequence[Clause], trials: Sequence[Digest], planned_rounds: int, count: int
+    target: str, profile: str, clauses: Sequence[Clause], trials: Sequence[Digest], question: Question, count: int
 ) -> list[Check]:
     """Judge each clause. `count` is the number of clauses in the whole run, which share the risk of a false fail."""
     if not clauses:
         return []
     rounds = [trial for trial in trials if trial.is_valid]
+    planned_rounds = (
+        1
+        if question.finds_rate
+        else SECTIONS
+        if question.budget_s and question.is_adaptive
+        else question.analysis_rounds[0]
+    )
     blocks = math.ceil(SECTIONS / len(rounds)) if rounds else 0
-    risk = min(RISK, ALL_FALSE_FAILS / max(1, count))
+    risk, pass_risk = min(RISK, ALL_FALSE_FAILS / max(1, count)), RISK
+    if question.is_adaptive and question.budget_s:
+        risk = risk_per_analysis(min(ADAPTIVE_RISK, ALL_FALSE_FAILS / max(1, count)), len(ANALYSIS_ROUNDS) + 1)
+        pass_risk = risk_per_analysis(CONFIRMATION_RISK if question.finds_rate else ADAPTIVE_RISK, len(ANALYSIS_ROUNDS))
     is_steady = not any(trial.info.spikes or trial.info.stages for trial in rounds)
-    doubts, checks = list(_reasons_not_to_pass(rounds, len(trials), planned_rounds)), []
+    doubts, checks = (
+        list(_reasons_not_to_pass(rounds, len(rounds if question.is_adaptive else trials), planned_rounds)),
+        [],
+    )
     for clause in clauses:
         goods = [meets_limits(clauses, trial) if clause.metric.name == "goodput" else None for trial in rounds]
         parts = [
@@ -50,13 +75,18 @@ def slo_checks(
             for trial, good in zip(rounds, goods, strict=True)
             for block in range(blocks)
         ]
-        checks.append(check := judge(clause, parts, risk, is_steady))
+        checks.append(
+            check := judge(clause, parts, risk, is_steady, pass_risk, MEMORIES if question.design else MEMORIES_IN_1_0)
+        )
         check.target, check.profile, check.rounds = target, profile, len(rounds)
         for doubt in doubts:
             deny_pass(check, doubt)
         if blocks > 1:
             _qualify_blocks(check, rounds, blocks)
-        if len(rounds) < len(trials):
+        if question.is_adaptive and question.budget_s and (check.needed_requests or check.needed_rounds):
+            _ask_for_budget(check, clause, rounds, question.budget_s)
+        # An adaptive study leaves out the trials that the generator spoiled, and runs others in their place.
+        if len(rounds) < len(trials) * (0.5 if question.is_adaptive else 1):
             mark_invalid(check)
     if mostly_overloaded(trials, valid_only=True):
         reason = f"it was overloaded in {sum(trial.is_overloaded for trial in rounds)} of {len(trials)} rounds"
@@ -64,7 +94,14 @@ def slo_checks(
     return checks + crash_check(trials)
 
 
-def judge(clause: Clause, parts: Sequence[Sample], false_fail_risk: float = RISK, is_steady: bool = True) -> Check:
+def judge(
+    clause: Clause,
+    parts: Sequence[Sample],
+    false_fail_risk: float = RISK,
+    is_steady: bool = True,
+    false_pass_risk: float = RISK,
+    memories: float = MEMORIES,
+) -> Check:
     """Judge one clause. `parts` are the samples of independent rounds, each in time order.
 
     Pass `is_steady=False` if the rate varies, because that would be mistaken for autocorrelation in the queue.
@@ -76,14 +113,18 @@ def judge(clause: Clause, parts: Sequence[Sample], false_fail_risk: float = RISK
     if not filled:
         check.reason = "there is no measurement of it"
         return check
-    risks = Risks(RISK, false_fail_risk) if metric.higher_is_better else Risks(false_fail_risk, RISK)
-    interval = _interval(metric, filled, risks, is_steady)
+    risks = (
+        Risks(false_pass_risk, false_fail_risk) if metric.higher_is_better else Risks(false_fail_risk, false_pass_risk)
+    )
+    interval = _interval(metric, filled, risks, memories if is_steady else None)
     check.value, check.low, check.high = map(finite, interval)
     best, worst = (interval.high, interval.low) if metric.higher_is_better else (interval.low, interval.high)
     if not clause.is_met_by(best):
         check.verdict = "fail"
     elif _fails_by_failures(clause, filled, risks):
         check.verdict, check.reason = "fail", "failures count as over the limit"
+    elif metric.name == "error_rate" and _error_rate_low(filled, risks) > ERROR_BURST_FACTOR * clause.limit:
+        check.verdict, check.reason = "fail", "the errors came in a burst, but far too many for the limit"
     elif clause.is_met_by(worst) and len(filled) >= SECTIONS:
         check.verdict = "pass"
     else:
@@ -111,7 +152,7 @@ def _reasons_not_to_pass(rounds: Sequence[Digest], ran: int, planned: int) -> It
         yield "the window is not a whole cycle of spikes: raise --duration"
 
 
-def _interval(metric: Metric, parts: Sequence[Sample], risks: Risks, is_steady: bool) -> Interval:
+def _interval(metric: Metric, parts: Sequence[Sample], risks: Risks, memories: float | None) -> Interval:
     if metric.name == "error_rate":
         return share(parts, risks)
     pooled = np.concatenate(parts)
@@ -121,8 +162,8 @@ def _interval(metric: Metric, parts: Sequence[Sample], risks: Risks, is_steady: 
     if np.isinf(each).any():
         return Interval(whole, -math.inf, math.inf)
     interval = sectioned(math.log(whole), np.log(each), risks).exp()._replace(value=whole)
-    if metric.percent and metric.percent >= 50 and is_steady and metric.name != "itl":
-        reach = student(math.log(whole), queue_error(parts, metric.percent) / whole, math.inf, risks).exp()
+    if metric.percent and metric.percent >= 50 and memories and metric.name != "itl":
+        reach = student(math.log(whole), queue_error(parts, metric.percent, memories) / whole, math.inf, risks).exp()
         interval = interval.widened(whole, reach.high)
     if metric.percent:
         return interval.widened(*order_bounds(pooled, metric.percent, risks))
@@ -138,6 +179,27 @@ def _fails_by_failures(clause: Clause, parts: Sequence[Sample], risks: Risks) ->
     if not percent or all(math.isfinite(clause.metric.of(part)) for part in parts):
         return False
     return share([(part > clause.limit).astype(np.float64) for part in parts], risks).low > 1 - percent / 100
+
+
+def _error_rate_low(parts: Sequence[Sample], risks: Risks) -> float:
+    """The exact lower bound of the pooled error rate, which ignores how the errors fell among the rounds."""
+    return proportion(round(sum(part.sum() for part in parts)), sum(map(len, parts)), risks).low
+
+
+def _ask_for_budget(check: Check, clause: Clause, rounds: Sequence[Digest], budget_s: float) -> None:
+    spent_s, count = (
+        sum(each.info.load_s or 0 for each in rounds),
+        sum(len(clause.metric.sample(each)) for each in rounds),
+    )
+    factor = (
+        check.needed_requests / max(1, count) if check.needed_requests else (check.needed_rounds or 0) / len(rounds)
+    )
+    lack = (
+        f"it needs {check.needed_requests:,} samples, and has {count:,}"
+        if check.needed_requests
+        else "more time would settle it"
+    )
+    check.reason = f"{lack}: measure again with --budget {as_flag_value(max(1.2 * factor * spent_s, 1.5 * budget_s))}"
 
 
 def _explain_inconclusive(

@@ -61,13 +61,12 @@ def rank_settings(
     """Rank the settings that ran live. `summary` must already hold the checks or capacities of each."""
     predictions = {each.target: each for each in simulation.predictions}
     confirmed = [_confirmed(summary, target, predictions.get(target), clauses, rounds) for target in targets]
-    confirmed.sort(
-        key=lambda each: (
-            PREFERENCE.index(each.verdict),
-            -(each.measured.get("max_rps") or 0),
-            math.inf if each.margin is None else -each.margin,
-        )
-    )
+    confirmed.sort(key=lambda each: (PREFERENCE.index(each.verdict), *by_figures(each)))
+    # A setting that is better in every figure comes first even if its own verdict is still open.
+    while better := next(
+        (each for each in confirmed if each.verdict in PREFERENCE[:2] and _beats(each, confirmed[0])), None
+    ):
+        confirmed.sort(key=lambda each: each is not better)
     # A setting that the generator could not saturate may be the true best.
     if any((each.at_least_rps or 0) > (confirmed[0].measured.get("max_rps") or math.inf) for each in summary.capacity):
         confirmed[0].verdict = "invalid"
@@ -79,6 +78,22 @@ def rank_settings(
         simulated_frontier=frontier(simulation.predictions),
         cost=convert(asdict(simulation.cost), StepCost),
     )
+
+
+def by_figures(setting: Confirmed) -> tuple[float, float, float]:
+    """Sorts settings by what was measured, best first: the highest rate, the largest margin, the shortest tail."""
+    margin = -math.inf if setting.margin is None else setting.margin
+    return -(setting.measured.get("max_rps") or 0), -margin, setting.measured.get("latency.p95") or math.inf
+
+
+def _beats(one: Confirmed, other: Confirmed) -> bool:
+    """Whether one setting is better in some measured figure, and worse in none."""
+    gains = []
+    for name, value in other.measured.items():
+        if (own := one.measured.get(name)) is None or value is None:
+            return False
+        gains.append(own - value if name.startswith((*RATES, "max_rps")) else value - own)
+    return bool(gains) and min(gains) >= 0 and max(gains) > 0
 
 
 def frontier(predictions: Sequence[Prediction]) -> list[Prediction]:

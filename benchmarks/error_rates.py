@@ -1,0 +1,170 @@
+"""Measure how often the gate, the SLO check and the capacity search are wrong, on the simulator.
+
+Each study is the one that `bench` runs. The simulated machine drifts, and each process has a speed of its own.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+from multiprocessing import Pool
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from runs import main
+from scipy.optimize import brentq
+from scipy.special import ndtri
+
+from harness.analysis.digest import Digest
+from harness.analysis.metric import Metric
+from harness.analysis.verdicts import clauses
+from harness.analysis.verdicts.gate_checks import gate_checks
+from harness.analysis.verdicts.health_checks import worst
+from harness.analysis.verdicts.rules import parse_clause
+from harness.runner.loop import run_study
+from harness.runner.simulated import Machine, SimulatedPlayer
+from harness.settings import Plan
+from harness.store.records import TERMS, CostModel
+from harness.store.summary import Capacity
+from harness.studies.capacity import CapacitySearch
+from harness.studies.compare import Measure
+from harness.studies.gate import Gate
+from harness.studies.study import Observer, Study
+
+ResultT = TypeVar("ResultT")
+SEEDS, SERVICE_MS, GATE_RATE_RPS = range(1000), 10, 40
+NOISY = Machine(drift_sd=0.1, drift_memory_s=3, process_sd=0.02)
+
+
+class Server(NamedTuple):
+    """A server that takes one request at a time, in about 10 ms on average."""
+
+    profile: str
+    cost_ms: dict[str, float]
+    noise: list[float]
+    """Each step's time is multiplied by one of these, at random."""
+
+
+LEVELS = (np.arange(2000) + 0.5) / 2000
+MD1 = Server("steady", {"step": SERVICE_MS}, [1])
+MM1 = Server("steady", {"step": SERVICE_MS}, (-np.log(1 - LEVELS)).tolist())
+BY_LENGTH = Server("mixed-length", {"step": 4, "prompt_token": 0.06}, np.exp(0.1 * ndtri(LEVELS)).tolist())
+
+
+def played(
+    study_class: type[Study], targets: list[str], server: Server, machine: Machine, seed: int, **settings: Any
+) -> tuple[Study, list[Digest]]:
+    cost = CostModel(
+        kind="one-step",
+        kv_tokens=None,
+        cost_ms=dict.fromkeys(TERMS, 0.0) | server.cost_ms,
+        exponent=1,
+        noise=server.noise,
+        overhead_ms=[0],
+        batches=0,
+        held_out_error=0,
+        fitted_up_to={"sequences": 1, "prompt_tokens": 0, "context_tokens": 0, "attention_pairs": 0},
+    )
+    plan = Plan.of(model="synthetic", profile=server.profile, stream=False, seed=seed, **settings)
+    study = study_class.prepare(targets, plan, Observer())
+    return study, run_study(study, SimulatedPlayer(cost, seed, machine))
+
+
+def over_seeds(function: Callable[[int], ResultT], seeds: range = SEEDS) -> list[ResultT]:
+    with Pool() as pool:
+        return pool.map(function, seeds, chunksize=5)
+
+
+def shares(verdicts: Iterable[str | None]) -> str:
+    counts = Counter(verdicts)
+    return " | ".join(f"{counts[verdict] / counts.total():.1%}" for verdict in ("pass", "inconclusive", "fail"))
+
+
+def gate_verdict(slowness: float, settings: dict[str, Any], seed: int) -> str | None:
+    machine = NOISY._replace(slowness={"b": slowness})
+    study, digests = played(Gate, ["a=none", "b=none"], BY_LENGTH, machine, seed, **settings)
+    return worst(check.verdict for check in gate_checks(study.manifest, digests).checks)
+
+
+def slowness_for(ratio: float) -> float:
+    """The slowness that multiplies the median latency of 20 minutes of unbroken load by this ratio."""
+
+    def median_ms(slowness: float) -> float:
+        machine, median = NOISY._replace(process_sd=0, slowness={"a": slowness}), Metric("latency", 50)
+        _, [trial] = played(Measure, ["a=none"], BY_LENGTH, machine, len(SEEDS), rate=GATE_RATE_RPS, duration=1200)
+        return median.of(median.sample(trial))
+
+    wanted_ms = ratio * median_ms(1)
+    return float(brentq(lambda slowness: median_ms(slowness) - wanted_ms, 1, ratio + 0.05, xtol=5e-4))
+
+
+def gates() -> None:
+    print("\n| median latency | pass | inconclusive | fail |\n|---|---|---|---|")
+    print(f"| unchanged | {shares(over_seeds(partial(gate_verdict, 1, {})))} |", flush=True)
+    settings = {"rate": GATE_RATE_RPS, "tolerance": "latency.p50=10%"}
+    for ratio in (1.1, 1.3):
+        verdicts = over_seeds(partial(gate_verdict, slowness_for(ratio), settings))
+        print(f"| {ratio - 1:+.0%} | {shares(verdicts)} |", flush=True)
+
+
+def true_ms(utilisation: float, percent: float) -> float:
+    """The latency of an M/M/1 queue is exponentially distributed."""
+    return -math.log(1 - percent / 100) * SERVICE_MS / (1 - utilisation)
+
+
+def slo_verdict(utilisation: float, slo: str, seed: int) -> str | None:
+    rate_rps = 1000 * utilisation / SERVICE_MS
+    study, digests = played(Measure, ["none"], MM1, Machine(), seed, rate=rate_rps, slo=slo)
+    checks = clauses.slo_checks("none", "steady", [parse_clause(slo)], digests, study.manifest.question, 1)
+    return worst(check.verdict for check in checks)
+
+
+def slos() -> None:
+    """The machine is steady here, so that the true percentile is known."""
+    verdicts = over_seeds(partial(slo_verdict, 0.9, f"latency.p99<{true_ms(0.9, 99):.4f}ms"))
+    print(f"pass | inconclusive | fail at 90% load, with the limit at the true p99: {shares(verdicts)}")
+
+
+def fixed_slos() -> None:
+    """Judge five rounds of an M/M/1 queue, which Lindley's recursion gives without the simulator."""
+
+    def rounds_ms(utilisation: float, requests: int, seed: int) -> list[np.ndarray]:
+        rng, shape = np.random.default_rng(seed), (5, round(1.1 * requests))
+        gaps_ms, work_ms = rng.exponential(SERVICE_MS / utilisation, shape), rng.exponential(SERVICE_MS, shape)
+        walk_ms = np.pad(np.cumsum(work_ms[:, :-1] - gaps_ms[:, 1:], axis=1), ((0, 0), (1, 0)))
+        return list((walk_ms - np.minimum.accumulate(walk_ms, axis=1) + work_ms)[:, -requests:])
+
+    print("\n| load | requests a round | percentile | limit over truth | pass | inconclusive | fail |")
+    print("|---" * 7 + "|")
+    for utilisation, requests, percent in ((0.5, 400, 99), (0.9, 400, 99), (0.9, 400, 95), (0.9, 5000, 99)):
+        for factor in (1, 1.5):
+            clause = parse_clause(f"latency.p{percent}<{factor * true_ms(utilisation, percent):.4f}ms")
+            verdicts = (clauses.judge(clause, rounds_ms(utilisation, requests, seed)).verdict for seed in SEEDS)
+            print(f"| {utilisation:.0%} | {requests:,} | p{percent} | {factor} | {shares(verdicts)} |", flush=True)
+
+
+def found_capacity(seed: int) -> Capacity:
+    study, digests = played(CapacitySearch, ["none"], MD1, Machine(), seed, slo="latency.mean<20ms")
+    return study.judge(digests).summary.capacity[0]
+
+
+def capacity() -> None:
+    """The mean latency of this M/D/1 queue reaches 20 ms at two thirds of its peak throughput."""
+    found, true_rps = over_seeds(found_capacity, SEEDS[:100]), 2 / 3 * 1000 / SERVICE_MS
+    ratios = np.array([(each.max_rps or 0) / true_rps for each in found])
+    holds = sum((each.max_rps or math.inf) <= true_rps <= (each.upper_rps or 0) for each in found)
+    print(
+        f"of {len(found)}: {(ratios > 1).sum()} above the truth, {(ratios < 0.85).sum()} over 15% below it, "
+        f"a median of {np.median(ratios):.0%} of it, and {holds} brackets that hold it"
+    )
+
+
+if __name__ == "__main__":
+    main(
+        {
+            "gates": gates,
+            "slos": slos,
+            "fixed-slos": fixed_slos,
+            "capacity": capacity,
+        }
+    )

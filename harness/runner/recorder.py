@@ -1,0 +1,202 @@
+"""Sends one trial's load through its generator, unbroken or slice by slice, and writes down what happened."""
+
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from harness.endpoints.batch_log import BatchLogClient
+from harness.endpoints.liveness import Liveness
+from harness.endpoints.metrics import Scraper
+from harness.generator.jobs import TRIAL_COMMAND, Address, LoadPlan, LoadTotals, Started, TrialJob, Workers
+from harness.processes import cpu_seconds, runs_elsewhere
+from harness.runner.generator_process import Telemetry, Watch, apply_load
+from harness.runner.progress import Progress
+from harness.runner.sessions import WarmTarget
+from harness.settings import Plan
+from harness.store.folder import TrialFolder
+from harness.store.records import RECORD_TIMES, RequestRecord, TrialInfo, Window
+from harness.studies.study import PlannedTrial, Requirements
+from harness.traffic.slices import Slice, slices_of, turn_orders
+from harness.traffic.timing import Timing
+from harness.traffic.workload import Workload
+
+
+class Recorder:
+    def __init__(
+        self, trial: PlannedTrial, warm: WarmTarget, folder: TrialFolder, requirements: Requirements, progress: Progress
+    ) -> None:
+        self.trial = trial
+        self._warm, self._session, self._folder, self._progress = warm, warm.session, folder, progress
+        self._plan, self._vocabulary = requirements.plan, requirements.vocabulary
+        self._routing = self._session.find_routes(trial.workload.classes, trial.workload.inputs_per_request)
+        self._trial_id = secrets.token_hex(4)
+        self._info = self._info_at_start()
+        self._records_path = folder.lines_path("requests")
+        self._records_path.touch()
+        self._cpu_before_s = cpu_seconds()
+
+    def play_unbroken(self) -> None:
+        workload, session, folder, info = self.trial.workload, self._session, self._folder, self._info
+        schedule = workload.schedule(self._plan.seed, self.trial.round)
+        folder.schedule_path.write_bytes(schedule.data)
+        due_s = schedule["due_s"][:: workload.inputs_per_request]
+        scheduled = int(((due_s >= 0) & (due_s < workload.timing.duration_s)).sum()) if workload.rate_rps else None
+        del schedule, due_s
+        scraper = Scraper(session.client, session.metrics, folder.lines_path("metrics"))
+        batch_log = BatchLogClient(session.client, session.batch_log_path, folder)
+        info.device, info.scrapes = batch_log.device, scraper.scrapes
+        self._progress.follow(folder)
+        totals = self._apply_load(workload.timing, self._records_path, Telemetry(batch_log, scraper))
+        info.timing = _timing_as_run(workload, totals)
+        info.scheduled_requests = None if totals and totals.halted_s is not None else scheduled
+        info.telemetry_gaps, info.scrapes = batch_log.gaps, scraper.scrapes
+        self.finish()
+
+    def play_slice(self, piece: Slice) -> bool:
+        """Play one slice, and add its records to the trial's. Return False if the trial cannot go on."""
+        info, path = self._info, self._folder.lines_path("slice")
+        self._folder.schedule_path.write_bytes(piece.schedule.data)
+        path.write_bytes(b"")
+        try:
+            totals = self._apply_load(piece.timing, path, None)
+            lines = path.read_bytes()
+        finally:
+            path.unlink()
+        records = msgspec.json.Decoder(RequestRecord).decode_lines(lines[: lines.rfind(b"\n") + 1])
+        # An open loop's slices keep their place in the schedule. A closed loop's are laid end to end.
+        start_s = (
+            (info.load_s or 0) - _load_s(piece.timing, totals) + piece.timing.warmup_s
+            if info.concurrency
+            else piece.start_s
+        )
+        for record in records:
+            record.id = f"{record.id}.{len(info.slices)}"
+            for name in RECORD_TIMES:
+                if (time_s := getattr(record, name)) is not None:
+                    setattr(record, name, time_s + start_s)
+        with self._records_path.open("ab") as file:
+            file.write(msgspec.json.Encoder().encode_lines(records))
+        info.slices.append(Window(start_s, start_s + piece.timing.duration_s))
+        info.timing = Timing(0, info.slices[-1].end_s, 0)
+        return bool(totals) and info.target_exit_code is None and not info.target_went_silent
+
+    def finish(self) -> None:
+        stolen_s, wanted_s = (now - then for now, then in zip(cpu_seconds(), self._cpu_before_s, strict=True))
+        info = self._info
+        info.partial, info.stolen_cpu_fraction = False, stolen_s / max(1, wanted_s)
+        info.beside_another_run = info.beside_another_run or runs_elsewhere(TRIAL_COMMAND)
+        self._folder.write_info(info)
+
+    def _apply_load(self, timing: Timing, records_path: Path, telemetry: Telemetry | None) -> LoadTotals | None:
+        session, info = self._session, self._info
+        liveness = Liveness(session.client, session.health_path, records_path)
+
+        def on_start(started: Started) -> None:
+            if info.started_unix_s is None:
+                info.started_unix_s = started.window_at
+                self._folder.write_info(info)
+
+        job = TrialJob(
+            plan=self._load_plan(timing),
+            schedule_path=str(self._folder.schedule_path),
+            records_path=str(records_path),
+            workers=_workers(self._plan),
+        )
+        watch = Watch(
+            telemetry, lambda: session.exit_code is not None or liveness.is_dead(), on_start, self._progress.tick
+        )
+        totals = apply_load(self._warm.start_generator(self._folder.path), job, watch)
+        info.expected_requests = (info.expected_requests or 0) + totals.requests if totals else None
+        info.load_s = (info.load_s or 0) + _load_s(timing, totals)
+        if totals:
+            info.workers = totals.workers
+            info.generator_cpu_fraction = max(info.generator_cpu_fraction or 0, totals.cpu_fraction)
+        info.target_exit_code = session.exit_code
+        was_halted = totals is not None and totals.halted_s is not None
+        info.target_went_silent = info.target_exit_code is None and (was_halted or liveness.stays_dead())
+        return totals
+
+    def _info_at_start(self) -> TrialInfo:
+        trial, session, routing = self.trial, self._session, self._routing
+        workload, models = trial.workload, routing.models_in_use
+        return TrialInfo(
+            target=trial.target.label,
+            profile=workload.name,
+            role=trial.role,
+            round=trial.round,
+            start=self._warm.start,
+            partial=True,
+            seed=self._plan.seed,
+            timeout_s=self._plan.timeout_s,
+            model=routing.model_names,
+            device=None,
+            api=routing.routes[0].api,
+            model_kind=models[0].kind,
+            kv_tokens=models[0].kv_tokens,
+            attention=" and ".join(sorted({each.attention for each in models if each.attention})) or None,
+            attention_failure=next(filter(None, (each.attention_failure for each in models)), None),
+            timing=workload.timing,
+            rate_rps=workload.rate_rps,
+            concurrency=workload.concurrency,
+            spikes=workload.arrivals.spikes,
+            stages=workload.arrivals.stages,
+            inputs_per_request=workload.inputs_per_request,
+            proxy_bypassed=session.bypasses_proxy,
+            beside_another_run=runs_elsewhere(TRIAL_COMMAND),
+        )
+
+    def _load_plan(self, timing: Timing) -> LoadPlan:
+        workload, target = self.trial.workload, self.trial.target
+        endpoint, secret_names = self._session.client.endpoint.without_secrets()
+        # The next trial must find the server empty, so it is drained unless it drops the requests, or will be stopped.
+        drains = not (target.cancels_on_disconnect or (target.is_started and self._plan.fresh))
+        return LoadPlan(
+            endpoint=endpoint,
+            secret_names=secret_names,
+            trial_id=self._trial_id,
+            routes=self._routing.routes,
+            vocabulary=self._vocabulary,
+            timing=timing,
+            timeout_s=self._plan.timeout_s,
+            concurrency=workload.concurrency,
+            requests=workload.requests if workload.concurrency else None,
+            inputs_per_request=workload.inputs_per_request,
+            wait_for="all" if drains else "none" if workload.fills_queue else "measured",
+        )
+
+
+def play_in_turns(recorders: Sequence[Recorder], seed: int) -> None:
+    """Each slice goes to every target, in random order, before the next slice goes to any."""
+    trial = recorders[0].trial
+    assert trial.slicing
+    pieces = slices_of(trial.workload.schedule(seed, trial.round), trial.workload, trial.slicing)
+    for piece, order in zip(pieces, turn_orders(recorders, seed, trial.round), strict=False):
+        outcomes = [recorder.play_slice(piece) for recorder in order]
+        if not all(outcomes):
+            break
+    for recorder in recorders:
+        recorder.finish()
+
+
+def _workers(plan: Plan) -> Workers:
+    master = Address(*plan.master) if plan.remote_workers else Workers().master
+    return Workers(
+        local=plan.local_workers, remote=plan.remote_workers, master=master, join_timeout_s=plan.join_timeout_s
+    )
+
+
+def _load_s(timing: Timing, totals: LoadTotals | None) -> float:
+    return totals.load_s if totals else timing.warmup_s + timing.duration_s
+
+
+def _timing_as_run(workload: Workload, totals: LoadTotals | None) -> Timing:
+    """The window ends early if the load was halted, or when a closed loop of `--requests` gets its last reply."""
+    ends_s = [workload.timing.duration_s]
+    if totals and workload.concurrency and workload.requests and totals.last_end_s:
+        ends_s.append(totals.last_end_s + 1e-6)
+    if totals and totals.halted_s is not None:
+        ends_s.append(max(1e-3, totals.halted_s))
+    return replace(workload.timing, duration_s=min(ends_s))

@@ -1,0 +1,136 @@
+"""Keeps targets up between trials, and decides when one must stop or pause to make room for another."""
+
+import os
+import shutil
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from harness.analysis.digest import Digest
+from harness.endpoints.session import Session
+from harness.endpoints.target import Target, Tick
+from harness.generator.jobs import TRIAL_COMMAND
+from harness.processes import Child, confined_to, started
+from harness.store.records import CANCELLED
+from harness.studies.study import Requirements
+
+ABANDONED = ("timeout", "only_heartbeats", "endless_stream", CANCELLED)
+
+
+@dataclass
+class WarmTarget:
+    """A target's session, and the generator process that loads it."""
+
+    target: Target
+    start: int
+    server_log: Path
+    session: Session = field(init=False)
+    generator: Child | None = None
+    is_paused: bool = False
+    _server_stack: ExitStack = field(default_factory=ExitStack)
+    _generator_stack: ExitStack = field(default_factory=ExitStack)
+
+    def start_generator(self, folder: Path) -> Child:
+        if not self.generator:
+            with confined_to(self.target.cores.generator):
+                variables = self.target.spec.without_ports().endpoint().secrets_as_environment()
+                starting = started(TRIAL_COMMAND, folder / "generator.log", variables)
+                self.generator = self._generator_stack.enter_context(starting)
+        return self.generator
+
+    def stop_generator(self) -> None:
+        self.generator = None
+        self._generator_stack.close()
+
+    def open(self, requirements: Requirements, tick: Tick) -> None:
+        opening = self.target.open(requirements.classes, requirements.plan, self.server_log, tick)
+        self.session = self._server_stack.enter_context(opening)
+
+    def close(self) -> None:
+        with self._server_stack:
+            self.stop_generator()
+
+
+class Sessions:
+    def __init__(self, requirements: Requirements, tick: Tick) -> None:
+        self._requirements, self._tick = requirements, tick
+        self._warm: dict[str, WarmTarget] = {}
+        """The least recently used comes first."""
+        self._starts: Counter[str] = Counter()
+
+    def check_targets(self) -> None:
+        """Check every URL, key, model and device now, so that a mistake is known before any load is sent."""
+        plan, targets, classes, _ = self._requirements
+        for target in targets:
+            target.check(classes, plan)
+        for target in targets:
+            if not target.is_started:
+                self._warm[target.label] = warm = WarmTarget(target, 0, Path(os.devnull))
+                warm.open(self._requirements, self._tick)
+            elif len(targets) > 1:
+                target.check_that_it_starts()
+
+    def acquire(self, target: Target, folder: Path, restart: bool) -> WarmTarget:
+        """Return the target ready for load. If it has to be started, its logs go into `folder`."""
+        known = self._warm.get(target.label)
+        if known and target.is_started and (restart or known.target != target or known.session.exit_code is not None):
+            self.stop(known)
+        self._make_room_for(target)
+        if warm := self._warm.pop(target.label, None):
+            self._warm[target.label] = warm
+            warm.start_generator(folder)
+            if warm.is_paused:
+                target.resume(warm.session)
+                warm.is_paused = False
+            return warm
+        self._starts[target.label] += 1
+        self._warm[target.label] = warm = WarmTarget(target, self._starts[target.label], folder / "server.log")
+        warm.start_generator(folder)  # first, so that it imports Locust while the server loads its model
+        warm.open(self._requirements, self._tick)
+        return warm
+
+    def release(self, warm: WarmTarget, trial: Digest, folder: Path) -> None:
+        """After a trial, stop whatever could carry its effects into the next one."""
+        generator_log = warm.generator.log_path if warm.generator else None
+        was_lost = trial.info.expected_requests is None
+        # A server may still be working on requests that timed out or were abandoned.
+        has_leftovers = was_lost or trial.records.error.isin(ABANDONED).any()
+        if warm.target.is_started and (
+            self._requirements.plan.fresh or trial.crashed or (has_leftovers and not warm.target.cancels_on_disconnect)
+        ):
+            self.stop(warm)
+        elif was_lost or trial.info.workers:
+            warm.stop_generator()
+        for log in [warm.server_log] * (trial.crashed and warm.target.is_started) + [generator_log] * was_lost:
+            if log and log.parent != folder:
+                with suppress(OSError):
+                    shutil.copy(log, folder)
+        if warm.generator and has_leftovers and trial.batches is not None and len(trial.batches):
+            time.sleep((trial.batches.end_s - trial.batches.start_s).median())  # The step under way must end first.
+
+    def stop(self, warm: WarmTarget) -> None:
+        self._warm.pop(warm.target.label).close()
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            while self._warm:
+                stack.callback(self._warm.popitem()[1].close)
+
+    def _make_room_for(self, target: Target) -> None:
+        running = [
+            each
+            for each in self._warm.values()
+            if each.target.is_started and not each.is_paused and each.target != target
+        ]
+        while (
+            target.is_started
+            and running
+            and len(running) >= min(each.max_up for each in [target, *(each.target for each in running)])
+        ):
+            if (oldest := running.pop(0)).target.can_pause and oldest.session.exit_code is None:
+                oldest.target.pause(oldest.session)
+                oldest.is_paused = True
+            else:
+                self.stop(oldest)

@@ -1,0 +1,51 @@
+"""Probes a target for its peak throughput, in as little time as will do."""
+
+from collections.abc import Callable, Sequence
+
+from harness.analysis.digest import REQUESTS_PER_USER, Digest
+from harness.analysis.peak import best_probe
+from harness.endpoints.target import Target
+from harness.studies.study import PlannedTrial, Script
+from harness.studies.workloads import ProfilePlan
+
+PROBE_WINDOWS_S, PROBE_TIME_S = (2, 6), 12
+WORTHWHILE_GAIN = 1.1
+"""A probe goes on to a higher concurrency only if the last step raised throughput by this factor."""
+
+
+def probe_peak(
+    target: Target, profile: ProfilePlan, run: Callable[[PlannedTrial], Script[Sequence[Digest]]]
+) -> Script[list[Digest]]:
+    """Raise the concurrency until throughput stops rising, or the next step would take too long."""
+    probes: list[Digest] = []
+    for concurrency in target.probe_concurrencies:
+        before, spent_s = best_probe(probes), sum(each.info.load_s or 0 for each in probes)
+        # If throughput does not rise, each user's requests, and then the drain, take this long.
+        if before and spent_s + (REQUESTS_PER_USER + 1) * concurrency / before.peak_rps > PROBE_TIME_S * (
+            4 if _scales(probes) else 1
+        ):
+            break
+        for window_s in PROBE_WINDOWS_S if target.cancels_on_disconnect else PROBE_WINDOWS_S[:1]:
+            while True:
+                [probe] = yield from run(
+                    PlannedTrial("probe", target, profile.saturating(concurrency, window_s), "probe")
+                )
+                probes.append(probe)
+                # A target that is not drained shows nothing until a request finishes inside the window.
+                if probe.peak_rps or _only_fails(probe) or (window_s := window_s * 3) > profile.plan.timeout_s:
+                    break
+            if probe.has_steady_throughput or _only_fails(probe) or window_s > PROBE_WINDOWS_S[-1]:
+                break
+        if not probe.peak_rps or (before and probe.peak_rps < WORTHWHILE_GAIN * before.peak_rps):
+            break
+    return probes
+
+
+def _scales(probes: Sequence[Digest]) -> bool:
+    """Whether throughput has at least doubled with each step of concurrency, as it does far below a server's limit."""
+    return len(probes) > 1 and probes[-1].peak_rps > 2 * probes[-2].peak_rps
+
+
+def _only_fails(probe: Digest) -> bool:
+    ended = probe.requests[probe.requests.ended_s < probe.info.timing.duration_s]
+    return len(ended) > 0 and not ended.ok.any()

@@ -1,0 +1,76 @@
+"""Estimates the rate at which a latency clause reaches its limit, from all the trials near that rate.
+
+One short trial is too noisy to place the limit. A trial's headroom, the limit divided by the measured value, falls
+almost linearly with the rate: for an M/M/1 queue it does so exactly. The line through the headrooms is a robust fit, so
+a trial that other work on the machine spoiled moves it little.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from harness.analysis.digest import Digest
+from harness.analysis.metric import TIMES
+from harness.analysis.verdicts.rules import Clause
+
+NEARBY = 1.7
+"""Trials count if their rate is within this factor of the expected limit."""
+MIN_TRIALS, MIN_SPAN = 4, 1.1
+MAX_HEADROOM = 3
+STANDARD_ERRORS = 2.5
+MAX_STRAY = 0.1
+"""No one trial's estimate of the limit counts as further than this fraction from their median."""
+
+
+class Line(NamedTuple):
+    """Headroom as a function of the rate."""
+
+    limit_rps: float
+    """The rate at which the headroom is 1."""
+    error_rps: float
+    """The standard error of `limit_rps`."""
+
+    @property
+    def upper_rps(self) -> float:
+        return self.limit_rps + STANDARD_ERRORS * self.error_rps
+
+
+def tightest_line(clauses: Sequence[Clause], trials: Sequence[Digest], near_rps: float) -> Line | None:
+    """The line of the clause that reaches its limit first, or None if no clause does so gradually near this rate."""
+    nearby = [
+        each
+        for each in trials
+        if each.is_valid and not each.is_overloaded and 1 / NEARBY <= (each.info.rate_rps or 0) / near_rps <= NEARBY
+    ]
+    lines = [_line(clause, nearby) for clause in clauses if clause.metric.name in TIMES]
+    return min((each for each in lines if each and 1 / NEARBY < each.limit_rps / near_rps < NEARBY), default=None)
+
+
+def _line(clause: Clause, trials: Sequence[Digest]) -> Line | None:
+    points = [
+        # A short trial's arrivals stray from its nominal rate, which explains much of the scatter in its latency.
+        (len(each.measured) / each.info.timing.duration_s, min(MAX_HEADROOM, clause.limit / value))
+        for each in trials
+        if math.isfinite(value := clause.metric.of(clause.metric.sample(each)))
+    ]
+    # The slope between two nearly equal rates is all noise.
+    slopes = [(y2 - y1) / (x2 - x1) for (x1, y1), (x2, y2) in combinations(sorted(points), 2) if x2 >= MIN_SPAN * x1]
+    if len(points) < MIN_TRIALS or not slopes or (slope := float(np.median(slopes))) >= 0:
+        return None
+    rates_rps, headrooms = np.array(points).T
+    crossings_rps = rates_rps + (1 - headrooms) / slope
+    median_rps = float(np.median(crossings_rps))
+    # The curve bends a little, so the trials nearest the limit place it best.
+    nearest = np.argsort(np.abs(rates_rps - median_rps), kind="stable")[: max(MIN_TRIALS, len(points) - 2)]
+    crossings_rps = crossings_rps[nearest]
+    # With these weights it is the latencies that are averaged, and not their reciprocals.
+    weights = 1 / headrooms[nearest].clip(0.7)
+    limit_rps = float(
+        np.average(crossings_rps.clip(*median_rps * (1 + MAX_STRAY * np.array([-1, 1]))), weights=weights)
+    )
+    scatter_rps = float(crossings_rps.std(ddof=1)) / math.sqrt(len(nearest))
+    # The slope is known only roughly, which matters in proportion to the distance that it is extended over.
+    return Line(limit_rps, math.hypot(scatter_rps, 0.3 * (limit_rps - float(np.median(rates_rps[nearest])))))

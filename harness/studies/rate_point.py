@@ -1,0 +1,107 @@
+"""The trials at one rate of a capacity search, and whether the target met its SLO there."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from harness.analysis.digest import Digest, falls_behind
+from harness.analysis.metric import TIMES
+from harness.analysis.overload import filled_s
+from harness.analysis.verdicts.clauses import min_requests, slo_checks
+from harness.analysis.verdicts.health_checks import worst
+from harness.analysis.verdicts.rules import Clause
+from harness.store.records import Question, Role
+from harness.store.summary import CRASH, GENERATOR, NO_REQUESTS, SATURATION, Check, Verdict
+
+
+class Step(NamedTuple):
+    role: Role
+    rate_rps: float
+
+
+@dataclass(frozen=True)
+class Point:
+    """The trials at one rate: a single search trial, or the rounds of a confirmation."""
+
+    step: Step
+    trials: list[Digest]
+    clauses: Sequence[Clause]
+    question: Question
+
+    @cached_property
+    def checks(self) -> list[Check]:
+        info = self.trials[0].info
+        return slo_checks(info.target, info.profile, self.clauses, self.trials, self.question, len(self.clauses))
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return worst(check.verdict for check in self.checks)
+
+    @property
+    def rounds(self) -> int:
+        """An adaptive search replaces the trials that the generator spoiled, so those do not count."""
+        return sum(trial.is_valid or not self.question.is_adaptive for trial in self.trials)
+
+    @cached_property
+    def is_saturated(self) -> bool:
+        return falls_behind(self.trials)
+
+    @property
+    def served_rps(self) -> float:
+        seconds = sum(map(filled_s, self.trials))
+        return sum(len(trial.completed_in_window) for trial in self.trials) / seconds if seconds else 0
+
+    @property
+    def is_hopeful(self) -> bool:
+        """Whether every estimate is within its limit, even if its confidence interval is not yet."""
+        return all(check.value is not None and check.limit and check.value < check.limit for check in self.checks)
+
+    @property
+    def needed_rounds(self) -> float:
+        """About how many rounds it would take to pass every clause at this rate."""
+        return max(check.needed_rounds or 0 for check in self.checks) if self.is_hopeful else math.inf
+
+    @property
+    def headroom(self) -> float:
+        """The smallest ratio of a time clause's limit to its value in the last trial."""
+        times = [each for each in self.clauses if each.metric.name in TIMES]
+        return min(
+            (each.limit / each.metric.of(each.metric.sample(self.trials[-1])) for each in times), default=math.inf
+        )
+
+    @property
+    def has_too_few_samples(self) -> bool:
+        """Whether there are too few requests or rounds to pass at all, which a lower rate would not fix."""
+        return any(
+            (check.needed_rounds and check.high is not None and clause.is_met_by(check.high))
+            or (
+                check.needed_requests
+                and sum(len(clause.metric.sample(trial)) for trial in self.trials) < min_requests(clause)
+            )
+            for clause, check in zip(self.clauses, self.checks, strict=False)
+        )
+
+    @cached_property
+    def missed(self) -> str | None:
+        """Why the target missed this rate, or None if it met it."""
+        if any(trial.crashed for trial in self.trials):
+            return CRASH
+        if self.step.role == "measured":
+            undecided = [
+                each for kind in ("fail", "invalid", "inconclusive") for each in self.checks if each.verdict == kind
+            ]
+            if not undecided:
+                return None
+            return GENERATOR if self.verdict == "invalid" else undecided[0].rule if undecided[0].metric else SATURATION
+        [trial] = self.trials
+        if not trial.is_valid:
+            return GENERATOR
+        if trial.measured.empty:
+            return NO_REQUESTS
+        excess = {clause.text: clause.metric.of(clause.metric.sample(trial)) / clause.limit for clause in self.clauses}
+        over = {text: ratio for text, ratio in excess.items() if ratio > 1}
+        if over:
+            return max(over, key=over.__getitem__)
+        return SATURATION if self.is_saturated or trial.succeeded.empty else None

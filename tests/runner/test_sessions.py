@@ -1,0 +1,117 @@
+"""How often `bench` starts a server, and which servers are up together, by the servers' own account."""
+
+import json
+import signal
+import sys
+from itertools import accumulate
+
+import pytest
+
+from tests.support.commands import bench, eventually, running, truth
+from tests.support.paths import TRUTH_SERVER
+
+pytestmark = pytest.mark.load
+QUICK = "--rate 100 --output-tokens 1 --duration 1 --warmup 0.1"
+SERVER = """
+import runpy, signal, sys, asyncio
+note = lambda event: print(event, file=open("events", "a"), flush=True)
+note("start")
+signal.signal(signal.SIGTERM, lambda *_: (note("stop"), sys.exit()))
+Server = runpy.run_path(sys.argv[1])["Server"]
+options = type("Options", (), {"quirk": [], "ttft_ms": float(sys.argv[3]), "itl_ms": 5, "stall_at_s": 0, "stall_s": 0})
+async def main():
+    await (await asyncio.start_server(Server(options).serve, "127.0.0.1", int(sys.argv[2]))).serve_forever()
+asyncio.run(main())
+"""
+
+
+def write_target(folder, *lines):
+    (folder / "server.py").write_text(SERVER)
+    command = json.dumps([sys.executable, "server.py", str(TRUTH_SERVER), "{port}", "{ms}"])
+    start = "\n".join([f"command = {command}", "ready = '/truth'", *lines])
+    (folder / "t.toml").write_text(f"url = 'http://127.0.0.1:{{port}}'\n[settings]\nms = 20\n[start]\n{start}")
+
+
+def events(folder):
+    return (folder / "events").read_text().split()
+
+
+def most_running(folder):
+    return max(accumulate(1 if each in ("start", "resume") else -1 for each in events(folder)))
+
+
+@pytest.mark.parametrize(("flag", "starts"), [("", 1), ("--fresh", 5)])
+def test_an_slo_run_starts_its_server_once_unless_it_is_fresh(tmp_path, flag, starts):
+    write_target(tmp_path)
+    run = bench(f"run t.toml {QUICK} --slo 'latency.p50<1s' {flag}", tmp_path)
+    assert run.exit_code == 0
+    assert events(tmp_path).count("start") == starts
+    assert run.summary["design"]["starts"] == starts
+
+
+def test_two_commands_never_run_at_once_and_a_gate_starts_at_most_four(tmp_path):
+    write_target(tmp_path)
+    run = bench(f"gate a=t.toml b=t.toml:ms=60 {QUICK} --budget 12 --tolerance latency.p50=10%", tmp_path)
+    assert run.exit_code == 1
+    assert run.summary["design"]["kind"] == "blocked"
+    assert events(tmp_path).count("start") <= 4
+    assert most_running(tmp_path) == 1
+
+
+def test_commands_that_coexist_take_turns_in_slices(tmp_path):
+    write_target(tmp_path, "coexist = true")
+    run = bench(f"gate a=t.toml b=t.toml {QUICK} --tolerance latency.p50=25%", tmp_path)
+    assert run.exit_code == 0
+    assert run.summary["design"]["kind"] == "interleaved"
+    assert events(tmp_path).count("start") == 2
+    assert bench("report out", tmp_path).stdout == run.stdout
+
+
+def test_pause_and_resume_take_the_place_of_a_restart(tmp_path):
+    write_target(tmp_path, *(f"{name} = ['sh', '-c', 'echo {name} >> events']" for name in ("pause", "resume")))
+    run = bench(f"compare a=t.toml b=t.toml {QUICK} --rounds 3", tmp_path)
+    assert run.exit_code == 0
+    assert events(tmp_path).count("start") == 2
+    assert events(tmp_path).count("resume") >= 2
+    assert most_running(tmp_path) == 1
+
+
+def test_a_pause_that_fails_ends_the_run_and_names_the_key(tmp_path):
+    write_target(tmp_path, "pause = ['false']", "resume = ['true']")
+    run = bench(f"compare a=t.toml b=t.toml {QUICK} --rounds 2", tmp_path)
+    assert run.exit_code == 4
+    assert "check `pause` in its file" in " ".join(run.stderr.split())
+
+
+def test_two_urls_get_the_same_requests_and_no_prompt_twice(truth_server, tmp_path):
+    urls = truth_server(), truth_server()
+    run = bench(f"gate {' '.join(urls)} {QUICK} --tolerance latency.p50=25%", tmp_path)
+    assert run.summary["design"]["slices"] > 0
+    measured = [
+        run.table("requests", f"*{url.rpartition(':')[2]}*sliced*").query("phase == 'measured'").sort_values("due_s")
+        for url in urls
+    ]
+    assert measured[0].requested_prompt_tokens.tolist() == measured[1].requested_prompt_tokens.tolist()
+    prompts = [body["messages"][-1]["content"] for body in truth(urls[0])["bodies"]]
+    assert len(set(prompts)) == len(prompts)
+
+
+def test_a_stored_baseline_of_one_round_gives_a_verdict_and_no_errors_is_a_pass(truth_server, tmp_path):
+    url = truth_server()
+    bench(f"run {url} --rate 20 --output-tokens 1 --duration 3 --out base", tmp_path)
+    run = bench(f"gate base {url} --tolerance latency.p50=50%", tmp_path)
+    assert [check["verdict"] for check in run.summary["checks"]] == ["pass", "pass"]
+    assert "stored_side" in run.problems
+
+
+def test_an_interruption_during_a_probe_reports_the_throughput_so_far(tmp_path):
+    with running("run none:model=synthetic,fixed_ms=20,per_item_ms=0 --out out", tmp_path) as process:
+        eventually(
+            lambda: sum(each.read_bytes().count(b"\n") for each in tmp_path.glob("out/*/*probe/requests.jsonl")) > 50
+        )
+        process.send_signal(signal.SIGINT)
+        stdout, _ = process.communicate(timeout=60)
+    [probe] = json.loads((tmp_path / "out/summary.json").read_text())["probes"]
+    assert process.returncode == 130
+    assert probe["peak_rps"] == pytest.approx(50, rel=0.2)
+    assert "reached" in stdout

@@ -1,0 +1,28 @@
+"""Whole studies, run by the runner's own loop on the simulator."""
+
+from harness.runner.loop import run_study
+from harness.runner.simulated import Machine, SimulatedPlayer
+from harness.settings import Plan
+from harness.studies.study import Observer
+from tests.support.trials import formula
+
+STEADY = {"model": "synthetic", "profile": "steady", "stream": False}
+
+
+class Listener(Observer):
+    def __init__(self):
+        self.lines = []
+
+    def say(self, text):
+        self.lines.append(text)
+
+
+def simulate(study_class, *targets, cost=None, machine=None, **settings):
+    """Each step takes 10 ms, whatever its size, and the network takes 0.2 ms."""
+    study = study_class.prepare(targets, Plan.of(**STEADY | settings), Observer())
+    return study, run_study(study, SimulatedPlayer(cost or formula(step=10), machine=machine or Machine()))
+
+
+def summary(*arguments, **settings):
+    study, digests = simulate(*arguments, **settings)
+    return study.judge(digests).summary
