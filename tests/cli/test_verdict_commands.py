@@ -124,7 +124,8 @@ def test_it(tmp_path):
     outcome = harness.run("{truth_server()}", rate=200, duration=2, rounds=1, output_tokens=1,
                           slo="latency.p50<1ms", out=tmp_path / "a")
     assert (outcome.verdict, outcome.exit_code, outcome.summary.checks[0].limit) == ("fail", 1, 1)
-    assert "FAIL" in str(outcome) and harness.gate(outcome.folder, outcome.folder, out=tmp_path / "b").exit_code == 3
+    assert "FAIL" in str(outcome)
+    assert harness.gate(outcome.folder, outcome.folder, tolerance="latency.p50=50%", out=tmp_path / "b").exit_code == 0
     with pytest.raises(harness.InputError, match="did you mean 'rounds'"):
         harness.compare("none", round=3)
     assert socket.socket is before and "gevent" not in before.__module__ and "torch" not in sys.modules

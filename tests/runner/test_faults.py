@@ -89,7 +89,8 @@ def test_an_engine_that_is_still_loading_leaves_with_its_killed_server(tmp_path)
 
 
 def test_a_gate_that_is_killed_between_agreeing_rounds_does_not_pass(tmp_path):
-    with running(f"gate none none {QUICK} --duration 2 --tolerance latency.p50=500% --out out", tmp_path) as process:
+    line = f"gate none none {QUICK} --duration 2 --rounds 5 --tolerance latency.p50=500% --out out"
+    with running(line, tmp_path) as process:
         under_load(tmp_path, trial="0005*")
         children = psutil.Process(process.pid).children(recursive=True)
         process.kill()
@@ -97,7 +98,7 @@ def test_a_gate_that_is_killed_between_agreeing_rounds_does_not_pass(tmp_path):
     run = bench("report out", tmp_path)
     assert run.exit_code == 4
     assert run.summary["verdict"] == "invalid"
-    assert len(children) == 3
+    assert len(children) == 6  # Both servers are up, each with its generator.
     assert min(result["rounds"] for result in run.summary["results"]) == 2
 
 
