@@ -9,7 +9,7 @@ CAUSES = {
     "transport": ("network, HTTP", "outside the batcher: connecting, sending and parsing"),
     "fill_wait": ("filling batch", "the device sat idle while the batcher waited for more requests"),
     "busy_wait": ("device busy", "queued while the device ran other requests"),
-    "compute": ("computing", "in its own batches, on useful tokens"),
+    "compute": ("computing", "running the request's own batches, apart from their padding"),
     "padding": ("padding", "in its own batches, on padding and on the slots of finished requests"),
     "paused": ("paused", "started, then preempted or left out of a step"),
 }

@@ -48,7 +48,7 @@ class Section:
             pace = f"{counts} requests each at {number(first.offered_rps)}/s"
         pace += f", {first.inputs_per_request} inputs in each" if first.inputs_per_request > 1 else ""
         windows = _span(float(f"{each.duration_s:.4g}") for each in self.results)
-        extent = f"{_span(each.rounds for each in self.results)} × {windows} s"
+        extent = f"{_span(each.rounds for each in self.results)} × {windows} s measured"
         if any(each.partial for each in self.results):
             extent = f"{_span(round(each.rounds * each.duration_s, 1) for each in self.results)} s in all"
         return f"{', '.join(models)}; {pace}; {extent}"

@@ -76,7 +76,7 @@ def notes_on(result: Result) -> Iterator[str]:
 def _spike_note(spikes: list[Recovery]) -> str:
     worst_ms = max((spike.worst_latency_ms for spike in spikes if spike.worst_latency_ms), default=None)
     times_s = [spike.recovery_s for spike in spikes if spike.recovery_s is not None]
-    recovery = f"it recovered within {max(times_s, default=0):.2f} s of each"
+    recovery = f"its queue was back to normal within {max(times_s, default=0):.2f} s of each"
     if missed_s := [spike.watched_s for spike in spikes if spike.recovery_s is None]:
         left = f"the {max(missed_s):.2f} s before the next spike or the trial's end"
         recovery = f"after {len(missed_s)} it had not recovered in {left}"
