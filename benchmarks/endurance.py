@@ -1,12 +1,15 @@
 """Check memory use and request accounting under a heavy overload and through a long run."""
 
 import json
+import random
 import shlex
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import islice
 
 import httpx
 import psutil
@@ -22,6 +25,24 @@ def serving(mode: str) -> Iterator[tuple[str, psutil.Process]]:
             yield server.stdout.readline().strip(), psutil.Process(server.pid)
         finally:
             server.terminate()
+
+
+def disconnects(duration_s: float = 300) -> None:
+    """Run 32 clients that hang up in mid-stream, beside 24 that stay."""
+    with serving("continuous") as (url, _), ThreadPoolExecutor(32) as pool:
+        until_s = time.monotonic() + duration_s
+        leaving = [pool.submit(hang_up_until, url, until_s, random.Random(seed)) for seed in range(32)]
+        [result] = bench(f"run {url} -p steady --concurrency 24 --warmup 0 --duration {duration_s}")
+        print(result["requests"], result["errors"], f"beside {sum(each.result() for each in leaving):,} disconnects")
+
+
+def hang_up_until(url: str, until_s: float, rng: random.Random) -> int:
+    body, count = {"model": "tiny-decoder", "prompt": "a b c", "max_tokens": 200, "stream": True, "ignore_eos": True}, 0
+    with httpx.Client(verify=False, trust_env=False, timeout=60) as client:
+        while time.monotonic() < until_s:
+            with client.stream("POST", f"{url}/v1/completions", json=body) as response:
+                count += bool(list(islice(response.raise_for_status().iter_raw(), rng.randint(1, 6))))
+    return count
 
 
 def watched(mode: str, flags: str, calm_rps: float) -> None:
@@ -76,4 +97,4 @@ def soak() -> None:
 
 
 if __name__ == "__main__":
-    main({"overload": overload, "soak": soak})
+    main({"overload": overload, "soak": soak, "disconnects": disconnects})

@@ -32,6 +32,8 @@ def describe_design(manifest: Manifest, digests: Sequence[Digest]) -> Design | N
 def _caveats(manifest: Manifest, kind: DesignKind, timed: Sequence[Digest]) -> Iterator[str]:
     question, compares = manifest.question, len(manifest.targets) > 1 and not manifest.question.finds_rate
     shares_processes = len({(each.info.target, each.info.start) for each in timed}) < len(timed)
+    if differences := {key: None for each in manifest.targets for key in each.request_differences(manifest.targets[0])}:
+        yield f"The targets were sent different requests: they differ in {', '.join(differences)}."
     if kind == "interleaved":
         yield "Ratios come from the slices, and absolute figures from the unbroken trials."
     if compares and question.is_adaptive:

@@ -75,7 +75,7 @@ def _lateness_effects(trial: Trial) -> Iterator[tuple[str, float, float, tuple[f
         ("latency", elapsed_ms, late_ms, medians + tails),
         ("latency", trial.succeeded.latency_ms, late_ms[requests.ok], medians),
         ("ttft", requests.ttft_ms, requests.send_lag_ms + requests.first_read_lag_ms, medians + tails),
-        ("tpot", requests.tpot_ms, either_end_ms / (requests.tokens - 1), medians),
+        ("tpot", requests.tpot_ms, either_end_ms / requests.timed_tokens, medians),
     ):
         seen_ms, true_ms = np.sort(values_ms.dropna()), np.sort((values_ms - own_ms).dropna().clip(0))
         for percent, accuracy in limits:

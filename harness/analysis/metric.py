@@ -96,6 +96,8 @@ class Metric:
     def is_lacking_in(self, trial: Digest) -> bool:
         """Whether the trial's successes show that this metric does not apply, such as TTFT without streaming."""
         succeeded = trial.succeeded
+        if self.name in STREAM_TIMES and not succeeded.chunks.all():
+            succeeded = succeeded[succeeded.chunks > 0]
         column = {"ttft": "ttft_ms", "tpot": "tpot_ms", "itl": "tpot_ms", "output_tokens_per_s": "tokens"}.get(
             self.name
         )
@@ -104,6 +106,8 @@ class Metric:
     def _times_ms(self, requests: pd.DataFrame, chosen: Mask, timeout_s: float) -> Sample:
         """Failures rank above every time, so that shedding load cannot win. In a mean they count as the timeout."""
         ok = requests.ok.to_numpy(bool)
+        if self.name in STREAM_TIMES:  # A reply with no output never gave what is being timed.
+            ok = ok & (requests.chunks.to_numpy() > 0)
         succeeded, failed = requests[f"{self.name}_ms"].to_numpy()[chosen & ok], chosen & ~ok
         if self.name == "itl":
             times_ms = np.concatenate([[], *succeeded])

@@ -36,6 +36,7 @@ MERGED_COLUMNS = [
     ),
     *("chunks", "tokens", "prompt_tokens", "output_tokens", "requested_prompt_tokens", "requested_output_tokens"),
     *("cached_tokens", "server_queue_ms", "server_compute_ms"),
+    *("choices", "hidden_tokens", "first_output_tokens", "was_resent"),
 ]
 
 

@@ -56,6 +56,7 @@ def sources_of(trial: Trial) -> list[Source]:
         )
         others = [] if models & set(named) else sorted(set(filter(None, named)))
         kept = [number for number, model in enumerate(named) if model is None or model in models or others]
+        kept = _lowest_ranks(series, kept, info.scrapes.table.rank_labels)
         wide, series = wide.iloc[:, kept].set_axis(range(len(kept)), axis=1), [series[number] for number in kept]
         times_s = rows.groupby("scrape")["unix_s"].first().to_numpy() - info.started_unix_s
         first, last = _bounds(times_s, trial)
@@ -71,9 +72,24 @@ def sources_of(trial: Trial) -> list[Source]:
     return sources
 
 
+def _lowest_ranks(series: Sequence[tuple[str, dict[str, str]]], numbers: list[int], ranks: Sequence[str]) -> list[int]:
+    lowest: dict[str, int] = {}
+    for number in sorted(numbers, key=lambda number: [series[number][1].get(each, "").zfill(9) for each in ranks]):
+        name, labels = series[number]
+        lowest.setdefault(repr((name, sorted(each for each in labels.items() if each[0] not in ranks))), number)
+    return sorted(lowest.values())
+
+
+def _applies(formula: Formula, sources: Sequence[Source]) -> bool:
+    label = formula.unless_several
+    return not label or all(len({each[label] for _, each in source.series if label in each}) < 2 for source in sources)
+
+
 def counted(formula: Formula, sources: Sequence[Source], digits: int | None) -> float | None:
     """Evaluate a counter increase, or a ratio of two, over all sources. None if a series is missing or too coarse."""
-    if any(not source.is_one_server and source.columns(formula.selectors()[0]) for source in sources):
+    if not _applies(formula, sources) or any(
+        not source.is_one_server and source.columns(formula.selectors()[0]) for source in sources
+    ):
         return None
     if formula.lifetime_mean:
         terms = list(_lifetime_totals(formula.lifetime_mean, formula.per[0], sources))
@@ -97,7 +113,7 @@ def over_time(formula: Formula, source: Source) -> pd.DataFrame | None:
     else:
         tops = _terms([formula.gauge] if formula.gauge else formula.increase, [source])
     bottoms = _terms(formula.per, [source])
-    if not tops or (formula.per and not (bottoms and source.is_one_server)):
+    if not tops or not _applies(formula, [source]) or (formula.per and not (bottoms and source.is_one_server)):
         return None
     top = np.hstack([values for _, values in tops]) * formula.scale
     if formula.gauge:

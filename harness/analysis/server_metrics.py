@@ -20,12 +20,9 @@ def server_statistics(trials: Sequence[Trial], succeeded: pd.DataFrame) -> Batch
     """Figures from replies override those from metrics, because they describe only the measured requests."""
     table = next((trial.info.scrapes.table for trial in trials if trial.info.scrapes), None)
     statistics = _from_metrics(table, list(map(sources_of, trials))) if table else BatchStatistics(source="replies")
-    queue_ms, compute_ms = _mean(succeeded.server_queue_ms), _mean(succeeded.server_compute_ms)
+    statistics.queue_ms = _finer_mean(succeeded.server_queue_ms, statistics.queue_ms)
+    statistics.compute_ms = _finer_mean(succeeded.server_compute_ms, statistics.compute_ms)
     cached, prompt_tokens = _mean(succeeded.cached_tokens), _mean(succeeded.prompt_tokens)
-    if queue_ms is not None:
-        statistics.queue_ms = queue_ms
-    if compute_ms is not None:
-        statistics.compute_ms = compute_ms
     if cached is not None and prompt_tokens:
         statistics.prefix_cache_hit_fraction = cached / prompt_tokens
     return None if statistics == BatchStatistics(source="replies") else statistics
@@ -124,3 +121,9 @@ def _flat(frames: Sequence[pd.DataFrame]) -> np.ndarray:
 
 def _mean(values: "pd.Series[float]") -> float | None:
     return float(values.mean()) if values.notna().mean() >= MIN_REPORTED_FRACTION else None
+
+
+def _finer_mean(replies_ms: "pd.Series[float]", metrics_ms: float | None) -> float | None:
+    """The mean of the replies, unless they were cut to whole milliseconds and the metrics have the exact figure."""
+    mean_ms = _mean(replies_ms)
+    return metrics_ms if mean_ms is None or (metrics_ms is not None and not (replies_ms % 1).any()) else mean_ms

@@ -98,11 +98,12 @@ def add_comparisons(summary: Summary, manifest: Manifest, digests: Sequence[Dige
 
 
 def warn_of_unlike_sides(summary: Summary, manifest: Manifest, evidence: EvidenceByResult) -> None:
-    """Add a caveat to each result whose model, device or API differs from the first target's."""
+    """Add a caveat to each result whose model, device, API or requests differ from the first target's."""
+    differences = {each.label: each.request_differences(manifest.targets[0]) for each in manifest.targets}
     for result in summary.results:
         if baseline := evidence.get((manifest.targets[0].label, result.profile)):
             own = evidence[result.target, result.profile]
-            result.problems += unlike_sides(own.rounds[0].info, baseline.rounds[0].info)
+            result.problems += unlike_sides(own.rounds[0].info, baseline.rounds[0].info, differences[result.target])
 
 
 def conclude(summary: Summary, manifest: Manifest) -> None:

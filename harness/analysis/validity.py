@@ -1,7 +1,7 @@
 """Finds the problems that invalidate a measurement or call for a caveat. Each message says what to do."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
@@ -15,6 +15,7 @@ CHAT_TEMPLATE_TOKENS = 64
 UNFILLED_FRACTION = 0.05
 BACKLOG_FRACTION = 0.1
 STOLEN_FRACTION = 0.1
+BUNDLED_FRACTION = 0.05
 STALLED_REQUESTS, STALLED_S = 10, 5
 
 
@@ -62,6 +63,10 @@ def result_problems(measured: pd.DataFrame, completed: int, info: TrialInfo) -> 
         yield from _window_problems(succeeded, completed, info)
         yield from _length_problems(succeeded)
         yield from _stream_problems(succeeded)
+        yield from _output_problems(succeeded)
+    if resent := int(measured.was_resent.eq(True).sum()):
+        cause = f"{resent:,} requests were sent again, as their kept-alive connection closed before any reply"
+        yield Problem("resent", f"{cause}. Their latency includes both tries")
 
 
 def _partial(trial: Trial) -> Problem:
@@ -139,9 +144,24 @@ def _length_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
     ):
         counted = succeeded[[f"{side}_tokens", f"requested_{side}_tokens"]].dropna()
         actual, asked = counted[f"{side}_tokens"].mean(), counted[f"requested_{side}_tokens"].mean()
-        if actual < 0.95 * asked or actual > 1.05 * asked + allowance:
+        if side == "output":  # Each choice gets the length that was asked for.
+            asked *= succeeded.choices.fillna(1).clip(1).mean()
+        if side == "prompt" and (ceiling := _ceiling(counted.prompt_tokens, counted.requested_prompt_tokens)):
+            cause = f"the server counted at most {ceiling:,} prompt tokens, though longer prompts were sent"
+            yield Problem("prompt_length_mismatch", f"{cause}, so it truncates them: raise its context length")
+        elif actual < 0.95 * asked or actual > 1.05 * asked + allowance:
             lengths = f"the server counted {actual:.1f} {side} tokens per request, but {asked:.1f} were asked for"
             yield Problem(f"{side}_length_mismatch", f"{lengths}: {remedy}")
+
+
+def _ceiling(counted: "pd.Series[float]", asked: "pd.Series[float]") -> int | None:
+    """The count at which longer prompts all stop. A tokenizer that merely differs would keep them in proportion."""
+    if counted.empty or len(longer := asked[counted == (highest := int(counted.max()))]) < 2:
+        return None
+    if (counted[asked > longer.min()] < highest).any() or longer.max() < 1.05 * highest:
+        return None
+    is_usual_context = highest >= 128 and -highest % 2 ** round(math.log2(highest)) <= 8
+    return highest if longer.max() > 1.2 * longer.min() or is_usual_context else None
 
 
 def _stream_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
@@ -154,6 +174,22 @@ def _stream_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
     if (several.first_output_s == several.last_output_s).mean() > 0.5:
         cause = "most streams arrived in a single read, so their TTFT is their latency"
         yield Problem("buffered_stream", f"{cause}: look for a proxy that buffers replies")
+
+
+def _output_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
+    if silent := int((succeeded.chunks == 0).sum()):
+        cause = f"{silent:,} of {len(succeeded):,} replies ended with no visible output, so they have no TTFT"
+        yield Problem("no_output", f"{cause}, and a verdict on it counts them as over any limit: raise --output-tokens")
+    streams = succeeded[succeeded.first_output_s.notna() & succeeded.choices.notna()]
+    if (hidden := streams.hidden_tokens[streams.hidden_tokens > 0]).any():
+        cause = f"{len(hidden):,} replies had hidden reasoning, of {hidden.mean():.0f} tokens on average"
+        yield Problem("hidden_reasoning", f"{cause}: TTFT includes it, and TPOT covers only the visible tokens")
+    # One token more than there are chunks is normal, as the token that ends a reply has no text.
+    spare = streams.tokens - streams.hidden_tokens - streams.chunks - streams.choices
+    is_bundled = (spare > BUNDLED_FRACTION * streams.chunks) & (streams.chunks > streams.choices)
+    if (is_bundled & (streams.first_output_tokens.isna() | (streams.choices > 1))).mean() > BUNDLED_FRACTION:
+        cause = "its chunks hold several tokens, and it does not say how many the first one held"
+        yield Problem("tpot_estimated", f"{cause}: TPOT assumes one, so it may read low")
 
 
 def origin_problems(target: TargetInfo, manifest: Manifest) -> Iterator[Problem]:
@@ -170,12 +206,14 @@ def origin_problems(target: TargetInfo, manifest: Manifest) -> Iterator[Problem]
         yield Problem("other_machine", f"{cause}: take the comparison as advice, or measure both here")
 
 
-def unlike_sides(candidate: TrialInfo, baseline: TrialInfo) -> Iterator[Problem]:
+def unlike_sides(candidate: TrialInfo, baseline: TrialInfo, request_differences: Sequence[str]) -> Iterator[Problem]:
     pairs = {key: (getattr(candidate, key), getattr(baseline, key)) for key in ("model", "device", "attention", "api")}
     unlike = [
         f"its {key} is {own}, and the baseline's {other}"
         for key, (own, other) in pairs.items()
         if own and other and own != other
     ]
+    if request_differences:
+        unlike.append(f"its requests differ from the baseline's in {', '.join(request_differences)}")
     if unlike:
         yield Problem("unlike_sides", f"{'; '.join(unlike)}: check that this is intended")

@@ -51,7 +51,7 @@ def locate(url: str, api: ApiName | None, model: str | None) -> "Location":
 
 def check_url(text: str) -> None:
     if re.search(r"://[^/]*@|[?#]", text):  # the message leaves out the URL, which may hold a secret
-        raise InputError("a URL is stored with the results, so it cannot hold a password or a query: use --header")
+        raise InputError("a URL cannot hold a password, and only a target's own URL may have a query: use --header")
     try:
         url = urlsplit(text)
         usable = url.scheme in ("http", "https") and url.hostname and url.port != 0 and not re.search(r"\s", text)

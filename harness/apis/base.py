@@ -43,6 +43,8 @@ class Reported(Struct, gc=False):
     cached_tokens: int | None = None
     queue_ms: float | None = None
     compute_ms: float | None = None
+    reasoning_tokens: int | None = None
+    """The part of `output_tokens` that was reasoning, whether or not the reply showed it."""
 
 
 class ParsedReply(Struct, frozen=True, gc=False):
@@ -53,6 +55,11 @@ class ParsedReply(Struct, frozen=True, gc=False):
     results: int | None = None
     reported: Reported | None = None
     error: Any = None
+    error_cause: str | None = None
+    """The cause of failure to record, if it is more specific than an error in the reply."""
+    choices: tuple[int, ...] = (0,)
+    """The index of each choice that has output."""
+    has_reasoning: bool = False
 
 
 OUTPUT = ParsedReply(has_output=True)

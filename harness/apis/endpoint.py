@@ -1,23 +1,23 @@
 """Where and how requests are sent. Secrets reach the generator only through its environment variables."""
 
-import json
 import re
 import ssl
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.apis.placeholders import texts_in
+from harness.apis.redaction import HIDDEN, Redactor, encodings, is_credential, query_secrets
 from harness.errors import InputError
 
-EXTRA_BODY_VARIABLE = "BATCHLENS_EXTRA_BODY"
+EXTRA_BODY_VARIABLE, QUERY_VARIABLE = "BATCHLENS_EXTRA_BODY", "BATCHLENS_QUERY"
 OWN_HEADERS = ("content-length", "transfer-encoding", "x-request-id")
-HIDDEN = "[hidden]"
-MAX_MESSAGE_CHARACTERS = 300
+MAX_MESSAGE_CHARACTERS, MAX_SEARCHED_CHARACTERS = 300, 20_000
 
 
 class SecretNames(Struct, frozen=True):
@@ -25,12 +25,14 @@ class SecretNames(Struct, frozen=True):
 
     headers: tuple[str, ...] = ()
     extra_body: bool = False
+    query: bool = False
 
 
-class Endpoint(Struct, frozen=True, kw_only=True):
-    """Any header value, and any text in the extra body, may be a secret."""
+class Endpoint(Struct, frozen=True, kw_only=True, dict=True):
+    """Any value in a header or in the query, and any text in the extra body, may be a secret."""
 
     origin: str
+    query: str = ""
     stream: bool = True
     ignore_eos: bool = False
     max_tokens_field: str = "max_tokens"
@@ -46,8 +48,11 @@ class Endpoint(Struct, frozen=True, kw_only=True):
 
     @property
     def keys(self) -> list[str]:
-        """The values of the headers that hold credentials."""
-        return [value for name, value in self.headers.items() if is_credential(name)]
+        """The values of the headers and of the query that hold credentials."""
+        return [value for name, value in self.headers.items() if is_credential(name)] + query_secrets(self.query)
+
+    def with_query(self, path: str) -> str:
+        return f"{path}{'&' if '?' in path else '?'}{self.query}" if self.query else path
 
     @property
     def key_advice(self) -> str:
@@ -63,47 +68,51 @@ class Endpoint(Struct, frozen=True, kw_only=True):
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context
 
-    def redact(self, text: str) -> str:
-        """Remove secrets, which a server may echo, from a message that will be stored or shown."""
-        for secret in _encodings(list(texts_in([self.headers, self.extra_body])), shortest=4):
-            text = text.replace(secret, HIDDEN)
-        return text
+    @cached_property
+    def redact(self) -> Redactor:
+        """Removes secrets, which a server may echo, from a message that will be stored or shown."""
+        in_body = [text for name, value in self.extra_body.items() if is_credential(name) for text in texts_in(value)]
+        return Redactor(texts_in([self.headers, self.extra_body]), self.keys + in_body)
 
     def excerpt(self, message: str) -> str:
         """Redact a message and then shorten it. The other order could leave half of a secret."""
-        return self.redact(message)[:MAX_MESSAGE_CHARACTERS]
+        return self.redact(message[:MAX_SEARCHED_CHARACTERS])[:MAX_MESSAGE_CHARACTERS]
 
     def without_keys(self, data: bytes) -> bytes:
         """Remove only long credentials, from data that will be parsed. A short value might be part of a name."""
-        for secret in _encodings(self.keys, shortest=12):
+        for secret in encodings(self.keys, shortest=12):
             data = data.replace(secret.encode(), HIDDEN.encode())
         return data
 
     def secrets_as_environment(self) -> dict[str, str]:
         headers = {header_variable(name): value for name, value in self.headers.items()}
-        return headers | {EXTRA_BODY_VARIABLE: msgspec.json.encode(self.extra_body).decode()}
+        return headers | {
+            EXTRA_BODY_VARIABLE: msgspec.json.encode(self.extra_body).decode(),
+            QUERY_VARIABLE: self.query,
+        }
 
     def without_secrets(self) -> tuple["Endpoint", SecretNames]:
-        secret_names = SecretNames(tuple(self.headers), extra_body=any(texts_in(self.extra_body)))
-        return replace(self, headers={}, extra_body={} if secret_names.extra_body else self.extra_body), secret_names
+        secret_names = SecretNames(tuple(self.headers), any(texts_in(self.extra_body)), bool(query_secrets(self.query)))
+        extra_body, query = {} if secret_names.extra_body else self.extra_body, "" if secret_names.query else self.query
+        return replace(self, headers={}, extra_body=extra_body, query=query), secret_names
 
     def with_secrets(self, secret_names: SecretNames, environment: Mapping[str, str]) -> "Endpoint":
         for name in secret_names.headers:
             if header_variable(name) not in environment:
                 raise InputError(f"set {header_variable(name)} to the value of the {name} header")
         headers = {name: check_header(name, environment[header_variable(name)]) for name in secret_names.headers}
+        if (
+            not (query := environment.get(QUERY_VARIABLE, "") if secret_names.query else self.query)
+            and secret_names.query
+        ):
+            raise InputError(f"set {QUERY_VARIABLE} to the query of the target's URL, which may hold a key")
         if not secret_names.extra_body:
-            return replace(self, headers=headers)
+            return replace(self, headers=headers, query=query)
         try:
             extra_body = msgspec.json.decode(environment.get(EXTRA_BODY_VARIABLE, ""), type=dict[str, Any])
         except msgspec.DecodeError:
             raise InputError(f"set {EXTRA_BODY_VARIABLE} to the extra body's JSON, whose text may be secret") from None
-        return replace(self, headers=headers, extra_body=extra_body)
-
-
-def is_credential(name: str) -> bool:
-    """Whether a header or environment variable with this name is likely to hold a secret."""
-    return bool(re.search(r"(?i)auth|key|token(?!s|izer)|secret|passw|cookie|credential", name))
+        return replace(self, headers=headers, extra_body=extra_body, query=query)
 
 
 def check_header(name: str, value: str) -> str:
@@ -127,16 +136,3 @@ def headers_in(environment: Mapping[str, str]) -> dict[str, str]:
         if name.startswith(prefix)
     }
     return {name: check_header(name, value) for name, value in named.items()}
-
-
-def _encodings(values: list[str], shortest: int) -> list[str]:
-    """Every form in which a server may echo the values, longest first.
-
-    Each may come with or without its scheme, such as Bearer, and as plain text, escaped for JSON or quoted for a URL.
-    """
-    plain = {secret for value in values for secret in (value, value.rpartition(" ")[2]) if len(secret) >= shortest}
-    in_json = {json.dumps(secret)[1:-1] for secret in plain}
-    encoded = (
-        plain | in_json | {each.replace("/", r"\/") for each in in_json} | {quote(each, safe="") for each in plain}
-    )
-    return sorted(encoded, key=len, reverse=True)

@@ -14,6 +14,7 @@ from harness.apis.route import Location, Route, Scalar, Tensor
 from harness.apis.tensors import STRUCT_CODES, item_shape, item_values, read_metadata
 
 JSON_LENGTH = b"inference-header-content-length"
+HALF_TYPES = ("FP16", "BF16")
 _encode = msgspec.json.encode
 
 
@@ -24,6 +25,7 @@ class _Reply(Struct, gc=False):
 
 class _Metadata(Struct):
     inputs: list[Tensor]
+    outputs: list[Tensor] = []
 
 
 class _ConfiguredInput(Struct):
@@ -76,20 +78,25 @@ class KServe(Api):
     def input_tensors(cls, server: Server, model: str) -> list[Tensor]:
         """Without a model configuration, a variable first dimension is taken to be the batch dimension."""
         path = _model_path(server.location, model)
-        described, config = read_metadata(server, path, _Metadata).inputs, server.client.read(f"{path}/config", _Config)
+        metadata, config = read_metadata(server, path, _Metadata), server.client.read(f"{path}/config", _Config)
         optional = {each.name for each in config.input if each.optional} if config else set()
         tensors = []
-        for tensor in described:
+        has_half_output = any(each.datatype in HALF_TYPES for each in metadata.outputs)
+        for tensor in metadata.inputs:
             is_vector = len(tensor.shape) == 1 and tensor.datatype != "BYTES"
             batched = config.max_batch_size > 0 if config else tensor.shape[:1] == [-1] and not is_vector
             if tensor.name not in optional or tensor.name in server.input_choices:
-                tensors.append(Tensor(tensor.name, tensor.datatype, tensor.shape[batched:], batched))
+                tensors.append(
+                    Tensor(tensor.name, tensor.datatype, tensor.shape[batched:], batched, None, has_half_output)
+                )
         return tensors
 
     def __init__(self, endpoint: Endpoint, route: Route, inputs: int) -> None:
         super().__init__(endpoint, route, inputs)
         # JSON cannot carry half-precision numbers.
-        self._binary = self.always_binary or any(each.datatype in ("FP16", "BF16") for each in route.tensors)
+        self._binary = self.always_binary or any(
+            each.datatype in HALF_TYPES or each.needs_binary for each in route.tensors
+        )
         self.content_type = "application/octet-stream" if self._binary else "application/json"
         self._json_bytes = 0
 

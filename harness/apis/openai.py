@@ -23,6 +23,17 @@ from harness.apis.endpoint import Endpoint
 from harness.apis.route import Location, Route
 from harness.errors import InputError
 
+FAILING_FINISH_REASONS = {
+    "error": "error_in_reply",
+    "abort": "error_in_reply",
+    "timeout": "timeout",
+    "cancelled": "cancelled_by_server",
+    "canceled": "cancelled_by_server",
+    "content_filter": "content_filter",
+    "insufficient_system_resource": "overload_in_reply",
+}
+"""A reply that ends for one of these reasons was cut short, and must not count as a fast success."""
+
 
 class OpenAi(Api):
     """What the three routes have in common."""
@@ -71,17 +82,28 @@ class OpenAi(Api):
         message = _decode(data)
         if message.error or message.object == "error":  # SGLang's errors can come without the wrapper
             return ParsedReply(error=message.error or msgspec.json.decode(data))
-        has_output, finished = bool(message.data), False
+        choices: tuple[int, ...] = ()
+        finished = has_reasoning = False
         for choice in message.choices or ():
             part = choice.delta or choice.message
-            has_output |= bool(choice.text or (part and (part.content or any(msgspec.structs.astuple(part)))))
-            if choice.finish_reason in ("error", "abort"):
-                return ParsedReply(error=f"the server gave the finish reason {choice.finish_reason!r}")
-            finished |= bool(choice.finish_reason)
+            if choice.text or (part and (part.content or any(msgspec.structs.astuple(part)))):
+                choices += (choice.index or 0,)
+                has_reasoning |= bool(part and (part.reasoning or part.reasoning_content))
+            if reason := choice.finish_reason:
+                finished = True
+                if cause := FAILING_FINISH_REASONS.get(reason.lower()):
+                    return ParsedReply(error=f"the server gave the finish reason {reason!r}", error_cause=cause)
         reported = _reported(message) if message.usage or message.timings or message.metrics else None
-        if has_output and self.streamed and not (finished or reported):
+        if choices == (0,) and self.streamed and not (finished or reported or has_reasoning):
             return OUTPUT
-        return ParsedReply(has_output, finished, len(message.data or message.choices or ()), reported)
+        return ParsedReply(
+            has_output=bool(choices or message.data),
+            finished=finished,
+            results=len(message.data or message.choices or ()),
+            reported=reported,
+            choices=choices or (0,),
+            has_reasoning=has_reasoning,
+        )
 
 
 class Chat(OpenAi):
@@ -120,6 +142,7 @@ class _Content(Struct, gc=False):
 
 
 class _Choice(Struct, gc=False):
+    index: int | None = None
     text: str | None = None
     delta: _Content | None = None
     message: _Content | None = None
@@ -134,7 +157,9 @@ class _Embedding(Struct, gc=False):
 class _Usage(Struct, gc=False):
     prompt_tokens: Tokens | None = None
     completion_tokens: Tokens | None = None
+    total_tokens: Any = None
     prompt_tokens_details: Any = None
+    completion_tokens_details: Any = None
 
 
 class _Message(Struct, gc=False):
@@ -165,6 +190,9 @@ _decode = msgspec.json.Decoder(_Message).decode
 def _reported(message: _Message) -> Reported:
     usage = message.usage or _Usage()
     reported = Reported(usage.prompt_tokens, usage.completion_tokens)
+    details = usage.completion_tokens_details
+    if isinstance(details, dict) and isinstance(reasoning := details.get("reasoning_tokens"), int):
+        _count_reasoning(reported, reasoning, usage.total_tokens)
     if usage.prompt_tokens_details or message.timings or message.metrics:
         try:
             extras = msgspec.convert(
@@ -182,3 +210,13 @@ def _reported(message: _Message) -> Reported:
             if prefill_ms is not None and decode_ms is not None:
                 reported.compute_ms = prefill_ms + decode_ms
     return reported
+
+
+def _count_reasoning(reported: Reported, reasoning_tokens: int, total_tokens: object) -> None:
+    """OpenAI counts reasoning among the completion tokens. Some other services count it beside them."""
+    if reported.output_tokens is None or not 0 < reasoning_tokens < 2**31:
+        return
+    reported.reasoning_tokens = reasoning_tokens
+    all_tokens = (reported.prompt_tokens or 0) + reported.output_tokens + reasoning_tokens
+    if reasoning_tokens > reported.output_tokens or total_tokens == all_tokens:
+        reported.output_tokens += reasoning_tokens

@@ -32,6 +32,8 @@ class Tensor(Struct, frozen=True):
     """The shape without the batch dimension. A size of -1 is variable."""
     batched: bool = False
     value: Scalar | None = None
+    needs_binary: bool = False
+    """Whether its model has an output that JSON cannot carry."""
 
 
 class InputChoice(Struct, frozen=True, forbid_unknown_fields=True):

@@ -1,5 +1,6 @@
 """TensorFlow Serving's predict API, in its row format."""
 
+import re
 from typing import Any
 from urllib.parse import quote
 
@@ -12,6 +13,7 @@ from harness.apis.tensors import item_shape, item_values, read_metadata
 from harness.errors import unknown
 
 TF_DATATYPES = {"FLOAT": "FP32", "DOUBLE": "FP64", "HALF": "FP16", "BFLOAT16": "BF16", "STRING": "BYTES"}
+_NOT_FINITE = re.compile(rb"([\[,:]\s*-?)(?:NaN|Infinity)(?=\s*[,\]}])")
 
 
 class _Dimension(Struct):
@@ -70,6 +72,8 @@ class TfServing(Api):
         return msgspec.json.encode({"instances": instances} | self._extra_body)
 
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
+        if b"NaN" in data or b"Infinity" in data:  # TF Serving writes these, although JSON has no such numbers.
+            data = _NOT_FINITE.sub(rb"\g<1>0", data)
         reply = msgspec.json.decode(data, type=_Reply)
         return ParsedReply(has_output=bool(reply.predictions), results=len(reply.predictions), error=reply.error)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from harness.apis.redaction import without_query_secrets
 from harness.cli.commands import COMMANDS, Command
 from harness.cli.config import read_config
 from harness.errors import InputError
@@ -39,7 +40,9 @@ def execute(
         cause = f"bench {command.name} takes {wanted}, and was given {len(targets)}"
         raise InputError(f"{cause}: give them as arguments, or as `targets` in --config")
     study = command.study_class.prepare(targets, Plan.of(**settings), progress)
-    return run_live(study, [command.name, *targets, *_as_arguments(settings)], out, progress)
+    return run_live(
+        study, [command.name, *map(without_query_secrets, targets), *_as_arguments(settings)], out, progress
+    )
 
 
 def _as_arguments(settings: Mapping[str, Any]) -> list[str]:

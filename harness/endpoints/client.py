@@ -30,7 +30,7 @@ class ControlClient:
         deadline_s, body = monotonic() + timeout_s, bytearray()
         try:
             origin = httpx.URL(self.endpoint.origin)
-            url = httpx.URL(place if "://" in place else self.endpoint.origin + place)
+            url = httpx.URL(place if "://" in place else self.endpoint.origin + self.endpoint.with_query(place))
             headers = self.endpoint.headers if (url.scheme, url.netloc) == (origin.scheme, origin.netloc) else {}
             client = self._client(url.scheme)
             request = client.build_request(method, url, headers=headers, timeout=timeout_s)

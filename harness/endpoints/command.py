@@ -16,8 +16,9 @@ from tempfile import TemporaryDirectory
 import msgspec
 from msgspec.structs import replace
 
-from harness.apis.endpoint import Endpoint, is_credential
+from harness.apis.endpoint import Endpoint
 from harness.apis.placeholders import as_string, names_in
+from harness.apis.redaction import is_credential, url_passwords
 from harness.apis.route import Scalar
 from harness.endpoints.client import ControlClient
 from harness.endpoints.guard import GuardJob
@@ -105,7 +106,8 @@ class CommandTarget(Target):
 
     @property
     def cores(self) -> Cores:
-        return divide_cores(available_cores(), engine_computes=False)
+        """A server sizes its thread pool by the machine's cores, so it is confined to fewer only on request."""
+        return divide_cores(available_cores(), engine_computes=False) if self._start.pin else Cores()
 
     @property
     def deployment(self) -> Deployment:
@@ -174,12 +176,9 @@ def _with_secrets_of(command: list[str], environment: dict[str, str], endpoint: 
     """An endpoint that also redacts the credentials in the command's arguments and environment."""
     words = [word for argument in command for word in re.split(r"[=\s]+", argument)]
     named = [*environment.items(), *(pair for pair in pairwise(words) if pair[0].startswith("--"))]
-    secrets = {
-        str(n): value
-        for n, (name, value) in enumerate(named)
-        if is_credential(name) and len(value) >= 8 and value[:2] != "--"
-    }
-    return replace(endpoint, headers=endpoint.headers | secrets)
+    secrets = [value for name, value in named if is_credential(name) and len(value) >= 8 and value[:2] != "--"]
+    secrets += [password for text in (*command, *environment.values()) for password in url_passwords(text)]
+    return replace(endpoint, headers=endpoint.headers | {f"key {n}": value for n, value in enumerate(secrets)})
 
 
 def _copy_log(source: Path, destination: Path, redactor: Endpoint) -> None:

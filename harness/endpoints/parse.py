@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from harness.apis.endpoint import is_credential
+from harness.apis.redaction import is_credential, without_query_secrets
 from harness.endpoints.command import CommandTarget
 from harness.endpoints.reference import ReferenceTarget
 from harness.endpoints.spec import Spec, read_target_file
@@ -32,7 +32,7 @@ def parse_targets(texts: Sequence[str], plan: Plan) -> list[Target]:
     own_specs = []
     for text in texts:
         stem, text = split_label(text)
-        label = unused_name(stem or text, [target.label for target in targets])
+        label = unused_name(stem or without_query_secrets(text), [target.label for target in targets])
         if own := _external_spec(text):
             (spec := own.with_defaults(plan)).check()
             own_specs.append(own)
@@ -60,7 +60,7 @@ def _external_spec(text: str) -> Spec | None:
         path = path_from(name)
         return None if read_toml(path, _AnyFile).models else read_target_file(path, parse_keys(keys))
     if re.match(r"(localhost|[\w-]+(\.[\w-]+)+|\[.*\]):\d+(/|$)", text):
-        raise InputError(f"a URL needs its scheme: write http://{text}")
+        raise InputError(f"a URL needs its scheme: write {without_query_secrets('http://' + text)}")
     return Spec(url=text) if "://" in text else None
 
 
@@ -70,7 +70,7 @@ def _check_shared_flags(own_specs: Sequence[Spec], plan: Plan) -> None:
     for own in own_specs:
         spec = own.with_defaults(plan)
         if spec.api_key_env != own.api_key_env or any(map(is_credential, spec.headers.keys() - own.headers.keys())):
-            hosts.add(re.sub(r"(:(\d+|\{\w+\}))?(/.*)?$", "", own.url.partition("://")[2].lower()))
+            hosts.add(re.sub(r"(:(\d+|\{\w+\}))?([/?].*)?$", "", own.url.partition("://")[2].lower()))
     if len(hosts) > 1:
         cause = f"a key in a flag would go to both {' and '.join(sorted(hosts)[:2])}"
         raise InputError(f"{cause}: give each its own target file, with url and api_key_env")

@@ -77,4 +77,6 @@ def _send_one(endpoint: Endpoint, route: Route, plan: Plan) -> Fault | None:
         connection.sendall(request.payload)
         while not reply.ended and monotonic() < deadline_s:
             reply.feed(connection.recv(65_536), 0)
+            if reply.saw_done and not reply.ended:
+                reply.feed(b"", 0)
     return reply.fault

@@ -11,6 +11,7 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 
 from harness.apis import api_class
+from harness.endpoints.fingerprint import request_fingerprint
 from harness.endpoints.session import Session
 from harness.endpoints.target import Target, Tick
 from harness.errors import InputError, TargetError
@@ -77,7 +78,8 @@ class ReferenceTarget(Target):
         else:
             settings = {"queues": self.setup.queues}
             settings |= {f"{name}.{key}": value for name, keys in models.items() for key, value in keys.items()}
-        return TargetInfo(label=self.label, settings={**settings, "cores": asdict(self.cores)})
+        settings |= {"cores": asdict(self.cores)}
+        return TargetInfo(label=self.label, settings=settings, request=request_fingerprint(self.spec))
 
     @property
     def max_up(self) -> int:

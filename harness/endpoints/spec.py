@@ -35,6 +35,7 @@ class Start(Struct, frozen=True, forbid_unknown_fields=True):
     ready_timeout_s: Annotated[float, Meta(gt=0, le=86_400)] = 900
     stop_timeout_s: Annotated[float, Meta(ge=0, le=600)] = 4
     coexist: bool = False
+    pin: bool = False
     pause: str | list[Scalar] | None = None
     resume: str | list[Scalar] | None = None
     """These two are each a route to POST to, or a command to run."""
@@ -68,7 +69,7 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
     @property
     def location(self) -> Location:
-        return locate(self.url, "template" if self.request else self.api, self.model)
+        return locate(self.url.partition("?")[0], "template" if self.request else self.api, self.model)
 
     @property
     def metrics_urls(self) -> list[str]:
@@ -84,6 +85,7 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
             headers["Authorization"] = f"Bearer {_variable(self.api_key_env)}"
         return Endpoint(
             origin=self.location.origin,
+            query=self.url.partition("?")[2],
             stream=self.stream is not False,
             ignore_eos=bool(self.ignore_eos),
             max_tokens_field=self.max_tokens_field,
@@ -131,7 +133,8 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
     def check(self) -> None:
         ready = self.without_ports()
-        ready.endpoint()
+        if not re.fullmatch(r'[!"$-~]*', ready.endpoint().query):
+            raise InputError("a URL's query must be ASCII with no space or #: write other characters as %XX")
         for url in [*ready.metrics_urls, *([ready.start.ready] if ready.start else [])]:
             check_url("http://target" + url if url.startswith("/") else url)
         if self.api == "template" and not self.request:

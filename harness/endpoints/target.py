@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from harness.apis import api_class
+from harness.apis.redaction import without_query_secrets
+from harness.endpoints.fingerprint import request_fingerprint
 from harness.endpoints.session import Session
 from harness.endpoints.spec import Spec
 from harness.errors import InputError
@@ -62,8 +64,10 @@ class Target(ABC):
     @property
     def info(self) -> TargetInfo:
         """What the results folder stores about this target. It must hold no secret."""
-        address = {"url": self.spec.url, "api": self.spec.without_ports().location.api}
-        return TargetInfo(label=self.label, settings=self.spec.settings | address)
+        address = {"url": without_query_secrets(self.spec.url), "api": self.spec.without_ports().location.api}
+        return TargetInfo(
+            label=self.label, settings=self.spec.settings | address, request=request_fingerprint(self.spec)
+        )
 
     @property
     def max_up(self) -> int:

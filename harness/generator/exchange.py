@@ -4,7 +4,6 @@ import errno
 import ssl
 from collections import OrderedDict
 from collections.abc import Callable
-from itertools import pairwise
 from time import monotonic
 
 from harness.generator.clock import RESOLUTION_S, Alarm, PollClock
@@ -16,6 +15,10 @@ from harness.generator.requests import Prepared
 from harness.store.records import CANCELLED, GENERATOR_LIMIT, LATE_READ_MS, RequestRecord
 
 PARSED_AT_ONCE = 16
+STALE_WITHIN_S = 1
+"""A connection that the server had already closed shows that within a round trip. A later close is a failure."""
+BODY_END_GRACE_S = 0.25
+"""How long the end of a body may follow [DONE], before the server is taken to leave its bodies open."""
 OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -28,6 +31,11 @@ class Exchange:
         self.due_s = due_s
         self.connection: Connection | None = None
         self.reply = Reply(request.api)
+        self.on_stale: Callable[[Exchange], None] | None = None
+        """If set, this is called in place of failing when a reused connection closes before any byte of the reply."""
+        self.on_done: Callable[[Exchange], None] | None = None
+        """Called when the stream has sent [DONE], but its body has not ended."""
+        self._was_resent = False
         self._request = request
         self._poll_clock = poll_clock
         self._on_end = on_end
@@ -38,26 +46,33 @@ class Exchange:
 
     def send(self, connection: Connection) -> None:
         self.connection, connection.listener = connection, self
-        self._sent_s = self._read_s = monotonic()
-        # Release the payload, so that it takes no memory while the request is in flight.
-        payload, self._request.payload = self._request.payload, b""
-        connection.send(payload)
+        if not self._was_resent:
+            self._sent_s = self._read_s = monotonic()
+        connection.send(self._request.payload)
 
     def received(self, data: bytes, read_s: float, stamped: bool) -> None:
+        if self._request.payload:
+            if not data and self._resend_if_stale():
+                return
+            # Release the payload, so that it takes no memory while the reply streams.
+            self._request.payload = b""
         self._unparsed.append((data, read_s, stamped, self._poll_clock.polled_s))
-        # A read that ends with an event and its chunk cannot end the reply. Defer it: parsing several at once is
+        # A read that ends with a JSON event and its chunk cannot end the reply. Defer it: parsing several at once is
         # faster.
-        if not (data.endswith(b"\n\n\r\n") and self.reply.chunked) or len(self._unparsed) >= PARSED_AT_ONCE:
+        if not (data.endswith(b"}\n\n\r\n") and self.reply.chunked) or len(self._unparsed) >= PARSED_AT_ONCE:
             self._parse()
             if self.reply.ended:
                 self._on_end(self)
+            elif self.reply.saw_done and self.on_done:
+                self.on_done(self)
 
     def held_up(self) -> None:
         self._held_s += max(0.0, monotonic() - max(self._read_s, self._poll_clock.polled_s) - RESOLUTION_S)
 
     def broke(self, error: OSError) -> None:
-        self._parse()
-        self.abort(_cause(error, self.reply), str(error))
+        if not (isinstance(error, ConnectionError) and self._request.payload and self._resend_if_stale()):
+            self._parse()
+            self.abort(_cause(error, self.reply), str(error))
 
     def time_out(self, timeout_s: float) -> None:
         self._parse()
@@ -74,6 +89,7 @@ class Exchange:
     def record(self, plan: LoadPlan, zero_s: float) -> RequestRecord:
         request, reply = self._request, self.reply
         times_s, fault = reply.output_times_s, reply.fault
+        gaps_ms, choices = reply.gaps_ms(), len(reply.times_by_choice_s())
         last_output_s = times_s[-1] if times_s else reply.finished_s
         return RequestRecord(
             id=request.request_id,
@@ -87,9 +103,9 @@ class Exchange:
             ended_s=self._read_s - zero_s,
             first_read_lag_ms=(self._held_s + self._first_lag_s) * 1000,
             last_read_lag_ms=(self._held_s + self._last_lag_s) * 1000,
-            itl_ms=[int((later - earlier) * 1e6 + 0.5) / 1000 for earlier, later in pairwise(times_s)],
-            late_gaps=min(self._late_gaps, max(0, len(times_s) - 1)),
-            chunks=len(times_s),
+            itl_ms=gaps_ms,
+            late_gaps=min(self._late_gaps, len(gaps_ms)),
+            chunks=len(gaps_ms) + choices,
             requested_prompt_tokens=request.prompt_tokens,
             requested_output_tokens=request.output_tokens,
             prompt_tokens=reply.reported.prompt_tokens,
@@ -97,9 +113,22 @@ class Exchange:
             cached_tokens=reply.reported.cached_tokens,
             server_queue_ms=reply.reported.queue_ms,
             server_compute_ms=reply.reported.compute_ms,
+            choices=choices,
+            hidden_tokens=reply.hidden_tokens,
+            first_output_tokens=reply.first_output_tokens,
+            was_resent=self._was_resent,
             error=fault.cause if fault else None,
             error_message=plan.endpoint.excerpt(fault.message) if fault else None,
         )
+
+    def _resend_if_stale(self) -> bool:
+        on_stale, self.on_stale = self.on_stale, None
+        if not (on_stale and self.connection) or self._poll_clock.polled_s > self._sent_s + STALE_WITHIN_S:
+            return False
+        self.connection.close()
+        self._was_resent = True
+        on_stale(self)
+        return True
 
     def _parse(self) -> None:
         reply, times_s = self.reply, self.reply.output_times_s
@@ -146,23 +175,44 @@ class Client:
         self._plan = plan
         self._on_record = on_record
         self._poll_clock = PollClock(alarm, self._end_overdue)
-        self._pool = Pool(plan.endpoint, self._poll_clock)
+        self._awaiting_body_end: dict[Exchange, float] = {}
+        self._leaves_bodies_open = False
+        self._pool = Pool(plan.endpoint, self._poll_clock, reuses_at_once=bool(plan.concurrency))
         self._pool.open_ahead(connections_ahead)
 
     def send(self, request: Prepared, due_s: float) -> None:
         exchange = Exchange(request, due_s, self._poll_clock, self._end)
         self.in_flight[exchange] = None
-        try:
-            connection = self._pool.take()
-        except OSError as error:
-            return exchange.broke(error)
-        return exchange.send(connection)
+        exchange.on_done = self._await_body_end
+        if connection := self._pool.take_idle():
+            exchange.on_stale = self._resend
+            exchange.send(connection)
+        else:
+            self._send_on_new_connection(exchange)
 
     def close(self) -> None:
         for exchange in list(self.in_flight):
             exchange.abort(CANCELLED, "still in flight when the trial no longer needed it")
         self._pool.close()
         self._poll_clock.close()
+
+    def _resend(self, exchange: Exchange) -> None:
+        self._pool.reuses_at_once = False
+        self._send_on_new_connection(exchange)
+
+    def _send_on_new_connection(self, exchange: Exchange) -> None:
+        try:
+            connection = self._pool.open()
+        except OSError as error:
+            return exchange.broke(error)
+        return exchange.send(connection)
+
+    def _await_body_end(self, exchange: Exchange) -> None:
+        """The end of the body usually follows at once, and the connection can be reused only after it."""
+        if self._leaves_bodies_open:
+            exchange.abort(CANCELLED, "")  # After [DONE], this is no failure.
+        else:
+            self._awaiting_body_end.setdefault(exchange, monotonic() + BODY_END_GRACE_S)
 
     def _end_overdue(self) -> None:
         """Time out overdue requests.
@@ -172,9 +222,13 @@ class Client:
         latest_due_s = self._poll_clock.polled_s - self.zero_s - self._plan.timeout_s
         while self.in_flight and (oldest := next(iter(self.in_flight))).due_s < latest_due_s:
             oldest.time_out(self._plan.timeout_s)
+        for exchange in [each for each, at_s in self._awaiting_body_end.items() if at_s < self._poll_clock.polled_s]:
+            self._leaves_bodies_open = True
+            self._await_body_end(exchange)
 
     def _end(self, exchange: Exchange) -> None:
         del self.in_flight[exchange]
+        self._awaiting_body_end.pop(exchange, None)
         if connection := exchange.connection:
             self._pool.put_back(connection) if exchange.reply.reusable else connection.close()
         self._on_record(exchange.record(self._plan, self.zero_s))

@@ -24,8 +24,10 @@ CONNECT_TIMEOUT_S = 5
 
 
 class Pool:
-    def __init__(self, endpoint: Endpoint, poll_clock: PollClock) -> None:
+    def __init__(self, endpoint: Endpoint, poll_clock: PollClock, reuses_at_once: bool) -> None:
         """Resolve the host name now, and use the first address that answers for every connection."""
+        self.reuses_at_once = reuses_at_once
+        """Whether a connection is reused without its rest, as a closed loop's user would keep one connection."""
         self._host, self._poll_clock = endpoint.address[0], poll_clock
         self._tls = endpoint.tls_context() if endpoint.origin.startswith("https:") else None
         self._idle: deque[tuple[Connection, float]] = deque()
@@ -40,21 +42,21 @@ class Pool:
         opened: list[Connection] = []
         with suppress(OSError), gevent.Timeout(RETIRE_S / 2, False):
             for _ in range(count):
-                opened.append(self._open())
+                opened.append(self.open())
                 if len(opened) % OPENING_AT_ONCE == 0 or len(opened) == count:
                     while not all(each.is_ready or each.closed for each in opened[-OPENING_AT_ONCE:]):
                         gevent.sleep(0.001)
         for connection in opened:
             self.put_back(connection)
 
-    def take(self) -> Connection:
+    def take_idle(self) -> Connection | None:
         polled_s = self._poll_clock.polled_s
-        while self._idle and polled_s - self._idle[0][1] >= REST_S:
-            connection, since_s = self._idle.popleft()
+        while self._idle and (self.reuses_at_once or polled_s - self._idle[0][1] >= REST_S):
+            connection, since_s = self._idle.pop() if self.reuses_at_once else self._idle.popleft()
             if not connection.closed and monotonic() - since_s < RETIRE_S:
                 return connection
             connection.close()
-        return self._open()
+        return None
 
     def put_back(self, connection: Connection) -> None:
         connection.listener = None
@@ -64,7 +66,7 @@ class Pool:
         while self._idle:
             self._idle.pop()[0].close()
 
-    def _open(self) -> Connection:
+    def open(self) -> Connection:
         if isinstance(self._address, OSError):
             raise OSError(*self._address.args)
         if self._tls:

@@ -1,5 +1,6 @@
 """Parses one HTTP reply from timestamped reads into output times and an outcome. It uses no socket or clock."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import httptools
@@ -7,7 +8,7 @@ import httptools
 from harness.apis.base import OUTPUT, UNREADABLE, Api, Reported, error_in
 from harness.apis.placeholders import as_string
 
-MAX_REPLY_BYTES = 64 * 2**20
+MAX_REPLY_BYTES, MAX_LINE_BYTES = 64 * 2**20, 8 * 2**20
 HEARTBEATS = 2
 """This many chunks without output count as heartbeats. A single one may just be the opening `role` delta."""
 
@@ -30,6 +31,12 @@ class Reply:
         """Whether the latest read ended with an output, and not with another event or the stream's end."""
         self.finished_s: float | None = None
         self.reported = Reported()
+        self.saw_done = False
+        self.first_output_tokens: int | None = None
+        """The server's running count of tokens at the first output, if it gave one."""
+        self._choices_at: dict[int, tuple[int, ...]] = {}
+        """The choices in each output, by its position. An output of only the first choice is not listed."""
+        self._shows_reasoning = False
         self._api = api
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._events = EventReader()
@@ -37,7 +44,25 @@ class Reply:
         self._body = bytearray()
         self._bytes = self._pieces_without_output = 0
         self._read_s = 0.0
-        self._saw_done = False
+
+    @property
+    def hidden_tokens(self) -> int:
+        """The reasoning tokens that the server counted but did not show."""
+        return 0 if self._shows_reasoning else self.reported.reasoning_tokens or 0
+
+    def times_by_choice_s(self) -> list[list[float]]:
+        if not self._choices_at:
+            return [self.output_times_s] if self.output_times_s else []
+        times_s: dict[int, list[float]] = {}
+        for position, at_s in enumerate(self.output_times_s):
+            for choice in self._choices_at.get(position, (0,)):
+                times_s.setdefault(choice, []).append(at_s)
+        return list(times_s.values())
+
+    def gaps_ms(self) -> list[float]:
+        """The gaps between the outputs of each choice, rounded to microseconds."""
+        pairs = (pair for times_s in self.times_by_choice_s() for pair in pairwise(times_s))
+        return [int((later - earlier) * 1e6 + 0.5) / 1000 for earlier, later in pairs]
 
     def feed(self, data: bytes, read_s: float) -> None:
         """Parse one read. Empty data means that the server closed the connection."""
@@ -51,6 +76,8 @@ class Reply:
                 self._parser.feed_data(data)
             except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
                 self.abort("malformed_reply", f"the reply is not valid HTTP: {error}")
+            if self._events.pending_bytes > MAX_LINE_BYTES:
+                self.abort("reply_too_large", f"a line of the stream passed {MAX_LINE_BYTES} bytes")
         elif self.status is None:
             self.abort("reset", "the server closed the connection without a reply")
         elif self.chunked or b"content-length" in self._headers:
@@ -61,7 +88,7 @@ class Reply:
     def abort(self, cause: str, message: str) -> None:
         """End the reply now. It counts as a failure unless the stream had already sent [DONE]."""
         self.reusable = False
-        if self._saw_done:
+        if self.saw_done:
             self._conclude()
         elif not self.ended:
             self._fail(cause, message)
@@ -97,7 +124,7 @@ class Reply:
         for data in self._events.feed(body):
             self.ends_in_output = False
             if len(data) < 16 and data.strip() == b"[DONE]":
-                self._saw_done = True
+                self.saw_done = True
             elif data:
                 self._read_message(data)
         if self._events.error is not None:
@@ -114,12 +141,19 @@ class Reply:
         except UNREADABLE as error:
             return self._fail("malformed_reply", f"{error}: {data.decode(errors='replace')}")
         if parsed is not OUTPUT:
+            if parsed.error_cause:
+                return self._fail(parsed.error_cause, parsed.error)
             if parsed.error:
                 return self._fail_with(parsed.error)
             if parsed.results is not None and (inputs := self._api.inputs) > max(1, parsed.results):
                 return self._fail("malformed_reply", f"{inputs} inputs got {parsed.results} results")
             if parsed.reported:
                 self.reported = parsed.reported
+                if parsed.has_output and self.streamed and not self.output_times_s:
+                    self.first_output_tokens = parsed.reported.output_tokens or None
+            if parsed.choices != (0,) and self.streamed:
+                self._choices_at[len(self.output_times_s)] = parsed.choices
+            self._shows_reasoning |= parsed.has_reasoning
             if parsed.finished:
                 self.finished_s = self._read_s
         if parsed.has_output:
@@ -137,7 +171,7 @@ class Reply:
         finished = self.finished_s is not None
         if not (self.output_times_s or finished):
             self._fail("empty_reply", "the reply had neither output nor a finish reason")
-        elif self.streamed and self._api.has_end_marker and not (self._saw_done or finished):
+        elif self.streamed and self._api.has_end_marker and not (self.saw_done or finished):
             self._fail("cut_stream", "the stream ended with neither a finish reason nor [DONE]")
         self._end()
 
@@ -167,10 +201,14 @@ class EventReader:
         self.error: bytes | None = None
         """The data of an event of type `error`, or the `error` field that older llama.cpp sends."""
         self._type = b""
-        self._partial = b""
+        self._partial = bytearray()
         self._data: list[bytes] = []
         self._after_cr = False
         self._first_line = True
+
+    @property
+    def pending_bytes(self) -> int:
+        return len(self._partial)
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """Return the data of each event that this chunk completes. Comments and other fields are skipped."""
@@ -181,9 +219,12 @@ class EventReader:
         if is_one_event and chunk.startswith(b"data: ") and not (self._partial or self._data or self._type):
             self._first_line = self._after_cr = False
             return [chunk[6:-2]]
-        text = self._partial + (chunk.removeprefix(b"\n") if self._after_cr else chunk)
+        self._partial += chunk.removeprefix(b"\n") if self._after_cr else chunk
         self._after_cr = chunk.endswith(b"\r")
-        *lines, self._partial = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
+        if 10 not in chunk and 13 not in chunk:  # Splitting a long line again at each read would take quadratic time.
+            return []
+        *lines, rest = bytes(self._partial).replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
+        self._partial = bytearray(rest)
         if self._first_line and lines:
             lines[0], self._first_line = lines[0].removeprefix(b"\xef\xbb\xbf"), False
         events = []

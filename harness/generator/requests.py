@@ -112,7 +112,7 @@ def _head(endpoint: Endpoint, route: Route, api: Api) -> bytes:
     }
     headers |= {name.lower(): value for name, value in endpoint.headers.items()}
     lines = [
-        f"{api.method} {quote(route.path or '/', safe='/%:@?=&,+')} HTTP/1.1",
+        f"{api.method} {endpoint.with_query(quote(route.path or '/', safe='/%:@?=&,+'))} HTTP/1.1",
         *map(": ".join, headers.items()),
     ]
     return "".join(f"{line}\r\n" for line in lines).encode()

@@ -27,6 +27,8 @@ def render(workload: Workload, seed: int) -> str:
     duration_s, schedule = workload.timing.duration_s, workload.schedule(seed, 1)
     schedule = schedule[(schedule["due_s"] >= 0) & (schedule["due_s"] < duration_s)]
     lines = [_wrap(workload.source.description, f"{printable(workload.name)}: "), ""]
+    if isinstance(workload.source, Profile):
+        lines[1:1] = [_wrap(each, "warning: ") for each in workload.source.warnings]
     pace = f"{len(schedule):,} requests in {number(duration_s)} s, {number(len(schedule) / duration_s)} a second"
     if len(schedule) > 2 and (gaps_s := np.diff(schedule["due_s"])).any():
         pace += f"; gaps vary {gaps_s.std() / gaps_s.mean():.1f}× as much as Poisson's"

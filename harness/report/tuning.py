@@ -1,5 +1,6 @@
 """Reports what `bench tune` found. Every simulated figure is labelled as simulated."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -142,6 +143,7 @@ def equivalent_configs(target: TargetInfo) -> Iterator[EquivalentConfig]:
         settings.get("preferred_batch_sizes"),
     )
     caveat = BEST_EFFORT.get(mode, "")
+    queue_size = settings["max_queue_size"]
     batching = [f"  max_queue_delay_microseconds: {round(wait_ms * 1000)}"]
     batching += [f"  preferred_batch_size: {list(preferred)}"] if preferred else []
     if timeout_ms := settings.get("queue_timeout_ms"):
@@ -153,8 +155,9 @@ def equivalent_configs(target: TargetInfo) -> Iterator[EquivalentConfig]:
     )
     yield EquivalentConfig(
         "TorchServe",
-        [f"batchSize: {size}", f"maxBatchDelay: {max(1, round(wait_ms))}"],
-        f"Its delay is in whole ms, from when a worker takes the first request, not from its arrival.{caveat}",
+        [f"batchSize: {size}", f"maxBatchDelay: {max(1, round(wait_ms))}", f"jobQueueSize: {queue_size}"],
+        "Its delay is in whole ms, from when a worker takes the first request, not from its arrival. "
+        f"In config.properties, the queue limit is job_queue_size={queue_size}.{caveat}",
     )
     yield EquivalentConfig(
         "TF Serving",
@@ -162,6 +165,7 @@ def equivalent_configs(target: TargetInfo) -> Iterator[EquivalentConfig]:
             f"max_batch_size {{ value: {size} }}",
             f"batch_timeout_micros {{ value: {round(wait_ms * 1000)} }}",
             "num_batch_threads { value: 1 }",
+            f"max_enqueued_batches {{ value: {math.ceil(queue_size / size)} }}",
         ],
         f"It needs --enable_batching. Its queue limit counts batches, and allowed_batch_sizes pads a batch up.{caveat}",
     )

@@ -60,7 +60,9 @@ def read_metrics_table(path: Path) -> MetricsTable:
         return replace(own, name=own.name or path.stem)
     if not (base := built_in_tables().get(own.extends)):
         raise InputError(f"{path}: {unknown('server to extend', own.extends, built_in_tables())}")
-    changes = {key: value for key in ("name", "prefix", "significant_digits") if (value := getattr(own, key))}
+    changes = {
+        key: value for key in ("name", "prefix", "rank_labels", "significant_digits") if (value := getattr(own, key))
+    }
     model_label = base.model_label if own.model_label is None else own.model_label
     return replace(base, **changes, model_label=model_label, fields=base.fields | own.fields)
 

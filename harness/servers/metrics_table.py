@@ -45,6 +45,8 @@ class Formula(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     """A gauge that holds a mean since the server started. The one counter in `per` is its denominator."""
     per: list[str] = []
     scale: float = 1
+    unless_several: str | None = None
+    """A label. The formula does not apply to a server whose series have several values of it."""
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.increase, self.gauge, self.lifetime_mean))) != 1:
@@ -63,6 +65,8 @@ class MetricsTable(Struct, frozen=True, forbid_unknown_fields=True, omit_default
     prefix: str = ""
     """A series with this prefix identifies the server."""
     model_label: str | None = None
+    rank_labels: list[str] = []
+    """Series that differ only in these labels describe the same work, so only the lowest rank's is used."""
     significant_digits: int | None = None
     fields: dict[Field, list[Formula]] = {}
     """The first formula whose series exist is used."""

@@ -1,11 +1,12 @@
 """The results folder. Its layout is in docs/formats.md."""
 
 import errno
+import hashlib
 import itertools
 import os
 import re
 import shlex
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -34,6 +35,7 @@ TABLES: dict[str, type[Struct]] = {
     "gpu": GpuSample,
     "metrics": MetricSample,
 }
+CHECKSUMS = "SHA256SUMS"
 DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
@@ -60,11 +62,29 @@ class TrialFolder:
         for table, record_type in TABLES.items():
             if self.lines_path(table).exists():
                 seal(self.lines_path(table), record_type)
+        self.write_checksums()
+
+    def write_checksums(self) -> None:
+        """The file has the format of `sha256sum`."""
+        paths = [path for table in TABLES if (path := self.path / f"{table}.parquet").exists()]
+        write_file(self.path / CHECKSUMS, "".join(f"{_sha256(path)}  {path.name}\n" for path in paths).encode())
+
+    def verify(self) -> None:
+        """A folder of release 1.0, or of a trial that was killed, has no checksums."""
+        if not (listing := self.path / CHECKSUMS).is_file():
+            return
+        expected = {line[66:]: line[:64] for line in listing.read_text(errors="replace").splitlines()}
+        for table in TABLES:
+            path = self.path / f"{table}.parquet"
+            if path.name in expected and not (path.is_file() and _sha256(path) == expected[path.name]):
+                cause = f"{path} is missing, cut short or damaged (it does not match {CHECKSUMS})"
+                raise InputError(f"{cause}: restore it, or move that trial's folder away")
 
     def read_info(self) -> TrialInfo:
         return _read_json(self.path / "trial.json", TrialInfo, _with_role)
 
     def read(self) -> Trial:
+        self.verify()
         info, joined = self.read_info(), self._path_of("visits").exists()
         return Trial(
             info,
@@ -157,11 +177,13 @@ class ResultsFolder:
                 ).replace_schema_metadata()
                 with (folder.path / f"{name}.parquet").open("wb") as file:
                     pyarrow.parquet.write_table(table, file, compression="zstd")
+        folder.write_checksums()
         folder.write_info(info)
 
     def read_trials(self, targets: Container[str] | None = None) -> dict[TrialFolder, Trial]:
         """Read the trials of the given targets, or of all. A partial trial is cut to the part that can be trusted."""
         infos = {folder: folder.read_info() for folder in self.trial_folders()}
+        _refuse_copies(infos)
         found = {folder: folder.read() for folder, info in infos.items() if targets is None or info.target in targets}
         kept = {folder: truncated(trial) if trial.info.partial else trial for folder, trial in found.items()}
         return {folder: trial for folder, trial in kept.items() if trial}
@@ -208,6 +230,19 @@ def as_json(value: Struct) -> bytes:
 
 def write_json(path: Path, value: Struct) -> None:
     write_file(path, as_json(value))
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _refuse_copies(infos: Mapping[TrialFolder, TrialInfo]) -> None:
+    seen: dict[object, TrialFolder] = {}
+    for folder, info in infos.items():
+        first = seen.setdefault((info.target, info.profile, info.role, info.round, info.started_unix_s), folder)
+        if first != folder and info.started_unix_s:
+            raise InputError(f"{folder.path} and {first.path} hold the same trial, which would count twice: remove one")
 
 
 def _with_role(info: dict[str, Any]) -> dict[str, Any]:

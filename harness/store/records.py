@@ -57,6 +57,14 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     server_queue_ms: float | None = None
     server_compute_ms: float | None = None
     """The five fields from `prompt_tokens` to here are as the server reported them in its reply."""
+    choices: int | None = None
+    """The choices that had output. `itl_ms` has the gaps within each of them."""
+    hidden_tokens: int | None = None
+    """The reasoning tokens among `output_tokens` that the reply did not show."""
+    first_output_tokens: int | None = None
+    """The server's running count of tokens at the first output, if it gave one."""
+    was_resent: bool | None = None
+    """Whether it was sent again, because a kept-alive connection closed before any reply."""
     error: str | None
     error_message: str | None
 
@@ -183,6 +191,14 @@ class TargetInfo(Struct, kw_only=True):
     label: str
     settings: dict[str, Any]
     origin: Origin | None = None
+    request: dict[str, bool | str] | None = None
+    """The settings that shape its requests, mostly as hashes. It is None in a folder of release 1.0."""
+
+    def request_differences(self, other: "TargetInfo") -> list[str]:
+        """The settings in which the two targets' requests are known to differ."""
+        if self.request is None or other.request is None:
+            return []
+        return [key for key in self.request | other.request if self.request.get(key) != other.request.get(key)]
 
     @property
     def modes(self) -> list[str]:

@@ -31,12 +31,18 @@ class Trial:
         records = self.records
         tokens = records.output_tokens.fillna(records.chunks.where(records.first_output_s.notna()))
         decode_ms = (records.last_output_s - records.first_output_s) * 1000
+        choices = records.choices.fillna(1)
+        if (has_several := choices > 1).any():
+            decode_ms[has_several] = records.itl_ms[has_several].map(np.sum)
+        # What was generated up to a choice's first output took no part of the time between its outputs.
+        untimed = records.first_output_tokens.where(~has_several).fillna(records.hidden_tokens.fillna(0) + choices)
         return records.assign(
             ok=records.error.isna(),
             tokens=tokens,
             latency_ms=(records.last_output_s - records.due_s) * 1000,
             ttft_ms=(records.first_output_s - records.due_s) * 1000,
-            tpot_ms=(decode_ms / (tokens - 1)).where((records.chunks > 1) & (tokens > 1)),
+            timed_tokens=tokens - untimed,
+            tpot_ms=(decode_ms / (tokens - untimed)).where((records.chunks > choices) & (tokens > untimed)),
             send_lag_ms=(records.sent_s - records.due_s) * 1000,
         )
 

@@ -21,6 +21,7 @@ from harness.studies.manifest import new_manifest, profile_info
 from harness.studies.probes import probe_peak
 from harness.studies.study import Observer, PlannedTrial, Requirements, Script
 from harness.studies.workloads import ProfilePlan, check_request_budget, check_workers, read_traffic
+from harness.traffic.profile import Profile
 from harness.traffic.rows import Texts
 from harness.traffic.workload import Workload
 from harness.values import as_flag_value, span
@@ -58,6 +59,8 @@ class Planner:
         self.observer, self.criteria = observer, Criteria(plan, default_tolerances, finds_rate)
         question = self.criteria.question({name: groups_of(each, plan) for name, each in sources.items()}, self.targets)
         self.manifest = new_manifest(plan, self.targets, question)
+        warnings = (text for each in sources.values() if isinstance(each, Profile) for text in each.warnings)
+        self.manifest.remarks = list(dict.fromkeys(warnings))
         budget_s = plan.budget_s or (
             pacing.budget_s * len(sources) if pacing.budget_s and self.is_adaptive else math.inf
         )
@@ -127,6 +130,8 @@ class Planner:
     def announce(self) -> None:
         """Say how long the study may take, and which clauses it has too little time to pass."""
         self.observer.say(time_notice(self.plan, self.is_adaptive, self.budget.limit_s, self._fixed_s, self.targets))
+        for remark in self.manifest.remarks:
+            self.observer.say(f"warning: {remark}")
         for workload in filter(None, self.known_workloads.values()):
             self._warn_of_undecidable(workload)
 

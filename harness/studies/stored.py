@@ -110,6 +110,11 @@ class Stored:
             ran = f"it ran {', '.join(self.profiles)}, and not {', '.join(sorted(missing))}"
             raise InputError(f"{self.name} has another workload: {ran}. Give the same --profile")
 
+    def require_requests_like(self, other: TargetInfo) -> None:
+        if differences := self.target.request_differences(other):
+            cause = f"its requests and those of {other.label} differ in {', '.join(differences[:6])}"
+            raise InputError(f"{self.name} has another workload: {cause}. Give both sides the same")
+
     def require_workload(self, others: Mapping[str, ProfileInfo]) -> None:
         self.require_profiles(others)
         for name, other in others.items():

@@ -56,10 +56,10 @@ def load_profiles(
     sources: dict[str, Profile | Trace] = {}
     for name in expanded(names):
         path = built_in_profiles().get(name, Path(name))
-        if path.stem in sources:
-            raise InputError(f"two profiles would both be called {path.stem!r}: rename {name}")
+        if (stem := Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem) in sources:
+            raise InputError(f"two profiles would both be called {stem!r}: rename {name}")
         is_profile = path.suffix.lower() == ".toml"
-        sources[path.stem] = _load_profile(path, options, tokenizer) if is_profile else _load_trace(path, options)
+        sources[stem] = _load_profile(path, options, tokenizer) if is_profile else _load_trace(path, options)
     return sources
 
 

@@ -35,6 +35,14 @@ class Profile:
         return self.settings.description
 
     @property
+    def warnings(self) -> list[str]:
+        return [
+            f"These fields of {name} are not sent: {', '.join(file.left_out)}. See --extra-body."
+            for name, file in self.prompt_files.items()
+            if file.left_out
+        ]
+
+    @property
     def classes(self) -> list[RequestClass]:
         return [
             RequestClass(each.name or each.model or f"class {number}", each.model, self._prompts(number, each))

@@ -1,8 +1,11 @@
-"""Reads a user's table from CSV, JSON Lines or a JSON array. Columns are found by name, and errors name the line."""
+"""Reads a user's table from CSV, JSON or Parquet. Columns are found by name, and errors name the line."""
 
 import csv
+import gzip
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -12,6 +15,8 @@ from typing import Any, TextIO
 import msgspec
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
 from msgspec import Raw
 from numpy.typing import NDArray
 
@@ -20,7 +25,10 @@ from harness.traffic.rows import MAX_TOKENS
 
 MAX_FILE_BYTES, MAX_LINES = 2 * 2**30, 30_000_000
 HEADER_WITHIN_LINES = 20
+TOTALS = ("total", "total:", "totals", "grandtotal")
+"""A last row that starts with one of these is a spreadsheet's summary. In a trace it is refused, as it has no time."""
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
 
 Columns = Mapping[str, Sequence[str]]
 """For each role, the names that its column may have. The first listed wins."""
@@ -33,9 +41,15 @@ class Table:
     path: Path
     cells: pd.DataFrame
     """A column for each role found, indexed by line. A cell is text, or the `Raw` of a JSON array or object."""
-    names: dict[str, str]
-    """The name of each role's column in the file, normalised by `plain`."""
-    counted_in: str = "line"
+    spellings: dict[str, str]
+    """The name of each role's column in the file."""
+    counted_in: str
+    unread: list[str]
+    """The names of the file's other columns."""
+
+    @property
+    def names(self) -> dict[str, str]:
+        return {role: plain(name) for role, name in self.spellings.items()}
 
     def text(self, role: str) -> "pd.Series[str]":
         cells = self.cells[role]
@@ -71,34 +85,82 @@ def _ungrouped(cells: "pd.Series[str]") -> "pd.Series[str]":
     return cells.mask(grouped, cells.str.replace("[^0-9]", "", regex=True))
 
 
-def check_size(path: Path) -> None:
+def format_suffix(path: Path) -> str:
+    """The suffix that gives the file's format, which comes before any `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
+    """Open a text file, or a gzip file of text, once its size is known to be within the limits."""
+    _check_file(path)
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rb") as file:
+            size = lines = 0
+            while block := file.read(2**20):
+                _check_size(path, size := size + len(block), lines := lines + block.count(b"\n"))
+        with opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
+            yield file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is not a whole gzip file: {error}") from None
+
+
+def _check_file(path: Path) -> None:
     if not path.is_file() and path.exists():
         raise InputError(f"{path} is not a plain file: save its content in one")
-    if path.stat().st_size > MAX_FILE_BYTES:
+    _check_size(path, path.stat().st_size, 0)
+
+
+def _check_size(path: Path, size_bytes: int, lines: int) -> None:
+    if size_bytes > MAX_FILE_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES // 2**30} GiB: cut out the part to use")
-    with path.open("rb") as file:
-        if sum(block.count(b"\n") for block in iter(lambda: file.read(2**20), b"")) > MAX_LINES:
-            raise InputError(f"{path} is over the limit of {MAX_LINES:,} lines: cut out the part to use")
+    if lines > MAX_LINES:
+        raise InputError(f"{path} is over the limit of {MAX_LINES:,} lines: cut out the part to use")
 
 
 def read_table(path: Path, columns: Columns, required: Sequence[str], is_prose: bool) -> Table:
     """Read a table. With `is_prose`, the file must be valid UTF-8, and quotes in a TSV file are literal text."""
-    check_size(path)
-    with path.open(encoding="utf-8-sig", errors="strict" if is_prose else "replace") as file:
-        if path.suffix.lower() in JSON_SUFFIXES:
-            return _read_json(path, file, columns, required)
+    if (suffix := format_suffix(path)) == ".parquet":
+        return _read_json(path, _parquet_rows(path), "row", columns, required)
+    with open_text(path, "strict" if is_prose else "replace") as file:
+        if suffix in JSON_SUFFIXES:
+            is_array = file.read(1000).lstrip().startswith("[")
+            file.seek(0)
+            return _read_json(
+                path, _items(file) if is_array else file, "item" if is_array else "line", columns, required
+            )
         try:
-            return _read_csv(path, file, columns, required, is_prose and path.suffix.lower() == ".tsv")
+            return _read_csv(path, file, columns, required, is_prose)
         except (csv.Error, pd.errors.ParserError) as error:
             raise InputError(f"{path} is not well-formed CSV: {error}") from None
+
+
+def _items(file: TextIO) -> Iterator[Raw]:
+    yield from msgspec.json.decode(file.read(), type=list[Raw])
+
+
+def _parquet_rows(path: Path) -> Iterator[Raw]:
+    """Each row as a JSON object, so that its cells get the same checks as those of a text file."""
+    _check_file(path)
+    try:
+        metadata = (file := pyarrow.parquet.ParquetFile(path)).metadata
+        size_bytes = sum(metadata.row_group(each).total_byte_size for each in range(metadata.num_row_groups))
+        _check_size(path, size_bytes, metadata.num_rows)
+        for batch in file.iter_batches():
+            yield from (Raw(msgspec.json.encode(row, enc_hook=str)) for row in batch.to_pylist())
+    except pa.ArrowException as error:
+        raise InputError(f"{path} is not a whole Parquet file: {error}") from None
 
 
 def plain(name: str) -> str:
     return re.sub(r"[\s_\"()\[\]-]", "", name).lower()
 
 
-def _read_csv(path: Path, file: TextIO, columns: Columns, required: Sequence[str], plain_tabs: bool) -> Table:
-    line, delimiter, header = _find_header(path, list(islice(file, HEADER_WITHIN_LINES)), columns, required)
+def _read_csv(path: Path, file: TextIO, columns: Columns, required: Sequence[str], is_prose: bool) -> Table:
+    plain_tabs = is_prose and format_suffix(path) == ".tsv"
+    line, delimiter, spelled = _find_header(path, list(islice(file, HEADER_WITHIN_LINES)), columns, required)
+    header = list(map(plain, spelled))
     file.seek(0)
     width = len(header)
     rows = pd.read_csv(
@@ -117,30 +179,39 @@ def _read_csv(path: Path, file: TextIO, columns: Columns, required: Sequence[str
     rows.index += line + np.cumsum(breaks) - breaks
     positions = _positions(header, columns)
     cells = pd.DataFrame({role: rows[position].str.strip() for role, position in positions.items()})
-    table = Table(path, cells[(cells != "").any(axis=1)], {role: header[at] for role, at in positions.items()})
+    spellings = {role: spelled[at].strip() for role, at in positions.items()}
+    unread = [name.strip() for at, name in enumerate(spelled) if name.strip() and at not in positions.values()]
+    last = rows[(rows != "").any(axis=1)].tail(1)
+    if is_prose and len(last) and plain(next(filter(None, last.iloc[0]))) in TOTALS:
+        cells = cells.drop(last.index)
+        unread.append(f"the total on line {last.index[0]}")
+    table = Table(path, cells[(cells != "").any(axis=1)], spellings, "line", unread)
     # The spare last column lets a row end in a delimiter. A value there means that the cells have shifted.
     table.require(rows[width], (rows[width].str.strip() == "").to_numpy(), "under any column of the header")
     return table
 
 
 def _find_header(path: Path, lines: list[str], columns: Columns, required: Sequence[str]) -> tuple[int, str, list[str]]:
-    """Return the header's line number, its delimiter and its normalised column names."""
+    """Return the header's line number, its delimiter and its column names."""
     best: tuple[int, int, dict[str, int]] = (0, 1, {})
     for number, line in enumerate(lines, 1):
         for delimiter in ",;\t|":
-            header = [plain(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])]
+            header = list(map(plain, spelled := next(csv.reader([line], delimiter=delimiter), [])))
             found = _positions(header, columns)
             if not found.keys() >= set(required):
                 best = max(best, (len(found), number, found), key=lambda each: each[0])
-            elif twice := [header[position] for position in found.values() if header.count(header[position]) > 1]:
+            elif twice := [spelled[position] for position in found.values() if header.count(header[position]) > 1]:
                 raise InputError(f"{path}, line {number}: two columns are named {twice[0]!r}: remove one")
             else:
-                return number, delimiter, header
+                return number, delimiter, spelled
     raise _missing(f"{path}, line {best[1]}", best[2], columns, required)
 
 
-def _read_json(path: Path, file: TextIO, columns: Columns, required: Sequence[str]) -> Table:
+def _read_json(
+    path: Path, entries: Iterable[str | Raw], counted_in: str, columns: Columns, required: Sequence[str]
+) -> Table:
     names: dict[str, str] = {}
+    unread: dict[str, None] = {}
 
     @cache
     def keys_in_order(keys: tuple[str, ...]) -> list[str | None]:
@@ -149,19 +220,19 @@ def _read_json(path: Path, file: TextIO, columns: Columns, required: Sequence[st
         if not found.keys() >= set(required):
             raise _missing(f"{path}, {counted_in} {number}", found, columns, required)
         names.update(found)
+        unread.update(dict.fromkeys(key for key in keys if key not in found.values()))
         return [found.get(role) for role in columns]
 
-    is_array = file.read(1000).lstrip().startswith("[")
-    file.seek(0)
-    counted_in, number = "item" if is_array else "line", 0
+    number = 0
     numbers: list[int] = []
     values: list[Raw | None] = []
     try:
-        entries: Iterable[str | Raw] = msgspec.json.decode(file.read(), type=list[Raw]) if is_array else file
         for number, entry in enumerate(entries, 1):
             if isinstance(entry, str) and entry.isspace():
                 continue
             row: dict[Any, Raw] = _decode_object(entry)
+            if "body" in row and "url" in row:  # A line of OpenAI's batch format wraps the request.
+                row = dict[Any, Raw](_decode_object(row["body"]))
             values += map(row.get, keys_in_order(tuple(row)))
             numbers.append(number)
         found = {
@@ -172,7 +243,7 @@ def _read_json(path: Path, file: TextIO, columns: Columns, required: Sequence[st
     except (msgspec.DecodeError, RecursionError) as error:
         where = f"{path}, {counted_in} {number}" if number else path
         raise InputError(f"{where} is not JSON with one object for each row: {error}") from None
-    return Table(path, pd.DataFrame(found), {role: plain(key) for role, key in names.items()}, counted_in)
+    return Table(path, pd.DataFrame(found), names, counted_in, list(unread))
 
 
 def _cells(values: list[Raw | None]) -> NDArray[np.object_]:

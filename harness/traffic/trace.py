@@ -80,9 +80,13 @@ def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace
     """Read a trace. `mapped` gives the column name for a role, in place of the usual names."""
     columns = COLUMNS | {role: (name,) for role, name in mapped.items()}
     table = read_table(path, columns, [*REQUIRED, *mapped], is_prose=False)
-    is_mooncake = _has(table, time="timestamp", prompt="input_length", blocks="hash_ids")
+    is_mooncake = _has(table, time="timestamp", prompt="input_length")
     # Qwen's traces have the same columns, but their times are in seconds.
     is_mooncake &= bool(table.text("time").str.fullmatch(r"[0-9]+(\.0+)?").all())
+    if is_mooncake and "blocks" not in table.names:  # Unix times in seconds also fit these column names.
+        is_mooncake = (
+            _has(table, output="output_length") and not table.text("time").str.fullmatch(r"[12][0-9]{9}").all()
+        )
     is_burstgpt = _has(table, prompt="Request tokens", output="Response tokens") and "class" in table.names
     notes = []
     if is_burstgpt and (failed := table.tokens("output") == 0).any():
@@ -174,13 +178,13 @@ def _prefixes(table: Table, order: NDArray[np.intp], prompt_tokens: NDArray[np.i
     The block size is the largest power of two, up to Mooncake's 512, at which the median prompt still has tokens left
     for its last block.
     """
-    decode = msgspec.json.Decoder(list[int]).decode
+    decode = msgspec.json.Decoder(list[int], strict=False).decode
     offsets, ids = array("q", [0]), array("q")
     for line, cell in zip(table.cells.index[order].tolist(), table.cells.blocks.to_numpy()[order], strict=True):
         try:
             ids.fromlist(decode(cell or "[]"))
         except (msgspec.DecodeError, OverflowError) as error:
-            raise table.fault(line, f"{table.names['blocks']} is not a list of 64-bit integers: {error}") from None
+            raise table.fault(line, f"{table.spellings['blocks']} is not a list of 64-bit integers: {error}") from None
         offsets.append(len(ids))
     full_blocks = np.diff(offsets) - 1
     room = np.median(prompt_tokens[several] / full_blocks[several]) if (several := full_blocks > 0).any() else np.inf

@@ -171,3 +171,18 @@ def test_shedding_load_never_wins():
     found = compared([evenly(0.1)] * 2, [shedding] * 2, "latency.p99")
     assert found.ratio is None
     assert found.outcome == "worse"
+
+
+@pytest.mark.parametrize(
+    ("asked", "counted", "advice"),
+    [
+        (lambda n: 100 + 10 * n, lambda n: min(100 + 10 * n, 700), "truncates"),
+        (4000, 2048, "truncates"),
+        (lambda n: 100 + 10 * n, lambda n: 50 + 5 * n, "--tokenizer"),
+        (4000, 3100, "--tokenizer"),
+    ],
+)
+def test_a_count_that_stops_at_a_ceiling_is_named_as_truncation(asked, counted, advice):
+    [result] = summary_of(trial(evenly(0.01, 200, requested_prompt_tokens=asked, prompt_tokens=counted))).results
+    [problem] = result.problems
+    assert advice in problem.message

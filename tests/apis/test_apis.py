@@ -201,3 +201,12 @@ def test_a_setting_can_go_in_a_header_and_the_first_request_respects_min_tokens(
 
 def test_a_busy_server_is_not_reported_as_bad_input():
     assert first_request({"/v1/chat/completions": (503, {}, {})}, model="m").path == "/v1/chat/completions"
+
+
+def test_a_half_precision_output_is_asked_for_in_binary():
+    half = BERT["/v2/models/bert"] | {"outputs": [{"name": "y", "datatype": "FP16", "shape": [-1, 4]}]}
+    assert b'"binary_data_output":true' in first_request(BERT | {"/v2/models/bert": half}, "{}/v2/models/bert").body
+
+
+def test_tf_serving_may_answer_with_numbers_that_json_lacks():
+    assert read("tf-serving", b'{"predictions": [[NaN, -Infinity,\n Infinity ], {"a": NaN}]}').fault is None

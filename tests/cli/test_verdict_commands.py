@@ -138,3 +138,15 @@ def test_the_example_config_serves_run_too(tmp_path):
     run = bench(f"run dynamic --config {EXAMPLES / 'bench.toml'} --rounds 1 --duration 1", tmp_path)
     assert list(verdicts(run)) == ["latency.p99<100ms", "error_rate<1%"]
     assert run.result["rate_rps"] == 400
+
+
+def test_a_stored_side_refuses_other_requests_and_two_live_sides_name_them(truth_server, tmp_path):
+    url = truth_server()
+    for name in ("true", "false"):
+        (tmp_path / f"{name}.toml").write_text(f"url = '{url}'\nextra_body.kwargs.enable_thinking = {name}")
+    live = bench(f"gate a=true.toml b=false.toml {QUICK} --rounds 2 --no-extend", tmp_path)
+    assert "they differ in extra_body.kwargs.enable_thinking" in " ".join(live.stdout.split())
+    for candidate in ("false.toml", "out:b"):
+        refused = bench(f"gate out:a {candidate} --out other", tmp_path)
+        assert refused.exit_code == 2
+        assert "extra_body.kwargs.enable_thinking" in refused.stderr

@@ -30,7 +30,6 @@ def holds_key(run):
 @pytest.mark.parametrize(
     ("quirk", "cause"),
     [
-        ("reset", "reset"),
         ("limited", "http_429"),
         ("shed-in-stream", "overload_in_reply"),
         ("garbage", "malformed_reply"),

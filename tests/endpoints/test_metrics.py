@@ -269,3 +269,73 @@ def test_a_bad_table_names_its_cause(tmp_path, content, words):
     (tmp_path / "t.toml").write_text(content)
     with pytest.raises(InputError, match=words):
         read_metrics_table(tmp_path / "t.toml")
+
+
+def growing(counters, gauges=()):
+    """Four scrapes, over which the counters grow from 0 to these values."""
+    return [
+        "".join(
+            f"{name} {value}\n"
+            for name, value in [*((name, value * share) for name, value in counters.items()), *dict(gauges).items()]
+        )
+        for share in (0, 0, 1, 1)
+    ]
+
+
+@pytest.mark.parametrize("dp_ranks", [1, 4])
+@pytest.mark.parametrize("every_rank_reports", [False, True])
+def test_sglang_adds_up_only_its_data_parallel_ranks_and_no_total_to_its_parts(scraped, dp_ranks, every_rank_reports):
+    counters, gauges = {}, {}
+    for rank in range(4 * dp_ranks):
+        labels = f'dp_rank="{rank // 4}",tp_rank="{rank}"'
+        counters[f'sglang:cuda_graph_passes_total{{{labels},mode="decode_none"}}'] = 10
+        counters[f"sglang:num_retracted_requests_total{{{labels}}}"] = 3
+        if every_rank_reports or not rank % 4:
+            counters[f'sglang:realtime_tokens_total{{{labels},mode="decode"}}'] = 320
+            gauges |= {
+                f'sglang:num_queue_reqs{{{labels},priority="{name}"}}': n for name, n in (("", 10), (0, 4), (1, 6))
+            }
+    _, batches, _ = result_of(scraped(growing(counters, gauges)))
+    assert batches.mean_size == 32
+    assert batches.queue_depth_mean == 10 * dp_ranks
+    assert batches.preemptions == 3 * dp_ranks
+
+
+def test_vllm_with_several_engines_does_not_count_each_api_servers_share_as_a_step(scraped):
+    counters = {
+        f'vllm:{name}{{engine="{n}"}}': value
+        for n in range(4)
+        for name, value in (("generation_tokens_total", 320), ("iteration_tokens_total_count", 40))
+    }
+    gauges = {f'vllm:num_requests_running{{engine="{n}"}}': 32 for n in range(4)}
+    assert result_of(scraped(growing(counters, gauges)))[1].mean_size == 32
+
+
+def test_tf_servings_input_size_is_not_a_batch_size(scraped):
+    counts = {
+        "input_batch_size_sum": 80,
+        "input_batch_size_count": 80,
+        "processed_batch_size_sum": 80,
+        "processed_batch_size_count": 10,
+    }
+    texts = growing({f":tensorflow:serving:batching_session:{name}": value for name, value in counts.items()})
+    assert result_of(scraped(texts))[1].mean_size == 8
+
+
+def test_torchserves_times_are_divided_by_the_requests_that_ran(scraped):
+    counters = {
+        "ts_inference_requests_total": 100,
+        'Requests5XX{Level="Host",}': 50,
+        "ts_queue_latency_microseconds": 50e6,
+        "ts_inference_latency_microseconds": 51e6,
+    }
+    _, batches, _ = result_of(scraped(growing(counters)))
+    assert batches.queue_ms == approx(1000)
+    assert batches.compute_ms == approx(20)
+
+
+def test_teis_exact_metrics_win_over_its_headers_of_whole_milliseconds(scraped):
+    texts = growing({"te_request_queue_duration_sum": 0.09, "te_request_queue_duration_count": 100})
+    _, batches, _ = result_of(scraped(texts, server_queue_ms=0, server_compute_ms=3))
+    assert batches.queue_ms == approx(0.9)
+    assert batches.compute_ms == 3

@@ -196,12 +196,16 @@ def test_a_setting_is_handed_over_in_each_servers_units():
     found = {
         each.server: " ".join(each.lines)
         for each in equivalent_configs(
-            TargetInfo(label="", settings={"mode": "dynamic", "max_batch_size": 8, "max_wait_ms": 2.5})
+            TargetInfo(
+                label="", settings={"mode": "dynamic", "max_batch_size": 8, "max_wait_ms": 2.5, "max_queue_size": 100}
+            )
         )
     }
     assert "max_queue_delay_microseconds: 2500" in found["Triton"]
     assert "batchSize: 8" in found["TorchServe"]
     assert "batch_timeout_micros { value: 2500 }" in found["TF Serving"]
+    assert "jobQueueSize: 100" in found["TorchServe"]
+    assert "max_enqueued_batches { value: 13 }" in found["TF Serving"]
 
 
 @pytest.mark.load

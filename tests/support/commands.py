@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -94,6 +94,8 @@ def eventually(condition, timeout_s=30):
 
 
 def child(process, module):
-    return next(
-        (each for each in psutil.Process(process.pid).children(recursive=True) if module in each.cmdline()), None
-    )
+    for each in psutil.Process(process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if module in each.cmdline():
+                return each
+    return None

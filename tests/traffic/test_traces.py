@@ -213,7 +213,7 @@ def test_other_layouts_read_the_same(tmp_path, name, content, options):
         (lines(ROWS).replace('"prompt": 200, ', ""), "line 2: no prompt column"),
         (lines(ROWS).replace("200", "[2]"), r"line 2: '\[2\]' is not a count"),
         (lines(ROWS).replace("200", "null"), "line 2: '' is not a count"),
-        (mooncake([1], ["a"]), "line 2: hashids is not a list"),
+        (mooncake([1], ["a"]), "line 2: hash_ids is not a list"),
         ("", "0 rows"),
     ],
 )

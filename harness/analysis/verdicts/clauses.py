@@ -21,7 +21,7 @@ from harness.analysis.intervals import (
     share,
     student,
 )
-from harness.analysis.metric import TIMES, Metric, Sample
+from harness.analysis.metric import STREAM_TIMES, TIMES, Metric, Sample
 from harness.analysis.sequential import risk_per_analysis
 from harness.analysis.verdicts.health_checks import crash_check, deny_pass, mark_invalid
 from harness.analysis.verdicts.rules import Clause
@@ -139,7 +139,8 @@ def meets_limits(clauses: Sequence[Clause], trial: Digest) -> "pd.Series[bool]":
     for clause in clauses:
         if (metric := clause.metric).name in TIMES:
             own_ms = requests.itl_ms.map(metric.of) if metric.name == "itl" else requests[f"{metric.name}_ms"]
-            good &= ~(own_ms > clause.limit) | ~metric.covers(requests, trial)
+            is_silent = (requests.chunks == 0) & (metric.name in STREAM_TIMES)
+            good &= ~((own_ms > clause.limit) | is_silent) | ~metric.covers(requests, trial)
     return good
 
 

@@ -1,0 +1,89 @@
+"""Prompt files and traces in the layouts and containers that people really have."""
+
+import gzip
+import json
+
+import pandas as pd
+import pytest
+from pytest import approx
+
+from harness.errors import InputError
+from harness.traffic import table
+from harness.traffic.prompt_file import read_prompt_file
+from harness.traffic.trace import read_trace
+
+
+def saved(path, *rows):
+    text = "".join(f"{json.dumps(row)}\n" for row in rows)
+    if path.suffix == ".parquet":
+        pd.DataFrame(rows).to_parquet(path)
+    else:
+        path.write_bytes(gzip.compress(text.encode()) if path.suffix == ".gz" else text.encode())
+    return path
+
+
+def prompts_in(path):
+    file = read_prompt_file(path, None, None)
+    return [[(each.role, each.content) for each in prompt] for prompt in file.prompts], file.left_out
+
+
+ASKED = [{"role": "user", "content": "hello"}]
+
+
+@pytest.mark.parametrize("name", ["p.jsonl", "p.jsonl.gz", "p.parquet"])
+@pytest.mark.parametrize(
+    ("row", "sent", "left_out"),
+    [
+        ({"instruction": "Translate", "input": "hi", "output": "salut"}, [("user", "Translate\n\nhi")], ["output"]),
+        ({"instruction": "Sing", "input": ""}, [("user", "Sing")], []),
+        ({"instruction": "Sum up", "input": "hi", "text": "## Sum up ## hi"}, [("user", "## Sum up ## hi")], []),
+        ({"context": "It rains.", "question": "Wet?"}, [("user", "It rains.\n\nWet?")], []),
+        ({"system": "Be brief", "prompt": "hi"}, [("system", "Be brief"), ("user", "hi")], []),
+        ({"custom_id": "1", "url": "/v1/chat/completions", "body": {"messages": ASKED}}, [("user", "hello")], []),
+        ({"messages": ASKED, "tools": [{"a": 1}], "temperature": 0}, [("user", "hello")], ["tools", "temperature"]),
+    ],
+)
+def test_each_field_of_a_prompt_is_sent_or_named(tmp_path, name, row, sent, left_out):
+    assert prompts_in(saved(tmp_path / name, row)) == ([sent], left_out)
+
+
+def test_tool_calls_are_named_as_left_out(tmp_path):
+    call = [{"role": "assistant", "tool_calls": [{"id": "1"}]}, {"role": "tool", "tool_call_id": "1", "content": "4"}]
+    [prompt], left_out = prompts_in(saved(tmp_path / "p.jsonl", {"messages": [*ASKED, *call, *ASKED]}))
+    assert prompt == [("user", "hello")] * 2
+    assert left_out == ["tool_calls and their results"]
+
+
+def test_a_spreadsheets_total_is_not_a_prompt(tmp_path):
+    (path := tmp_path / "p.csv").write_text("prompt,max_tokens\nhello,5\nTotal,5\n\n")
+    assert prompts_in(path) == ([[("user", "hello")]], ["the total on line 3"])
+
+
+@pytest.mark.parametrize("name", ["t.jsonl", "t.jsonl.gz", "t.parquet"])
+@pytest.mark.parametrize("ids", [None, [1, 2], [1.0, 2.0], ["1", "2"], "[1, 2]"])
+def test_mooncakes_times_are_milliseconds_however_its_blocks_are_written(tmp_path, name, ids):
+    rows = [
+        {"timestamp": ms, "input_length": 600, "output_length": 2} | ({"hash_ids": ids} if ids else {})
+        for ms in (0, 2000, 3000)
+    ]
+    assert read_trace(saved(tmp_path / name, *rows), {}, None).times_s == approx([0, 2, 3])
+
+
+def test_a_message_spells_a_field_as_the_file_does(tmp_path):
+    rows = [{"timestamp": ms, "input_length": 9, "output_length": 2, "hash_ids": [1.5]} for ms in (0, 1)]
+    with pytest.raises(InputError, match="line 1: hash_ids is not"):
+        read_trace(saved(tmp_path / "t.jsonl", *rows), {}, None)
+
+
+@pytest.mark.parametrize("name", ["p.jsonl.gz", "p.parquet"])
+def test_a_cut_container_is_refused(tmp_path, name):
+    path = saved(tmp_path / name, {"prompt": "hello"})
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(InputError, match="is not a whole"):
+        prompts_in(path)
+
+
+def test_the_size_limit_applies_after_decompression(tmp_path, monkeypatch):
+    monkeypatch.setattr(table, "MAX_FILE_BYTES", 10_000)
+    with pytest.raises(InputError, match="over the limit"):
+        prompts_in(saved(tmp_path / "p.jsonl.gz", {"prompt": "a" * 20_000}))
