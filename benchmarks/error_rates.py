@@ -100,11 +100,9 @@ def slowness_for(ratio: float) -> float:
 
 def gates() -> None:
     print("\n| median latency | pass | inconclusive | fail |\n|---|---|---|---|")
-    print(f"| unchanged | {shares(over_seeds(partial(gate_verdict, 1, {})))} |", flush=True)
+    print(f"| unchanged | {shares(over_seeds(partial(gate_verdict, 1, {'load': 0.4})))} |", flush=True)
     settings = {"rate": GATE_RATE_RPS, "tolerance": "latency.p50=10%"}
-    for ratio in (1.1, 1.3):
-        verdicts = over_seeds(partial(gate_verdict, slowness_for(ratio), settings))
-        print(f"| {ratio - 1:+.0%} | {shares(verdicts)} |", flush=True)
+    print(f"| +10% | {shares(over_seeds(partial(gate_verdict, slowness_for(1.1), settings)))} |", flush=True)
 
 
 def true_ms(utilisation: float, percent: float) -> float:
@@ -121,7 +119,7 @@ def slo_verdict(utilisation: float, slo: str, seed: int) -> str | None:
 
 def slos() -> None:
     """The machine is steady here, so that the true percentile is known."""
-    verdicts = over_seeds(partial(slo_verdict, 0.9, f"latency.p99<{true_ms(0.9, 99):.4f}ms"))
+    verdicts = over_seeds(partial(slo_verdict, 0.9, f"latency.p99<{true_ms(0.9, 99):.4f}ms"), SEEDS[:100])
     print(f"pass | inconclusive | fail at 90% load, with the limit at the true p99: {shares(verdicts)}")
 
 

@@ -93,7 +93,7 @@ class Plan:
         parse=values.positive)
     load: float | None = _setting(
         "load", float, TRAFFIC,
-        "The rate as a fraction of the first target's peak throughput. Default for modes: 0.8, or 0.4 in a gate.",
+        "The rate as a fraction of the first target's peak throughput. Default for modes: 0.8, or 0.2 in a gate.",
         parse=values.positive)
     concurrency: int | None = _setting(
         "concurrency", _whole_number(1, 50_000), TRAFFIC, "Run a closed loop, with this many requests in flight.")

@@ -26,7 +26,7 @@ from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import clauses_of
 from harness.errors import InputError
 from harness.settings import WORKLOAD_KEYS, Plan
-from harness.store.records import Manifest, ProfileInfo, TargetInfo
+from harness.store.records import Manifest, ProfileInfo
 from harness.store.summary import STAYS_UP
 from harness.studies.adaptive import ANALYSES, Turns, rounds_that_fit, slo_rounds
 from harness.studies.budget import Pacing, is_fixed
@@ -40,7 +40,8 @@ from harness.traffic.catalog import built_in_profiles, expanded
 from harness.traffic.workload import Workload
 
 DEFAULT_TOLERANCES = ("latency.p50=10%", "latency.p95=25%", "ttft.p95=25%", "throughput=10%")
-GATE_LOAD, BUDGET_S = 0.4, 90
+GATE_LOAD, BUDGET_S = 0.2, 90
+"""A queue magnifies the machine's noise, so latency is gated under light load, and throughput at saturation."""
 PACING = Pacing(VERDICT_ROUNDS, True, BUDGET_S, windows=6, min_windows=4)
 PACING_WITH_SLO = Pacing(VERDICT_ROUNDS, True, BUDGET_S + SLO_BUDGET_S, windows=2 * VERDICT_ROUNDS)
 SATURATING_WEIGHT = 0.6
@@ -62,6 +63,7 @@ class Gate(Study):
             planner = Planner(live, repeating, observer, PACING, DEFAULT_TOLERANCES, paces=stored.paces())
             planner.manifest.question.is_adaptive = not is_fixed(plan)
             stored.require_profiles(planner.profiles)
+            stored.require_requests_like(planner.manifest.targets[0])
             stored.require_workload(
                 {name: profile_info(each, repeating) for name, each in planner.known_workloads.items() if each}
             )
@@ -243,6 +245,7 @@ def _from_stored_sides(baseline: Stored, candidate: Stored, plan: Plan) -> tuple
     chosen = [Path(each).stem for each in expanded(plan.profiles)] if "profile" in plan.given else []
     names = chosen or list(baseline.profiles | candidate.profiles)
     baseline.require_profiles(names)
+    baseline.require_requests_like(candidate.target)
     candidate.require_workload({name: baseline.profiles[name] for name in names})
     rounds = plan.rounds if "rounds" in plan.given else min(baseline.rounds, candidate.rounds)
     keys = plan.given & {*WORKLOAD_KEYS, "rate", "concurrency", "arrivals", "burstiness", *TIMING_KEYS}
@@ -270,9 +273,7 @@ def _adopt(sides: Sequence[Stored | None], manifest: Manifest, criteria: Criteri
         if side:
             label = side.label or ("baseline", "candidate")[position]
             label += "-2" * any(label == target.label for target in manifest.targets)
-            manifest.targets.insert(
-                position, TargetInfo(label=label, settings=side.target.settings, origin=side.origin)
-            )
+            manifest.targets.insert(position, replace(side.target, label=label, origin=side.origin))
             for trial in side.trials:
                 if trial.info.profile in rules and (
                     0 < trial.info.round <= manifest.question.analysis_rounds[0] or trial.crashed
