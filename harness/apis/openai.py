@@ -82,6 +82,8 @@ class OpenAi(Api):
         message = _decode(data)
         if message.error or message.object == "error":  # SGLang's errors can come without the wrapper
             return ParsedReply(error=message.error or msgspec.json.decode(data))
+        if self.streamed and message.choices and _is_plain_token(message, message.choices):
+            return OUTPUT
         choices: tuple[int, ...] = ()
         finished = has_reasoning = False
         for choice in message.choices or ():
@@ -94,8 +96,6 @@ class OpenAi(Api):
                 if cause := FAILING_FINISH_REASONS.get(reason.lower()):
                     return ParsedReply(error=f"the server gave the finish reason {reason!r}", error_cause=cause)
         reported = _reported(message) if message.usage or message.timings or message.metrics else None
-        if choices == (0,) and self.streamed and not (finished or reported or has_reasoning):
-            return OUTPUT
         return ParsedReply(
             has_output=bool(choices or message.data),
             finished=finished,
@@ -185,6 +185,15 @@ class _Extras(Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(_Message).decode
+
+
+def _is_plain_token(message: _Message, choices: list[_Choice]) -> bool:
+    """Whether a chunk holds only text of the first choice. Nearly all do, so they take this quick path."""
+    choice = choices[0]
+    if len(choices) > 1 or choice.index or choice.finish_reason or message.usage or message.timings or message.metrics:
+        return False
+    part = choice.delta
+    return bool(part.content and not (part.reasoning or part.reasoning_content) if part else choice.text)
 
 
 def _reported(message: _Message) -> Reported:

@@ -4,6 +4,7 @@ import errno
 import ssl
 from collections import OrderedDict
 from collections.abc import Callable
+from itertools import pairwise
 from time import monotonic
 
 from harness.generator.clock import RESOLUTION_S, Alarm, PollClock
@@ -89,7 +90,10 @@ class Exchange:
     def record(self, plan: LoadPlan, zero_s: float) -> RequestRecord:
         request, reply = self._request, self.reply
         times_s, fault = reply.output_times_s, reply.fault
-        gaps_ms, choices = reply.gaps_ms(), len(reply.times_by_choice_s())
+        by_choice_s = reply.times_by_choice_s()
+        gaps_ms = [
+            int((later - earlier) * 1e6 + 0.5) / 1000 for each in by_choice_s for earlier, later in pairwise(each)
+        ]
         last_output_s = times_s[-1] if times_s else reply.finished_s
         return RequestRecord(
             id=request.request_id,
@@ -105,7 +109,7 @@ class Exchange:
             last_read_lag_ms=(self._held_s + self._last_lag_s) * 1000,
             itl_ms=gaps_ms,
             late_gaps=min(self._late_gaps, len(gaps_ms)),
-            chunks=len(gaps_ms) + choices,
+            chunks=len(gaps_ms) + len(by_choice_s),
             requested_prompt_tokens=request.prompt_tokens,
             requested_output_tokens=request.output_tokens,
             prompt_tokens=reply.reported.prompt_tokens,
@@ -113,7 +117,7 @@ class Exchange:
             cached_tokens=reply.reported.cached_tokens,
             server_queue_ms=reply.reported.queue_ms,
             server_compute_ms=reply.reported.compute_ms,
-            choices=choices,
+            choices=len(by_choice_s),
             hidden_tokens=reply.hidden_tokens,
             first_output_tokens=reply.first_output_tokens,
             was_resent=self._was_resent,
@@ -222,7 +226,9 @@ class Client:
         latest_due_s = self._poll_clock.polled_s - self.zero_s - self._plan.timeout_s
         while self.in_flight and (oldest := next(iter(self.in_flight))).due_s < latest_due_s:
             oldest.time_out(self._plan.timeout_s)
-        for exchange in [each for each, at_s in self._awaiting_body_end.items() if at_s < self._poll_clock.polled_s]:
+        while (waiting := self._awaiting_body_end) and waiting[
+            exchange := next(iter(waiting))
+        ] < self._poll_clock.polled_s:
             self._leaves_bodies_open = True
             self._await_body_end(exchange)
 

@@ -1,6 +1,5 @@
 """Parses one HTTP reply from timestamped reads into output times and an outcome. It uses no socket or clock."""
 
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import httptools
@@ -59,11 +58,6 @@ class Reply:
                 times_s.setdefault(choice, []).append(at_s)
         return list(times_s.values())
 
-    def gaps_ms(self) -> list[float]:
-        """The gaps between the outputs of each choice, rounded to microseconds."""
-        pairs = (pair for times_s in self.times_by_choice_s() for pair in pairwise(times_s))
-        return [int((later - earlier) * 1e6 + 0.5) / 1000 for earlier, later in pairs]
-
     def feed(self, data: bytes, read_s: float) -> None:
         """Parse one read. Empty data means that the server closed the connection."""
         assert self._parser
@@ -76,7 +70,7 @@ class Reply:
                 self._parser.feed_data(data)
             except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
                 self.abort("malformed_reply", f"the reply is not valid HTTP: {error}")
-            if self._events.pending_bytes > MAX_LINE_BYTES:
+            if self._bytes > MAX_LINE_BYTES and self._events.pending_bytes > MAX_LINE_BYTES:
                 self.abort("reply_too_large", f"a line of the stream passed {MAX_LINE_BYTES} bytes")
         elif self.status is None:
             self.abort("reset", "the server closed the connection without a reply")
