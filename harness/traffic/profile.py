@@ -37,7 +37,7 @@ class Profile:
     @property
     def warnings(self) -> list[str]:
         return [
-            f"These fields of {name} are not sent: {', '.join(file.left_out)}. See --extra-body."
+            f"These parts of {name} are not sent: {', '.join(file.left_out)}. To add a field, use --extra-body."
             for name, file in self.prompt_files.items()
             if file.left_out
         ]

@@ -79,6 +79,8 @@ def _from_text(path: Path) -> list[tuple[list[ChatMessage], str, float]]:
 def _from_table(path: Path, left_out: dict[str, None]) -> list[tuple[list[ChatMessage], str, float]]:
     """The names of the fields that are not sent are added to `left_out`."""
     table = read_table(path, COLUMNS, ["prompt"], is_prose=True)
+    if table.cells.empty:
+        return []
     left_out |= dict.fromkeys(table.unread)
     stated = table.tokens("output", may_be_empty=True) if "output" in table.names else np.full(len(table.cells), np.nan)
     others = [table.text(role).tolist() if role in table.names else [""] * len(stated) for role in PARTS]
@@ -117,6 +119,7 @@ def _exchange(
         if not all(each.role for each in messages[:asked]):
             raise table.fault(line, f"a turn before the question is from none of {', '.join(SHAREGPT_ROLES)}")
         if asked is None:
+            left_out["conversations with no question"] = None
             return None
         prompt = [each for each in messages[:asked] if each.role == "system"] + [messages[asked]]
     else:

@@ -25,8 +25,11 @@ from harness.traffic.rows import MAX_TOKENS
 
 MAX_FILE_BYTES, MAX_LINES = 2 * 2**30, 30_000_000
 HEADER_WITHIN_LINES = 20
-TOTALS = ("total", "total:", "totals", "grandtotal")
-"""A last row that starts with one of these is a spreadsheet's summary. In a trace it is refused, as it has no time."""
+FOOTERS = ("total", "total:", "totals", "grandtotal", "```")
+"""A last row that starts with one of these is a spreadsheet's summary, or closes a block pasted from Markdown.
+
+In a trace it is refused, as it has no time.
+"""
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
 
@@ -182,9 +185,9 @@ def _read_csv(path: Path, file: TextIO, columns: Columns, required: Sequence[str
     spellings = {role: spelled[at].strip() for role, at in positions.items()}
     unread = [name.strip() for at, name in enumerate(spelled) if name.strip() and at not in positions.values()]
     last = rows[(rows != "").any(axis=1)].tail(1)
-    if is_prose and len(last) and plain(next(filter(None, last.iloc[0]))) in TOTALS:
+    if is_prose and len(last) and plain(footer := next(filter(None, last.iloc[0]))) in FOOTERS:
         cells = cells.drop(last.index)
-        unread.append(f"the total on line {last.index[0]}")
+        unread.append(f"{footer!r} on line {last.index[0]}")
     table = Table(path, cells[(cells != "").any(axis=1)], spellings, "line", unread)
     # The spare last column lets a row end in a delimiter. A value there means that the cells have shifted.
     table.require(rows[width], (rows[width].str.strip() == "").to_numpy(), "under any column of the header")

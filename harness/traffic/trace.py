@@ -29,6 +29,7 @@ COLUMNS = {
 }
 REQUIRED = ("time", "prompt", "output")
 UNITS_S = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+GROUP_SPACES = " \u00a0\u202f"
 BLOCK_TOKENS = 512
 CLUMPED = 0.25
 LATEST_UNIX_S = 1e11
@@ -127,12 +128,8 @@ def _has(table: Table, **names: str) -> bool:
 def _times_s(table: Table, unit: str | None) -> NDArray[np.float64]:
     """Return seconds since the earliest row. The first row decides whether the column holds numbers or dates."""
     cells = table.text("time")
-    if re.fullmatch(r"[-+\d.,eE]+", cells.iloc[0]) and not re.match(r"\d+-", cells.iloc[0]):
-        # The comma in 1,500 may separate thousands, but one value like 1,5 shows that the commas are decimal marks.
-        decimal_commas = cells.str.fullmatch(r"0,\d+|\d+,(\d{1,2}|\d{4,})").any()
-        values = pd.to_numeric(cells.str.replace(",", ".") if decimal_commas else cells, errors="coerce").to_numpy(
-            float
-        )
+    if re.fullmatch(rf"[-+\d.,eE{GROUP_SPACES}]+", cells.iloc[0]) and not re.match(r"\d+-", cells.iloc[0]):
+        values = pd.to_numeric(_with_decimal_points(cells), errors="coerce").to_numpy(float)
         table.require(cells, np.isfinite(values), f"a number of {unit or 'seconds'}, such as 12.5")
         if not unit:
             table.require(cells, values < LATEST_UNIX_S, "a time in seconds: give its unit with --trace-unit")
@@ -144,6 +141,24 @@ def _times_s(table: Table, unit: str | None) -> NDArray[np.float64]:
     if "date" in table.names and re.match(r"\d\d?:", cells.iloc[0]):
         cells = table.text("date") + " " + cells
     return seconds_since_earliest(table, cells)
+
+
+def _with_decimal_points(cells: "pd.Series[str]") -> "pd.Series[str]":
+    """Rewrite numbers such as 1,250.5 and 1.250,5 as 1250.5.
+
+    The comma in 1,500 may be either kind of mark, so it stays, and is refused, unless another value shows which.
+    """
+
+    def ungrouped(separator: str, decimal_mark: str) -> "pd.Series[str]":
+        grouped = cells.str.fullmatch(rf"[1-9]\d{{0,2}}([{separator}]\d{{3}})+([{decimal_mark}]\d+)?")
+        return cells.mask(grouped, cells.str.replace(f"[{separator}]", "", regex=True))
+
+    cells = ungrouped(GROUP_SPACES, ".,")
+    if cells.str.fullmatch(r"\d{1,3}(,\d{3})+\.\d+").any():
+        return ungrouped(",", ".")
+    if cells.str.fullmatch(r"\d{1,3}(\.\d{3})+,\d+").any():
+        return ungrouped(".", ",").str.replace(",", ".")
+    return cells.str.replace(",", ".") if cells.str.fullmatch(r"0,\d+|\d+,(\d{1,2}|\d{4,})").any() else cells
 
 
 def _has_thousands_points(cells: "pd.Series[str]") -> bool:

@@ -103,6 +103,7 @@ def test_a_buffering_proxy_and_a_warm_cache_show_in_the_replies_alone():
         ({"server": "Triton", "mean_size": 3.9, "queue_ms": 60, "compute_ms": 38, "size_counts": {3: 1, 4: 9}}, "batches_at_cap", "max_batch_size"),
         ({"server": "vLLM", "mean_size": 8, "queue_ms": 50, "compute_ms": 50}, "batches_at_cap", "max_num_seqs"),
         ({"server": "vLLM", "mean_size": 8, "preemptions": 40, "kv_used_max_fraction": 1}, "kv_pressure", "gpu_memory_utilization"),
+        ({"server": "TGI", "mean_size": 8, "queue_ms": 50, "compute_ms": 50}, "batches_at_cap", "--max-batch-total-tokens"),
         ({"server": "llama.cpp", "mean_size": 1, "queue_depth_mean": 6}, "unbatched_queue", "--parallel"),
         ({"server": "llama.cpp", "prefix_cache_hit_fraction": 0.9}, "warm_prefix_cache", '{"cache_prompt": false}'),
     ],

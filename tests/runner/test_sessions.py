@@ -1,6 +1,7 @@
 """How often `bench` starts a server, and which servers are up together, by the servers' own account."""
 
 import json
+import os
 import signal
 import sys
 from itertools import accumulate
@@ -115,3 +116,14 @@ def test_an_interruption_during_a_probe_reports_the_throughput_so_far(tmp_path):
     assert process.returncode == 130
     assert probe["peak_rps"] == pytest.approx(50, rel=0.2)
     assert "reached" in stdout
+
+
+@pytest.mark.parametrize("pin", [False, True])
+def test_a_command_is_pinned_only_if_its_file_asks_and_its_log_holds_no_password(tmp_path, pin):
+    write_target(tmp_path, f"pin = {str(pin).lower()}", "environment = { STORE = 'redis://ann:hunter22@db/0' }")
+    report = "import os; print(len(os.sched_getaffinity(0)), 'cores', os.environ['STORE'], flush=True)"
+    (tmp_path / "server.py").write_text(report + SERVER)
+    log = next(bench(f"run t.toml {QUICK}", tmp_path).folder.rglob("server.log")).read_text()
+    cores = len(os.sched_getaffinity(0))
+    assert (int(log.split()[0]) < cores) == (pin and cores > 1)
+    assert "redis://ann:[hidden]@db/0" in log

@@ -182,6 +182,15 @@ def test_the_pick_rests_on_the_live_trials_whatever_was_predicted(latencies_s, v
     assert summary.tuning.confirmed[1].predicted["latency.p95"] == 1
 
 
+def test_the_pick_is_never_beaten_on_every_figure_by_another_setting_that_ran():
+    """b is faster in every figure, but has too few rounds for a verdict of its own."""
+    trials = [trial(evenly(0.03, 200), target="a", round=n) for n in range(5)] + [trial(evenly(0.02, 200), target="b")]
+    simulation = Simulation(cost=formula(), predictions=[], simulation_s=0)
+    manifest = manifest_of("tune", ["latency.p95<40ms"], labels="ab", analysis_rounds=[5])
+    confirmed = Tune(replace(manifest, simulation=simulation)).judge(trials).summary.tuning.confirmed
+    assert [(each.target, each.verdict) for each in confirmed] == [("b", "inconclusive"), ("a", "pass")]
+
+
 def test_a_key_goes_to_the_modes_that_have_it_and_impossible_pairs_are_left_out():
     found = varied(
         ["dynamic:preferred_batch_sizes=4", "x=static", "none"],

@@ -56,7 +56,7 @@ def test_tool_calls_are_named_as_left_out(tmp_path):
 
 def test_a_spreadsheets_total_is_not_a_prompt(tmp_path):
     (path := tmp_path / "p.csv").write_text("prompt,max_tokens\nhello,5\nTotal,5\n\n")
-    assert prompts_in(path) == ([[("user", "hello")]], ["the total on line 3"])
+    assert prompts_in(path) == ([[("user", "hello")]], ["'Total' on line 3"])
 
 
 @pytest.mark.parametrize("name", ["t.jsonl", "t.jsonl.gz", "t.parquet"])
@@ -87,3 +87,36 @@ def test_the_size_limit_applies_after_decompression(tmp_path, monkeypatch):
     monkeypatch.setattr(table, "MAX_FILE_BYTES", 10_000)
     with pytest.raises(InputError, match="over the limit"):
         prompts_in(saved(tmp_path / "p.jsonl.gz", {"prompt": "a" * 20_000}))
+
+
+@pytest.mark.parametrize(
+    "times", ["0.5|2.125|1,250.5|2,000", "0,5|2,125|1.250,5|2.000", "0,5|2,125|1\u00a0250,5|2 000"]
+)
+def test_times_with_both_thousands_and_decimal_marks(tmp_path, times):
+    (tmp_path / "a.csv").write_text("time_s;prompt;output\n" + "".join(f"{each};1;1\n" for each in times.split("|")))
+    assert read_trace(tmp_path / "a.csv", {}, None).times_s.tolist() == [0, 1.625, 1250, 1999.5]
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.jsonl", ""), ("a.json", "[]"), ("a.csv", "prompt\n"), ("a.txt", "\n")])
+def test_a_file_with_no_prompt_is_refused(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match="holds no prompt"):
+        read_prompt_file(tmp_path / name, None, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "named"),
+    [
+        ("a.csv", "```csv\nprompt\nHello\n```\n", "'```' on line 4"),
+        (
+            "a.json",
+            '[{"conversations": []}, {"conversations": [{"from": "human", "value": "Hello"}]}]',
+            "conversations with no question",
+        ),
+    ],
+)
+def test_a_row_that_holds_no_prompt_is_left_out_by_name(tmp_path, name, text, named):
+    (tmp_path / name).write_text(text)
+    file = read_prompt_file(tmp_path / name, None, None)
+    assert [prompt[0].content for prompt in file.prompts] == ["Hello"]
+    assert file.left_out == [named]
