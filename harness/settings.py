@@ -181,6 +181,14 @@ class Plan:
         (), parse=values.strings)
     metrics_table: str | None = _setting(
         "metrics_table", str, EXTERNAL, "A TOML file that says how to read the server's metrics.", is_path=True)
+    batch_log: str | None = _setting(
+        "batch_log", str, EXTERNAL, "The file or URL of the server's batch log, if it is not at /telemetry.",
+        is_path=True)
+    triton_trace: str | None = _setting(
+        "triton_trace", str, EXTERNAL, "The file name to which Triton writes its request traces.", is_path=True)
+    telemetry: bool = _setting(
+        "telemetry", bool, EXTERNAL,
+        "Use the server's batch log and metrics. On by default. Without them, batches are estimated from timing.", True)
 
     workers: int | None = _setting(
         "workers", _whole_number(0, 256), WORKERS,

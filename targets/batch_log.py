@@ -62,16 +62,13 @@ Record = Batch | Visit | GpuSample
 
 
 class Page(Struct, Generic[RecordT], kw_only=True):
-    """One response from `/telemetry`.
-
-    It holds the records numbered from `next_cursor - len(records)` up to, but not including, `next_cursor`.
-    """
+    """One response from `/telemetry`. It holds the records from the requested cursor up to `next_cursor`."""
 
     format: Literal[1]
     records: list[RecordT]
     next_cursor: int
     end_cursor: int
-    """The number that the next new record will get."""
+    """The cursor of the next new record."""
     missed: int = 0
     """How many records after the requested cursor the server had already dropped."""
     device: str | None = None

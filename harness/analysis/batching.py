@@ -24,7 +24,7 @@ def batch_statistics(evidence: Evidence) -> BatchStatistics | None:
     decoding = batches[["generated_tokens", "idle_slots", "recomputed_tokens"]].dropna()
     decode_positions = (decoding.generated_tokens + decoding.idle_slots + decoding.recomputed_tokens).sum()
     padded_tokens = (batches.computed_tokens - batches.useful_tokens).dropna()
-    depths = np.sort(batches.queue_depth.dropna())
+    depths = np.sort(evidence.queue_depths.depth)
     graph_padding = batches.graph_padding_tokens.dropna()
     device_ms = batches.device_ms.dropna()
     busy = [busy_fractions(trial) for trial in logged]
@@ -40,7 +40,7 @@ def batch_statistics(evidence: Evidence) -> BatchStatistics | None:
         padding_ratio=_ratio(padded_tokens.sum(), batches.computed_tokens[padded_tokens.index].sum()),
         token_efficiency=_ratio(decoding.generated_tokens.sum(), decode_positions),
         queue_depth_p99=exact_percentile(depths, 99),
-        queue_depth_mean=_mean(batches.queue_depth.dropna()),
+        queue_depth_mean=_mean(evidence.queue_depths.depth),
         queue_depth_max=float(depths[-1]) if len(depths) else None,
         queue_ms=_mean(splits.fill_wait + splits.busy_wait),
         compute_ms=_mean(splits.compute + splits.padding),

@@ -16,6 +16,7 @@ from harness.store.records import Question
 from harness.store.summary import Comparison, Ranking, Result
 
 PERCENTILES = [Metric(name, percent) for name in ("latency", "ttft") for percent in (50, 95, 99)]
+COMPARED_METRICS = {str(metric): metric for metric in (*PERCENTILES, THROUGHPUT)}
 TAIL = Metric("latency", 95)
 LEADER_METRICS = [Metric("latency", 50), TAIL, Metric("ttft", 95)]
 RISK = 0.025

@@ -1,5 +1,6 @@
 """One target's rounds on one profile, as the tables that results, findings and charts are drawn from."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,10 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.digest import Digest
-from harness.analysis.join import PARTS
+from harness.analysis.join import PARTS, queue_depths
+from harness.analysis.timing import NotInSteps, Rebuilt, rebuild_logs
+
+TAIL_FRACTION = 0.05
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,23 @@ class Evidence:
     """
 
     rounds: Sequence[Digest]
+    is_estimate: bool = False
+    """Whether the rounds' batch logs were rebuilt from the times of replies."""
+
+    @cached_property
+    def rebuilt(self) -> list[Rebuilt] | NotInSteps | None:
+        """The logs rebuilt from timing, or the reason why there are none. It is None if the server has its own."""
+        if any(trial.batches is not None and len(trial.batches) for trial in self.rounds):
+            return None
+        try:
+            return rebuild_logs(self.rounds)
+        except NotInSteps as reason:
+            return reason.with_traceback(None)
+
+    @cached_property
+    def with_log(self) -> "Evidence":
+        """This evidence or, if only the timing shows its batches, the same with the rebuilt logs."""
+        return Evidence([each.trial for each in self.rebuilt], True) if isinstance(self.rebuilt, list) else self
 
     @cached_property
     def offsets_s(self) -> list[float]:
@@ -29,12 +50,38 @@ class Evidence:
     def succeeded(self) -> pd.DataFrame:
         """The measured successes. `row` indexes the trial's records. Latency parts are NaN for requests not joined."""
         frames = [
-            trial.succeeded[["latency_ms", "server_queue_ms", "server_compute_ms"]]
+            trial.succeeded[["latency_ms", "ttft_ms", "tokens", "server_queue_ms", "server_compute_ms"]]
             .join(trial.split[PARTS])
             .assign(trial=number)
             for number, trial in enumerate(self.rounds)
         ]
         return pd.concat(frames).reset_index(names="row")
+
+    @cached_property
+    def slowest(self) -> pd.DataFrame:
+        """The slowest 5% of the successes."""
+        return self._by_latency.iloc[: math.ceil(TAIL_FRACTION * len(self._by_latency))]
+
+    @cached_property
+    def typical(self) -> pd.DataFrame:
+        """The middle half of the successes, by latency."""
+        quarter = len(self._by_latency) // 4
+        return self._by_latency.iloc[quarter : len(self._by_latency) - quarter]
+
+    @cached_property
+    def _by_latency(self) -> pd.DataFrame:
+        """Slowest first. An estimate covers only the start of a long trial, so it ranks only those requests."""
+        requests = self.joined if self.is_estimate else self.succeeded
+        return requests.sort_values("latency_ms", ascending=False, kind="stable")
+
+    @cached_property
+    def queue_depths(self) -> pd.DataFrame:
+        """The `depth` of the queue that each measured request found, and its due time `at_s`."""
+        frames = []
+        for trial, offset_s in zip(self.rounds, self.offsets_s, strict=False):
+            depths = queue_depths(trial, trial.split)
+            frames.append(pd.DataFrame({"depth": depths, "at_s": trial.records.due_s[depths.index] + offset_s}))
+        return pd.concat(frames, ignore_index=True)
 
     @cached_property
     def joined(self) -> pd.DataFrame:

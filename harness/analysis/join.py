@@ -15,13 +15,14 @@ from harness.store.trial import Trial
 
 PARTS = list(Split.__struct_fields__)
 CLOCK_RESOLUTION_MS = 0.05
+REFUSED_WITHIN_S = 0.02
 
 
 def split_latencies(trial: Trial) -> pd.DataFrame:
     """Return `latency` and its parts in ms for each success that the batch log explains, indexed by record row."""
     if trial.batches is None:
         return pd.DataFrame(columns=["latency", *PARTS], index=pd.RangeIndex(0), dtype=float)
-    visits = _complete_visits(trial).drop(columns="worker").join(_time_in_batches(trial), how="inner")
+    visits = _complete_visits(trial).drop(columns=["worker", "outcome"]).join(_time_in_batches(trial), how="inner")
     requests = trial.requests[["latency_ms", "send_lag_ms"]].loc[visits.index]
     busy_wait_s = time_behind_s(trial.batches, visits.worker, visits.arrived_s, visits.start_s)
 
@@ -69,6 +70,25 @@ def busy_fractions(trial: Trial) -> list[float]:
         for _, batches in trial.batches[["worker", "start_s", "end_s"]].groupby("worker")
     ]
     return [min(1.0, float(each / (end_s - start_s))) for each in busy_s]
+
+
+def queue_depths(trial: Trial, split: pd.DataFrame) -> "pd.Series[float]":
+    """How many requests each measured one found waiting on its arrival, whether it was then served or refused."""
+    if trial.batches is None or trial.window_start_s is None or split.empty:
+        return pd.Series(dtype=float)
+    requests, visits = trial.requests, trial.request_visits
+    arrived_s = visits.arrived_s.fillna(requests.sent_s + trial.window_start_s)
+    left_s = arrived_s + (split.fill_wait + split.busy_wait) / 1000
+    # A request that failed before any output waited until then, unless it was turned away at once.
+    waited_s = requests.ended_s - requests.sent_s
+    was_refused = (waited_s < REFUSED_WITHIN_S) | (visits.outcome == "queue_full")
+    left_s = left_s.fillna((arrived_s + waited_s)[~requests.ok & requests.first_output_s.isna() & ~was_refused])
+    at_s = arrived_s[trial.measured.index]
+    for gap in trial.info.telemetry_gaps:
+        at_s = at_s[(at_s <= (gap.after_s or -np.inf)) | (at_s >= (gap.before_s or np.inf))]
+    has_waited = left_s > arrived_s
+    came, left = np.sort(arrived_s[has_waited]), np.sort(left_s[has_waited])
+    return pd.Series(np.searchsorted(came, at_s) - np.searchsorted(left, at_s, "right"), at_s.index, float)
 
 
 def _complete_visits(trial: Trial) -> pd.DataFrame:

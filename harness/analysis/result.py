@@ -21,7 +21,6 @@ from harness.analysis.validity import result_problems
 from harness.store.histogram import Histogram
 from harness.store.summary import Counts, Distribution, Group, Problem, Recovery, Result, Split
 
-TAIL_FRACTION = 0.05
 MERGED_COLUMNS = [
     *(
         "ok",
@@ -48,9 +47,6 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
     seconds = sum(trial.info.timing.duration_s for trial in rounds)
     problems = [*_problems_by_round(rounds), *result_problems(measured, len(completed), info)]
     problems += peak_problems(probes)
-    by_latency = evidence.succeeded.latency_ms.sort_values(ascending=False, kind="stable").index
-    slowest = evidence.succeeded.loc[by_latency[: math.ceil(TAIL_FRACTION * len(by_latency))]]
-    middle = by_latency[len(by_latency) // 4 : len(by_latency) - len(by_latency) // 4]
     batches = batch_statistics(evidence)
     if batches and batches.joined_fraction is not None and batches.joined_fraction < 1:
         share = f"{math.floor(batches.joined_fraction * 1000) / 1000:.1%}"
@@ -62,6 +58,7 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
         model=info.model,
         device=info.device,
         attention=" and ".join(sorted({trial.info.attention for trial in rounds if trial.info.attention})) or None,
+        server=info.server or (info.scrapes.table.name if info.scrapes else None),
         loop="closed" if info.concurrency else "open",
         rate_rps=info.rate_rps,
         concurrency=info.concurrency,
@@ -88,9 +85,9 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
         itl_ms=_distribution(np.concatenate([[], *trial.succeeded.itl_ms]) for trial in rounds),
         send_lag_ms=_distribution(trial.measured.send_lag_ms for trial in rounds),
         batches=batches or server_statistics(rounds, succeeded),
-        typical_ms=_mean_split(evidence.succeeded.loc[middle, PARTS]),
-        tail_ms=_mean_split(slowest[PARTS]),
-        reported_tail_ms=reported_split(slowest),
+        typical_ms=_mean_split(evidence.typical[PARTS]),
+        tail_ms=_mean_split(evidence.slowest[PARTS]),
+        reported_tail_ms=reported_split(evidence.slowest),
         groups=list(_groups(rounds[0], measured)),
         spikes=[each for trial in rounds for each in recoveries(trial)],
     )
@@ -160,7 +157,8 @@ def recoveries(trial: Digest) -> Iterator[Recovery]:
         until_s = max(end_s, min(start_s + spikes.every_s, max(due_s[-1], timing.duration_s)))
         moments_s = np.r_[end_s, ended_s[(ended_s > end_s) & (ended_s <= until_s)]]
         calm_at_s = moments_s[in_flight(moments_s) <= calm + math.sqrt(calm)]
-        hit = trial.measured[trial.measured.due_s.between(start_s, until_s, inclusive="left")]
+        recovered_s = calm_at_s[0] if len(calm_at_s) else until_s
+        hit = trial.measured[trial.measured.due_s.between(start_s, recovered_s, inclusive="left")]
         yield Recovery(
             round=trial.info.round,
             start_s=start_s,

@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from harness.analysis.comparison import compare, ranking
+from harness.analysis.comparison import COMPARED_METRICS, compare, ranking
 from harness.analysis.design import describe_design
+from harness.analysis.difference import changed_settings, explain
 from harness.analysis.digest import Digest
+from harness.analysis.estimates import add_estimates
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings import findings
 from harness.analysis.peak import best_probe
@@ -46,8 +48,9 @@ def describe(manifest: Manifest, digests: Sequence[Digest], evidence: EvidenceBy
                 )
                 result.goodput_rps = _goodput_rps(clauses_of(manifest.question, profile), own.rounds)
                 result.problems += origin_problems(target, manifest)
+                add_estimates(result, own)
                 summary.results.append(result)
-                summary.findings += findings(result, own, target)
+                summary.findings += findings(result, own.with_log, target)
                 result.problems += _spoiled_trials(manifest.question, trials_of(digests, target.label, profile))
             elif probe := best_probe(
                 [each for each in trials_of(digests, target.label, profile) if each.info.role == "probe"]
@@ -76,7 +79,9 @@ def check_slos(manifest: Manifest, targets: Sequence[TargetInfo], evidence: Evid
     return checks
 
 
-def add_comparisons(summary: Summary, manifest: Manifest, digests: Sequence[Digest], rank: bool) -> None:
+def add_comparisons(
+    summary: Summary, manifest: Manifest, digests: Sequence[Digest], evidence: EvidenceByResult, rank: bool
+) -> None:
     """Compare each target with the first. If `rank` is set, also look for the best target on each profile."""
     for profile in profile_names(manifest):
         results = [result for result in summary.results if result.profile == profile]
@@ -95,6 +100,11 @@ def add_comparisons(summary: Summary, manifest: Manifest, digests: Sequence[Dige
             )
         if rank and len(results) > 1:
             summary.rankings.append(ranking(results, rounds, manifest.question))
+    targets = {each.label: each for each in manifest.targets}
+    for each in [*summary.comparisons, *(ranked.margin for ranked in summary.rankings if ranked.margin)]:
+        each.changed_settings = changed_settings(targets[each.baseline], targets[each.candidate])
+        sides = evidence[each.baseline, each.profile], evidence[each.candidate, each.profile]
+        explain(each, COMPARED_METRICS[each.metric], *sides)
 
 
 def warn_of_unlike_sides(summary: Summary, manifest: Manifest, evidence: EvidenceByResult) -> None:

@@ -37,14 +37,15 @@ def over_the_run(evidence: Evidence, has_sizes: bool = True) -> pd.DataFrame:
     succeeded = requests[requests.ok]
     table["latency_ms"] = succeeded.latency_ms.groupby(bins(succeeded)).quantile(0.95, interpolation="higher")
     if (batches := evidence.batches) is not None:
-        means = batches[["queue_depth", "members", "kv_used_fraction"]].groupby(bins(batches)).mean()
-        table[list(SCRAPED)] = means.reindex(table.index)
-    else:
-        for field in SCRAPED if has_sizes else ("queue_depth", "kv_used_fraction"):
-            if len(scraped := pd.concat([_scraped(trial, field, at_s) for trial, at_s in placed])):
-                sums = scraped.groupby(bins(scraped)).sum()
-                means_here = sums.top / sums.bottom.where(sums.bottom > 0)
-                table[field] = means_here.where(means_here >= 1) if field == "mean_size" else means_here
+        table["queue_depth"] = evidence.queue_depths.depth.groupby(bins(evidence.queue_depths)).mean()
+        table["mean_size"] = batches.members.groupby(bins(batches)).mean()
+        table["kv_used_fraction"] = batches.kv_used_fraction.groupby(bins(batches)).mean()
+    for field in SCRAPED if has_sizes else ("queue_depth", "kv_used_fraction"):
+        is_known = field in table and table[field].notna().any()
+        if not is_known and len(scraped := pd.concat([_scraped(trial, field, at_s) for trial, at_s in placed])):
+            sums = scraped.groupby(bins(scraped)).sum()
+            means = sums.top / sums.bottom.where(sums.bottom > 0)
+            table[field] = means.where(means >= 1) if field == "mean_size" else means
     for trial, at_s in placed:
         if trial.gpu is not None and trial.window_start_s is not None:
             samples = trial.gpu.assign(at_s=trial.gpu.at_s - trial.window_start_s + at_s)

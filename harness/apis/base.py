@@ -95,6 +95,7 @@ class ListedModel(Struct):
 
     id: str
     root: str | None = None
+    owned_by: Any = None
     kind: str | None = None
     kv_tokens: int | None = None
     attention: str | None = None

@@ -46,7 +46,7 @@ def _resolve_target(config: Path, text: str) -> str:
 def _resolve(config: Path, name: str) -> str:
     """Make a path relative to the config file. The name of a mode, built-in profile or hub model is left as it is."""
     path = config.parent / path_from(name)
-    if name in MODES or name in built_in_profiles() or config.parent == Path():
+    if name in MODES or name in built_in_profiles() or "://" in name or config.parent == Path():
         return name
     is_file = path.suffix[1:].isalpha() or (path / "manifest.json").is_file()
     return str(path) if is_file or ("/" in name and path.exists()) else name

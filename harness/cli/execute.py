@@ -53,7 +53,7 @@ def _as_arguments(settings: Mapping[str, Any]) -> list[str]:
             arguments.append(flag_name(key if value else f"no_{key}"))
             continue
         for each in value if isinstance(value, list) else [value]:
-            is_secret = SETTINGS[key].is_secret or (key == "metrics_url" and {*"@?#"} & {*each})
+            is_secret = SETTINGS[key].is_secret or (key in ("metrics_url", "batch_log") and {*"@?#"} & {*each})
             text = "..." if is_secret else str(each)
             arguments += [flag_name(key), text.removesuffix(".0") if isinstance(each, float) else text]
     return arguments

@@ -1,23 +1,45 @@
 """Copies a server's batch log into the trial's folder while the trial runs."""
 
+from collections.abc import Callable
+from pathlib import Path
+
 import msgspec
 
 from harness.endpoints.client import ControlClient
 from harness.store.folder import TrialFolder
 from harness.store.records import Gap
 from targets.batch_log import Batch, GpuSample, Page, Record, Visit
+from targets.batch_logger import read_page
+
+Pages = Callable[[int | None], Page[Record] | None]
+"""Reads the page at a cursor, or for None, an empty page that tells where the log ends. It gives None if it cannot."""
+
+
+def pages_at(client: ControlClient, place: str) -> Pages:
+    """`place` is a URL, or a path on the target's origin."""
+    joint = "&" if "?" in place else "?"
+    return lambda cursor: client.read(place + joint + ("limit=0" if cursor is None else f"cursor={cursor}"), Page[Record])
+
+
+def pages_in(path: Path) -> Pages:
+    def read(cursor: int | None) -> Page[Record] | None:
+        try:
+            return msgspec.convert(read_page(path, 0, 0) if cursor is None else read_page(path, cursor), Page[Record])
+        except (OSError, ValueError):
+            return None
+
+    return read
 
 
 class BatchLogClient:
     """Does nothing if the server offers no batch log."""
 
-    def __init__(self, client: ControlClient, path: str, folder: TrialFolder) -> None:
-        self._client = client
-        self._path = path
+    def __init__(self, pages: Pages, folder: TrialFolder) -> None:
+        self._pages = pages
         self._folder = folder
         self._last_end_s: float | None = None
         self.gaps: list[Gap] = []
-        first = self._fetch("limit=0")
+        first = pages(None)
         self.device = first.device if first else None
         self._cursor = first.end_cursor if first else None
 
@@ -25,7 +47,7 @@ class BatchLogClient:
         """Read the records that the log holds now. Return False if the server did not answer."""
         goal = None
         while self._cursor is not None and (goal is None or self._cursor < goal):
-            page = self._fetch(f"cursor={self._cursor}")
+            page = self._pages(self._cursor)
             if page is None:
                 return False
             if page.missed or page.next_cursor < self._cursor:  # the server dropped records, or restarted
@@ -56,6 +78,3 @@ class BatchLogClient:
             if rows or kind is not GpuSample:  # an empty file shows that the server has a batch log
                 with self._folder.lines_path(table).open("ab") as file:
                     file.write(msgspec.json.Encoder().encode_lines(rows))
-
-    def _fetch(self, query: str) -> Page[Record] | None:
-        return self._client.read(f"{self._path}?{query}", Page[Record])

@@ -25,7 +25,7 @@ class ControlClient:
         for client in self._clients.values():
             client.close()
 
-    def request(self, place: str, method: str = "GET", timeout_s: float = TIMEOUT_S) -> Response:
+    def request(self, place: str, method: str = "GET", timeout_s: float = TIMEOUT_S, json: object = None) -> Response:
         """`place` is a URL, or a path on the target's origin."""
         deadline_s, body = monotonic() + timeout_s, bytearray()
         try:
@@ -33,7 +33,7 @@ class ControlClient:
             url = httpx.URL(place if "://" in place else self.endpoint.origin + self.endpoint.with_query(place))
             headers = self.endpoint.headers if (url.scheme, url.netloc) == (origin.scheme, origin.netloc) else {}
             client = self._client(url.scheme)
-            request = client.build_request(method, url, headers=headers, timeout=timeout_s)
+            request = client.build_request(method, url, headers=headers, timeout=timeout_s, json=json)
             with closing(client.send(request, stream=True)) as response:
                 for part in response.iter_bytes():
                     body += part
@@ -43,10 +43,10 @@ class ControlClient:
             raise NoResponse(self.endpoint.redact(str(error) or type(error).__name__)) from None
         return Response(response.status_code, self.endpoint.without_keys(bytes(body)))
 
-    def read(self, place: str, kind: type[KindT], method: str = "GET") -> KindT | None:
+    def read(self, place: str, kind: type[KindT], method: str = "GET", json: object = None) -> KindT | None:
         """Return the JSON response as `kind`, or None if there is no such response."""
         try:
-            status, body = self.request(place, method)
+            status, body = self.request(place, method, json=json)
             return msgspec.json.decode(body, type=kind, strict=False) if status == 200 else None
         except (NoResponse, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return None

@@ -8,7 +8,11 @@ from urllib.request import getproxies_environment, proxy_bypass
 
 from harness.apis import DEFAULT_API, api_class
 from harness.apis.base import ListedModel, Server
+from harness.apis.redaction import without_query_secrets
 from harness.apis.route import Route
+from harness.endpoints.batch_log import BatchLogClient, Pages, pages_at, pages_in
+from harness.endpoints.triton_traces import TritonTraces, check_tracing
+from harness.store.folder import TrialFolder
 from harness.apis.tensors import with_choices
 from harness.endpoints.client import ControlClient
 from harness.endpoints.metrics import Metrics, find_metrics
@@ -16,7 +20,7 @@ from harness.endpoints.preflight import send_first_request
 from harness.endpoints.spec import Spec
 from harness.errors import InputError, NoResponse, TargetError
 from harness.processes import Child
-from harness.servers.catalog import metrics_path_for, read_metrics_table
+from harness.servers.catalog import metrics_path_for, read_metrics_table, server_name_from
 from harness.settings import Plan
 from harness.traffic.rows import RequestClass
 
@@ -64,9 +68,23 @@ class Session:
     def health_path(self) -> str:
         return self._api.listing_path(self._location)
 
+    def follow_batch_log(self, folder: TrialFolder, trial_id: str, plan: Plan) -> BatchLogClient:
+        """Start copying the server's batch log into a trial's folder, from wherever the server has it."""
+        if not plan.telemetry:
+            return BatchLogClient(lambda _: None, folder)
+        if self.spec.triton_trace:
+            return TritonTraces(self.client, Path(self.spec.triton_trace), folder, trial_id, plan.inputs_per_request)
+        return BatchLogClient(self._pages, folder)
+
+    def server_name(self, routing: Routing) -> str | None:
+        owner = routing.models_in_use[0].owned_by
+        return self.metrics.table.name if self.metrics else server_name_from(self._location.api, owner)
+
     @property
-    def batch_log_path(self) -> str:
-        return f"{self._location.root.rstrip('/')}/telemetry"
+    def _pages(self) -> Pages:
+        if (place := self.spec.batch_log) and "://" not in place:
+            return pages_in(Path(place))
+        return pages_at(self.client, place or f"{self._location.root.rstrip('/')}/telemetry")
 
     @property
     def bypasses_proxy(self) -> bool:
@@ -95,6 +113,13 @@ class Session:
         by_model = {route.model: route for route in routes}
         for route in by_model.values():
             send_first_request(self._label, self.client.endpoint, route, listed, plan)
+        if not plan.telemetry:
+            return
+        if self.spec.triton_trace:
+            check_tracing(self.client, Path(self.spec.triton_trace))
+        if (place := self.spec.batch_log) and not ((end := self._pages(None)) and end.end_cursor):
+            cause = f"there is no batch log at {without_query_secrets(place)}, even after a request to {self._label}"
+            raise InputError(f"{cause}: check that the server writes it there")
         usual = metrics_path_for(self._location.api)
         guesses = list(dict.fromkeys([self._location.root.rstrip("/") + usual, usual]))
         statistics_paths = [path for model in by_model if (path := self._api.statistics_path(self._location, model))]

@@ -21,7 +21,8 @@ from harness.settings import WORKLOAD_KEYS, Plan
 from targets.settings import read_toml
 
 PORTS = ("port", "port2", "port3")
-OVERRIDABLE_KEYS = ("url", "api", "model", "stream", "ignore_eos", "api_key_env", "metrics_url")
+OVERRIDABLE_KEYS = ("url", "api", "model", "stream", "ignore_eos", "api_key_env", "metrics_url", "batch_log", "triton_trace")
+FILE_KEYS = ("ca_file", "metrics_table", "batch_log", "triton_trace")
 
 
 class FromEnvironment(Struct, frozen=True, forbid_unknown_fields=True):
@@ -61,6 +62,8 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     insecure: bool | None = None
     metrics_url: str | list[str] = []
     metrics_table: str | None = None
+    batch_log: str | None = None
+    triton_trace: str | None = None
     request: Template | None = None
     inputs: dict[str, InputChoice] = {}
     start: Start | None = None
@@ -121,7 +124,7 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         own_headers = {name.lower() for name in self.headers}
         has_own_key = self.api_key_env or "authorization" in own_headers
         return replace(
-            self.with_request_defaults(plan)._filled_from(plan, ("model", "ca_file", "insecure", "metrics_table")),
+            self.with_request_defaults(plan)._filled_from(plan, ("model", "insecure", *FILE_KEYS)),
             api_key_env=self.api_key_env if has_own_key else plan.api_key_env,
             headers={name: value for name, value in plan.headers.items() if name.lower() not in own_headers}
             | self.headers,
@@ -137,6 +140,8 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
             raise InputError("a URL's query must be ASCII with no space or #: write other characters as %XX")
         for url in [*ready.metrics_urls, *([ready.start.ready] if ready.start else [])]:
             check_url("http://target" + url if url.startswith("/") else url)
+        if ready.batch_log and "://" in ready.batch_log:
+            check_url(ready.batch_log)
         if self.api == "template" and not self.request:
             raise InputError("the api `template` needs a target file with a [request] table")
 
@@ -164,14 +169,15 @@ def read_target_file(path: Path, keys: Mapping[str, str]) -> Spec:
             raise InputError(f'{path}: the body is not JSON: {error}; quote placeholders, as in "{{prompt}}"') from None
     _check_placeholders(path, spec)
     spec = spec.filled({**spec.settings, "folder": str(path.parent.absolute())})
-    files = {key: str(path.parent / name) for key in ("ca_file", "metrics_table") if (name := getattr(spec, key))}
-    return replace(spec, **files)
+    names = {key: name for key in FILE_KEYS if key not in keys and (name := getattr(spec, key)) and "://" not in name}
+    return replace(spec, **{key: str(path.parent / name) for key, name in names.items()})
 
 
 def _check_placeholders(path: Path, spec: Spec) -> None:
     known = {*spec.settings, "folder", *(PORTS if spec.start else ())}
     body, request_path = (spec.request.body, spec.request.path) if spec.request else (None, "")
     elsewhere = [spec.url, spec.model, spec.simulate_as, spec.metrics_url, msgspec.to_builtins(spec.start)]
+    elsewhere += [spec.batch_log, spec.triton_trace]
     for value, names in ((elsewhere, known), (body, {*known, *TEMPLATE_VALUES}), (request_path, {*known, "model"})):
         for name in names_in(value) - names:
             raise InputError(f"{path}: {unknown('placeholder', name, names)}")

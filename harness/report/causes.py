@@ -2,7 +2,7 @@
 
 from msgspec.structs import asdict
 
-from harness.store.summary import Result
+from harness.store.summary import PartialSplit, ReportedSplit, Result, Split
 
 CAUSES = {
     "send_lag": ("late sending", "the load generator sent the request late"),
@@ -18,12 +18,28 @@ REPORTED_CAUSES = {
     "compute": ("server compute", "being computed, as the server reported in each reply"),
     "other": ("not reported", "outside the times in each reply: the network, and any queue that they leave out"),
 }
+PHASES = {"queue": "queue wait", "prefill": "prefill", "decode": "decode", "prefill_stall": "stalls behind other prefills"}
+
+
+def tail_split(result: Result) -> Split | PartialSplit | ReportedSplit | None:
+    """The best split of the slowest 5%. Replies that give both their queue and compute times beat an estimate."""
+    reported = result.reported_tail_ms
+    is_whole = reported and reported.queue is not None and reported.compute is not None
+    return result.tail_ms or (reported if is_whole else result.estimated_tail_ms or reported)
+
+
+def names_of(split: Split | PartialSplit | ReportedSplit) -> dict[str, tuple[str, str]]:
+    return REPORTED_CAUSES if isinstance(split, ReportedSplit) else CAUSES
+
+
+def known_parts(split: Split | PartialSplit | ReportedSplit) -> dict[str, float]:
+    return {part: value for part, value in asdict(split).items() if value is not None}
 
 
 def main_cause(result: Result) -> tuple[tuple[str, str], float] | None:
     """Return the name and meaning of the largest part of the tail latency, and its fraction of the total."""
-    if not (tail := result.tail_ms or result.reported_tail_ms):
+    if not (tail := tail_split(result)):
         return None
-    parts = {part: value for part, value in asdict(tail).items() if value is not None}
+    parts = known_parts(tail)
     main = max(parts, key=parts.__getitem__)
-    return (CAUSES if result.tail_ms else REPORTED_CAUSES)[main], parts[main] / sum(parts.values())
+    return names_of(tail)[main], parts[main] / sum(parts.values())

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import asdict
 
-from harness.report.causes import CAUSES, REPORTED_CAUSES, main_cause
+from harness.report.causes import CAUSES, REPORTED_CAUSES, known_parts, main_cause, names_of, tail_split
 from harness.report.notes import notes_on
-from harness.report.text import FEW, FEW_BEYOND, MISSING, Table, number, percent, percentile, printable, ratio
+from harness.report.text import ESTIMATED, FEW, FEW_BEYOND, MISSING, Table, number, percent, percentile, printable, ratio
 from harness.store.records import Manifest
-from harness.store.summary import BatchStatistics, Comparison, Distribution, Result, Split, Summary
+from harness.store.summary import BatchStatistics, Comparison, Distribution, PartialSplit, Result, Summary
 
 TERMS = {
     "peak": "requests a second with the queue kept full",
@@ -20,6 +20,7 @@ TERMS = {
     "mean batch": "requests served by each step of the model",
     "padding": "share of the computed tokens that served no request",
     "!": "overloaded or invalid",
+    ESTIMATED: "estimated from the times of replies",
     FEW: f"fewer than {FEW_BEYOND} samples lie beyond this percentile",
     MISSING: "not measured, too few requests, or not exposed by the server",
 }
@@ -79,9 +80,12 @@ class Section:
     @property
     def tail(self) -> Table:
         rows = [
-            [result.target, *map(number, [sum(parts := asdict(result.tail_ms).values()), *parts])]
+            [
+                result.target + f" {ESTIMATED}" * (not result.tail_ms),
+                *map(number, [sum(known_parts(split).values()), *asdict(split).values()]),
+            ]
             for result in self.results
-            if result.tail_ms
+            if (split := result.tail_ms or result.estimated_tail_ms)
         ]
         return Table(["target", "mean latency", *(name for name, _ in CAUSES.values())], rows)
 
@@ -120,9 +124,9 @@ class Section:
         """Each part that makes up at least 1% of some latency, with its name and meaning."""
         shown: dict[tuple[str, str], str] = {}
         for result in self.results:
-            for split in filter(None, (result.typical_ms, result.tail_ms or result.reported_tail_ms)):
-                parts, names = asdict(split), CAUSES if isinstance(split, Split) else REPORTED_CAUSES
-                total = sum(filter(None, parts.values()))
+            for split in filter(None, (result.typical_ms or result.estimated_typical_ms, tail_split(result))):
+                parts, names = known_parts(split), names_of(split)
+                total = sum(parts.values())
                 shown |= {names[part]: part for part, value in parts.items() if value and value >= 0.01 * total}
         return [(shown[names], names) for names in (*CAUSES.values(), *REPORTED_CAUSES.values()) if names in shown]
 
@@ -140,7 +144,7 @@ class Section:
         ]
         rows = [
             [
-                result.target,
+                result.target + f" {ESTIMATED}" * (each.source == "timing"),
                 *map(number, [each.mean_size, each.median_size, each.queue_depth_p99]),
                 *map(percent, [each.full_fraction, each.preferred_fraction, each.single_fraction, each.padding_ratio]),
                 *map(
@@ -276,7 +280,10 @@ def _model_on_device(result: Result) -> str:
 
 def _overview_row(result: Result) -> list[str]:
     batches = result.batches or BatchStatistics()
-    cause = f"{found[0][0]} {percent(found[1])}" if (found := main_cause(result)) else MISSING
+    mark = ESTIMATED * isinstance(tail_split(result), PartialSplit)
+    cause = f"{found[0][0]} {mark}{percent(found[1])}" if (found := main_cause(result)) else MISSING
+    size = batches.mean_size or (result.timing.mean_size if result.timing else None)
+    size_mark = ESTIMATED * (bool(size) and (batches.source == "timing" or not batches.mean_size))
     return [
         result.target + ("" if result.valid and not result.overloaded else " !"),
         number(result.peak_rps),
@@ -284,7 +291,7 @@ def _overview_row(result: Result) -> list[str]:
         *_percentiles(result.latency_ms, "p50", "p95", "p99"),
         *_percentiles(result.ttft_ms, "p50", "p99"),
         f"{result.requests.failed:,}",
-        number(batches.mean_size),
+        size_mark + number(size),
         percent(batches.padding_ratio),
         cause,
     ]

@@ -1,10 +1,11 @@
-"""`junit.xml`: a case for each check and capacity, and for each result's validity."""
+"""`junit.xml`: a case for each check, ranking and capacity, and for each result's validity."""
 
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from harness.report.differences import failure_cause
 from harness.report.text import printable
-from harness.report.verdicts import answers, figure, interval
+from harness.report.verdicts import answers, figure, interval, ranking_sentence
 from harness.store.records import Manifest
 from harness.store.summary import FINISHES, Summary, Verdict
 
@@ -34,12 +35,11 @@ def render(summary: Summary, manifest: Manifest) -> bytes:
 def _cases(summary: Summary) -> Iterator[tuple[str, str, Verdict, str]]:
     for check in summary.checks:
         measured = f"{figure(check.value, check.unit)} ({interval(check)})" if check.value is not None else None
-        yield (
-            f"{check.target} on {check.profile}",
-            check.rule,
-            check.verdict,
-            "; ".join(filter(None, [measured, check.reason])),
-        )
+        cause = " ".join(failure_cause(check, summary)) if check.verdict == "fail" else None
+        detail = "; ".join(filter(None, [measured, check.reason, cause]))
+        yield f"{check.target} on {check.profile}", check.rule, check.verdict, detail
+    for ranking in summary.rankings:
+        yield ranking.profile, "best target", "pass", ranking_sentence(ranking, summary)
     for each, sentence in zip([] if summary.tuning else summary.capacity, answers(summary), strict=False):
         yield f"{each.target} on {each.profile}", "highest rate", each.verdict or "pass", sentence
     if summary.partial and not summary.verdict:

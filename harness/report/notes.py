@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from harness.analysis.findings import RULES
+from harness.report.causes import PHASES
 from harness.report.text import MISSING, number, percent
 from harness.store.records import Manifest
 from harness.store.summary import Finding, Recovery, Result, Summary
@@ -20,6 +21,7 @@ SERIOUS_CAVEATS = (
     "output_length_mismatch",
     "short_window",
     "telemetry_gap",
+    "timing_disagrees",
 )
 
 
@@ -59,8 +61,7 @@ def warnings(summary: Summary, manifest: Manifest) -> list[str]:
 def notes_on(result: Result) -> Iterator[str]:
     for problem in sorted(result.problems, key=lambda problem: not problem.invalidates):
         yield f"INVALID: {problem.message}" if problem.invalidates else problem.message
-    if note := _server_note(result):
-        yield note
+    yield from filter(None, [_server_note(result), _timing_note(result)])
     if result.goodput_rps is not None:
         yield f"goodput is {number(result.goodput_rps)} of the {number(result.throughput_rps)} served a second"
     if result.spikes:
@@ -85,13 +86,7 @@ def _spike_note(spikes: list[Recovery]) -> str:
 
 def _server_note(result: Result) -> str | None:
     """Describe which figures a server without a batch log reports, and which it does not."""
-    if not (each := result.batches):
-        return (
-            "no batch telemetry was found: give --metrics-url, or turn on the server's metrics"
-            if result.requests.ok
-            else None
-        )
-    if each.source == "batch_log":
+    if not (each := result.batches) or each.source in ("batch_log", "timing"):
         return None
     figures = {
         "mean batch": number(each.mean_size),
@@ -106,3 +101,21 @@ def _server_note(result: Result) -> str | None:
     unknown = ", ".join(name for name, figure in figures.items() if figure == MISSING)
     source = f"{each.server}'s own averages" if each.server else "averages from its replies, as no metrics were found"
     return f"{source}: {known or 'none'}" + (f". Not exposed: {unknown}" if unknown else "")
+
+
+def _timing_note(result: Result) -> str | None:
+    """What the times of replies show about a server that has no batch log, or why they show nothing."""
+    if not (timing := result.timing) or not result.requests.ok:
+        return None
+    if timing.reason:
+        remedy = ". For the server's own figures, give --metrics-url or --batch-log" * (not result.batches)
+        return f"batches could not be estimated from timing, as {timing.reason}{remedy}"
+    facts = [f"mean batch {number(timing.mean_size)}", *[f"limited to {timing.max_size}"] * bool(timing.max_size)]
+    if step_ms := timing.step_ms:
+        times = [f"{number(step_ms[size])} ms at size {size}" for size in dict.fromkeys([min(step_ms), max(step_ms)])]
+        facts.append(f"a step takes {' and '.join(times)}")
+    note = f"estimated from timing: {', '.join(facts)}"
+    if phases := timing.tail_phases_ms:
+        times = [f"{name} {number(getattr(phases, phase))} ms" for phase, name in PHASES.items()]
+        note += f". The slowest 5%: {', '.join(times)}"
+    return note

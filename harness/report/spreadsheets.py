@@ -6,11 +6,11 @@ from typing import Any
 import pandas as pd
 from msgspec import to_builtins
 
-from harness.report.text import printable
+from harness.report.text import printable, setting_text
 from harness.store.summary import Summary
 
 FORMULA_STARTS = tuple("=+-@＝＋－＠")  # noqa: RUF001
-NESTED = ("groups", "spikes", "curve", "size_counts", "error_samples")
+NESTED = ("groups", "spikes", "curve", "size_counts", "error_samples", "step_ms")
 
 
 def render(summary: Summary) -> Iterator[tuple[str, bytes]]:
@@ -30,13 +30,15 @@ def render(summary: Summary) -> Iterator[tuple[str, bytes]]:
 
 def _cells(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in row.items():
-        if key in NESTED and prefix in ("", "batches."):
+        if key in NESTED and prefix in ("", "batches.", "timing."):
             continue
         name = prefix + printable(str(key)).replace(";", " ")
         if isinstance(value, dict):
             yield from _cells(value, f"{name}.")
         elif name == "problems":
             yield name, " ".join(problem["code"] for problem in value)
+        elif prefix.endswith("changed_settings."):
+            yield name, _as_text(" to ".join(map(setting_text, value)))
         else:
             yield name, _as_text(value) if isinstance(value, str) else value
 

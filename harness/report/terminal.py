@@ -23,9 +23,14 @@ def render(
     paragraphs = [_legend(parts, width), *(lines for section in parts for lines in _section(section, width))]
     top = top_findings(summary)
     findings = [f"- {each.target}{f' on {each.profile}' * (len(parts) > 1)}: {each.message}" for each in top]
+    lines = ["Findings"] * bool(top)
+    for finding, text in zip(top, findings, strict=True):
+        lines += _wrap([text], width)
+        if finding.prediction:  # A command stays on one line, so that it can be copied.
+            lines.append(f"  To confirm: {printable(finding.prediction.command)}")
     if more := len(summary.findings) - len(top):
-        findings.append(f"- and {more} more, in the report")
-    paragraphs.append(_wrap(["Findings", *findings] if findings else [], width))
+        lines.append(f"- and {more} more, in the report")
+    paragraphs.append(lines)
     for capacity in summary.capacity:
         paragraphs.append(_wrap([f"{capacity.target} on {capacity.profile}, by rate:"], width))
         paragraphs += _table(verdicts.curve_table(capacity), width)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from harness.store.summary import Distribution
 
 MISSING = "–"
+ESTIMATED = "~"
 FEW, FEW_BEYOND = "*", 10
 """`FEW` marks a percentile with fewer than `FEW_BEYOND` samples beyond it."""
 
@@ -58,12 +59,12 @@ def percentile(distribution: Distribution | None, name: str) -> str:
 
 def listing(settings: Mapping[str, object]) -> str:
     """Format the settings that have a value as `key=value` pairs."""
-    return ", ".join(f"{key}={_setting(value)}" for key, value in settings.items() if value not in (None, [], {}))
+    return ", ".join(f"{key}={setting_text(value)}" for key, value in settings.items() if value not in (None, [], {}))
 
 
-def _setting(value: object) -> str:
+def setting_text(value: object) -> str:
     if isinstance(value, list):
-        return "+".join(map(_setting, value))
+        return "+".join(map(setting_text, value))
     return (
         f"({listing(value)})" if isinstance(value, dict) else f"{value:g}" if isinstance(value, float) else str(value)
     )

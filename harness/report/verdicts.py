@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from harness.report import tuning
+from harness.report import differences, tuning
 from harness.report.text import MISSING, Table, number, percent, percentile, ratio
 from harness.store.records import Manifest
 from harness.store.summary import (
@@ -29,7 +29,27 @@ def verdict_line(summary: Summary) -> str | None:
         return None
     codes = {problem.code for result in summary.results for problem in result.problems}
     is_noisy = summary.verdict != "pass" and bool(codes & {"busy_host", "another_run"})
+    if summary.verdict == "fail" and (sentences := _failed_gate(summary)):
+        return " ".join(["FAIL:", *sentences, *["The machine was also busy with other work."] * is_noisy])
     return _verdict_text(summary, summary.verdict) + "; the machine was busy with other work" * is_noisy
+
+
+def _failed_gate(summary: Summary) -> list[str]:
+    """Sentences that give the size of the change, where it arose and what differs. An SLO's failure has none."""
+    failed = [check for check in summary.checks if check.verdict == "fail"]
+    gated = [check for check in failed if check.unit in ("ratio", "points") and check.value is not None]
+    if not gated:
+        return []
+    check = gated[0]
+    where = f" on {check.profile}" * (len({each.profile for each in summary.checks}) > 1)
+    before, after = (figure(value, _own_unit(check)) for value in (check.baseline_value, check.candidate_value))
+    change = f"{check.metric}{where} changed by {figure(check.value, check.unit)}, from {before} to {after}"
+    others = dict.fromkeys(in_words(each.rule) for each in failed if each.rule != check.rule)
+    return [
+        f"{change}, beyond the tolerance {check.rule}.",
+        *differences.failure_cause(check, summary),
+        *[f"Also failed: {', '.join(others)}."] * bool(others),
+    ]
 
 
 def _verdict_text(summary: Summary, verdict: Verdict) -> str:
@@ -54,7 +74,7 @@ def answers(summary: Summary) -> list[str]:
     if summary.tuning:
         return [tuning.answer(summary)]
     rankings = [
-        each for ranking in summary.rankings for each in (_ranking_sentence(ranking), *_order_sentences(ranking))
+        each for ranking in summary.rankings for each in (ranking_sentence(ranking, summary), *_order_sentences(ranking))
     ]
     return [*map(_capacity_sentence, summary.capacity), *rankings, *map(_probe_sentence, summary.probes)]
 
@@ -191,7 +211,7 @@ def _capacity_sentence(each: Capacity) -> str:
     return f"{sentence} {launch}, it takes {at_most}{each.replicas} replicas, if load splits evenly."
 
 
-def _ranking_sentence(each: Ranking) -> str:
+def ranking_sentence(each: Ranking, summary: Summary) -> str:
     margin = each.margin
     size = ""
     if margin and margin.ratio:
@@ -199,7 +219,8 @@ def _ranking_sentence(each: Ranking) -> str:
         size = f" The {each.metric} of {margin.candidate} is {ratio(margin.ratio)}× that of {margin.baseline}{bounds}."
     if each.winner:
         size = size or f" The others failed too many requests to have a {each.metric}."
-        return f"Best on {each.profile}: {each.winner}.{size}"
+        why = differences.explanation(margin, summary, is_slower=False) if margin else []
+        return " ".join([f"Best on {each.profile}: {each.winner}.{size}", *why])
     if (
         len(each.groups) > 1
         and len(each.groups[0]) > 1

@@ -7,7 +7,6 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from harness.endpoints.batch_log import BatchLogClient
 from harness.endpoints.liveness import Liveness
 from harness.endpoints.metrics import Scraper
 from harness.generator.jobs import TRIAL_COMMAND, Address, LoadPlan, LoadTotals, Started, TrialJob, Workers
@@ -46,7 +45,7 @@ class Recorder:
         scheduled = int(((due_s >= 0) & (due_s < workload.timing.duration_s)).sum()) if workload.rate_rps else None
         del schedule, due_s
         scraper = Scraper(session.client, session.metrics, folder.lines_path("metrics"))
-        batch_log = BatchLogClient(session.client, session.batch_log_path, folder)
+        batch_log = session.follow_batch_log(folder, self._trial_id, self._plan)
         info.device, info.scrapes = batch_log.device, scraper.scrapes
         self._progress.follow(folder)
         totals = self._apply_load(workload.timing, self._records_path, Telemetry(batch_log, scraper))
@@ -134,6 +133,8 @@ class Recorder:
             model=routing.model_names,
             device=None,
             api=routing.routes[0].api,
+            server=session.server_name(routing),
+            uses_telemetry=self._plan.telemetry,
             model_kind=models[0].kind,
             kv_tokens=models[0].kv_tokens,
             attention=" and ".join(sorted({each.attention for each in models if each.attention})) or None,

@@ -20,6 +20,8 @@ class KnownServer(MetricsTable, frozen=True):
     api: str | None = None
     metrics_path: str = DEFAULT_METRICS_PATH
     """Where to look for metrics when a target speaks `api`."""
+    owned_by: str | None = None
+    """The owner that it gives each model in its list of models."""
     continuous_batching: bool = False
     """Such a server never waits for a batch to fill, so a persistent queue means that it has reached a limit."""
     batch_size_setting: str = "its largest batch size"
@@ -40,6 +42,14 @@ def known_servers() -> Mapping[str, KnownServer]:
 def server_named(name: str | None) -> KnownServer:
     """Look up a server by the name that reports show. An unknown server gets the defaults."""
     return next((server for server in known_servers().values() if server.name == name), KnownServer())
+
+
+def server_name_from(api: str | None, owned_by: object) -> str | None:
+    """Recognise a server without its metrics, by an API that only it speaks or by its list of models."""
+    for server in known_servers().values():
+        if (api and server.api == api) or (owned_by and server.owned_by == owned_by):
+            return server.name
+    return None
 
 
 def metrics_path_for(api: str | None) -> str:

@@ -25,6 +25,12 @@ BEYOND, SHARE_BEYOND = 1.25, 0.05
 """A trial is extrapolated if over `SHARE_BEYOND` of its time is in steps over `BEYOND` times the largest fitted."""
 
 
+def traits_of(deployment: Deployment, cost: CostModel) -> ModelTraits:
+    common = deployment.common
+    blocks = common.kv_blocks or -(-(cost.kv_tokens or UNLIMITED_KV_TOKENS) // common.block_size)
+    return ModelTraits(kind=cost.kind, max_context_tokens=2 * MAX_TOKENS, vocabulary_size=1, device="", kv_blocks=blocks)
+
+
 class Simulated:
     def __init__(
         self,
@@ -58,17 +64,12 @@ class Simulated:
                 self._beyond_s += took_s
             return float(took_s)
 
-        common = deployment.common
-        blocks = common.kv_blocks or -(-(cost.kv_tokens or UNLIMITED_KV_TOKENS) // common.block_size)
-        traits = ModelTraits(
-            kind=cost.kind, max_context_tokens=2 * MAX_TOKENS, vocabulary_size=1, device="", kv_blocks=blocks
-        )
         at_s = np.nan_to_num(schedule["due_s"]) + self._inward_s
         self._now_s = float(at_s[0]) if len(at_s) else 0
         arrivals = map(Arrival, at_s.tolist(), schedule["prompt_tokens"].tolist(), schedule["output_tokens"].tolist())
         self.log: Log = simulate(
             deployment,
-            traits,
+            traits_of(deployment, cost),
             itertools.takewhile(lambda _: self._now_s < until_s, arrivals),
             step_s,
             workload.concurrency,

@@ -130,6 +130,10 @@ class TrialInfo(Struct, kw_only=True):
     model: str
     device: str | None
     api: str | None = None
+    server: str | None = None
+    """The kind of external server, if its metrics or its list of models showed that."""
+    uses_telemetry: bool = True
+    """False under `--no-telemetry`. The times that the server put in its replies are then stored, but not used."""
     model_kind: str | None = None
     kv_tokens: int | None = None
     attention: str | None = None

@@ -1,6 +1,6 @@
 """The shape of `summary.json`. What is unknown or does not apply is None, never 0."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -50,7 +50,8 @@ class Distribution(Struct):
 
 
 class BatchStatistics(Struct, kw_only=True):
-    source: Literal["batch_log", "metrics", "replies"] = "batch_log"
+    source: Literal["batch_log", "metrics", "replies", "timing"] = "batch_log"
+    """With `timing`, the figures are estimates from the times of replies."""
     server: str | None = None
     """The kind of server whose metrics these are."""
     mean_size: float | None = None
@@ -65,6 +66,7 @@ class BatchStatistics(Struct, kw_only=True):
     queue_depth_mean: float | None = None
     queue_depth_p99: float | None = None
     queue_depth_max: float | None = None
+    """The queue depth is the number of requests that an arriving one finds waiting, or else the server's gauge."""
     queue_ms: float | None = None
     compute_ms: float | None = None
     """`queue_ms` and `compute_ms` are means per request."""
@@ -91,6 +93,39 @@ class Split(Struct):
     paused: float
 
 
+class PartialSplit(Struct):
+    """The same parts as `Split`, for an estimate or a difference. An unknown part is None, and counts in `compute`."""
+
+    send_lag: float
+    transport: float | None
+    fill_wait: float
+    busy_wait: float
+    compute: float
+    padding: float | None
+    paused: float
+
+
+class Phases(Struct):
+    """A streamed request's latency by phase, in ms. `prefill_stall` is the delay from other requests' prefills."""
+
+    queue: float
+    prefill: float
+    decode: float
+    prefill_stall: float
+
+
+class TimingEstimate(Struct, kw_only=True):
+    """What the times of replies show about a server's batches. If they show none, only `reason` is set."""
+
+    reason: str | None = None
+    mean_size: float | None = None
+    max_size: int | None = None
+    """The limit on the batch size, if requests waited for it."""
+    step_ms: dict[int, float] | None = None
+    """The median length of a step of each size. For streams, steps with a prefill are left out."""
+    tail_phases_ms: Phases | None = None
+
+
 class ReportedSplit(Struct):
     """A latency split by the times in its reply, in ms. `other` is the remainder, including any part that is None."""
 
@@ -107,7 +142,7 @@ class Group(Struct):
 
 
 class Recovery(Struct, kw_only=True):
-    """The recovery from one spike. It covers the requests due from that spike's start to the next spike's."""
+    """The recovery from one spike. It covers the requests due from that spike's start until the target recovered."""
 
     round: int
     start_s: float
@@ -126,6 +161,8 @@ class Result(Struct, kw_only=True):
     model: str
     device: str | None
     attention: str | None = None
+    server: str | None = None
+    """The kind of external server, such as vLLM, if it was recognised."""
     loop: Literal["open", "closed"]
     rate_rps: float | None
     concurrency: int | None
@@ -158,6 +195,10 @@ class Result(Struct, kw_only=True):
     """The mean split of the middle half of the successes, by latency."""
     tail_ms: Split | None
     reported_tail_ms: ReportedSplit | None
+    estimated_typical_ms: PartialSplit | None = None
+    estimated_tail_ms: PartialSplit | None = None
+    timing: TimingEstimate | None = None
+    """These three come from the times of replies, and are None if the server has a batch log."""
     groups: list[Group]
     spikes: list[Recovery]
 
@@ -171,6 +212,11 @@ class Comparison(Struct, kw_only=True):
     low: float | None = None
     high: float | None = None
     outcome: Literal["better", "worse", "unclear"] = "unclear"
+    split_ms: PartialSplit | None = None
+    """The candidate's time minus the baseline's in each part, for the requests near the metric's percentile."""
+    split_source: Literal["batch_log", "timing"] | None = None
+    changed_settings: dict[str, tuple[Any, Any]] = {}
+    """The baseline's and the candidate's value of each setting that differs."""
 
 
 class Ranking(Struct, kw_only=True):
@@ -213,6 +259,19 @@ class Check(Struct, kw_only=True):
     needed_requests: int | None = None
 
 
+class PredictedEffect(Struct, kw_only=True):
+    """What the simulator, calibrated from the run, predicts for a finding's advice."""
+
+    settings: dict[str, int | float]
+    metric: str
+    measured_ms: float
+    predicted_ms: float
+    extrapolated: bool
+    """Whether it needs larger batches than any that the run timed."""
+    command: str
+    """The command that would confirm it."""
+
+
 class Finding(Struct, kw_only=True):
     code: str
     target: str
@@ -221,6 +280,7 @@ class Finding(Struct, kw_only=True):
     """What was observed, followed by the `advice`."""
     advice: str
     evidence: dict[str, float]
+    prediction: PredictedEffect | None = None
 
 
 class CurvePoint(Struct, kw_only=True):

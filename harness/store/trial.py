@@ -29,6 +29,8 @@ class Trial:
     def requests(self) -> pd.DataFrame:
         """Every record, with its metrics. A metric that does not apply is NaN."""
         records = self.records
+        if not self.info.uses_telemetry:
+            records = records.assign(server_queue_ms=np.nan, server_compute_ms=np.nan, cached_tokens=np.nan)
         tokens = records.output_tokens.fillna(records.chunks.where(records.first_output_s.notna()))
         decode_ms = (records.last_output_s - records.first_output_s) * 1000
         choices = records.choices.fillna(1)
@@ -72,7 +74,8 @@ class Trial:
     def request_visits(self) -> pd.DataFrame:
         """Each record's visit in the batch log. The row is NaN if the request has no visit, or more than one."""
         assert self.visits is not None
-        visits = self.visits[["worker", "arrived_s", "last_output_s"]].set_axis(self._rows_of(pa.array(self.visits.id)))
+        rows = self._rows_of(pa.array(self.visits.id))
+        visits = self.visits[["worker", "arrived_s", "last_output_s", "outcome"]].set_axis(rows)
         return visits[~visits.index.duplicated(keep=False)].reindex(self.records.index)
 
     @cached_property

@@ -27,6 +27,7 @@ from harness.analysis.verdicts.rules import clauses_of
 from harness.errors import InputError
 from harness.settings import WORKLOAD_KEYS, Plan
 from harness.store.records import Manifest, ProfileInfo
+from harness.studies.predictions import add_predictions
 from harness.store.summary import STAYS_UP
 from harness.studies.adaptive import ANALYSES, Turns, rounds_that_fit, slo_rounds
 from harness.studies.budget import Pacing, is_fixed
@@ -94,7 +95,8 @@ class Gate(Study):
         slos = [check for check in check_slos(manifest, manifest.targets[1:], evidence) if check.rule != STAYS_UP]
         checks, too_noisy = gate_checks(manifest, finished(digests))
         summary.checks, summary.not_gated = checks + slos, summary.not_gated + too_noisy
-        add_comparisons(summary, manifest, digests, rank=False)
+        add_comparisons(summary, manifest, digests, evidence, rank=False)
+        add_predictions(summary, manifest, evidence)
         conclude(summary, manifest)
         return Judgement(summary, evidence)
 

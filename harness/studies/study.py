@@ -9,6 +9,7 @@ from harness.analysis.summary import EvidenceByResult, add_comparisons, check_sl
 from harness.endpoints.target import Target
 from harness.settings import Plan
 from harness.store.records import Manifest, Role
+from harness.studies.predictions import add_predictions
 from harness.store.summary import Summary
 from harness.traffic.rows import RequestClass, Vocabulary
 from harness.traffic.slices import Slicing
@@ -121,6 +122,7 @@ class Study:
         manifest = self.manifest
         summary = describe(manifest, digests, evidence := gather_evidence(manifest, digests))
         summary.checks = check_slos(manifest, manifest.targets, evidence)
-        add_comparisons(summary, manifest, digests, rank=True)
+        add_comparisons(summary, manifest, digests, evidence, rank=True)
+        add_predictions(summary, manifest, evidence)
         conclude(summary, manifest)
         return Judgement(summary, evidence)

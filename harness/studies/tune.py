@@ -39,6 +39,8 @@ class Tune(Study):
     def prepare(cls, targets: Sequence[str], plan: Plan, observer: Observer) -> Self:
         if not plan.slos:
             raise InputError("tuning needs a goal: give --slo, like 'latency.p95<100ms'")
+        if not (plan.telemetry or plan.calibration):
+            raise InputError("bench tune calibrates its simulator from the batch log: leave out --no-telemetry")
         if plan.max_requests or plan.inputs_per_request > 1:
             raise InputError("tuning takes neither --max-requests nor --inputs-per-request: use bench compare --vary")
         texts = list(dict.fromkeys(split_label(text)[1] for text in targets))
@@ -65,7 +67,7 @@ def _judge(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
     else:
         summary = describe(manifest, digests, evidence := gather_evidence(manifest, digests))
         summary.checks = check_slos(manifest, manifest.targets, evidence)
-        add_comparisons(summary, manifest, digests, rank=False)
+        add_comparisons(summary, manifest, digests, evidence, rank=False)
     if manifest.simulation:
         rounds = {key: whole for key, each in evidence.items() if (whole := finished(each.rounds))}
         labels, clauses = [target.label for target in manifest.targets], clauses_by_profile(manifest.question)

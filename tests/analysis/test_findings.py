@@ -63,8 +63,8 @@ def test_a_planted_cause_is_found_and_its_advice_fixes_it(code, profile, rate_rp
         (f"continuous:{DECODER}", "spiky", 80),
     ],
 )
-def test_a_healthy_run_has_no_finding(mode, profile, rate_rps):
-    assert measured(mode, profile, rate_rps)[1] == {}
+def test_a_healthy_run_has_only_the_description_of_its_tail(mode, profile, rate_rps):
+    assert list(measured(mode, profile, rate_rps)[1]) in (["largest_part"], ["long_requests"])
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_buffering_proxy_and_a_warm_cache_show_in_the_replies_alone():
         summary_of(trial(records)).findings
         for records in (buffered, evenly(0.1, cached_tokens=6), evenly(0.1, cached_tokens=1))
     ]
-    assert [[each.code for each in some] for some in found] == [["buffering_proxy"], ["warm_prefix_cache"], []]
+    assert [some[0].code for some in found] == ["buffering_proxy", "warm_prefix_cache", "largest_part"]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,8 @@ def test_a_buffering_proxy_and_a_warm_cache_show_in_the_replies_alone():
 def test_advice_is_in_the_servers_own_terms(figures, code, setting):
     made = trial(evenly((figures.get("queue_ms", 50) + figures.get("compute_ms", 50)) / 1000))
     result = replace(summary_of(made).results[0], batches=BatchStatistics(source="metrics", **figures))
-    [finding] = findings(result, Evidence([made]), TargetInfo(label="a", settings={"url": "http://server"}))
+    result.server = figures["server"]
+    finding, *_ = findings(result, Evidence([made]), TargetInfo(label="a", settings={"url": "http://server"}))
     assert finding.code == code
     assert setting in finding.message
 

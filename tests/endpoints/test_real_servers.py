@@ -130,3 +130,21 @@ def test_a_triton_that_bench_starts_takes_its_setting_and_leaves_no_process(tmp_
     assert patient["mean_size"] == approx(6, abs=1.5)
     assert patient["queue_ms"] == approx(60, abs=20)
     assert living("tritonserver") <= before
+
+
+def test_tritons_traces_give_the_split_that_its_statistics_sum_to(tmp_path):
+    with triton(f"--trace={tmp_path}/trace", "--max-queue-delay-us=20000") as (url, _):
+        run = bench(f"run {url}/v2/models/toy --triton-trace trace --rate 100 --requests 333", tmp_path)
+        [model] = httpx.get(f"{url}/v2/models/toy/stats").json()["model_stats"]
+    batches, times = run.result["batches"], model["inference_stats"]
+    assert batches["joined_fraction"] == 1
+    assert batches["mean_size"] == approx(333 / (model["execution_count"] - 1), rel=0.02)
+    assert batches["queue_ms"] == approx(times["queue"]["ns"] / times["queue"]["count"] / 1e6, rel=0.02)
+    assert "max_queue_delay_microseconds" in run.summary["findings"][0]["advice"]
+
+
+def test_timing_alone_shows_that_llama_cpp_queues_for_its_slots(tmp_path):
+    flags = "-p steady --output-tokens 32 --concurrency 12 --duration 5 --no-telemetry"
+    run = bench(f"run {LLAMA},parallel=4 {flags}", tmp_path, env=ENVIRONMENT)
+    assert run.result["batches"]["mean_size"] == approx(4, rel=0.1)
+    assert "Raise --parallel" in run.summary["findings"][0]["advice"]

@@ -3,7 +3,11 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import pandas as pd
 
+from harness.analysis.digest import Digest
+from harness.endpoints.parse import parse_targets
+from harness.settings import Plan
 from targets.batch_log import Visit
 from targets.models.loading import load_model
 from targets.policies import Wait
@@ -113,3 +117,22 @@ def simulated(mode, profile, rate_rps, duration_s=10, number=1, **fields):
         visits.append(Visit(id=str(key), arrived_s=jobs[key].arrived_s, last_output_s=end_s))
     info = {"timing": made.timing, "spikes": made.arrivals.spikes, "rate_rps": rate_rps, "round": number}
     return trial(records, history.batches, visits, **info | fields)
+
+
+def blind(made, jitter_ms=0.15, streamed=True):
+    """The trial without its log, and with a random delay on every chunk."""
+    rng, records = np.random.default_rng(0), made.records.copy()
+    times_s = [
+        np.maximum.accumulate(first_s + np.r_[0, np.cumsum(gaps_ms)] / 1000 + rng.exponential(jitter_ms / 1000, len(gaps_ms) + 1))
+        for first_s, gaps_ms in zip(records.first_output_s, records.itl_ms, strict=True)
+    ]
+    records["last_output_s"] = records["ended_s"] = [each[-1] for each in times_s]
+    records["first_output_s"] = [each[0] for each in times_s] if streamed else np.nan
+    records["itl_ms"] = pd.Series([np.diff(each if streamed else []) * 1000 for each in times_s], dtype=object)
+    records["chunks"] = records.itl_ms.map(len) + 1
+    return Digest(made.info, records)
+
+
+def settings_of(mode):
+    """What a results folder stores about the reference server in this mode."""
+    return parse_targets([mode], Plan())[0].info.settings

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from harness.analysis.evidence import Evidence
-from harness.analysis.findings import batching, interference, load
+from harness.analysis.findings import batching, interference, load, tail
 from harness.analysis.findings.advice import advice_for
 from harness.store.records import TargetInfo
 from harness.store.summary import Finding, Result
@@ -21,20 +21,44 @@ RULES = (
     batching.idle_slots,
     batching.padding,
     load.slow_recovery,
+    tail.largest_part,
+    tail.long_requests,
 )
 """The most important rule comes first. A rule's name is its code."""
+
+EXPLAINED_BY = {
+    "fill_wait": {"needless_wait"},
+    "busy_wait": {"unbatched_queue", "batches_at_cap", "kv_pressure", "head_of_line"},
+    "queue": {"unbatched_queue", "batches_at_cap", "kv_pressure", "needless_wait"},
+    "to_first_token": {"unbatched_queue", "batches_at_cap", "kv_pressure", "buffering_proxy"},
+    "unknown": {"unbatched_queue", "batches_at_cap", "needless_wait", "buffering_proxy"},
+    "padding": {"padding"},
+    "idle_slots": {"idle_slots"},
+    "paused": {"kv_pressure"},
+}
+"""The findings that already give the cause of each part, so that `largest_part` would only repeat them."""
+USE_THE_LOG = (
+    batching.unbatched_queue,
+    batching.needless_wait,
+    batching.batches_at_cap,
+    interference.head_of_line,
+    tail.largest_part,
+)
 
 
 def findings(result: Result, evidence: Evidence, target: TargetInfo) -> Iterator[Finding]:
     """An invalid result gets no findings, since they might describe the load generator and not the server."""
+    codes: set[str] = set()
     for rule in RULES if result.valid else ():
-        if symptom := rule(result, evidence):
-            advice = advice_for(rule.__name__, result, target)
+        if (symptom := rule(result, evidence)) and not codes & EXPLAINED_BY.get(symptom.part or "", set()):
+            codes.add(rule.__name__)
+            advice = advice_for(symptom.part or rule.__name__, result, target)
+            label = " (estimated from timing)" * (evidence.is_estimate and rule in USE_THE_LOG)
             yield Finding(
                 code=rule.__name__,
                 target=result.target,
                 profile=result.profile,
-                message=f"{symptom.sentence} {advice}",
+                message=f"{symptom.sentence.removesuffix('.')}{label}. {advice}",
                 advice=advice,
                 evidence={
                     name: round(float(value), 6) for name, value in symptom.evidence.items() if value is not None

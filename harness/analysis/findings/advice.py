@@ -56,7 +56,24 @@ _ADVICE: dict[str, dict[str, str]] = {
     "warm_prefix_cache": {
         "": "To measure without it, turn the cache off, or use a profile with no shared prefix.",
     },
+    "long_requests": {"": "No batching setting removes that: limit the lengths, or judge each length on its own."},
+    # The rest is the advice of `largest_part`, by the part.
+    "send_lag": {"": "Add --workers, or use a quieter machine."},
+    "transport": {"": "No batching setting governs that: look at the network, any proxy and the server's front end."},
+    "busy_wait": {
+        "none": "Batch them, with the mode dynamic or continuous.",
+        "one step": "Raise {size} if batches reach it, or add replicas.",
+        _WHOLE_BATCH_MODES: "Use the mode continuous, where a request can join at any step.",
+        "": "Raise {size} if batches reach it, or add replicas.",
+    },
+    "compute": {
+        "none": "No batching setting governs that: it takes a faster model or device.",
+        "": "Only a faster model or device shortens that, or smaller batches: lower {size}, and expect more queueing.",
+    },
+    "to_first_token": {"": "If the prompts are short, that is queueing: raise {size}, or add replicas."},
+    "unknown": {"": "To split that time, give the server's --metrics-url or a --batch-log."},
 }
+_SAME_ADVICE = {"fill_wait": "needless_wait", "paused": "kv_pressure", "queue": "busy_wait", "generating": "compute"}
 _SIZE_SETTINGS = {
     "static": "batch_size",
     "dynamic bucketed adaptive": "max_batch_size",
@@ -66,13 +83,22 @@ _SIZE_SETTINGS = {
 
 
 def advice_for(code: str, result: Result, target: TargetInfo) -> str:
+    """`code` is that of a finding, or names a part of the latency."""
+    code = _SAME_ADVICE.get(code, code)
     if not target.modes:
-        server = server_named(result.batches.server if result.batches else None)
+        server = server_named(result.server)
         return server.advice.get(code) or _ADVICE[code][""].format(size=server.batch_size_setting)
     cases = ["several models"] * (target.settings.get("queues") in ("shared", "per-model"))
-    cases += ["one step"] * bool(result.batches and result.batches.token_efficiency is None)
+    cases += ["one step"] * _is_one_step(result)
     cases += target.modes if len(target.modes) == 1 else []
     return _first_match(cases, _ADVICE[code]).format(size=_first_match(cases, _SIZE_SETTINGS))
+
+
+def _is_one_step(result: Result) -> bool:
+    """Whether the model answers a request in a single step, and so has no decode steps."""
+    if result.estimated_tail_ms and result.timing:
+        return result.timing.tail_phases_ms is None
+    return bool(result.batches and result.batches.token_efficiency is None)
 
 
 def _first_match(cases: list[str], table: Mapping[str, str]) -> str:

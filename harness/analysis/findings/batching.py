@@ -45,7 +45,7 @@ def batches_at_cap(result: Result, evidence: Evidence) -> Symptom | None:
         cap, share = chosen.members[is_capped].median(), float(is_capped.mean())
     elif counts := batches.size_counts:
         cap, share = max(counts), counts[max(counts)] / sum(counts.values())
-    elif server_named(batches.server).continuous_batching:
+    elif server_named(result.server).continuous_batching:
         return Symptom(
             f"Batches stay at about {size:.1f}, while {queue.sentence}.", {"mean_size": size, **queue.evidence}
         )
@@ -115,7 +115,7 @@ def _waits_ms(result: Result, evidence: Evidence) -> tuple[float, float] | None:
     if not (batches := result.batches) or batches.queue_ms is None or not batches.compute_ms:
         return None
     busy, median_ms = _busy_fraction(result), result.latency_ms and result.latency_ms.p50
-    if busy is None or busy >= 0.8 or not median_ms or server_named(batches.server).continuous_batching:
+    if busy is None or busy >= 0.8 or not median_ms or server_named(result.server).continuous_batching:
         return 0, batches.queue_ms
     explained_ms = batches.compute_ms * busy / (2 * (1 - busy))
     fill_ms = max(0, min(batches.queue_ms - explained_ms, median_ms - batches.compute_ms))
@@ -126,10 +126,12 @@ def _queue(result: Result, evidence: Evidence) -> Symptom | None:
     """Return a symptom if queue wait is long compared with compute time. Its text is a clause for a longer sentence."""
     if not (batches := result.batches):
         return None
-    if (waits := _waits_ms(result, evidence)) and batches.compute_ms:
-        clause = f"a request queues for {ms(waits[1])} and computes for {ms(batches.compute_ms)}"
-        is_long = waits[1] > batches.compute_ms * (0.5 if server_named(batches.server).continuous_batching else 1)
-        return Symptom(clause, {"queue_ms": waits[1], "compute_ms": batches.compute_ms}) if is_long else None
+    joined = evidence.joined
+    compute_ms = float((joined.compute + joined.padding).mean()) if len(joined) else batches.compute_ms
+    if (waits := _waits_ms(result, evidence)) and compute_ms:
+        clause = f"a request queues for {ms(waits[1])} and computes for {ms(compute_ms)}"
+        is_long = waits[1] > compute_ms * (0.5 if server_named(result.server).continuous_batching else 1)
+        return Symptom(clause, {"queue_ms": waits[1], "compute_ms": compute_ms}) if is_long else None
     depth = batches.queue_depth_mean or 0
     is_long = depth >= max(1, 0.25 * (batches.mean_size or 0))
     return Symptom(f"{depth:.1f} requests queue on average", {"queue_depth_mean": depth}) if is_long else None

@@ -6,6 +6,8 @@ from typing import NamedTuple
 class Symptom(NamedTuple):
     sentence: str
     evidence: dict[str, float | None]
+    part: str | None = None
+    """The part of the latency that the advice should address, if the rule's code does not say that."""
 
 
 def ms(value_ms: float) -> str:

@@ -10,10 +10,10 @@ from msgspec.structs import asdict
 from harness.analysis.evidence import Evidence
 from harness.analysis.join import PARTS
 from harness.analysis.timeline import Moment, around
-from harness.report.causes import CAUSES, REPORTED_CAUSES
+from harness.report.causes import CAUSES, names_of
 from harness.report.html.plotly import PART_COLOURS
-from harness.report.text import number
-from harness.store.summary import ReportedSplit, Split
+from harness.report.text import ESTIMATED, number
+from harness.store.summary import PartialSplit, ReportedSplit, Split
 
 MAX_BATCHES = 80
 OWN, OTHERS, WAITING = PART_COLOURS["compute"], "#b8c2cc", "#f3e3c3"
@@ -43,18 +43,19 @@ class SlowRequest(NamedTuple):
     ticks: list[tuple[float, str]]
 
 
-def split_lane(name: str, split: Split | ReportedSplit | None) -> Lane | None:
+def split_lane(name: str, split: Split | PartialSplit | ReportedSplit | None) -> Lane | None:
     if not split:
         return None
     parts = {part: value for part, value in asdict(split).items() if value and value > 0}
     return Lane(
         name,
-        list(_stacked(parts, CAUSES if isinstance(split, Split) else REPORTED_CAUSES)),
-        f"{number(sum(parts.values()))} ms",
+        list(_stacked(parts, names_of(split))),
+        f"{ESTIMATED * isinstance(split, PartialSplit)}{number(sum(parts.values()))} ms",
     )
 
 
 def slowest(evidence: Evidence, count: int) -> Iterator[SlowRequest]:
+    kind = "estimated time" if evidence.is_estimate else "time"
     for found in evidence.succeeded.nlargest(count, "latency_ms").to_dict("records"):
         trial, row = evidence.rounds[found["trial"]], found["row"]
         request, moment = trial.requests.loc[row], around(trial, trial.split, row)
@@ -69,7 +70,7 @@ def slowest(evidence: Evidence, count: int) -> Iterator[SlowRequest]:
             if pd.notna(tokens := request[f"{side}_tokens"])
         ]
         facts = [f"Request {request.id}, due at {request.due_s:.3f} s of round {trial.info.round}", *lengths]
-        detail = ", ".join(facts) + "." + (f" Its time: {', '.join(ranked)}." if ranked else "")
+        detail = ", ".join(facts) + "." + (f" Its {kind}: {', '.join(ranked)}." if ranked else "")
         yield SlowRequest(
             heading + (f": {ranked[0]}" if ranked else ""), detail, *_timeline(moment, found["latency_ms"])
         )

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.verdicts.rules import clauses_by_profile
-from harness.report import content, notes, text, tuning, verdicts
+from harness.report import causes, content, notes, text, tuning, verdicts
 from harness.report.html import bars, charts, time_chart
 from harness.report.html.plotly import PART_COLOURS, look_of
 from harness.store.records import Manifest
@@ -35,7 +35,7 @@ def render(summary: Summary, manifest: Manifest, evidence: Mapping[tuple[str, st
         looks=looks,
         series={
             section.profile: [
-                charts.Series(each, evidence[each.target, each.profile], looks[each.target]) for each in section.results
+                charts.Series(each, evidence[each.target, each.profile].with_log, looks[each.target]) for each in section.results
             ]
             for section in sections
         },
@@ -52,6 +52,7 @@ def render(summary: Summary, manifest: Manifest, evidence: Mapping[tuple[str, st
         bars=bars,
         charts=charts,
         time_chart=time_chart,
+        causes=causes,
         content=content,
         notes=notes,
         text=text,

@@ -1,0 +1,207 @@
+"""Turns the steps that the client saw into a batch log on the client's clock, so that the usual join applies.
+
+The client sees when a step ended. When it began, and when a request left the queue, are inferred here.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from msgspec.structs import replace
+
+from harness.analysis.digest import Digest
+from harness.analysis.timing.steps import Indexes, Steps, Times
+from harness.store.records import Gap
+from harness.store.tables import MEMBERS, schema_of
+from targets.batch_log import Batch
+
+MIN_PAUSE_STEPS = 4
+"""A stream that skips fewer steps was in them: servers hold back a token that is only part of a character."""
+LONG_STEP, MIN_CHUNK_TOKENS = 1.25, 64
+MAX_JOINING = 0.05
+"""Batches run whole if at most this fraction of the requests join one that is under way."""
+MIN_CAPPED_STEPS, MIN_CAPPED_FRACTION, MIN_TIMED_FRACTION = 5, 0.6, 0.1
+
+
+class Rebuilt(NamedTuple):
+    trial: Digest
+    phases_ms: pd.DataFrame
+    """The `prefill`, `decode` and `prefill_stall` time of each request, indexed by record row."""
+    step_ms: "pd.Series[float]"
+    """The length of each step, indexed by its size. For streams, it has only the steps with no prefill."""
+
+
+def rebuild(trial: Digest, steps: Steps) -> Rebuilt:
+    timeline = _Timeline(trial, steps)
+    gaps = [Gap(steps.until_s, None)] if math.isfinite(steps.until_s) else []
+    info = replace(trial.info, telemetry_gaps=gaps)
+    rebuilt = Digest(info, trial.records, timeline.batches(), timeline.visits(), trial.metrics)
+    is_timed = ~timeline.has_prefill if (~timeline.has_prefill).any() else timeline.has_prefill
+    sizes = rebuilt.batch_sizes
+    return Rebuilt(rebuilt, timeline.phases_ms(), pd.Series(1000 * timeline.durations_s[is_timed], sizes[is_timed]))
+
+
+@dataclass(frozen=True)
+class _Timeline:
+    """Each array has one entry for each step, or for each request that had output."""
+
+    trial: Digest
+    seen: Steps
+
+    @cached_property
+    def requests(self) -> pd.DataFrame:
+        """Indexed by record row. `first` and `last` are the steps of a request's first and last output."""
+        spans = pd.Series(self.seen.steps).groupby(self.seen.rows).agg(["first", "last"])
+        records = self.trial.records
+        prompt_tokens = records.prompt_tokens.fillna(records.requested_prompt_tokens).fillna(0)
+        return spans.assign(sent_s=records.sent_s, prompt_tokens=prompt_tokens)
+
+    @cached_property
+    def first(self) -> Indexes:
+        return self.requests["first"].to_numpy()
+
+    @cached_property
+    def last(self) -> Indexes:
+        return self.requests["last"].to_numpy()
+
+    @cached_property
+    def decoding(self) -> Indexes:
+        """The streams in each step that had their first token before it."""
+        return (self._per_step(self.first + 1) - self._per_step(self.last + 1)).cumsum()
+
+    @cached_property
+    def runs_whole_batches(self) -> bool:
+        return bool((self.decoding[self.first] > 0).mean() <= MAX_JOINING)
+
+    @cached_property
+    def previous_ends_s(self) -> Times:
+        return np.append(-np.inf, self.seen.ends_s[:-1])
+
+    @cached_property
+    def starts_s(self) -> Times:
+        """A step begins when the previous one ends. An idle device first needs a request, and perhaps a timer."""
+        sent_s = self.requests.sent_s.groupby(self.first).agg(["min", "max"]).reindex(range(len(self.decoding)))
+        oldest_s, newest_s = sent_s.to_numpy().T
+        ready_s = np.fmax(self.previous_ends_s, newest_s if self.runs_whole_batches else oldest_s)
+        if self.runs_whole_batches:
+            ready_s = self._after_timer_s(ready_s, oldest_s, newest_s)
+        return np.minimum(np.where(self.decoding > 0, self.previous_ends_s, ready_s), self.seen.ends_s)
+
+    @cached_property
+    def durations_s(self) -> Times:
+        return self.seen.ends_s - self.starts_s
+
+    @cached_property
+    def excess_s(self) -> Times:
+        """How much longer each step took than its decoding streams usually need."""
+        is_plain = (self._per_step(self.first) == 0) & (self.decoding > 0)
+        usual_s = pd.Series(self.durations_s[is_plain]).groupby(self.decoding[is_plain]).median()
+        if usual_s.empty:
+            return self.durations_s
+        decodes = self._per_step(self.seen.steps) > self._per_step(self.first)
+        return np.asarray((self.durations_s - np.interp(self.decoding, usual_s.index, usual_s) * decodes).clip(0))
+
+    @cached_property
+    def admitted(self) -> Indexes:
+        """The step in which each request's prefill began. A long prompt may be cut into chunks over several steps.
+
+        Looking back from its first token, a request was still queued in a step that served an earlier prompt, or in a
+        step of usual length that freed a slot.
+        """
+        is_long = self.excess_s > (1 - 1 / LONG_STEP) * self.durations_s
+        blocks = (self._per_step(self.first) > 0) | ((self._per_step(self.last) > 0) & ~is_long)
+        after_block = np.maximum.accumulate(np.append(0, np.where(blocks, np.arange(len(blocks)) + 1, 0)))[self.first]
+        after_send = np.searchsorted(self.starts_s, self.requests.sent_s)
+        by_length = self.first - (self.requests.prompt_tokens.to_numpy() // MIN_CHUNK_TOKENS).astype(int)
+        earliest = np.maximum.reduce([after_block, after_send, by_length])
+        return self.first if self.runs_whole_batches else np.minimum(self.first, earliest)
+
+    @cached_property
+    def has_prefill(self) -> np.ndarray:
+        return (self._per_step(self.admitted) - self._per_step(self.first + 1)).cumsum() > 0
+
+    def batches(self) -> pd.DataFrame:
+        rows, steps = self._members()
+        sizes, inputs = self._per_step(steps), self.trial.info.inputs_per_request
+        in_order = np.repeat(rows[np.argsort(steps, kind="stable")], inputs).astype(np.int32)
+        names = pa.DictionaryArray.from_arrays(in_order, pa.array(self.trial.records.id.to_numpy(), pa.string()))
+        members = pa.ListArray.from_arrays(np.append(0, inputs * sizes.cumsum()).astype(np.int32), names)
+        opens = ~(self.runs_whole_batches & (self.decoding > 0))
+        waiting = self._waiting()
+        known = {
+            "start_s": self.starts_s,
+            "end_s": self.seen.ends_s,
+            "requests": pd.array(members, pd.ArrowDtype(MEMBERS)),
+            "worker": 0,
+            "trigger": np.where(opens, "step", "continue"),
+            "max_size": inputs * _cap(sizes[opens], waiting[opens]),
+            "queue_depth": waiting,
+        }
+        return pd.DataFrame(dict.fromkeys(schema_of(Batch).names, np.nan) | known)
+
+    def visits(self) -> pd.DataFrame:
+        records = self.trial.records
+        last_output_s = pd.Series(self.seen.ends_s[self.last], self.requests.index).reindex(records.index)
+        last_output_s = last_output_s.mask(records.ended_s >= self.seen.until_s)
+        columns = {"id": records.id, "arrived_s": records.sent_s, "last_output_s": last_output_s}
+        return pd.DataFrame(columns | {"worker": 0, "outcome": "ok"})
+
+    def phases_ms(self) -> pd.DataFrame:
+        ends_s, sent_s = self.seen.ends_s, self.requests.sent_s.to_numpy()
+        stalled_s = (self.excess_s * self.has_prefill).cumsum()
+        stall_s = stalled_s[self.last] - stalled_s[self.first]
+        phases_s = {
+            "prefill": ends_s[self.first] - np.maximum(self.starts_s[self.admitted], sent_s),
+            "decode": ends_s[self.last] - ends_s[self.first] - stall_s,
+            "prefill_stall": stall_s,
+        }
+        return 1000 * pd.DataFrame(phases_s, self.requests.index)
+
+    def _per_step(self, steps: Indexes) -> Indexes:
+        return np.bincount(steps, minlength=len(self.seen.ends_s) + 1)[:-1]
+
+    def _members(self) -> tuple[Indexes, Indexes]:
+        """The record row and the step of each place in a batch. Each output also stands for the steps just before it."""
+        rows, steps = self.seen.rows, self.seen.steps
+        counts = np.diff(steps, prepend=0)
+        counts[counts > MIN_PAUSE_STEPS] = 1
+        counts[np.diff(rows, prepend=-1) != 0] = self.first - self.admitted + 1
+        return np.repeat(rows, counts), np.repeat(steps - counts.cumsum() + 1, counts) + np.arange(counts.sum())
+
+    def _waiting(self) -> Indexes:
+        """The requests that each step left in the queue. One sent just before it may not have arrived in time."""
+        in_time_s = np.sort(self.requests.sent_s) + np.median(self.durations_s) / 2
+        return np.asarray((np.searchsorted(in_time_s, self.starts_s) - self._per_step(self.admitted).cumsum()).clip(0))
+
+    def _after_timer_s(self, ready_s: Times, oldest_s: Times, newest_s: Times) -> Times:
+        """Delay the batches that waited for more requests until a timer, started by their oldest one, ran out.
+
+        The timer is longer than the lag of a request that joined an idle device's batch, and shorter than the lag of
+        one that missed a batch with room.
+        """
+        sizes = self._per_step(self.first)
+        has_room = (sizes > 0) & (sizes < sizes.max())
+        if has_room.sum() < MIN_TIMED_FRACTION * (sizes > 0).sum():
+            return ready_s
+        next_sent_s = np.append(np.fmin.accumulate(oldest_s[::-1])[::-1][1:], np.inf)
+        missed_s = np.sort((next_sent_s - oldest_s)[has_room & (next_sent_s > newest_s)])
+        joined_s = np.sort((newest_s - oldest_s)[(sizes > 1) & (newest_s > self.previous_ends_s)])
+        gains = np.arange(1, len(joined_s) + 1) - np.searchsorted(missed_s, joined_s)
+        if gains.max(initial=0) < 3:
+            return ready_s
+        expired_s = oldest_s + joined_s[gains.argmax()]
+        left_s = self.seen.ends_s - expired_s
+        # A full batch may have gone before its timer, and then ends sooner after it than any batch with room.
+        waited = left_s > np.where(has_room, 0, max(0, np.quantile(left_s[has_room], 0.25)))
+        return np.where(waited, np.fmax(ready_s, expired_s), ready_s)
+
+
+def _cap(sizes: Indexes, waiting: Indexes) -> float:
+    """The limit on the batch size: the size that steps have when they leave requests waiting, if it is the largest."""
+    counts = np.bincount(sizes[waiting > 0], minlength=1)
+    is_limit = counts.max() >= max(MIN_CAPPED_STEPS, MIN_CAPPED_FRACTION * counts.sum())
+    return float(counts.argmax()) if is_limit and counts.argmax() >= np.quantile(sizes, 0.95) else math.nan

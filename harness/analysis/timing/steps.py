@@ -1,0 +1,30 @@
+"""A server's steps as the client saw them: when each ended, and which requests got output from it."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Times = NDArray[np.float64]
+Indexes = NDArray[np.intp]
+
+MIN_STEP_S = 0.0015
+"""Shorter steps are lost in the jitter of sockets and timers."""
+TOO_SHORT = "its steps, if it has any, are too short to resolve from the client: they must take about 2 ms or more"
+TOO_FEW = "too few requests were in flight together to show batching: raise the rate or --duration"
+LOCKSTEP = "the requests were sent in step, so their replies would line up even without batching: use --rate"
+
+
+class NotInSteps(Exception):
+    """The timing does not show batches. The message is a clause that gives the reason."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    ends_s: Times
+    rows: Indexes
+    steps: Indexes
+    """The record row and the step of each output, sorted by row and then by step."""
+    until_s: float = math.inf
+    """The outputs from this time on were left out."""

@@ -1,0 +1,86 @@
+"""Finds the batches behind replies that are not streamed: those of one batch arrive together.
+
+One device finishes its batches at least a batch time apart. Replies that are independent of one another, or that come
+from several replicas, also end at the distances in between. That is the test of the assumption.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.analysis.digest import Digest
+from harness.analysis.timing.steps import LOCKSTEP, MIN_STEP_S, TOO_FEW, TOO_SHORT, Indexes, NotInSteps, Steps, Times
+
+TOGETHER, APART = 0.25, 0.6
+"""As fractions of the shortest latency: the longest gap within a batch, and the shortest between two batches."""
+MAX_OF_CHANCE, MIN_BY_CHANCE, MIN_Z = 0.3, 5, 4
+MAX_OVERTAKEN = 0.15
+
+
+def find_steps(rounds: Sequence[Digest]) -> list[Steps]:
+    trials = list(map(_Replies.of, rounds))
+    latencies_s = np.concatenate([each.ended_s - each.sent_s for each in trials])
+    shortest_s = float(np.quantile(latencies_s, min(0.01, 1 / len(latencies_s)), method="higher"))
+    if shortest_s < MIN_STEP_S:
+        raise NotInSteps(TOO_SHORT)
+    close, by_chance, impossible, together, sent_together, overtaken = np.sum(
+        [each.counts(shortest_s) for each in trials], axis=0
+    )
+    if close > MAX_OF_CHANCE * by_chance + 1 or impossible > 0.1 * len(latencies_s):
+        raise NotInSteps(
+            "its replies do not end in separate batches, as with several replicas, continuous batching or no batching"
+        )
+    # A continuous batcher's replies end on its steps too, but short ones overtake long ones.
+    if overtaken > MAX_OVERTAKEN * len(latencies_s) and any(trial.succeeded.tokens.nunique() > 1 for trial in rounds):
+        raise NotInSteps("its replies overtake one another, as with continuous batching: stream them to see its steps")
+    if together - sent_together <= MIN_Z * math.sqrt(sent_together + 1):
+        if by_chance < MIN_BY_CHANCE:
+            raise NotInSteps(TOO_FEW)
+        if np.quantile(latencies_s, 0.95) < (1 + TOGETHER) * shortest_s:
+            raise NotInSteps(LOCKSTEP)
+    return [each.steps(shortest_s) for each in trials]
+
+
+@dataclass(frozen=True)
+class _Replies:
+    """One trial's successes, in the order in which they ended."""
+
+    rows: Indexes
+    sent_s: Times
+    ended_s: Times
+
+    @classmethod
+    def of(cls, trial: Digest) -> "_Replies":
+        records = trial.records[trial.requests.ok]
+        ended_s = records.first_output_s.fillna(records.last_output_s).sort_values(kind="stable")
+        return cls(ended_s.index.to_numpy(), records.sent_s[ended_s.index].to_numpy(), ended_s.to_numpy())
+
+    def counts(self, shortest_s: float) -> list[float]:
+        """Count the evidence for and against batches, in the order in which `find_steps` names it."""
+        is_opener = np.diff(self.ended_s, prepend=-np.inf) > TOGETHER * shortest_s
+        bursts_s, burst_ended_s = self.ended_s[is_opener], self.ended_s[is_opener][is_opener.cumsum() - 1]
+        gaps_s = np.diff(bursts_s)
+        # Had the bursts come at random, their gaps would be exponential beyond the shortest that can be seen.
+        scale_s = float(np.median(gaps_s) - TOGETHER * shortest_s) / math.log(2) if len(gaps_s) else math.inf
+        latest_sent_before_s = np.r_[-np.inf, np.maximum.accumulate(self.sent_s)][np.flatnonzero(is_opener)]
+        return [
+            (gaps_s < APART * shortest_s).sum(),
+            -len(gaps_s) * math.expm1(-(APART - TOGETHER) * shortest_s / scale_s),
+            (self.sent_s > burst_ended_s - APART * shortest_s).sum(),
+            (~is_opener).sum(),
+            (np.diff(np.sort(self.sent_s)) <= TOGETHER * shortest_s).sum(),
+            (self.sent_s < latest_sent_before_s[is_opener.cumsum() - 1] - TOGETHER * shortest_s).sum(),
+        ]
+
+    def steps(self, shortest_s: float) -> Steps:
+        """A burst that a hiccup cut in two counts as one batch. A reply sent too late for a batch opens the next."""
+        openers, ended_s, sent_s = [0], self.ended_s.tolist(), self.sent_s.tolist()
+        for position in range(1, len(ended_s)):
+            opened_s = ended_s[openers[-1]]
+            is_apart = ended_s[position] - ended_s[position - 1] > TOGETHER * shortest_s
+            if (is_apart and ended_s[position] - opened_s >= APART * shortest_s) or sent_s[position] > opened_s:
+                openers.append(position)
+        by_row = np.argsort(self.rows)
+        return Steps(self.ended_s[openers], self.rows[by_row], np.searchsorted(openers, by_row, "right") - 1)

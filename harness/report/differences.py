@@ -1,0 +1,71 @@
+"""Says what changed between two targets: the part of the latency where the difference arose, and the settings."""
+
+from harness.report.causes import CAUSES, known_parts
+from harness.report.text import number, setting_text
+from harness.store.summary import Check, Comparison, Result, Summary
+
+MAX_SETTINGS, MAX_SETTING_LENGTH = 4, 40
+SECOND_PART = 0.3
+"""A second part is named if it changed by at least this fraction of the first."""
+
+
+def comparison_behind(check: Check, summary: Summary) -> Comparison | None:
+    """The comparison that best explains a tolerance: that of its metric, or else that of the median."""
+    if check.unit not in ("ratio", "points", None):
+        return None
+    own = {each.metric: each for each in summary.comparisons if (each.candidate, each.profile) == (check.target, check.profile)}
+    name, _, statistic = (check.metric or "").partition(".")
+    nearest = f"{name}.{'p95' if statistic.startswith('p9') else 'p50'}"
+    return own.get(check.metric or "") or own.get(nearest) or own.get("latency.p50") or next(iter(own.values()), None)
+
+
+def failure_cause(check: Check, summary: Summary) -> list[str]:
+    """The sentences that explain a failed check of a gate."""
+    if not (comparison := comparison_behind(check, summary)):
+        return []
+    is_about_latency = check.unit == "ratio" and (check.metric == comparison.metric or check.metric != "throughput")
+    return explanation(comparison, summary, is_slower=True) if is_about_latency else settings_sentences(comparison)
+
+
+def explanation(comparison: Comparison, summary: Summary, is_slower: bool) -> list[str]:
+    return [*_part_sentences(comparison, summary, is_slower), *settings_sentences(comparison)]
+
+
+def settings_sentences(comparison: Comparison) -> list[str]:
+    changes = [
+        f"{key} {setting_text(old)[:MAX_SETTING_LENGTH]} → {setting_text(new)[:MAX_SETTING_LENGTH]}"
+        for key, (old, new) in comparison.changed_settings.items()
+    ]
+    more = f", and {len(changes) - MAX_SETTINGS} more" * (len(changes) > MAX_SETTINGS)
+    return [f"Settings that differ: {', '.join(changes[:MAX_SETTINGS])}{more}."] if changes else []
+
+
+def _part_sentences(comparison: Comparison, summary: Summary, is_slower: bool) -> list[str]:
+    """The split comes from other trials than the ratio, so it is given only if it points the same way."""
+    if comparison.split_ms:
+        changes_ms = {CAUSES[part][0]: value for part, value in known_parts(comparison.split_ms).items()}
+    else:
+        results = {each.target: each for each in summary.results if each.profile == comparison.profile}
+        changes_ms = _coarse_changes_ms(results[comparison.baseline], results[comparison.candidate])
+    sign = 1 if is_slower else -1
+    if sign * sum(changes_ms.values()) <= 0:
+        return []
+    first, *others = sorted(changes_ms, key=lambda name: -sign * changes_ms[name])
+    named = [first, *(name for name in others[:1] if changes_ms[name] / changes_ms[first] >= SECOND_PART)]
+    parts = " and ".join(f"{name} ({'+' if is_slower else '−'}{number(abs(changes_ms[name]))} ms)" for name in named)
+    return [f"The difference is mostly in {parts}{', estimated from timing' * (comparison.split_source == 'timing')}."]
+
+
+def _coarse_changes_ms(baseline: Result, candidate: Result) -> dict[str, float]:
+    """Without a split of single requests, compare the means that the server or the stream gives."""
+
+    def means_ms(result: Result) -> dict[str, float]:
+        if (each := result.batches) and each.queue_ms is not None and each.compute_ms is not None:
+            return {"the mean queue wait": each.queue_ms, "the mean compute time": each.compute_ms}
+        if result.ttft_ms and result.latency_ms and result.tpot_ms:
+            decode_ms = result.latency_ms.mean - result.ttft_ms.mean
+            return {"the mean time to the first token": result.ttft_ms.mean, "the mean decode time": decode_ms}
+        return {}
+
+    before, after = means_ms(baseline), means_ms(candidate)
+    return {name: after[name] - before[name] for name in before if name in after}

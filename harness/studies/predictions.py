@@ -1,0 +1,133 @@
+"""Predicts the effect of a finding's advice, on a simulator that is calibrated from the run's own batch log."""
+
+import math
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from harness.analysis.comparison import TAIL
+from harness.analysis.evidence import Evidence
+from harness.analysis.findings.symptom import ms
+from harness.analysis.summary import EvidenceByResult
+from harness.errors import InputError
+from harness.settings import SETTINGS, flag_name
+from harness.simulator.cost_model import fit
+from harness.simulator.replay import Replay, replay
+from harness.store.records import CostModel, Manifest, TargetInfo
+from harness.store.summary import Finding, PredictedEffect, Summary
+from targets.keys import keys_of
+from targets.models.options import BUILT_IN, DecoderOptions
+from targets.settings import MODES, CommonKeys, Deployment
+
+Changes = dict[str, int | float]
+MAX_ERROR, MIN_GAIN = 0.25, 0.1
+"""The simulator must reproduce the measured figure this closely, and predict a gain of at least this fraction."""
+SIZE_KEYS = ("max_batch_size", "max_num_seqs")
+FACTORS: dict[str, dict[str, float]] = {
+    "fill_wait": {"max_wait_ms": 0, "batch_size": 0.25},
+    "busy_wait": dict.fromkeys(SIZE_KEYS, 2),
+    "paused": {"kv_blocks": 2},
+}
+"""By the part of the latency, the settings that the advice names, each with the factor by which to change it."""
+PART_OF = {"needless_wait": "fill_wait", "batches_at_cap": "busy_wait", "slow_recovery": "busy_wait", "kv_pressure": "paused"}
+TRAFFIC_KEYS = ("arrivals", "burstiness", "prompts", "tokenizer", "trace_columns", "trace_unit")
+TRAFFIC_FLAGS = {flag_name(key) for key, setting in SETTINGS.items() if setting.is_workload or key in TRAFFIC_KEYS}
+
+
+def add_predictions(summary: Summary, manifest: Manifest, evidence: EvidenceByResult) -> None:
+    """Add a prediction to the first finding of each result that has one. It takes a built-in mode in an open loop."""
+    targets = {each.label: each for each in manifest.targets}
+    for result in summary.results:
+        target, own = targets[result.target], evidence[result.target, result.profile]
+        if target.settings.get("mode") in MODES and target.modes and result.tail_ms and result.loop == "open":
+            for finding in summary.findings:
+                is_own = (finding.target, finding.profile) == (result.target, result.profile)
+                if is_own and (changes := _changes(finding, target)) and result.inputs_per_request == 1:
+                    _predict(finding, changes, target, own, manifest)
+                    break
+
+
+def _changes(finding: Finding, target: TargetInfo) -> Changes:
+    largest = max(finding.evidence, key=finding.evidence.__getitem__, default="").removesuffix("_ms")
+    factors = FACTORS.get(largest if finding.code == "largest_part" else PART_OF.get(finding.code, ""), {})
+    values = {key: value for key in factors if isinstance(value := target.settings.get(key), int | float) and value}
+    return {key: math.ceil(value * factors[key]) for key, value in values.items()}
+
+
+def _predict(finding: Finding, changes: Changes, target: TargetInfo, evidence: Evidence, manifest: Manifest) -> None:
+    trial = evidence.rounds[0]
+    try:
+        cost = fit(evidence.rounds, needs_sizes=False)
+        before, after = (_replay(target.settings | each, cost, evidence) for each in ({}, changes))
+    except InputError:
+        return
+    if before.latency_ms.empty:
+        return
+    live_ms = trial.requests.latency_ms.where(trial.requests.ok, np.inf)[before.latency_ms.index]
+    replayed_ms, before_ms, after_ms = map(_tail_ms, (live_ms, before.latency_ms, after.latency_ms))
+    if not (abs(before_ms / replayed_ms - 1) <= MAX_ERROR and after_ms <= (1 - MIN_GAIN) * before_ms):
+        return
+    sizes = evidence.batches.slots.nunique() if evidence.batches is not None else 0
+    measured_ms = _tail_ms(evidence.succeeded.latency_ms)
+    finding.prediction = effect = PredictedEffect(
+        settings=changes,
+        metric=str(TAIL),
+        measured_ms=measured_ms,
+        predicted_ms=measured_ms * after_ms / before_ms,
+        extrapolated=after.is_extrapolated or sizes < 2,
+        command=_command(target, changes, finding.profile, trial.info.rate_rps, manifest),
+    )
+    caveat = ", with batch sizes that this run did not time" * effect.extrapolated
+    sentence = (
+        f" In simulation, {_as_keys(changes)} takes {TAIL} from {ms(measured_ms)} to {ms(effect.predicted_ms)}{caveat}."
+    )
+    finding.advice += sentence
+    finding.message += sentence
+
+
+def _tail_ms(latency_ms: "pd.Series[float]") -> float:
+    return float(np.quantile(latency_ms, 0.95, method="inverted_cdf"))
+
+
+def _replay(settings: Mapping[str, Any], cost: CostModel, evidence: Evidence) -> Replay:
+    """Only a built-in policy is ever made from stored settings, so a results folder cannot run code."""
+    mode = settings["mode"]
+    common = CommonKeys(**{key: settings[key] for key in CommonKeys.__struct_fields__ if key in settings})
+    policy_keys = {key: _as_text(value) for key in keys_of(MODES[mode]) if (value := settings.get(key, [])) not in ([], ())}
+    return replay(Deployment(mode, common, policy_keys, {}), cost, evidence.rounds[0])
+
+
+def _command(target: TargetInfo, changes: Changes, profile: str, rate_rps: float | None, manifest: Manifest) -> str:
+    mode, options = target.settings["mode"], BUILT_IN.get(target.settings.get("model", ""), DecoderOptions)
+    defaults = {key: each.default for kind in (CommonKeys, options, MODES[mode]) for key, each in keys_of(kind).items()}
+    own = {
+        key: value
+        for key, value in target.settings.items()
+        if key in defaults and _as_text(value) != _as_text(defaults[key])
+    }
+    now, advised = (f"{mode}:{_as_keys(keys)}".removesuffix(":") for keys in (own, own | changes))
+    flags = list(_traffic_flags(manifest.arguments, profile))
+    return shlex.join(["bench", "compare", f"now={now}", f"advised={advised}", *flags, "--rate", f"{rate_rps:.4g}"])
+
+
+def _traffic_flags(arguments: list[str], profile: str) -> Iterator[str]:
+    """The run's flags that shape its traffic, apart from the rate."""
+    pairs = list(zip(arguments, [*arguments[1:], "--"], strict=True))
+    files = [value for flag, value in pairs if flag == "--profile" and value.rpartition("/")[2].startswith(f"{profile}.")]
+    yield from ("-p", next(iter(files), profile))
+    for flag, value in pairs:
+        if flag.replace("--no-", "--") in TRAFFIC_FLAGS:
+            yield from [flag] if value.startswith("--") else [flag, value]
+
+
+def _as_keys(settings: Mapping[str, Any]) -> str:
+    return ",".join(f"{key}={_as_text(value)}" for key, value in settings.items())
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return "+".join(map(_as_text, value))
+    return str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")

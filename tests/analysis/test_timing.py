@@ -1,0 +1,175 @@
+"""Batches estimated from timing, held against the real scheduler's own log, and against servers that have no steps."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from msgspec.structs import asdict, replace
+from pytest import approx
+
+from harness.analysis.digest import Digest
+from harness.analysis.estimates import add_estimates
+from harness.analysis.evidence import Evidence
+from harness.analysis.timing import streams
+from harness.store.summary import BatchStatistics
+from tests.support.paths import ROOT
+from tests.support.trials import record, summary_of, trial
+from tests.support.virtual_clock import blind, simulated
+
+ONE_STEP, DECODER = "model=synthetic", "model=synthetic-decoder"
+LONG_PROMPTS = ROOT / "benchmarks/long-prompts.toml"
+
+
+def result_of(made):
+    return summary_of(made).results[0]
+
+
+def shares(split):
+    parts = {part: value or 0 for part, value in asdict(split).items()}
+    return {part: value / sum(parts.values()) for part, value in parts.items()}
+
+
+@pytest.mark.parametrize(
+    ("mode", "profile", "rate_rps"),
+    [
+        (f"continuous:{DECODER}", "mixed-length", 15),
+        (f"continuous:{DECODER},max_num_seqs=8", "mixed-length", 45),
+        (f"continuous:{DECODER},max_num_seqs=8", "steady", 70),
+        (f"continuous:{DECODER},max_num_batched_tokens=256", LONG_PROMPTS, 15),
+        (f"none:{DECODER}", "steady", 10),
+        (f"dynamic:{DECODER},max_wait_ms=300", "steady", 10),
+        (f"none:{ONE_STEP}", "steady", 180),
+        (f"static:{ONE_STEP}", "steady", 100),
+        (f"dynamic:{ONE_STEP},max_wait_ms=50", "steady", 30),
+        (f"dynamic:{ONE_STEP}", "steady", 100),
+        (f"dynamic:{ONE_STEP},max_batch_size=4", "spiky", 300),
+    ],
+)
+def test_the_estimate_matches_the_schedulers_own_log(mode, profile, rate_rps):
+    made = simulated(mode, profile, rate_rps)
+    truth, estimate = result_of(made), result_of(blind(made))
+    assert estimate.timing.reason is None
+    assert estimate.batches.source == "timing"
+    assert estimate.tail_ms is None
+    assert estimate.batches.mean_size == approx(truth.batches.mean_size, rel=0.05)
+    assert shares(estimate.estimated_tail_ms) == approx(shares(truth.tail_ms), abs=0.07)
+    assert estimate.batches.queue_depth_mean == approx(truth.batches.queue_depth_mean, rel=0.15, abs=0.1)
+
+
+def test_the_cap_and_the_step_times_are_those_of_the_servers_formula():
+    timing = result_of(blind(simulated(f"continuous:{DECODER},max_num_seqs=6", "steady", 40))).timing
+    assert timing.max_size == 6
+    assert timing.step_ms == approx({size: 4 + 0.6 * size for size in range(1, 7)}, abs=0.25)
+
+
+def test_a_server_that_never_fills_has_no_cap():
+    assert result_of(blind(simulated(f"continuous:{DECODER}", "steady", 30))).timing.max_size is None
+
+
+def test_the_phases_are_those_of_the_servers_formula():
+    """Every request decodes 15 tokens of 4 ms, and each prefill adds 32 ms to its step."""
+    made = simulated(f"continuous:{DECODER},per_item_ms=0,per_token_ms=1", "steady", 10)
+    result = result_of(blind(made, jitter_ms=0.01))
+    phases, slowest = result.timing.tail_phases_ms, made.succeeded.nlargest(result.requests.ok // 20 + 1, "latency_ms")
+    assert phases.decode == approx(15 * 4, rel=0.02)
+    assert phases.prefill_stall == approx((slowest.latency_ms - slowest.ttft_ms).mean() - 15 * 4, rel=0.1)
+    assert sum(asdict(phases).values()) == approx(sum(filter(None, asdict(result.estimated_tail_ms).values())), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("mode", "rate_rps", "code", "words"),
+    [
+        (f"continuous:{DECODER},max_num_seqs=3", 32, "batches_at_cap", "limit of 3"),
+        (f"none:{DECODER}", 11, "unbatched_queue", "average 1.0"),
+        (f"dynamic:{ONE_STEP},max_wait_ms=50", 30, "needless_wait", "to fill"),
+    ],
+)
+def test_findings_work_from_the_estimate_and_say_so(mode, rate_rps, code, words):
+    found = {each.code: each.message for each in summary_of(blind(simulated(mode, "steady", rate_rps))).findings}
+    assert words in found[code]
+    assert "estimated from timing" in found[code]
+
+
+def timers(due_s, gap_ms=10, tokens=16, streamed=True):
+    """Each request gets its first token after 50 ms, and the rest from a timer of its own."""
+    stream = {"itl_ms": [gap_ms] * (tokens - 1), "chunks": tokens, "output_tokens": tokens}
+    latency_s = 0.05 + gap_ms * (tokens - 1) / 1000
+    records = [record(n, at_s, latency_s, first_output_s=at_s + 0.05, **stream) for n, at_s in enumerate(due_s)]
+    return blind(trial(records), streamed=streamed)
+
+
+def poisson(rate_rps, seed=0):
+    return np.sort(np.random.default_rng(seed).uniform(0, 10, 10 * rate_rps)).tolist()
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize(
+    "due_s",
+    [
+        *(poisson(rate, seed) for rate in (1, 3, 10, 50) for seed in range(3)),
+        poisson(400),
+        [n / 50 for n in range(500)],
+        [n / 4 for n in range(40)],
+        [n // 8 * 0.201 for n in range(400)],
+    ],
+)
+def test_requests_with_timers_of_their_own_get_no_batch_size(due_s, streamed):
+    result = result_of(timers(due_s, streamed=streamed))
+    assert result.timing.reason
+    assert result.batches is None
+    assert result.estimated_tail_ms is None
+
+
+@pytest.mark.parametrize(
+    ("mode", "rate_rps"), [(f"continuous:{DECODER}", 30), (f"dynamic:{ONE_STEP}", 100), (f"dynamic:{ONE_STEP}", 600)]
+)
+def test_two_replicas_behind_one_url_get_no_batch_size(mode, rate_rps):
+    first, second = (blind(simulated(mode, "steady", rate_rps, number=number)) for number in (1, 2))
+    records = pd.concat([first.records, second.records.assign(id="b" + second.records.id)], ignore_index=True)
+    result = result_of(Digest(replace(first.info, expected_requests=len(records)), records))
+    assert "replicas" in result.timing.reason
+    assert result.batches is None
+
+
+@pytest.mark.parametrize("profile", ["steady", "mixed-length"])
+def test_continuous_batching_shows_no_batches_without_streaming(profile):
+    result = result_of(blind(simulated(f"continuous:{DECODER}", profile, 40), streamed=False))
+    assert "continuous batching" in result.timing.reason
+
+
+def test_steps_under_a_millisecond_are_too_short():
+    made = simulated(f"continuous:{DECODER},fixed_ms=0.5,per_item_ms=0.05", "steady", 100, 2)
+    assert "too short" in result_of(blind(made)).timing.reason
+
+
+def test_a_proxy_that_buffers_is_named():
+    records = simulated(f"continuous:{DECODER}", "steady", 40).records
+    buffered = records.assign(first_output_s=records.last_output_s, itl_ms=records.itl_ms.map(np.zeros_like))
+    assert "proxy that buffers" in result_of(Digest(trial([]).info, buffered)).timing.reason
+
+
+def test_a_server_that_flushes_every_fourth_token_is_not_taken_for_a_smaller_batch():
+    made = simulated(f"continuous:{DECODER}", "steady", 60)
+    records = made.records.assign(
+        first_output_s=made.records.first_output_s + made.records.itl_ms.map(lambda gaps: gaps[:3].sum() / 1000),
+        itl_ms=made.records.itl_ms.map(lambda gaps: gaps[3:].reshape(3, 4).sum(axis=1)),
+        chunks=4,
+    )
+    assert "several tokens" in result_of(blind(Digest(made.info, records))).timing.reason
+
+
+def test_only_the_start_of_a_long_trial_is_analysed(monkeypatch):
+    made = simulated(f"continuous:{DECODER},max_num_seqs=4", "steady", 45)
+    monkeypatch.setattr(streams, "MAX_CHUNKS", 4000)
+    batches = result_of(blind(made)).batches
+    assert batches.joined_fraction == approx(0.45, abs=0.1)
+    assert batches.mean_size == approx(4, rel=0.05)
+
+
+@pytest.mark.parametrize(("factor", "codes"), [(1.05, []), (2, ["timing_disagrees"])])
+def test_the_servers_metrics_stay_and_are_cross_checked(factor, codes):
+    made = blind(simulated(f"continuous:{DECODER}", "steady", 30))
+    result = result_of(made)
+    reported = BatchStatistics(source="metrics", mean_size=result.batches.mean_size * factor)
+    add_estimates(result := replace(result, batches=reported, problems=[]), Evidence([made]))
+    assert result.batches == reported
+    assert [each.code for each in result.problems] == codes
