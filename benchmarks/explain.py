@@ -41,7 +41,9 @@ PLANTED = [
     f"continuous {DECODER} -p steady --concurrency 16",
     f"continuous:max_num_batched_tokens=256 {DECODER} -p {ROOT}/benchmarks/long-prompts.toml --rate 15",
 ]
-HEADER = "| run | mean batch | estimated | tail's queue share | estimated | main cause | estimated |\n" + "|---" * 7 + "|"
+HEADER = (
+    "| run | mean batch | estimated | tail's queue share | estimated | main cause | estimated |\n" + "|---" * 7 + "|"
+)
 
 
 def measured(line: str, duration_s: float = 6) -> list[Digest]:

@@ -1,7 +1,7 @@
 """A LitServe server that writes a batch log. The lines marked `log` are all that the log needs.
 
-    python litserve_server.py PORT batches.jsonl
-    bench run examples/targets/litserve.toml --rate 100
+python litserve_server.py PORT batches.jsonl
+bench run examples/targets/litserve.toml --rate 100
 """
 
 import sys

@@ -50,6 +50,9 @@ class Settings(TypedDict, total=False):
     insecure: bool
     metrics_url: list[str] | str
     metrics_table: str
+    batch_log: str
+    triton_trace: str
+    telemetry: bool
     workers: int
     remote_workers: int
     master: str

@@ -41,7 +41,8 @@ class BatchLogger:
     def batch(self, arrivals: Iterable[Arrival], **fields: object) -> Iterator[None]:
         """Log the enclosed code as one batch that answers these requests.
 
-        `fields` are optional fields of a batch record, such as `max_size`. On a GPU, wait for the outputs inside the block.
+        `fields` are optional fields of a batch record, such as `max_size`. On a GPU, wait for the outputs inside the
+        block.
         """
         members, worker, outcome = list(arrivals), threading.get_native_id(), "step_failed"
         start_s = time.monotonic()

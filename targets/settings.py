@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from targets.keys import InputError, arguments_for, keys_of, parse_keys, path_from, unknown
-from targets.models.options import BUILT_IN, SyntheticOptions, options_of
+from targets.models.options import BUILT_IN, DecoderOptions, SyntheticOptions, options_of
 from targets.modes import MODES, policy_class, split_mode
 from targets.policies.base import Count, Milliseconds, Policy
 from targets.toml_file import read_toml
@@ -136,6 +136,12 @@ def parse_setup(text: str, model: str | None = None, device: str | None = None) 
         served: _parse_deployment(file.models[served], path.parent, flags, overrides[served]) for served in overrides
     }
     return Setup(models, msgspec.convert(queues, Queues))
+
+
+def default_keys(mode: str, model: str) -> dict[str, object]:
+    """The default of each key of a built-in mode. No file is read, so an unknown model counts as a decoder."""
+    kinds = CommonKeys, BUILT_IN.get(model, DecoderOptions), MODES[mode]
+    return {key: each.default for kind in kinds for key, each in keys_of(kind).items()}
 
 
 def _parse_deployment(text: str, folder: Path, defaults: Mapping[str, str], overrides: Mapping[str, str]) -> Deployment:

@@ -18,7 +18,9 @@ Pages = Callable[[int | None], Page[Record] | None]
 def pages_at(client: ControlClient, place: str) -> Pages:
     """`place` is a URL, or a path on the target's origin."""
     joint = "&" if "?" in place else "?"
-    return lambda cursor: client.read(place + joint + ("limit=0" if cursor is None else f"cursor={cursor}"), Page[Record])
+    return lambda cursor: client.read(
+        place + joint + ("limit=0" if cursor is None else f"cursor={cursor}"), Page[Record]
+    )
 
 
 def pages_in(path: Path) -> Pages:

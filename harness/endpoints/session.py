@@ -10,18 +10,18 @@ from harness.apis import DEFAULT_API, api_class
 from harness.apis.base import ListedModel, Server
 from harness.apis.redaction import without_query_secrets
 from harness.apis.route import Route
-from harness.endpoints.batch_log import BatchLogClient, Pages, pages_at, pages_in
-from harness.endpoints.triton_traces import TritonTraces, check_tracing
-from harness.store.folder import TrialFolder
 from harness.apis.tensors import with_choices
+from harness.endpoints.batch_log import BatchLogClient, Pages, pages_at, pages_in
 from harness.endpoints.client import ControlClient
 from harness.endpoints.metrics import Metrics, find_metrics
 from harness.endpoints.preflight import send_first_request
 from harness.endpoints.spec import Spec
+from harness.endpoints.triton_traces import TritonTraces, check_tracing
 from harness.errors import InputError, NoResponse, TargetError
 from harness.processes import Child
 from harness.servers.catalog import metrics_path_for, read_metrics_table, server_name_from
 from harness.settings import Plan
+from harness.store.folder import TrialFolder
 from harness.traffic.rows import RequestClass
 
 UNNAMED = "an unnamed model"

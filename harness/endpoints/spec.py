@@ -21,7 +21,17 @@ from harness.settings import WORKLOAD_KEYS, Plan
 from targets.settings import read_toml
 
 PORTS = ("port", "port2", "port3")
-OVERRIDABLE_KEYS = ("url", "api", "model", "stream", "ignore_eos", "api_key_env", "metrics_url", "batch_log", "triton_trace")
+OVERRIDABLE_KEYS = (
+    "url",
+    "api",
+    "model",
+    "stream",
+    "ignore_eos",
+    "api_key_env",
+    "metrics_url",
+    "batch_log",
+    "triton_trace",
+)
 FILE_KEYS = ("ca_file", "metrics_table", "batch_log", "triton_trace")
 
 

@@ -18,7 +18,12 @@ REPORTED_CAUSES = {
     "compute": ("server compute", "being computed, as the server reported in each reply"),
     "other": ("not reported", "outside the times in each reply: the network, and any queue that they leave out"),
 }
-PHASES = {"queue": "queue wait", "prefill": "prefill", "decode": "decode", "prefill_stall": "stalls behind other prefills"}
+PHASES = {
+    "queue": "queue wait",
+    "prefill": "prefill",
+    "decode": "decode",
+    "prefill_stall": "stalls behind other prefills",
+}
 
 
 def tail_split(result: Result) -> Split | PartialSplit | ReportedSplit | None:

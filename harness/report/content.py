@@ -9,7 +9,18 @@ from msgspec.structs import asdict
 
 from harness.report.causes import CAUSES, REPORTED_CAUSES, known_parts, main_cause, names_of, tail_split
 from harness.report.notes import notes_on
-from harness.report.text import ESTIMATED, FEW, FEW_BEYOND, MISSING, Table, number, percent, percentile, printable, ratio
+from harness.report.text import (
+    ESTIMATED,
+    FEW,
+    FEW_BEYOND,
+    MISSING,
+    Table,
+    number,
+    percent,
+    percentile,
+    printable,
+    ratio,
+)
 from harness.store.records import Manifest
 from harness.store.summary import BatchStatistics, Comparison, Distribution, PartialSplit, Result, Summary
 
@@ -25,6 +36,8 @@ TERMS = {
     MISSING: "not measured, too few requests, or not exposed by the server",
 }
 MAX_TRIGGERS, MAX_SPIKES = 8, 50
+WIDEST_INTERVAL = 100
+"""An interval of a ratio that includes 1, and whose ends are further apart than this factor, is not worth reading."""
 
 
 @dataclass(frozen=True)
@@ -242,9 +255,10 @@ def _span(values: Iterable[float]) -> str:
 def _ratio_text(each: Comparison) -> str:
     if not each.ratio:
         return f"{each.outcome}: failures"
-    return f"{ratio(each.ratio)}× " + (
-        f"({ratio(each.low)} to {ratio(each.high)})" if each.low and each.high else "(unknown)"
-    )
+    if not (each.low and each.high):
+        return f"{ratio(each.ratio)}× (unknown)"
+    is_meaningless = each.low < 1 < each.high and each.high > WIDEST_INTERVAL * each.low
+    return f"{ratio(each.ratio)}× ({'too noisy' if is_meaningless else f'{ratio(each.low)} to {ratio(each.high)}'})"
 
 
 def sections(summary: Summary) -> list[Section]:

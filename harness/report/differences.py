@@ -13,7 +13,11 @@ def comparison_behind(check: Check, summary: Summary) -> Comparison | None:
     """The comparison that best explains a tolerance: that of its metric, or else that of the median."""
     if check.unit not in ("ratio", "points", None):
         return None
-    own = {each.metric: each for each in summary.comparisons if (each.candidate, each.profile) == (check.target, check.profile)}
+    own = {
+        each.metric: each
+        for each in summary.comparisons
+        if (each.candidate, each.profile) == (check.target, check.profile)
+    }
     name, _, statistic = (check.metric or "").partition(".")
     nearest = f"{name}.{'p95' if statistic.startswith('p9') else 'p50'}"
     return own.get(check.metric or "") or own.get(nearest) or own.get("latency.p50") or next(iter(own.values()), None)

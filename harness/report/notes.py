@@ -40,9 +40,8 @@ def run_warnings(summary: Summary, manifest: Manifest) -> list[str]:
     """The warnings that concern the whole run, and not a single result."""
     found = [f"PARTIAL: the run ended early ({manifest.ended_early})."] if manifest.ended_early else []
     planned = len(manifest.targets) * len(manifest.question.rules)
-    is_short = len(summary.results) < planned or any(
-        each.rounds < manifest.question.analysis_rounds[0] for each in summary.results
-    )
+    rounds = 0 if manifest.question.is_adaptive else manifest.question.analysis_rounds[0]
+    is_short = len(summary.results) < planned or any(each.rounds < rounds for each in summary.results)
     if is_short and not found and not manifest.question.finds_rate:
         found.append("Not all of the trials that were planned are here.")
     return found + manifest.remarks

@@ -74,7 +74,9 @@ def answers(summary: Summary) -> list[str]:
     if summary.tuning:
         return [tuning.answer(summary)]
     rankings = [
-        each for ranking in summary.rankings for each in (ranking_sentence(ranking, summary), *_order_sentences(ranking))
+        each
+        for ranking in summary.rankings
+        for each in (ranking_sentence(ranking, summary), *_order_sentences(ranking))
     ]
     return [*map(_capacity_sentence, summary.capacity), *rankings, *map(_probe_sentence, summary.probes)]
 

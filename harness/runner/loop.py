@@ -11,6 +11,8 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
+import msgspec
+
 from harness.analysis.digest import Digest
 from harness.errors import InputError, TargetError
 from harness.processes import available_cores
@@ -51,7 +53,7 @@ def run_live(study: Study, arguments: Sequence[str], out: Path | None, progress:
         results = ResultsFolder.create(out, manifest.command)
 
         def play(trials: Sequence[PlannedTrial]) -> list[Digest]:
-            results.write_manifest(manifest)
+            results.write_manifest(_unfinished(manifest))
             return player.play(trials, results)
 
         def end(early_cause: str | None) -> None:
@@ -67,7 +69,7 @@ def run_live(study: Study, arguments: Sequence[str], out: Path | None, progress:
 
         with writing_in(results):
             try:
-                results.write_run(manifest, study.stored)
+                results.write_run(_unfinished(manifest), study.stored)
                 run_study(study, play)
             except TargetError as error:
                 if (outcome := report_so_far(str(error).partition("\n")[0])) is None:
@@ -103,12 +105,16 @@ def report_on(results: ResultsFolder, study_class: type[Study]) -> Outcome:
     return write_outputs(results, study.manifest, by_folder, *study.judge(digests))
 
 
+def _unfinished(manifest: Manifest) -> Manifest:
+    """The copy that is stored during a run. The study's own must not say so, or it would judge itself cut short."""
+    return msgspec.structs.replace(manifest, ended_early="it was killed, or is still under way")
+
+
 def _describe_run(manifest: Manifest, arguments: Sequence[str]) -> None:
     cpu_info = Path("/proc/cpuinfo")
     processor = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
     manifest.command, manifest.arguments = arguments[0], list(arguments)
     manifest.created = datetime.now(UTC).isoformat(timespec="seconds")
-    manifest.ended_early = "it was killed, or is still under way"
     manifest.versions = {"python": platform.python_version(), **{name: version(name) for name in PACKAGES}}
     manifest.machine = {
         "platform": platform.platform(),

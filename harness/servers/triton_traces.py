@@ -37,7 +37,9 @@ def batch_log_of(entries: Iterable[TraceEntry], inputs_per_request: int) -> tupl
         if arrived_s := own.get("QUEUE_START"):
             end_s = own.get("COMPUTE_END")
             outcome = "ok" if end_s else "not_computed"
-            visit = Visit(id=head.request_id, arrived_s=arrived_s, last_output_s=end_s, model=head.model_name, outcome=outcome)
+            visit = Visit(
+                id=head.request_id, arrived_s=arrived_s, last_output_s=end_s, model=head.model_name, outcome=outcome
+            )
             visits.append(visit)
             if end_s and (start_s := own.get("COMPUTE_START")):
                 members[start_s, end_s, head.model_name].append(visit)

@@ -28,7 +28,9 @@ BEYOND, SHARE_BEYOND = 1.25, 0.05
 def traits_of(deployment: Deployment, cost: CostModel) -> ModelTraits:
     common = deployment.common
     blocks = common.kv_blocks or -(-(cost.kv_tokens or UNLIMITED_KV_TOKENS) // common.block_size)
-    return ModelTraits(kind=cost.kind, max_context_tokens=2 * MAX_TOKENS, vocabulary_size=1, device="", kv_blocks=blocks)
+    return ModelTraits(
+        kind=cost.kind, max_context_tokens=2 * MAX_TOKENS, vocabulary_size=1, device="", kv_blocks=blocks
+    )
 
 
 class Simulated:

@@ -27,7 +27,6 @@ from harness.analysis.verdicts.rules import clauses_of
 from harness.errors import InputError
 from harness.settings import WORKLOAD_KEYS, Plan
 from harness.store.records import Manifest, ProfileInfo
-from harness.studies.predictions import add_predictions
 from harness.store.summary import STAYS_UP
 from harness.studies.adaptive import ANALYSES, Turns, rounds_that_fit, slo_rounds
 from harness.studies.budget import Pacing, is_fixed
@@ -35,6 +34,7 @@ from harness.studies.compare import SLO_BUDGET_S
 from harness.studies.criteria import Criteria
 from harness.studies.manifest import new_manifest, profile_info
 from harness.studies.planner import VERDICT_ROUNDS, Planner
+from harness.studies.predictions import add_predictions
 from harness.studies.stored import Stored, read_stored
 from harness.studies.study import Judgement, Observer, Script, Study
 from harness.traffic.catalog import built_in_profiles, expanded

@@ -3,6 +3,7 @@
 import math
 import shlex
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,7 @@ from harness.simulator.replay import Replay, replay
 from harness.store.records import CostModel, Manifest, TargetInfo
 from harness.store.summary import Finding, PredictedEffect, Summary
 from targets.keys import keys_of
-from targets.models.options import BUILT_IN, DecoderOptions
-from targets.settings import MODES, CommonKeys, Deployment
+from targets.settings import MODES, CommonKeys, Deployment, default_keys
 
 Changes = dict[str, int | float]
 MAX_ERROR, MIN_GAIN = 0.25, 0.1
@@ -32,7 +32,12 @@ FACTORS: dict[str, dict[str, float]] = {
     "paused": {"kv_blocks": 2},
 }
 """By the part of the latency, the settings that the advice names, each with the factor by which to change it."""
-PART_OF = {"needless_wait": "fill_wait", "batches_at_cap": "busy_wait", "slow_recovery": "busy_wait", "kv_pressure": "paused"}
+PART_OF = {
+    "needless_wait": "fill_wait",
+    "batches_at_cap": "busy_wait",
+    "slow_recovery": "busy_wait",
+    "kv_pressure": "paused",
+}
 TRAFFIC_KEYS = ("arrivals", "burstiness", "prompts", "tokenizer", "trace_columns", "trace_unit")
 TRAFFIC_FLAGS = {flag_name(key) for key, setting in SETTINGS.items() if setting.is_workload or key in TRAFFIC_KEYS}
 
@@ -96,13 +101,15 @@ def _replay(settings: Mapping[str, Any], cost: CostModel, evidence: Evidence) ->
     """Only a built-in policy is ever made from stored settings, so a results folder cannot run code."""
     mode = settings["mode"]
     common = CommonKeys(**{key: settings[key] for key in CommonKeys.__struct_fields__ if key in settings})
-    policy_keys = {key: _as_text(value) for key in keys_of(MODES[mode]) if (value := settings.get(key, [])) not in ([], ())}
+    policy_keys = {
+        key: _as_text(value) for key in keys_of(MODES[mode]) if (value := settings.get(key, [])) not in ([], ())
+    }
     return replay(Deployment(mode, common, policy_keys, {}), cost, evidence.rounds[0])
 
 
 def _command(target: TargetInfo, changes: Changes, profile: str, rate_rps: float | None, manifest: Manifest) -> str:
-    mode, options = target.settings["mode"], BUILT_IN.get(target.settings.get("model", ""), DecoderOptions)
-    defaults = {key: each.default for kind in (CommonKeys, options, MODES[mode]) for key, each in keys_of(kind).items()}
+    mode = target.settings["mode"]
+    defaults = default_keys(mode, target.settings.get("model", ""))
     own = {
         key: value
         for key, value in target.settings.items()
@@ -115,8 +122,10 @@ def _command(target: TargetInfo, changes: Changes, profile: str, rate_rps: float
 
 def _traffic_flags(arguments: list[str], profile: str) -> Iterator[str]:
     """The run's flags that shape its traffic, apart from the rate."""
-    pairs = list(zip(arguments, [*arguments[1:], "--"], strict=True))
-    files = [value for flag, value in pairs if flag == "--profile" and value.rpartition("/")[2].startswith(f"{profile}.")]
+    pairs = list(pairwise([*arguments, "--"]))
+    files = [
+        value for flag, value in pairs if flag == "--profile" and value.rpartition("/")[2].startswith(f"{profile}.")
+    ]
     yield from ("-p", next(iter(files), profile))
     for flag, value in pairs:
         if flag.replace("--no-", "--") in TRAFFIC_FLAGS:

@@ -9,8 +9,8 @@ from harness.analysis.summary import EvidenceByResult, add_comparisons, check_sl
 from harness.endpoints.target import Target
 from harness.settings import Plan
 from harness.store.records import Manifest, Role
-from harness.studies.predictions import add_predictions
 from harness.store.summary import Summary
+from harness.studies.predictions import add_predictions
 from harness.traffic.rows import RequestClass, Vocabulary
 from harness.traffic.slices import Slicing
 from harness.traffic.workload import Workload

@@ -55,7 +55,7 @@ def test_every_output_of_a_failed_gate_gives_the_size_the_part_and_the_setting()
     header = page.render(summary, manifest, evidence).partition("</header>")[0]
     for text in (verdicts.verdict_line(summary), comment, failure, header):
         assert f"{summary.checks[0].value - 1:+.1%}" in text
-        assert "filling batch (+15.0 ms)" in text
+        assert f"filling batch (+{summary.comparisons[0].split_ms.fill_wait:.1f} ms)" in text
         assert "max_wait_ms 5 → 20" in text
 
 
@@ -74,7 +74,7 @@ def findings_of(mode, profile, rate_rps):
     ("mode", "profile", "rate_rps", "code", "words"),
     [
         (f"dynamic:{ONE_STEP},max_wait_ms=8", "steady", 400, "largest_part", "max_batch_size"),
-        (f"dynamic:{ONE_STEP},max_wait_ms=16,fixed_ms=10", "steady", 150, "largest_part", "Lower max_wait_ms"),
+        (f"dynamic:{ONE_STEP},max_wait_ms=16,fixed_ms=10", "steady", 150, "largest_part", "batch to fill"),
         (f"continuous:{DECODER}", "mixed-length", 20, "long_requests", "just long requests"),
     ],
 )

@@ -72,7 +72,9 @@ def test_the_phases_are_those_of_the_servers_formula():
     phases, slowest = result.timing.tail_phases_ms, made.succeeded.nlargest(result.requests.ok // 20 + 1, "latency_ms")
     assert phases.decode == approx(15 * 4, rel=0.02)
     assert phases.prefill_stall == approx((slowest.latency_ms - slowest.ttft_ms).mean() - 15 * 4, rel=0.1)
-    assert sum(asdict(phases).values()) == approx(sum(filter(None, asdict(result.estimated_tail_ms).values())), rel=0.01)
+    assert sum(asdict(phases).values()) == approx(
+        sum(filter(None, asdict(result.estimated_tail_ms).values())), rel=0.01
+    )
 
 
 @pytest.mark.parametrize(

@@ -258,3 +258,13 @@ def test_tune_confirms_its_pick_live_and_a_sweep_can_calibrate_it(tmp_path):
         ).exit_code
         == 2
     )
+
+
+@pytest.mark.load
+def test_a_live_tune_stops_once_its_pick_has_passed(tmp_path):
+    flags = "--model synthetic -p steady --rate 200 --no-stream --duration 1 --warmup 0.2 --vary max_wait_ms=0,5"
+    done = bench(f"tune dynamic {flags} --slo 'latency.p50<500ms' --budget 200", tmp_path)
+    assert done.exit_code == 0
+    assert done.summary["design"]["stopped_by"] == "decided"
+    assert max(each["rounds"] for each in done.summary["results"]) <= 8
+    assert "Not all of the trials" not in done.stdout

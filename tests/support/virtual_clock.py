@@ -116,14 +116,16 @@ def simulated(mode, profile, rate_rps, duration_s=10, number=1, **fields):
         )
         visits.append(Visit(id=str(key), arrived_s=jobs[key].arrived_s, last_output_s=end_s))
     info = {"timing": made.timing, "spikes": made.arrivals.spikes, "rate_rps": rate_rps, "round": number}
-    return trial(records, history.batches, visits, **info | fields)
+    return trial(records, history.batches, visits, model_kind=model.traits.kind, **info | fields)
 
 
 def blind(made, jitter_ms=0.15, streamed=True):
     """The trial without its log, and with a random delay on every chunk."""
     rng, records = np.random.default_rng(0), made.records.copy()
     times_s = [
-        np.maximum.accumulate(first_s + np.r_[0, np.cumsum(gaps_ms)] / 1000 + rng.exponential(jitter_ms / 1000, len(gaps_ms) + 1))
+        np.maximum.accumulate(
+            first_s + np.r_[0, np.cumsum(gaps_ms)] / 1000 + rng.exponential(jitter_ms / 1000, len(gaps_ms) + 1)
+        )
         for first_s, gaps_ms in zip(records.first_output_s, records.itl_ms, strict=True)
     ]
     records["last_output_s"] = records["ended_s"] = [each[-1] for each in times_s]

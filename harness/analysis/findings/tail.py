@@ -42,7 +42,7 @@ def tail_parts_ms(result: Result, evidence: Evidence) -> "pd.Series[float]":
 
 
 def long_requests(result: Result, evidence: Evidence) -> Symptom | None:
-    if evidence.slowest.empty or (parts := tail_parts_ms(result, evidence)).index[0] not in OWN_WORK:
+    if evidence.slowest.empty or tail_parts_ms(result, evidence).index[0] not in OWN_WORK:
         return None
     slow, typical = (_mean_lengths(each, evidence) for each in (evidence.slowest, evidence.typical))
     side = "output" if slow["output"] >= LONG * typical["output"] else "prompt"

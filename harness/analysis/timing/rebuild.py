@@ -165,7 +165,7 @@ class _Timeline:
         return np.bincount(steps, minlength=len(self.seen.ends_s) + 1)[:-1]
 
     def _members(self) -> tuple[Indexes, Indexes]:
-        """The record row and the step of each place in a batch. Each output also stands for the steps just before it."""
+        """The record row and step of each place in a batch. Each output also stands for the steps just before it."""
         rows, steps = self.seen.rows, self.seen.steps
         counts = np.diff(steps, prepend=0)
         counts[counts > MIN_PAUSE_STEPS] = 1

@@ -1,6 +1,6 @@
 """Finds the steps behind streamed replies: a server that batches gives its streams their tokens at the same instants.
 
-Streams with timers of their own also fall into bursts by chance, so the assumption is tested first, on pairs of streams.
+Streams with timers of their own also fall into bursts by chance, so that is tested first, on pairs of streams.
 """
 
 import math
@@ -106,7 +106,7 @@ class _Streams:
 
     @cached_property
     def ttft_s(self) -> Times:
-        return np.array([each[0] for each in self.times_s]) - self.sent_s
+        return np.asarray(np.array([each[0] for each in self.times_s]) - self.sent_s)
 
     @property
     def first_tokens_wait(self) -> bool:

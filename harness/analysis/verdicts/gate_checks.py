@@ -117,6 +117,8 @@ def _check(tolerance: Tolerance, both: _Trials, question: Question) -> Check:
     # An adaptive gate leaves out the pairs that the generator spoiled, and runs others in their place.
     if any(len(kept) < len(all_) * (0.5 if question.is_adaptive else 1) for kept, all_ in zip(valid, ran, strict=True)):
         mark_invalid(check)
+    if saturates and not any(ran):
+        check.reason = "it is measured at saturation, and the gate ended before those trials"
     check.reason = check.reason or ("it is measured at saturation, in trials of its own" if saturates else None)
     return check
 

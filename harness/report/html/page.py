@@ -35,7 +35,8 @@ def render(summary: Summary, manifest: Manifest, evidence: Mapping[tuple[str, st
         looks=looks,
         series={
             section.profile: [
-                charts.Series(each, evidence[each.target, each.profile].with_log, looks[each.target]) for each in section.results
+                charts.Series(each, evidence[each.target, each.profile].with_log, looks[each.target])
+                for each in section.results
             ]
             for section in sections
         },
