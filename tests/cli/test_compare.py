@@ -53,7 +53,10 @@ def test_the_tail_is_blamed_on_the_wait_that_was_planted(run):
     assert unbatched["batches"]["mean_size"] == 1
     assert waiting["batches"]["mean_size"] > 2
     assert run.summary["comparisons"][0]["ratio"] > 5
-    assert [(each["target"], each["code"]) for each in run.summary["findings"]] == [(WAITING, "needless_wait")]
+    assert [(each["target"], each["code"]) for each in run.summary["findings"]] == [
+        ("none", "largest_part"),
+        (WAITING, "needless_wait"),
+    ]
 
 
 def test_the_table_fits_80_columns_and_names_the_model(run):

@@ -20,7 +20,7 @@ from tests.support.trials import evenly, summary_of, trial
 
 
 class Scripted(ControlClient):
-    def request(self, place, method="GET", timeout_s=0):
+    def request(self, place, method="GET", timeout_s=0, json=None):
         if (text := self.answers[place]) is None:
             raise NoResponse
         return Response(200, text.encode())

@@ -38,6 +38,10 @@ from tests.support.traffic import workload
 
 RELEASED = ROOT / "tests/released"
 FOLDERS = sorted(RELEASED.glob("format-*/*"))
+MESSAGES = ("message", "advice", "reason")
+CORRECTED = ("queue_depth_mean", "queue_depth_p99", "queue_depth_max")
+"""Release 1.0 read the queue just after each batch had emptied it."""
+NEWER_FINDINGS = ("largest_part", "long_requests")
 
 
 def paths_in(kind, prefix=""):
@@ -104,7 +108,7 @@ def test_a_file_keeps_the_digest_that_stored_baselines_know_it_by(tmp_path):
 def holds(new, old):
     """Whether `new` has every field of `old` with the same value. Messages may be reworded."""
     if isinstance(old, dict):
-        return all(key in new and (key in ("message", "advice", "reason") or holds(new[key], old[key])) for key in old)
+        return all(key in new and (key in (*MESSAGES, *CORRECTED) or holds(new[key], old[key])) for key in old)
     if isinstance(old, list):
         return len(new) == len(old) and all(map(holds, new, old))
     return new == approx(old) if isinstance(old, float) else new == old
@@ -118,7 +122,9 @@ def stored(tmp_path):
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_a_released_folder_opens_whole(folder, tmp_path):
     rebuild([copy := shutil.copytree(folder, tmp_path / "out")])
-    assert holds(*(json.loads((each / "summary.json").read_text()) for each in (copy, folder)))
+    new, old = (json.loads((each / "summary.json").read_text()) for each in (copy, folder))
+    new["findings"] = [each for each in new["findings"] if each["code"] not in NEWER_FINDINGS]
+    assert holds(new, old)
 
 
 def test_a_released_summary_is_that_of_its_records():

@@ -116,7 +116,7 @@ def simulated(mode, profile, rate_rps, duration_s=10, number=1, **fields):
         )
         visits.append(Visit(id=str(key), arrived_s=jobs[key].arrived_s, last_output_s=end_s))
     info = {"timing": made.timing, "spikes": made.arrivals.spikes, "rate_rps": rate_rps, "round": number}
-    return trial(records, history.batches, visits, model_kind=model.traits.kind, **info | fields)
+    return trial(records, history.batches, visits, **info | {"model_kind": model.traits.kind} | fields)
 
 
 def blind(made, jitter_ms=0.15, streamed=True):
