@@ -27,6 +27,7 @@ DECODER, ONE_STEP = "--model synthetic-decoder", "--model synthetic --no-stream"
 LOADS = [
     *(f"continuous:max_num_seqs=8 {DECODER} --rate {rate}" for rate in (15, 45, 70)),
     *(f"continuous:max_num_seqs=8,fixed_ms=2,per_item_ms=0.1 {DECODER} --rate {rate}" for rate in (40, 120, 200)),
+    *(f"dynamic:fixed_ms=10,per_item_ms=1.5 {ONE_STEP} --rate {rate}" for rate in (50, 350, 560)),
     *(f"dynamic {ONE_STEP} --rate {rate}" for rate in (100, 800, 1400)),
 ]
 PLANTED = [
@@ -53,7 +54,9 @@ def measured(line: str, duration_s: float = 6) -> list[Digest]:
     }
     out = Path(tempfile.mkdtemp(prefix="explain-"))
     command = [BENCH, "run", *shlex.split(line), "--duration", str(duration_s), "--cooldown", "1", "--out", str(out)]
-    subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd=ROOT)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=ROOT)
+    if not (out / "summary.json").exists():
+        sys.exit(done.stderr)
     return [Digest.of(each) for each in ResultsFolder(out).read_trials().values() if each.info.gives_results]
 
 

@@ -42,6 +42,7 @@ def shares(split):
         (f"dynamic:{ONE_STEP},max_wait_ms=50", "steady", 30),
         (f"dynamic:{ONE_STEP}", "steady", 100),
         (f"dynamic:{ONE_STEP},max_batch_size=4", "spiky", 300),
+        (f"dynamic:{ONE_STEP},max_batch_size=4", "steady", 700),
     ],
 )
 def test_the_estimate_matches_the_schedulers_own_log(mode, profile, rate_rps):
@@ -175,3 +176,17 @@ def test_the_servers_metrics_stay_and_are_cross_checked(factor, codes):
     add_estimates(result := replace(result, batches=reported, problems=[]), Evidence([made]))
     assert result.batches == reported
     assert [each.code for each in result.problems] == codes
+
+
+def test_batches_are_told_apart_when_even_the_quickest_request_queued():
+    made = simulated(f"dynamic:{ONE_STEP},max_batch_size=4", "steady", 900, 3)
+    queued = made.records[made.records.due_s > -0.5].reset_index(drop=True)
+    assert result_of(blind(Digest(made.info, queued))).timing.mean_size == approx(4, rel=0.01)
+
+
+def test_batches_that_a_stalled_front_end_sends_at_once_still_count_apart():
+    made = simulated(f"dynamic:{ONE_STEP},max_batch_size=4", "steady", 900, 3)
+    ended_s = made.records.last_output_s
+    held_s = ended_s.mask(ended_s % 0.5 < 0.1, ended_s // 0.5 * 0.5 + 0.1)
+    stalled = made.records.assign(first_output_s=held_s, last_output_s=held_s, ended_s=held_s)
+    assert result_of(blind(Digest(made.info, stalled))).timing.mean_size == approx(4, rel=0.02)

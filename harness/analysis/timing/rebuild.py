@@ -14,7 +14,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from harness.analysis.digest import Digest
-from harness.analysis.timing.steps import Indexes, Steps, Times
+from harness.analysis.timing.steps import Indexes, Steps, Times, usual_size
 from harness.store.records import Gap
 from harness.store.tables import MEMBERS, schema_of
 from targets.batch_log import Batch
@@ -24,7 +24,9 @@ MIN_PAUSE_STEPS = 4
 LONG_STEP, MIN_CHUNK_TOKENS = 1.25, 64
 MAX_JOINING = 0.05
 """Batches run whole if at most this fraction of the requests join one that is under way."""
-MIN_CAPPED_STEPS, MIN_CAPPED_FRACTION, MIN_TIMED_FRACTION = 5, 0.6, 0.1
+MIN_TIMED_FRACTION, MIN_MISSES = 0.1, 10
+MAX_ROUND_TRIP = 0.5
+"""As a fraction of the shortest batch."""
 
 
 class Rebuilt(NamedTuple):
@@ -36,7 +38,7 @@ class Rebuilt(NamedTuple):
 
 
 def rebuild(trial: Digest, steps: Steps) -> Rebuilt:
-    timeline = _Timeline(trial, steps)
+    timeline = _Timeline(trial, steps, _Timeline(trial, steps).round_trip_s())
     gaps = [Gap(steps.until_s, None)] if math.isfinite(steps.until_s) else []
     info = replace(trial.info, telemetry_gaps=gaps)
     rebuilt = Digest(info, trial.records, timeline.batches(), timeline.visits(), trial.metrics)
@@ -51,6 +53,8 @@ class _Timeline:
 
     trial: Digest
     seen: Steps
+    transit_s: float = 0
+    """Steps are seen late, and requests arrive late. Both delays are added to the time at which a request was sent."""
 
     @cached_property
     def requests(self) -> pd.DataFrame:
@@ -58,7 +62,7 @@ class _Timeline:
         spans = pd.Series(self.seen.steps).groupby(self.seen.rows).agg(["first", "last"])
         records = self.trial.records
         prompt_tokens = records.prompt_tokens.fillna(records.requested_prompt_tokens).fillna(0)
-        return spans.assign(sent_s=records.sent_s, prompt_tokens=prompt_tokens)
+        return spans.assign(sent_s=records.sent_s + self.transit_s, prompt_tokens=prompt_tokens)
 
     @cached_property
     def first(self) -> Indexes:
@@ -124,6 +128,15 @@ class _Timeline:
     def has_prefill(self) -> np.ndarray:
         return (self._per_step(self.admitted) - self._per_step(self.first + 1)).cumsum() > 0
 
+    def round_trip_s(self) -> float:
+        """The time in the network, as shown by requests that were sent before a batch with room, and yet missed it."""
+        sizes = self._per_step(self.first)
+        next_sent_s = self.requests.sent_s.groupby(self.first - 1).min().reindex(range(len(sizes))).to_numpy()
+        lead_s = (self.starts_s - next_sent_s)[sizes < np.quantile(sizes, 0.95)]
+        if not self.runs_whole_batches or (lead_s > 0).sum() < MIN_MISSES:
+            return 0
+        return float(min(np.quantile(lead_s[lead_s > 0], 0.75), MAX_ROUND_TRIP * self.durations_s.min()))
+
     def batches(self) -> pd.DataFrame:
         rows, steps = self._members()
         sizes, inputs = self._per_step(steps), self.trial.info.inputs_per_request
@@ -147,7 +160,7 @@ class _Timeline:
         records = self.trial.records
         last_output_s = pd.Series(self.seen.ends_s[self.last], self.requests.index).reindex(records.index)
         last_output_s = last_output_s.mask(records.ended_s >= self.seen.until_s)
-        columns = {"id": records.id, "arrived_s": records.sent_s, "last_output_s": last_output_s}
+        columns = {"id": records.id, "arrived_s": records.sent_s + self.transit_s, "last_output_s": last_output_s}
         return pd.DataFrame(columns | {"worker": 0, "outcome": "ok"})
 
     def phases_ms(self) -> pd.DataFrame:
@@ -202,6 +215,5 @@ class _Timeline:
 
 def _cap(sizes: Indexes, waiting: Indexes) -> float:
     """The limit on the batch size: the size that steps have when they leave requests waiting, if it is the largest."""
-    counts = np.bincount(sizes[waiting > 0], minlength=1)
-    is_limit = counts.max() >= max(MIN_CAPPED_STEPS, MIN_CAPPED_FRACTION * counts.sum())
-    return float(counts.argmax()) if is_limit and counts.argmax() >= np.quantile(sizes, 0.95) else math.nan
+    size = usual_size(sizes[waiting > 0])
+    return size if size and size >= np.quantile(sizes, 0.95) else math.nan

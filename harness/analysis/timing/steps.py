@@ -11,6 +11,7 @@ Indexes = NDArray[np.intp]
 
 MIN_STEP_S = 0.0015
 """Shorter steps are lost in the jitter of sockets and timers."""
+MIN_CAPPED_STEPS, MIN_CAPPED_FRACTION = 5, 0.6
 TOO_SHORT = "its steps, if it has any, are too short to resolve from the client: they must take about 2 ms or more"
 TOO_FEW = "too few requests were in flight together to show batching: raise the rate or --duration"
 LOCKSTEP = "the requests were sent in step, so their replies would line up even without batching: use --rate"
@@ -28,3 +29,9 @@ class Steps:
     """The record row and the step of each output, sorted by row and then by step."""
     until_s: float = math.inf
     """The outputs from this time on were left out."""
+
+
+def usual_size(sizes: Indexes) -> int | None:
+    """The size that most of these steps have, if any. For steps that left requests waiting, it is the limit."""
+    counts = np.bincount(sizes, minlength=1)
+    return int(counts.argmax()) if counts.max() >= max(MIN_CAPPED_STEPS, MIN_CAPPED_FRACTION * len(sizes)) else None

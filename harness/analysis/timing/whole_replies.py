@@ -11,10 +11,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.analysis.digest import Digest
-from harness.analysis.timing.steps import LOCKSTEP, MIN_STEP_S, TOO_FEW, TOO_SHORT, Indexes, NotInSteps, Steps, Times
+from harness.analysis.timing.steps import (
+    LOCKSTEP,
+    MIN_STEP_S,
+    TOO_FEW,
+    TOO_SHORT,
+    Indexes,
+    NotInSteps,
+    Steps,
+    Times,
+    usual_size,
+)
 
 TOGETHER, APART = 0.25, 0.6
-"""As fractions of the shortest latency: the longest gap within a batch, and the shortest between two batches."""
+"""As fractions of a short batch's time: the longest gap within a batch, and the shortest between two batches."""
 MAX_OF_CHANCE, MIN_BY_CHANCE, MIN_Z = 0.3, 5, 4
 MAX_OVERTAKEN = 0.15
 
@@ -25,8 +35,9 @@ def find_steps(rounds: Sequence[Digest]) -> list[Steps]:
     shortest_s = float(np.quantile(latencies_s, min(0.01, 1 / len(latencies_s)), method="higher"))
     if shortest_s < MIN_STEP_S:
         raise NotInSteps(TOO_SHORT)
+    batch_s = _short_batch_s(trials, shortest_s)
     close, by_chance, impossible, together, sent_together, overtaken = np.sum(
-        [each.counts(shortest_s) for each in trials], axis=0
+        [each.counts(batch_s) for each in trials], axis=0
     )
     if close > MAX_OF_CHANCE * by_chance + 1 or impossible > 0.1 * len(latencies_s):
         raise NotInSteps(
@@ -40,7 +51,14 @@ def find_steps(rounds: Sequence[Digest]) -> list[Steps]:
             raise NotInSteps(TOO_FEW)
         if np.quantile(latencies_s, 0.95) < (1 + TOGETHER) * shortest_s:
             raise NotInSteps(LOCKSTEP)
-    return [each.steps(shortest_s) for each in trials]
+    return [each.steps(batch_s) for each in trials]
+
+
+def _short_batch_s(trials: Sequence["_Replies"], shortest_s: float) -> float:
+    """The shortest latency is a batch's time, unless every request queued. The pauses between replies then show it."""
+    gaps_s = np.concatenate([np.diff(each.ended_s) for each in trials])
+    pause_s = float(np.quantile(gaps_s, 1 / 3, weights=gaps_s, method="inverted_cdf")) if gaps_s.any() else 0
+    return min(shortest_s, pause_s) if pause_s >= MIN_STEP_S else shortest_s
 
 
 @dataclass(frozen=True)
@@ -57,30 +75,43 @@ class _Replies:
         ended_s = records.first_output_s.fillna(records.last_output_s).sort_values(kind="stable")
         return cls(ended_s.index.to_numpy(), records.sent_s[ended_s.index].to_numpy(), ended_s.to_numpy())
 
-    def counts(self, shortest_s: float) -> list[float]:
+    def counts(self, batch_s: float) -> list[float]:
         """Count the evidence for and against batches, in the order in which `find_steps` names it."""
-        is_opener = np.diff(self.ended_s, prepend=-np.inf) > TOGETHER * shortest_s
+        is_opener = np.diff(self.ended_s, prepend=-np.inf) > TOGETHER * batch_s
         bursts_s, burst_ended_s = self.ended_s[is_opener], self.ended_s[is_opener][is_opener.cumsum() - 1]
         gaps_s = np.diff(bursts_s)
         # Had the bursts come at random, their gaps would be exponential beyond the shortest that can be seen.
-        scale_s = float(np.median(gaps_s) - TOGETHER * shortest_s) / math.log(2) if len(gaps_s) else math.inf
+        scale_s = float(np.median(gaps_s) - TOGETHER * batch_s) / math.log(2) if len(gaps_s) else math.inf
         latest_sent_before_s = np.r_[-np.inf, np.maximum.accumulate(self.sent_s)][np.flatnonzero(is_opener)]
         return [
-            (gaps_s < APART * shortest_s).sum(),
-            -len(gaps_s) * math.expm1(-(APART - TOGETHER) * shortest_s / scale_s),
-            (self.sent_s > burst_ended_s - APART * shortest_s).sum(),
+            (gaps_s < APART * batch_s).sum(),
+            -len(gaps_s) * math.expm1(-(APART - TOGETHER) * batch_s / scale_s),
+            (self.sent_s > burst_ended_s - APART * batch_s).sum(),
             (~is_opener).sum(),
-            (np.diff(np.sort(self.sent_s)) <= TOGETHER * shortest_s).sum(),
-            (self.sent_s < latest_sent_before_s[is_opener.cumsum() - 1] - TOGETHER * shortest_s).sum(),
+            (np.diff(np.sort(self.sent_s)) <= TOGETHER * batch_s).sum(),
+            (self.sent_s < latest_sent_before_s[is_opener.cumsum() - 1] - TOGETHER * batch_s).sum(),
         ]
 
-    def steps(self, shortest_s: float) -> Steps:
+    def steps(self, batch_s: float) -> Steps:
         """A burst that a hiccup cut in two counts as one batch. A reply sent too late for a batch opens the next."""
         openers, ended_s, sent_s = [0], self.ended_s.tolist(), self.sent_s.tolist()
         for position in range(1, len(ended_s)):
             opened_s = ended_s[openers[-1]]
-            is_apart = ended_s[position] - ended_s[position - 1] > TOGETHER * shortest_s
-            if (is_apart and ended_s[position] - opened_s >= APART * shortest_s) or sent_s[position] > opened_s:
+            is_apart = ended_s[position] - ended_s[position - 1] > TOGETHER * batch_s
+            if (is_apart and ended_s[position] - opened_s >= APART * batch_s) or sent_s[position] > opened_s:
                 openers.append(position)
+        starts, ends_s = self._within_cap(np.array(openers), batch_s)
         by_row = np.argsort(self.rows)
-        return Steps(self.ended_s[openers], self.rows[by_row], np.searchsorted(openers, by_row, "right") - 1)
+        return Steps(ends_s, self.rows[by_row], np.searchsorted(starts, by_row, "right") - 1)
+
+    def _within_cap(self, openers: Indexes, batch_s: float) -> tuple[Indexes, Times]:
+        """Cut the bursts that are larger than the server's limit: a stalled front end sends several batches at once."""
+        ends_s, sizes = self.ended_s[openers], np.diff(openers, append=len(self.rows))
+        sent_in_time = np.searchsorted(np.sort(self.sent_s), np.append(-np.inf, ends_s[:-1]) - batch_s)
+        if not (cap := usual_size(sizes[sent_in_time > openers + sizes])):
+            return openers, ends_s
+        counts = np.maximum(1, np.round(sizes / cap)).astype(int)
+        burst = np.repeat(np.arange(len(openers)), counts)
+        later = counts.cumsum()[burst] - 1 - np.arange(len(burst))
+        spacing_s = np.minimum(batch_s, np.diff(ends_s, prepend=-np.inf) / counts)
+        return openers[burst] + cap * (counts[burst] - 1 - later), ends_s[burst] - later * spacing_s[burst]
