@@ -1,7 +1,7 @@
 """Hold the batches and splits that are estimated from timing against the server's own figures.
 
 `llama` and `triton` need `make test-servers`. `vllm` needs a running vLLM with the plug-in, whose URL and batch log are
-in VLLM_URL and BATCHLENS_LOG.
+in VLLM_URL and BATCHLENS_LOG. `litserve` needs a Python that has LitServe, in LITSERVE_PYTHON.
 """
 
 import os
@@ -9,10 +9,16 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from timeit import timeit
+from types import SimpleNamespace
+from typing import Any
 
 from msgspec.structs import asdict
-from runs import BENCH, main
+from runs import BENCH, main, summary
+from verdicts import MAKE_GGUF, SERVERS
 
 from harness.analysis.digest import Digest
 from harness.analysis.estimates import add_estimates
@@ -20,9 +26,9 @@ from harness.analysis.evidence import Evidence
 from harness.analysis.result import merge
 from harness.store.folder import ResultsFolder
 from harness.store.summary import PartialSplit, Result, Split
+from targets.batch_logger import BatchLogger, arrived
 
 ROOT = Path(__file__).parent.parent
-SERVERS = ROOT / ".servers"
 DECODER, ONE_STEP = "--model synthetic-decoder", "--model synthetic --no-stream"
 LOADS = [
     *(f"continuous:max_num_seqs=8 {DECODER} --rate {rate}" for rate in (15, 45, 70)),
@@ -48,13 +54,9 @@ HEADER = (
 
 
 def measured(line: str, duration_s: float = 6) -> list[Digest]:
-    environment = os.environ | {
-        "PATH": f"{SERVERS}/triton/bin:{SERVERS}/llama/bin:{os.environ['PATH']}",
-        "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib",
-    }
     out = Path(tempfile.mkdtemp(prefix="explain-"))
     command = [BENCH, "run", *shlex.split(line), "--duration", str(duration_s), "--cooldown", "1", "--out", str(out)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=ROOT)
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     if not (out / "summary.json").exists():
         sys.exit(done.stderr)
     return [Digest.of(each) for each in ResultsFolder(out).read_trials().values() if each.info.gives_results]
@@ -90,8 +92,10 @@ def table(lines: list[str], duration_s: float = 6) -> None:
 
 
 def llama() -> None:
-    target = f"examples/targets/llama.toml:gguf={SERVERS}/tiny.gguf,threads=1,parallel=4"
-    table([f"{target} {pace}" for pace in ("--load 0.3", "--load 0.8", "--load 1.3", "--concurrency 8")], 10)
+    with tempfile.NamedTemporaryFile(suffix=".gguf") as model:
+        subprocess.run([SERVERS / "triton/bin/python", MAKE_GGUF, model.name, "12"], check=True)
+        target = f"examples/targets/llama.toml:gguf={model.name},threads=1,parallel=4"
+        table([f"{target} --load {load}" for load in (0.3, 0.8, 1.3)], 15)
 
 
 def triton() -> None:
@@ -105,13 +109,61 @@ def vllm() -> None:
     table([f"{target} --load {load}" for load in (0.3, 0.8, 1.3)], 30)
 
 
+def litserve() -> None:
+    with tempfile.NamedTemporaryFile() as log:
+        target = f"examples/targets/litserve.toml:python={os.environ['LITSERVE_PYTHON']},log={log.name}"
+        table([f"{target} --rate {rate}" for rate in (50, 300)])
+
+
+def overhead() -> None:
+    """Triton's is measured live. The others are too small for that, so their own calls are timed."""
+    with tempfile.TemporaryDirectory() as folder:
+        targets = f"plain=tests/servers/triton.toml traced=tests/servers/triton.toml:trace={folder}/trace"
+        for each in summary(f"compare {targets} -p steady --rate 400 --rounds 6 --duration 4")["comparisons"]:
+            print(f"{each['metric']}: {each['ratio']:.3f} ({each['low']:.3f} to {each['high']:.3f})")
+        log, os.environ["BATCHLENS_LOG"] = BatchLogger(f"{folder}/log"), f"{folder}/log"
+        for size in (1, 16, 256):
+            steps = {"helper": partial(_helper_step, log, size), "vLLM plug-in": _plugin_step(size)}
+            for name, step in steps.items():
+                print(f"the {name}, for a batch of {size}: {timeit(step, number=1000):.3f} ms")
+
+
+def _helper_step(log: BatchLogger, size: int) -> None:
+    with log.batch([arrived(f"0123abcd-{number}") for number in range(size)]):
+        pass
+
+
+class _IdleScheduler:
+    """Stands in for vLLM's scheduler and does nothing, so that only the plug-in takes time."""
+
+    max_num_running_reqs, waiting, kv_cache_manager = 256, (), SimpleNamespace(usage=0)
+
+    def __init__(self, config: object, step: object) -> None:
+        self._step = step
+
+    def schedule(self) -> object:
+        return self._step
+
+    def add_request(self, request: object) -> None: ...
+
+    def update_from_output(self, step: object) -> None: ...
+
+
+def _plugin_step(size: int) -> Callable[[], object]:
+    stand_in: Any = SimpleNamespace(Scheduler=_IdleScheduler, AsyncScheduler=_IdleScheduler)
+    sys.modules.update({f"vllm.v1.core.sched.{name}": stand_in for name in ("scheduler", "async_scheduler")})
+    from targets.vllm_plugin import LoggingScheduler
+
+    names = [f"chatcmpl-0123abcd-{number}-0123abcd" for number in range(size)]
+    config = SimpleNamespace(scheduler_config=SimpleNamespace(async_scheduling=False))
+    scheduler = LoggingScheduler(config, SimpleNamespace(num_scheduled_tokens=names, preempted_req_ids=None))
+    for name in names:
+        scheduler.add_request(SimpleNamespace(request_id=name, arrival_time=0, is_finished=lambda: False))
+    return lambda: scheduler.update_from_output(scheduler.schedule())
+
+
 if __name__ == "__main__":
-    main(
-        {
-            "loads": lambda: table(LOADS),
-            "planted": lambda: table(PLANTED),
-            "llama": llama,
-            "triton": triton,
-            "vllm": vllm,
-        }
-    )
+    os.environ["PATH"] = f"{SERVERS}/triton/bin:{SERVERS}/llama/bin:{os.environ['PATH']}"
+    os.environ["LD_LIBRARY_PATH"] = f"{sys.base_prefix}/lib"
+    servers = {each.__name__: each for each in (llama, triton, vllm, litserve, overhead)}
+    main({"loads": lambda: table(LOADS), "planted": lambda: table(PLANTED), **servers})

@@ -90,8 +90,8 @@ def _server_note(result: Result) -> str | None:
     figures = {
         "mean batch": number(each.mean_size),
         "queue depth": number(each.queue_depth_mean),
-        "queue ms": number(each.queue_ms),
-        "compute ms": number(each.compute_ms),
+        "queue wait": MISSING if each.queue_ms is None else f"{number(each.queue_ms)} ms",
+        "compute time": MISSING if each.compute_ms is None else f"{number(each.compute_ms)} ms",
         "KV use": percent(each.kv_used_fraction),
         "preemptions": MISSING if each.preemptions is None else f"{each.preemptions:,}",
         "prefix-cache hits": percent(each.prefix_cache_hit_fraction),

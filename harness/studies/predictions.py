@@ -56,10 +56,13 @@ def add_predictions(summary: Summary, manifest: Manifest, evidence: EvidenceByRe
 
 
 def _changes(finding: Finding, target: TargetInfo) -> Changes:
-    largest = max(finding.evidence, key=finding.evidence.__getitem__, default="").removesuffix("_ms")
-    factors = FACTORS.get(largest if finding.code == "largest_part" else PART_OF.get(finding.code, ""), {})
+    part = PART_OF.get(finding.code, "")
+    if finding.code == "largest_part":
+        parts = sorted(finding.evidence.keys() - {"compute_ms"}, key=finding.evidence.__getitem__)
+        part = parts[-1].removesuffix("_ms") if parts else ""
+    factors = FACTORS.get(part, {})
     values = {key: value for key in factors if isinstance(value := target.settings.get(key), int | float) and value}
-    return {key: math.ceil(value * factors[key]) for key, value in values.items()}
+    return {key: math.ceil(value * factors[key]) for key, value in values.items() if key in finding.advice}
 
 
 def _predict(finding: Finding, changes: Changes, target: TargetInfo, evidence: Evidence, manifest: Manifest) -> None:

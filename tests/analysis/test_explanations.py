@@ -74,7 +74,7 @@ def findings_of(mode, profile, rate_rps):
     ("mode", "profile", "rate_rps", "code", "words"),
     [
         (f"dynamic:{ONE_STEP},max_wait_ms=8", "steady", 400, "largest_part", "max_batch_size"),
-        (f"dynamic:{ONE_STEP},max_wait_ms=16,fixed_ms=10", "steady", 150, "largest_part", "batch to fill"),
+        (f"dynamic:{ONE_STEP},max_wait_ms=16,fixed_ms=10", "steady", 150, "largest_part", "Lower max_wait_ms"),
         (f"continuous:{DECODER}", "mixed-length", 20, "long_requests", "just long requests"),
     ],
 )

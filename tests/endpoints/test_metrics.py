@@ -100,7 +100,7 @@ def test_llama_cpp_as_recorded_and_the_report_says_what_it_lacks(shared_data, sc
     assert batches.mean_size == approx(3.99, abs=0.005)
     assert batches.queue_depth_mean == 4
     assert batches.preemptions is None
-    assert "Not exposed: queue ms, compute ms, KV use, preemptions" in " ".join(
+    assert "Not exposed: queue wait, compute time, KV use, preemptions" in " ".join(
         terminal.render(summary, Path(), 80).split()
     )
 

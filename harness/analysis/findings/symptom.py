@@ -8,6 +8,8 @@ class Symptom(NamedTuple):
     evidence: dict[str, float | None]
     part: str | None = None
     """The part of the latency that the advice should address, if the rule's code does not say that."""
+    wait: str | None = None
+    """A large wait beside the computing. Smaller batches would lengthen it, so the advice addresses it instead."""
 
 
 def ms(value_ms: float) -> str:

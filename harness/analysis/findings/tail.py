@@ -23,6 +23,7 @@ ACTIVITIES = {
     "unknown": "in the server or on the way",
 }
 OWN_WORK = ("compute", "generating", "unknown")
+WAITS = ("fill_wait", "busy_wait", "queue", "paused")
 
 
 def tail_parts_ms(result: Result, evidence: Evidence) -> "pd.Series[float]":
@@ -66,7 +67,8 @@ def largest_part(result: Result, evidence: Evidence) -> Symptom | None:
     sentence = f"The slowest 5% took {ms(total_ms)} against a typical {ms(evidence.typical.latency_ms.mean())}{spent}."
     if part == "padding" and (log := evidence.batches) is not None:
         part = "idle_slots" if 2 * log.idle_slots.sum() > (log.computed_tokens - log.useful_tokens).sum() else part
-    return Symptom(sentence, {f"{name}_ms": value for name, value in parts.items() if value > 0}, part)
+    wait = str(parts.index[1]) if part in OWN_WORK and len(named) > 1 and parts.index[1] in WAITS else None
+    return Symptom(sentence, {f"{name}_ms": value for name, value in parts.items() if value > 0}, part, wait)
 
 
 def _mean_lengths(requests: pd.DataFrame, evidence: Evidence) -> dict[str, float]:
