@@ -95,7 +95,7 @@ def llama() -> None:
     with tempfile.NamedTemporaryFile(suffix=".gguf") as model:
         subprocess.run([SERVERS / "triton/bin/python", MAKE_GGUF, model.name, "12"], check=True)
         target = f"examples/targets/llama.toml:gguf={model.name},threads=1,parallel=4"
-        table([f"{target} --load {load}" for load in (0.3, 0.8, 1.3)], 15)
+        table([f"{target} -p steady --load {load}" for load in (0.3, 0.8, 1.3)], 15)
 
 
 def triton() -> None:

@@ -50,7 +50,7 @@ class TritonTraces(BatchLogClient):
     def finish(self) -> None:
         # Setting a value to itself makes Triton write the traces that it still holds.
         if settings := self._client.read(SETTINGS_PATH, _Settings):
-            self._client.read(SETTINGS_PATH, _Settings, "POST", {"log_frequency": settings.log_frequency})
+            self._client.read(SETTINGS_PATH, _Settings, "POST", {"log_frequency": str(settings.log_frequency)})
         entries = []
         for path, _ in self._files() - self._before:
             try:

@@ -36,10 +36,10 @@ def batch_log_of(entries: Iterable[TraceEntry], inputs_per_request: int) -> tupl
         own = times_s[head.id]
         if arrived_s := own.get("QUEUE_START"):
             end_s = own.get("COMPUTE_END")
-            outcome = "ok" if end_s else "not_computed"
-            visit = Visit(
-                id=head.request_id, arrived_s=arrived_s, last_output_s=end_s, model=head.model_name, outcome=outcome
-            )
+            # A reply leaves before its batch is stamped as ended.
+            output_s = end_s and min(end_s, own.get("INFER_RESPONSE_COMPLETE", end_s))
+            visit = Visit(id=head.request_id, arrived_s=arrived_s, last_output_s=output_s, model=head.model_name)
+            visit.outcome = "ok" if end_s else "not_computed"
             visits.append(visit)
             if end_s and (start_s := own.get("COMPUTE_START")):
                 members[start_s, end_s, head.model_name].append(visit)

@@ -25,7 +25,7 @@ def probe_peak(
             4 if _scales(probes) else 1
         ):
             break
-        for window_s in PROBE_WINDOWS_S if target.cancels_on_disconnect else PROBE_WINDOWS_S[:1]:
+        for window_s in PROBE_WINDOWS_S:
             while True:
                 [probe] = yield from run(
                     PlannedTrial("probe", target, profile.saturating(concurrency, window_s), "probe")
@@ -34,7 +34,8 @@ def probe_peak(
                 # A target that is not drained shows nothing until a request finishes inside the window.
                 if probe.peak_rps or _only_fails(probe) or (window_s := window_s * 3) > profile.plan.timeout_s:
                     break
-            if probe.has_steady_throughput or _only_fails(probe) or window_s > PROBE_WINDOWS_S[-1]:
+            drains_slowly = not target.cancels_on_disconnect and (probe.info.load_s or 0) > PROBE_TIME_S / 2
+            if probe.has_steady_throughput or _only_fails(probe) or window_s > PROBE_WINDOWS_S[-1] or drains_slowly:
                 break
         if not probe.peak_rps or (before and probe.peak_rps < WORTHWHILE_GAIN * before.peak_rps):
             break
