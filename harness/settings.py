@@ -4,7 +4,7 @@ A declaration gives a command-line flag, a key of a `--config` file and a keywor
 imports nothing heavy, so that `bench --help` is quick.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field, fields, replace
 from os import PathLike, fspath
 from typing import Annotated, Any, Literal, NamedTuple
@@ -15,17 +15,17 @@ from msgspec import Meta
 from harness import values
 from harness.apis import APIS, ApiName
 from harness.errors import InputError, unknown
-from harness.traffic.rows import MAX_TOKENS
 
 TRAFFIC, TIMING, LENGTHS, REQUESTS = "Traffic", "Timing (10, 10s, 500ms or 2m)", "Lengths", "Requests"
 VERDICTS, TRACES, EXTERNAL, WORKERS, TUNING = "Verdicts", "Traces", "External servers", "Workers", "Settings to try"
+CONTENT = "Conversations and media"
 PACE_KEYS = frozenset({"rate", "load", "concurrency"})
 LINKED_KEYS = (PACE_KEYS, frozenset({"arrivals", "burstiness"}))
 """Giving any key of a group overrides the defaults of the whole group."""
 
 _Time = str | float
 _Strings = list[str] | str
-_Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
+_Counts = str | int
 
 
 class Setting(NamedTuple):
@@ -79,6 +79,10 @@ class Plan:
         "launch_rate", float, VERDICTS, "The rate that you expect, to compute headroom and replicas.",
         parse=values.positive)
 
+    cost_per_hour: float | None = _setting(
+        "cost_per_hour", float, VERDICTS, "What a target costs an hour, to report the cost of tokens and requests.",
+        parse=values.positive)
+
     vary: tuple[str, ...] = _setting(
         "vary", _Strings, TUNING, "A key and its values, like max_wait_ms=0,2,5. Repeatable.", (), parse=values.strings)
     calibration: str | None = _setting(
@@ -127,10 +131,13 @@ class Plan:
     timeout_s: float = _setting(
         "timeout", _Time, TIMING, "The time limit of a whole request. Default: 2m.", 120.0, parse=values.seconds)
 
-    prompt_tokens: int | None = _setting(
-        "prompt_tokens", _Tokens, LENGTHS, "Give every prompt this length.", is_workload=True)
-    output_tokens: int | None = _setting(
-        "output_tokens", _Tokens, LENGTHS, "Give every output this length.", is_workload=True)
+    prompt_tokens: int | str | None = _setting(
+        "prompt_tokens", _Counts, LENGTHS,
+        "The prompts' length: 128, a uniform range like 64-256, or a log-normal median and sigma like 128~0.5.",
+        parse=values.counts, is_workload=True)
+    output_tokens: int | str | None = _setting(
+        "output_tokens", _Counts, LENGTHS, "The outputs' length, in the same forms.", parse=values.counts,
+        is_workload=True)
     length_scale: float = _setting(
         "length_scale", float, LENGTHS, "Multiply the profile's or trace's lengths.", 1, parse=values.positive,
         is_workload=True)
@@ -139,6 +146,29 @@ class Plan:
     tokenizer: str | None = _setting(
         "tokenizer", str, LENGTHS, "A Hugging Face name or tokenizer.json, for exact lengths.", is_path=True)
 
+    turns: int | str | None = _setting(
+        "turns", _Counts, CONTENT, "Send conversations of this many turns, or a range like 2-8. --rate then counts them.",
+        parse=values.counts, is_workload=True)
+    think_s: float | str | None = _setting(
+        "think", _Time, CONTENT, "The pause between a reply and the next turn, or a range like 1-5s. Default: 0.",
+        parse=values.times, is_workload=True)
+    session_header: str | None = _setting(
+        "session_header", str, CONTENT, "A header in which to send each conversation's id, for sticky routing.",
+        parse=values.header_name, is_workload=True)
+    images: int | None = _setting(
+        "images", _whole_number(1, 64), CONTENT, "Put this many new images in each chat request.", is_workload=True)
+    image_size: str | None = _setting(
+        "image_size", str, CONTENT, "Their width and height in pixels. Default: 512x512.", parse=values.image_size,
+        is_workload=True)
+    audio_s: float | None = _setting(
+        "audio", _Time, CONTENT, "Put this much new audio in each chat request.", parse=values.seconds,
+        is_workload=True)
+
+    replay: str | None = _setting(
+        "replay", str, TRACES, "A log of request bodies to send whole, at their own times if they have them.",
+        is_path=True)
+    speed: float | None = _setting(
+        "speed", float, TRACES, "Play a trace or a log this many times faster.", parse=values.positive)
     loop: bool = _setting(
         "loop", bool, TRACES, "Repeat the trace until --duration or --requests.", False, is_workload=True)
     trace_columns: Mapping[str, str] = _setting(
@@ -206,6 +236,9 @@ class Plan:
     given: frozenset[str] = frozenset()
     """The keys of the settings that were given, as opposed to left at their defaults."""
 
+    axes: Mapping[str, list[Any]] = field(default_factory=dict)
+    """The settings that were given as lists, for a sweep, each with its values as the user wrote them."""
+
     @classmethod
     def of(cls, **settings: object) -> "Plan":
         """Parse settings as users write them, such as `duration="10s"`."""
@@ -218,6 +251,10 @@ class Plan:
     def __post_init__(self) -> None:
         if len(self.given & PACE_KEYS) > 1:
             raise InputError("--rate, --load and --concurrency each set the pace: give only one")
+        if self.speed and self.given & PACE_KEYS:
+            raise InputError("--speed keeps a file's own times, so leave out --rate, --load and --concurrency")
+        if self.image_size and not self.images:
+            raise InputError("--image-size needs --images, the number of images in each request")
         if "master" in self.given and not self.remote_workers:
             raise InputError("--master is where other machines join: give their number with --remote-workers")
 
@@ -255,18 +292,28 @@ def overridden_by(keys: frozenset[str]) -> frozenset[str]:
     return keys.union(*(group for group in LINKED_KEYS if group & keys))
 
 
-def checked(given: Mapping[str, object]) -> dict[str, Any]:
-    """Check each setting's name and type, and drop those that are None."""
+def checked(given: Mapping[str, object], lists: Container[str] = ()) -> dict[str, Any]:
+    """Check each setting's name and type, and drop those that are None.
+
+    The keys in `lists` take several values, in a list or joined by commas, and always come back as lists.
+    """
     settings = {}
     for key, value in given.items():
         if key not in SETTINGS:
             raise unknown("setting", key, SETTINGS)
         if value is not None:
             try:
-                settings[key] = msgspec.convert(_without_path_objects(value), SETTINGS[key].type)
+                kind, plain = SETTINGS[key].type, _without_path_objects(value)
+                settings[key] = _as_list(plain, kind) if key in lists else msgspec.convert(plain, kind)
             except msgspec.ValidationError as error:
                 raise InputError(f"{flag_name(key)} is not valid: {str(error).replace('`', '').lower()}") from None
     return settings
+
+
+def _as_list(given: object, kind: Any) -> list[Any]:
+    items = given if isinstance(given, list) else [given]
+    parts = [part for each in items for part in (map(str.strip, each.split(",")) if isinstance(each, str) else [each])]
+    return [msgspec.convert(each, kind, strict=False) for each in parts]
 
 
 def _without_path_objects(value: object) -> object:

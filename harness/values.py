@@ -7,11 +7,13 @@ from typing import Any
 import msgspec
 
 from harness.errors import InputError, unknown
+from harness.traffic.spread import TimeSpread, counts_in, fields_in
 from targets.settings import parse_keys
 
 UNITS_S = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600}
 MAX_TIME_S = 86_400
 MASTER_PORT = 5557
+MAX_IMAGE_SIDE = 4096
 
 
 def seconds(flag: str, given: str | float, zero_allowed: bool = False) -> float:
@@ -29,6 +31,43 @@ def seconds(flag: str, given: str | float, zero_allowed: bool = False) -> float:
 
 def seconds_or_zero(flag: str, given: str | float) -> float:
     return seconds(flag, given, zero_allowed=True)
+
+
+def counts(flag: str, given: int | str) -> int | str:
+    """A count, or the text of a spread. The text is kept, since a results folder stores it as the flag's value."""
+    try:
+        return found if isinstance(found := counts_in(given), int) else str(given).replace(" ", "")
+    except msgspec.ValidationError as error:
+        cause = f"{flag} is not valid: {str(error).replace('`', '').lower()}"
+        raise InputError(f"{cause}. Write 128, a range like 64-256, or a median and sigma like 128~0.5") from None
+
+
+def times(flag: str, given: str | float) -> float | str:
+    """A time in seconds, or the text of a spread of times."""
+    return found if isinstance(found := times_in(flag, given), float) else str(given).replace(" ", "")
+
+
+def times_in(flag: str, given: str | float) -> float | TimeSpread:
+    if not (fields := fields_in(str(given)) if isinstance(given, str) else None):
+        return seconds_or_zero(flag, given)
+    try:
+        parsed = {key: text if key == "sigma" else seconds_or_zero(flag, text) for key, text in fields.items()}
+        return msgspec.convert(parsed, TimeSpread, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{flag} {given} is not valid: {error}. Write 2s, 1-5s, or 2s~0.5") from None
+
+
+def image_size(flag: str, text: str) -> str:
+    found = re.fullmatch(r"\s*([0-9]{1,5})\s*(?:[xX×]\s*([0-9]{1,5}))?\s*", text)
+    if not found or not all(0 < int(side) <= MAX_IMAGE_SIDE for side in found.groups(found[1])):
+        raise InputError(f"{flag} {text!r} is not a size: write WIDTHxHEIGHT, like 512x512, up to {MAX_IMAGE_SIDE}")
+    return "x".join(str(int(side)) for side in found.groups(found[1]))
+
+
+def header_name(flag: str, text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", text):
+        raise InputError(f"{flag} {text!r} is not the name of a header: write one like X-Session-ID")
+    return text
 
 
 def strings(flag: str, given: list[str] | str) -> tuple[str, ...]:

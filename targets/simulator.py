@@ -69,7 +69,7 @@ def simulate(
             return
         key, at_s = len(log.arrivals_s), arrival.at_s if at_s is None else at_s
         output_tokens = 0 if traits.kind == "encoder" else arrival.output_tokens
-        heapq.heappush(due, (at_s, key, Job(key, str(key), at_s, [0] * arrival.prompt_tokens, output_tokens, True)))
+        heapq.heappush(due, (at_s, key, Job(key, str(key), at_s, [key] * arrival.prompt_tokens, output_tokens, True)))
         log.arrivals_s.append(at_s)
         log.outputs_s.append([])
 

@@ -16,7 +16,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 from targets.batch_logger import BatchLogger
 
-ENGINE_ID = re.compile(r"[a-z]+-([0-9a-f]{8}-\d+)(-|$)")
+ENGINE_ID = re.compile(r"[a-z]+-([0-9a-f]{8}-[\d_]+)(-|$)")
 """vLLM wraps a request's `X-Request-ID`, as in `chatcmpl-ID-suffix`."""
 
 

@@ -1,4 +1,4 @@
-"""Groups a trial's requests by model, length class or phase."""
+"""Groups a trial's requests by model, length class, phase or turn."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ import pandas as pd
 from harness.store.records import TrialInfo
 from harness.traffic.timing import Spikes, Stage
 
-By = Literal["model", "length", "phase"]
+By = Literal["model", "length", "phase", "turn"]
 
 
 def phase_names(spikes: Spikes | None, stages: list[Stage]) -> list[str]:
@@ -19,6 +19,8 @@ def phase_names(spikes: Spikes | None, stages: list[Stage]) -> list[str]:
 
 def group_names(by: By, requests: pd.DataFrame, info: TrialInfo) -> "pd.Series[str]":
     """Return the name of each request's group."""
+    if by == "turn":
+        return requests.turn.fillna(1).astype(int).astype(str)
     if by != "phase":
         return requests.model if by == "model" else requests.length_class
     numbers = np.zeros(len(requests), int)

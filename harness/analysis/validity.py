@@ -61,7 +61,7 @@ def result_problems(measured: pd.DataFrame, completed: int, info: TrialInfo) -> 
         yield Problem("all_failed", f"all {len(measured)} requests failed: fix the errors listed", True)
     else:
         yield from _window_problems(succeeded, completed, info)
-        yield from _length_problems(succeeded)
+        yield from _length_problems(succeeded, info)
         yield from _stream_problems(succeeded)
         yield from _output_problems(succeeded)
     if resent := int(measured.was_resent.eq(True).sum()):
@@ -133,13 +133,13 @@ def _window_problems(succeeded: pd.DataFrame, completed: int, info: TrialInfo) -
             yield Problem("partial_cycles", f"{cause}: make --duration a multiple of {info.spikes.every_s:g} s")
 
 
-def _length_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
+def _length_problems(succeeded: pd.DataFrame, info: TrialInfo) -> Iterator[Problem]:
+    if info.added_tokens is None:
+        prompts = CHAT_TEMPLATE_TOKENS, "prompts are sized in words, which this model tokenizes differently; give --tokenizer"
+    else:
+        prompts = 1, f"prompts were sized for the run's first server, which adds {info.added_tokens:g} tokens to each"
     for side, allowance, remedy in (
-        (
-            "prompt",
-            CHAT_TEMPLATE_TOKENS,
-            "prompts are sized in words, which this model tokenizes differently; give --tokenizer",
-        ),
+        ("prompt", *prompts),
         ("output", 0, "pass --ignore-eos, if the server has it, so that every target does the same work"),
     ):
         counted = succeeded[[f"{side}_tokens", f"requested_{side}_tokens"]].dropna()
@@ -151,7 +151,8 @@ def _length_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
             yield Problem("prompt_length_mismatch", f"{cause}, so it truncates them: raise its context length")
         elif actual < 0.95 * asked or actual > 1.05 * asked + allowance:
             lengths = f"the server counted {actual:.1f} {side} tokens per request, but {asked:.1f} were asked for"
-            yield Problem(f"{side}_length_mismatch", f"{lengths}: {remedy}")
+            may_be_cut = side == "prompt" and actual < asked
+            yield Problem(f"{side}_length_mismatch", f"{lengths}: {'it may truncate them, or ' * may_be_cut}{remedy}")
 
 
 def _ceiling(counted: "pd.Series[float]", asked: "pd.Series[float]") -> int | None:

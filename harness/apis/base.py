@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, TypeVar
 from urllib.parse import unquote
 
@@ -120,6 +120,9 @@ class Api(ABC):
     takes_several_inputs: ClassVar[bool] = True
     has_chat_template: ClassVar[bool] = False
     """Whether the server wraps a prompt in a chat template, in place of the tokenizer's special tokens."""
+    takes_media: ClassVar[bool] = False
+    converses: ClassVar[bool] = False
+    """Whether its replies have a text, which `text_in` reads, for the next turn to carry."""
 
     method = "POST"
     content_type = "application/json"
@@ -192,9 +195,25 @@ class Api(ABC):
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         """Parse a reply, or one event of a stream. Raises one of `UNREADABLE` if the data is not of this API."""
 
+    def text_in(self, data: bytes) -> str:
+        """The answer's text in a reply or event that `parse` found output in. Reasoning is not part of it."""
+        raise NotImplementedError
+
+    def logged_body(self, body: bytes, sets_model: bool, max_tokens: int | None) -> bytes:
+        """A logged body, changed only as the user asked."""
+        changes = {"model": self._route.model} if sets_model else {}
+        return with_fields(body, changes | self._extra_body)
+
     def extra_header_lines(self) -> bytes:
         """The HTTP header lines that the most recent body needs."""
         return b""
+
+
+def with_fields(body: bytes, changes: Mapping[str, object], removed: Container[str] = ()) -> bytes:
+    if not changes:
+        return body
+    fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    return msgspec.json.encode({**{key: value for key, value in fields.items() if key not in removed}, **changes})
 
 
 class _Failure(Struct):

@@ -18,10 +18,12 @@ from harness.apis.base import (
     Response,
     Server,
     Tokens,
+    with_fields,
 )
 from harness.apis.endpoint import Endpoint
 from harness.apis.route import Location, Route
 from harness.errors import InputError
+from harness.traffic.rows import MediaMessage
 
 FAILING_FINISH_REASONS = {
     "error": "error_in_reply",
@@ -78,6 +80,24 @@ class OpenAi(Api):
             content[self._max_tokens_field] = inputs.max_tokens
         return msgspec.json.encode(self._fields | content | self._extra_body)
 
+    def logged_body(self, body: bytes, sets_model: bool, max_tokens: int | None) -> bytes:
+        changes: dict[str, object] = {"model": self._route.model} if sets_model else {}
+        removed = []
+        if self.generates:
+            changes |= {"ignore_eos": True} if "ignore_eos" in self._fields else {}
+            if max_tokens:
+                changes[self._max_tokens_field], removed = max_tokens, ["max_tokens", "max_completion_tokens"]
+            if not self.streamed:
+                changes["stream"], removed = False, [*removed, "stream_options"]
+        return with_fields(body, changes | self._extra_body, removed)
+
+    def text_in(self, data: bytes) -> str:
+        for choice in _decode(data).choices or ():
+            if not choice.index:
+                text = part.content if (part := choice.delta or choice.message) else choice.text
+                return text if isinstance(text, str) else ""
+        return ""
+
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         message = _decode(data)
         if message.error or message.object == "error":  # SGLang's errors can come without the wrapper
@@ -109,17 +129,21 @@ class OpenAi(Api):
 class Chat(OpenAi):
     route = "/chat/completions"
     url_pattern = f"(?P<version>/v1)?{route}"
-    generates = has_chat_template = True
+    generates = has_chat_template = takes_media = converses = True
     takes_several_inputs = False
 
     def prompt_fields(self, inputs: Inputs) -> dict[str, object]:
-        return {"messages": inputs.prompts[0]}
+        return {"messages": [_with_parts(each) if isinstance(each, MediaMessage) else each for each in inputs.prompts[0]]}
+
+
+def _with_parts(message: MediaMessage) -> dict[str, object]:
+    return {"role": message.role, "content": [{"type": "text", "text": message.content}, *message.media]}
 
 
 class Completions(OpenAi):
     route = "/completions"
     url_pattern = f"(?P<version>/v1)?(?<!/chat){route}"
-    generates = True
+    generates = converses = True
 
     def prompt_fields(self, inputs: Inputs) -> dict[str, object]:
         return {"prompt": inputs.texts if self.inputs > 1 else inputs.texts[0]}

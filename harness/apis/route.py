@@ -4,7 +4,7 @@ from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 
-from harness.traffic.rows import Prefixes, Texts
+from harness.traffic.rows import PromptSource
 
 Scalar = bool | int | float | str
 
@@ -62,6 +62,6 @@ class Route(Struct, frozen=True):
     model: str
     api: str
     path: str
-    prompts: Prefixes | Texts | None = None
+    prompts: PromptSource | None = None
     tensors: list[Tensor] = []
     template: Template | None = None

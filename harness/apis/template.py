@@ -7,7 +7,7 @@ import msgspec
 
 from harness.apis.base import Api, Headers, Inputs, ParsedReply, Reported, Server, Tokens
 from harness.apis.endpoint import Endpoint
-from harness.apis.placeholders import fill, names_in
+from harness.apis.placeholders import as_string, fill, names_in
 from harness.apis.route import Location, Route, Template
 from harness.errors import InputError
 
@@ -16,6 +16,8 @@ TEMPLATE_VALUES = ("prompt", "prompts", "messages", "max_tokens", "model", "requ
 
 
 class Templated(Api):
+    converses = True
+
     @classmethod
     def locate(cls, origin: str, path: str, requested: type[Api] | None) -> Location | None:
         """Any path may be a template's, so this API is never inferred from a URL."""
@@ -52,6 +54,9 @@ class Templated(Api):
         values |= {"model": self._route.model, "request_id": inputs.request_id, "stream": self._stream}
         body = fill(self._template.body, values)
         return msgspec.json.encode(body | self._extra_body if isinstance(body, dict) else body)
+
+    def text_in(self, data: bytes) -> str:
+        return as_string(_at(msgspec.json.decode(data), self._template.output)) if self._template.output else ""
 
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         template = self._template

@@ -6,7 +6,7 @@ from harness.settings import LENGTHS, SETTINGS, TRACES, Plan
 
 SHOWN_AT_RPS = 100
 PREVIEW_SETTINGS = [
-    *("rate", "arrivals", "burstiness", "requests", "seed", "duration"),
+    *("rate", "arrivals", "burstiness", "requests", "seed", "duration", "turns", "think"),
     *(key for key, setting in SETTINGS.items() if setting.panel in (LENGTHS, TRACES)),
 ]
 
@@ -19,7 +19,7 @@ def profiles(
     from harness.studies.workloads import ProfilePlan, read_traffic
     from harness.traffic.catalog import built_in_profiles, load_profiles
 
-    if name is None:
+    if name is None and not flags["replay"]:
         print(preview.listing(load_profiles(list(built_in_profiles()))))
         return 0
     plan = Plan.of(profile=name, **flags)

@@ -13,8 +13,8 @@ from harness.apis.endpoint import Endpoint
 from harness.apis.route import Route
 from harness.errors import InputError
 from harness.generator.jobs import LoadPlan, Share
-from harness.generator.reply import Fault, Reply
-from harness.generator.requests import prepare
+from harness.generator.reply import Reply
+from harness.generator.requests import Requests
 from harness.settings import Plan
 from harness.traffic.rows import Texts, as_text
 from harness.traffic.timing import Timing
@@ -24,10 +24,15 @@ LONGEST_WAIT_S = 30
 NOT_THIS_API = ("malformed_reply", "empty_reply", "http_405", "http_415", "http_501")
 
 
-def send_first_request(label: str, endpoint: Endpoint, route: Route, listed: Sequence[ListedModel], plan: Plan) -> None:
+def send_first_request(label: str, endpoint: Endpoint, route: Route, listed: Sequence[ListedModel], plan: Plan) -> Reply:
     """Raise `InputError` if the reply shows a mistake. A fault that load can cause, such as a 503, is not one."""
-    if not (fault := _send_one(endpoint, route, plan)):
-        return
+    # The request is small, but a server may insist on the user's own prompts.
+    own = route.prompts
+    shortest = replace(own, prompts=[min(own.prompts, key=lambda each: len(as_text(each)))]) if isinstance(own, Texts) else None
+    output_tokens = min(plan.output_tokens, OUTPUT_TOKENS) if isinstance(plan.output_tokens, int) else OUTPUT_TOKENS
+    reply = send_one(endpoint, replace(route, prompts=shortest), output_tokens, plan)
+    if not (fault := reply.fault):
+        return reply
     known = [model.id for model in listed]
     if fault.cause in ("http_401", "http_403"):
         fix = endpoint.key_advice
@@ -38,7 +43,7 @@ def send_first_request(label: str, endpoint: Endpoint, route: Route, listed: Seq
     elif fault.cause in ("http_400", "http_413", "http_422"):
         fix = "check --api, --model, and any fields that were added"
     else:
-        return
+        return reply
     message = endpoint.excerpt(fault.message).strip() or "no message"
     answer = fault.cause.removeprefix("http_").replace("_", " ")
     raise InputError(
@@ -46,27 +51,21 @@ def send_first_request(label: str, endpoint: Endpoint, route: Route, listed: Seq
     )
 
 
-def _send_one(endpoint: Endpoint, route: Route, plan: Plan) -> Fault | None:
+def send_one(endpoint: Endpoint, route: Route, output_tokens: int, plan: Plan) -> Reply:
     """The request is built and parsed by the same code as the timed requests."""
     url = urlsplit(endpoint.origin)
     inputs, timeout_s = plan.inputs_per_request, min(plan.timeout_s, LONGEST_WAIT_S)
-    # The request is small, but a server may insist on the user's own prompts, or on at least min_tokens of output.
-    own, least = route.prompts, endpoint.extra_body.get("min_tokens")
-    shortest = (
-        replace(own, prompts=[min(own.prompts, key=lambda each: len(as_text(each)))])
-        if isinstance(own, Texts)
-        else None
-    )
-    output_tokens = max(min(plan.output_tokens or OUTPUT_TOKENS, OUTPUT_TOKENS), least if isinstance(least, int) else 1)
+    if isinstance(least := endpoint.extra_body.get("min_tokens"), int):
+        output_tokens = max(output_tokens, least)
     load_plan = LoadPlan(
         endpoint=endpoint,
         trial_id="preflight",
-        routes=[replace(route, prompts=shortest)],
+        routes=[route],
         timing=Timing(0, 0, 0),
         timeout_s=timeout_s,
         inputs_per_request=inputs,
     )
-    [(_, request)] = prepare(load_plan, [[(0, PROMPT_TOKENS, output_tokens, 0, 0)] * inputs], Share())
+    [(_, request)] = Requests(load_plan).scheduled([[(0, PROMPT_TOKENS, output_tokens, 0, 0, 1)] * inputs], Share())
     reply, deadline_s = Reply(request.api), monotonic() + timeout_s
     with suppress(OSError), ExitStack() as stack:
         connection = stack.enter_context(socket.create_connection(endpoint.address, timeout_s))
@@ -79,4 +78,4 @@ def _send_one(endpoint: Endpoint, route: Route, plan: Plan) -> Fault | None:
             reply.feed(connection.recv(65_536), 0)
             if reply.saw_done and not reply.ended:
                 reply.feed(b"", 0)
-    return reply.fault
+    return reply

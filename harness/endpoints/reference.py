@@ -48,14 +48,15 @@ class ReferenceTarget(Target):
         super().check(classes, plan)
         if plan.inputs_per_request > 1 and self.spec.api and api_class(self.spec.api).generates:
             raise InputError("the reference server takes several inputs only for embeddings: give --model tiny-encoder")
+        if plan.images or plan.audio_s:
+            raise InputError("the reference server's models take only text: send --images and --audio to another server")
         names = ", ".join(self.setup.models)
         for model in (each.model for each in classes):
             if not model and len(self.setup.models) > 1:
                 raise InputError(f"{self.label} lists {names}: use a profile that names them, such as two-models")
             if model and model not in self.setup.models:
-                raise InputError(
-                    f"the profile asks for the model {model}, and {self.label} has {names}: use a setup file"
-                )
+                fix = "give --model" if plan.replay else "use a setup file"
+                raise InputError(f"the profile asks for the model {model}, and {self.label} has {names}: {fix}")
 
     def check_that_it_starts(self) -> None:
         if self.setup.may_not_load:

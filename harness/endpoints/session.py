@@ -14,7 +14,8 @@ from harness.apis.tensors import with_choices
 from harness.endpoints.batch_log import BatchLogClient, Pages, pages_at, pages_in
 from harness.endpoints.client import ControlClient
 from harness.endpoints.metrics import Metrics, find_metrics
-from harness.endpoints.preflight import send_first_request
+from harness.endpoints.preflight import PROMPT_TOKENS, send_first_request
+from harness.endpoints.token_counts import counted_vocabulary
 from harness.endpoints.spec import Spec
 from harness.endpoints.triton_traces import TritonTraces, check_tracing
 from harness.errors import InputError, NoResponse, TargetError
@@ -22,7 +23,7 @@ from harness.processes import Child
 from harness.servers.catalog import metrics_path_for, read_metrics_table, server_name_from
 from harness.settings import Plan
 from harness.store.folder import TrialFolder
-from harness.traffic.rows import RequestClass
+from harness.traffic.rows import Bodies, RequestClass, Texts, Vocabulary
 
 UNNAMED = "an unnamed model"
 
@@ -53,6 +54,7 @@ class Session:
         self.metrics: Metrics | None = None
         self._label, self.spec, self._process = label, spec, process
         self._location = spec.location
+        self._miscounted_route: Route | None = None
         self._api = api_class(self._location.api)
         self._server = Server(label, self._location, self.client, spec.request, spec.inputs)
 
@@ -99,7 +101,7 @@ class Session:
         encoders = {model.id for model in listed if model.kind == "encoder"}
         for each in classes:
             model = each.model or self._default_model(listed)
-            api = api_class(name := self._location.api or ("embeddings" if model in encoders else DEFAULT_API))
+            api = api_class(name := self._location.api or each.api or ("embeddings" if model in encoders else DEFAULT_API))
             if inputs > 1:
                 api.check_several_inputs(name, self._label, self.spec.request)
             tensors = with_choices(api.input_tensors(self._server, model), self.spec.inputs, model, inputs)
@@ -112,7 +114,10 @@ class Session:
         routes, listed = self.find_routes(classes, plan.inputs_per_request)
         by_model = {route.model: route for route in routes}
         for route in by_model.values():
-            send_first_request(self._label, self.client.endpoint, route, listed, plan)
+            reply = send_first_request(self._label, self.client.endpoint, route, listed, plan)
+            counted = reply.reported.prompt_tokens
+            if not isinstance(route.prompts, Texts | Bodies) and counted not in (None, PROMPT_TOKENS * plan.inputs_per_request):
+                self._miscounted_route = self._miscounted_route or route
         if not plan.telemetry:
             return
         if self.spec.triton_trace:
@@ -125,6 +130,11 @@ class Session:
         statistics_paths = [path for model in by_model if (path := self._api.statistics_path(self._location, model))]
         own_table = read_metrics_table(Path(self.spec.metrics_table)) if self.spec.metrics_table else None
         self.metrics = find_metrics(self.client, self.spec.metrics_urls, guesses, statistics_paths, own_table)
+
+    def count_tokens(self, plan: Plan) -> Vocabulary | None:
+        """If the first request showed that a word is not a token here, find out what it is."""
+        route, self._miscounted_route = self._miscounted_route, None
+        return counted_vocabulary(self.client.endpoint, route, plan) if route and not plan.max_requests else None
 
     def _list_models(self) -> list[ListedModel]:
         try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from harness.apis import api_class
+from harness.apis import DEFAULT_API, api_class
 from harness.apis.redaction import without_query_secrets
 from harness.endpoints.fingerprint import request_fingerprint
 from harness.endpoints.session import Session
@@ -55,6 +55,9 @@ class Target(ABC):
         """Raise `InputError` for any mistake that can be found without starting or contacting the server."""
         if plan.inputs_per_request > 1 and (api := self.spec.without_ports().location.api):
             api_class(api).check_several_inputs(api, self.label, self.spec.request)
+        name = self.spec.without_ports().location.api or DEFAULT_API
+        if (plan.images or plan.audio_s) and not api_class(name).takes_media:
+            raise InputError(f"--images and --audio go in chat requests, and {self.label} takes {name} requests")
         if self.spec.metrics_table:
             read_metrics_table(Path(self.spec.metrics_table))
 

@@ -31,13 +31,13 @@ class Exchange:
     ) -> None:
         self.due_s = due_s
         self.connection: Connection | None = None
-        self.reply = Reply(request.api)
+        self.reply = Reply(request.api, keeps_text=bool(request.conversation and request.conversation.goes_on))
         self.on_stale: Callable[[Exchange], None] | None = None
         """If set, this is called in place of failing when a reused connection closes before any byte of the reply."""
         self.on_done: Callable[[Exchange], None] | None = None
         """Called when the stream has sent [DONE], but its body has not ended."""
         self._was_resent = False
-        self._request = request
+        self.request = request
         self._poll_clock = poll_clock
         self._on_end = on_end
         self._sent_s = self._read_s = monotonic()
@@ -49,14 +49,14 @@ class Exchange:
         self.connection, connection.listener = connection, self
         if not self._was_resent:
             self._sent_s = self._read_s = monotonic()
-        connection.send(self._request.payload)
+        connection.send(self.request.payload)
 
     def received(self, data: bytes, read_s: float, stamped: bool) -> None:
-        if self._request.payload:
+        if self.request.payload:
             if not data and self._resend_if_stale():
                 return
             # Release the payload, so that it takes no memory while the reply streams.
-            self._request.payload = b""
+            self.request.payload = b""
         self._unparsed.append((data, read_s, stamped, self._poll_clock.polled_s))
         # A read that ends with a JSON event and its chunk cannot end the reply. Defer it: parsing several at once is
         # faster.
@@ -71,13 +71,13 @@ class Exchange:
         self._held_s += max(0.0, monotonic() - max(self._read_s, self._poll_clock.polled_s) - RESOLUTION_S)
 
     def broke(self, error: OSError) -> None:
-        if not (isinstance(error, ConnectionError) and self._request.payload and self._resend_if_stale()):
+        if not (isinstance(error, ConnectionError) and self.request.payload and self._resend_if_stale()):
             self._parse()
             self.abort(_cause(error, self.reply), str(error))
 
     def time_out(self, timeout_s: float) -> None:
         self._parse()
-        cause, message = self.reply.cause_of_timeout(self._request.output_tokens)
+        cause, message = self.reply.cause_of_timeout(self.request.output_tokens)
         self.abort(cause, f"{message} within --timeout {timeout_s:g}s")
 
     def abort(self, cause: str, message: str) -> None:
@@ -88,7 +88,7 @@ class Exchange:
         self._on_end(self)
 
     def record(self, plan: LoadPlan, zero_s: float) -> RequestRecord:
-        request, reply = self._request, self.reply
+        request, reply = self.request, self.reply
         times_s, fault = reply.output_times_s, reply.fault
         by_choice_s = reply.times_by_choice_s()
         gaps_ms = [
@@ -121,6 +121,7 @@ class Exchange:
             hidden_tokens=reply.hidden_tokens,
             first_output_tokens=reply.first_output_tokens,
             was_resent=self._was_resent,
+            turn=request.conversation.turn if request.conversation else None,
             error=fault.cause if fault else None,
             error_message=plan.endpoint.excerpt(fault.message) if fault else None,
         )
@@ -170,7 +171,7 @@ def _cause(error: OSError, reply: Reply) -> str:
 
 class Client:
     def __init__(
-        self, plan: LoadPlan, alarm: Alarm, connections_ahead: int, on_record: Callable[[RequestRecord], None]
+        self, plan: LoadPlan, alarm: Alarm, connections_ahead: int, on_record: Callable[[RequestRecord, Exchange], None]
     ) -> None:
         self.zero_s = 0.0
         """The start of the window on the monotonic clock. Due times count from it."""
@@ -237,4 +238,4 @@ class Client:
         self._awaiting_body_end.pop(exchange, None)
         if connection := exchange.connection:
             self._pool.put_back(connection) if exchange.reply.reusable else connection.close()
-        self._on_record(exchange.record(self._plan, self.zero_s))
+        self._on_record(exchange.record(self._plan, self.zero_s), exchange)

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from harness.apis.endpoint import Endpoint, SecretNames
 from harness.apis.route import Route
 from harness.store.records import WorkerInfo
-from harness.traffic.rows import Vocabulary
+from harness.traffic.rows import Media, Vocabulary
+from harness.traffic.spread import TimeSpread
 from harness.traffic.timing import Timing
 
 COMMAND = (sys.executable, "-P", "-m", "harness.generator")
@@ -33,8 +34,19 @@ class LoadPlan(Struct, frozen=True, kw_only=True):
     timeout_s: float
     concurrency: int | None = None
     requests: int | None = None
-    """A closed loop's window ends early once this many measured requests have been sent."""
+    """A closed loop's window ends early once this many measured requests have been sent.
+
+    An open loop of conversations has this many turns in its schedule, and its window ends with the last.
+    """
     inputs_per_request: int = 1
+    think_s: float | TimeSpread | None = None
+    """It is set if each row of the schedule starts a conversation."""
+    seed: str = ""
+    """Fixes the think times, so that every target of a round gets the same."""
+    session_header: str | None = None
+    keeps_answer_lengths: bool = False
+    """Whether a later turn asks for as many tokens as its recorded answer has."""
+    media: Media | None = None
     wait_for: Literal["all", "measured", "none"] = "all"
     """Which requests may finish once sending stops. The others are recorded as cancelled."""
 

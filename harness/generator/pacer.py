@@ -1,5 +1,6 @@
 """Plays a schedule, or one worker's share of it: each request goes out when it is due."""
 
+import heapq
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -9,10 +10,10 @@ from time import monotonic, process_time
 import gevent
 
 from harness.generator.clock import Alarm
-from harness.generator.exchange import Client
+from harness.generator.exchange import Client, Exchange
 from harness.generator.jobs import LoadPlan, LoadTotals, Share
 from harness.generator.pool import REST_S
-from harness.generator.requests import Prepared, prepare
+from harness.generator.requests import Prepared, Requests
 from harness.store.records import RequestRecord
 from harness.traffic.rows import Row
 
@@ -20,6 +21,7 @@ MIN_CONNECTIONS_AHEAD, MAX_CONNECTIONS_AHEAD = 8, 1024
 PREPARED_AHEAD = 32
 SENDS_BETWEEN_POLLS = 32
 TIME_TO_PREPARE_S = 0.00003
+LARGE_BYTES = 2**17
 PAUSE_AFTER_FAILURE_S = 0.01
 """This pause keeps a closed loop from spinning on a server that refuses requests immediately."""
 CHECK_EVERY_S = 0.005
@@ -32,11 +34,17 @@ class Pacer:
         """Open the first connections. `on_record` runs inside the event loop, so it must not block."""
         self._plan = plan
         self._on_record = on_record
-        self._requests = self._timetable = prepare(plan, laps, share)
+        self._builder = Requests(plan)
+        self._requests = self._timetable = self._builder.scheduled(laps, share)
+        self._spare: Prepared | None = None
+        self._prepare_s = TIME_TO_PREPARE_S
+        self._thinking: list[tuple[float, int, Prepared]] = []
+        """A heap of the later turns of conversations, by due time."""
+        self._think_alarm = Alarm(self._send_later_turns)
         self._measured_left: float = math.inf
         users = range(share.worker, plan.concurrency or 0, share.workers)
         if plan.concurrency:
-            self._timetable = self._first_turns(users, plan.concurrency)
+            self._timetable = self._first_requests(users, plan.concurrency)
             if plan.requests:
                 self._measured_left = sum(len(range(user, plan.requests, plan.concurrency)) for user in users)
         self._upcoming = deque(islice(self._timetable, PREPARED_AHEAD))
@@ -63,6 +71,7 @@ class Pacer:
         finally:
             self._stopped = True
             self._alarm.close()
+            self._think_alarm.close()
             self._client.close()
         return LoadTotals(
             last_end_s=self._last_end_s,
@@ -81,7 +90,7 @@ class Pacer:
         wanted = 2 * REST_S * len(self._upcoming) / span_s if span_s else len(self._upcoming)
         return round(min(max(wanted, MIN_CONNECTIONS_AHEAD), MAX_CONNECTIONS_AHEAD))
 
-    def _first_turns(self, users: range, concurrency: int) -> Iterator[tuple[float, Prepared]]:
+    def _first_requests(self, users: range, concurrency: int) -> Iterator[tuple[float, Prepared]]:
         """Yield each user's first request, staggered so that the users do not start and finish in lockstep."""
         warmup_s = self._plan.timing.warmup_s
         for user in users:
@@ -98,10 +107,16 @@ class Pacer:
                 self._send(*upcoming.popleft())
                 if upcoming:
                     continue
-            elif wait_s < TIME_TO_PREPARE_S or len(upcoming) >= PREPARED_AHEAD:
+            elif wait_s < self._prepare_s or len(upcoming) >= PREPARED_AHEAD:
                 break
+            began_s = monotonic()
             if following := next(self._timetable, None):
                 upcoming.append(following)
+                # A body of megabytes takes milliseconds, and must not be started just before a request is due.
+                is_large = len(following[1].payload) > LARGE_BYTES
+                self._prepare_s = 2 * (monotonic() - began_s) if is_large else TIME_TO_PREPARE_S
+                if is_large:
+                    return self._alarm.set(min(zero_s + upcoming[0][0], monotonic() + self._prepare_s))
             elif upcoming:
                 break
         return self._alarm.set(zero_s + upcoming[0][0]) if upcoming else self._alarm.close()
@@ -113,20 +128,40 @@ class Pacer:
             self._measured_left -= 1
         self._client.send(request, due_s)
 
-    def _ended(self, record: RequestRecord) -> None:
+    def _ended(self, record: RequestRecord, exchange: Exchange) -> None:
         if record.phase == "measured":
             self._measured_in_flight -= 1
             self._last_end_s = max(self._last_end_s, record.ended_s)
-        if self._plan.concurrency and record.error:
-            gevent.spawn_later(PAUSE_AFTER_FAILURE_S, lambda: self._take_turn(self._now_s()))
+        conversation = exchange.request.conversation
+        if conversation and conversation.goes_on and not (record.error or self._stopped):
+            think_s, request = self._builder.next_turn(conversation, exchange.reply.text)
+            heapq.heappush(self._thinking, (record.ended_s + think_s, id(request), request))
+            self._send_later_turns()
+        elif self._plan.concurrency and record.error:
+            gevent.spawn_later(PAUSE_AFTER_FAILURE_S, lambda: self._send_next(self._now_s()))
         elif self._plan.concurrency:
             # The next request is due when the reply arrived, so any delay in noticing it counts as send lag.
-            self._take_turn(record.ended_s)
+            self._send_next(record.ended_s)
         self._on_record(record)
 
-    def _take_turn(self, due_s: float) -> None:
+    def _send_later_turns(self) -> None:
+        while self._thinking and self._thinking[0][0] <= self._now_s():
+            due_s, _, request = heapq.heappop(self._thinking)
+            if not self._is_over(due_s):
+                self._send(due_s, request)
+        self._think_alarm.set(self._client.zero_s + self._thinking[0][0] if self._thinking else monotonic() + 3600)
+
+    def _send_next(self, due_s: float) -> None:
+        """Send a closed-loop user's next request. A large one is prepared beforehand, while the server works."""
         if not self._is_over(due_s):
-            self._send(due_s, next(self._requests)[1])
+            request, self._spare = self._spare or next(self._requests)[1], None
+            is_large = len(request.payload) > LARGE_BYTES
+            self._send(due_s, request)
+            if is_large:
+                gevent.spawn_later(CHECK_EVERY_S, self._prepare_spare)
+
+    def _prepare_spare(self) -> None:
+        self._spare = self._spare or next(self._requests)[1]
 
     def _is_over(self, due_s: float) -> bool:
         timing = self._plan.timing
@@ -134,7 +169,9 @@ class Pacer:
 
     def _window_is_open(self) -> bool:
         duration_s = self._plan.timing.duration_s
-        behind = bool(self._upcoming) and self._upcoming[0][0] < duration_s
+        behind = any(queue and queue[0][0] < duration_s for queue in (self._upcoming, self._thinking))
+        if self._plan.requests and not self._plan.concurrency and not (behind or self._client.in_flight):
+            return False
         return self._measured_left > 0 and (behind or self._now_s() < duration_s)
 
     def _now_s(self) -> float:

@@ -18,7 +18,7 @@ class Fault(NamedTuple):
 
 
 class Reply:
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, keeps_text: bool = False) -> None:
         self.ended = False
         self.reusable = False
         self.chunked = False
@@ -36,6 +36,7 @@ class Reply:
         self._choices_at: dict[int, tuple[int, ...]] = {}
         """The choices in each output, by its position. An output of only the first choice is not listed."""
         self._shows_reasoning = False
+        self._texts: list[str] | None = [] if keeps_text else None
         self._api = api
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._events = EventReader()
@@ -48,6 +49,10 @@ class Reply:
     def hidden_tokens(self) -> int:
         """The reasoning tokens that the server counted but did not show."""
         return 0 if self._shows_reasoning else self.reported.reasoning_tokens or 0
+
+    @property
+    def text(self) -> str:
+        return "".join(self._texts or ())
 
     def times_by_choice_s(self) -> list[list[float]]:
         if not self._choices_at:
@@ -153,6 +158,8 @@ class Reply:
         if parsed.has_output:
             self.output_times_s.append(self._read_s)
             self.ends_in_output, self._pieces_without_output = True, 0
+            if self._texts is not None:
+                self._texts.append(self._api.text_in(data))
         return None
 
     def _conclude(self) -> None:

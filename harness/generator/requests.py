@@ -1,9 +1,9 @@
-"""Prompt text of a given length, cut from one long random text so that its cost hardly grows with that length."""
+"""Turns a schedule's rows into HTTP requests, and a conversation's answer into its next turn."""
 
 import random
 import struct
-from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from msgspec import Struct
@@ -13,59 +13,23 @@ from harness.apis.base import Api, Inputs
 from harness.apis.endpoint import Endpoint
 from harness.apis.route import Route
 from harness.generator.jobs import LoadPlan, Share
-from harness.traffic.rows import OPENING_WORDS, ChatMessage, Prefixes, Row, Texts, Vocabulary
+from harness.generator.media import MediaMaker
+from harness.generator.prompts import Prompts
+from harness.traffic.rows import Bodies, ChatMessage, MediaMessage, Row, Texts
+from harness.traffic.spread import draw_s
 
-FILLER_WORDS = 4096
-DRAWN_WORDS = 8
 
+class Conversation(Struct):
+    id: str
+    row: Row
+    messages: list[ChatMessage]
+    """Everything that the latest turn sent."""
+    think_rng: random.Random
+    turn: int = 1
 
-class Prompts:
-    def __init__(self, vocabulary: Vocabulary, trial_id: str) -> None:
-        """All workers of a trial generate the same text for a shared prefix block. Other trials get different text."""
-        self._words = vocabulary.words
-        # Never seeded: if a trial could repeat an earlier one's text, the server's prefix cache would answer it.
-        self._random = random.Random()
-        shared = random.Random(trial_id)
-        self._salt = shared.getrandbits(128) | 1
-        filler = shared.choices(self._words, k=FILLER_WORDS) * 2
-        self._filler = "".join(f" {word}" for word in filler)
-        self._starts = [0, *accumulate(len(word) + 1 for word in filler)]
-
-    def make(self, source: Prefixes | Texts | None, tokens: int, item: int, lap: int) -> list[ChatMessage]:
-        """Build one prompt. `lap` counts the times that a closed loop has restarted its schedule."""
-        if isinstance(source, Texts):
-            first, *others = prompt = source.prompts[item]
-            if source.verbatim:
-                return prompt
-            return [ChatMessage(first.role, f"{self._new_text(OPENING_WORDS)} {first.content}"), *others]
-        return [ChatMessage("user", self._prefixed(source, tokens, item, lap) if source else self._new_text(tokens))]
-
-    def _prefixed(self, prefixes: Prefixes, tokens: int, item: int, lap: int) -> str:
-        trace_pass, item = divmod(item, len(prefixes.offsets) // 8 - 1)
-        first, end = struct.unpack_from("=2q", prefixes.offsets, item * 8)
-        parts, made = [], 0
-        for number, block_id in enumerate(struct.unpack_from(f"={end - first}q", prefixes.ids, first * 8), 1):
-            if (length := min(tokens, round(number * prefixes.block_tokens)) - made) <= 0:
-                break
-            key = (block_id % 2**64 + (lap << 96) + (trace_pass << 64) + 1) * self._salt % (2**127 - 1)
-            parts.append(self._text(key, length))
-            made += length
-        return " ".join([*parts, self._new_text(tokens - made)] if made < tokens else parts)
-
-    def _new_text(self, tokens: int) -> str:
-        return self._text(self._random.getrandbits(96), tokens)
-
-    def _text(self, key: int, tokens: int) -> str:
-        """Build a text from a key, whose digits choose the first words and the offset of the rest in the filler."""
-        key, start = divmod(key, FILLER_WORDS)
-        words, drawn = self._words, []
-        for _ in range(min(tokens, DRAWN_WORDS)):
-            key, digit = divmod(key, len(words))
-            drawn.append(words[digit])
-        whole, rest = divmod(tokens - len(drawn), FILLER_WORDS)
-        starts, filler = self._starts, self._filler
-        repeated = filler[starts[start] : starts[start + FILLER_WORDS]] * whole if whole else ""
-        return " ".join(drawn) + repeated + filler[starts[start] : starts[start + rest]]
+    @property
+    def goes_on(self) -> bool:
+        return self.turn < self.row[5]
 
 
 class Prepared(Struct, gc=False):
@@ -76,31 +40,90 @@ class Prepared(Struct, gc=False):
     output_tokens: int | None
     """Both token counts are totals over all the inputs of the request."""
     payload: bytes
+    conversation: Conversation | None = None
 
 
-def prepare(plan: LoadPlan, laps: Iterable[Iterable[Row]], share: Share) -> Iterator[tuple[float, Prepared]]:
-    """Yield each request with its due time. In an open loop, its number is its position in the whole schedule."""
-    apis = [api_class(route.api)(plan.endpoint, route, plan.inputs_per_request) for route in plan.routes]
-    heads = [_head(plan.endpoint, *each) for each in zip(plan.routes, apis, strict=True)]
-    prompts = Prompts(plan.vocabulary, plan.trial_id)
-    number = share.worker
-    for lap, rows in enumerate(laps):
-        for inputs in zip(*[iter(rows)] * plan.inputs_per_request, strict=True):
-            due_s, _, output_tokens, _, length_class = inputs[0]
-            route, api = plan.routes[length_class], apis[length_class]
-            special = 0 if api.has_chat_template else plan.vocabulary.special_tokens
-            texts, lengths = [], []
-            for _, tokens, _, item, _ in inputs:
-                texts.append(prompts.make(route.prompts, max(1, tokens - special), item, lap))
-                lengths.append(tokens)
-            request_id = f"{plan.trial_id}-{number}"
-            number += share.workers
-            body = api.body(Inputs(request_id, texts, max(lengths), output_tokens))
-            layout = b"%s%sx-request-id: %s\r\ncontent-length: %d\r\n\r\n%s"
-            payload = layout % (heads[length_class], api.extra_header_lines(), request_id.encode(), len(body), body)
-            prompt_tokens = None if isinstance(route.prompts, Texts) and not route.prompts.counted else sum(lengths)
-            asked_tokens = output_tokens * len(inputs) if api.generates else None
-            yield due_s, Prepared(request_id, route, api, prompt_tokens, asked_tokens, payload)
+class Requests:
+    def __init__(self, plan: LoadPlan) -> None:
+        self._plan = plan
+        self._apis = [api_class(route.api)(plan.endpoint, route, plan.inputs_per_request) for route in plan.routes]
+        self._heads = [_head(plan.endpoint, *each) for each in zip(plan.routes, self._apis, strict=True)]
+        self._prompts = Prompts(plan.vocabulary, plan.trial_id)
+        self._media = MediaMaker(plan.media) if plan.media else None
+
+    def scheduled(self, laps: Iterable[Iterable[Row]], share: Share) -> Iterator[tuple[float, Prepared]]:
+        """Yield each request with its due time. In an open loop, its number is its position in the whole schedule."""
+        number = share.worker
+        for lap, rows in enumerate(laps):
+            for inputs in zip(*[iter(rows)] * self._plan.inputs_per_request, strict=True):
+                yield inputs[0][0], self._first(inputs, number, lap)
+                number += share.workers
+
+    def next_turn(self, conversation: Conversation, answer: str) -> tuple[float, Prepared]:
+        """Return the think time, and the request that adds the server's answer and a new question to all before."""
+        _, tokens, output_tokens, item, length_class, _ = conversation.row
+        route, api = self._plan.routes[length_class], self._apis[length_class]
+        assert not isinstance(source := route.prompts, Bodies)
+        if isinstance(source, Texts) and source.follow_ups:
+            follow_up = source.follow_ups[item][conversation.turn - 1]
+            text = follow_up.text
+            output_tokens = follow_up.output_tokens or output_tokens if self._plan.keeps_answer_lengths else output_tokens
+        else:
+            text = self._prompts.follow_up(source, tokens)
+        conversation.turn += 1
+        conversation.messages += [ChatMessage("assistant", answer), *self._with_media([ChatMessage("user", text)])]
+        request_id = f"{conversation.id}_{conversation.turn}"
+        body = api.body(Inputs(request_id, [conversation.messages], tokens, output_tokens))
+        payload = self._payload(length_class, request_id, body, conversation)
+        request = Prepared(request_id, route, api, None, output_tokens if api.generates else None, payload, conversation)
+        return draw_s(self._plan.think_s or 0, conversation.think_rng), request
+
+    def _first(self, inputs: Sequence[Row], number: int, lap: int) -> Prepared:
+        plan, request_id = self._plan, f"{self._plan.trial_id}-{number}"
+        _, _, output_tokens, item, length_class, _ = inputs[0]
+        route, api = plan.routes[length_class], self._apis[length_class]
+        if isinstance(source := route.prompts, Bodies):
+            asked_tokens = output_tokens if source.sets_output_tokens and api.generates else None
+            body = api.logged_body(_read_body(source, item), source.sets_model, asked_tokens)
+            return Prepared(request_id, route, api, None, asked_tokens, self._payload(length_class, request_id, body))
+        prompts, lengths = [], []
+        for _, tokens, _, item, _, _ in inputs:
+            words = self._prompts.words_for(tokens, api.has_chat_template)
+            prompts.append(self._with_media(self._prompts.make(source, words, item, lap)))
+            lengths.append(tokens)
+        conversation = None
+        if plan.think_s is not None:
+            conversation = Conversation(request_id, inputs[0], [*prompts[0]], random.Random(f"{plan.seed} {number}"))
+        body = api.body(Inputs(request_id, prompts, max(lengths), output_tokens))
+        is_counted = not (self._media or (isinstance(source, Texts) and not source.counted))
+        return Prepared(
+            request_id,
+            route,
+            api,
+            sum(lengths) if is_counted else None,
+            output_tokens * len(inputs) if api.generates else None,
+            self._payload(length_class, request_id, body, conversation),
+            conversation,
+        )
+
+    def _with_media(self, prompt: list[ChatMessage]) -> list[ChatMessage]:
+        if not self._media:
+            return prompt
+        return [*prompt[:-1], MediaMessage(prompt[-1].role, prompt[-1].content, self._media.new_parts())]
+
+    def _payload(self, length_class: int, request_id: str, body: bytes, conversation: Conversation | None = None) -> bytes:
+        lines = self._apis[length_class].extra_header_lines()
+        if conversation and self._plan.session_header:
+            lines += f"{self._plan.session_header}: {conversation.id}\r\n".encode()
+        layout = b"%s%sx-request-id: %s\r\ncontent-length: %d\r\n\r\n%s"
+        return layout % (self._heads[length_class], lines, request_id.encode(), len(body), body)
+
+
+def _read_body(bodies: Bodies, item: int) -> bytes:
+    start, end = struct.unpack_from("=2q", bodies.offsets, item % (len(bodies.offsets) // 8 - 1) * 8)
+    with Path(bodies.path).open("rb") as file:
+        file.seek(start)
+        return file.read(end - start)
 
 
 def _head(endpoint: Endpoint, route: Route, api: Api) -> bytes:

@@ -122,6 +122,7 @@ class ProfileUser(User):
             routes=routes,
             timing=Timing(0, math.inf, 0),
             timeout_s=plan.timeout_s,
+            think_s=workload.think_s if workload.turns else None,
         )
 
     def _report(self, record: RequestRecord) -> None:

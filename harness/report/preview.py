@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from harness.report.text import number, percent, printable
 from harness.traffic.profile import Profile
-from harness.traffic.rows import Prefixes, RequestClass, Texts
+from harness.traffic.rows import Bodies, Prefixes, RequestClass, Texts
 from harness.traffic.trace import Trace
 from harness.traffic.workload import Workload
 
@@ -32,6 +32,8 @@ def render(workload: Workload, seed: int) -> str:
     pace = f"{len(schedule):,} requests in {number(duration_s)} s, {number(len(schedule) / duration_s)} a second"
     if len(schedule) > 2 and (gaps_s := np.diff(schedule["due_s"])).any():
         pace += f"; gaps vary {gaps_s.std() / gaps_s.mean():.1f}× as much as Poisson's"
+    if workload.turns and len(schedule):
+        pace = pace.replace("requests", f"conversations of {number(schedule['turns'].mean())} turns on average", 1)
     lines += [pace, ""]
     if len(schedule):
         lines += [*_rate_chart(schedule["due_s"], duration_s), "", *_lengths(schedule, workload.classes)]
@@ -60,6 +62,8 @@ def _lengths(schedule: NDArray[np.void], classes: list[RequestClass]) -> Iterato
                 label = ""
             if isinstance(each.prompts, Prefixes):
                 yield f"  prompts share prefixes, in blocks of {each.prompts.block_tokens:.4g} tokens"
+            elif isinstance(each.prompts, Bodies):
+                yield "  logged bodies; the lengths are estimates from their size and max_tokens"
             elif isinstance(each.prompts, Texts) and not each.prompts.counted:
                 yield "  prompts from a file; their lengths are estimates without --tokenizer"
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from harness.apis import api_class
+from harness.errors import InputError
 from harness.endpoints.liveness import Liveness
 from harness.endpoints.metrics import Scraper
 from harness.generator.jobs import TRIAL_COMMAND, Address, LoadPlan, LoadTotals, Started, TrialJob, Workers
@@ -29,8 +31,10 @@ class Recorder:
     ) -> None:
         self.trial = trial
         self._warm, self._session, self._folder, self._progress = warm, warm.session, folder, progress
-        self._plan, self._vocabulary = requirements.plan, requirements.vocabulary
+        self._plan, self._vocabulary = requirements.plan, warm.vocabulary
         self._routing = self._session.find_routes(trial.workload.classes, trial.workload.inputs_per_request)
+        if trial.workload.turns and not all(api_class(route.api).converses for route in self._routing.routes):
+            raise InputError(f"conversations need replies with a text, which {trial.target.label} does not give")
         self._trial_id = secrets.token_hex(4)
         self._info = self._info_at_start()
         self._records_path = folder.lines_path("requests")
@@ -42,7 +46,8 @@ class Recorder:
         schedule = workload.schedule(self._plan.seed, self.trial.round)
         folder.schedule_path.write_bytes(schedule.data)
         due_s = schedule["due_s"][:: workload.inputs_per_request]
-        scheduled = int(((due_s >= 0) & (due_s < workload.timing.duration_s)).sum()) if workload.rate_rps else None
+        is_known = workload.rate_rps and not workload.turns
+        scheduled = int(((due_s >= 0) & (due_s < workload.timing.duration_s)).sum()) if is_known else None
         del schedule, due_s
         scraper = Scraper(session.client, session.metrics, folder.lines_path("metrics"))
         batch_log = session.follow_batch_log(folder, self._trial_id, self._plan)
@@ -145,6 +150,8 @@ class Recorder:
             spikes=workload.arrivals.spikes,
             stages=workload.arrivals.stages,
             inputs_per_request=workload.inputs_per_request,
+            tokens_per_word=self._vocabulary.tokens_per_word,
+            added_tokens=self._vocabulary.added_tokens,
             proxy_bypassed=session.bypasses_proxy,
             beside_another_run=runs_elsewhere(TRIAL_COMMAND),
         )
@@ -163,7 +170,12 @@ class Recorder:
             timing=timing,
             timeout_s=self._plan.timeout_s,
             concurrency=workload.concurrency,
-            requests=workload.requests if workload.concurrency else None,
+            requests=workload.requests if workload.concurrency or workload.turns else None,
+            think_s=workload.think_s if workload.turns else None,
+            seed=f"{self._plan.seed} {self.trial.round}",
+            session_header=self._plan.session_header,
+            keeps_answer_lengths=not workload.overrides.output_tokens,
+            media=workload.media,
             inputs_per_request=workload.inputs_per_request,
             wait_for="all" if drains else "none" if workload.fills_queue else "measured",
         )
@@ -194,9 +206,9 @@ def _load_s(timing: Timing, totals: LoadTotals | None) -> float:
 
 
 def _timing_as_run(workload: Workload, totals: LoadTotals | None) -> Timing:
-    """The window ends early if the load was halted, or when a closed loop of `--requests` gets its last reply."""
+    """The window ends early if the load was halted, or with the last reply of a closed loop or conversations."""
     ends_s = [workload.timing.duration_s]
-    if totals and workload.concurrency and workload.requests and totals.last_end_s:
+    if totals and (workload.concurrency or workload.turns) and workload.requests and totals.last_end_s:
         ends_s.append(totals.last_end_s + 1e-6)
     if totals and totals.halted_s is not None:
         ends_s.append(max(1e-3, totals.halted_s))

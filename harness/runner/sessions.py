@@ -8,6 +8,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from harness.analysis.digest import Digest
 from harness.endpoints.session import Session
 from harness.endpoints.target import Target, Tick
@@ -15,6 +17,7 @@ from harness.generator.jobs import TRIAL_COMMAND
 from harness.processes import Child, confined_to, started
 from harness.store.records import CANCELLED
 from harness.studies.study import Requirements
+from harness.traffic.rows import Vocabulary
 
 ABANDONED = ("timeout", "only_heartbeats", "endless_stream", CANCELLED)
 
@@ -29,6 +32,7 @@ class WarmTarget:
     session: Session = field(init=False)
     generator: Child | None = None
     is_paused: bool = False
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
     _server_stack: ExitStack = field(default_factory=ExitStack)
     _generator_stack: ExitStack = field(default_factory=ExitStack)
 
@@ -59,6 +63,7 @@ class Sessions:
         self._warm: dict[str, WarmTarget] = {}
         """The least recently used comes first."""
         self._starts: Counter[str] = Counter()
+        self._vocabulary = requirements.vocabulary
 
     def check_targets(self) -> None:
         """Check every URL, key, model and device now, so that a mistake is known before any load is sent."""
@@ -68,7 +73,7 @@ class Sessions:
         for target in targets:
             if not target.is_started:
                 self._warm[target.label] = warm = WarmTarget(target, 0, Path(os.devnull))
-                warm.open(self._requirements, self._tick)
+                self._open(warm)
             elif len(targets) > 1:
                 target.check_that_it_starts()
 
@@ -88,8 +93,19 @@ class Sessions:
         self._starts[target.label] += 1
         self._warm[target.label] = warm = WarmTarget(target, self._starts[target.label], folder / "server.log")
         warm.start_generator(folder)  # first, so that it imports Locust while the server loads its model
-        warm.open(self._requirements, self._tick)
+        self._open(warm)
         return warm
+
+    def _open(self, warm: WarmTarget) -> None:
+        """All external servers get prompts of the same size, so that one that adds tokens is seen to be slower."""
+        warm.open(self._requirements, self._tick)
+        if warm.target.sends_first_request:
+            if not self._vocabulary.is_final:
+                counted = warm.session.count_tokens(self._requirements.plan)
+                self._vocabulary = counted or replace(self._vocabulary, is_final=True)
+            warm.vocabulary = self._vocabulary
+        elif self._requirements.vocabulary.added_tokens is None:
+            warm.vocabulary = self._requirements.vocabulary
 
     def release(self, warm: WarmTarget, trial: Digest, folder: Path) -> None:
         """After a trial, stop whatever could carry its effects into the next one."""

@@ -123,7 +123,7 @@ class Simulated:
                 **dict.fromkeys(["requested_prompt_tokens", "prompt_tokens"], schedule["prompt_tokens"]),
                 **dict.fromkeys(["requested_output_tokens", "output_tokens"], schedule["output_tokens"]),
                 **dict.fromkeys(["cached_tokens", "server_queue_ms", "server_compute_ms"], np.nan),
-                **dict.fromkeys(["choices", "hidden_tokens", "first_output_tokens", "was_resent"], np.nan),
+                **dict.fromkeys(["choices", "hidden_tokens", "first_output_tokens", "was_resent", "turn"], np.nan),
                 **dict.fromkeys(["error", "error_message"], pd.array(errors, dtype="str")),
             }
         )

@@ -65,6 +65,8 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     """The server's running count of tokens at the first output, if it gave one."""
     was_resent: bool | None = None
     """Whether it was sent again, because a kept-alive connection closed before any reply."""
+    turn: int | None = None
+    """Its number within its conversation, from 1. A later turn's id is the first one's, followed by `_` and this."""
     error: str | None
     error_message: str | None
 
@@ -154,8 +156,11 @@ class TrialInfo(Struct, kw_only=True):
     spikes: Spikes | None
     stages: list[Stage] = []
     inputs_per_request: int = 1
+    tokens_per_word: float = 1
+    added_tokens: float | None = None
+    """These two sized the prompts, if a server was asked how it counts their tokens."""
     scheduled_requests: int | None = None
-    """The number of requests due inside the window, or None in a closed loop."""
+    """The number of requests due inside the window, or None if that depends on the replies."""
     workers: list[WorkerInfo] = []
     expected_requests: int | None = None
     """The number of requests that the generator counted, or None if it never finished."""
@@ -214,6 +219,8 @@ class TargetInfo(Struct, kw_only=True):
 class ProfileInfo(Struct, kw_only=True):
     name: str
     settings: dict[str, Any]
+    point: dict[str, Any] | None = None
+    """In a sweep, the values of the swept settings."""
 
 
 class Rules(Struct):

@@ -15,7 +15,10 @@ from msgspec import Struct, inspect
 
 BLOCK_BYTES = 2**25
 MEMBERS = pa.list_(pa.dictionary(pa.int32(), pa.string()))
-ADDED_COLUMNS = {"device_ms", "graph_padding_tokens", "choices", "hidden_tokens", "first_output_tokens", "was_resent"}
+ADDED_COLUMNS = {
+    *("device_ms", "graph_padding_tokens"),
+    *("choices", "hidden_tokens", "first_output_tokens", "was_resent", "turn"),
+}
 """A file from an earlier release lacks these columns, which are then read as null."""
 _SCALARS = {
     inspect.StrType: pa.string(),

@@ -135,6 +135,7 @@ def groups_of(source: Profile | Trace, plan: Plan) -> Groups:
         "model": models if len(models) == len(source.classes) else None,
         "length": [each.name for each in source.classes],
         "phase": phase_names(arrivals.spikes, arrivals.stages),
+        "turn": None if plan.turns or (isinstance(source, Profile) and source.settings.turns) else [],
     }
 
 

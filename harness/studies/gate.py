@@ -63,6 +63,7 @@ class Gate(Study):
             repeating = _repeating(stored, plan)
             planner = Planner(live, repeating, observer, PACING, DEFAULT_TOLERANCES, paces=stored.paces())
             planner.manifest.question.is_adaptive = not is_fixed(plan)
+            planner.vocabulary = stored.vocabulary(planner.vocabulary)
             stored.require_profiles(planner.profiles)
             stored.require_requests_like(planner.manifest.targets[0])
             stored.require_workload(
@@ -234,12 +235,13 @@ def _saturating_workload(planner: Planner, name: str, probes: Sequence[Digest]) 
 
 def _repeating(stored: Stored, plan: Plan) -> Plan:
     """The plan with which the live side repeats the stored side's workload."""
-    if "profile" not in plan.given and (files := stored.profiles.keys() - built_in_profiles().keys()):
-        raise InputError(f"{stored.name} ran {min(files)}, from a file: give it with --profile")
+    if not plan.given & {"profile", "replay"} and (files := stored.profiles.keys() - built_in_profiles().keys()):
+        raise InputError(f"{stored.name} ran {min(files)}, from a file: give it with --profile or --replay")
     if plan.load not in (None, stored.manifest.settings.get("load")):
         raise InputError(f"{stored.name} has its own rate, which the other side repeats: leave out --load")
     stored.require_rounds(max(2, plan.rounds) if is_fixed(plan) else 1)
-    return dataclasses.replace(plan, load=None, extend=False, given=plan.given - {"load"}).with_defaults(stored.plan())
+    repeating = dataclasses.replace(plan, load=None, extend=False, given=plan.given - {"load"}).with_defaults(stored.plan())
+    return dataclasses.replace(repeating, given=repeating.given - {"profile"}) if plan.replay else repeating
 
 
 def _from_stored_sides(baseline: Stored, candidate: Stored, plan: Plan) -> tuple[Manifest, list[Digest]]:

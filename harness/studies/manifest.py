@@ -9,8 +9,8 @@ from msgspec import msgpack, to_builtins
 from harness.endpoints.target import Target
 from harness.settings import WORKLOAD_KEYS, Plan
 from harness.store.records import Manifest, ProfileInfo, Question
-from harness.traffic.profile import Profile
-from harness.traffic.rows import Prefixes, Texts
+from harness.traffic.profile import Profile, RowProfile
+from harness.traffic.rows import Bodies, PromptSource, Texts
 from harness.traffic.trace import Trace
 from harness.traffic.workload import Workload
 
@@ -18,7 +18,7 @@ from harness.traffic.workload import Workload
 def new_manifest(plan: Plan, targets: Sequence[Target], question: Question) -> Manifest:
     """The runner adds the command, time and machine. The study adds each profile once its rate is settled."""
     keys = ("rate_rps", "load", "concurrency", "duration_s", "requests", "rounds", "seed", "tokenizer")
-    settings = {key: getattr(plan, key) for key in (*keys, "arrivals", "burstiness", "model", "device")}
+    settings = {key: getattr(plan, key) for key in (*keys, "arrivals", "burstiness", "model", "device", "cost_per_hour")}
     settings["lengths"] = {key: getattr(plan, key) for key in ("prompt_tokens", "output_tokens", "length_scale")}
     settings |= {"header_names": sorted(plan.headers), "extra_body_keys": sorted(plan.extra_body)}
     return Manifest(
@@ -37,6 +37,7 @@ def profile_info(workload: Workload, plan: Plan) -> ProfileInfo:
     """Everything that defines the workload, so that the workloads of two runs can be compared."""
     source = workload.source
     settings = {"description": source.description} if isinstance(source, Trace) else to_builtins(source.settings)
+    settings["own_turns"] = settings.pop("turns", None)  # The key `turns` is the flag's.
     settings |= {
         "rate": workload.rate_rps,
         "concurrency": workload.concurrency,
@@ -52,9 +53,9 @@ def profile_info(workload: Workload, plan: Plan) -> ProfileInfo:
 
 def _file_hash(source: Profile | Trace) -> str | None:
     """Hash a trace's rows, or a profile's own prompts. Stored baselines hold this hash, so it can never change."""
-    if isinstance(source, Trace):
-        lengths = source.lengths
-        columns = [source.times_s.round(6), lengths.prompt_tokens, lengths.output_tokens, lengths.length_class]
+    if isinstance(source, Trace | RowProfile):
+        lengths, times = (source.lengths, [source.times_s.round(6)]) if isinstance(source, Trace) else (source.rows, [])
+        columns = [*times, lengths.prompt_tokens, lengths.output_tokens, lengths.length_class]
     else:
         columns = [
             column
@@ -67,9 +68,12 @@ def _file_hash(source: Profile | Trace) -> str | None:
     return hashlib.sha256(b"".join(parts)).hexdigest()[:16] if columns else None
 
 
-def _content_of(prompts: Prefixes | Texts | None) -> object:
+def _content_of(prompts: PromptSource | None) -> object:
     if isinstance(prompts, Texts):
-        return [[(message.role, message.content) for message in prompt] for prompt in prompts.prompts]
+        messages = [[(message.role, message.content) for message in prompt] for prompt in prompts.prompts]
+        return (messages, prompts.follow_ups) if prompts.follow_ups else messages
+    if isinstance(prompts, Bodies):
+        return prompts.sha256
     return prompts and (prompts.offsets, prompts.ids)
 
 

@@ -20,7 +20,9 @@ from harness.studies.criteria import Criteria, groups_of
 from harness.studies.manifest import new_manifest, profile_info
 from harness.studies.probes import probe_peak
 from harness.studies.study import Observer, PlannedTrial, Requirements, Script
-from harness.studies.workloads import ProfilePlan, check_request_budget, check_workers, read_traffic
+from harness.studies.traffic_checks import check_request_budget, check_workers
+from harness.studies.workloads import MAX_DURATION_S, ProfilePlan, read_traffic
+from harness.traffic.spread import mean_of
 from harness.traffic.profile import Profile
 from harness.traffic.rows import Texts
 from harness.traffic.workload import Workload
@@ -43,13 +45,21 @@ class Planner:
         default_tolerances: Sequence[str] = (),
         finds_rate: bool = False,
         paces: Mapping[str, Plan] | None = None,
+        points: Mapping[str, Plan] | None = None,
     ) -> None:
-        """Read and check the targets and profiles. `paces` holds further defaults for each profile."""
+        """Read and check the targets and profiles. `paces` holds further defaults for each profile.
+
+        With `points`, the one profile is played under each of those plans, and takes their names.
+        """
         self.is_adaptive = pacing.budget_s is not None and not is_fixed(plan)
         self.targets = parse_targets(target_texts, plan)
         check_workers(plan, self.targets)
-        sources, self._vocabulary = read_traffic(plan)
-        if any(
+        sources, self.vocabulary = read_traffic(plan, finds_rate or bool(paces))
+        if points:
+            if len(sources) > 1:
+                raise InputError("a sweep varies one profile: give a single --profile")
+            sources, paces = dict.fromkeys(points, *sources.values()), points
+        if plan.replay or any(
             isinstance(each.prompts, Texts) and each.prompts.verbatim
             for source in sources.values()
             for each in source.classes
@@ -77,6 +87,8 @@ class Planner:
             )
             for name, source in sources.items()
         }
+        if finds_rate and any(each.turns for each in self.profiles.values()):
+            raise InputError("a search for a rate does not take conversations: give bench sweep a list for --rate")
         self.known_workloads = {
             name: None if finds_rate else each.known_workload() for name, each in self.profiles.items()
         }
@@ -99,7 +111,7 @@ class Planner:
     @property
     def requirements(self) -> Requirements:
         classes = [each for profile in self.profiles.values() for each in profile.source.classes]
-        return Requirements(self.plan, list(self.targets), classes, self._vocabulary)
+        return Requirements(self.plan, list(self.targets), classes, self.vocabulary)
 
     @property
     def are_up_together(self) -> bool:
@@ -138,7 +150,9 @@ class Planner:
     @property
     def _fixed_s(self) -> float | None:
         """The time under load of a fixed number of rounds, or None if that depends on the targets."""
-        if self.criteria.finds_rate or (self.plan.concurrency and self.plan.requests):
+        if self.criteria.finds_rate or any(
+            each.requests and (each.plan.concurrency or each.turns) for each in self.profiles.values()
+        ):
             return None
         return self.plan.rounds * self._round_s
 
@@ -148,7 +162,9 @@ class Planner:
             known.timing if (known := self.known_workloads[name]) else each.timing_at(each.source.own_rps)
             for name, each in self.profiles.items()
         ]
-        return len(self.targets) * sum(each.warmup_s + each.duration_s for each in timings)
+        # A trial that ends with its last reply has a window that is only a limit.
+        spans_s = [each.warmup_s + each.duration_s * (each.duration_s < MAX_DURATION_S) for each in timings]
+        return len(self.targets) * sum(spans_s)
 
     def run(self, *trials: PlannedTrial) -> Script[Sequence[Digest]]:
         """Run trials, and check that their replies hold what the SLO clauses and tolerances need."""
@@ -236,17 +252,19 @@ class Planner:
             for target in others:
                 if probe_all and target.may_be_saturated and not self.runs_in_blocks:
                     yield from self.probe(target, name)
-            workload = self.profiles[name].at_rate((self.plan.load or default_load) * peak_rps)
+            profile = self.profiles[name]
+            workload = profile.at_rate((self.plan.load or default_load) * peak_rps / mean_of(profile.turns or 1))
             self._warn_of_undecidable(workload)
         self.record(workload)
-        pace = f"{workload.rate_rps:.4g} requests/s" if workload.rate_rps else f"{workload.concurrency} in flight"
+        unit = "conversations" if workload.turns else "requests"
+        pace = f"{workload.rate_rps:.4g} {unit}/s" if workload.rate_rps else f"{workload.concurrency} in flight"
         extent = f"{workload.requests:,} requests" if workload.requests else f"{workload.timing.duration_s:.4g} s"
         rounds = "unbroken trials of" if self.is_adaptive else f"{self.plan.rounds} ×"
         self.observer.say(f"{name}: {pace}, {rounds} {extent} for each target")
         return workload
 
     def record(self, workload: Workload) -> None:
-        self.manifest.profiles.append(profile_info(workload, self.plan))
+        self.manifest.profiles.append(profile_info(workload, self.profiles[workload.name].plan))
 
     def probe(self, target: Target, name: str, is_required: bool = False) -> Script[Digest | None]:
         """Find the target's peak throughput, once. Return its best probe, or None if it completed no request."""

@@ -32,6 +32,8 @@ def sliced(
 
     Return None if slices would distort the workload.
     """
+    if workload.turns or workload.requests:
+        return None
     if any(each.succeeded.empty or (workload.rate_rps and falls_behind([each])) for each in unbroken):
         return None
     latency_s = float(max(each.succeeded.latency_ms.mean() for each in unbroken)) / 1000

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from msgspec.structs import replace
+
 from harness.analysis.digest import Digest
 from harness.analysis.groups import By, group_names
 from harness.endpoints.parse import split_label
@@ -15,6 +17,7 @@ from harness.settings import WORKLOAD_KEYS, Plan
 from harness.store.folder import ResultsFolder
 from harness.store.records import Manifest, Origin, ProfileInfo, TargetInfo
 from harness.studies.criteria import Groups
+from harness.traffic.rows import Vocabulary
 from targets.settings import BUILT_IN, MODES, path_from
 
 UNCOMPARED = re.compile(r"description|api|lengths\.\d+\.prompts")
@@ -84,6 +87,13 @@ class Stored:
                 "rounds": self.rounds,
             }
         )
+
+    def vocabulary(self, default: Vocabulary) -> Vocabulary:
+        """The words with which a live side sends prompts as long as the stored side's, whatever its own server counts."""
+        info = self.trials[0].info
+        if info.added_tokens is None:
+            return replace(default, is_final=True)
+        return Vocabulary.counted(info.tokens_per_word, info.added_tokens)
 
     def paces(self) -> dict[str, Plan]:
         """The rate or concurrency, and the timing, of each profile."""

@@ -3,16 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from harness.endpoints.target import Target
 from harness.errors import InputError
-from harness.settings import Plan
-from harness.traffic.catalog import SourceOptions, load_profiles
-from harness.traffic.profile import Profile
-from harness.traffic.rows import MAX_TOKENS, Texts, Vocabulary
+from harness.settings import PACE_KEYS, Plan, flag_name
+from harness.studies.traffic_checks import check_source
+from harness.traffic.catalog import SourceOptions, load_profiles, load_replay, name_of
+from harness.traffic.profile import Profile, RowProfile
+from harness.traffic.spread import Spread, TimeSpread, counts_in, mean_of
+from harness.values import times_in
+from harness.traffic.rows import AUDIO_BYTES_PER_S, MAX_TOKENS, Bodies, Media, Texts, Vocabulary
 from harness.traffic.schedule import LengthOverrides
 from harness.traffic.timing import Timing
 from harness.traffic.tokenizer import Tokenizer
@@ -24,10 +29,11 @@ MIN_DEFAULT_REQUESTS = 400
 MAX_DURATION_S = 7 * 86_400
 MAX_RPS = 1_000_000
 MAX_TRIAL_INPUTS = 10_000_000
-LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+MAX_MEDIA_BYTES, DEFAULT_IMAGE_SIZE = 48 * 2**20, "512x512"
+NOT_WITH_REPLAY = {"profile", "prompts", "prompt_tokens", "turns", "think", "images", "audio", "remote_workers"}
 
 
-def read_traffic(plan: Plan) -> tuple[dict[str, Profile | Trace], Vocabulary]:
+def read_traffic(plan: Plan, finds_rate: bool = False) -> tuple[dict[str, Profile | Trace], Vocabulary]:
     """Read the plan's profiles and traces, by name, and the words that their prompts are made of."""
     options = SourceOptions(
         arrivals=plan.arrivals,
@@ -35,7 +41,15 @@ def read_traffic(plan: Plan) -> tuple[dict[str, Profile | Trace], Vocabulary]:
         prompts=plan.prompts,
         trace_columns=dict(plan.trace_columns),
         trace_unit=plan.trace_unit,
+        speed=plan.speed,
+        is_paced=finds_rate or bool(PACE_KEYS & {*plan.given, *plan.axes}),
+        has_turns=bool(plan.turns),
     )
+    if plan.replay:
+        if others := sorted(NOT_WITH_REPLAY & {*plan.given, *plan.axes}):
+            raise InputError(f"--replay sends each logged request as it is: leave out {flag_name(others[0])}")
+        path, sets_output_tokens = Path(plan.replay), bool(plan.output_tokens or "output_tokens" in plan.axes)
+        return {name_of(path): load_replay(path, options, bool(plan.model), sets_output_tokens)}, Vocabulary()
     tokenizer = Tokenizer(plan.tokenizer) if plan.tokenizer else None
     return load_profiles(plan.profiles, options, tokenizer), tokenizer.vocabulary if tokenizer else Vocabulary()
 
@@ -54,7 +68,24 @@ class ProfilePlan:
     """The longest default window that the study's budget allows."""
 
     def __post_init__(self) -> None:
-        _check_source(self.name, self.source, self.plan)
+        check_source(self.name, self.source, self.plan, bool(self.turns))
+
+    @property
+    def turns(self) -> int | Spread | None:
+        own = self.source.settings.turns if isinstance(self.source, Profile) else None
+        return counts_in(self.plan.turns) if self.plan.turns else own
+
+    @property
+    def think_s(self) -> float | TimeSpread:
+        own_s = self.source.settings.think_s if isinstance(self.source, Profile) else None
+        return (own_s or 0) if self.plan.think_s is None else times_in("--think", self.plan.think_s)
+
+    @property
+    def requests(self) -> int | None:
+        """A log without times is sent once, unless the user gave another length."""
+        plan, source = self.plan, self.source
+        is_once = isinstance(source, RowProfile) and plan.replay and not (plan.duration_s or plan.warmup_s)
+        return plan.requests or (len(source.rows.item) if is_once and isinstance(source, RowProfile) else None)
 
     def known_workload(self) -> Workload | None:
         """The workload, or None if its rate depends on a probe of the first target."""
@@ -78,16 +109,19 @@ class ProfilePlan:
             timing = _replay_timing(source, rate_rps, plan)
             requests = float(source.rows_within(timing.duration_s, rate_rps))
         else:
-            timing, requests = self.timing_at(rate_rps), plan.requests or 0
+            timing, requests = self.timing_at(rate_rps), self.requests or 0
             if rate_rps and isinstance(source, Profile):
                 requests = max(requests, source.settings.expected_requests(rate_rps, timing))
+        if self.turns and self.requests and not plan.duration_s:  # The window ends with the last conversation.
+            timing = replace(timing, duration_s=MAX_DURATION_S)
         if timing.duration_s > MAX_DURATION_S:
             days = timing.duration_s / 86_400
             raise InputError(f"{name} would run for {days:,.0f} days: raise --rate, or give --duration")
         if not (inputs := requests * plan.inputs_per_request) <= MAX_TRIAL_INPUTS:
             size = f"about {inputs:,.0f} prompts, over the limit of {MAX_TRIAL_INPUTS:,}"
             raise InputError(f"a trial of {name} would schedule {size}: lower the rate, --duration or --requests")
-        return self._workload(timing=timing, rate_rps=rate_rps, concurrency=plan.concurrency, requests=plan.requests)
+        pace = {"rate_rps": rate_rps, "concurrency": plan.concurrency, "requests": self.requests}
+        return self._workload(timing=timing, think_s=self.think_s, **pace)
 
     def saturating(self, concurrency: int, window_s: float) -> Workload:
         """A closed loop that keeps the target's queue full, to measure its peak throughput."""
@@ -95,21 +129,29 @@ class ProfilePlan:
 
     def _workload(self, **pace: Any) -> Workload:
         plan = self.plan
-        overrides = LengthOverrides(plan.prompt_tokens, plan.output_tokens, plan.length_scale)
+        prompt, output = (counts_in(each) if each else None for each in (plan.prompt_tokens, plan.output_tokens))
         return Workload(
-            name=self.name, source=self.source, overrides=overrides, inputs_per_request=plan.inputs_per_request, **pace
+            name=self.name,
+            source=self.source,
+            overrides=LengthOverrides(prompt, output, plan.length_scale),
+            inputs_per_request=plan.inputs_per_request,
+            turns=self.turns,
+            media=media_of(plan),
+            **pace,
         )
 
     def timing_at(self, rate_rps: float | None) -> Timing:
         plan = self.plan
-        if plan.requests:  # exactly that many are sent, unless a warm-up or cool-down was asked for
+        if self.requests:  # exactly that many are sent, unless a warm-up or cool-down was asked for
             needed_s: float = MAX_DURATION_S
             if rate_rps and isinstance(self.source, Profile):
-                needed_s = self.source.settings.time_for_s(plan.requests, rate_rps)
+                needed_s = self.source.settings.time_for_s(self.requests, rate_rps)
             return Timing(plan.warmup_s or 0, min(needed_s, plan.duration_s or needed_s), plan.cooldown_s or 0)
         duration_s = plan.duration_s or self._default_window_s(rate_rps)
+        # The load is steady only once the first conversations have reached their last turn.
+        thinking_s = min(LONGEST_DEFAULT_WINDOW_S, (mean_of(self.turns or 1) - 1) * mean_of(self.think_s))
         return Timing(
-            warmup_s=max(1, duration_s / 10) if plan.warmup_s is None else plan.warmup_s,
+            warmup_s=max(1, duration_s / 10, thinking_s) if plan.warmup_s is None else plan.warmup_s,
             duration_s=duration_s,
             cooldown_s=DEFAULT_COOLDOWN_S if plan.cooldown_s is None else plan.cooldown_s,
         )
@@ -135,60 +177,10 @@ def _replay_timing(trace: Trace, rate_rps: float, plan: Plan) -> Timing:
     return Timing(warmup_s=0, duration_s=min(plan.duration_s or length_s, length_s), cooldown_s=0)
 
 
-def check_request_budget(workloads: Sequence[Workload | None], plan: Plan, all_targets: Sequence[Target]) -> None:
-    if plan.max_requests is None:
-        return
-    targets, models = len(all_targets), {each.model for workload in workloads if workload for each in workload.classes}
-    rounds = plan.analysis_rounds[-1]
-    starts = sum(rounds * len(workloads) if each.is_started else 1 for each in all_targets if each.sends_first_request)
-    requests = starts * len(models)  # each session begins with one request to each model
-    for workload in workloads:
-        if workload and workload.rate_rps:
-            rows = sum(len(workload.schedule(plan.seed, number)) for number in range(1, rounds + 1))
-            requests += targets * rows // workload.inputs_per_request
-        elif workload and workload.requests and not workload.timing.warmup_s:
-            requests += targets * rounds * workload.requests
-        else:
-            cause = "--max-requests cannot bound a probe or a timed closed loop"
-            raise InputError(f"{cause}, which have no count: give --rate, or --requests with no warm-up")
-    if requests > plan.max_requests:
-        cause = f"this plan could send {requests:,} requests, with warm-up, cool-down and a first check"
-        raise InputError(f"{cause}: lower the rate or --duration, or raise --max-requests from {plan.max_requests}")
-
-
-def check_workers(plan: Plan, targets: Sequence[Target]) -> None:
-    if not plan.local_workers + plan.remote_workers:
-        raise InputError("--workers 0 leaves nothing to send the load: give --remote-workers too")
-    if plan.remote_workers and plan.master[0] not in LOOPBACK:
-        for target in targets:
-            if target.is_loopback_only:
-                cause = f"other machines cannot reach {target.label}, which listens on loopback"
-                raise InputError(f"{cause}: start it with bench serve --host, and give its URL")
-
-
-def _check_source(name: str, source: Profile | Trace, plan: Plan) -> None:
-    if plan.prompt_tokens and any(isinstance(each.prompts, Texts) for each in source.classes):
-        raise InputError(f"the prompts of {name} come from a file, at their own lengths: leave out --prompt-tokens")
-    for each in source.settings.lengths if isinstance(source, Profile) else ():
-        fixed = plan.prompt_tokens or (
-            each.prompt_tokens * plan.length_scale if isinstance(each.prompt_tokens, int) else math.inf
-        )
-        if each.shared_prefix and fixed <= (prefix := each.shared_prefix.tokens * plan.length_scale):
-            cause = f"the prompts of {name} would be no more than their shared prefix of {prefix:g} tokens"
-            raise InputError(f"{cause}, so a cache could answer them whole: make them longer")
-    if plan.concurrency and plan.requests and plan.cooldown_s:
-        raise InputError("a closed loop of --requests ends with its last reply: leave out --cooldown")
-    if plan.concurrency and (plan.arrivals or plan.burstiness):
-        raise InputError("a closed loop has no arrivals of its own: leave out --arrivals and --burstiness")
-    if (inputs := plan.inputs_per_request) > 1:
-        drawn = source.draw_lengths(1000, 1, np.random.default_rng(0)).prompt_tokens.mean() * plan.length_scale
-        if (tokens := inputs * (plan.prompt_tokens or drawn)) > MAX_TOKENS:
-            size = f"about {tokens:,.0f} prompt tokens, over the limit of {MAX_TOKENS:,}"
-            raise InputError(f"a request of {name} would hold {size}: lower --inputs-per-request")
-    if isinstance(source, Trace) and not plan.concurrency:
-        if plan.warmup_s or plan.cooldown_s:
-            raise InputError(f"the trace {name} is replayed as it is: leave out --warmup and --cooldown")
-        if plan.loop and not (plan.duration_s or plan.requests):
-            raise InputError("--loop would repeat the trace forever: give --duration or --requests")
-        if not plan.loop and (plan.requests or 0) > len(source.times_s):
-            raise InputError(f"the trace {name} has {len(source.times_s):,} requests: lower --requests, or give --loop")
+def media_of(plan: Plan) -> Media | None:
+    width, height = map(int, (plan.image_size or DEFAULT_IMAGE_SIZE).split("x"))
+    media = Media(plan.images or 0, width, height, plan.audio_s or 0)
+    if (size_bytes := 3 * media.images * width * height + AUDIO_BYTES_PER_S * media.audio_s) > MAX_MEDIA_BYTES:
+        cause = f"each request would hold {size_bytes / 2**20:,.0f} MiB of media, over the limit of {MAX_MEDIA_BYTES >> 20}"
+        raise InputError(f"{cause}: lower --images, --image-size or --audio")
+    return media if size_bytes else None

@@ -1,5 +1,6 @@
 """Find and read what `--profile` names: a built-in profile, a TOML file or a trace."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,10 +10,14 @@ from msgspec.structs import replace
 
 from harness.errors import InputError, unknown
 from harness.traffic.arrivals import BURSTINESS, Gaps
-from harness.traffic.profile import Profile, ProfileSettings
+from harness.traffic.profile import Profile, ProfileSettings, RowProfile
+from harness.traffic.replay import read_log
+from harness.traffic.rows import RequestClass
+from harness.traffic.schedule import Lengths
+from harness.traffic.table import MissingColumn
 from harness.traffic.prompt_file import read_prompt_file
 from harness.traffic.tokenizer import Tokenizer
-from harness.traffic.trace import COLUMNS, Trace, read_trace
+from harness.traffic.trace import COLUMNS, Trace, read_lengths, read_trace
 from targets.settings import read_toml
 
 ALL = ("steady", "spiky", "mixed-length")
@@ -28,6 +33,10 @@ class SourceOptions(Struct, frozen=True, kw_only=True):
     prompts: str | None = None
     trace_columns: dict[str, str] = {}
     trace_unit: str | None = None
+    speed: float | None = None
+    is_paced: bool = False
+    """Whether the user gave a pace, which a file without times needs."""
+    has_turns: bool = False
 
     def __post_init__(self) -> None:
         if self.arrivals and (self.arrivals == "gamma") != (self.burstiness is not None):
@@ -36,8 +45,8 @@ class SourceOptions(Struct, frozen=True, kw_only=True):
             raise InputError(
                 f"--burstiness must be from {BURSTINESS[0]} to {BURSTINESS[1]}: 1 is Poisson, less is burstier"
             )
-        for role in self.trace_columns.keys() - COLUMNS.keys():
-            raise unknown("role in --trace-columns", role, COLUMNS)
+        for role in self.trace_columns.keys() - {*COLUMNS, "body"}:
+            raise unknown("role in --trace-columns", role, [*COLUMNS, "body"])
 
 
 def built_in_profiles() -> dict[str, Path]:
@@ -56,14 +65,43 @@ def load_profiles(
     sources: dict[str, Profile | Trace] = {}
     for name in expanded(names):
         path = built_in_profiles().get(name, Path(name))
-        if (stem := Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem) in sources:
+        if (stem := name_of(path)) in sources:
             raise InputError(f"two profiles would both be called {stem!r}: rename {name}")
         is_profile = path.suffix.lower() == ".toml"
         sources[stem] = _load_profile(path, options, tokenizer) if is_profile else _load_trace(path, options)
     return sources
 
 
+def load_replay(path: Path, options: SourceOptions, sets_model: bool, sets_output_tokens: bool) -> Profile | Trace:
+    log = read_log(path, options.trace_columns, options.trace_unit, sets_model, sets_output_tokens)
+    if log.times_s is None or not log.times_s.any() or options.arrivals or options.burstiness:
+        if not options.is_paced:
+            raise InputError(f"{path} has no times to replay: give --rate or --concurrency, or --trace-columns time=KEY")
+        return _in_order(log.rows, log.classes, options, "logged requests", [])
+    order = np.argsort(log.times_s, kind="stable")
+    return _sped_up(Trace(log.times_s[order], log.rows.take(order), log.classes, ["its bodies are sent whole"]), options)
+
+
+def name_of(path: Path) -> str:
+    return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+
+
+def _in_order(rows: Lengths, classes: list[RequestClass], options: SourceOptions, what: str, remarks: list[str]) -> Profile:
+    description = f"{len(rows.item):,} {what}, sent in order"
+    settings = ProfileSettings(lengths=[], description=description, arrivals=options.arrivals, burstiness=options.burstiness)
+    return RowProfile(settings, rows=rows, row_classes=classes, remarks=remarks)
+
+
+def _sped_up(trace: Trace, options: SourceOptions) -> Trace:
+    if not options.speed:
+        return trace
+    notes = [*trace.notes, f"played {options.speed:g} times as fast"]
+    return dataclasses.replace(trace, times_s=trace.times_s / options.speed, notes=notes)
+
+
 def _load_profile(path: Path, options: SourceOptions, tokenizer: Tokenizer | None) -> Profile:
+    if options.speed:
+        raise InputError(f"--speed is for a trace or --replay, and {path.stem} is a profile: give it a --rate")
     settings = read_toml(path, ProfileSettings)
     if options.arrivals or options.burstiness:
         settings = replace(settings, arrivals=options.arrivals, burstiness=options.burstiness)
@@ -71,8 +109,9 @@ def _load_profile(path: Path, options: SourceOptions, tokenizer: Tokenizer | Non
         changes = {"prompts": options.prompts, "prompt_tokens": None, "shared_prefix": None}
         settings = replace(settings, lengths=[replace(each, **changes) for each in settings.lengths])
     counters = (tokenizer.count_prompts, tokenizer.count) if tokenizer else (None, None)
+    has_turns = options.has_turns or bool(settings.turns)
     files = {
-        name: read_prompt_file(Path(name) if options.prompts else path.parent / name, *counters)
+        name: read_prompt_file(Path(name) if options.prompts else path.parent / name, *counters, has_turns)
         for name in {each.prompts for each in settings.lengths}
         if name
     }
@@ -82,14 +121,28 @@ def _load_profile(path: Path, options: SourceOptions, tokenizer: Tokenizer | Non
     return Profile(settings, files)
 
 
-def _load_trace(path: Path, options: SourceOptions) -> Trace:
+def _load_trace(path: Path, options: SourceOptions) -> Profile | Trace:
     try:
         if not path.suffix and not path.is_file():
             raise unknown("profile", str(path), [*built_in_profiles(), "all"])
-        if options.arrivals or options.burstiness or options.prompts:
-            raise InputError(
-                f"the trace {path} has its own times and lengths: leave out --arrivals, --burstiness and --prompts"
-            )
-        return read_trace(path, options.trace_columns, options.trace_unit)
+        source = _trace_or_lengths(path, options)
+    except MissingColumn as error:
+        advice = "Map them with --trace-columns time=NAME,prompt=NAME,output=NAME, or give a file with no times a --rate"
+        raise InputError(f"{error}. {advice}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path given to --profile") from None
+    if options.prompts or (isinstance(source, Trace) and (options.arrivals or options.burstiness)):
+        cause = f"the trace {path} has its own times and lengths"
+        raise InputError(f"{cause}: leave out --arrivals, --burstiness and --prompts")
+    return source
+
+
+def _trace_or_lengths(path: Path, options: SourceOptions) -> Profile | Trace:
+    try:
+        return _sped_up(read_trace(path, options.trace_columns, options.trace_unit), options)
+    except MissingColumn:
+        if not options.is_paced:
+            raise
+    rows, classes, unread = read_lengths(path, options.trace_columns)
+    remark = f"{path} is read as lengths with no times. If one of {', '.join(unread)} is a time, give --trace-columns time=NAME."
+    return _in_order(rows, classes, options, "pairs of lengths", [remark] * bool(unread))

@@ -7,27 +7,10 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from harness.traffic.rows import MAX_TOKENS
+from harness.traffic.spread import Spread, Tokens
 from harness.traffic.timing import Positive
 
 MAX_CLASSES = 100
-Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
-
-
-class Spread(Struct, frozen=True, forbid_unknown_fields=True):
-    """A length distribution: uniform from `min` to `max` or, given a median and a sigma, log-normal within them."""
-
-    min: Tokens | None = None
-    max: Tokens | None = None
-    median: Tokens | None = None
-    sigma: Annotated[float, Meta(gt=0, le=10)] | None = None
-
-    def __post_init__(self) -> None:
-        if not ((self.median and self.sigma) if self.median or self.sigma else (self.min and self.max)):
-            raise ValueError("give min and max for uniform lengths, or median and sigma for log-normal ones")
-        if (self.min or 1) > (self.max or MAX_TOKENS):
-            raise ValueError("min is above max")
-        if self.median and not (self.min or 1) <= self.median <= (self.max or MAX_TOKENS):
-            raise ValueError("median is outside min and max")
 
 
 class SharedPrefix(Struct, frozen=True, forbid_unknown_fields=True):

@@ -1,7 +1,7 @@
 """A profile: arrivals, and weighted classes of lengths."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 import numpy as np
@@ -12,6 +12,7 @@ from harness.traffic.lengths import MAX_CLASSES, LengthClass, tokens_at
 from harness.traffic.prompt_file import PromptFile
 from harness.traffic.rows import OPENING_WORDS, Prefixes, RequestClass, Texts
 from harness.traffic.schedule import Lengths
+from harness.traffic.spread import MAX_TURNS, Seconds, Spread, TimeSpread
 
 
 class ProfileSettings(Arrivals, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -19,6 +20,8 @@ class ProfileSettings(Arrivals, frozen=True, forbid_unknown_fields=True, kw_only
 
     lengths: Annotated[list[LengthClass], Meta(min_length=1, max_length=MAX_CLASSES)]
     description: str = ""
+    turns: Annotated[int, Meta(ge=1, le=MAX_TURNS)] | Spread | None = None
+    think_s: Seconds | TimeSpread | None = None
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Profile:
     @property
     def warnings(self) -> list[str]:
         return [
-            f"These parts of {name} are not sent: {', '.join(file.left_out)}. To add a field, use --extra-body."
+            f"These parts of {name} are not sent: {', '.join(file.left_out)}. To send whole bodies, use --replay."
             for name, file in self.prompt_files.items()
             if file.left_out
         ]
@@ -79,8 +82,29 @@ class Profile:
     def _prompts(self, number: int, each: LengthClass) -> Prefixes | Texts | None:
         if each.prompts:
             file = self.prompt_files[each.prompts]
-            return Texts(file.prompts, each.verbatim, file.counted)
+            return Texts(file.prompts, each.verbatim, file.counted, file.follow_ups)
         if prefix := each.shared_prefix:
             offsets = np.arange(prefix.count + 1, dtype=np.int64)
             return Prefixes(prefix.tokens, offsets.tobytes(), (offsets[:-1] * MAX_CLASSES + number).tobytes())
         return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowProfile(Profile):
+    """The rows of a file that has no times. They are sent in order, at a profile's arrival times."""
+
+    rows: Lengths
+    row_classes: list[RequestClass]
+    remarks: list[str] = field(default_factory=list)
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.remarks
+
+    @property
+    def classes(self) -> list[RequestClass]:
+        return self.row_classes
+
+    def draw_lengths(self, requests: int, inputs: int, rng: np.random.Generator) -> Lengths:
+        positions = np.arange(requests).repeat(inputs)
+        return replace(self.rows.take(positions % len(self.rows.item)), item=positions)

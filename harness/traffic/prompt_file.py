@@ -1,9 +1,10 @@
 """Prompts from a file: JSON, CSV, Parquet or plain text, also as ShareGPT, Alpaca or an OpenAI batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -11,7 +12,7 @@ from msgspec import Raw, Struct, field
 from numpy.typing import NDArray
 
 from harness.errors import InputError
-from harness.traffic.rows import MAX_TOKENS, ChatMessage, as_text
+from harness.traffic.rows import MAX_TOKENS, ChatMessage, FollowUp, as_text
 from harness.traffic.table import TABLE_SUFFIXES, Table, format_suffix, open_text, plain, read_table
 
 COLUMNS = {
@@ -39,6 +40,17 @@ class PromptFile:
     """Whether a tokenizer gave the lengths."""
     left_out: list[str]
     """The names of the file's fields that are not sent."""
+    follow_ups: list[list[FollowUp]]
+    """The later questions of each prompt. The list is empty unless the file was read as conversations, and has any."""
+
+
+class _Entry(NamedTuple):
+    prompt: list[ChatMessage]
+    answer: str = ""
+    """The answer that was recorded for the prompt."""
+    output_tokens: float = np.nan
+    later: Sequence[tuple[str, str]] = ()
+    """Each later question, with its recorded answer."""
 
 
 class _Turn(Struct):
@@ -50,33 +62,36 @@ class _Turn(Struct):
     value: str | None = None
 
 
-def read_prompt_file(path: Path, count_prompts: CountTokens | None, count_answers: CountTokens | None) -> PromptFile:
+def read_prompt_file(
+    path: Path, count_prompts: CountTokens | None, count_answers: CountTokens | None, as_conversations: bool = False
+) -> PromptFile:
     left_out: dict[str, None] = {}
     try:
-        entries = _from_table(path, left_out) if format_suffix(path) in TABLE_SUFFIXES else _from_text(path)
+        is_table = format_suffix(path) in TABLE_SUFFIXES
+        entries = _from_table(path, left_out, as_conversations) if is_table else _from_text(path)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
     if not entries:
         raise InputError(f"{path} holds no prompt")
-    prompts, answers, stated = (list(column) for column in zip(*entries, strict=True))
+    prompts, answers, stated, later = (list(column) for column in zip(*entries, strict=True))
     prompt_tokens = np.array((count_prompts or _estimate)([as_text(prompt) for prompt in prompts]))
     if prompt_tokens.max() > MAX_TOKENS:
         raise InputError(f"{path}: prompt {prompt_tokens.argmax() + 1} is over the limit of {MAX_TOKENS:,} tokens")
     answered = np.where([bool(answer) for answer in answers], (count_answers or _estimate)(answers), np.nan)
-    return PromptFile(
-        prompts, prompt_tokens, np.where(np.isnan(stated), answered, stated), count_prompts is not None, list(left_out)
-    )
+    lengths = iter((count_answers or _estimate)([answer for own in later for _, answer in own]))
+    follow_ups = [[FollowUp(text, next(lengths) or None) for text, _ in own] for own in later] if any(later) else []
+    output_tokens = np.where(np.isnan(stated), answered, stated)
+    return PromptFile(prompts, prompt_tokens, output_tokens, count_prompts is not None, list(left_out), follow_ups)
 
 
-def _from_text(path: Path) -> list[tuple[list[ChatMessage], str, float]]:
-    """Read one prompt per line, as tuples of the prompt, its recorded answer and its stated output length."""
+def _from_text(path: Path) -> list[_Entry]:
     with open_text(path) as lines:
-        return [([ChatMessage("user", line.strip())], "", np.nan) for line in lines if line.strip()]
+        return [_Entry([ChatMessage("user", line.strip())]) for line in lines if line.strip()]
 
 
-def _from_table(path: Path, left_out: dict[str, None]) -> list[tuple[list[ChatMessage], str, float]]:
+def _from_table(path: Path, left_out: dict[str, None], as_conversations: bool) -> list[_Entry]:
     """The names of the fields that are not sent are added to `left_out`."""
     table = read_table(path, COLUMNS, ["prompt"], is_prose=True)
     if table.cells.empty:
@@ -91,23 +106,23 @@ def _from_table(path: Path, left_out: dict[str, None]) -> list[tuple[list[ChatMe
         opening = [ChatMessage("system", system)] * bool(system)
         if isinstance(cell, Raw) or (holds_messages and cell.startswith("[")):
             left_out |= {table.spellings[role]: None for role in PARTS[1:] if role in table.names}
-            if exchange := _exchange(table, line, cell, left_out):
-                entries.append((opening + exchange[0], exchange[1], output_tokens))
+            if entry := _exchange(table, line, cell, left_out, as_conversations):
+                entries.append(entry._replace(prompt=opening + entry.prompt, output_tokens=output_tokens))
         elif cell.strip() and cell.strip() == instruction:
-            entries.append(([*opening, ChatMessage("user", f"{instruction}\n\n{context}".strip())], "", output_tokens))
+            entries.append(_Entry([*opening, ChatMessage("user", f"{instruction}\n\n{context}".strip())], "", output_tokens))
         elif cell.strip():
             # A finished prompt may repeat its parts, as in Alpaca's `text`. Any part that it lacks goes before it.
             parts = [each for each in (instruction, context) if each not in cell]
-            entries.append(([*opening, ChatMessage("user", "\n\n".join([*parts, cell]))], "", output_tokens))
+            entries.append(_Entry([*opening, ChatMessage("user", "\n\n".join([*parts, cell]))], "", output_tokens))
         else:
             raise table.fault(line, "the prompt is empty")
     return entries
 
 
 def _exchange(
-    table: Table, line: object, cell: str | Raw, left_out: dict[str, None]
-) -> tuple[list[ChatMessage], str] | None:
-    """The messages to send, and the answer that was recorded for them."""
+    table: Table, line: object, cell: str | Raw, left_out: dict[str, None], as_conversation: bool
+) -> _Entry | None:
+    """A list of messages is sent up to its last question. As a conversation, it starts with its first."""
     try:
         turns = msgspec.json.decode(cell, type=list[_Turn])
     except msgspec.DecodeError as error:
@@ -124,15 +139,21 @@ def _exchange(
         prompt = [each for each in messages[:asked] if each.role == "system"] + [messages[asked]]
     else:
         messages = [ChatMessage(turn.role or "", turn.content or "") for turn in turns]
-        asked = max((n for n, each in enumerate(messages) if each.role == "user" and each.content), default=None)
+        questions = [n for n, each in enumerate(messages) if each.role == "user" and each.content]
+        asked = (min if as_conversation else max)(questions, default=None)
         if asked is None or not all(each.role for each in messages):
             raise table.fault(line, "each message needs a role, and one must be the user's, with content")
         prompt = messages[: asked + 1]
-        if any(turn.tool_calls or turn.tool_call_id for turn in turns[:asked]):
+        if any(turn.tool_calls or turn.tool_call_id for turn in (turns if as_conversation else turns[:asked])):
             # A server would refuse a tool's result without its call.
             left_out["tool_calls and their results"] = None
             prompt = [each for each in prompt if each.content and each.role != "tool"]
-    return prompt, next((each.content for each in messages[asked + 1 : asked + 2] if each.role == "assistant"), "")
+    pairs = [
+        (question.content, answer.content * (answer.role == "assistant"))
+        for question, answer in pairwise([*messages[asked:], ChatMessage("", "")])
+        if question.role == "user" and question.content.strip()
+    ]
+    return _Entry(prompt, pairs[0][1] if pairs else "", later=pairs[1:] if as_conversation else ())
 
 
 def _estimate(texts: list[str]) -> list[int]:

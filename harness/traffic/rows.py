@@ -4,12 +4,14 @@ import struct
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 MAX_TOKENS = 1_000_000
-ROW_FIELDS = {"due_s": "d", "prompt_tokens": "i", "output_tokens": "i", "item": "i", "length_class": "B"}
-"""A schedule has one row per input of a request. `item` indexes the `Prefixes` or `Texts` of the row's class."""
-Row = tuple[float, int, int, int, int]
+ROW_FIELDS = {"due_s": "d", "prompt_tokens": "i", "output_tokens": "i", "item": "i", "length_class": "B", "turns": "H"}
+"""A schedule has one row per input of a request, or per conversation. `item` indexes the prompts of the row's class."""
+Row = tuple[float, int, int, int, int, int]
+AUDIO_BYTES_PER_S = 32_000
+"""Generated audio has one channel of 16-bit samples at 16 kHz."""
 OPENING_WORDS = 4
 """This many random words are put before a prompt from a file, so that it misses any prefix cache."""
 
@@ -19,6 +21,11 @@ _ROW = struct.Struct("<" + "".join(ROW_FIELDS.values()))
 class ChatMessage(Struct, frozen=True):
     role: str
     content: str
+
+
+class MediaMessage(ChatMessage, frozen=True):
+    media: list[Raw]
+    """The parts that follow the text, each already encoded as a content part of OpenAI's chat API."""
 
 
 class Prefixes(Struct, frozen=True, tag=True):
@@ -33,17 +40,52 @@ class Prefixes(Struct, frozen=True, tag=True):
     ids: bytes
 
 
+class FollowUp(Struct, frozen=True):
+    """A later question of a recorded conversation, and the length of its recorded answer, if it has one."""
+
+    text: str
+    output_tokens: int | None
+
+
 class Texts(Struct, frozen=True, tag=True):
     prompts: list[list[ChatMessage]]
     verbatim: bool
     counted: bool
     """Whether a tokenizer gave their lengths, which are otherwise only estimates."""
+    follow_ups: list[list[FollowUp]] = []
+    """For a file of conversations, the later questions of each prompt."""
+
+
+class Bodies(Struct, frozen=True, tag=True):
+    """Whole request bodies, laid end to end in a temporary file. Item n starts at the nth of the 64-bit `offsets`."""
+
+    path: str
+    offsets: bytes
+    sha256: str
+    """The hash of the bodies."""
+    sets_model: bool
+    """Whether to give each body the route's model, in place of any of its own."""
+    sets_output_tokens: bool
+
+
+PromptSource = Prefixes | Texts | Bodies
 
 
 class RequestClass(NamedTuple):
     name: str
     model: str | None = None
-    prompts: Prefixes | Texts | None = None
+    prompts: PromptSource | None = None
+    api: str | None = None
+    """The API that its logged bodies are written for."""
+
+
+class Media(Struct, frozen=True):
+    """What is generated for each request, beside its text."""
+
+    images: int
+    width: int
+    height: int
+    audio_s: float
 
 
 def read_rows(file: BinaryIO) -> Iterator[Row]:
@@ -70,3 +112,19 @@ class Vocabulary(Struct, frozen=True):
     words: tuple[str, ...] = tuple(_TEXT.split())
     special_tokens: int = 0
     """The number of tokens that the tokenizer adds to plain text, such as a start token."""
+    tokens_per_word: float = 1
+    added_tokens: float | None = None
+    """If a server was asked to count, the tokens that it adds to a prompt, including those of a chat template."""
+    is_final: bool = False
+    """Whether it must stay as it is. Otherwise the first external server of a run is asked how it counts."""
+
+    @classmethod
+    def counted(cls, tokens_per_word: float, added_tokens: float) -> "Vocabulary":
+        """Where a word is several tokens, words of one length keep the prompts' counts closest to their mean."""
+        words = cls().words if tokens_per_word == 1 else tuple(word for word in cls().words if len(word) == 4)
+        return cls(words, 0, tokens_per_word, added_tokens, is_final=True)
+
+    def words_for(self, tokens: int, has_chat_template: bool) -> float:
+        """How many words make a prompt of that many tokens."""
+        special = 0 if has_chat_template else self.special_tokens
+        return (tokens - (special if self.added_tokens is None else self.added_tokens)) / self.tokens_per_word

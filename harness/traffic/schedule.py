@@ -6,7 +6,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from harness.traffic.lengths import tokens_at
 from harness.traffic.rows import MAX_TOKENS, ROW_FIELDS
+from harness.traffic.spread import Spread
 
 SCHEDULE_ROW = np.dtype([(name, f"<{code}") for name, code in ROW_FIELDS.items()])
 
@@ -25,28 +27,30 @@ class Lengths:
 class LengthOverrides(Struct, frozen=True):
     """Overrides for prompt and output lengths. `scale` does not apply to a length that is set explicitly."""
 
-    prompt_tokens: int | None = None
-    output_tokens: int | None = None
+    prompt_tokens: int | Spread | None = None
+    output_tokens: int | Spread | None = None
     scale: float = 1
 
-    def apply(self, lengths: Lengths, written: NDArray[np.bool_]) -> Lengths:
+    def apply(self, lengths: Lengths, written: NDArray[np.bool_], inputs: int, rng: np.random.Generator) -> Lengths:
         """Apply the overrides. `written` marks the prompts that come from a file, which keep their length."""
+        prompt, output = rng.random((len(written), 2)).T
 
-        def adjust(tokens: NDArray[np.int64], fixed: int | None) -> NDArray[np.int64]:
-            if fixed:
-                return np.full_like(tokens, fixed)
+        def adjust(tokens: NDArray[np.int64], given: int | Spread | None, draws: NDArray[np.float64]) -> NDArray[np.int64]:
+            if given:
+                return tokens_at(draws, given)
             return np.asarray(np.rint(tokens * self.scale).clip(1, MAX_TOKENS), dtype=np.int64)
 
+        prompt_tokens = adjust(lengths.prompt_tokens, self.prompt_tokens, prompt)
         return replace(
             lengths,
-            prompt_tokens=np.where(written, lengths.prompt_tokens, adjust(lengths.prompt_tokens, self.prompt_tokens)),
-            output_tokens=adjust(lengths.output_tokens, self.output_tokens),
+            prompt_tokens=np.where(written, lengths.prompt_tokens, prompt_tokens),
+            output_tokens=adjust(lengths.output_tokens, self.output_tokens, output[::inputs].repeat(inputs)),
         )
 
 
 def as_schedule(due_s: NDArray[np.float64], lengths: Lengths) -> NDArray[np.void]:
     schedule = np.empty(len(due_s), SCHEDULE_ROW)
-    for name, column in (vars(lengths) | {"due_s": due_s}).items():
+    for name, column in (vars(lengths) | {"due_s": due_s, "turns": 1}).items():
         schedule[name] = column
     return schedule
 

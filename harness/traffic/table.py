@@ -4,7 +4,7 @@ import csv
 import gzip
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -37,6 +37,10 @@ Columns = Mapping[str, Sequence[str]]
 """For each role, the names that its column may have. The first listed wins."""
 
 _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+class MissingColumn(InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -124,19 +128,27 @@ def _check_size(path: Path, size_bytes: int, lines: int) -> None:
 
 def read_table(path: Path, columns: Columns, required: Sequence[str], is_prose: bool) -> Table:
     """Read a table. With `is_prose`, the file must be valid UTF-8, and quotes in a TSV file are literal text."""
-    if (suffix := format_suffix(path)) == ".parquet":
-        return _read_json(path, _parquet_rows(path), "row", columns, required)
-    with open_text(path, "strict" if is_prose else "replace") as file:
-        if suffix in JSON_SUFFIXES:
-            is_array = file.read(1000).lstrip().startswith("[")
-            file.seek(0)
-            return _read_json(
-                path, _items(file) if is_array else file, "item" if is_array else "line", columns, required
-            )
+    errors = "strict" if is_prose else "replace"
+    if format_suffix(path) in (*JSON_SUFFIXES, ".parquet"):
+        with json_entries(path, errors) as (entries, counted_in):
+            return _read_json(path, entries, counted_in, columns, required)
+    with open_text(path, errors) as file:
         try:
             return _read_csv(path, file, columns, required, is_prose)
         except (csv.Error, pd.errors.ParserError) as error:
             raise InputError(f"{path} is not well-formed CSV: {error}") from None
+
+
+@contextmanager
+def json_entries(path: Path, errors: str = "strict") -> Iterator[tuple[Iterable[str | Raw], str]]:
+    """Open JSON Lines, a JSON array or Parquet. Yield its entries as JSON, and what an entry is called in a message."""
+    if format_suffix(path) == ".parquet":
+        yield _parquet_rows(path), "row"
+        return
+    with open_text(path, errors) as file:
+        is_array = file.read(1000).lstrip().startswith("[")
+        file.seek(0)
+        yield (_items(file), "item") if is_array else (file, "line")
 
 
 def _items(file: TextIO) -> Iterator[Raw]:
@@ -196,18 +208,18 @@ def _read_csv(path: Path, file: TextIO, columns: Columns, required: Sequence[str
 
 def _find_header(path: Path, lines: list[str], columns: Columns, required: Sequence[str]) -> tuple[int, str, list[str]]:
     """Return the header's line number, its delimiter and its column names."""
-    best: tuple[int, int, dict[str, int]] = (0, 1, {})
+    best: tuple[int, int, dict[str, int], list[str]] = (0, 1, {}, [])
     for number, line in enumerate(lines, 1):
         for delimiter in ",;\t|":
             header = list(map(plain, spelled := next(csv.reader([line], delimiter=delimiter), [])))
             found = _positions(header, columns)
             if not found.keys() >= set(required):
-                best = max(best, (len(found), number, found), key=lambda each: each[0])
+                best = max(best, (len(found), number, found, spelled), key=lambda each: (each[0], len(each[3])))
             elif twice := [spelled[position] for position in found.values() if header.count(header[position]) > 1]:
                 raise InputError(f"{path}, line {number}: two columns are named {twice[0]!r}: remove one")
             else:
                 return number, delimiter, spelled
-    raise _missing(f"{path}, line {best[1]}", best[2], columns, required)
+    raise _missing(f"{path}, line {best[1]}", best[2], best[3], columns, required)
 
 
 def _read_json(
@@ -221,7 +233,7 @@ def _read_json(
         """Return the key for each role, in an object that has these keys."""
         found = {role: keys[at] for role, at in _positions([plain(key) for key in keys], columns).items()}
         if not found.keys() >= set(required):
-            raise _missing(f"{path}, {counted_in} {number}", found, columns, required)
+            raise _missing(f"{path}, {counted_in} {number}", found, keys, columns, required)
         names.update(found)
         unread.update(dict.fromkeys(key for key in keys if key not in found.values()))
         return [found.get(role) for role in columns]
@@ -267,6 +279,10 @@ def _positions(header: list[str], columns: Columns) -> dict[str, int]:
     }
 
 
-def _missing(where: str, found: Iterable[str], columns: Columns, required: Sequence[str]) -> InputError:
+def _missing(
+    where: str, found: Container[str], names: Sequence[str], columns: Columns, required: Sequence[str]
+) -> MissingColumn:
     role = next(role for role in required if role not in found)
-    return InputError(f"{where}: no {role} column, which in a UTF-8 file is named {' or '.join(columns[role])}")
+    listed = ", ".join(repr(name.strip()[:40]) for name in names[:20]) or "none"
+    cause = f"no {role} column, which in a UTF-8 file is named {' or '.join(columns[role])}"
+    return MissingColumn(f"{where}: {cause}. The columns found are {listed}")

@@ -43,4 +43,4 @@ class Tokenizer:
             raise InputError(
                 f"the tokenizer {name} does not count common English words as one token each: use --prompts"
             )
-        return Vocabulary(words, len(self._tokenizer.encode(words[0])) - 1)
+        return Vocabulary(words, len(self._tokenizer.encode(words[0])) - 1, is_final=True)

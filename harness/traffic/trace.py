@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,10 +19,16 @@ from harness.traffic.schedule import Lengths
 from harness.traffic.table import Table, plain, read_table
 
 COLUMNS = {
-    "time": ("timestamp", "time", "time_s", "time_ms", "timestamp_ms", "datetime"),
+    "time": ("timestamp", "time", "time_s", "time_ms", "timestamp_ms", "datetime", "arrived_at"),
     "date": ("date", "day"),
-    "prompt": ("prompt_tokens", "ContextTokens", "Request tokens", "input_tokens", "input_length", "prompt"),
-    "output": ("output_tokens", "GeneratedTokens", "Response tokens", "completion_tokens", "output_length", "output"),
+    "prompt": (
+        *("prompt_tokens", "ContextTokens", "Request tokens", "input_tokens", "input_length"),
+        *("num_prefill_tokens", "prompt"),
+    ),
+    "output": (
+        *("output_tokens", "GeneratedTokens", "Response tokens", "completion_tokens", "output_length"),
+        *("num_decode_tokens", "output"),
+    ),
     "class": ("length_class", "class", "model"),
     "model": (),
     "blocks": ("hash_ids",),
@@ -41,7 +47,7 @@ class Trace:
     times_s: NDArray[np.float64]
     """The arrival times, sorted and starting from 0."""
     lengths: Lengths
-    """The lengths of each request. Its `item` is its row number."""
+    """The lengths of each request. Its `item` is its row number or, in a log, the number of its body."""
     classes: list[RequestClass]
     notes: list[str]
     """Notes on how the file was interpreted or adjusted when it was read."""
@@ -69,7 +75,8 @@ class Trace:
         return int(min(passes, 1e12)) * len(self.times_s) + int(np.searchsorted(self.times_s, rest_s - 1e-9))
 
     def lengths_of(self, rows: NDArray[np.int64]) -> Lengths:
-        return replace(self.lengths.take(rows % len(self.times_s)), item=rows)
+        lengths = self.lengths.take(positions := rows % len(self.times_s))
+        return replace(lengths, item=lengths.item + rows - positions)
 
     def draw_lengths(self, requests: int, inputs: int, rng: np.random.Generator) -> Lengths:
         """Draw rows at random, or in order if the trace has shared prefixes, which depend on the order."""
@@ -79,8 +86,7 @@ class Trace:
 
 def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace:
     """Read a trace. `mapped` gives the column name for a role, in place of the usual names."""
-    columns = COLUMNS | {role: (name,) for role, name in mapped.items()}
-    table = read_table(path, columns, [*REQUIRED, *mapped], is_prose=False)
+    table = _read_columns(path, mapped, REQUIRED)
     is_mooncake = _has(table, time="timestamp", prompt="input_length")
     # Qwen's traces have the same columns, but their times are in seconds.
     is_mooncake &= bool(table.text("time").str.fullmatch(r"[0-9]+(\.0+)?").all())
@@ -98,7 +104,7 @@ def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace
     if not unit and (is_mooncake or table.names["time"].endswith("ms")):
         unit = "ms"
         notes.append("times read as milliseconds")
-    times_s = _times_s(table, unit)
+    times_s = read_times_s(table, unit)
     if not times_s.any():
         raise InputError(f"{path}: every row has the same time, so there is no pace to replay")
     prompt_tokens, output_tokens = (table.tokens(role).astype(np.int64) for role in ("prompt", "output"))
@@ -121,11 +127,26 @@ def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace
     return Trace(times_s, lengths, classes, notes)
 
 
+def read_lengths(path: Path, mapped: Mapping[str, str]) -> tuple[Lengths, list[RequestClass], list[str]]:
+    """Read a file that has lengths but no times. Return its rows, their classes, and its other columns."""
+    if (table := _read_columns(path, mapped, ("prompt", "output"))).cells.empty:
+        raise InputError(f"{path} has no rows of data")
+    prompt_tokens, output_tokens = (table.tokens(role).astype(np.int64) for role in ("prompt", "output"))
+    order = np.arange(len(prompt_tokens))
+    numbers, classes = _classes(table, _prefixes(table, order, prompt_tokens) if "blocks" in table.names else None)
+    return Lengths(prompt_tokens, output_tokens, numbers, order), classes, table.unread
+
+
+def _read_columns(path: Path, mapped: Mapping[str, str], required: Sequence[str]) -> Table:
+    columns = COLUMNS | {role: (name,) for role, name in mapped.items()}
+    return read_table(path, columns, [*required, *mapped], is_prose=False)
+
+
 def _has(table: Table, **names: str) -> bool:
     return all(table.names.get(role) == plain(name) for role, name in names.items())
 
 
-def _times_s(table: Table, unit: str | None) -> NDArray[np.float64]:
+def read_times_s(table: Table, unit: str | None) -> NDArray[np.float64]:
     """Return seconds since the earliest row. The first row decides whether the column holds numbers or dates."""
     cells = table.text("time")
     if re.fullmatch(rf"[-+\d.,eE{GROUP_SPACES}]+", cells.iloc[0]) and not re.match(r"\d+-", cells.iloc[0]):

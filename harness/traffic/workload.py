@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from harness.traffic.arrivals import Arrivals
 from harness.traffic.profile import Profile
-from harness.traffic.rows import Prefixes, RequestClass, Texts
+from harness.traffic.lengths import tokens_at
+from harness.traffic.spread import MAX_TURNS, Spread, TimeSpread
+from harness.traffic.rows import Bodies, Media, Prefixes, RequestClass, Texts
 from harness.traffic.schedule import LengthOverrides, Lengths, as_schedule, stratified
 from harness.traffic.timing import Timing
 from harness.traffic.trace import Trace
@@ -29,6 +31,10 @@ class Workload:
     """The number of measured requests, unless the window ends first."""
     inputs_per_request: int = 1
     fills_queue: bool = False
+    turns: int | Spread | None = None
+    """If set, each row of the schedule starts a conversation. `rate_rps` and `concurrency` then count those."""
+    think_s: float | TimeSpread = 0
+    media: Media | None = None
 
     @property
     def arrivals(self) -> Arrivals:
@@ -50,7 +56,7 @@ class Workload:
 
         A closed loop has no due times: its users take the rows in order, and then repeat.
         """
-        arrivals_rng, lengths_rng = np.random.default_rng([seed, round_number]).spawn(2)
+        arrivals_rng, lengths_rng, overrides_rng, turns_rng = np.random.default_rng([seed, round_number]).spawn(4)
         inputs = self.inputs_per_request
         if self.rate_rps is None:
             due_s = np.full(self.closed_loop_requests, np.nan)
@@ -64,7 +70,21 @@ class Workload:
         else:
             due_s = self.source.settings.due_times_s(self.rate_rps, self.timing, arrivals_rng, self.requests)
             lengths = self.source.draw_lengths(len(due_s), inputs, lengths_rng)
-        return as_schedule(due_s.repeat(inputs), self.overridden(lengths))
+        schedule = as_schedule(due_s.repeat(inputs), self.overridden(lengths, overrides_rng))
+        return self._with_turns(schedule, self.turns, turns_rng) if self.turns else schedule
+
+    def _with_turns(self, schedule: NDArray[np.void], turns: int | Spread, rng: np.random.Generator) -> NDArray[np.void]:
+        """A recorded conversation ends with its last question. An open loop of `requests` is cut to that many turns."""
+        counts = tokens_at(rng.random(len(schedule)), turns).clip(max=MAX_TURNS)
+        for number, each in enumerate(self.source.classes):
+            if isinstance(each.prompts, Texts) and each.prompts.follow_ups:
+                rows = schedule["length_class"] == number
+                recorded = 1 + np.array(list(map(len, each.prompts.follow_ups)))
+                counts[rows] = np.minimum(counts[rows], recorded[schedule["item"][rows]])
+        if self.rate_rps and self.requests:
+            counts = np.diff(counts.cumsum().clip(max=self.requests), prepend=0)
+        schedule["turns"] = counts
+        return schedule[counts > 0]
 
     @property
     def closed_loop_requests(self) -> int:
@@ -72,6 +92,6 @@ class Workload:
         wanted = max(CLOSED_LOOP_INPUTS // self.inputs_per_request, self.concurrency or 0, self.requests or 0)
         return -(-wanted // 64) * 64
 
-    def overridden(self, lengths: Lengths) -> Lengths:
-        written = np.array([isinstance(each.prompts, Texts) for each in self.source.classes])
-        return self.overrides.apply(lengths, written[lengths.length_class])
+    def overridden(self, lengths: Lengths, rng: np.random.Generator) -> Lengths:
+        written = np.array([isinstance(each.prompts, Texts | Bodies) for each in self.source.classes])
+        return self.overrides.apply(lengths, written[lengths.length_class], self.inputs_per_request, rng)

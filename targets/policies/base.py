@@ -81,6 +81,8 @@ class Policy(ABC):
 
     max_batch_size: int
     preferred_batch_sizes: tuple[int, ...] = ()
+    prefix_caching: bool = False
+    """Whether a request that a `Step` admits reuses the KV blocks of earlier ones that began with the same tokens."""
 
     @abstractmethod
     def decide(self, state: QueueState) -> Decision:

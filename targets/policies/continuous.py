@@ -7,13 +7,14 @@ from targets.policies.base import Count, Decision, Policy, QueueState, Request, 
 
 class Continuous(Policy):
     def __init__(
-        self, max_num_seqs: Count = 64, max_num_batched_tokens: Count = 2048, chunked_prefill: bool = True
+        self, max_num_seqs: Count = 64, max_num_batched_tokens: Count = 2048, chunked_prefill: bool = True, prefix_caching: bool = False
     ) -> None:
         if max_num_batched_tokens < max_num_seqs:
             raise ValueError(f"max_num_batched_tokens must be at least max_num_seqs, which is {max_num_seqs}")
         self.max_batch_size = max_num_seqs
         self.max_num_batched_tokens = max_num_batched_tokens
         self.chunked_prefill = chunked_prefill
+        self.prefix_caching = prefix_caching
 
     def decide(self, state: QueueState) -> Decision:
         chunked = self.chunked_prefill and state.can_chunk

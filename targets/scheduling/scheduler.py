@@ -11,7 +11,7 @@ from typing import cast
 
 from targets.batch_log import Batch
 from targets.policies.base import Finished, Gang, Policy, QueueState, Step, Wait
-from targets.scheduling.blocks import BlockPool
+from targets.scheduling.blocks import BlockPool, PrefixCachingPool
 from targets.scheduling.decisions import PolicyFault, checked_decision
 from targets.scheduling.work import Failure, FinishReason, Job, ModelTraits, Output, Row, Shape
 
@@ -38,7 +38,8 @@ class Scheduler:
     ) -> None:
         self.policy = policy
         self.traits = traits
-        self.pool = BlockPool(traits.kv_blocks, block_size) if traits.kind == "decoder" else None
+        pool_class = PrefixCachingPool if policy.prefix_caching else BlockPool
+        self.pool = pool_class(traits.kv_blocks, block_size) if traits.kind == "decoder" else None
         self._max_queue_size = max_queue_size
         self._queue_timeout_ms = queue_timeout_ms
         self._jobs: dict[int, Job] = {}
@@ -124,11 +125,14 @@ class Scheduler:
                 recomputed_tokens += min(tokens, job.peak_cached_tokens - start)
                 job.cached_tokens = start + tokens
                 job.peak_cached_tokens = max(job.peak_cached_tokens, job.cached_tokens)
+                if self.pool:
+                    self.pool.keep(job)
         for output in outputs:
             if job := self._jobs.get(output.key):
                 job.tokens += output.tokens
                 output.finish_reason = self._finish_reason(job)
                 if output.finish_reason:
+                    output.reused_tokens = job.reused_tokens
                     self._end(job)
         so_far = self._finished or Finished(0, 0, 0)
         self._finished = Finished(len(plan.rows), so_far.steps + 1, so_far.duration_s + end_s - start_s)
@@ -198,12 +202,26 @@ class Scheduler:
                 placed = job not in preempted and self._make_room(job, rows, preempted)
             else:
                 # As in vLLM, admission stops once the step has preempted a request or found one that does not fit.
-                placed = admitting = admitting and not preempted and self._admit(job, len(job.tokens))
+                placed = admitting = admitting and not preempted and self._admit_with_prefix(job)
             if placed:
-                rows.append(Row(job, job.cached_tokens, tokens, tokens))
+                count = min(tokens, job.pending_tokens)  # The prefix cache may have shortened a new prompt.
+                rows.append(Row(job, job.cached_tokens, count, count))
         if not rows:
             raise PolicyFault(self.policy, "made no progress: it chose only new requests, and the KV cache is full")
         return self._as_plan(_padded(rows) if self.traits.kind == "encoder" else rows, step.trigger, len(preempted))
+
+    def _admit_with_prefix(self, job: Job) -> bool:
+        if self.pool:
+            self.pool.reuse_prefix(job)
+        if not self._admit(job, len(job.tokens)):
+            assert self.pool
+            self.pool.release(job)
+            job.cached_tokens = 0
+            return False
+        if self.policy.prefix_caching and job.reused_tokens is None:
+            job.reused_tokens = job.cached_tokens
+        job.peak_cached_tokens = max(job.peak_cached_tokens, job.cached_tokens)
+        return True
 
     def _admit(self, job: Job, tokens: int) -> bool:
         if self.pool and not self.pool.grow(job, tokens):

@@ -55,6 +55,9 @@ class Job:
     """The highest value that `cached_tokens` has reached. Preemption does not reset it, so any token that is
     computed below this position counts as recomputed."""
     block_table: list[int] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)
+    reused_tokens: int | None = None
+    """The prompt tokens that came from the prefix cache, if that is on."""
     ended: bool = False
 
     def __post_init__(self) -> None:
@@ -117,6 +120,8 @@ class Output(Struct, array_like=True):
     embedding: bytes = b""
     """An encoder's embedding, as little-endian float32 values."""
     finish_reason: FinishReason | None = None
+    reused_tokens: int | None = None
+    """The job's, on its last output."""
 
 
 class Failure(Struct, array_like=True):

@@ -70,9 +70,10 @@ def embedding_list(model: str, vectors: list[bytes], body: Embeddings, tokens: i
     return {"object": "list", "model": model, "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
 
 
-def usage(prompt_tokens: int, output_tokens: int) -> dict[str, int]:
+def usage(prompt_tokens: int, output_tokens: int, cached_tokens: int | None) -> dict[str, object]:
     total = prompt_tokens + output_tokens
-    return {"prompt_tokens": prompt_tokens, "completion_tokens": output_tokens, "total_tokens": total}
+    details = {} if cached_tokens is None else {"prompt_tokens_details": {"cached_tokens": cached_tokens}}
+    return {"prompt_tokens": prompt_tokens, "completion_tokens": output_tokens, "total_tokens": total, **details}
 
 
 def event(value: object) -> bytes:
@@ -91,7 +92,7 @@ class CompletionFormatter:
         }
         self._chunk_fields = {**self._fields, "object": "chat.completion.chunk" if chat else "text_completion"}
 
-    def response(self, text: str, finish_reason: str | None, counts: dict[str, int]) -> dict[str, Any]:
+    def response(self, text: str, finish_reason: str | None, counts: dict[str, object]) -> dict[str, Any]:
         content = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
         kind = "chat.completion" if self._chat else "text_completion"
         return {**self._fields, "object": kind, "choices": [_choice(content, finish_reason)], "usage": counts}
@@ -101,7 +102,7 @@ class CompletionFormatter:
         content = {"delta": delta} if self._chat else {"text": text}
         return event({**self._chunk_fields, "choices": [_choice(content, finish_reason)]})
 
-    def usage_chunk(self, counts: dict[str, int]) -> bytes:
+    def usage_chunk(self, counts: dict[str, object]) -> bytes:
         return event({**self._chunk_fields, "choices": [], "usage": counts})
 
 

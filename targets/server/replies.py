@@ -113,6 +113,7 @@ class GenerationReply(_EngineReply):
         self._decode = model.tokenizer.new_decoder()
         self._formatter = CompletionFormatter(request_id, model.name, chat=isinstance(body, Chat))
         self._output_tokens = 0
+        self._reused_tokens: int | None = None
 
     async def _answer(self, handle: RequestHandle, send: Send) -> object:
         if self._body.stream:
@@ -126,6 +127,7 @@ class GenerationReply(_EngineReply):
         while visit.outcome != "ok":
             output, end_s = await self._next_output(handle)
             self._output_tokens += len(output.tokens)
+            self._reused_tokens = output.reused_tokens
             text, finish_reason = self._decode(output.tokens), output.finish_reason
             # For a stream, `last_output_s` is the time of the last text, and not of the end-of-sequence token, which
             # comes one step later.
@@ -154,5 +156,5 @@ class GenerationReply(_EngineReply):
                 raise
             await send({"type": "http.response.body", "body": event(error.body) + STREAM_END})
 
-    def _usage(self) -> dict[str, int]:
-        return usage(self._prompt_tokens, self._output_tokens)
+    def _usage(self) -> dict[str, object]:
+        return usage(self._prompt_tokens, self._output_tokens, self._reused_tokens)

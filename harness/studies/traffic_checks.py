@@ -1,0 +1,85 @@
+"""Refuses a plan whose traffic flags contradict one another or pass a limit, before any load is sent."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from harness.endpoints.target import Target
+from harness.errors import InputError
+from harness.settings import Plan
+from harness.traffic.profile import Profile
+from harness.traffic.rows import MAX_TOKENS, Texts
+from harness.traffic.spread import MAX_TURNS, counts_in, mean_of
+from harness.traffic.trace import Trace
+from harness.traffic.workload import Workload
+
+LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+
+
+def check_request_budget(workloads: Sequence[Workload | None], plan: Plan, all_targets: Sequence[Target]) -> None:
+    if plan.max_requests is None:
+        return
+    targets, models = len(all_targets), {each.model for workload in workloads if workload for each in workload.classes}
+    rounds = plan.analysis_rounds[-1]
+    starts = sum(rounds * len(workloads) if each.is_started else 1 for each in all_targets if each.sends_first_request)
+    requests = starts * len(models)  # each session begins with one request to each model
+    for workload in workloads:
+        if workload and workload.rate_rps:
+            rows = sum(int(workload.schedule(plan.seed, number)["turns"].sum()) for number in range(1, rounds + 1))
+            requests += targets * rows // workload.inputs_per_request
+        elif workload and workload.requests and not workload.timing.warmup_s:
+            requests += targets * rounds * workload.requests
+        else:
+            cause = "--max-requests cannot bound a probe or a timed closed loop"
+            raise InputError(f"{cause}, which have no count: give --rate, or --requests with no warm-up")
+    if requests > plan.max_requests:
+        cause = f"this plan could send {requests:,} requests, with warm-up, cool-down and a first check"
+        raise InputError(f"{cause}: lower the rate or --duration, or raise --max-requests from {plan.max_requests}")
+
+
+def check_workers(plan: Plan, targets: Sequence[Target]) -> None:
+    if not plan.local_workers + plan.remote_workers:
+        raise InputError("--workers 0 leaves nothing to send the load: give --remote-workers too")
+    if plan.remote_workers and plan.master[0] not in LOOPBACK:
+        for target in targets:
+            if target.is_loopback_only:
+                cause = f"other machines cannot reach {target.label}, which listens on loopback"
+                raise InputError(f"{cause}: start it with bench serve --host, and give its URL")
+
+
+def check_source(name: str, source: Profile | Trace, plan: Plan, has_turns: bool) -> None:
+    if not has_turns and (plan.think_s is not None or plan.session_header):
+        raise InputError("--think and --session-header are for conversations: give --turns")
+    if plan.turns and mean_of(counts_in(plan.turns)) > MAX_TURNS:
+        raise InputError(f"--turns is over the limit of {MAX_TURNS:,}")
+    if (has_turns or plan.replay or plan.images or plan.audio_s) and plan.inputs_per_request > 1:
+        raise InputError("a conversation, a logged request or one with media has one input: leave out --inputs-per-request")
+    if has_turns and plan.requests and (plan.warmup_s or plan.cooldown_s):
+        raise InputError("--requests counts every turn of its conversations: leave out --warmup and --cooldown")
+    prompt_tokens = mean_of(counts_in(plan.prompt_tokens)) if plan.prompt_tokens else None
+    if plan.prompt_tokens and any(isinstance(each.prompts, Texts) for each in source.classes):
+        raise InputError(f"the prompts of {name} come from a file, at their own lengths: leave out --prompt-tokens")
+    for each in source.settings.lengths if isinstance(source, Profile) else ():
+        fixed = prompt_tokens or (
+            each.prompt_tokens * plan.length_scale if isinstance(each.prompt_tokens, int) else math.inf
+        )
+        if each.shared_prefix and fixed <= (prefix := each.shared_prefix.tokens * plan.length_scale):
+            cause = f"the prompts of {name} would be no more than their shared prefix of {prefix:g} tokens"
+            raise InputError(f"{cause}, so a cache could answer them whole: make them longer")
+    if plan.concurrency and plan.requests and plan.cooldown_s:
+        raise InputError("a closed loop of --requests ends with its last reply: leave out --cooldown")
+    if plan.concurrency and (plan.arrivals or plan.burstiness):
+        raise InputError("a closed loop has no arrivals of its own: leave out --arrivals and --burstiness")
+    if (inputs := plan.inputs_per_request) > 1:
+        drawn = source.draw_lengths(1000, 1, np.random.default_rng(0)).prompt_tokens.mean() * plan.length_scale
+        if (tokens := inputs * (prompt_tokens or drawn)) > MAX_TOKENS:
+            size = f"about {tokens:,.0f} prompt tokens, over the limit of {MAX_TOKENS:,}"
+            raise InputError(f"a request of {name} would hold {size}: lower --inputs-per-request")
+    if isinstance(source, Trace) and not plan.concurrency:
+        if plan.warmup_s or plan.cooldown_s:
+            raise InputError(f"the trace {name} is replayed as it is: leave out --warmup and --cooldown")
+        if plan.loop and not (plan.duration_s or plan.requests):
+            raise InputError("--loop would repeat the trace forever: give --duration or --requests")
+        if not plan.loop and (plan.requests or 0) > len(source.times_s):
+            raise InputError(f"the trace {name} has {len(source.times_s):,} requests: lower --requests, or give --loop")
