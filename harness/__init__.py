@@ -1,6 +1,6 @@
 """Load testing for batching inference servers."""
 
-from harness.api import capacity, compare, gate, run, tune
+from harness.api import capacity, compare, gate, run, sweep, tune
 from harness.errors import InputError, StorageError, TargetError
 from harness.keywords import Settings
 from harness.store.outcome import Outcome
@@ -17,5 +17,6 @@ __all__ = [
     "compare",
     "gate",
     "run",
+    "sweep",
     "tune",
 ]

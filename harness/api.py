@@ -5,12 +5,12 @@ A keyword is a flag's name with underscores. Bad input raises `InputError`, a ta
 reported.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import fspath
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
-from harness.cli.commands import CAPACITY, COMPARE, GATE, RUN, TUNE, Command
+from harness.cli.commands import CAPACITY, COMPARE, GATE, RUN, SWEEP, TUNE, Command
 from harness.keywords import Settings
 from harness.store.outcome import Outcome
 
@@ -61,8 +61,23 @@ def tune(
     return _execute(TUNE, targets, config, out, settings)
 
 
+def sweep(
+    *targets: _Path,
+    concurrency: Sequence[int] | None = None,
+    rate: Sequence[float] | None = None,
+    prompt_tokens: Sequence[int | str] | None = None,
+    output_tokens: Sequence[int | str] | None = None,
+    config: _Path | None = None,
+    out: _Path | None = None,
+    **settings: Any,
+) -> Outcome:
+    """Measure every combination of the lists. The other keywords are those of `compare`."""
+    lists = {"concurrency": concurrency, "rate": rate, "prompt_tokens": prompt_tokens, "output_tokens": output_tokens}
+    return _execute(SWEEP, targets, config, out, lists | settings)
+
+
 def _execute(
-    command: Command, targets: Sequence[_Path | None], config: _Path | None, out: _Path | None, settings: Settings
+    command: Command, targets: Sequence[_Path | None], config: _Path | None, out: _Path | None, settings: Mapping[str, object]
 ) -> Outcome:
     # These are imported late, because every child process imports this module and none of them needs pandas.
     from harness.cli.execute import execute

@@ -249,9 +249,9 @@ class Plan:
         return cls(**parsed, given=frozenset(given))  # type: ignore[arg-type]
 
     def __post_init__(self) -> None:
-        if len(self.given & PACE_KEYS) > 1:
+        if len(paces := PACE_KEYS & {*self.given, *self.axes}) > 1:
             raise InputError("--rate, --load and --concurrency each set the pace: give only one")
-        if self.speed and self.given & PACE_KEYS:
+        if self.speed and paces:
             raise InputError("--speed keeps a file's own times, so leave out --rate, --load and --concurrency")
         if self.image_size and not self.images:
             raise InputError("--image-size needs --images, the number of images in each request")

@@ -19,7 +19,7 @@ from harness.analysis.peak import overall_peak_rps, peak_problems
 from harness.analysis.server_metrics import metrics_problems, reported_split, server_statistics
 from harness.analysis.validity import result_problems
 from harness.store.histogram import Histogram
-from harness.store.summary import Counts, Distribution, Group, Problem, Recovery, Result, Split
+from harness.store.summary import Conversations, Cost, Counts, Distribution, Group, Problem, Recovery, Result, Split
 
 MERGED_COLUMNS = [
     *(
@@ -35,7 +35,7 @@ MERGED_COLUMNS = [
     ),
     *("chunks", "tokens", "prompt_tokens", "output_tokens", "requested_prompt_tokens", "requested_output_tokens"),
     *("cached_tokens", "server_queue_ms", "server_compute_ms"),
-    *("choices", "hidden_tokens", "first_output_tokens", "was_resent"),
+    *("choices", "hidden_tokens", "first_output_tokens", "was_resent", "ttft_ms", "turn"),
 ]
 
 
@@ -90,7 +90,15 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
         reported_tail_ms=reported_split(evidence.slowest),
         groups=list(_groups(rounds[0], measured)),
         spikes=[each for trial in rounds for each in recoveries(trial)],
+        conversations=Conversations(int((measured.turn == 1).sum()), len(failed)) if measured.turn.any() else None,
     )
+
+
+def cost_of(result: Result, cost_per_hour: float | None) -> Cost | None:
+    if not (cost_per_hour and result.throughput_rps):
+        return None
+    per_s, tokens_per_s = cost_per_hour / 3600, result.output_tokens_per_s
+    return Cost(1e6 * per_s / tokens_per_s if tokens_per_s else None, 1000 * per_s / result.throughput_rps)
 
 
 def _problems_by_round(rounds: Sequence[Digest]) -> Iterable[Problem]:
@@ -126,9 +134,25 @@ def _mean_split(parts: pd.DataFrame) -> Split | None:
 def _groups(first: Digest, measured: pd.DataFrame) -> Iterator[Group]:
     for by in get_args(By):
         column = group_names(by, measured, first.info)
-        if column.nunique() > 1 and not (by == "length" and column.equals(measured.model)):
-            for name, requests in measured[["ok", "latency_ms"]].groupby(column):
-                yield Group(by, str(name), _counts(requests), _distribution([requests.latency_ms[requests.ok]]))
+        has_several = column.nunique() > 1 and not (by == "length" and column.equals(measured.model))
+        if has_several or (by == "turn" and measured.turn.any()):
+            columns = measured[["ok", "latency_ms", "ttft_ms", "prompt_tokens", "cached_tokens"]]
+            for name, requests in columns.groupby(column.astype(int) if by == "turn" else column):
+                yield _group(by, str(name), requests)
+
+
+def _group(by: By, name: str, requests: pd.DataFrame) -> Group:
+    succeeded = requests[requests.ok]
+    told = succeeded[["prompt_tokens", "cached_tokens"]].dropna().sum()
+    return Group(
+        by,
+        name,
+        _counts(requests),
+        _distribution([succeeded.latency_ms]),
+        _distribution([succeeded.ttft_ms]),
+        finite(succeeded.prompt_tokens.astype(float).mean()),
+        float(told.cached_tokens / told.prompt_tokens) if told.prompt_tokens else None,
+    )
 
 
 CALM_FRACTION = 0.25

@@ -20,6 +20,8 @@ class Command(NamedTuple):
     """The names of its positional arguments. If there are none, it takes any number of targets."""
     targets_help: str = "A mode like dynamic:max_wait_ms=10, a URL or a TOML file."
     default_targets: tuple[str, ...] = ()
+    lists: tuple[str, ...] = ()
+    """The settings for which it takes several values."""
 
     @property
     def study_class(self) -> type["Study"]:
@@ -69,10 +71,21 @@ With a rate, it finds the setting with the most margin under --slo. Without one,
     ("load", "extend", "vary", "calibration"),
     targets_help="Modes or TOML files, each with its starting setting.",
 )
+SWEEP = Command(
+    "sweep",
+    "sweep:Sweep",
+    """Measure every combination of concurrency or rate, prompt length and output length.
+
+Give lists, as in --concurrency 1,4,16 --prompt-tokens 128,1024. To go on after a stop, repeat it with the same --out.""",
+    ("concurrency",),
+    targets_help="Modes, URLs or TOML files.",
+    lists=("concurrency", "rate", "prompt_tokens", "output_tokens"),
+)
 COMMANDS = [
     COMPARE,
     RUN,
     GATE,
     CAPACITY,
     TUNE,
+    SWEEP,
 ]

@@ -1,6 +1,7 @@
 """From a command's targets and settings to its outcome. The command line and the Python API both come through here."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ def execute(
     out: Path | None,
     progress: Progress,
 ) -> Outcome:
-    settings = checked(given)
+    settings = checked(given, command.lists)
     for key in settings:
         if key not in command.settings:
             owners = " and ".join(each.name for each in COMMANDS if key in each.settings)
@@ -39,7 +40,9 @@ def execute(
         wanted = " and ".join(f"a {name}" for name in command.targets) if command.targets else "one or more targets"
         cause = f"bench {command.name} takes {wanted}, and was given {len(targets)}"
         raise InputError(f"{cause}: give them as arguments, or as `targets` in --config")
-    study = command.study_class.prepare(targets, Plan.of(**settings), progress)
+    axes = {key: each for key, each in settings.items() if key in command.lists and each}
+    plan = Plan.of(**{key: each for key, each in settings.items() if key not in command.lists})
+    study = command.study_class.prepare(targets, replace(plan, axes=axes), progress)
     return run_live(
         study, [command.name, *map(without_query_secrets, targets), *_as_arguments(settings)], out, progress
     )

@@ -31,7 +31,7 @@ def typer_function(command: Command) -> Callable[..., int]:
         Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=Annotated[kind | None, argument])
         for name in command.targets or ["targets"]
     ]
-    return add_flags(function, command.settings, arguments)
+    return add_flags(function, command.settings, arguments, command.lists)
 
 
 def _measure(

@@ -27,6 +27,7 @@ from harness.store.summary import BatchStatistics, Comparison, Distribution, Par
 TERMS = {
     "peak": "requests a second with the queue kept full",
     "TTFT": "time to first token",
+    "TPOT": "time per output token, after the first",
     "p99": "99% of the successful requests were at least this fast",
     "mean batch": "requests served by each step of the model",
     "padding": "share of the computed tokens that served no request",
@@ -35,7 +36,7 @@ TERMS = {
     FEW: f"fewer than {FEW_BEYOND} samples lie beyond this percentile",
     MISSING: "not measured, too few requests, or not exposed by the server",
 }
-MAX_TRIGGERS, MAX_SPIKES = 8, 50
+MAX_TRIGGERS, MAX_SPIKES, MAX_TURNS, MAX_SWEEP_SECTIONS = 8, 50, 12, 12
 WIDEST_INTERVAL = 100
 """An interval of a ratio that includes 1, and whose ends are further apart than this factor, is not worth reading."""
 
@@ -70,15 +71,10 @@ class Section:
     @property
     def overview(self) -> Table:
         headers = [
-            "target",
-            "peak\nreq/s",
-            "served\nreq/s",
-            "latency\np50 ms",
-            "latency\np95 ms",
-            "latency\np99 ms",
-            "TTFT\np50 ms",
+            *("target", "peak\nreq/s", "served\nreq/s", "output\ntok/s"),
+            *("latency\np50 ms", "latency\np95 ms", "latency\np99 ms", "TTFT\np50 ms", "TTFT\np99 ms", "TPOT\np50 ms"),
+            *("failed", "mean\nbatch", "padding", "main cause of\nthe slowest 5%"),
         ]
-        headers += ["TTFT\np99 ms", "failed", "mean\nbatch", "padding", "main cause of\nthe slowest 5%"]
         return Table(headers, [_overview_row(result) for result in self.results]).without_empty_columns()
 
     @property
@@ -214,8 +210,25 @@ class Section:
             ]
             for result in self.results
             for group in result.groups
+            if group.by != "turn"
         ]
         return Table(["target", "group", "ok", "failed", "p50 ms", "p90 ms", "p99 ms"], rows)
+
+    @property
+    def turns(self) -> Table:
+        rows = [
+            [
+                *(result.target, group.name, f"{group.requests.ok:,}", f"{group.requests.failed:,}"),
+                *(number(group.prompt_tokens), percent(group.cached_fraction)),
+                *_percentiles(group.ttft_ms, "p50", "p90"),
+                *_percentiles(group.latency_ms, "p50", "p90"),
+            ]
+            for result in self.results
+            for group in result.groups
+            if group.by == "turn" and int(group.name) <= MAX_TURNS
+        ]
+        times = [f"{metric}\n{name} ms" for metric in ("TTFT", "latency") for name in ("p50", "p90")]
+        return Table(["target", "turn", "ok", "failed", "prompt\ntokens", "cached", *times], rows).without_empty_columns()
 
     @property
     def ratios(self) -> Table:
@@ -262,6 +275,12 @@ def _ratio_text(each: Comparison) -> str:
 
 
 def sections(summary: Summary) -> list[Section]:
+    """A large sweep has sections only for its most useful points."""
+    profiles = list(dict.fromkeys(result.profile for result in summary.results))
+    if summary.sweep:
+        ranked = sorted(summary.sweep, key=lambda each: (not each.is_best, not each.on_frontier))
+        kept = list(dict.fromkeys(each.profile for each in ranked if each.profile in profiles))[:MAX_SWEEP_SECTIONS]
+        profiles = [each for each in profiles if each in kept]
     return [
         Section(
             profile,
@@ -269,7 +288,7 @@ def sections(summary: Summary) -> list[Section]:
             [comparison for comparison in summary.comparisons if comparison.profile == profile],
             any(ranking.profile == profile for ranking in summary.rankings),
         )
-        for profile in dict.fromkeys(result.profile for result in summary.results)
+        for profile in profiles
     ]
 
 
@@ -302,8 +321,10 @@ def _overview_row(result: Result) -> list[str]:
         result.target + ("" if result.valid and not result.overloaded else " !"),
         number(result.peak_rps),
         number(result.throughput_rps),
+        number(result.output_tokens_per_s or None),
         *_percentiles(result.latency_ms, "p50", "p95", "p99"),
         *_percentiles(result.ttft_ms, "p50", "p99"),
+        percentile(result.tpot_ms, "p50"),
         f"{result.requests.failed:,}",
         size_mark + number(size),
         percent(batches.padding_ratio),

@@ -4,7 +4,7 @@ import re
 
 import jinja2
 
-from harness.report import content, notes, tuning, verdicts
+from harness.report import content, notes, sweep, tuning, verdicts
 from harness.report.causes import CAUSES
 from harness.report.text import Table, listing, printable
 from harness.store.records import Manifest
@@ -29,6 +29,7 @@ def render(name: str, summary: Summary, manifest: Manifest) -> str:
         summary=summary,
         verdicts=verdicts,
         notes=notes,
+        sweep=sweep,
         tuning=tuning,
         content=content,
         causes=CAUSES,

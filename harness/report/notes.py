@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from harness.analysis.findings import RULES
 from harness.report.causes import PHASES
-from harness.report.text import MISSING, number, percent
+from harness.report.text import MISSING, money, number, percent
 from harness.store.records import Manifest
 from harness.store.summary import Finding, Recovery, Result, Summary
 
@@ -42,7 +42,7 @@ def run_warnings(summary: Summary, manifest: Manifest) -> list[str]:
     planned = len(manifest.targets) * len(manifest.question.rules)
     rounds = 0 if manifest.question.is_adaptive else manifest.question.analysis_rounds[0]
     is_short = len(summary.results) < planned or any(each.rounds < rounds for each in summary.results)
-    if is_short and not found and not manifest.question.finds_rate:
+    if is_short and not (found or manifest.question.finds_rate or summary.sweep):
         found.append("Not all of the trials that were planned are here.")
     return found + manifest.remarks
 
@@ -63,6 +63,11 @@ def notes_on(result: Result) -> Iterator[str]:
     yield from filter(None, [_server_note(result), _timing_note(result)])
     if result.goodput_rps is not None:
         yield f"goodput is {number(result.goodput_rps)} of the {number(result.throughput_rps)} served a second"
+    if cost := result.cost:
+        tokens = f"{money(each)} per million output tokens, and " if (each := cost.per_million_output_tokens) else ""
+        yield f"at this throughput it costs {tokens}{money(cost.per_thousand_requests)} per thousand requests"
+    if conversations := result.conversations:
+        yield f"{conversations.started:,} conversations started, and a failed turn ended {conversations.failed:,}"
     if result.spikes:
         yield _spike_note(result.spikes)
     if result.inputs_per_request > 1:

@@ -16,7 +16,7 @@ NESTED = ("groups", "spikes", "curve", "size_counts", "error_samples", "step_ms"
 def render(summary: Summary) -> Iterator[tuple[str, bytes]]:
     """Yield the file name and content of each table that has rows."""
     plain = to_builtins(summary)
-    tables = {name: plain[name] for name in ("results", "comparisons", "checks", "findings", "capacity")}
+    tables = {name: plain[name] for name in ("results", "comparisons", "checks", "findings", "capacity", "sweep")}
     for parent, name in (("results", "groups"), ("results", "spikes"), ("capacity", "curve")):
         tables[name] = [
             {key: row[key] for key in ("target", "profile")} | each for row in plain[parent] for each in row[name]

@@ -1,10 +1,10 @@
 """The summary for a terminal. Plain text: nothing in a label or a message can become markup."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from harness.report import tuning, verdicts
+from harness.report import sweep, tuning, verdicts
 from harness.report.content import Section, sections, terms
 from harness.report.notes import top_findings
 from harness.report.text import Table, printable
@@ -20,7 +20,11 @@ def render(
     equivalent_configs: Sequence[EquivalentConfig] = (),
 ) -> str:
     parts = sections(summary)
-    paragraphs = [_legend(parts, width), *(lines for section in parts for lines in _section(section, width))]
+    if summary.sweep:
+        legend, notes = _legend(sweep.terms(summary.sweep), width), _wrap(sweep.notes(summary), width)
+        paragraphs = [legend, *_table(sweep.table(summary.sweep), width), notes]
+    else:
+        paragraphs = [_legend(terms(parts), width), *(lines for each in parts for lines in _section(each, width))]
     top = top_findings(summary)
     findings = [f"- {each.target}{f' on {each.profile}' * (len(parts) > 1)}: {each.message}" for each in top]
     lines = ["Findings"] * bool(top)
@@ -56,10 +60,10 @@ def render(
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
 
-def _legend(parts: list[Section], width: int) -> list[str]:
+def _legend(meanings: Mapping[str, str], width: int) -> list[str]:
     lines = (
         textwrap.wrap(f"  {name:<14} {meaning}", width, subsequent_indent=" " * 17)
-        for name, meaning in terms(parts).items()
+        for name, meaning in meanings.items()
     )
     return [line for wrapped in lines for line in wrapped]
 
@@ -67,6 +71,8 @@ def _legend(parts: list[Section], width: int) -> list[str]:
 def _section(section: Section, width: int) -> Iterator[list[str]]:
     yield _wrap([f"{section.profile}: {section.setting}"], width)
     yield from _table(section.overview, width)
+    if section.turns.rows:
+        yield from _table(section.turns, width)
     if section.is_ranked and section.brief_ratios.rows:
         yield from _table(section.brief_ratios, width)
     yield _wrap(section.notes, width)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 
 from harness.store.summary import Distribution
 
@@ -36,6 +37,10 @@ def number(value: float | None) -> str:
     if value is None:
         return MISSING
     return f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 0.995 or not value else f"{value:.2f}"
+
+
+def money(value: float | None) -> str:
+    return MISSING if not value else f"{value:,.2f}" if value >= 1 else f"{Decimal(f'{value:.3g}'):f}"
 
 
 def percent(fraction: float | None) -> str:

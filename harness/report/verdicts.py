@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from harness.report import differences, tuning
+from harness.report import differences, sweep, tuning
 from harness.report.text import MISSING, Table, number, percent, percentile, ratio
 from harness.store.records import Manifest
 from harness.store.summary import (
@@ -58,6 +58,8 @@ def _verdict_text(summary: Summary, verdict: Verdict) -> str:
         if any(check.rule == FINISHES for check in summary.checks):
             return f"{word}: the run ended early, so nothing passes"
         return f"{word}: the measurement cannot be trusted, so nothing was proven"
+    if summary.sweep:
+        return f"{word}: no point met the SLO"
     if summary.tuning:
         return f"{word}: {'a' if summary.tuning.best else 'no'} setting was shown live to meet the SLO"
     if summary.capacity:
@@ -73,6 +75,8 @@ def answers(summary: Summary) -> list[str]:
     """A sentence for each capacity, and for each profile's best target."""
     if summary.tuning:
         return [tuning.answer(summary)]
+    if summary.sweep:
+        return sweep.answers(summary.sweep)
     rankings = [
         each
         for ranking in summary.rankings
@@ -147,15 +151,17 @@ def curve_table(capacity: Capacity) -> Table:
         [
             f"{point.rate_rps:g}" + (f" × {point.rounds} rounds" if point.stage == "confirmation" else ""),
             number(point.throughput_rps),
+            number(point.output_tokens_per_s or None),
             *(percentile(point.latency_ms, name) for name in ("mean", "p50", "p99")),
             percentile(point.ttft_ms, "p99"),
+            percentile(point.tpot_ms, "p50"),
             f"{point.requests.failed:,}",
             in_words(point.missed or "nothing"),
         ]
         for point in capacity.curve
     ]
-    headers = ["rate\nreq/s", "served\nreq/s", "latency\nmean ms", "latency\np50 ms", "latency\np99 ms", "TTFT\np99 ms"]
-    return Table([*headers, "failed", "missed"], rows).without_empty_columns()
+    headers = ["rate\nreq/s", "served\nreq/s", "output\ntok/s", "latency\nmean ms", "latency\np50 ms", "latency\np99 ms"]
+    return Table([*headers, "TTFT\np99 ms", "TPOT\np50 ms", "failed", "missed"], rows).without_empty_columns()
 
 
 def figure(value: float | None, unit: str | None) -> str:

@@ -6,7 +6,7 @@ import platform
 import re
 import shlex
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -19,6 +19,7 @@ from harness.processes import available_cores
 from harness.report.outputs import write_outputs
 from harness.runner.live import LivePlayer
 from harness.runner.progress import Progress
+from harness.runner.resume import finished_trials, was_stopped
 from harness.store.folder import ResultsFolder, writing_in
 from harness.store.outcome import EXIT_CODES, Interrupted, Outcome
 from harness.store.records import Manifest
@@ -49,12 +50,19 @@ def run_live(study: Study, arguments: Sequence[str], out: Path | None, progress:
     """
     manifest = study.manifest
     _describe_run(manifest, arguments)
-    with LivePlayer(study.requirements, progress) as player:
-        results = ResultsFolder.create(out, manifest.command)
+    resumes = bool(out and study.can_resume and was_stopped(ResultsFolder(out), manifest))
+    with LivePlayer(study.requirements, progress) as player, ExitStack() as stack:
+        results = ResultsFolder(out) if out and resumes else ResultsFolder.create(out, manifest.command)
+        stack.enter_context(results.locked())
+        if finished := finished_trials(results) if resumes else {}:
+            progress.say(f"going on after the {len(finished)} trials that {results.path} already has")
 
         def play(trials: Sequence[PlannedTrial]) -> list[Digest]:
             results.write_manifest(_unfinished(manifest))
-            return player.play(trials, results)
+            stored = [finished.get((each.target.label, each.workload.name, each.round)) for each in trials]
+            missing = [trial for trial, digest in zip(trials, stored, strict=True) if not digest]
+            played = iter(player.play(missing, results) if missing else ())
+            return [digest or next(played) for digest in stored]
 
         def end(early_cause: str | None) -> None:
             manifest.ended_early = early_cause

@@ -1,13 +1,15 @@
 """The results folder. Its layout is in docs/formats.md."""
 
 import errno
+import fcntl
 import hashlib
 import itertools
 import os
 import re
 import shlex
+import tempfile
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -128,6 +130,24 @@ class ResultsFolder:
                 if not (path / "trials").is_dir():
                     raise InputError(f"cannot create {path}: {error.strerror}; give --out another folder") from None
         raise InputError(f"{out} is not empty: give --out a new folder")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep a second run from resuming in this folder. Some network file systems have no locks."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            with suppress(OSError):
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise InputError(f"another run is still writing to {self.path}: wait for it, or stop it") from None
+            yield
+        finally:
+            os.close(descriptor)
+
+    def set_aside(self, trial: TrialFolder) -> None:
+        (aside := self.path / "interrupted").mkdir(exist_ok=True)
+        trial.path.replace(tempfile.mkdtemp(prefix=f"{trial.path.name}-", dir=aside))
 
     def write_manifest(self, manifest: Manifest) -> None:
         write_json(self.path / "manifest.json", manifest)

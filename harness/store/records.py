@@ -202,6 +202,7 @@ class TargetInfo(Struct, kw_only=True):
     origin: Origin | None = None
     request: dict[str, bool | str] | None = None
     """The settings that shape its requests, mostly as hashes. It is None in a folder of release 1.0."""
+    cost_per_hour: float | None = None
 
     def request_differences(self, other: "TargetInfo") -> list[str]:
         """The settings in which the two targets' requests are known to differ."""

@@ -135,10 +135,27 @@ class ReportedSplit(Struct):
 
 
 class Group(Struct):
-    by: Literal["model", "length", "phase"]
+    by: Literal["model", "length", "phase", "turn"]
     name: str
     requests: Counts
     latency_ms: Distribution | None
+    ttft_ms: Distribution | None = None
+    prompt_tokens: float | None = None
+    cached_fraction: float | None = None
+    """The mean prompt length and the share of it that came from the prefix cache, if the replies tell them."""
+
+
+class Conversations(Struct):
+    started: int
+    failed: int
+    """The conversations that a failed turn ended."""
+
+
+class Cost(Struct):
+    """In the currency of `--cost-per-hour`, at the measured throughput."""
+
+    per_million_output_tokens: float | None
+    per_thousand_requests: float
 
 
 class Recovery(Struct, kw_only=True):
@@ -201,6 +218,10 @@ class Result(Struct, kw_only=True):
     """These three come from the times of replies, and are None if the server has a batch log."""
     groups: list[Group]
     spikes: list[Recovery]
+    conversations: Conversations | None = None
+    cost: Cost | None = None
+    point: dict[str, Any] | None = None
+    """In a sweep, the values of the swept settings."""
 
 
 class Comparison(Struct, kw_only=True):
@@ -293,6 +314,7 @@ class CurvePoint(Struct, kw_only=True):
     ttft_ms: Distribution | None
     tpot_ms: Distribution | None
     itl_ms: Distribution | None
+    output_tokens_per_s: float | None = None
     missed: str | None
     """Why the rate was missed, with the same values as `Capacity.limited_by`, or None if it was met."""
 
@@ -337,6 +359,26 @@ class Tuning(Struct, kw_only=True):
     cost: StepCost
 
 
+class SweepPoint(Struct, kw_only=True):
+    """One target at one point of a sweep. Its figures are those of its result, if it has one."""
+
+    target: str
+    profile: str
+    point: dict[str, Any]
+    status: Literal["measured", "overloaded", "invalid", "partial", "skipped", "not_run"]
+    on_frontier: bool = False
+    meets_slo: bool | None = None
+    is_best: bool = False
+    throughput_rps: float | None = None
+    output_tokens_per_s: float | None = None
+    tokens_per_s_per_user: float | None = None
+    error_rate: float | None = None
+    cost: Cost | None = None
+    latency_ms: Distribution | None = None
+    ttft_ms: Distribution | None = None
+    tpot_ms: Distribution | None = None
+
+
 class Design(Struct, kw_only=True):
     """How the targets shared the machine's time."""
 
@@ -379,3 +421,4 @@ class Summary(Struct, kw_only=True):
     tuning: Tuning | None = None
     design: Design | None = None
     probes: list[Probe] = []
+    sweep: list[SweepPoint] = []

@@ -52,5 +52,5 @@ def time_notice(
         return f"this takes at most {span(budget_s)} under load{starts}"
     if not fixed_s:
         return "the time that this takes depends on the targets: --budget can bound it"
-    size = "about" if plan.rate_rps or plan.concurrency else "at least"
+    size = "about" if plan.rate_rps or plan.concurrency or (plan.axes and plan.duration_s) else "at least"
     return f"this takes {size} {span(fixed_s)} under load{starts}{', or twice that if inconclusive' * plan.extend}"

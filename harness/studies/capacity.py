@@ -159,5 +159,6 @@ def _curve_point(point: Point) -> CurvePoint:
         ttft_ms=result.ttft_ms,
         tpot_ms=result.tpot_ms,
         itl_ms=result.itl_ms,
+        output_tokens_per_s=result.output_tokens_per_s,
         missed=point.missed,
     )

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import msgpack, to_builtins
+from msgspec.structs import replace
 
 from harness.endpoints.target import Target
 from harness.settings import WORKLOAD_KEYS, Plan
-from harness.store.records import Manifest, ProfileInfo, Question
+from harness.store.records import Manifest, ProfileInfo, Question, TargetInfo
 from harness.traffic.profile import Profile, RowProfile
 from harness.traffic.rows import Bodies, PromptSource, Texts
 from harness.traffic.trace import Trace
@@ -18,19 +19,23 @@ from harness.traffic.workload import Workload
 def new_manifest(plan: Plan, targets: Sequence[Target], question: Question) -> Manifest:
     """The runner adds the command, time and machine. The study adds each profile once its rate is settled."""
     keys = ("rate_rps", "load", "concurrency", "duration_s", "requests", "rounds", "seed", "tokenizer")
-    settings = {key: getattr(plan, key) for key in (*keys, "arrivals", "burstiness", "model", "device", "cost_per_hour")}
+    settings = {key: getattr(plan, key) for key in (*keys, "arrivals", "burstiness", "model", "device")}
     settings["lengths"] = {key: getattr(plan, key) for key in ("prompt_tokens", "output_tokens", "length_scale")}
     settings |= {"header_names": sorted(plan.headers), "extra_body_keys": sorted(plan.extra_body)}
     return Manifest(
         command="",
         created="",
-        targets=[target.info for target in targets],
+        targets=target_infos(targets, plan),
         profiles=[],
         question=question,
         settings=settings,
         versions={},
         machine={},
     )
+
+
+def target_infos(targets: Sequence[Target], plan: Plan) -> list[TargetInfo]:
+    return [replace(target.info, cost_per_hour=plan.cost_per_hour) for target in targets]
 
 
 def profile_info(workload: Workload, plan: Plan) -> ProfileInfo:

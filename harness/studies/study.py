@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeVar
+from typing import ClassVar, NamedTuple, Self, TypeVar
 
 from harness.analysis.digest import Digest
 from harness.analysis.summary import EvidenceByResult, add_comparisons, check_slos, conclude, describe, gather_evidence
@@ -71,6 +71,9 @@ class Observer:
 
 
 class Study:
+    can_resume: ClassVar[bool] = False
+    """Whether its trials stand alone, so that a run that was stopped can go on in the same folder."""
+
     def __init__(
         self,
         manifest: Manifest,

@@ -21,6 +21,7 @@ from harness.studies.adaptive import rounds_that_fit
 from harness.studies.budget import Pacing
 from harness.studies.calibration import calibrate, stored_cost
 from harness.studies.capacity import judge_searches, rate_search_planner, search_profile
+from harness.studies.manifest import target_infos
 from harness.studies.planner import VERDICT_ROUNDS, Planner
 from harness.studies.rate_search import rounded_rps
 from harness.studies.search_space import varied
@@ -95,7 +96,7 @@ def _script(planner: Planner, candidates: Mapping[str, Target], cost: CostModel 
     simulation = planner.manifest.simulation = _simulate(planner, candidates, cost, workloads)
     finalists = [candidates[each.target] for each in distinct(simulation.predictions)[:FINALISTS]]
     planner.targets += [each for each in finalists if each not in planner.targets]
-    planner.manifest.targets = [target.info for target in planner.targets]
+    planner.manifest.targets = target_infos(planner.targets, planner.plan)
     planner.observer.say(f"simulated in {simulation.simulation_s:.0f} s; running {len(planner.targets)} live")
     if workloads:
         is_race = planner.is_adaptive and not planner.runs_in_blocks

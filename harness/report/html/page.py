@@ -8,8 +8,8 @@ from markupsafe import Markup
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.verdicts.rules import clauses_by_profile
-from harness.report import causes, content, notes, text, tuning, verdicts
-from harness.report.html import bars, charts, time_chart
+from harness.report import causes, content, notes, sweep, text, tuning, verdicts
+from harness.report.html import bars, charts, sweep_chart, time_chart
 from harness.report.html.plotly import PART_COLOURS, look_of
 from harness.store.records import Manifest
 from harness.store.summary import Summary
@@ -56,6 +56,8 @@ def render(summary: Summary, manifest: Manifest, evidence: Mapping[tuple[str, st
         causes=causes,
         content=content,
         notes=notes,
+        sweep=sweep,
+        sweep_chart=sweep_chart,
         text=text,
         tuning=tuning,
         verdicts=verdicts,

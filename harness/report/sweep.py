@@ -1,0 +1,100 @@
+"""What a report says about a sweep: its one table, its best points, and the caveats of its points."""
+
+from collections.abc import Sequence
+
+from harness.analysis.verdicts.sweep_points import lengths_of
+from harness.report.text import FEW, FEW_BEYOND, MISSING, Table, money, number, percent, percentile, setting_text
+from harness.store.summary import Summary, SweepPoint
+
+AXES = {"prompt_tokens": "prompt\ntokens", "output_tokens": "asked\noutput", "concurrency": "users", "rate": "rate"}
+STATUSES = {"skipped": "skipped: past overload", "not_run": "not run", "partial": "cut short"}
+TERMS = {
+    "tok/s per user": "how fast one user's tokens arrive: 1 / TPOT",
+    "TTFT": "time to first token",
+    "TPOT": "time per output token, after the first",
+    "frontier": "no other point of the same lengths is faster both in total and for each user",
+    FEW: f"fewer than {FEW_BEYOND} samples lie beyond this percentile",
+}
+MAX_NAMED = 3
+
+
+def table(points: Sequence[SweepPoint]) -> Table:
+    headers = [
+        *("target", *AXES.values(), "served\nreq/s", "output\ntok/s", "tok/s\nper user"),
+        *("TTFT\np50 ms", "TTFT\np99 ms", "TPOT\np50 ms", "latency\np50 ms", "latency\np99 ms", "failed"),
+        *("cost per\n1M tokens", "cost per\n1k requests", "note"),
+    ]
+    rows = [
+        [
+            each.target,
+            *(setting_text(each.point.get(key, MISSING)) for key in AXES),
+            *map(number, [each.throughput_rps, each.output_tokens_per_s, each.tokens_per_s_per_user]),
+            *(percentile(each.ttft_ms, name) for name in ("p50", "p99")),
+            percentile(each.tpot_ms, "p50"),
+            *(percentile(each.latency_ms, name) for name in ("p50", "p99")),
+            percent(each.error_rate) if any(other.error_rate for other in points) else MISSING,
+            money(each.cost and each.cost.per_million_output_tokens),
+            money(each.cost and each.cost.per_thousand_requests),
+            _note(each),
+        ]
+        for each in points
+    ]
+    return Table(headers, rows).without_empty_columns()
+
+
+def terms(points: Sequence[SweepPoint]) -> dict[str, str]:
+    content = table(points)
+    shown = " ".join(cell for row in (content.headers, *content.rows) for cell in row).replace("\n", " ")
+    return {name: meaning for name, meaning in TERMS.items() if name in shown}
+
+
+def answers(points: Sequence[SweepPoint]) -> list[str]:
+    """For each combination of lengths, the best point under the SLO or, without one, the highest throughput."""
+    sentences, has_slo = [], any(each.meets_slo is not None for each in points)
+    for lengths in dict.fromkeys(lengths_of(each.point) for each in points):
+        own = [each for each in points if lengths_of(each.point) == lengths]
+        if has_slo and not any(each.is_best for each in own):
+            sizes = " and ".join(f"{n} {side}" for n, side in zip(lengths, ("prompt", "output"), strict=True) if n)
+            sentences.append(f"No point{f' with {sizes} tokens' * bool(sizes)} met the SLO.")
+        elif chosen := [each for each in own if (each.is_best if has_slo else each.on_frontier)]:
+            best = max(chosen, key=lambda each: each.output_tokens_per_s or each.throughput_rps or 0)
+            lead = "Best under the SLO" if has_slo else "Highest throughput"
+            sentences.append(f"{lead}: {best.target} at {best.profile}, with {_speed(best)}.")
+    if any(each.is_best for each in points):
+        sentences.append("That rests on the measured figures, with no interval: confirm it with bench run --slo.")
+    if skipped := sum(each.status == "skipped" for each in points):
+        sentences.append(f"Skipped {skipped} of {len(points)} points, as a lower pace had overloaded their target.")
+    if any(each.status in ("not_run", "partial") for each in points):
+        sentences.append("To measure the rest, repeat the command with this results folder as --out.")
+    return sentences
+
+
+def notes(summary: Summary) -> list[str]:
+    """Each kind of problem or error once for each target, with the points that had it."""
+    found: dict[tuple[str, str], tuple[str, list[str]]] = {}
+    for result in summary.results:
+        texts = {each.code: "INVALID: " * each.invalidates + each.message for each in result.problems}
+        texts |= {cause: f"failed with {cause}: {text}" for cause, text in result.error_samples.items()}
+        for code, text in texts.items():
+            found.setdefault((result.target, code), (text, []))[1].append(result.profile)
+    return [
+        f"{target} at {first}: {text}" + f" (also at {_some(others)})" * bool(others)
+        for (target, _), (text, (first, *others)) in found.items()
+    ]
+
+
+def _some(names: Sequence[str]) -> str:
+    return "; ".join(names) if len(names) <= MAX_NAMED else f"{len(names)} more points"
+
+
+def _speed(point: SweepPoint) -> str:
+    if not (point.output_tokens_per_s and point.tokens_per_s_per_user):
+        return f"{number(point.throughput_rps)} requests a second"
+    return f"{number(point.output_tokens_per_s)} tokens a second, and {number(point.tokens_per_s_per_user)} per user"
+
+
+def _note(point: SweepPoint) -> str:
+    if point.status != "measured":
+        return STATUSES.get(point.status, point.status)
+    words = ["best"] * point.is_best + ["frontier"] * point.on_frontier + ["misses SLO"] * (point.meets_slo is False)
+    return ", ".join(words) or MISSING
