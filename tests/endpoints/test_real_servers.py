@@ -148,3 +148,10 @@ def test_timing_alone_shows_that_llama_cpp_queues_for_its_slots(tmp_path):
     run = bench(f"run {LLAMA},parallel=4 {flags}", tmp_path, env=ENVIRONMENT)
     assert run.result["batches"]["mean_size"] == approx(4, rel=0.1)
     assert "Raise --parallel" in run.summary["findings"][0]["advice"]
+
+
+def test_llama_cpp_counts_the_asked_length_and_caches_the_earlier_turns(tmp_path):
+    flags = "-p steady --prompt-tokens 151 --output-tokens 8 --turns 3 --concurrency 1 --requests 60"
+    first, _, last = bench(f"run {LLAMA},parallel=1 {flags}", tmp_path, env=ENVIRONMENT).result["groups"]
+    assert first["prompt_tokens"] == approx(151, rel=0.03)
+    assert last["cached_fraction"] > 0.5 > first["cached_fraction"]

@@ -7,7 +7,7 @@ import secrets
 from harness.apis.endpoint import Endpoint
 from harness.apis.route import Route
 from harness.generator.jobs import LoadPlan, Share
-from harness.generator.requests import prepare
+from harness.generator.requests import Requests
 from harness.settings import Plan
 from harness.studies.workloads import ProfilePlan
 from harness.traffic.catalog import SourceOptions, load_profiles
@@ -27,7 +27,7 @@ def load(tmp_path, content, name="trace.csv", **options):
 def workload(name, tokenizer=None, **fields):
     """Build a workload. `fields` are the fields of a `Plan`."""
     plan = Plan(profiles=(str(name),), **fields)
-    options = SourceOptions(arrivals=plan.arrivals, burstiness=plan.burstiness, prompts=plan.prompts)
+    options = SourceOptions(arrivals=plan.arrivals, burstiness=plan.burstiness, prompts=plan.prompts, is_paced=bool(plan.rate_rps))
     [found] = load_profiles(plan.profiles, options, tokenizer).values()
     return ProfilePlan("", found, plan).known_workload()
 
@@ -47,7 +47,7 @@ def requests_of(name, api="completions", tokenizer=None, trial_id=None, **fields
         timeout_s=1,
         inputs_per_request=made.inputs_per_request,
     )
-    return [request for _, request in prepare(plan, [read_rows(io.BytesIO(made.schedule(0, 1).tobytes()))], Share())]
+    return [request for _, request in Requests(plan).scheduled([read_rows(io.BytesIO(made.schedule(0, 1).tobytes()))], Share())]
 
 
 def body(request):

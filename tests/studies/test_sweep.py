@@ -1,0 +1,108 @@
+"""A sweep on the simulator, where a step of n sequences takes 4 + n ms, and live against the same formula."""
+
+import csv
+import dataclasses
+import signal
+
+import pytest
+from pytest import approx
+
+import harness
+from harness.errors import InputError
+from harness.report import verdicts
+from harness.runner.loop import run_study
+from harness.runner.simulated import Machine, SimulatedPlayer
+from harness.settings import Plan
+from harness.studies.study import Observer
+from harness.studies.sweep import Sweep
+from tests.support.commands import bench, eventually, running
+from tests.support.trials import formula
+
+DECODER = "continuous:model=synthetic-decoder,fixed_ms=4,per_item_ms=1,per_token_ms=0"
+
+
+def swept(axes, *targets, step_ms=4, **settings):
+    plan = dataclasses.replace(Plan.of(**settings), axes=axes)
+    study = Sweep.prepare(targets or [DECODER], plan, Observer())
+    cost = formula("decoder", step=step_ms, sequence=1)
+    return study.judge(run_study(study, SimulatedPlayer(cost, machine=Machine()))).summary
+
+
+def test_every_combination_is_measured_and_matches_the_formula():
+    summary = swept({"concurrency": [16, 1, 4], "output_tokens": ["32", "64"]}, cost_per_hour=3.6)
+    assert [each.point for each in summary.results] == [
+        {"concurrency": users, "output_tokens": tokens} for tokens in (32, 64) for users in (1, 4, 16)
+    ]
+    for result, point in zip(summary.results, summary.sweep, strict=True):
+        users = result.point["concurrency"]
+        assert point.tokens_per_s_per_user == approx(1000 / (4 + users), rel=0.04)
+        assert point.output_tokens_per_s == approx(1000 * users / (4 + users), rel=0.08)
+        assert result.cost.per_million_output_tokens == approx(1000 / result.output_tokens_per_s)
+        assert result.cost.per_thousand_requests == approx(1 / result.throughput_rps)
+        assert point.on_frontier
+
+
+def test_the_best_point_is_the_busiest_that_meets_the_slo():
+    summary = swept({"concurrency": [1, 4, 16]}, slo="tpot.p95<10ms")
+    assert [(each.meets_slo, each.is_best) for each in summary.sweep] == [(True, False), (True, True), (False, False)]
+    assert "concurrency 4" in verdicts.answers(summary)[0]
+    assert summary.verdict is None
+    assert swept({"concurrency": [1, 4]}, slo="tpot.p95<1ms").verdict == "fail"
+
+
+def test_a_point_that_only_queues_is_off_the_frontier():
+    summary = swept({"concurrency": [4, 8]}, f"wide={DECODER}", f"narrow={DECODER},max_num_seqs=2", stream=False)
+    assert [each.on_frontier for each in summary.sweep] == [True, True, False, False]
+
+
+def test_points_past_an_overload_are_skipped_for_that_target_alone():
+    summary = swept({"rate": [5, 30, 40]}, f"wide={DECODER}", f"narrow={DECODER},max_num_seqs=1")
+    assert [each.status for each in summary.sweep] == [*["measured"] * 4, "overloaded", "skipped"]
+    assert len(summary.results) == 5
+    assert "Skipped 1 of 6 points" in verdicts.answers(summary)[-1]
+
+
+def test_slow_replies_get_a_window_that_does_not_understate_throughput():
+    [_, point] = swept({"concurrency": [1, 8]}, step_ms=200).sweep
+    assert point.output_tokens_per_s == approx(1000 * 8 / 208, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"concurrency": [1], "rate": [2]}, "give only one"),
+        ({"concurrency": "1,x"}, "--concurrency is not valid"),
+        ({"concurrency": [0]}, "--concurrency"),
+        ({"prompt_tokens": "8,9-2"}, "min is above max"),
+        ({"concurrency": list(range(1, 300))}, "over the limit of 256"),
+        ({"profile": "all"}, "one profile"),
+    ],
+)
+def test_a_bad_list_is_refused(tmp_path, settings, words):
+    with pytest.raises(InputError, match=words):
+        harness.sweep(DECODER, out=tmp_path / "out", **settings)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.load
+def test_a_stopped_sweep_goes_on_where_it_was_and_matches_the_formula(tmp_path):
+    line = f"sweep {DECODER} --concurrency 1,4,16 --output-tokens 8,16 --duration 2 --warmup 0.5 --out out"
+    with running(line, tmp_path) as process:
+        eventually(lambda: list(tmp_path.glob("out/trials/0003-*/trial.json")))
+        assert "still writing" in bench(line, tmp_path).stderr
+        process.send_signal(signal.SIGINT)
+        assert "repeat the command" in " ".join(process.communicate(timeout=30)[0].split())
+    first = (first_path := next(tmp_path.glob("out/trials/0001-*/trial.json"))).read_bytes()
+    assert "with other flags" in bench(line.replace("1,4", "2,4"), tmp_path).stderr
+    run = bench(line, tmp_path)
+    assert run.exit_code == 0
+    assert first_path.read_bytes() == first
+    assert [each["rounds"] for each in run.summary["results"]] == [1] * 6
+    assert not run.summary["partial"]
+    with (run.folder / "sweep.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == 6
+    for row in rows:
+        assert float(row["tpot_ms.p50"]) == approx(4 + int(row["point.concurrency"]), rel=0.2)
+    assert bench("report out", tmp_path).stdout == run.stdout
+    assert "not empty" in bench(line, tmp_path).stderr
