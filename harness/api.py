@@ -77,7 +77,11 @@ def sweep(
 
 
 def _execute(
-    command: Command, targets: Sequence[_Path | None], config: _Path | None, out: _Path | None, settings: Mapping[str, object]
+    command: Command,
+    targets: Sequence[_Path | None],
+    config: _Path | None,
+    out: _Path | None,
+    settings: Mapping[str, object],
 ) -> Outcome:
     # These are imported late, because every child process imports this module and none of them needs pandas.
     from harness.cli.execute import execute

@@ -13,6 +13,7 @@ class Settings(TypedDict, total=False):
     on_inconclusive: Literal['pass', 'fail']
     max_rate: float
     launch_rate: float
+    cost_per_hour: float
     vary: list[str] | str
     calibration: str
     profile: list[str] | str
@@ -29,11 +30,19 @@ class Settings(TypedDict, total=False):
     warmup: str | float
     cooldown: str | float
     timeout: str | float
-    prompt_tokens: int
-    output_tokens: int
+    prompt_tokens: str | int
+    output_tokens: str | int
     length_scale: float
     prompts: str
     tokenizer: str
+    turns: str | int
+    think: str | float
+    session_header: str
+    images: int
+    image_size: str
+    audio: str | float
+    replay: str
+    speed: float
     loop: bool
     trace_columns: str
     trace_unit: Literal['s', 'ms', 'us', 'ns']

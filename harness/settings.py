@@ -147,7 +147,7 @@ class Plan:
         "tokenizer", str, LENGTHS, "A Hugging Face name or tokenizer.json, for exact lengths.", is_path=True)
 
     turns: int | str | None = _setting(
-        "turns", _Counts, CONTENT, "Send conversations of this many turns, or a range like 2-8. --rate then counts them.",
+        "turns", _Counts, CONTENT, "Send conversations of this many turns, or a range like 2-8. --rate counts them.",
         parse=values.counts, is_workload=True)
     think_s: float | str | None = _setting(
         "think", _Time, CONTENT, "The pause between a reply and the next turn, or a range like 1-5s. Default: 0.",

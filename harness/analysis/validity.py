@@ -135,7 +135,10 @@ def _window_problems(succeeded: pd.DataFrame, completed: int, info: TrialInfo) -
 
 def _length_problems(succeeded: pd.DataFrame, info: TrialInfo) -> Iterator[Problem]:
     if info.added_tokens is None:
-        prompts = CHAT_TEMPLATE_TOKENS, "prompts are sized in words, which this model tokenizes differently; give --tokenizer"
+        prompts = (
+            CHAT_TEMPLATE_TOKENS,
+            "prompts are sized in words, which this model tokenizes differently; give --tokenizer",
+        )
     else:
         prompts = 1, f"prompts were sized for the run's first server, which adds {info.added_tokens:g} tokens to each"
     for side, allowance, remedy in (

@@ -133,7 +133,9 @@ class Chat(OpenAi):
     takes_several_inputs = False
 
     def prompt_fields(self, inputs: Inputs) -> dict[str, object]:
-        return {"messages": [_with_parts(each) if isinstance(each, MediaMessage) else each for each in inputs.prompts[0]]}
+        return {
+            "messages": [_with_parts(each) if isinstance(each, MediaMessage) else each for each in inputs.prompts[0]]
+        }
 
 
 def _with_parts(message: MediaMessage) -> dict[str, object]:

@@ -76,7 +76,7 @@ SWEEP = Command(
     "sweep:Sweep",
     """Measure every combination of concurrency or rate, prompt length and output length.
 
-Give lists, as in --concurrency 1,4,16 --prompt-tokens 128,1024. To go on after a stop, repeat it with the same --out.""",
+Give lists, as in --concurrency 1,4,16 --prompt-tokens 128,1024. After a stop, repeat it with the same --out.""",
     ("concurrency",),
     targets_help="Modes, URLs or TOML files.",
     lists=("concurrency", "rate", "prompt_tokens", "output_tokens"),

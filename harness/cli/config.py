@@ -24,7 +24,9 @@ def read_config(path: Path, command: Command) -> tuple[list[str], dict[str, Any]
         for key in keys.keys() - {"targets", *SETTINGS}:
             raise unknown("key", key, ["targets", *SETTINGS])
         targets = strings("targets", msgspec.convert(keys.pop("targets", []), list[str] | str))
-        settings: dict[str, Any] = {key: value for key, value in checked(keys, command.lists).items() if key in command.settings}
+        settings: dict[str, Any] = {
+            key: value for key, value in checked(keys, command.lists).items() if key in command.settings
+        }
     except msgspec.ValidationError:
         raise InputError(f'{path}: targets must be a list of strings, like ["none", "dynamic"]') from None
     except InputError as error:

@@ -24,11 +24,17 @@ LONGEST_WAIT_S = 30
 NOT_THIS_API = ("malformed_reply", "empty_reply", "http_405", "http_415", "http_501")
 
 
-def send_first_request(label: str, endpoint: Endpoint, route: Route, listed: Sequence[ListedModel], plan: Plan) -> Reply:
+def send_first_request(
+    label: str, endpoint: Endpoint, route: Route, listed: Sequence[ListedModel], plan: Plan
+) -> Reply:
     """Raise `InputError` if the reply shows a mistake. A fault that load can cause, such as a 503, is not one."""
     # The request is small, but a server may insist on the user's own prompts.
     own = route.prompts
-    shortest = replace(own, prompts=[min(own.prompts, key=lambda each: len(as_text(each)))]) if isinstance(own, Texts) else None
+    shortest = (
+        replace(own, prompts=[min(own.prompts, key=lambda each: len(as_text(each)))])
+        if isinstance(own, Texts)
+        else None
+    )
     output_tokens = min(plan.output_tokens, OUTPUT_TOKENS) if isinstance(plan.output_tokens, int) else OUTPUT_TOKENS
     reply = send_one(endpoint, replace(route, prompts=shortest), output_tokens, plan)
     if not (fault := reply.fault):

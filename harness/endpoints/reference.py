@@ -49,7 +49,9 @@ class ReferenceTarget(Target):
         if plan.inputs_per_request > 1 and self.spec.api and api_class(self.spec.api).generates:
             raise InputError("the reference server takes several inputs only for embeddings: give --model tiny-encoder")
         if plan.images or plan.audio_s:
-            raise InputError("the reference server's models take only text: send --images and --audio to another server")
+            raise InputError(
+                "the reference server's models take only text: send --images and --audio to another server"
+            )
         names = ", ".join(self.setup.models)
         for model in (each.model for each in classes):
             if not model and len(self.setup.models) > 1:

@@ -15,8 +15,8 @@ from harness.endpoints.batch_log import BatchLogClient, Pages, pages_at, pages_i
 from harness.endpoints.client import ControlClient
 from harness.endpoints.metrics import Metrics, find_metrics
 from harness.endpoints.preflight import PROMPT_TOKENS, send_first_request
-from harness.endpoints.token_counts import counted_vocabulary
 from harness.endpoints.spec import Spec
+from harness.endpoints.token_counts import counted_vocabulary
 from harness.endpoints.triton_traces import TritonTraces, check_tracing
 from harness.errors import InputError, NoResponse, TargetError
 from harness.processes import Child
@@ -101,7 +101,9 @@ class Session:
         encoders = {model.id for model in listed if model.kind == "encoder"}
         for each in classes:
             model = each.model or self._default_model(listed)
-            api = api_class(name := self._location.api or each.api or ("embeddings" if model in encoders else DEFAULT_API))
+            api = api_class(
+                name := self._location.api or each.api or ("embeddings" if model in encoders else DEFAULT_API)
+            )
             if inputs > 1:
                 api.check_several_inputs(name, self._label, self.spec.request)
             tensors = with_choices(api.input_tensors(self._server, model), self.spec.inputs, model, inputs)
@@ -116,7 +118,10 @@ class Session:
         for route in by_model.values():
             reply = send_first_request(self._label, self.client.endpoint, route, listed, plan)
             counted = reply.reported.prompt_tokens
-            if not isinstance(route.prompts, Texts | Bodies) and counted not in (None, PROMPT_TOKENS * plan.inputs_per_request):
+            if not isinstance(route.prompts, Texts | Bodies) and counted not in (
+                None,
+                PROMPT_TOKENS * plan.inputs_per_request,
+            ):
                 self._miscounted_route = self._miscounted_route or route
         if not plan.telemetry:
             return

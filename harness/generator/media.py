@@ -20,11 +20,11 @@ AUDIO_PART = b'{"type":"input_audio","input_audio":{"format":"wav","data":"%s%s"
 
 class MediaMaker:
     def __init__(self, media: Media) -> None:
-        self._files = [_Png(media.width, media.height)] * media.images if media.images else []
-        self._audio = [_Wav(media.audio_s)] if media.audio_s else []
+        self._files: list[_Png | _Wav] = [_Png(media.width, media.height)] * media.images if media.images else []
+        self._files += [_Wav(media.audio_s)] if media.audio_s else []
 
     def new_parts(self) -> list[Raw]:
-        return [each.new_part() for each in (*self._files, *self._audio)]
+        return [each.new_part() for each in self._files]
 
 
 class _File:

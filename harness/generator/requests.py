@@ -63,11 +63,14 @@ class Requests:
         """Return the think time, and the request that adds the server's answer and a new question to all before."""
         _, tokens, output_tokens, item, length_class, _ = conversation.row
         route, api = self._plan.routes[length_class], self._apis[length_class]
-        assert not isinstance(source := route.prompts, Bodies)
+        source = route.prompts
+        assert not isinstance(source, Bodies)
         if isinstance(source, Texts) and source.follow_ups:
             follow_up = source.follow_ups[item][conversation.turn - 1]
             text = follow_up.text
-            output_tokens = follow_up.output_tokens or output_tokens if self._plan.keeps_answer_lengths else output_tokens
+            output_tokens = (
+                follow_up.output_tokens or output_tokens if self._plan.keeps_answer_lengths else output_tokens
+            )
         else:
             text = self._prompts.follow_up(source, tokens)
         conversation.turn += 1
@@ -75,7 +78,9 @@ class Requests:
         request_id = f"{conversation.id}_{conversation.turn}"
         body = api.body(Inputs(request_id, [conversation.messages], tokens, output_tokens))
         payload = self._payload(length_class, request_id, body, conversation)
-        request = Prepared(request_id, route, api, None, output_tokens if api.generates else None, payload, conversation)
+        request = Prepared(
+            request_id, route, api, None, output_tokens if api.generates else None, payload, conversation
+        )
         return draw_s(self._plan.think_s or 0, conversation.think_rng), request
 
     def _first(self, inputs: Sequence[Row], number: int, lap: int) -> Prepared:
@@ -111,7 +116,9 @@ class Requests:
             return prompt
         return [*prompt[:-1], MediaMessage(prompt[-1].role, prompt[-1].content, self._media.new_parts())]
 
-    def _payload(self, length_class: int, request_id: str, body: bytes, conversation: Conversation | None = None) -> bytes:
+    def _payload(
+        self, length_class: int, request_id: str, body: bytes, conversation: Conversation | None = None
+    ) -> bytes:
         lines = self._apis[length_class].extra_header_lines()
         if conversation and self._plan.session_header:
             lines += f"{self._plan.session_header}: {conversation.id}\r\n".encode()

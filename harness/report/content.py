@@ -228,7 +228,9 @@ class Section:
             if group.by == "turn" and int(group.name) <= MAX_TURNS
         ]
         times = [f"{metric}\n{name} ms" for metric in ("TTFT", "latency") for name in ("p50", "p90")]
-        return Table(["target", "turn", "ok", "failed", "prompt\ntokens", "cached", *times], rows).without_empty_columns()
+        return Table(
+            ["target", "turn", "ok", "failed", "prompt\ntokens", "cached", *times], rows
+        ).without_empty_columns()
 
     @property
     def ratios(self) -> Table:

@@ -33,8 +33,8 @@ def table(points: Sequence[SweepPoint]) -> Table:
             percentile(each.tpot_ms, "p50"),
             *(percentile(each.latency_ms, name) for name in ("p50", "p99")),
             percent(each.error_rate) if any(other.error_rate for other in points) else MISSING,
-            money(each.cost and each.cost.per_million_output_tokens),
-            money(each.cost and each.cost.per_thousand_requests),
+            money(each.cost.per_million_output_tokens if each.cost else None),
+            money(each.cost.per_thousand_requests if each.cost else None),
             _note(each),
         ]
         for each in points

@@ -160,7 +160,14 @@ def curve_table(capacity: Capacity) -> Table:
         ]
         for point in capacity.curve
     ]
-    headers = ["rate\nreq/s", "served\nreq/s", "output\ntok/s", "latency\nmean ms", "latency\np50 ms", "latency\np99 ms"]
+    headers = [
+        "rate\nreq/s",
+        "served\nreq/s",
+        "output\ntok/s",
+        "latency\nmean ms",
+        "latency\np50 ms",
+        "latency\np99 ms",
+    ]
     return Table([*headers, "TTFT\np99 ms", "TPOT\np50 ms", "failed", "missed"], rows).without_empty_columns()
 
 

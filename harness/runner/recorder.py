@@ -8,9 +8,9 @@ import msgspec
 from msgspec.structs import replace
 
 from harness.apis import api_class
-from harness.errors import InputError
 from harness.endpoints.liveness import Liveness
 from harness.endpoints.metrics import Scraper
+from harness.errors import InputError
 from harness.generator.jobs import TRIAL_COMMAND, Address, LoadPlan, LoadTotals, Started, TrialJob, Workers
 from harness.processes import cpu_seconds, runs_elsewhere
 from harness.runner.generator_process import Telemetry, Watch, apply_load

@@ -240,7 +240,9 @@ def _repeating(stored: Stored, plan: Plan) -> Plan:
     if plan.load not in (None, stored.manifest.settings.get("load")):
         raise InputError(f"{stored.name} has its own rate, which the other side repeats: leave out --load")
     stored.require_rounds(max(2, plan.rounds) if is_fixed(plan) else 1)
-    repeating = dataclasses.replace(plan, load=None, extend=False, given=plan.given - {"load"}).with_defaults(stored.plan())
+    repeating = dataclasses.replace(plan, load=None, extend=False, given=plan.given - {"load"}).with_defaults(
+        stored.plan()
+    )
     return dataclasses.replace(repeating, given=repeating.given - {"profile"}) if plan.replay else repeating
 
 

@@ -22,9 +22,9 @@ from harness.studies.probes import probe_peak
 from harness.studies.study import Observer, PlannedTrial, Requirements, Script
 from harness.studies.traffic_checks import check_request_budget, check_workers
 from harness.studies.workloads import MAX_DURATION_S, ProfilePlan, read_traffic
-from harness.traffic.spread import mean_of
 from harness.traffic.profile import Profile
 from harness.traffic.rows import Texts
+from harness.traffic.spread import mean_of
 from harness.traffic.workload import Workload
 from harness.values import as_flag_value, span
 from targets.keys import InputError

@@ -89,7 +89,7 @@ class Stored:
         )
 
     def vocabulary(self, default: Vocabulary) -> Vocabulary:
-        """The words with which a live side sends prompts as long as the stored side's, whatever its own server counts."""
+        """The words that make a live side's prompts as long as the stored side's, whatever its own server counts."""
         info = self.trials[0].info
         if info.added_tokens is None:
             return replace(default, is_final=True)

@@ -61,7 +61,7 @@ def _points(axes: Mapping[str, Sequence[Any]]) -> list[Point]:
         raise InputError(f"the sweep has {count:,} points, over the limit of {MAX_POINTS}: shorten {flags}")
     keys = sorted(values, key=lambda key: (key in ("rate", "concurrency"), key == "output_tokens"))
     values[keys[-1]].sort()
-    points = (dict(zip(keys, each, strict=True)) for each in itertools.product(*map(values.get, keys)))
+    points = (dict(zip(keys, each, strict=True)) for each in itertools.product(*(values[key] for key in keys)))
     return [{key: point[key] for key in WORDS if key in point} for point in points]
 
 

@@ -54,7 +54,9 @@ def check_source(name: str, source: Profile | Trace, plan: Plan, has_turns: bool
     if plan.turns and mean_of(counts_in(plan.turns)) > MAX_TURNS:
         raise InputError(f"--turns is over the limit of {MAX_TURNS:,}")
     if (has_turns or plan.replay or plan.images or plan.audio_s) and plan.inputs_per_request > 1:
-        raise InputError("a conversation, a logged request or one with media has one input: leave out --inputs-per-request")
+        raise InputError(
+            "a conversation, a logged request or one with media has one input: leave out --inputs-per-request"
+        )
     if has_turns and plan.requests and (plan.warmup_s or plan.cooldown_s):
         raise InputError("--requests counts every turn of its conversations: leave out --warmup and --cooldown")
     prompt_tokens = mean_of(counts_in(plan.prompt_tokens)) if plan.prompt_tokens else None

@@ -43,7 +43,9 @@ class Tune(Study):
         if not (plan.telemetry or plan.calibration):
             raise InputError("bench tune calibrates its simulator from the batch log: leave out --no-telemetry")
         if plan.given & {"turns", "replay", "images", "audio"}:
-            raise InputError("the simulator runs single requests of known lengths: sweep this live with bench compare --vary")
+            raise InputError(
+                "the simulator runs single requests of known lengths: sweep this live with bench compare --vary"
+            )
         if plan.max_requests or plan.inputs_per_request > 1:
             raise InputError("tuning takes neither --max-requests nor --inputs-per-request: use bench compare --vary")
         texts = list(dict.fromkeys(split_label(text)[1] for text in targets))

@@ -15,14 +15,14 @@ from harness.settings import PACE_KEYS, Plan, flag_name
 from harness.studies.traffic_checks import check_source
 from harness.traffic.catalog import SourceOptions, load_profiles, load_replay, name_of
 from harness.traffic.profile import Profile, RowProfile
-from harness.traffic.spread import Spread, TimeSpread, counts_in, mean_of
-from harness.values import times_in
-from harness.traffic.rows import AUDIO_BYTES_PER_S, MAX_TOKENS, Bodies, Media, Texts, Vocabulary
+from harness.traffic.rows import AUDIO_BYTES_PER_S, Media, Vocabulary
 from harness.traffic.schedule import LengthOverrides
+from harness.traffic.spread import Spread, TimeSpread, counts_in, mean_of
 from harness.traffic.timing import Timing
 from harness.traffic.tokenizer import Tokenizer
 from harness.traffic.trace import Trace
 from harness.traffic.workload import Workload
+from harness.values import times_in
 
 LONGEST_DEFAULT_WINDOW_S, SHORTEST_DEFAULT_WINDOW_S, DEFAULT_COOLDOWN_S = 30, 5, 10
 MIN_DEFAULT_REQUESTS = 400
@@ -181,6 +181,8 @@ def media_of(plan: Plan) -> Media | None:
     width, height = map(int, (plan.image_size or DEFAULT_IMAGE_SIZE).split("x"))
     media = Media(plan.images or 0, width, height, plan.audio_s or 0)
     if (size_bytes := 3 * media.images * width * height + AUDIO_BYTES_PER_S * media.audio_s) > MAX_MEDIA_BYTES:
-        cause = f"each request would hold {size_bytes / 2**20:,.0f} MiB of media, over the limit of {MAX_MEDIA_BYTES >> 20}"
+        cause = (
+            f"each request would hold {size_bytes / 2**20:,.0f} MiB of media, over the limit of {MAX_MEDIA_BYTES >> 20}"
+        )
         raise InputError(f"{cause}: lower --images, --image-size or --audio")
     return media if size_bytes else None

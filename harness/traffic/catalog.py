@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from harness.errors import InputError, unknown
 from harness.traffic.arrivals import BURSTINESS, Gaps
 from harness.traffic.profile import Profile, ProfileSettings, RowProfile
+from harness.traffic.prompt_file import read_prompt_file
 from harness.traffic.replay import read_log
 from harness.traffic.rows import RequestClass
 from harness.traffic.schedule import Lengths
 from harness.traffic.table import MissingColumn
-from harness.traffic.prompt_file import read_prompt_file
 from harness.traffic.tokenizer import Tokenizer
 from harness.traffic.trace import COLUMNS, Trace, read_lengths, read_trace
 from targets.settings import read_toml
@@ -76,19 +76,27 @@ def load_replay(path: Path, options: SourceOptions, sets_model: bool, sets_outpu
     log = read_log(path, options.trace_columns, options.trace_unit, sets_model, sets_output_tokens)
     if log.times_s is None or not log.times_s.any() or options.arrivals or options.burstiness:
         if not options.is_paced:
-            raise InputError(f"{path} has no times to replay: give --rate or --concurrency, or --trace-columns time=KEY")
+            raise InputError(
+                f"{path} has no times to replay: give --rate or --concurrency, or --trace-columns time=KEY"
+            )
         return _in_order(log.rows, log.classes, options, "logged requests", [])
     order = np.argsort(log.times_s, kind="stable")
-    return _sped_up(Trace(log.times_s[order], log.rows.take(order), log.classes, ["its bodies are sent whole"]), options)
+    return _sped_up(
+        Trace(log.times_s[order], log.rows.take(order), log.classes, ["its bodies are sent whole"]), options
+    )
 
 
 def name_of(path: Path) -> str:
     return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
 
 
-def _in_order(rows: Lengths, classes: list[RequestClass], options: SourceOptions, what: str, remarks: list[str]) -> Profile:
+def _in_order(
+    rows: Lengths, classes: list[RequestClass], options: SourceOptions, what: str, remarks: list[str]
+) -> Profile:
     description = f"{len(rows.item):,} {what}, sent in order"
-    settings = ProfileSettings(lengths=[], description=description, arrivals=options.arrivals, burstiness=options.burstiness)
+    settings = ProfileSettings(
+        lengths=[], description=description, arrivals=options.arrivals, burstiness=options.burstiness
+    )
     return RowProfile(settings, rows=rows, row_classes=classes, remarks=remarks)
 
 
@@ -108,10 +116,10 @@ def _load_profile(path: Path, options: SourceOptions, tokenizer: Tokenizer | Non
     if options.prompts:
         changes = {"prompts": options.prompts, "prompt_tokens": None, "shared_prefix": None}
         settings = replace(settings, lengths=[replace(each, **changes) for each in settings.lengths])
-    counters = (tokenizer.count_prompts, tokenizer.count) if tokenizer else (None, None)
+    count_prompts, count = (tokenizer.count_prompts, tokenizer.count) if tokenizer else (None, None)
     has_turns = options.has_turns or bool(settings.turns)
     files = {
-        name: read_prompt_file(Path(name) if options.prompts else path.parent / name, *counters, has_turns)
+        name: read_prompt_file(Path(name) if options.prompts else path.parent / name, count_prompts, count, has_turns)
         for name in {each.prompts for each in settings.lengths}
         if name
     }
@@ -127,7 +135,9 @@ def _load_trace(path: Path, options: SourceOptions) -> Profile | Trace:
             raise unknown("profile", str(path), [*built_in_profiles(), "all"])
         source = _trace_or_lengths(path, options)
     except MissingColumn as error:
-        advice = "Map them with --trace-columns time=NAME,prompt=NAME,output=NAME, or give a file with no times a --rate"
+        advice = (
+            "Map them with --trace-columns time=NAME,prompt=NAME,output=NAME, or give a file with no times a --rate"
+        )
         raise InputError(f"{error}. {advice}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path given to --profile") from None
@@ -144,5 +154,7 @@ def _trace_or_lengths(path: Path, options: SourceOptions) -> Profile | Trace:
         if not options.is_paced:
             raise
     rows, classes, unread = read_lengths(path, options.trace_columns)
-    remark = f"{path} is read as lengths with no times. If one of {', '.join(unread)} is a time, give --trace-columns time=NAME."
+    remark = (
+        f"{path} is read as having no times. If one of {', '.join(unread)} is a time, use --trace-columns time=NAME."
+    )
     return _in_order(rows, classes, options, "pairs of lengths", [remark] * bool(unread))

@@ -1,8 +1,8 @@
 """Prompts from a file: JSON, CSV, Parquet or plain text, also as ShareGPT, Alpaca or an OpenAI batch."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -109,7 +109,9 @@ def _from_table(path: Path, left_out: dict[str, None], as_conversations: bool) -
             if entry := _exchange(table, line, cell, left_out, as_conversations):
                 entries.append(entry._replace(prompt=opening + entry.prompt, output_tokens=output_tokens))
         elif cell.strip() and cell.strip() == instruction:
-            entries.append(_Entry([*opening, ChatMessage("user", f"{instruction}\n\n{context}".strip())], "", output_tokens))
+            entries.append(
+                _Entry([*opening, ChatMessage("user", f"{instruction}\n\n{context}".strip())], "", output_tokens)
+            )
         elif cell.strip():
             # A finished prompt may repeat its parts, as in Alpaca's `text`. Any part that it lacks goes before it.
             parts = [each for each in (instruction, context) if each not in cell]

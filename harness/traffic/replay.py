@@ -51,7 +51,9 @@ class _Line(NamedTuple):
     """The name of its time field, and the value."""
 
 
-def read_log(path: Path, mapped: Mapping[str, str], unit: str | None, sets_model: bool, sets_output_tokens: bool) -> Log:
+def read_log(
+    path: Path, mapped: Mapping[str, str], unit: str | None, sets_model: bool, sets_output_tokens: bool
+) -> Log:
     """`mapped` may give the dotted path of the `body` or the `time` in each line."""
     if format_suffix(path) in (".csv", ".tsv"):
         raise InputError(f"{path} is a table, and --replay takes JSON Lines of request bodies: see --prompts and -p")
@@ -111,7 +113,9 @@ def _read(path: Path, mapped: Mapping[str, str], unit: str | None, spool: IO[byt
 def _parse(entry: str | Raw, mapped: Mapping[str, str], is_table: bool) -> _Line:
     """A row of a table has every column, so its nulls stand for fields that the request did not have."""
     try:
-        fields = {key: value for key, value in _decode_fields(entry).items() if not (is_table and value == Raw(b"null"))}
+        fields = {
+            key: value for key, value in _decode_fields(entry).items() if not (is_table and value == Raw(b"null"))
+        }
     except msgspec.DecodeError as error:
         raise ValueError(f"it is not a JSON object: {error}") from None
     time_key = mapped.get("time") or next((key for key in fields if plain(key) in TIME_KEYS), None)
@@ -122,7 +126,9 @@ def _parse(entry: str | Raw, mapped: Mapping[str, str], is_table: bool) -> _Line
     if body is None and "body" not in mapped:
         body = {key: value for key, value in fields.items() if key != time_key}
     if not body or not (api := next((api for key, api in API_OF_KEY.items() if key in body), None)):
-        cause = f"no request body, which has {' or '.join(API_OF_KEY)}, is among its keys {', '.join(list(fields)[:20])}"
+        cause = (
+            f"no request body, which has {' or '.join(API_OF_KEY)}, is among its keys {', '.join(list(fields)[:20])}"
+        )
         raise ValueError(f"{cause}: give the body's place, as in --trace-columns body=request.json")
     if len(encoded := msgspec.json.encode(body)) > MAX_BODY_BYTES:
         raise ValueError(f"its body is over the limit of {MAX_BODY_BYTES // 2**20} MiB")
@@ -167,7 +173,9 @@ def _value(value: Raw | None) -> Any:
     return None if value is None else msgspec.json.decode(value)
 
 
-def _times_s(path: Path, times: Mapping[int, tuple[str, str]], counted_in: str, unit: str | None) -> NDArray[np.float64]:
+def _times_s(
+    path: Path, times: Mapping[int, tuple[str, str]], counted_in: str, unit: str | None
+) -> NDArray[np.float64]:
     name, first = next(iter(times.values()))
     cells = pd.DataFrame({"time": [value for _, value in times.values()]}, list(times))
     whole = first.partition(".")[0]

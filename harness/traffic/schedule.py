@@ -35,7 +35,9 @@ class LengthOverrides(Struct, frozen=True):
         """Apply the overrides. `written` marks the prompts that come from a file, which keep their length."""
         prompt, output = rng.random((len(written), 2)).T
 
-        def adjust(tokens: NDArray[np.int64], given: int | Spread | None, draws: NDArray[np.float64]) -> NDArray[np.int64]:
+        def adjust(
+            tokens: NDArray[np.int64], given: int | Spread | None, draws: NDArray[np.float64]
+        ) -> NDArray[np.int64]:
             if given:
                 return tokens_at(draws, given)
             return np.asarray(np.rint(tokens * self.scale).clip(1, MAX_TOKENS), dtype=np.int64)

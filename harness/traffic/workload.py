@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from harness.traffic.arrivals import Arrivals
-from harness.traffic.profile import Profile
 from harness.traffic.lengths import tokens_at
-from harness.traffic.spread import MAX_TURNS, Spread, TimeSpread
+from harness.traffic.profile import Profile
 from harness.traffic.rows import Bodies, Media, Prefixes, RequestClass, Texts
 from harness.traffic.schedule import LengthOverrides, Lengths, as_schedule, stratified
+from harness.traffic.spread import MAX_TURNS, Spread, TimeSpread
 from harness.traffic.timing import Timing
 from harness.traffic.trace import Trace
 
@@ -73,7 +73,9 @@ class Workload:
         schedule = as_schedule(due_s.repeat(inputs), self.overridden(lengths, overrides_rng))
         return self._with_turns(schedule, self.turns, turns_rng) if self.turns else schedule
 
-    def _with_turns(self, schedule: NDArray[np.void], turns: int | Spread, rng: np.random.Generator) -> NDArray[np.void]:
+    def _with_turns(
+        self, schedule: NDArray[np.void], turns: int | Spread, rng: np.random.Generator
+    ) -> NDArray[np.void]:
         """A recorded conversation ends with its last question. An open loop of `requests` is cut to that many turns."""
         counts = tokens_at(rng.random(len(schedule)), turns).clip(max=MAX_TURNS)
         for number, each in enumerate(self.source.classes):

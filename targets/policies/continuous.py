@@ -7,7 +7,11 @@ from targets.policies.base import Count, Decision, Policy, QueueState, Request, 
 
 class Continuous(Policy):
     def __init__(
-        self, max_num_seqs: Count = 64, max_num_batched_tokens: Count = 2048, chunked_prefill: bool = True, prefix_caching: bool = False
+        self,
+        max_num_seqs: Count = 64,
+        max_num_batched_tokens: Count = 2048,
+        chunked_prefill: bool = True,
+        prefix_caching: bool = False,
     ) -> None:
         if max_num_batched_tokens < max_num_seqs:
             raise ValueError(f"max_num_batched_tokens must be at least max_num_seqs, which is {max_num_seqs}")

@@ -3,6 +3,7 @@
 import json
 import time
 from collections import defaultdict
+from itertools import pairwise
 
 import pytest
 from pytest import approx
@@ -47,7 +48,7 @@ def test_each_turn_carries_all_before_it_and_is_due_a_think_time_after_its_answe
     assert done.result["requests"] == {"scheduled": 18, "ok": 18, "failed": 0}
     assert max(map(len, conversations(seen))) == 3
     for turns in conversations(seen):
-        for (name, before), (_, after) in zip(turns, turns[1:], strict=False):  # noqa: RUF007
+        for (name, before), (_, after) in pairwise(turns):
             assert after["messages"][:-1] == [*before["messages"], {"role": "assistant", "content": f"é {name}"}]
     records = done.table("requests").set_index("id")
     second = records[records.turn == 2]

@@ -27,7 +27,9 @@ def load(tmp_path, content, name="trace.csv", **options):
 def workload(name, tokenizer=None, **fields):
     """Build a workload. `fields` are the fields of a `Plan`."""
     plan = Plan(profiles=(str(name),), **fields)
-    options = SourceOptions(arrivals=plan.arrivals, burstiness=plan.burstiness, prompts=plan.prompts, is_paced=bool(plan.rate_rps))
+    options = SourceOptions(
+        arrivals=plan.arrivals, burstiness=plan.burstiness, prompts=plan.prompts, is_paced=bool(plan.rate_rps)
+    )
     [found] = load_profiles(plan.profiles, options, tokenizer).values()
     return ProfilePlan("", found, plan).known_workload()
 
@@ -47,7 +49,10 @@ def requests_of(name, api="completions", tokenizer=None, trial_id=None, **fields
         timeout_s=1,
         inputs_per_request=made.inputs_per_request,
     )
-    return [request for _, request in Requests(plan).scheduled([read_rows(io.BytesIO(made.schedule(0, 1).tobytes()))], Share())]
+    return [
+        request
+        for _, request in Requests(plan).scheduled([read_rows(io.BytesIO(made.schedule(0, 1).tobytes()))], Share())
+    ]
 
 
 def body(request):

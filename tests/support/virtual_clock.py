@@ -94,7 +94,10 @@ def simulated(mode, profile, rate_rps, duration_s=10, number=1, **fields):
     history = play(new_scheduler(mode, traits=model.traits), jobs, lambda rows: model.cost_ms(rows) / 1000, model.run)
     records, visits = [], []
     for key, end_s, outcome in history.ended:
-        (due_s, prompt, output, _, kind, _), outputs_s = rows[key], np.array(history.outputs_s.get(key, [end_s])) - 99.9999
+        (due_s, prompt, output, _, kind, _), outputs_s = (
+            rows[key],
+            np.array(history.outputs_s.get(key, [end_s])) - 99.9999,
+        )
         lengths = {
             f"{asked}{side}_tokens": count
             for side, count in (("prompt", prompt), ("output", output))

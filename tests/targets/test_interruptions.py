@@ -55,7 +55,9 @@ def test_the_other_requests_keep_their_tokens_and_no_block_leaks(mode, attention
 def test_the_prefix_cache_changes_no_token_and_leaks_no_block(attention, kv_blocks):
     starts = [random.Random(seed).choices(range(3, 1000), k=24) for seed in range(2)]
     requests = [(starts[n % 2][: 8 + n] + prompt[: n % 3], count) for n, (prompt, count) in enumerate(REQUESTS * 2)]
-    mode = f"continuous:max_num_batched_tokens=16,max_num_seqs=4,attention={attention},kv_blocks={kv_blocks},block_size=4"
+    mode = (
+        f"continuous:max_num_batched_tokens=16,max_num_seqs=4,attention={attention},kv_blocks={kv_blocks},block_size=4"
+    )
     model = load_model(deployment_of(mode))
     uncached, _ = served(mode, model, None, requests)
     assert served(f"{mode},prefix_caching=true", model, None, requests)[0] == uncached

@@ -25,7 +25,11 @@ def _figure(title: str, points: Sequence[SweepPoint], looks: Mapping[str, Look])
             return [each.tokens_per_s_per_user for each in some], [each.output_tokens_per_s for each in some]
         return [each.latency_ms.mean for each in some if each.latency_ms], [each.throughput_rps for each in some]
 
-    x, y = ("tokens a second per user", "total tokens a second") if has_tokens else ("mean latency, ms", "requests a second")
+    x, y = (
+        ("tokens a second per user", "total tokens a second")
+        if has_tokens
+        else ("mean latency, ms", "requests a second")
+    )
     figure = Figure(title, {"xaxis": axis(x, rangemode="tozero"), "yaxis": axis(y, rangemode="tozero"), "height": 360})
     frontier = [each for each in points if each.on_frontier]
     frontier.sort(key=lambda each: each.output_tokens_per_s or each.throughput_rps or 0)
