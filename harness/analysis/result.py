@@ -94,6 +94,22 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
     )
 
 
+def prorate_throughput(result: Result, rounds: Sequence[Digest]) -> None:
+    """Count each success by the share of its time that lay in the window.
+
+    A closed loop's users finish in waves, so over a sweep's short windows a count of whole requests would jump.
+    """
+    requests = tokens = seconds = 0.0
+    for trial in rounds:
+        own, duration_s = trial.requests[trial.requests.ok], trial.info.timing.duration_s
+        inside_s = own.last_output_s.clip(0, duration_s) - own.due_s.clip(0, duration_s)
+        shares = inside_s / (own.last_output_s - own.due_s)
+        requests, tokens, seconds = requests + shares.sum(), tokens + (shares * own.tokens).sum(), seconds + duration_s
+    result.throughput_rps = float(requests / seconds)
+    result.inputs_per_s = result.throughput_rps * result.inputs_per_request
+    result.output_tokens_per_s = None if result.output_tokens_per_s is None else float(tokens / seconds)
+
+
 def cost_of(result: Result, cost_per_hour: float | None) -> Cost | None:
     if not (cost_per_hour and result.throughput_rps):
         return None

@@ -11,7 +11,7 @@ from harness.analysis.estimates import add_estimates
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings import findings
 from harness.analysis.peak import best_probe
-from harness.analysis.result import cost_of, merge
+from harness.analysis.result import cost_of, merge, prorate_throughput
 from harness.analysis.validity import origin_problems, unlike_sides
 from harness.analysis.verdicts.clauses import meets_limits, slo_checks
 from harness.analysis.verdicts.health_checks import worst
@@ -48,7 +48,10 @@ def describe(manifest: Manifest, digests: Sequence[Digest], evidence: EvidenceBy
                     own, [each for each in finished(trials_of(digests, target.label, profile)) if each.info.fills_queue]
                 )
                 result.goodput_rps = _goodput_rps(clauses_of(manifest.question, profile), own.rounds)
-                result.cost, result.point = cost_of(result, target.cost_per_hour), points.get(profile)
+                result.point = points.get(profile)
+                if result.point and result.loop == "closed" and not result.partial:
+                    prorate_throughput(result, own.rounds)
+                result.cost = cost_of(result, target.cost_per_hour)
                 result.problems += origin_problems(target, manifest)
                 add_estimates(result, own)
                 summary.results.append(result)

@@ -154,7 +154,7 @@ def _length_problems(succeeded: pd.DataFrame, info: TrialInfo) -> Iterator[Probl
             yield Problem("prompt_length_mismatch", f"{cause}, so it truncates them: raise its context length")
         elif actual < 0.95 * asked or actual > 1.05 * asked + allowance:
             lengths = f"the server counted {actual:.1f} {side} tokens per request, but {asked:.1f} were asked for"
-            may_be_cut = side == "prompt" and actual < asked
+            may_be_cut = side == "prompt" and bool(actual < asked)
             yield Problem(f"{side}_length_mismatch", f"{lengths}: {'it may truncate them, or ' * may_be_cut}{remedy}")
 
 

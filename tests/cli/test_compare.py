@@ -73,6 +73,7 @@ def test_the_summary_has_the_documented_keys(run):
         "results",
         "comparisons",
         "rankings",
+        "sweep",
         "design",
         "probes",
         "checks",

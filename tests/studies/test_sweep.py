@@ -36,7 +36,7 @@ def test_every_combination_is_measured_and_matches_the_formula():
     for result, point in zip(summary.results, summary.sweep, strict=True):
         users = result.point["concurrency"]
         assert point.tokens_per_s_per_user == approx(1000 / (4 + users), rel=0.04)
-        assert point.output_tokens_per_s == approx(1000 * users / (4 + users), rel=0.08)
+        assert point.output_tokens_per_s == approx(1000 * users / (4 + users), rel=0.04)
         assert result.cost.per_million_output_tokens == approx(1000 / result.output_tokens_per_s)
         assert result.cost.per_thousand_requests == approx(1 / result.throughput_rps)
         assert point.on_frontier

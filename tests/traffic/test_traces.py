@@ -37,7 +37,7 @@ def test_a_trace_is_rescaled_to_the_rate_and_then_cut(tmp_path):
     assert load(tmp_path, CLEAN).own_rps == 1
     overrides = 0.03
     requests = schedule(tmp_path / "trace.csv", rate_rps=10, duration_s=0.1, length_scale=overrides)
-    assert requests.tolist() == [(0, 3, 1, 0, 0), (approx(0.05), 6, 1, 1, 0)]
+    assert requests.tolist() == [(0, 3, 1, 0, 0, 1), (approx(0.05), 6, 1, 1, 0, 1)]
 
 
 @pytest.mark.parametrize(
@@ -244,7 +244,7 @@ def test_burstgpt_loses_its_failed_requests_and_is_spread_within_seconds(tmp_pat
     )
     assert len(trace.times_s) == 800
     assert "200 failed" in trace.description
-    assert trace.classes == [("ChatGPT", None, None), ("GPT-4", None, None)]
+    assert [(each.name, each.model) for each in trace.classes] == [("ChatGPT", None), ("GPT-4", None)]
     assert (trace.lengths.length_class == 1 - trace.lengths.prompt_tokens % 2).all()
     assert stats.kstest(trace.times_s[:400], "uniform").pvalue > 0.01
     assert stats.spearmanr(trace.times_s[:400], trace.lengths.prompt_tokens[:400]).pvalue > 0.01
