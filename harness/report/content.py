@@ -53,7 +53,7 @@ class Section:
     @property
     def setting(self) -> str:
         first = self.results[0]
-        models = dict.fromkeys(map(_model_on_device, self.results))
+        models = dict.fromkeys(map(model_on_device, self.results))
         if first.loop == "closed":
             pace = f"closed loop, {first.concurrency} in flight"
         elif len({each.rate_rps for each in self.results}) > 1:
@@ -308,7 +308,7 @@ def command_line(manifest: Manifest) -> str:
     return shlex.join(["bench", *manifest.arguments])
 
 
-def _model_on_device(result: Result) -> str:
+def model_on_device(result: Result) -> str:
     attention = f" with {result.attention} attention" if result.attention else ""
     return f"{result.model} on {result.device or 'an unknown device'}{attention}"
 

@@ -29,6 +29,8 @@ def top_findings(summary: Summary) -> list[Finding]:
     """The most important findings. Every code and every target appears once before any appears twice."""
     codes = [rule.__name__ for rule in RULES]
     left = sorted(summary.findings, key=lambda finding: codes.index(finding.code))
+    if summary.sweep:  # Every point has one of these, and they would only repeat one another.
+        left = [each for each in left if each.code not in ("largest_part", "long_requests")]
     top: list[Finding] = []
     while left and len(top) < TOP_FINDINGS:
         repeats = [sum((each.code == other.code) + (each.target == other.target) for other in top) for each in left]

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from harness.analysis.verdicts.sweep_points import lengths_of
+from harness.report.content import model_on_device
 from harness.report.text import FEW, FEW_BEYOND, MISSING, Table, money, number, percent, percentile, setting_text
 from harness.store.summary import Summary, SweepPoint
 
-AXES = {"prompt_tokens": "prompt\ntokens", "output_tokens": "asked\noutput", "concurrency": "users", "rate": "rate"}
+AXES = {"prompt_tokens": "prompt\ntokens", "output_tokens": "reply\ntokens", "concurrency": "users", "rate": "rate"}
 STATUSES = {"skipped": "skipped: past overload", "not_run": "not run", "partial": "cut short"}
 TERMS = {
     "tok/s per user": "how fast one user's tokens arrive: 1 / TPOT",
@@ -21,17 +22,18 @@ MAX_NAMED = 3
 def table(points: Sequence[SweepPoint]) -> Table:
     headers = [
         *("target", *AXES.values(), "served\nreq/s", "output\ntok/s", "tok/s\nper user"),
-        *("TTFT\np50 ms", "TTFT\np99 ms", "TPOT\np50 ms", "latency\np50 ms", "latency\np99 ms", "failed"),
-        *("cost per\n1M tokens", "cost per\n1k requests", "note"),
+        *("TTFT\np50 ms", "TTFT\np95 ms", "TPOT\np50 ms", "latency\np50 ms", "latency\np95 ms", "failed"),
+        *("cost per\n1M tok", "cost per\n1k req", "note"),
     ]
     rows = [
         [
             each.target,
             *(setting_text(each.point.get(key, MISSING)) for key in AXES),
             *map(number, [each.throughput_rps, each.output_tokens_per_s, each.tokens_per_s_per_user]),
-            *(percentile(each.ttft_ms, name) for name in ("p50", "p99")),
+            *(percentile(each.ttft_ms, name) for name in ("p50", "p95")),
             percentile(each.tpot_ms, "p50"),
-            *(percentile(each.latency_ms, name) for name in ("p50", "p99")),
+            percentile(each.latency_ms, "p50"),
+            MISSING if each.tpot_ms else percentile(each.latency_ms, "p95"),
             percent(each.error_rate) if any(other.error_rate for other in points) else MISSING,
             money(each.cost.per_million_output_tokens if each.cost else None),
             money(each.cost.per_thousand_requests if each.cost else None),
@@ -39,7 +41,15 @@ def table(points: Sequence[SweepPoint]) -> Table:
         ]
         for each in points
     ]
-    return Table(headers, rows).without_empty_columns()
+    whole = Table(headers, rows).without_empty_columns()
+    if len({each.target for each in points}) > 1:
+        return whole
+    return Table(whole.headers[1:], [row[1:] for row in whole.rows])
+
+
+def setting(summary: Summary) -> str:
+    targets = dict.fromkeys(f"{each.target}: {model_on_device(each)}" for each in summary.results)
+    return "; ".join(targets)
 
 
 def terms(points: Sequence[SweepPoint]) -> dict[str, str]:
@@ -96,5 +106,6 @@ def _speed(point: SweepPoint) -> str:
 def _note(point: SweepPoint) -> str:
     if point.status != "measured":
         return STATUSES.get(point.status, point.status)
-    words = ["best"] * point.is_best + ["frontier"] * point.on_frontier + ["misses SLO"] * (point.meets_slo is False)
-    return ", ".join(words) or MISSING
+    if point.is_best or point.meets_slo is False:
+        return "best" if point.is_best else "misses SLO"
+    return "frontier" if point.on_frontier else MISSING

@@ -22,7 +22,7 @@ def render(
     parts = sections(summary)
     if summary.sweep:
         legend, notes = _legend(sweep.terms(summary.sweep), width), _wrap(sweep.notes(summary), width)
-        paragraphs = [legend, *_table(sweep.table(summary.sweep), width), notes]
+        paragraphs = [legend, _wrap([sweep.setting(summary)], width), *_table(sweep.table(summary.sweep), width), notes]
     else:
         paragraphs = [_legend(terms(parts), width), *(lines for each in parts for lines in _section(each, width))]
     top = top_findings(summary)
@@ -32,7 +32,7 @@ def render(
         lines += _wrap([text], width)
         if finding.prediction:  # A command stays on one line, so that it can be copied.
             lines.append(f"  To confirm: {printable(finding.prediction.command)}")
-    if more := len(summary.findings) - len(top):
+    if top and (more := len(summary.findings) - len(top)):
         lines.append(f"- and {more} more, in the report")
     paragraphs.append(lines)
     for capacity in summary.capacity:
