@@ -25,7 +25,7 @@ from harness.analysis.estimates import add_estimates
 from harness.analysis.evidence import Evidence
 from harness.analysis.result import merge
 from harness.store.folder import ResultsFolder
-from harness.store.summary import PartialSplit, Result, Split
+from harness.store.result import PartialSplit, Result, Split
 from targets.batch_logger import BatchLogger, arrived
 
 ROOT = Path(__file__).parent.parent

@@ -8,7 +8,7 @@ import pandas as pd
 from harness.analysis.evidence import Evidence
 from harness.analysis.join import busy_fractions
 from harness.store.histogram import exact_percentile
-from harness.store.summary import BatchStatistics
+from harness.store.result import BatchStatistics
 
 MAX_TRIGGERS = 20
 

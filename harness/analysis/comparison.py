@@ -13,7 +13,8 @@ from harness.analysis.metric import THROUGHPUT, Metric
 from harness.analysis.sequential import risk_per_analysis
 from harness.analysis.sides import Sides
 from harness.store.records import Question
-from harness.store.summary import Comparison, Ranking, Result
+from harness.store.result import Result
+from harness.store.summary import Comparison, Ranking
 
 PERCENTILES = [Metric(name, percent) for name in ("latency", "ttft") for percent in (50, 95, 99)]
 COMPARED_METRICS = {str(metric): metric for metric in (*PERCENTILES, THROUGHPUT)}

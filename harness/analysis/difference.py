@@ -10,7 +10,8 @@ from harness.analysis.evidence import Evidence
 from harness.analysis.join import PARTS
 from harness.analysis.metric import Metric
 from harness.store.records import TargetInfo
-from harness.store.summary import Comparison, PartialSplit
+from harness.store.result import PartialSplit
+from harness.store.summary import Comparison
 
 BEFORE_COMPUTE = ["send_lag", "transport", "fill_wait", "busy_wait"]
 NOT_SETTINGS = ("url", "cores")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from harness.analysis.join import busy_fractions, split_latencies
 from harness.analysis.overload import backlog_keeps_growing, leaves_backlog, sheds_load
 from harness.analysis.validity import trial_problems
-from harness.store.summary import Problem
+from harness.store.result import Problem
 from harness.store.trial import Trial
 
 SATURATED_FRACTION = 0.9

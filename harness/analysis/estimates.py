@@ -9,7 +9,7 @@ from harness.analysis.batching import batch_statistics
 from harness.analysis.evidence import Evidence
 from harness.analysis.join import PARTS
 from harness.analysis.timing import Rebuilt
-from harness.store.summary import BatchStatistics, PartialSplit, Phases, Problem, Result, TimingEstimate
+from harness.store.result import BatchStatistics, PartialSplit, Phases, Problem, Result, TimingEstimate
 
 MAX_DISAGREEMENT = 0.2
 

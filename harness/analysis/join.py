@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from harness.store.summary import Split
+from harness.store.result import Split
 from harness.store.trial import Trial
 
 PARTS = list(Split.__struct_fields__)

@@ -6,7 +6,7 @@ import numpy as np
 
 from harness.store.histogram import rank
 from harness.store.records import LATE_READ_MS
-from harness.store.summary import Problem
+from harness.store.result import Problem
 from harness.store.trial import Trial
 
 ACCURACY = (LATE_READ_MS, 0.09)

@@ -7,7 +7,7 @@ import numpy as np
 from harness.analysis.digest import SATURATED_FRACTION, Digest
 from harness.analysis.join import busy_fractions
 from harness.analysis.metric import THROUGHPUT
-from harness.store.summary import Problem
+from harness.store.result import Problem
 
 
 def best_probe(probes: Sequence[Digest]) -> Digest | None:

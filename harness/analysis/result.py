@@ -19,7 +19,7 @@ from harness.analysis.peak import overall_peak_rps, peak_problems
 from harness.analysis.server_metrics import metrics_problems, reported_split, server_statistics
 from harness.analysis.validity import result_problems
 from harness.store.histogram import Histogram
-from harness.store.summary import Conversations, Cost, Counts, Distribution, Group, Problem, Recovery, Result, Split
+from harness.store.result import Conversations, Cost, Counts, Distribution, Group, Problem, Recovery, Result, Split
 
 MERGED_COLUMNS = [
     *(

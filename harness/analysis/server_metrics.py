@@ -9,7 +9,7 @@ import pandas as pd
 from harness.analysis.scrapes import Source, counted, sampled, sources_of
 from harness.servers.metrics_table import SIZE_COUNT, Field, MetricsTable, Selector
 from harness.store.histogram import exact_percentile
-from harness.store.summary import BatchStatistics, Problem, ReportedSplit
+from harness.store.result import BatchStatistics, Problem, ReportedSplit
 from harness.store.trial import Trial
 
 MIN_REPORTED_FRACTION = 0.95

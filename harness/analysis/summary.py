@@ -17,7 +17,8 @@ from harness.analysis.verdicts.clauses import meets_limits, slo_checks
 from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import Clause, clauses_of
 from harness.store.records import Manifest, Question, TargetInfo
-from harness.store.summary import FINISHES, Check, Probe, Problem, Summary
+from harness.store.result import Problem
+from harness.store.summary import FINISHES, Check, Probe, Summary
 
 EvidenceByResult = dict[tuple[str, str], Evidence]
 """The rounds behind each result, by target and profile."""

@@ -7,7 +7,7 @@ import pandas as pd
 
 from harness.analysis.lateness import generator_lateness
 from harness.store.records import CANCELLED, GENERATOR_LIMIT, Manifest, TargetInfo, TrialInfo
-from harness.store.summary import Problem
+from harness.store.result import Problem
 from harness.store.trial import Trial
 
 CLOCK_ERROR_MS = 5
@@ -65,8 +65,8 @@ def result_problems(measured: pd.DataFrame, completed: int, info: TrialInfo) -> 
         yield from _stream_problems(succeeded)
         yield from _output_problems(succeeded)
     if resent := int(measured.was_resent.eq(True).sum()):
-        cause = f"{resent:,} requests were sent again, as their kept-alive connection closed before any reply"
-        yield Problem("resent", f"{cause}. Their latency includes both tries")
+        cause = f"{resent:,} of the requests had to be sent again, as a kept-alive connection closed before any reply"
+        yield Problem("resent", f"{cause}. The latency includes both tries")
 
 
 def _partial(trial: Trial) -> Problem:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import asdict
 
-from harness.store.summary import PartialSplit, ReportedSplit, Result, Split
+from harness.store.result import PartialSplit, ReportedSplit, Result, Split
 
 CAUSES = {
     "send_lag": ("late sending", "the load generator sent the request late"),

@@ -22,7 +22,8 @@ from harness.report.text import (
     ratio,
 )
 from harness.store.records import Manifest
-from harness.store.summary import BatchStatistics, Comparison, Distribution, PartialSplit, Result, Summary
+from harness.store.result import BatchStatistics, Distribution, PartialSplit, Result
+from harness.store.summary import Comparison, Summary
 
 TERMS = {
     "peak": "requests a second with the queue kept full",

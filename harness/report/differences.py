@@ -2,7 +2,8 @@
 
 from harness.report.causes import CAUSES, known_parts
 from harness.report.text import number, setting_text
-from harness.store.summary import Check, Comparison, Result, Summary
+from harness.store.result import Result
+from harness.store.summary import Check, Comparison, Summary
 
 MAX_SETTINGS, MAX_SETTING_LENGTH = 4, 40
 SECOND_PART = 0.3

@@ -6,7 +6,8 @@ from harness.analysis.findings import RULES
 from harness.report.causes import PHASES
 from harness.report.text import MISSING, money, number, percent
 from harness.store.records import Manifest
-from harness.store.summary import Finding, Recovery, Result, Summary
+from harness.store.result import Recovery, Result
+from harness.store.summary import Finding, Summary
 
 TOP_FINDINGS = 4
 SERIOUS_CAVEATS = (

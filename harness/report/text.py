@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 
-from harness.store.summary import Distribution
+from harness.store.result import Distribution
 
 MISSING = "–"
 ESTIMATED = "~"

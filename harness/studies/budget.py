@@ -51,6 +51,6 @@ def time_notice(
     if budget_s < (fixed_s or math.inf):
         return f"this takes at most {span(budget_s)} under load{starts}"
     if not fixed_s:
-        return "the time that this takes depends on the targets: --budget can bound it"
+        return "the time that this takes depends on the targets" + ": --budget can bound it" * (not plan.axes)
     size = "about" if plan.rate_rps or plan.concurrency or (plan.axes and plan.duration_s) else "at least"
     return f"this takes {size} {span(fixed_s)} under load{starts}{', or twice that if inconclusive' * plan.extend}"

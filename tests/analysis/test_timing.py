@@ -10,7 +10,7 @@ from harness.analysis.digest import Digest
 from harness.analysis.estimates import add_estimates
 from harness.analysis.evidence import Evidence
 from harness.analysis.timing import streams
-from harness.store.summary import BatchStatistics
+from harness.store.result import BatchStatistics
 from tests.support.paths import ROOT
 from tests.support.trials import record, summary_of, trial
 from tests.support.virtual_clock import blind, simulated

@@ -6,7 +6,8 @@ from harness.analysis.evidence import Evidence
 from harness.analysis.findings import batching, interference, load, tail
 from harness.analysis.findings.advice import advice_for
 from harness.store.records import TargetInfo
-from harness.store.summary import Finding, Result
+from harness.store.result import Result
+from harness.store.summary import Finding
 
 RULES = (
     load.overload,

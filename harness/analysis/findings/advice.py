@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from harness.servers.catalog import server_named
 from harness.store.records import TargetInfo
-from harness.store.summary import Result
+from harness.store.result import Result
 
 _WHOLE_BATCH_MODES = "static dynamic bucketed adaptive"
 _ADVICE: dict[str, dict[str, str]] = {

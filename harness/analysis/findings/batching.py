@@ -3,7 +3,7 @@
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings.symptom import Symptom, ms
 from harness.servers.catalog import server_named
-from harness.store.summary import Result
+from harness.store.result import Result
 
 SINGLE, FULL_KV = 1.2, 0.95
 

@@ -7,7 +7,7 @@ from harness.analysis.digest import Digest
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings.symptom import Symptom, ms
 from harness.analysis.join import time_behind_s
-from harness.store.summary import Result
+from harness.store.result import Result
 
 HEAVY = 5
 """A request is heavy if its compute time is over this multiple of the lower quartile."""

@@ -5,7 +5,7 @@ import numpy as np
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings.symptom import Symptom, ms
 from harness.analysis.overload import SHED_FRACTION
-from harness.store.summary import Result
+from harness.store.result import Result
 
 WARM_FRACTION = 0.5
 """The threshold is high because a chat template alone can give a short prompt a high prefix-cache hit rate."""
@@ -55,7 +55,9 @@ def buffering_proxy(result: Result, evidence: Evidence) -> Symptom | None:
 
 
 def warm_prefix_cache(result: Result, evidence: Evidence) -> Symptom | None:
-    if (hits := (result.batches and result.batches.prefix_cache_hit_fraction) or 0) < WARM_FRACTION:
+    """Conversations are left out, since their later turns are meant to hit the cache."""
+    hits = (result.batches and result.batches.prefix_cache_hit_fraction) or 0
+    if hits < WARM_FRACTION or result.conversations:
         return None
     return Symptom(
         f"{hits:.0%} of the prompt tokens came from a prefix cache, "

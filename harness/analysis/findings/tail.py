@@ -5,7 +5,7 @@ import pandas as pd
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings.symptom import Symptom, ms
 from harness.analysis.join import PARTS
-from harness.store.summary import Result
+from harness.store.result import Result
 
 LONG = 1.5
 """The slowest requests are long if they have this multiple of the typical request's tokens."""

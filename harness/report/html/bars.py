@@ -13,7 +13,7 @@ from harness.analysis.timeline import Moment, around
 from harness.report.causes import CAUSES, names_of
 from harness.report.html.plotly import PART_COLOURS
 from harness.report.text import ESTIMATED, number
-from harness.store.summary import PartialSplit, ReportedSplit, Split
+from harness.store.result import PartialSplit, ReportedSplit, Split
 
 MAX_BATCHES = 80
 OWN, OTHERS, WAITING = PART_COLOURS["compute"], "#b8c2cc", "#f3e3c3"

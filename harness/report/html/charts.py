@@ -13,7 +13,8 @@ from harness.report.html.plotly import INK, Figure, Json, Look, axis, label, log
 from harness.report.text import FEW_BEYOND, number, percentile
 from harness.store.histogram import rank
 from harness.store.records import Prediction
-from harness.store.summary import Capacity, Result
+from harness.store.result import Result
+from harness.store.summary import Capacity
 
 TITLES = {
     "latency": "Latency",

@@ -1,0 +1,203 @@
+"""The shape of one of the `results` in `summary.json`. What is unknown or does not apply is None, never 0."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class Problem(Struct, frozen=True):
+    code: str
+    message: str
+    invalidates: bool = False
+
+
+class Counts(Struct):
+    scheduled: int
+    ok: int
+    failed: int
+
+
+class Distribution(Struct):
+    mean: float
+    p50: float | None
+    p90: float | None
+    p95: float | None
+    p99: float | None
+    p999: float | None
+    max: float
+    samples: int
+
+
+class BatchStatistics(Struct, kw_only=True):
+    source: Literal["batch_log", "metrics", "replies", "timing"] = "batch_log"
+    """With `timing`, the figures are estimates from the times of replies."""
+    server: str | None = None
+    """The kind of server whose metrics these are."""
+    mean_size: float | None = None
+    median_size: float | None = None
+    size_counts: dict[int, int] | None = None
+    single_fraction: float | None = None
+    triggers: dict[str, int] | None = None
+    full_fraction: float | None = None
+    preferred_fraction: float | None = None
+    padding_ratio: float | None = None
+    token_efficiency: float | None = None
+    queue_depth_mean: float | None = None
+    queue_depth_p99: float | None = None
+    queue_depth_max: float | None = None
+    """The queue depth is the number of requests that an arriving one finds waiting, or else the server's gauge."""
+    queue_ms: float | None = None
+    compute_ms: float | None = None
+    """`queue_ms` and `compute_ms` are means per request."""
+    kv_used_fraction: float | None = None
+    kv_used_max_fraction: float | None = None
+    prefix_cache_hit_fraction: float | None = None
+    busy_fraction: float | None = None
+    joined_fraction: float | None = None
+    preemptions: int | None = None
+    graph_padding_ratio: float | None = None
+    device_time_fraction: float | None = None
+    """The fraction of batch time measured on the device's own clock. The rest was spent on the host."""
+
+
+class Split(Struct):
+    """The parts of a latency in milliseconds, which add up to the whole."""
+
+    send_lag: float
+    transport: float
+    fill_wait: float
+    busy_wait: float
+    compute: float
+    padding: float
+    paused: float
+
+
+class PartialSplit(Struct):
+    """The same parts as `Split`, for an estimate or a difference. An unknown part is None, and counts in `compute`."""
+
+    send_lag: float
+    transport: float | None
+    fill_wait: float
+    busy_wait: float
+    compute: float
+    padding: float | None
+    paused: float
+
+
+class Phases(Struct):
+    """A streamed request's latency by phase, in ms. `prefill_stall` is the delay from other requests' prefills."""
+
+    queue: float
+    prefill: float
+    decode: float
+    prefill_stall: float
+
+
+class TimingEstimate(Struct, kw_only=True):
+    """What the times of replies show about a server's batches. If they show none, only `reason` is set."""
+
+    reason: str | None = None
+    mean_size: float | None = None
+    max_size: int | None = None
+    """The limit on the batch size, if requests waited for it."""
+    step_ms: dict[int, float] | None = None
+    """The median length of a step of each size. For streams, steps with a prefill are left out."""
+    tail_phases_ms: Phases | None = None
+
+
+class ReportedSplit(Struct):
+    """A latency split by the times in its reply, in ms. `other` is the remainder, including any part that is None."""
+
+    queue: float | None
+    compute: float | None
+    other: float
+
+
+class Group(Struct):
+    by: Literal["model", "length", "phase", "turn"]
+    name: str
+    requests: Counts
+    latency_ms: Distribution | None
+    ttft_ms: Distribution | None = None
+    prompt_tokens: float | None = None
+    cached_fraction: float | None = None
+    """The mean prompt length and the share of it that came from the prefix cache, if the replies tell them."""
+
+
+class Conversations(Struct):
+    started: int
+    failed: int
+    """The conversations that a failed turn ended."""
+
+
+class Cost(Struct):
+    """In the currency of `--cost-per-hour`, at the measured throughput."""
+
+    per_million_output_tokens: float | None
+    per_thousand_requests: float
+
+
+class Recovery(Struct, kw_only=True):
+    """The recovery from one spike. It covers the requests due from that spike's start until the target recovered."""
+
+    round: int
+    start_s: float
+    worst_latency_ms: float | None
+    failed: int
+    recovery_s: float | None
+    """The time from the spike's end to recovery, or None if the target had not recovered after `watched_s`."""
+    watched_s: float
+
+
+class Result(Struct, kw_only=True):
+    """One target on one profile, merged over rounds."""
+
+    target: str
+    profile: str
+    model: str
+    device: str | None
+    attention: str | None = None
+    server: str | None = None
+    """The kind of external server, such as vLLM, if it was recognised."""
+    loop: Literal["open", "closed"]
+    rate_rps: float | None
+    concurrency: int | None
+    duration_s: float
+    inputs_per_request: int
+    rounds: int
+    partial: bool
+    """Whether any of the rounds was cut short."""
+    valid: bool
+    problems: list[Problem]
+    overloaded: bool
+    requests: Counts
+    errors: dict[str, int]
+    error_samples: dict[str, str]
+    error_rate: float | None
+    offered_rps: float
+    throughput_rps: float
+    inputs_per_s: float
+    peak_rps: float | None
+    goodput_rps: float | None = None
+    output_tokens: int | None
+    output_tokens_per_s: float | None
+    latency_ms: Distribution | None
+    ttft_ms: Distribution | None
+    tpot_ms: Distribution | None
+    itl_ms: Distribution | None
+    send_lag_ms: Distribution | None
+    batches: BatchStatistics | None
+    typical_ms: Split | None
+    """The mean split of the middle half of the successes, by latency."""
+    tail_ms: Split | None
+    reported_tail_ms: ReportedSplit | None
+    estimated_typical_ms: PartialSplit | None = None
+    estimated_tail_ms: PartialSplit | None = None
+    timing: TimingEstimate | None = None
+    """These three come from the times of replies, and are None if the server has a batch log."""
+    groups: list[Group]
+    spikes: list[Recovery]
+    conversations: Conversations | None = None
+    cost: Cost | None = None
+    point: dict[str, Any] | None = None
+    """In a sweep, the values of the swept settings."""
