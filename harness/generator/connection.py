@@ -72,6 +72,10 @@ class Connection:
     def is_ready(self) -> bool:
         return self._connected and not self._unsent and not self.closed
 
+    @property
+    def is_sending(self) -> bool:
+        return bool(self._unsent) and not self.closed
+
     def send(self, data: bytes) -> None:
         self._unsent = bytes(self._unsent) + data if self._unsent else data
         self._flush()

@@ -185,6 +185,10 @@ class Client:
         self._pool = Pool(plan.endpoint, self._poll_clock, reuses_at_once=bool(plan.concurrency))
         self._pool.open_ahead(connections_ahead)
 
+    @property
+    def is_uploading(self) -> bool:
+        return any(each.connection and each.connection.is_sending for each in self.in_flight)
+
     def send(self, request: Prepared, due_s: float) -> None:
         exchange = Exchange(request, due_s, self._poll_clock, self._end)
         self.in_flight[exchange] = None

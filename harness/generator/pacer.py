@@ -18,7 +18,7 @@ from harness.store.records import RequestRecord
 from harness.traffic.rows import Row
 
 MIN_CONNECTIONS_AHEAD, MAX_CONNECTIONS_AHEAD = 8, 1024
-PREPARED_AHEAD = 32
+PREPARED_AHEAD, FEW_AHEAD = 32, 4
 SENDS_BETWEEN_POLLS = 32
 TIME_TO_PREPARE_S = 0.00003
 LARGE_BYTES = 2**17
@@ -109,6 +109,8 @@ class Pacer:
                     continue
             elif wait_s < self._prepare_s or len(upcoming) >= PREPARED_AHEAD:
                 break
+            elif len(upcoming) > FEW_AHEAD and self._would_delay_upload(upcoming[0][1]):
+                return self._alarm.set(min(zero_s + upcoming[0][0], monotonic() + CHECK_EVERY_S))
             began_s = monotonic()
             if following := next(self._timetable, None):
                 upcoming.append(following)
@@ -120,6 +122,10 @@ class Pacer:
             elif upcoming:
                 break
         return self._alarm.set(zero_s + upcoming[0][0]) if upcoming else self._alarm.close()
+
+    def _would_delay_upload(self, like: Prepared) -> bool:
+        """Whether preparing a request of this size would keep a server waiting for the rest of an earlier one."""
+        return len(like.payload) > LARGE_BYTES and self._client.is_uploading
 
     def _send(self, due_s: float, request: Prepared) -> None:
         self._sent += 1
@@ -161,7 +167,10 @@ class Pacer:
                 gevent.spawn_later(CHECK_EVERY_S, self._prepare_spare)
 
     def _prepare_spare(self) -> None:
-        self._spare = self._spare or next(self._requests)[1]
+        if self._client.is_uploading:
+            gevent.spawn_later(CHECK_EVERY_S, self._prepare_spare)
+        elif not self._spare:
+            self._spare = next(self._requests)[1]
 
     def _is_over(self, due_s: float) -> bool:
         timing = self._plan.timing
