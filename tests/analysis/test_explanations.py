@@ -122,3 +122,8 @@ def test_a_spike_is_not_blamed_for_a_request_that_came_after_the_recovery():
     result = summary_of(made).results[0]
     assert result.latency_ms.max > 500
     assert result.spikes[0].worst_latency_ms < 50
+
+
+@pytest.mark.parametrize("rate_rps", [1, 1.5, 2, 2.5, 3, 4, 5, 6])
+def test_lengths_are_not_blamed_on_a_model_whose_cost_ignores_them(rate_rps):
+    assert "long_requests" not in findings_of(f"none:{ONE_STEP}", "mixed-length", rate_rps)[1]

@@ -9,6 +9,7 @@ from harness.store.result import Result
 
 LONG = 1.5
 """The slowest requests are long if they have this multiple of the typical request's tokens."""
+MIN_Z = 3
 ACTIVITIES = {
     "send_lag": "in the load generator, which sent them late",
     "transport": "in the network and the HTTP layer",
@@ -45,9 +46,9 @@ def tail_parts_ms(result: Result, evidence: Evidence) -> "pd.Series[float]":
 def long_requests(result: Result, evidence: Evidence) -> Symptom | None:
     if evidence.slowest.empty or tail_parts_ms(result, evidence).index[0] not in OWN_WORK:
         return None
-    slow, typical = (_mean_lengths(each, evidence) for each in (evidence.slowest, evidence.typical))
+    slow, typical = (_lengths(each, evidence).mean() for each in (evidence.slowest, evidence.typical))
     side = "output" if slow["output"] >= LONG * typical["output"] else "prompt"
-    if not slow[side] >= LONG * typical[side]:
+    if not (slow[side] >= LONG * typical[side] and _length_matters(side, evidence)):
         return None
     sentence = (
         f"The slowest 5% are just long requests: they have {slow[side]:,.0f} {side} tokens, where the typical one "
@@ -71,7 +72,17 @@ def largest_part(result: Result, evidence: Evidence) -> Symptom | None:
     return Symptom(sentence, {f"{name}_ms": value for name, value in parts.items() if value > 0}, part, wait)
 
 
-def _mean_lengths(requests: pd.DataFrame, evidence: Evidence) -> dict[str, float]:
-    records = pd.concat(trial.records.loc[requests.row[requests.trial == n]] for n, trial in enumerate(evidence.rounds))
-    prompt_tokens = records.prompt_tokens.fillna(records.requested_prompt_tokens)
-    return {"output": requests.tokens.mean(), "prompt": prompt_tokens.mean()}
+def _length_matters(side: str, evidence: Evidence) -> bool:
+    """Whether latency rises with length over all requests. The few slowest may be long by chance."""
+    ranks = _lengths(evidence.succeeded, evidence)[[side, "latency_ms"]].dropna().rank()
+    return bool(ranks[side].corr(ranks.latency_ms) * (len(ranks) - 1) ** 0.5 > MIN_Z)
+
+
+def _lengths(requests: pd.DataFrame, evidence: Evidence) -> pd.DataFrame:
+    frames = []
+    for number, trial in enumerate(evidence.rounds):
+        own = requests[requests.trial == number]
+        prompt_tokens = trial.records.prompt_tokens.fillna(trial.records.requested_prompt_tokens).loc[own.row]
+        columns = {"output": own.tokens, "prompt": prompt_tokens.to_numpy(), "latency_ms": own.latency_ms}
+        frames.append(pd.DataFrame(columns, dtype=float))
+    return pd.concat(frames, ignore_index=True)
