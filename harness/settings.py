@@ -143,6 +143,9 @@ class Plan:
         is_workload=True)
     prompts: str | None = _setting(
         "prompts", str, LENGTHS, "A file of prompts: JSON Lines, CSV, text or ShareGPT.", is_path=True)
+    samples: str | None = _setting(
+        "samples", str, LENGTHS, "Real inputs: .npz, .npy or JSON for tensors, or .wav for transcriptions.",
+        is_path=True)
     tokenizer: str | None = _setting(
         "tokenizer", str, LENGTHS, "A Hugging Face name or tokenizer.json, for exact lengths.", is_path=True)
 
@@ -161,7 +164,7 @@ class Plan:
         "image_size", str, CONTENT, "Their width and height in pixels. Default: 512x512.", parse=values.image_size,
         is_workload=True)
     audio_s: float | None = _setting(
-        "audio", _Time, CONTENT, "Put this much new audio in each chat request.", parse=values.seconds,
+        "audio", _Time, CONTENT, "Put this much new audio in each chat or transcription request.", parse=values.seconds,
         is_workload=True)
 
     replay: str | None = _setting(
@@ -195,11 +198,11 @@ class Plan:
         is_workload=True)
     inputs_per_request: int = _setting(
         "inputs_per_request", _whole_number(1, 2048), REQUESTS,
-        "Batch this many prompts in each embeddings or completions request. Replies are then not streamed.", 1,
+        "The prompts, documents or tensor rows in each request. Completions are then not streamed.", 1,
         is_workload=True)
 
     headers: Mapping[str, str] = _setting(
-        "header", _Strings, EXTERNAL, "An HTTP header, as 'Name: value'. Never stored. Repeatable.", {},
+        "header", _Strings, EXTERNAL, "A header or gRPC metadata, as 'Name: value'. Never stored. Repeatable.", {},
         parse=values.headers, is_secret=True)
     api_key_env: str | None = _setting(
         "api_key_env", str, EXTERNAL, "The environment variable that holds a bearer key.", is_secret=True)

@@ -7,7 +7,10 @@ import numpy as np
 
 from harness.store.trial import Trial
 
-SHEDDING_CAUSES = ("http_429", "http_503", "overload_in_reply", "timeout", "only_heartbeats")
+SHEDDING_CAUSES = (
+    *("http_429", "http_503", "http_529", "overload_in_reply", "timeout", "only_heartbeats"),
+    *("grpc_unavailable", "grpc_resource_exhausted", "grpc_deadline_exceeded"),
+)
 SHED_FRACTION = 0.01
 SEGMENTS = 4
 LATENCY_GROWTH = 0.02

@@ -76,6 +76,7 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
         offered_rps=len(measured) / seconds,
         throughput_rps=len(completed) / seconds,
         inputs_per_s=len(completed) * info.inputs_per_request / seconds,
+        audio_s_per_s=len(completed) * info.audio_s / seconds if info.audio_s else None,
         peak_rps=overall_peak_rps(probes),
         output_tokens=int(succeeded.tokens.sum()) if succeeded.tokens.notna().all() else None,
         output_tokens_per_s=float(completed.tokens.sum()) / seconds if completed.tokens.notna().all() else None,

@@ -4,6 +4,8 @@ To add an API, subclass `harness.apis.base.Api` in a new file and add one line t
 """
 
 import re
+from collections.abc import Container
+from importlib import import_module
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Literal, cast
 from urllib.parse import urlsplit
@@ -19,6 +21,13 @@ APIS = {
     "chat": "openai:Chat",
     "completions": "openai:Completions",
     "embeddings": "openai:Embeddings",
+    "responses": "responses:Responses",
+    "messages": "messages:Messages",
+    "rerank": "rerank:Rerank",
+    "tei-rerank": "rerank:TeiRerank",
+    "transcriptions": "transcriptions:Transcriptions",
+    "ollama-chat": "ollama:OllamaChat",
+    "ollama-generate": "ollama:OllamaGenerate",
     "kserve": "kserve:KServe",
     "kserve-binary": "kserve:KServeBinary",
     "tei": "tei:Tei",
@@ -26,7 +35,10 @@ APIS = {
     "torchserve": "torchserve:TorchServe",
     "template": "template:Templated",
 }
+GRPC_APIS = {"kserve-grpc": "kserve_grpc:KServeGrpc", "tf-serving-grpc": "tf_serving_grpc:TfServingGrpc"}
+"""These are chosen by a URL's scheme, and not by name."""
 DEFAULT_API = "chat"
+SCHEMES = ("http", "https", "grpc", "grpcs")
 
 if TYPE_CHECKING:
     ApiName = str
@@ -35,13 +47,15 @@ else:
 
 
 def api_class(name: ApiName | None) -> type["Api"]:
-    return cast("type[Api]", resolve_name(f"{__name__}.{APIS[name or DEFAULT_API]}"))
+    return cast("type[Api]", resolve_name(f"{__name__}.{(APIS | GRPC_APIS)[name or DEFAULT_API]}"))
 
 
 def locate(url: str, api: ApiName | None, model: str | None) -> "Location":
     """Split a URL into its parts. If it ends in an API's route, that route overrides `api` and `model`."""
-    check_url(url)
+    check_url(url, SCHEMES)
     parts = urlsplit(url)
+    if parts.scheme.startswith("grpc"):
+        return _locate_grpc(f"{parts.scheme}://{parts.netloc}", parts.path, api, model)
     origin, requested = f"{parts.scheme}://{parts.netloc}", api_class(api) if api else None
     for name in dict.fromkeys([api, *APIS] if api else APIS):
         if location := api_class(name).locate(origin, parts.path, requested):
@@ -49,12 +63,27 @@ def locate(url: str, api: ApiName | None, model: str | None) -> "Location":
     return api_class(api).locate_without_route(origin, parts.path)._replace(api=api, model=model)
 
 
-def check_url(text: str) -> None:
+def _locate_grpc(origin: str, path: str, api: ApiName | None, model: str | None) -> "Location":
+    """A gRPC call has no such path. The URL borrows the HTTP route, which names the API and the model."""
+    try:
+        for module in ("hpack", "google.protobuf"):
+            import_module(module)
+    except ImportError:
+        raise InputError("a grpc:// target needs the grpc extra: pip install 'batchlens[grpc]'") from None
+    found = locate("http://server" + path, api or "kserve", model)
+    name = f"{(found.api or '').removesuffix('-binary')}-grpc"
+    if name not in GRPC_APIS or found.root:
+        forms = f"{origin}/v2/models/NAME for KServe and Triton, or {origin}/v1/models/NAME:predict for TF Serving"
+        raise InputError(f"this {'--api' if api and not found.root else 'route'} has no gRPC form: write {forms}")
+    return found._replace(origin=origin, api=name)
+
+
+def check_url(text: str, schemes: Container[str] = SCHEMES[:2]) -> None:
     if re.search(r"://[^/]*@|[?#]", text):  # the message leaves out the URL, which may hold a secret
         raise InputError("a URL cannot hold a password, and only a target's own URL may have a query: use --header")
     try:
         url = urlsplit(text)
-        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0 and not re.search(r"\s", text)
+        usable = url.scheme in schemes and url.hostname and url.port != 0 and not re.search(r"\s", text)
     except ValueError:
         usable = False
     if not usable or not text.isascii():

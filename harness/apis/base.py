@@ -2,12 +2,13 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, TypeVar
 from urllib.parse import unquote
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import astuple
 
 from harness.apis.endpoint import Endpoint
 from harness.apis.route import InputChoice, Location, Route, Template, Tensor
@@ -29,6 +30,8 @@ class Inputs(Struct, gc=False):
     prompts: list[list[ChatMessage]]
     longest_tokens: int
     max_tokens: int
+    number: int = 0
+    """The request's place in the schedule, which is the same for every target."""
 
     @property
     def texts(self) -> list[str]:
@@ -45,6 +48,10 @@ class Reported(Struct, gc=False):
     compute_ms: float | None = None
     reasoning_tokens: int | None = None
     """The part of `output_tokens` that was reasoning, whether or not the reply showed it."""
+
+    def updated(self, later: "Reported") -> "Reported":
+        """A stream may report some figures at its start, and others at its end."""
+        return Reported(*(old if new is None else new for old, new in zip(astuple(self), astuple(later), strict=True)))
 
 
 class ParsedReply(Struct, frozen=True, gc=False):
@@ -68,6 +75,15 @@ OUTPUT = ParsedReply(has_output=True)
 class Response(NamedTuple):
     status: int
     body: bytes
+
+
+class ControlCall(NamedTuple):
+    """The gRPC call that stands for one of an API's untimed HTTP routes."""
+
+    method: str
+    request: bytes
+    as_json: Callable[[bytes], object]
+    """Turns the reply into what the HTTP route would have answered."""
 
 
 class Client(Protocol):
@@ -121,11 +137,16 @@ class Api(ABC):
     has_chat_template: ClassVar[bool] = False
     """Whether the server wraps a prompt in a chat template, in place of the tokenizer's special tokens."""
     takes_media: ClassVar[bool] = False
+    takes_recording: ClassVar[bool] = False
+    sends_prompt: ClassVar[bool] = True
+    """Whether the prompts are all that a server would count as a request's input."""
     converses: ClassVar[bool] = False
     """Whether its replies have a text, which `text_in` reads, for the next turn to carry."""
 
     method = "POST"
     content_type = "application/json"
+    headers: Mapping[str, str] = {}
+    """The headers that the API requires, in lower case. The user's own replace them."""
     streamed = False
     generates = False
     """Whether requests ask for a number of output tokens."""
@@ -160,6 +181,11 @@ class Api(ABC):
         return listing.data or [ListedModel(name) for name in names]
 
     @classmethod
+    def dialect(cls, server: Server) -> str | None:
+        """The name of another API to use, if this server has the same route with other fields."""
+        return None
+
+    @classmethod
     def needs_model_name(cls, template: Template | None) -> bool:
         return True
 
@@ -183,6 +209,11 @@ class Api(ABC):
         """The route of the model's batch statistics, if this API has one."""
         return None
 
+    @classmethod
+    def control_call(cls, path: str) -> ControlCall | None:
+        """For an API over gRPC, what to call in place of this HTTP route."""
+        return None
+
     def __init__(self, endpoint: Endpoint, route: Route, inputs: int) -> None:
         self.inputs = inputs
         self._route = route
@@ -204,9 +235,9 @@ class Api(ABC):
         changes = {"model": self._route.model} if sets_model else {}
         return with_fields(body, changes | self._extra_body)
 
-    def extra_header_lines(self) -> bytes:
-        """The HTTP header lines that the most recent body needs."""
-        return b""
+    def body_headers(self) -> Mapping[str, str]:
+        """The headers that the most recent body needs."""
+        return {}
 
 
 def with_fields(body: bytes, changes: Mapping[str, object], removed: Container[str] = ()) -> bytes:

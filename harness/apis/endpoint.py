@@ -44,7 +44,15 @@ class Endpoint(Struct, frozen=True, kw_only=True, dict=True):
     @property
     def address(self) -> tuple[str, int]:
         url = urlsplit(self.origin)
-        return url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
+        return url.hostname or "", url.port or (443 if self.uses_tls else 80)
+
+    @property
+    def uses_tls(self) -> bool:
+        return self.origin.startswith(("https:", "grpcs:"))
+
+    @property
+    def is_grpc(self) -> bool:
+        return self.origin.startswith("grpc")
 
     @property
     def keys(self) -> list[str]:
@@ -61,9 +69,11 @@ class Endpoint(Struct, frozen=True, kw_only=True, dict=True):
             return "it does not accept the key that it was sent"
         return "put its key in an environment variable, and name that with --api-key-env"
 
-    def tls_context(self) -> ssl.SSLContext:
+    def tls_context(self, for_http2: bool = False) -> ssl.SSLContext:
         context = ssl.create_default_context(cadata=self.ca_pem)
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # on from Python 3.13, and many private authorities fail it
+        if for_http2:
+            context.set_alpn_protocols(["h2"])
         if self.insecure:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context

@@ -1,6 +1,6 @@
 """KServe v2 over HTTP, as Triton serves it: tensors are sent in the JSON, or as binary data that follows it."""
 
-import struct
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -11,7 +11,7 @@ from harness.apis.base import Api, Headers, Inputs, ListedModel, ParsedReply, Re
 from harness.apis.endpoint import Endpoint
 from harness.apis.openai import OpenAi
 from harness.apis.route import Location, Route, Scalar, Tensor
-from harness.apis.tensors import STRUCT_CODES, item_shape, item_values, read_metadata
+from harness.apis.tensors import item_values, raw_bytes, read_metadata, shape_of
 
 JSON_LENGTH = b"inference-header-content-length"
 HALF_TYPES = ("FP16", "BF16")
@@ -68,16 +68,16 @@ class KServe(Api):
 
     @classmethod
     def request_path(cls, server: Server, model: str) -> str:
-        return f"{_model_path(server.location, model)}/infer"
+        return f"{model_path(server.location, model)}/infer"
 
     @classmethod
     def statistics_path(cls, location: Location, model: str) -> str:
-        return f"{_model_path(location, model)}/stats"
+        return f"{model_path(location, model)}/stats"
 
     @classmethod
     def input_tensors(cls, server: Server, model: str) -> list[Tensor]:
         """Without a model configuration, a variable first dimension is taken to be the batch dimension."""
-        path = _model_path(server.location, model)
+        path = model_path(server.location, model)
         metadata, config = read_metadata(server, path, _Metadata), server.client.read(f"{path}/config", _Config)
         optional = {each.name for each in config.input if each.optional} if config else set()
         tensors = []
@@ -103,15 +103,13 @@ class KServe(Api):
     def body(self, inputs: Inputs) -> bytes:
         described, packed = [], []
         for tensor in self._route.tensors:
-            items = [item_values(tensor, inputs, item) for item in range(self.inputs)]
-            shape = [self.inputs] * tensor.batched + item_shape(tensor, inputs)
+            shape = shape_of(tensor, inputs)
             entry: dict[str, object] = {"name": tensor.name, "datatype": tensor.datatype, "shape": shape}
             if self._binary:
-                packed.append(
-                    b"".join(_pack(tensor, first) + _pack(tensor, [rest]) * times for first, rest, times in items)
-                )
+                packed.append(raw_bytes(tensor, inputs))
                 entry["parameters"] = {"binary_data_size": len(packed[-1])}
             else:
+                items = [item_values(tensor, inputs, item) for item in range(self.inputs)]
                 listed = (
                     b"".join(_encode(each) + b"," for each in first) + (_encode(rest) + b",") * times
                     for first, rest, times in items
@@ -125,8 +123,8 @@ class KServe(Api):
         self._json_bytes = len(head)
         return b"".join([head, *packed])
 
-    def extra_header_lines(self) -> bytes:
-        return b"%s: %d\r\n" % (JSON_LENGTH, self._json_bytes) if self._binary else b""
+    def body_headers(self) -> Mapping[str, str]:
+        return {JSON_LENGTH.decode(): str(self._json_bytes)} if self._binary else {}
 
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         reply = msgspec.json.decode(data[: int(headers.get(JSON_LENGTH, len(data)))], type=_Reply)
@@ -137,13 +135,5 @@ class KServeBinary(KServe):
     always_binary = True
 
 
-def _model_path(location: Location, model: str) -> str:
+def model_path(location: Location, model: str) -> str:
     return f"{location.root}/v2/models/{quote(model, safe='')}{location.version}"
-
-
-def _pack(tensor: Tensor, given: list[Scalar]) -> bytes:
-    if tensor.datatype == "BYTES":
-        return b"".join(struct.pack("<I", len(data := str(each).encode())) + data for each in given)
-    if tensor.datatype == "BF16":  # the top half of a float32
-        return b"".join(struct.pack("<f", each)[2:] for each in given)
-    return struct.pack(f"<{len(given)}{STRUCT_CODES[tensor.datatype]}", *given)

@@ -38,9 +38,13 @@ FAILING_FINISH_REASONS = {
 
 
 class OpenAi(Api):
-    """What the three routes have in common."""
+    """What these routes have in common, with each other and with the APIs that servers offer beside them."""
 
     route: ClassVar[str]
+    length_fields: ClassVar[tuple[str, ...]] = ("max_tokens", "max_completion_tokens")
+    """The fields that can limit the output's length. If there are several, a target file chooses."""
+    reports_usage_on_request: ClassVar[bool] = True
+    """Whether a stream has token counts only if `stream_options` asks for them."""
     has_end_marker = True
 
     @classmethod
@@ -64,11 +68,12 @@ class OpenAi(Api):
     def __init__(self, endpoint: Endpoint, route: Route, inputs: int) -> None:
         super().__init__(endpoint, route, inputs)
         self.streamed = endpoint.stream and self.generates and inputs == 1
-        self._max_tokens_field = endpoint.max_tokens_field
+        self._max_tokens_field = endpoint.max_tokens_field if len(self.length_fields) > 1 else self.length_fields[0]
         self._fields: dict[str, Any] = {"model": route.model}
         if self.generates:
             self._fields["stream"] = self.streamed
-            self._fields |= {"stream_options": {"include_usage": True}} if self.streamed else {}
+            if self.streamed and self.reports_usage_on_request:
+                self._fields["stream_options"] = {"include_usage": True}
             self._fields |= {"ignore_eos": True} if endpoint.ignore_eos else {}
 
     @abstractmethod
@@ -86,7 +91,7 @@ class OpenAi(Api):
         if self.generates:
             changes |= {"ignore_eos": True} if "ignore_eos" in self._fields else {}
             if max_tokens:
-                changes[self._max_tokens_field], removed = max_tokens, ["max_tokens", "max_completion_tokens"]
+                changes[self._max_tokens_field], removed = max_tokens, [*self.length_fields]
             if not self.streamed:
                 changes["stream"], removed = False, [*removed, "stream_options"]
         return with_fields(body, changes | self._extra_body, removed)

@@ -22,6 +22,14 @@ class Location(NamedTuple):
     """The part of the path that gives a version of the API or of the model, such as `/v1` or `/versions/2`."""
 
 
+class Sample(Struct, frozen=True, array_like=True):
+    """A user's value for a tensor, without the batch dimension."""
+
+    shape: list[int]
+    data: bytes
+    """In KServe's binary form: little-endian numbers, or strings that each follow their length."""
+
+
 class Tensor(Struct, frozen=True):
     """One input of a model that takes tensors."""
 
@@ -34,6 +42,7 @@ class Tensor(Struct, frozen=True):
     value: Scalar | None = None
     needs_binary: bool = False
     """Whether its model has an output that JSON cannot carry."""
+    samples: list[Sample] = []
 
 
 class InputChoice(Struct, frozen=True, forbid_unknown_fields=True):
@@ -65,3 +74,7 @@ class Route(Struct, frozen=True):
     prompts: PromptSource | None = None
     tensors: list[Tensor] = []
     template: Template | None = None
+    version: str = ""
+    """As in `Location`."""
+    recording: bytes = b""
+    """A WAV file, for an API that takes one."""

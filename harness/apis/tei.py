@@ -29,9 +29,12 @@ class Tei(Api):
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         if isinstance(vectors := _decode(data), dict):
             return ParsedReply(error=vectors.get("error"))
-        queue_ms, compute_ms = (headers.get(name, b"") for name in (b"x-queue-time", b"x-inference-time"))
-        reported = Reported(
-            queue_ms=float(queue_ms) if queue_ms.isdigit() else None,
-            compute_ms=float(compute_ms) if compute_ms.isdigit() else None,
-        )
-        return ParsedReply(has_output=bool(vectors), results=len(vectors), reported=reported)
+        return ParsedReply(has_output=bool(vectors), results=len(vectors), reported=reported_times(headers))
+
+
+def reported_times(headers: Headers) -> Reported:
+    queue_ms, compute_ms = (headers.get(name, b"") for name in (b"x-queue-time", b"x-inference-time"))
+    return Reported(
+        queue_ms=float(queue_ms) if queue_ms.isdigit() else None,
+        compute_ms=float(compute_ms) if compute_ms.isdigit() else None,
+    )

@@ -3,16 +3,18 @@
 import math
 import random
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import msgspec
 from msgspec.structs import replace
 
 from harness.apis.base import Inputs, KindT, Server, error_in
 from harness.apis.placeholders import as_string
-from harness.apis.route import InputChoice, Scalar, Tensor
+from harness.apis.route import InputChoice, Sample, Scalar, Tensor
 from harness.errors import InputError, NoResponse, TargetError, unknown
 
+Samples = Mapping[str, list[Sample]]
+"""By the name of the input."""
 VARIED_VALUES = 8
 OUTPUT_LENGTHS = ("max_tokens", "max_new_tokens", "request_output_len")
 MAX_VALUES = 2**24
@@ -37,14 +39,17 @@ def read_metadata(server: Server, path: str, kind: type[KindT]) -> KindT:
     raise InputError(f"{server.label} answered {path} with {cause}; check the URL, --api, --model and the key")
 
 
-def with_choices(found: list[Tensor], choices: Mapping[str, InputChoice], model: str, inputs: int) -> list[Tensor]:
-    """Apply a target file's `[inputs]` table to a model's tensors, and check that each one can be generated."""
+def with_choices(
+    found: list[Tensor], choices: Mapping[str, InputChoice], model: str, inputs: int, samples: Samples
+) -> list[Tensor]:
+    """Apply the user's samples and `[inputs]` table to a model's tensors, and check that each one can be made."""
     for name in choices.keys() - {tensor.name for tensor in found} if found else ():
         raise unknown(f"input of {model}:", name, [tensor.name for tensor in found])
     tensors = []
     for tensor in found:
         if choice := choices.get(tensor.name):
             tensor = replace(tensor, shape=tensor.shape if choice.shape is None else choice.shape, value=choice.value)
+        tensor = replace(tensor, samples=samples.get(tensor.name, []))
         if fault := _fault(tensor, inputs):
             raise InputError(f"the input {tensor.name} of {model} {fault}")
         tensors.append(tensor)
@@ -54,7 +59,10 @@ def with_choices(found: list[Tensor], choices: Mapping[str, InputChoice], model:
 def _fault(tensor: Tensor, inputs: int) -> str | None:
     if tensor.datatype not in (*STRUCT_CODES, "BYTES"):
         return f"has the type {tensor.datatype}, which bench cannot make: send it with a [request] template"
-    if sum(size < 0 for size in tensor.shape) > 1 or not 0 < abs(math.prod(tensor.shape)) * inputs <= MAX_VALUES:
+    if inputs > 1 and any(each.shape != tensor.samples[0].shape for each in tensor.samples):
+        return "has samples of several shapes, which cannot share a request: leave out --inputs-per-request"
+    is_known = sum(size < 0 for size in tensor.shape) <= 1 and 0 < abs(math.prod(tensor.shape)) * inputs <= MAX_VALUES
+    if not (is_known or tensor.samples):
         fix = f"set a fixed one, of up to {MAX_VALUES:,} values, under [inputs] in a target file"
         return f"has the shape {tensor.shape}: {fix}"
     if inputs > 1 and not tensor.batched:
@@ -67,8 +75,23 @@ def _fault(tensor: Tensor, inputs: int) -> str | None:
     return None
 
 
+def shape_of(tensor: Tensor, inputs: Inputs) -> list[int]:
+    return [len(inputs.prompts)] * tensor.batched + item_shape(tensor, inputs)
+
+
+def raw_bytes(tensor: Tensor, inputs: Inputs) -> bytes:
+    """The whole tensor, in KServe's binary form."""
+    items = range(len(inputs.prompts))
+    if tensor.samples:
+        return b"".join(_sample(tensor, inputs, item).data for item in items)
+    values = (item_values(tensor, inputs, item) for item in items)
+    return b"".join(_pack(tensor, first) + _pack(tensor, [rest]) * times for first, rest, times in values)
+
+
 def item_shape(tensor: Tensor, inputs: Inputs) -> list[int]:
     """The shape without the batch dimension. A variable size becomes the length of the request's longest prompt."""
+    if tensor.samples:
+        return _sample(tensor, inputs, 0).shape
     length = 1 if tensor.datatype == "BYTES" else inputs.longest_tokens
     return [length if size < 0 else size for size in tensor.shape]
 
@@ -78,6 +101,8 @@ def item_values(tensor: Tensor, inputs: Inputs, item: int) -> tuple[list[Scalar]
 
     The first values are random wherever that is safe, so that a response cache cannot answer the request.
     """
+    if tensor.samples:
+        return _unpack(tensor, _sample(tensor, inputs, item).data), 0, 0
     count = math.prod(item_shape(tensor, inputs))
     varied, name = min(count, VARIED_VALUES), tensor.name.lower()
     if tensor.value is not None:
@@ -95,3 +120,32 @@ def item_values(tensor: Tensor, inputs: Inputs, item: int) -> tuple[list[Scalar]
     if count == 1 or "mask" in name or "type" in name or "segment" in name or "position" in name:
         return [], 1, count
     return [random.randrange(5, 100) for _ in range(varied)], 5, count - varied
+
+
+def strings_in(data: bytes) -> Iterator[bytes]:
+    start = 0
+    while start < len(data):
+        end = start + 4 + int.from_bytes(data[start : start + 4], "little")
+        yield data[start + 4 : end]
+        start = end
+
+
+def _sample(tensor: Tensor, inputs: Inputs, item: int) -> Sample:
+    return tensor.samples[(inputs.number * len(inputs.prompts) + item) % len(tensor.samples)]
+
+
+def _pack(tensor: Tensor, given: list[Scalar]) -> bytes:
+    if tensor.datatype == "BYTES":
+        return b"".join(struct.pack("<I", len(data := str(each).encode())) + data for each in given)
+    if tensor.datatype == "BF16":  # the top half of a float32
+        return b"".join(struct.pack("<f", each)[2:] for each in given)
+    return struct.pack(f"<{len(given)}{STRUCT_CODES[tensor.datatype]}", *given)
+
+
+def _unpack(tensor: Tensor, data: bytes) -> list[Scalar]:
+    if tensor.datatype == "BYTES":
+        return [each.decode(errors="replace") for each in strings_in(data)]
+    if tensor.datatype == "BF16":
+        data = b"".join(b"\0\0" + data[start : start + 2] for start in range(0, len(data), 2))
+    code = STRUCT_CODES[tensor.datatype]
+    return list(struct.unpack(f"<{len(data) // struct.calcsize('<' + code)}{code}", data))

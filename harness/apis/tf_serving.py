@@ -51,18 +51,18 @@ class TfServing(Api):
 
     @classmethod
     def request_path(cls, server: Server, model: str) -> str:
-        return f"{_model_path(server.location, model)}:predict"
+        return f"{model_path(server.location, model)}:predict"
 
     @classmethod
     def input_tensors(cls, server: Server, model: str) -> list[Tensor]:
-        metadata = read_metadata(server, f"{_model_path(server.location, model)}/metadata", _Metadata).metadata
+        metadata = read_metadata(server, f"{model_path(server.location, model)}/metadata", _Metadata).metadata
         signatures = {name: each for group in metadata.values() for name, each in group.signature_def.items()}
         if (name := str(server.client.endpoint.extra_body.get("signature_name", "serving_default"))) not in signatures:
             raise unknown("signature_name for --extra-body:", name, signatures)
         return [
-            Tensor(key, TF_DATATYPES.get(kind, kind), [each.size for each in tensor.tensor_shape.dim[1:]], batched=True)
+            Tensor(key, TF_DATATYPES.get(kind, kind), sizes[1:], batched=bool(sizes))
             for key, tensor in signatures[name].inputs.items()
-            for kind in [tensor.dtype.removeprefix("DT_")]
+            for kind, sizes in [(tensor.dtype.removeprefix("DT_"), [each.size for each in tensor.tensor_shape.dim])]
         ]
 
     def body(self, inputs: Inputs) -> bytes:
@@ -78,7 +78,7 @@ class TfServing(Api):
         return ParsedReply(has_output=bool(reply.predictions), results=len(reply.predictions), error=reply.error)
 
 
-def _model_path(location: Location, model: str) -> str:
+def model_path(location: Location, model: str) -> str:
     return f"{location.root}/v1/models/{quote(model, safe='')}{location.version}"
 
 

@@ -150,7 +150,7 @@ def _running(label: str, spec: Spec, cores: Cores, log_path: Path, tick: Tick) -
 def _await_readiness(guard: Child, start: Start, spec: Spec, tick: Tick) -> str | None:
     """Wait until the server is ready. Return what went wrong, if it never is."""
     deadline_s, last = time.monotonic() + start.ready_timeout_s, "nothing"
-    with closing(ControlClient(spec.endpoint())) as client:
+    with closing(spec.client()) as client:
         while time.monotonic() < deadline_s:
             if (code := guard.process.poll()) is not None:
                 return f"ended with code {code} before it was ready"

@@ -2,11 +2,13 @@
 
 import hashlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from harness.apis.redaction import is_credential
+from harness.endpoints.samples import sample_file_hash
 from harness.endpoints.spec import Spec
 
 
@@ -15,7 +17,8 @@ def request_fingerprint(spec: Spec) -> dict[str, bool | str]:
 
     A credential is only noted as present, so that a new key does not make a new workload.
     """
-    shaping = {"extra_body": spec.extra_body, "request": spec.request, "inputs": spec.inputs}
+    shaping: dict[str, Any] = {"extra_body": spec.extra_body, "request": spec.request, "inputs": spec.inputs}
+    shaping["samples"] = spec.samples and sample_file_hash(Path(spec.samples))
     hashed = {
         path: value if isinstance(value, bool) else _hash(path, value)
         for name, setting in shaping.items()

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from harness.apis.base import ListedModel
 from harness.apis.endpoint import Endpoint
 from harness.apis.route import Route
+from harness.endpoints.blocking import exchange
 from harness.errors import InputError
 from harness.generator.jobs import LoadPlan, Share
 from harness.generator.reply import Reply
@@ -22,6 +23,14 @@ from harness.traffic.timing import Timing
 PROMPT_TOKENS, OUTPUT_TOKENS = 8, 16
 LONGEST_WAIT_S = 30
 NOT_THIS_API = ("malformed_reply", "empty_reply", "http_405", "http_415", "http_501")
+HTTP_STATUSES = {
+    "grpc_invalid_argument": 400,
+    "grpc_unauthenticated": 401,
+    "grpc_permission_denied": 403,
+    "grpc_not_found": 404,
+    "grpc_unimplemented": 501,
+    "grpc_unavailable": 503,
+}
 
 
 def send_first_request(
@@ -39,14 +48,14 @@ def send_first_request(
     reply = send_one(endpoint, replace(route, prompts=shortest), output_tokens, plan)
     if not (fault := reply.fault):
         return reply
-    known = [model.id for model in listed]
-    if fault.cause in ("http_401", "http_403"):
+    known, cause = [model.id for model in listed], http_cause(fault.cause)
+    if cause in ("http_401", "http_403"):
         fix = endpoint.key_advice
-    elif fault.cause in ("http_400", "http_404", "http_422") and known and route.model not in known:
+    elif cause in ("http_400", "http_404", "http_422") and known and route.model not in known:
         fix = f"it lists {', '.join(known[:20])}, so check --model"
-    elif fault.cause in NOT_THIS_API or fault.cause.startswith(("http_404", "http_3")):
+    elif cause in NOT_THIS_API or cause.startswith(("http_404", "http_3")):
         fix = "check the URL, --api and --model"
-    elif fault.cause in ("http_400", "http_413", "http_422"):
+    elif cause in ("http_400", "http_413", "http_422"):
         fix = "check --api, --model, and any fields that were added"
     else:
         return reply
@@ -59,7 +68,6 @@ def send_first_request(
 
 def send_one(endpoint: Endpoint, route: Route, output_tokens: int, plan: Plan) -> Reply:
     """The request is built and parsed by the same code as the timed requests."""
-    url = urlsplit(endpoint.origin)
     inputs, timeout_s = plan.inputs_per_request, min(plan.timeout_s, LONGEST_WAIT_S)
     if isinstance(least := endpoint.extra_body.get("min_tokens"), int):
         output_tokens = max(output_tokens, least)
@@ -72,16 +80,12 @@ def send_one(endpoint: Endpoint, route: Route, output_tokens: int, plan: Plan) -
         inputs_per_request=inputs,
     )
     [(_, request)] = Requests(load_plan).scheduled([[(0, PROMPT_TOKENS, output_tokens, 0, 0, 1)] * inputs], Share())
-    reply, deadline_s = Reply(request.api), monotonic() + timeout_s
-    with suppress(OSError), ExitStack() as stack:
-        connection = stack.enter_context(socket.create_connection(endpoint.address, timeout_s))
-        if url.scheme == "https":
-            connection = stack.enter_context(
-                endpoint.tls_context().wrap_socket(connection, server_hostname=url.hostname)
-            )
-        connection.sendall(request.payload)
-        while not reply.ended and monotonic() < deadline_s:
-            reply.feed(connection.recv(65_536), 0)
-            if reply.saw_done and not reply.ended:
-                reply.feed(b"", 0)
+    reply = request.new_reply()
+    with suppress(OSError):
+        exchange(endpoint, request.payload, reply, timeout_s)
     return reply
+
+
+def http_cause(cause: str) -> str:
+    """The cause that an HTTP server would have given for a gRPC status. Any other cause stays as it is."""
+    return f"http_{HTTP_STATUSES[cause]}" if cause in HTTP_STATUSES else cause

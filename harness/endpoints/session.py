@@ -6,10 +6,14 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import getproxies_environment, proxy_bypass
 
+from msgspec.structs import replace
+
+from harness.traffic.audio import length_s_of, noise_wav, read_wav
+from harness.endpoints.samples import read_samples, samples_for
 from harness.apis import DEFAULT_API, api_class
-from harness.apis.base import ListedModel, Server
+from harness.apis.base import Api, ListedModel, Server
 from harness.apis.redaction import without_query_secrets
-from harness.apis.route import Route
+from harness.apis.route import InputChoice, Route, Tensor
 from harness.apis.tensors import with_choices
 from harness.endpoints.batch_log import BatchLogClient, Pages, pages_at, pages_in
 from harness.endpoints.client import ControlClient
@@ -26,6 +30,7 @@ from harness.store.folder import TrialFolder
 from harness.traffic.rows import Bodies, RequestClass, Texts, Vocabulary
 
 UNNAMED = "an unnamed model"
+DEFAULT_AUDIO_S = 10
 
 
 class Routing(NamedTuple):
@@ -39,6 +44,11 @@ class Routing(NamedTuple):
         return [by_id.get(name, ListedModel(name)) for name in dict.fromkeys(route.model for route in self.routes)]
 
     @property
+    def audio_s(self) -> float | None:
+        """The length of the recording in each request, for transcriptions."""
+        return length_s_of(wav) if (wav := self.routes[0].recording) else None
+
+    @property
     def model_names(self) -> str:
         """An alias on the reference server is shown with its model, so that it cannot hide a synthetic one."""
         return " + ".join(
@@ -50,7 +60,7 @@ class Routing(NamedTuple):
 class Session:
     def __init__(self, label: str, spec: Spec, process: Child | None = None) -> None:
         """`spec` has the server's real address. `process` is set if `bench` started the server."""
-        self.client = ControlClient(spec.endpoint())
+        self.client = spec.client()
         self.metrics: Metrics | None = None
         self._label, self.spec, self._process = label, spec, process
         self._location = spec.location
@@ -96,24 +106,26 @@ class Session:
             not self._process and bool(proxies.get(url.scheme) or proxies.get("all")) and not proxy_bypass(url.netloc)
         )
 
-    def find_routes(self, classes: Sequence[RequestClass], inputs: int) -> Routing:
-        listed, routes = self._list_models(), []
+    def find_routes(self, classes: Sequence[RequestClass], plan: Plan) -> Routing:
+        listed, routes, inputs = self._list_models(), [], plan.inputs_per_request
         encoders = {model.id for model in listed if model.kind == "encoder"}
         for each in classes:
             model = each.model or self._default_model(listed)
-            api = api_class(
-                name := self._location.api or each.api or ("embeddings" if model in encoders else DEFAULT_API)
-            )
+            name = self._location.api or each.api or ("embeddings" if model in encoders else DEFAULT_API)
+            api = api_class(name := api_class(name).dialect(self._server) or name)
             if inputs > 1:
                 api.check_several_inputs(name, self._label, self.spec.request)
-            tensors = with_choices(api.input_tensors(self._server, model), self.spec.inputs, model, inputs)
             path = api.request_path(self._server, model)
-            routes.append(Route(each.name, model, name, path, each.prompts, tensors, self.spec.request))
+            route = Route(each.name, model, name, path, each.prompts, [], self.spec.request, self._location.version)
+            if api.takes_recording:
+                routes.append(replace(route, recording=self._recording(plan)))
+            else:
+                routes.append(replace(route, tensors=self._tensors(api, model, inputs)))
         return Routing(routes, listed)
 
     def check_server(self, classes: Sequence[RequestClass], plan: Plan) -> None:
         """Send each model one request, and then find the metrics. Some servers have none before a request."""
-        routes, listed = self.find_routes(classes, plan.inputs_per_request)
+        routes, listed = self.find_routes(classes, plan)
         by_model = {route.model: route for route in routes}
         for route in by_model.values():
             reply = send_first_request(self._label, self.client.endpoint, route, listed, plan)
@@ -140,6 +152,19 @@ class Session:
         """If the first request showed that a word is not a token here, find out what it is."""
         route, self._miscounted_route = self._miscounted_route, None
         return counted_vocabulary(self.client.endpoint, route, plan) if route and not plan.max_requests else None
+
+    def _recording(self, plan: Plan) -> bytes:
+        return read_wav(Path(self.spec.samples)) if self.spec.samples else noise_wav(plan.audio_s or DEFAULT_AUDIO_S)
+
+    def _tensors(self, api: type[Api], model: str, inputs: int) -> list[Tensor]:
+        if not self.spec.samples:
+            return with_choices(api.input_tensors(self._server, model), self.spec.inputs, model, inputs, {})
+        columns = read_samples(path := Path(self.spec.samples))
+        # An optional input is sent only if it is named.
+        named = dict.fromkeys(columns, InputChoice()) | self.spec.inputs
+        if not (found := api.input_tensors(self._server._replace(input_choices=named), model)):
+            raise InputError(f"--samples is for tensors and transcriptions, and {self._label} takes text: see --prompts")
+        return with_choices(found, self.spec.inputs, model, inputs, samples_for(found, columns, path))
 
     def _list_models(self) -> list[ListedModel]:
         try:

@@ -11,11 +11,12 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from harness.apis import ApiName, check_url, locate
+from harness.apis import ApiName, api_class, check_url, locate
 from harness.apis.endpoint import Endpoint, check_header
 from harness.apis.placeholders import as_string, fill, names_in
 from harness.apis.route import InputChoice, Location, Scalar, Template
 from harness.apis.template import TEMPLATE_VALUES
+from harness.endpoints.client import ControlClient
 from harness.errors import InputError, unknown
 from harness.settings import WORKLOAD_KEYS, Plan
 from targets.settings import read_toml
@@ -31,8 +32,9 @@ OVERRIDABLE_KEYS = (
     "metrics_url",
     "batch_log",
     "triton_trace",
+    "samples",
 )
-FILE_KEYS = ("ca_file", "metrics_table", "batch_log", "triton_trace")
+FILE_KEYS = ("ca_file", "metrics_table", "batch_log", "triton_trace", "samples")
 
 
 class FromEnvironment(Struct, frozen=True, forbid_unknown_fields=True):
@@ -76,6 +78,7 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     triton_trace: str | None = None
     request: Template | None = None
     inputs: dict[str, InputChoice] = {}
+    samples: str | None = None
     start: Start | None = None
     simulate_as: str | None = None
     settings: dict[str, Scalar] = {}
@@ -107,6 +110,13 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
             ca_pem=_certificates(self.ca_file) if self.ca_file else None,
             insecure=bool(self.insecure),
         )
+
+    def client(self) -> ControlClient:
+        if not (endpoint := self.endpoint()).is_grpc:
+            return ControlClient(endpoint)
+        from harness.endpoints.grpc_client import GrpcControlClient
+
+        return GrpcControlClient(endpoint, api_class(self.location.api))
 
     def filled(self, values: Mapping[str, object]) -> "Spec":
         plain = fill(msgspec.to_builtins(self), values) | {"settings": self.settings}
@@ -152,6 +162,8 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
             check_url("http://target" + url if url.startswith("/") else url)
         if ready.batch_log and "://" in ready.batch_log:
             check_url(ready.batch_log)
+        if ready.endpoint().is_grpc and "?" in ready.url:
+            raise InputError("a gRPC call has no query: send a key or other metadata with --header")
         if self.api == "template" and not self.request:
             raise InputError("the api `template` needs a target file with a [request] table")
 

@@ -12,6 +12,8 @@ from harness.apis.redaction import without_query_secrets
 from harness.endpoints.fingerprint import request_fingerprint
 from harness.endpoints.session import Session
 from harness.endpoints.spec import Spec
+from harness.endpoints.samples import read_samples
+from harness.traffic.audio import read_wav
 from harness.errors import InputError
 from harness.processes import Cores
 from harness.servers.catalog import read_metrics_table
@@ -56,7 +58,12 @@ class Target(ABC):
         if plan.inputs_per_request > 1 and (api := self.spec.without_ports().location.api):
             api_class(api).check_several_inputs(api, self.label, self.spec.request)
         name = self.spec.without_ports().location.api or DEFAULT_API
-        if (plan.images or plan.audio_s) and not api_class(name).takes_media:
+        takes_recording = api_class(name).takes_recording
+        if takes_recording and self.spec.samples and plan.audio_s:
+            raise InputError("--samples gives the recording, and so its length: leave out --audio")
+        if self.spec.samples:
+            (read_wav if takes_recording else read_samples)(Path(self.spec.samples))
+        if (plan.images or (plan.audio_s and not takes_recording)) and not api_class(name).takes_media:
             raise InputError(f"--images and --audio go in chat requests, and {self.label} takes {name} requests")
         if self.spec.metrics_table:
             read_metrics_table(Path(self.spec.metrics_table))

@@ -29,7 +29,7 @@ _unpack_timespec = struct.Struct("ll").unpack
 
 
 class Listener(Protocol):
-    def received(self, data: bytes, read_s: float, stamped: bool) -> None:
+    def received(self, data: Any, read_s: float, stamped: bool) -> None:
         """Handle a read. Empty data means that the server closed the connection.
 
         If `stamped`, `read_s` is the kernel's timestamp for the last of these bytes.
@@ -126,6 +126,10 @@ class Connection:
         return poll_clock.alarm.ring() if poll_clock.alarm.at_s <= now_s < poll_clock.polled_s + STARVED_S else None
 
     def _deliver(self, data: bytes, read_s: float, stamped: bool) -> None:
+        self._hand_over(data, read_s, stamped)
+
+    def _hand_over(self, data: bytes, read_s: float, stamped: bool) -> None:
+        """`data` has been decrypted."""
         self.listener.received(data, read_s, stamped) if self.listener else self.close()
 
     def _break(self, error: OSError) -> None:
@@ -155,7 +159,7 @@ class TlsConnection(Connection):
         return self._secured and super().is_ready
 
     def send(self, data: bytes) -> None:
-        self._waiting = data
+        self._waiting += data
         self._advance()
         super().send(self._outgoing.read())
 
@@ -184,10 +188,10 @@ class TlsConnection(Connection):
         except ssl.SSLError as error:
             fault = error.with_traceback(None)
         if plain:
-            super()._deliver(plain, read_s, stamped and not ended)
+            self._hand_over(plain, read_s, stamped and not ended)
         if fault:
             self._break(fault)
         elif ended:
-            super()._deliver(b"", read_s, False)
+            self._hand_over(b"", read_s, False)
         elif self._outgoing.pending and not self.closed:
             super().send(self._outgoing.read())

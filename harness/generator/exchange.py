@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from itertools import pairwise
 from time import monotonic
+from typing import Any
 
 from harness.generator.clock import RESOLUTION_S, Alarm, PollClock
 from harness.generator.connection import Connection
@@ -31,7 +32,7 @@ class Exchange:
     ) -> None:
         self.due_s = due_s
         self.connection: Connection | None = None
-        self.reply = Reply(request.api, keeps_text=bool(request.conversation and request.conversation.goes_on))
+        self.reply = request.new_reply()
         self.on_stale: Callable[[Exchange], None] | None = None
         """If set, this is called in place of failing when a reused connection closes before any byte of the reply."""
         self.on_done: Callable[[Exchange], None] | None = None
@@ -43,7 +44,7 @@ class Exchange:
         self._sent_s = self._read_s = monotonic()
         self._held_s = self._first_lag_s = self._last_lag_s = 0.0
         self._late_gaps = 0
-        self._unparsed: list[tuple[bytes, float, bool, float]] = []
+        self._unparsed: list[tuple[Any, float, bool, float]] = []
 
     def send(self, connection: Connection) -> None:
         self.connection, connection.listener = connection, self
@@ -51,7 +52,7 @@ class Exchange:
             self._sent_s = self._read_s = monotonic()
         connection.send(self.request.payload)
 
-    def received(self, data: bytes, read_s: float, stamped: bool) -> None:
+    def received(self, data: Any, read_s: float, stamped: bool) -> None:
         if self.request.payload:
             if not data and self._resend_if_stale():
                 return
@@ -60,7 +61,7 @@ class Exchange:
         self._unparsed.append((data, read_s, stamped, self._poll_clock.polled_s))
         # A read that ends with a JSON event and its chunk cannot end the reply. Defer it: parsing several at once is
         # faster.
-        if not (data.endswith(b"}\n\n\r\n") and self.reply.chunked) or len(self._unparsed) >= PARSED_AT_ONCE:
+        if not (self.reply.chunked and data.endswith(b"}\n\n\r\n")) or len(self._unparsed) >= PARSED_AT_ONCE:
             self._parse()
             if self.reply.ended:
                 self._on_end(self)

@@ -11,7 +11,8 @@ from base64 import b64encode
 
 from msgspec import Raw
 
-from harness.traffic.rows import AUDIO_BYTES_PER_S, Media
+from harness.traffic.rows import Media
+from harness.traffic.audio import noise_wav
 
 NEW_BYTES = 48
 IMAGE_PART = b'{"type":"image_url","image_url":{"url":"data:image/png;base64,%s%s"}}'
@@ -55,10 +56,7 @@ class _Png(_File):
 
 class _Wav(_File):
     def __init__(self, length_s: float) -> None:
-        size = max(NEW_BYTES, 2 * round(length_s * AUDIO_BYTES_PER_S / 2))
-        layout = struct.pack("<I2H2I2H", 16, 1, 1, AUDIO_BYTES_PER_S // 2, AUDIO_BYTES_PER_S, 2, 16)  # PCM, one channel
-        header = b"RIFF%sWAVEfmt %sdata%s" % (struct.pack("<I", 36 + size), layout, struct.pack("<I", size))
-        super().__init__(AUDIO_PART, header + os.urandom(size - NEW_BYTES))
+        super().__init__(AUDIO_PART, noise_wav(length_s, NEW_BYTES)[:-NEW_BYTES])
 
     def new_part(self) -> Raw:
         return self.ending_in(os.urandom(NEW_BYTES))

@@ -26,10 +26,11 @@ CONNECT_TIMEOUT_S = 5
 class Pool:
     def __init__(self, endpoint: Endpoint, poll_clock: PollClock, reuses_at_once: bool) -> None:
         """Resolve the host name now, and use the first address that answers for every connection."""
-        self.reuses_at_once = reuses_at_once
+        self.reuses_at_once = reuses_at_once or endpoint.is_grpc  # HTTP/2 announces a close.
         """Whether a connection is reused without its rest, as a closed loop's user would keep one connection."""
         self._host, self._poll_clock = endpoint.address[0], poll_clock
-        self._tls = endpoint.tls_context() if endpoint.origin.startswith("https:") else None
+        self._tls = endpoint.tls_context(endpoint.is_grpc) if endpoint.uses_tls else None
+        self._plain_kind, self._tls_kind = _kinds_of_connection(endpoint)
         self._idle: deque[tuple[Connection, float]] = deque()
         self._address: tuple[int, Any] | OSError
         try:
@@ -70,8 +71,16 @@ class Pool:
         if isinstance(self._address, OSError):
             raise OSError(*self._address.args)
         if self._tls:
-            return TlsConnection(*self._address, self._poll_clock, self._tls, self._host)
-        return Connection(*self._address, self._poll_clock)
+            return self._tls_kind(*self._address, self._poll_clock, self._tls, self._host)
+        return self._plain_kind(*self._address, self._poll_clock)
+
+
+def _kinds_of_connection(endpoint: Endpoint) -> tuple[type[Connection], type[TlsConnection]]:
+    if not endpoint.is_grpc:
+        return Connection, TlsConnection
+    from harness.generator.grpc.connection import GrpcConnection, TlsGrpcConnection
+
+    return GrpcConnection, TlsGrpcConnection
 
 
 def _find_address(host: str, port: int) -> tuple[int, Any]:

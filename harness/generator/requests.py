@@ -1,4 +1,4 @@
-"""Turns a schedule's rows into HTTP requests, and a conversation's answer into its next turn."""
+"""Turns a schedule's rows into requests, and a conversation's answer into its next turn."""
 
 import random
 import struct
@@ -15,6 +15,8 @@ from harness.apis.route import Route
 from harness.generator.jobs import LoadPlan, Share
 from harness.generator.media import MediaMaker
 from harness.generator.prompts import Prompts
+from harness.generator.reply import Reply
+from harness.generator.transports import Transport, transport_of
 from harness.traffic.rows import Bodies, ChatMessage, MediaMessage, Row, Texts
 from harness.traffic.spread import draw_s
 
@@ -40,16 +42,24 @@ class Prepared(Struct, gc=False):
     output_tokens: int | None
     """Both token counts are totals over all the inputs of the request."""
     payload: bytes
+    transport: Transport
     conversation: Conversation | None = None
+
+    def new_reply(self) -> Reply:
+        return self.transport.reply(self.api, bool(self.conversation and self.conversation.goes_on))
 
 
 class Requests:
     def __init__(self, plan: LoadPlan) -> None:
         self._plan = plan
         self._apis = [api_class(route.api)(plan.endpoint, route, plan.inputs_per_request) for route in plan.routes]
-        self._heads = [_head(plan.endpoint, *each) for each in zip(plan.routes, self._apis, strict=True)]
+        self._transport = transport_of(plan.endpoint)
+        self._writers = [
+            self._transport.writer(plan.endpoint, route.path, api, plan.timeout_s)
+            for route, api in zip(plan.routes, self._apis, strict=True)
+        ]
         self._prompts = Prompts(plan.vocabulary, plan.trial_id)
-        self._media = MediaMaker(plan.media) if plan.media else None
+        self._media = MediaMaker(plan.media) if plan.media and self._apis[0].takes_media else None
 
     def scheduled(self, laps: Iterable[Iterable[Row]], share: Share) -> Iterator[tuple[float, Prepared]]:
         """Yield each request with its due time. In an open loop, its number is its position in the whole schedule."""
@@ -77,10 +87,8 @@ class Requests:
         conversation.messages += [ChatMessage("assistant", answer), *self._with_media([ChatMessage("user", text)])]
         request_id = f"{conversation.id}_{conversation.turn}"
         body = api.body(Inputs(request_id, [conversation.messages], tokens, output_tokens))
-        payload = self._payload(length_class, request_id, body, conversation)
-        request = Prepared(
-            request_id, route, api, None, output_tokens if api.generates else None, payload, conversation
-        )
+        asked_tokens = output_tokens if api.generates else None
+        request = self._prepared(length_class, request_id, body, None, asked_tokens, conversation)
         return draw_s(self._plan.think_s or 0, conversation.think_rng), request
 
     def _first(self, inputs: Sequence[Row], number: int, lap: int) -> Prepared:
@@ -90,7 +98,7 @@ class Requests:
         if isinstance(source := route.prompts, Bodies):
             asked_tokens = output_tokens if source.sets_output_tokens and api.generates else None
             body = api.logged_body(_read_body(source, item), source.sets_model, asked_tokens)
-            return Prepared(request_id, route, api, None, asked_tokens, self._payload(length_class, request_id, body))
+            return self._prepared(length_class, request_id, body, None, asked_tokens, None)
         prompts, lengths = [], []
         for _, tokens, _, item, _, _ in inputs:
             words = self._prompts.words_for(tokens, api.has_chat_template)
@@ -99,16 +107,11 @@ class Requests:
         conversation = None
         if plan.think_s is not None:
             conversation = Conversation(request_id, inputs[0], [*prompts[0]], random.Random(f"{plan.seed} {number}"))
-        body = api.body(Inputs(request_id, prompts, max(lengths), output_tokens))
-        is_counted = not (self._media or (isinstance(source, Texts) and not source.counted))
-        return Prepared(
-            request_id,
-            route,
-            api,
-            sum(lengths) if is_counted else None,
-            output_tokens * len(inputs) if api.generates else None,
-            self._payload(length_class, request_id, body, conversation),
-            conversation,
+        body = api.body(Inputs(request_id, prompts, max(lengths), output_tokens, number))
+        is_counted = api.sends_prompt and not (self._media or (isinstance(source, Texts) and not source.counted))
+        asked_tokens = output_tokens * len(inputs) if api.generates else None
+        return self._prepared(
+            length_class, request_id, body, sum(lengths) if is_counted else None, asked_tokens, conversation
         )
 
     def _with_media(self, prompt: list[ChatMessage]) -> list[ChatMessage]:
@@ -116,14 +119,21 @@ class Requests:
             return prompt
         return [*prompt[:-1], MediaMessage(prompt[-1].role, prompt[-1].content, self._media.new_parts())]
 
-    def _payload(
-        self, length_class: int, request_id: str, body: bytes, conversation: Conversation | None = None
-    ) -> bytes:
-        lines = self._apis[length_class].extra_header_lines()
+    def _prepared(
+        self,
+        length_class: int,
+        request_id: str,
+        body: bytes,
+        prompt_tokens: int | None,
+        output_tokens: int | None,
+        conversation: Conversation | None,
+    ) -> Prepared:
+        route, api = self._plan.routes[length_class], self._apis[length_class]
+        headers = api.body_headers()
         if conversation and self._plan.session_header:
-            lines += f"{self._plan.session_header}: {conversation.id}\r\n".encode()
-        layout = b"%s%sx-request-id: %s\r\ncontent-length: %d\r\n\r\n%s"
-        return layout % (self._heads[length_class], lines, request_id.encode(), len(body), body)
+            headers = {**headers, self._plan.session_header: conversation.id}
+        payload = self._writers[length_class].payload(request_id, headers, body)
+        return Prepared(request_id, route, api, prompt_tokens, output_tokens, payload, self._transport, conversation)
 
 
 def _read_body(bodies: Bodies, item: int) -> bytes:
@@ -131,18 +141,3 @@ def _read_body(bodies: Bodies, item: int) -> bytes:
     with Path(bodies.path).open("rb") as file:
         file.seek(start)
         return file.read(end - start)
-
-
-def _head(endpoint: Endpoint, route: Route, api: Api) -> bytes:
-    headers = {
-        "host": urlsplit(endpoint.origin).netloc,
-        "user-agent": "batchlens",
-        "content-type": api.content_type,
-        "accept-encoding": "identity",
-    }
-    headers |= {name.lower(): value for name, value in endpoint.headers.items()}
-    lines = [
-        f"{api.method} {endpoint.with_query(quote(route.path or '/', safe='/%:@?=&,+'))} HTTP/1.1",
-        *map(": ".join, headers.items()),
-    ]
-    return "".join(f"{line}\r\n" for line in lines).encode()

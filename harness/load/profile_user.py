@@ -115,7 +115,7 @@ class ProfileUser(User):
             raise InputError("a user plays one profile, at a finite rate above 0")
         workload = ProfilePlan(name, source, plan, [target]).at_rate(rate_rps)
         with closing(Session(target.label, target.spec)) as session:
-            routes, _ = session.find_routes(workload.classes, inputs=1)
+            routes, _ = session.find_routes(workload.classes, plan)
         return workload, LoadPlan(
             endpoint=session.client.endpoint,
             trial_id=secrets.token_hex(4),

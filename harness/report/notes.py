@@ -73,6 +73,8 @@ def notes_on(result: Result) -> Iterator[str]:
         yield f"{conversations.started:,} conversations started, and a failed turn ended {conversations.failed:,}"
     if result.spikes:
         yield _spike_note(result.spikes)
+    if result.audio_s_per_s:
+        yield f"{number(result.audio_s_per_s)} seconds of audio a second"
     if result.inputs_per_request > 1:
         yield f"{number(result.inputs_per_s)} inputs a second"
     if result.overloaded:

@@ -156,6 +156,8 @@ class TrialInfo(Struct, kw_only=True):
     spikes: Spikes | None
     stages: list[Stage] = []
     inputs_per_request: int = 1
+    audio_s: float | None = None
+    """The length of the recording in each request, for transcriptions."""
     tokens_per_word: float = 1
     added_tokens: float | None = None
     """These two sized the prompts, if a server was asked how it counts their tokens."""

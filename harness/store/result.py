@@ -177,6 +177,8 @@ class Result(Struct, kw_only=True):
     offered_rps: float
     throughput_rps: float
     inputs_per_s: float
+    audio_s_per_s: float | None = None
+    """The seconds of audio that were transcribed in each second."""
     peak_rps: float | None
     goodput_rps: float | None = None
     output_tokens: int | None

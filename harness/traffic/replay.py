@@ -23,7 +23,12 @@ from harness.traffic.schedule import Lengths
 from harness.traffic.table import Table, format_suffix, json_entries, plain
 from harness.traffic.trace import COLUMNS, read_times_s
 
-API_OF_KEY = {"messages": "chat", "prompt": "completions", "input": "embeddings"}
+API_OF_KEY = {"messages": "chat", "prompt": "completions", "input": "embeddings", "documents": "rerank"}
+OWN_KEYS = {
+    "responses": ("embeddings", {"max_output_tokens", "instructions", "tools", "stream", "reasoning", "text", "store"}),
+    "messages": ("chat", {"system", "stop_sequences"}),
+}
+"""These APIs share their key in `API_OF_KEY` with another, and are told from it by keys that only they have."""
 TIME_KEYS = [*map(plain, COLUMNS["time"]), "@timestamp", "ts", "starttime", "createdat", "requesttime", "receivedat"]
 UNIT_OF_DIGITS = {13: "ms", 16: "us", 19: "ns"}
 """The unit of a Unix time with this many digits."""
@@ -132,7 +137,10 @@ def _parse(entry: str | Raw, mapped: Mapping[str, str], is_table: bool) -> _Line
         raise ValueError(f"{cause}: give the body's place, as in --trace-columns body=request.json")
     if len(encoded := msgspec.json.encode(body)) > MAX_BODY_BYTES:
         raise ValueError(f"its body is over the limit of {MAX_BODY_BYTES // 2**20} MiB")
-    model, limit = _value(body.get("model")), _value(body.get("max_completion_tokens") or body.get("max_tokens"))
+    api = next((own for own, (other, keys) in OWN_KEYS.items() if api == other and keys & body.keys()), api)
+    api = "responses" if str(_value(fields.get("url"))).endswith("/responses") else api
+    model = _value(body.get("model"))
+    limit = _value(body.get("max_completion_tokens") or body.get("max_output_tokens") or body.get("max_tokens"))
     return _Line(
         encoded,
         api,

@@ -1,0 +1,160 @@
+"""KServe v2 over gRPC, as Triton and MLServer serve it. A decoupled model's replies are streamed."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from harness.apis.base import OUTPUT, Api, ControlCall, Headers, Inputs, ParsedReply, Server
+from harness.apis.endpoint import Endpoint
+from harness.apis.kserve import KServe, model_path
+from harness.apis.protobuf import Message, map_of
+from harness.apis.route import InputChoice, Route, Tensor
+from harness.apis.tensors import OUTPUT_LENGTHS, raw_bytes, shape_of
+from harness.errors import InputError
+
+SERVICE = "/inference.GRPCInferenceService/"
+STREAM_FLAGS = ("stream", "streaming")
+"""The inputs by which Triton's LLM backends are asked to send each token as it comes."""
+PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param", float: "double_param"}
+
+_TENSOR = {"name": (1, str), "datatype": (2, str), "shape": (3, [int])}
+_PARAMETER = {name: (number, kind) for number, (kind, name) in enumerate(PARAMETER_FIELDS.items(), 1)}
+_OUTPUTS = {"outputs": (5, [bytes])}
+_TIME = {"count": (1, int), "ns": (2, int)}
+_COMPUTE = ("compute_input", "compute_infer", "compute_output")
+_STATISTICS = {
+    "name": (1, str),
+    "version": (2, str),
+    "inference_count": (4, int),
+    "execution_count": (5, int),
+    "inference_stats": (6, {name: (n, _TIME) for n, name in enumerate(("success", "fail", "queue", *_COMPUTE), 1)}),
+    "batch_stats": (7, [{"batch_size": (1, int)} | {name: (n, _TIME) for n, name in enumerate(_COMPUTE, 2)}]),
+}
+_CONFIG = {
+    "max_batch_size": (4, int),
+    "input": (5, [{"name": (1, str), "optional": (8, bool)}]),
+    "model_transaction_policy": (19, {"decoupled": (1, bool)}),
+}
+INFER = Message(
+    model_name=(1, str),
+    model_version=(2, str),
+    id=(3, str),
+    parameters=(4, map_of(_PARAMETER)),
+    inputs=(5, [_TENSOR]),
+    raw_input_contents=(7, [bytes]),
+)
+INFER_REPLY, STREAM_REPLY = Message(**_OUTPUTS), Message(error_message=(1, str), infer_response=(2, _OUTPUTS))
+MODEL, READY = Message(name=(1, str), version=(2, str)), Message(ready=(1, bool))
+METADATA, CONFIG = Message(inputs=(4, [_TENSOR]), outputs=(5, [_TENSOR])), Message(config=(1, _CONFIG))
+STATISTICS, INDEX = Message(model_stats=(1, [_STATISTICS])), Message(models=(1, [{"name": (1, str), "state": (3, str)}]))
+
+
+class _Policy(Struct):
+    decoupled: bool = False
+
+
+class _Config(Struct):
+    model_transaction_policy: _Policy | None = None
+
+
+class KServeGrpc(KServe):
+    @classmethod
+    def request_path(cls, server: Server, model: str) -> str:
+        if unusable := _unusable_fields(server.client.endpoint.extra_body):
+            cause = f"a gRPC request has no place for {unusable} of --extra-body"
+            raise InputError(f"""{cause}: it takes only plain values, as in '{{"parameters": {{"priority": 1}}}}'""")
+        return SERVICE + ("ModelStreamInfer" if _is_decoupled(server, model) else "ModelInfer")
+
+    @classmethod
+    def input_tensors(cls, server: Server, model: str) -> list[Tensor]:
+        if not _is_decoupled(server, model):
+            return super().input_tensors(server, model)
+        even_if_optional = dict.fromkeys([*STREAM_FLAGS, *OUTPUT_LENGTHS], InputChoice())
+        tensors = super().input_tensors(server._replace(input_choices=even_if_optional | {**server.input_choices}), model)
+        stream = server.client.endpoint.stream
+        return [replace(each, value=stream) if each.name in STREAM_FLAGS else each for each in tensors]
+
+    @classmethod
+    def control_call(cls, path: str) -> ControlCall | None:
+        if path in ("/health", "/v2/health/ready"):
+            return ControlCall(f"{SERVICE}ServerReady", b"", _require_ready)
+        if path == cls.listing_route:
+            return ControlCall(f"{SERVICE}ServerLive", b"", lambda _: {})
+        if path == "/v2/repository/index":
+            return ControlCall(f"{SERVICE}RepositoryIndex", b"", lambda data: INDEX.as_json(data).get("models", []))
+        if not (found := re.fullmatch(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/\w+|)", path)):
+            return None
+        calls = {
+            "": ("ModelMetadata", _metadata),
+            "/ready": ("ModelReady", _require_ready),
+            "/config": ("ModelConfig", lambda data: {"max_batch_size": 0} | CONFIG.as_json(data).get("config", {})),
+            "/stats": ("ModelStatistics", STATISTICS.as_json),
+        }
+        if found[3] not in calls:
+            return None
+        method, as_json = calls[found[3]]
+        return ControlCall(SERVICE + method, MODEL.encode(name=unquote(found[1]), version=found[2]), as_json)
+
+    def __init__(self, endpoint: Endpoint, route: Route, inputs: int) -> None:
+        Api.__init__(self, endpoint, route, inputs)
+        self._binary = False
+        self._has_stream_replies = route.path.endswith("StreamInfer")
+        self.streamed = self._has_stream_replies
+        self.generates = self.streamed and any(
+            each.name.lower() in OUTPUT_LENGTHS and each.value is None and not each.samples for each in route.tensors
+        )
+        parameters = endpoint.extra_body.get("parameters", {})
+        self._fields = {
+            "model_name": route.model,
+            "model_version": route.version.rpartition("/")[2] or None,
+            "parameters": [{"key": key, "value": {PARAMETER_FIELDS[type(each)]: each}} for key, each in parameters.items()],
+        }
+
+    def body(self, inputs: Inputs) -> bytes:
+        tensors = self._route.tensors
+        return INFER.encode(
+            **self._fields,
+            id=inputs.request_id,
+            inputs=[{"name": each.name, "datatype": each.datatype, "shape": shape_of(each, inputs)} for each in tensors],
+            raw_input_contents=[raw_bytes(each, inputs) for each in tensors],
+        )
+
+    def parse(self, data: bytes, headers: Headers) -> ParsedReply:
+        """A decoupled model may end with a response that has no outputs."""
+        if not self._has_stream_replies:
+            return OUTPUT if INFER_REPLY.decode(data).outputs else ParsedReply()
+        reply = STREAM_REPLY.decode(data)
+        if message := reply.error_message:
+            is_shed = "maximum queue size" in message or "timeout expired" in message
+            return ParsedReply(error=message, error_cause="overload_in_reply" if is_shed else None)
+        return OUTPUT if reply.infer_response.outputs else ParsedReply()
+
+
+def _is_decoupled(server: Server, model: str) -> bool:
+    config = server.client.read(f"{model_path(server.location, model)}/config", _Config)
+    return bool(config and config.model_transaction_policy and config.model_transaction_policy.decoupled)
+
+
+def _unusable_fields(extra_body: Mapping[str, Any]) -> str:
+    if not isinstance(parameters := extra_body.get("parameters", {}), dict):
+        return "parameters"
+    is_plain = {
+        key: type(each) in PARAMETER_FIELDS and not (isinstance(each, int) and abs(each) >= 2**63)
+        for key, each in parameters.items()
+    }
+    return ", ".join([*(extra_body.keys() - {"parameters"}), *(key for key in parameters if not is_plain[key])])
+
+
+def _metadata(data: bytes) -> object:
+    fields = METADATA.as_json(data)
+    return {side: [{"shape": []} | each for each in fields.get(side, [])] for side in ("inputs", "outputs")}
+
+
+def _require_ready(data: bytes) -> object:
+    if not READY.decode(data).ready:
+        raise ValueError("it is not ready")
+    return {}

@@ -1,0 +1,116 @@
+"""Anthropic's Messages API."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from harness.apis.base import OUTPUT, Api, Headers, Inputs, ListedModel, ParsedReply, Reported, Response, Server, Tokens
+from harness.apis.endpoint import Endpoint
+from harness.apis.openai import OpenAi
+from harness.apis.route import Route
+
+VERSION = "2023-06-01"
+SYSTEM_ROLES = ("system", "developer")
+
+
+class _Details(Struct, gc=False):
+    thinking_tokens: Tokens | None = None
+
+
+class _Usage(Struct, gc=False):
+    input_tokens: Tokens | None = None
+    """It leaves out the tokens that were read from the cache or written to it."""
+    cache_read_input_tokens: Tokens | None = None
+    cache_creation_input_tokens: Tokens | None = None
+    output_tokens: Tokens | None = None
+    output_tokens_details: _Details | None = None
+
+
+class _Content(Struct, gc=False):
+    """A block of a whole message, or the delta of an event."""
+
+    type: str | None = None
+    text: str | None = None
+    thinking: str | None = None
+    partial_json: str | None = None
+    stop_reason: str | None = None
+
+
+class _Start(Struct, gc=False):
+    usage: _Usage | None = None
+
+
+class _Event(Struct, gc=False):
+    """An event of a stream, or a whole message."""
+
+    type: str | None = None
+    delta: _Content | None = None
+    message: _Start | None = None
+    content: list[_Content] | None = None
+    stop_reason: str | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_Event).decode
+
+
+class Messages(OpenAi):
+    route = "/messages"
+    url_pattern = f"(?P<version>/v1)?{route}"
+    generates = has_chat_template = converses = True
+    takes_several_inputs = reports_usage_on_request = False
+    length_fields = ("max_tokens",)
+
+    @classmethod
+    def list_models(cls, server: Server, response: Response) -> list[ListedModel]:
+        """The list is asked for without this API's own headers, so a 401 says nothing about the key."""
+        return Api.list_models(server, response)
+
+    def __init__(self, endpoint: Endpoint, route: Route, inputs: int) -> None:
+        """Anthropic takes the key in `x-api-key`, and other servers as a bearer token, so it is sent as both."""
+        super().__init__(endpoint, route, inputs)
+        scheme, _, key = endpoint.headers.get("Authorization", "").partition(" ")
+        self.headers = {"anthropic-version": VERSION} | ({"x-api-key": key} if scheme == "Bearer" else {})
+
+    def prompt_fields(self, inputs: Inputs) -> dict[str, object]:
+        [prompt] = inputs.prompts
+        system = "\n\n".join(each.content for each in prompt if each.role in SYSTEM_ROLES)
+        messages = {"messages": [each for each in prompt if each.role not in SYSTEM_ROLES]}
+        return {**messages, "system": system} if system else {**messages}
+
+    def parse(self, data: bytes, headers: Headers) -> ParsedReply:
+        event = _decode(data)
+        delta = event.delta or _Content()
+        if delta.text or delta.partial_json:
+            return OUTPUT
+        if event.error:
+            return ParsedReply(error=event.error)
+        if event.message and event.message.usage:  # Its count of output tokens is only a placeholder.
+            return ParsedReply(reported=_prompt_counts(event.message.usage))
+        if (reason := delta.stop_reason or event.stop_reason) == "refusal":
+            return ParsedReply(error="the server gave the stop reason 'refusal'", error_cause="content_filter")
+        reported = None
+        if usage := event.usage:
+            reported = _prompt_counts(usage)
+            reported.output_tokens = usage.output_tokens
+            reported.reasoning_tokens = (usage.output_tokens_details or _Details()).thinking_tokens
+        blocks = event.content or [delta]
+        has_reasoning = any(each.thinking for each in blocks)
+        return ParsedReply(
+            has_output=has_reasoning or any(each.text or each.type == "tool_use" for each in blocks),
+            finished=bool(reason) or event.type == "message_stop",
+            reported=reported,
+            has_reasoning=has_reasoning,
+        )
+
+    def text_in(self, data: bytes) -> str:
+        event = _decode(data)
+        return "".join(each.text or "" for each in event.content or [event.delta] if each)
+
+
+def _prompt_counts(usage: _Usage) -> Reported:
+    """A gateway that does not know the counts yet sends zeros."""
+    tokens = sum(filter(None, [usage.input_tokens, usage.cache_read_input_tokens, usage.cache_creation_input_tokens]))
+    return Reported(prompt_tokens=tokens, cached_tokens=usage.cache_read_input_tokens) if tokens else Reported()

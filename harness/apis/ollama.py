@@ -1,0 +1,134 @@
+"""Ollama's own chat and generate routes. They stream lines of JSON, and the last one has the server's timings."""
+
+from abc import abstractmethod
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from harness.apis.base import (
+    OUTPUT,
+    Api,
+    Headers,
+    Inputs,
+    ListedModel,
+    ParsedReply,
+    Reported,
+    Response,
+    Server,
+    Tokens,
+    with_fields,
+)
+from harness.apis.endpoint import Endpoint
+from harness.apis.route import Route
+from harness.errors import InputError
+
+Nanoseconds = Annotated[int, Meta(ge=0, le=10**15)]
+
+
+class _Content(Struct, gc=False):
+    content: str = ""
+    thinking: str | None = None
+    tool_calls: Any = None
+
+
+class _Line(Struct, gc=False):
+    message: _Content | None = None
+    response: str = ""
+    thinking: str | None = None
+    done: bool = False
+    error: Any = None
+    prompt_eval_count: Tokens | None = None
+    eval_count: Tokens | None = None
+    total_duration: Nanoseconds | None = None
+    prompt_eval_duration: Nanoseconds = 0
+    eval_duration: Nanoseconds | None = None
+
+
+class _Tag(Struct):
+    name: str
+
+
+class _Tags(Struct):
+    models: list[_Tag]
+
+
+_decode = msgspec.json.Decoder(_Line).decode
+
+
+class Ollama(Api):
+    route: ClassVar[str]
+    listing_route = "/api/tags"
+    generates = has_end_marker = has_chat_template = converses = True
+    takes_several_inputs = False
+
+    @classmethod
+    def list_models(cls, server: Server, response: Response) -> list[ListedModel]:
+        tags = server.client.read(cls.listing_path(server.location), _Tags)
+        return [ListedModel(each.name.removesuffix(":latest"), owned_by="library") for each in tags.models] if tags else []
+
+    @classmethod
+    def request_path(cls, server: Server, model: str) -> str:
+        if not isinstance(server.client.endpoint.extra_body.get("options", {}), dict):
+            raise InputError("""Ollama's options are an object, as in --extra-body '{"options": {"seed": 1}}'""")
+        return server.location.root + cls.route
+
+    def __init__(self, endpoint: Endpoint, route: Route, inputs: int) -> None:
+        super().__init__(endpoint, route, inputs)
+        self.streamed = endpoint.stream
+        self._options = endpoint.extra_body.get("options", {})
+
+    @abstractmethod
+    def prompt_fields(self, inputs: Inputs) -> dict[str, object]: ...
+
+    def body(self, inputs: Inputs) -> bytes:
+        fields = {"model": self._route.model, "stream": self.streamed, **self.prompt_fields(inputs), **self._extra_body}
+        return msgspec.json.encode(fields | {"options": {"num_predict": inputs.max_tokens} | self._options})
+
+    def logged_body(self, body: bytes, sets_model: bool, max_tokens: int | None) -> bytes:
+        changes: dict[str, object] = {} if self.streamed else {"stream": False}
+        if options := ({"num_predict": max_tokens} if max_tokens else {}) | self._options:
+            own = msgspec.json.decode(body).get("options")
+            changes["options"] = own | options if isinstance(own, dict) else options
+        return with_fields(super().logged_body(body, sets_model, max_tokens), changes)
+
+    def parse(self, data: bytes, headers: Headers) -> ParsedReply:
+        line = _decode(data)
+        part = line.message or _Content(line.response, line.thinking)
+        if part.content and not (line.done or part.thinking):
+            return OUTPUT
+        return ParsedReply(
+            has_output=bool(part.content or part.thinking or part.tool_calls),
+            finished=line.done,
+            reported=_reported(line) if line.done else None,
+            error=line.error,
+            has_reasoning=bool(part.thinking),
+        )
+
+    def text_in(self, data: bytes) -> str:
+        line = _decode(data)
+        return line.message.content if line.message else line.response
+
+
+class OllamaChat(Ollama):
+    route = url_pattern = "/api/chat"
+
+    def prompt_fields(self, inputs: Inputs) -> dict[str, object]:
+        return {"messages": inputs.prompts[0]}
+
+
+class OllamaGenerate(Ollama):
+    route = url_pattern = "/api/generate"
+
+    def prompt_fields(self, inputs: Inputs) -> dict[str, object]:
+        return {"prompt": inputs.texts[0]}
+
+
+def _reported(line: _Line) -> Reported:
+    """The time that was not spent computing was spent waiting, for a slot or for the model to load."""
+    reported = Reported(line.prompt_eval_count, line.eval_count)
+    if line.eval_duration is not None:
+        reported.compute_ms = (line.prompt_eval_duration + line.eval_duration) / 1e6
+        if line.total_duration is not None:
+            reported.queue_ms = max(0, line.total_duration / 1e6 - reported.compute_ms)
+    return reported

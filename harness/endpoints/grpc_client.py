@@ -1,0 +1,58 @@
+"""Untimed requests to a gRPC target. Each HTTP route becomes its gRPC call, so the rest of a session is the same."""
+
+import msgspec
+
+from harness.apis.base import Api, ControlCall, Headers, Inputs, ParsedReply, Response, Server
+from harness.apis.endpoint import Endpoint
+from harness.endpoints.blocking import exchange
+from harness.endpoints.client import TIMEOUT_S, ControlClient
+from harness.endpoints.preflight import http_cause
+from harness.errors import NoResponse
+from harness.generator.grpc.call import GrpcReply, GrpcWriter
+
+
+class GrpcControlClient(ControlClient):
+    def __init__(self, endpoint: Endpoint, api: type[Api]) -> None:
+        super().__init__(endpoint)
+        self._api = api
+
+    def request(self, place: str, method: str = "GET", timeout_s: float = TIMEOUT_S, json: object = None) -> Response:
+        if "://" in place:
+            return super().request(place, method, timeout_s, json)
+        if not (call := self._api.control_call(place)):
+            return Response(404, b"gRPC has no such route")
+        reply = GrpcReply(reader := _Reader(call))
+        payload = GrpcWriter(self.endpoint, call.method, None, timeout_s).payload("control", {}, call.request)
+        try:
+            exchange(self.endpoint, payload, reply, timeout_s)
+        except OSError as error:
+            raise NoResponse(self.endpoint.redact(str(error))) from None
+        if reply.status is None or not reply.ended:
+            cause = reply.fault.message if reply.fault else "it timed out"
+            raise NoResponse(f"{cause} (is this its gRPC port, and should the URL be {self._other_scheme}?)")
+        status, answer = 200, reader.answer
+        if reply.fault and not (place == "/health" and reply.fault.cause == "grpc_unimplemented"):
+            code = http_cause(reply.fault.cause).removeprefix("http_")
+            status, answer = int(code) if code.isdecimal() else 500, {"error": reply.fault.message}
+        return Response(status, self.endpoint.without_keys(msgspec.json.encode(answer)))
+
+    @property
+    def _other_scheme(self) -> str:
+        return "grpc://" if self.endpoint.uses_tls else "grpcs://"
+
+
+class _Reader:
+    """Keeps the one message of a control call."""
+
+    inputs, streamed, has_end_marker = 1, False, False
+
+    def __init__(self, call: ControlCall) -> None:
+        self.answer: object = None
+        self._call = call
+
+    def parse(self, data: bytes, headers: Headers) -> ParsedReply:
+        self.answer = self._call.as_json(data)
+        return ParsedReply(has_output=True)
+
+    def text_in(self, data: bytes) -> str:
+        return ""

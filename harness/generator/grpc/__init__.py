@@ -1,0 +1,1 @@
+"""The gRPC transport. It needs the `grpc` extra, and so is imported only for a gRPC target."""
