@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-kernels test-load test-browser test-servers test-models test-wheel test-gpu check format
+.PHONY: install demo test test-kernels test-load test-browser test-servers test-all-servers test-models test-wheel test-gpu check format
 
 install: $(INSTALLED)
 
@@ -36,6 +36,27 @@ test-servers: install .servers/llama/bin/llama-server .servers/tiny.gguf
 	$(PYTHON) -m venv .servers/triton
 	.servers/triton/bin/pip install --quiet nvidia-pytriton==0.7.0 gguf
 	.servers/triton/bin/python tests/servers/make_gguf.py $@
+
+PACKAGES_litellm := 'litellm[proxy]'
+PACKAGES_litserve := litserve msgspec
+PACKAGES_mlserver := mlserver
+PACKAGES_perf-analyzer := perf-analyzer
+PACKAGES_ray := 'ray[serve]'
+PACKAGES_tf-serving := tensorflow-cpu
+PACKAGES_torchserve := torchserve torch-model-archiver pyyaml --constraint constraints.txt torch
+HEAVY := $(foreach name,litellm litserve mlserver perf-analyzer ray tf-serving torchserve,.servers/$(name)/installed)
+
+test-all-servers: test-servers .servers/ollama/bin/ollama $(HEAVY)
+	$(BIN)/pytest -m heavy_servers
+
+.servers/ollama/bin/ollama:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.servers/ollama --channel conda-forge 'ollama=*=cpu*'
+
+.servers/%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(PACKAGES_$*)
+	$(if $(filter tf-serving,$*),$(@D)/bin/pip install --quiet --no-deps tensorflow-serving-api)
+	touch $@
 
 test-models: install
 	$(BIN)/pytest -m download

@@ -34,6 +34,7 @@ class Settings(TypedDict, total=False):
     output_tokens: str | int
     length_scale: float
     prompts: str
+    samples: str
     tokenizer: str
     turns: str | int
     think: str | float

@@ -36,3 +36,13 @@ def truth_server():
     yield start
     for server in servers:
         server.communicate(timeout=10)
+
+
+@pytest.fixture
+def pem(tmp_path):
+    """A server's key and certificate. The certificate alone is in ca.pem."""
+    path = tmp_path / "server.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", path, "-out", tmp_path / "ca.pem"], check=True, capture_output=True)
+    path.write_text(path.read_text() + (tmp_path / "ca.pem").read_text())
+    return path

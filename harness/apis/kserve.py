@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 from harness.apis.base import Api, Headers, Inputs, ListedModel, ParsedReply, Response, Server
 from harness.apis.endpoint import Endpoint
 from harness.apis.openai import OpenAi
-from harness.apis.route import Location, Route, Scalar, Tensor
+from harness.apis.route import Location, Route, Tensor
 from harness.apis.tensors import item_values, raw_bytes, read_metadata, shape_of
 
 JSON_LENGTH = b"inference-header-content-length"

@@ -50,7 +50,10 @@ INFER = Message(
 INFER_REPLY, STREAM_REPLY = Message(**_OUTPUTS), Message(error_message=(1, str), infer_response=(2, _OUTPUTS))
 MODEL, READY = Message(name=(1, str), version=(2, str)), Message(ready=(1, bool))
 METADATA, CONFIG = Message(inputs=(4, [_TENSOR]), outputs=(5, [_TENSOR])), Message(config=(1, _CONFIG))
-STATISTICS, INDEX = Message(model_stats=(1, [_STATISTICS])), Message(models=(1, [{"name": (1, str), "state": (3, str)}]))
+STATISTICS, INDEX = (
+    Message(model_stats=(1, [_STATISTICS])),
+    Message(models=(1, [{"name": (1, str), "state": (3, str)}])),
+)
 
 
 class _Policy(Struct):
@@ -74,7 +77,9 @@ class KServeGrpc(KServe):
         if not _is_decoupled(server, model):
             return super().input_tensors(server, model)
         even_if_optional = dict.fromkeys([*STREAM_FLAGS, *OUTPUT_LENGTHS], InputChoice())
-        tensors = super().input_tensors(server._replace(input_choices=even_if_optional | {**server.input_choices}), model)
+        tensors = super().input_tensors(
+            server._replace(input_choices=even_if_optional | {**server.input_choices}), model
+        )
         stream = server.client.endpoint.stream
         return [replace(each, value=stream) if each.name in STREAM_FLAGS else each for each in tensors]
 
@@ -111,7 +116,9 @@ class KServeGrpc(KServe):
         self._fields = {
             "model_name": route.model,
             "model_version": route.version.rpartition("/")[2] or None,
-            "parameters": [{"key": key, "value": {PARAMETER_FIELDS[type(each)]: each}} for key, each in parameters.items()],
+            "parameters": [
+                {"key": key, "value": {PARAMETER_FIELDS[type(each)]: each}} for key, each in parameters.items()
+            ],
         }
 
     def body(self, inputs: Inputs) -> bytes:
@@ -119,7 +126,9 @@ class KServeGrpc(KServe):
         return INFER.encode(
             **self._fields,
             id=inputs.request_id,
-            inputs=[{"name": each.name, "datatype": each.datatype, "shape": shape_of(each, inputs)} for each in tensors],
+            inputs=[
+                {"name": each.name, "datatype": each.datatype, "shape": shape_of(each, inputs)} for each in tensors
+            ],
             raw_input_contents=[raw_bytes(each, inputs) for each in tensors],
         )
 

@@ -1,16 +1,14 @@
 """Anthropic's Messages API."""
 
+from types import MappingProxyType
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from harness.apis.base import OUTPUT, Api, Headers, Inputs, ListedModel, ParsedReply, Reported, Response, Server, Tokens
-from harness.apis.endpoint import Endpoint
+from harness.apis.base import OUTPUT, Headers, Inputs, ParsedReply, Reported, Tokens
 from harness.apis.openai import OpenAi
-from harness.apis.route import Route
 
-VERSION = "2023-06-01"
 SYSTEM_ROLES = ("system", "developer")
 
 
@@ -62,17 +60,7 @@ class Messages(OpenAi):
     generates = has_chat_template = converses = True
     takes_several_inputs = reports_usage_on_request = False
     length_fields = ("max_tokens",)
-
-    @classmethod
-    def list_models(cls, server: Server, response: Response) -> list[ListedModel]:
-        """The list is asked for without this API's own headers, so a 401 says nothing about the key."""
-        return Api.list_models(server, response)
-
-    def __init__(self, endpoint: Endpoint, route: Route, inputs: int) -> None:
-        """Anthropic takes the key in `x-api-key`, and other servers as a bearer token, so it is sent as both."""
-        super().__init__(endpoint, route, inputs)
-        scheme, _, key = endpoint.headers.get("Authorization", "").partition(" ")
-        self.headers = {"anthropic-version": VERSION} | ({"x-api-key": key} if scheme == "Bearer" else {})
+    headers = MappingProxyType({"anthropic-version": "2023-06-01"})
 
     def prompt_fields(self, inputs: Inputs) -> dict[str, object]:
         [prompt] = inputs.prompts
@@ -107,7 +95,7 @@ class Messages(OpenAi):
 
     def text_in(self, data: bytes) -> str:
         event = _decode(data)
-        return "".join(each.text or "" for each in event.content or [event.delta] if each)
+        return "".join(each.text or "" for each in event.content or [event.delta or _Content()])
 
 
 def _prompt_counts(usage: _Usage) -> Reported:

@@ -65,7 +65,9 @@ class Ollama(Api):
     @classmethod
     def list_models(cls, server: Server, response: Response) -> list[ListedModel]:
         tags = server.client.read(cls.listing_path(server.location), _Tags)
-        return [ListedModel(each.name.removesuffix(":latest"), owned_by="library") for each in tags.models] if tags else []
+        return (
+            [ListedModel(each.name.removesuffix(":latest"), owned_by="library") for each in tags.models] if tags else []
+        )
 
     @classmethod
     def request_path(cls, server: Server, model: str) -> str:

@@ -56,6 +56,8 @@ def _describe(message: descriptor_pb2.DescriptorProto, fields: Fields) -> None:
         label, [kind] = (_Field.LABEL_REPEATED, kind) if isinstance(kind, list) else (_Field.LABEL_OPTIONAL, [kind])
         if isinstance(kind, Mapping):
             _describe(message.nested_type.add(name=f"Field{number}"), kind)
-            message.field.add(name=name, number=number, label=label, type=_Field.TYPE_MESSAGE, type_name=f"Field{number}")
+            message.field.add(
+                name=name, number=number, label=label, type=_Field.TYPE_MESSAGE, type_name=f"Field{number}"
+            )
         else:
             message.field.add(name=name, number=number, label=label, type=TYPES[kind])

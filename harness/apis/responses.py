@@ -66,7 +66,9 @@ class Responses(OpenAi):
     length_fields = ("max_output_tokens",)
 
     def prompt_fields(self, inputs: Inputs) -> dict[str, object]:
-        return {"input": [{"type": "message", "role": each.role, "content": each.content} for each in inputs.prompts[0]]}
+        return {
+            "input": [{"type": "message", "role": each.role, "content": each.content} for each in inputs.prompts[0]]
+        }
 
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         event = _decode(data)
@@ -99,6 +101,8 @@ def _ending(response: _Response, status: str | None, output: list[_Item]) -> Par
         return ParsedReply(error="the server's content filter cut the response short", error_cause="content_filter")
     shown = [item.type for item in output if item.type != "reasoning" or item.content or item.summary]
     usage = response.usage or _Usage()
-    reported = Reported(usage.input_tokens, usage.output_tokens, (usage.input_tokens_details or _Details()).cached_tokens)
+    reported = Reported(
+        usage.input_tokens, usage.output_tokens, (usage.input_tokens_details or _Details()).cached_tokens
+    )
     reported.reasoning_tokens = (usage.output_tokens_details or _Details()).reasoning_tokens
     return ParsedReply(bool(shown), finished=bool(status), reported=reported, has_reasoning="reasoning" in shown)

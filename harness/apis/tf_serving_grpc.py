@@ -31,7 +31,9 @@ class TfServingGrpc(TfServing):
     @classmethod
     def request_path(cls, server: Server, model: str) -> str:
         if unusable := server.client.endpoint.extra_body.keys() - {"signature_name"}:
-            raise InputError(f"a gRPC request has no place for {min(unusable)} of --extra-body, only for signature_name")
+            raise InputError(
+                f"a gRPC request has no place for {min(unusable)} of --extra-body, only for signature_name"
+            )
         if not re.fullmatch(r"|/labels/.*|/versions/[0-9]{1,18}", server.location.version):
             raise InputError(f"the version in {server.label} is not a number: for a label, write /labels/NAME")
         return f"{SERVICE}Predict"

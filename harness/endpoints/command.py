@@ -20,7 +20,6 @@ from harness.apis.endpoint import Endpoint
 from harness.apis.placeholders import as_string, names_in
 from harness.apis.redaction import is_credential, url_passwords
 from harness.apis.route import Scalar
-from harness.endpoints.client import ControlClient
 from harness.endpoints.guard import GuardJob
 from harness.endpoints.reference import only_deployment
 from harness.endpoints.session import Session

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from harness.apis.base import Api, ControlCall, Headers, Inputs, ParsedReply, Response, Server
+from harness.apis.base import Api, ControlCall, Headers, ParsedReply, Response
 from harness.apis.endpoint import Endpoint
 from harness.endpoints.blocking import exchange
 from harness.endpoints.client import TIMEOUT_S, ControlClient

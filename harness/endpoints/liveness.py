@@ -11,7 +11,17 @@ from harness.errors import NoResponse
 DEAD_S = 10
 """A server counts as dead after this long without a response, which leaves time for a restart."""
 GATEWAY_STATUSES = (502, 504)
-SILENT_CAUSES = ("refused", "reset", "unreachable", "tls", "timeout", "cut_stream", "http_502", "http_504", "grpc_deadline_exceeded")
+SILENT_CAUSES = (
+    "refused",
+    "reset",
+    "unreachable",
+    "tls",
+    "timeout",
+    "cut_stream",
+    "http_502",
+    "http_504",
+    "grpc_deadline_exceeded",
+)
 TAIL_BYTES = 2**16
 
 

@@ -1,10 +1,7 @@
 """One small request before the load, so that a wrong key, model or path gives one clear error."""
 
-import socket
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from time import monotonic
-from urllib.parse import urlsplit
+from contextlib import suppress
 
 from msgspec.structs import replace
 

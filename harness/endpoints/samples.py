@@ -12,7 +12,6 @@ import numpy as np
 from harness.apis.route import Sample, Tensor
 from harness.apis.tensors import STRUCT_CODES
 from harness.errors import InputError, unknown
-from harness.traffic.table import json_entries
 
 MAX_BYTES = 64 * 2**20
 ONLY_INPUT = ""
@@ -39,7 +38,8 @@ def read_samples(path: Path) -> Columns:
 
 
 def samples_for(tensors: Sequence[Tensor], columns: Columns, path: Path) -> dict[str, list[Sample]]:
-    by_name, samples = {each.name: each for each in tensors}, {}
+    by_name = {each.name: each for each in tensors}
+    samples: dict[str, list[Sample]] = {}
     for name, values in columns.items():
         if name == ONLY_INPUT and len(tensors) > 1:
             raise InputError(f"{path} names no input, and the model has {', '.join(by_name)}: save it as .npz or JSON")
@@ -73,7 +73,9 @@ def _read_arrays(path: Path) -> Columns:
                 raise InputError(f"{path} unpacks to over the limit of {MAX_BYTES // 2**20} MiB: keep fewer samples")
             return {ONLY_INPUT if name == "arr_0" else name: list(loaded[name]) for name in loaded}
     except (ValueError, TypeError, EOFError, MemoryError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} does not hold NumPy arrays of numbers or text, a row for each sample: {error}") from None
+        raise InputError(
+            f"{path} does not hold NumPy arrays of numbers or text, a row for each sample: {error}"
+        ) from None
 
 
 def _read_json(path: Path) -> Columns:
@@ -95,7 +97,7 @@ def _rows(path: Path) -> Iterator[Any]:
     except msgspec.DecodeError:
         yield from msgspec.json.Decoder().decode_lines(text)
         return
-    rows = whole.get("data") if isinstance(whole, dict) else whole
+    rows: Any = whole.get("data") if isinstance(whole, dict) else whole
     is_list_of_rows = isinstance(rows, list) and (rows is whole or all(isinstance(each, dict) for each in rows))
     yield from rows if is_list_of_rows else [whole]
 

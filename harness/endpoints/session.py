@@ -8,17 +8,15 @@ from urllib.request import getproxies_environment, proxy_bypass
 
 from msgspec.structs import replace
 
-from harness.traffic.audio import length_s_of, noise_wav, read_wav
-from harness.endpoints.samples import read_samples, samples_for
 from harness.apis import DEFAULT_API, api_class
 from harness.apis.base import Api, ListedModel, Server
 from harness.apis.redaction import without_query_secrets
 from harness.apis.route import InputChoice, Route, Tensor
 from harness.apis.tensors import with_choices
 from harness.endpoints.batch_log import BatchLogClient, Pages, pages_at, pages_in
-from harness.endpoints.client import ControlClient
 from harness.endpoints.metrics import Metrics, find_metrics
 from harness.endpoints.preflight import PROMPT_TOKENS, send_first_request
+from harness.endpoints.samples import read_samples, samples_for
 from harness.endpoints.spec import Spec
 from harness.endpoints.token_counts import counted_vocabulary
 from harness.endpoints.triton_traces import TritonTraces, check_tracing
@@ -27,6 +25,7 @@ from harness.processes import Child
 from harness.servers.catalog import metrics_path_for, read_metrics_table, server_name_from
 from harness.settings import Plan
 from harness.store.folder import TrialFolder
+from harness.traffic.audio import length_s_of, noise_wav, read_wav
 from harness.traffic.rows import Bodies, RequestClass, Texts, Vocabulary
 
 UNNAMED = "an unnamed model"
@@ -163,7 +162,9 @@ class Session:
         # An optional input is sent only if it is named.
         named = dict.fromkeys(columns, InputChoice()) | self.spec.inputs
         if not (found := api.input_tensors(self._server._replace(input_choices=named), model)):
-            raise InputError(f"--samples is for tensors and transcriptions, and {self._label} takes text: see --prompts")
+            raise InputError(
+                f"--samples is for tensors and transcriptions, and {self._label} takes text: see --prompts"
+            )
         return with_choices(found, self.spec.inputs, model, inputs, samples_for(found, columns, path))
 
     def _list_models(self) -> list[ListedModel]:

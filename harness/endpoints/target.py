@@ -10,15 +10,15 @@ from typing import ClassVar
 from harness.apis import DEFAULT_API, api_class
 from harness.apis.redaction import without_query_secrets
 from harness.endpoints.fingerprint import request_fingerprint
+from harness.endpoints.samples import read_samples
 from harness.endpoints.session import Session
 from harness.endpoints.spec import Spec
-from harness.endpoints.samples import read_samples
-from harness.traffic.audio import read_wav
 from harness.errors import InputError
 from harness.processes import Cores
 from harness.servers.catalog import read_metrics_table
 from harness.settings import Plan
 from harness.store.records import TargetInfo
+from harness.traffic.audio import read_wav
 from harness.traffic.rows import RequestClass
 from targets.settings import Deployment
 

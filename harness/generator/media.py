@@ -11,8 +11,8 @@ from base64 import b64encode
 
 from msgspec import Raw
 
-from harness.traffic.rows import Media
 from harness.traffic.audio import noise_wav
+from harness.traffic.rows import Media
 
 NEW_BYTES = 48
 IMAGE_PART = b'{"type":"image_url","image_url":{"url":"data:image/png;base64,%s%s"}}'

@@ -4,13 +4,11 @@ import random
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from urllib.parse import quote, urlsplit
 
 from msgspec import Struct
 
 from harness.apis import api_class
 from harness.apis.base import Api, Inputs
-from harness.apis.endpoint import Endpoint
 from harness.apis.route import Route
 from harness.generator.jobs import LoadPlan, Share
 from harness.generator.media import MediaMaker

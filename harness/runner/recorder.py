@@ -32,7 +32,7 @@ class Recorder:
         self.trial = trial
         self._warm, self._session, self._folder, self._progress = warm, warm.session, folder, progress
         self._plan, self._vocabulary = requirements.plan, warm.vocabulary
-        self._routing = self._session.find_routes(trial.workload.classes, plan)
+        self._routing = self._session.find_routes(trial.workload.classes, self._plan)
         if trial.workload.turns and not all(api_class(route.api).converses for route in self._routing.routes):
             raise InputError(f"conversations need replies with a text, which {trial.target.label} does not give")
         self._trial_id = secrets.token_hex(4)

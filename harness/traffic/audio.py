@@ -34,7 +34,7 @@ def read_wav(path: Path) -> bytes:
 
 def length_s_of(wav: bytes) -> float:
     with wave.open(io.BytesIO(wav)) as sound:
-        return sound.getnframes() / sound.getframerate()
+        return float(sound.getnframes() / sound.getframerate())
 
 
 def _wav(channels: int, sample_bytes: int, rate_hz: int, samples: bytes) -> bytes:

@@ -1,20 +1,16 @@
 """Each API from a target string to the bytes that a server gets, and from its reply to a meaning."""
 
 import json
-from contextlib import closing
 
 import numpy as np
 import pytest
 
 from harness.apis.base import Inputs, Reported
 from harness.apis.route import Template
-from harness.endpoints.parse import parse_targets
-from harness.endpoints.session import Session
 from harness.errors import InputError
-from harness.generator.reply import Reply
-from harness.settings import Plan
-from harness.traffic.rows import ChatMessage, RequestClass
-from tests.support.mock_server import mock_server
+from harness.generator.http import HttpReply
+from harness.traffic.rows import ChatMessage
+from tests.support.first_request import first_exchange
 from tests.support.replies import CHAT, api_for
 
 BERT = {
@@ -33,17 +29,11 @@ BERT = {
 
 
 def first_request(routes, text="{}", **flags):
-    """Send the preflight request, which is built in the same way as the timed requests."""
-    with mock_server(routes) as (url, seen):
-        [target] = parse_targets([text.format(url)], plan := Plan(**flags))
-        with closing(Session(target.label, target.spec)) as session:
-            session.check_server([RequestClass("")], plan)
-    [sent] = (each for each in seen if "x-request-id" in each.headers)
-    return sent
+    return first_exchange(routes, text, **flags)[0]
 
 
 def read(api, body, head=b"", **more):
-    reply = Reply(api_for(api, stream=False, **more))
+    reply = HttpReply(api_for(api, stream=False, **more))
     reply.feed(b"HTTP/1.1 200 OK\r\n%scontent-length: %d\r\n\r\n%s" % (head, len(body), body), 1)
     return reply
 
@@ -163,7 +153,7 @@ def test_teis_headers_give_its_times():
 
 @pytest.mark.parametrize(("name", "cause"), [("infer", None), ("infer_binary", None), ("error_model", "http_404")])
 def test_replies_recorded_from_triton(shared_data, name, cause):
-    reply = Reply(api_for("kserve"))
+    reply = HttpReply(api_for("kserve"))
     reply.feed((shared_data / f"servers/triton/{name}.http").read_bytes(), 1)
     assert reply.ended
     assert (reply.fault and reply.fault.cause) == cause
@@ -176,7 +166,7 @@ def test_replies_recorded_from_triton(shared_data, name, cause):
         ((401, {"error": {"message": "who?"}}, {}), {}, r"401 \(who\?\).*--api-key-env"),
         (
             (403, {"error": "bad sk-a\\/hunter2"}, {}),
-            {"headers": {"X-Key": "sk-a/hunter2"}},
+            {"header": "X-Key: sk-a/hunter2"},
             r"bad \[hidden\].*does not accept",
         ),
         ((404, {"error": "no model"}, {}), {"model": "onyl"}, "it lists only, so check --model"),

@@ -2,7 +2,6 @@
 
 import resource
 import socket
-import subprocess
 
 import httpx
 import numpy as np
@@ -133,16 +132,6 @@ def test_a_url_that_does_not_answer_exits_4(tmp_path):
     assert run.exit_code == 4
     assert "does not answer" in run.stderr
     assert not run.folder.exists()
-
-
-@pytest.fixture
-def pem(tmp_path):
-    """A server's key and certificate. The certificate alone is in ca.pem."""
-    path = tmp_path / "server.pem"
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*command.split(), "-keyout", path, "-out", tmp_path / "ca.pem"], check=True, capture_output=True)
-    path.write_text(path.read_text() + (tmp_path / "ca.pem").read_text())
-    return path
 
 
 @pytest.mark.load

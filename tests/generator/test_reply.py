@@ -9,13 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.apis.base import Reported
-from harness.generator.reply import EventReader, Reply
+from harness.generator.events import EventReader
+from harness.generator.http import HttpReply
 from tests.support.replies import DONE, HEAD, api_for, delta, event
 
 
 def stream(*reads, end=b"0\r\n\r\n"):
     """Parse a stream whose nth read arrives at n seconds."""
-    reply = Reply(api_for())
+    reply = HttpReply(api_for())
     reply.feed(HEAD, 0)
     for second, data in enumerate(reads, 1):
         reply.feed(b"%x\r\n%s\r\n" % (len(data), data), second)
@@ -25,7 +26,7 @@ def stream(*reads, end=b"0\r\n\r\n"):
 
 
 def whole(body, status=200, stream=False):
-    reply = Reply(api_for(stream=stream))
+    reply = HttpReply(api_for(stream=stream))
     head = b"HTTP/1.1 %d -\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % (status, len(body))
     reply.feed(head + body[:1], 1)
     reply.feed(body[1:], 2)

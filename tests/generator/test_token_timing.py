@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
-from harness.generator.reply import MAX_LINE_BYTES
+from harness.generator.http import MAX_LINE_BYTES
 from tests.support.replies import DONE, delta, event
 from tests.support.streams import END, chunk, record
 from tests.support.trials import evenly, summary_of, trial

@@ -8,6 +8,7 @@ from harness.apis.route import Route
 from harness.generator.exchange import Exchange
 from harness.generator.jobs import LoadPlan
 from harness.generator.requests import Prepared
+from harness.generator.transports import transport_of
 from harness.traffic.timing import Timing
 from tests.support.replies import HEAD, api_for
 
@@ -22,7 +23,12 @@ def chunk(data):
 def record(*reads, stamped=True, error=None):
     """Build a record from reads. Each read is its bytes, its time, and the time of the previous poll."""
     poll_clock, ended = SimpleNamespace(polled_s=0), []
-    exchange = Exchange(Prepared("id", Route("", "", "chat", ""), api_for(), 1, 1, b""), 0, poll_clock, ended.append)
+    exchange = Exchange(
+        Prepared("id", Route("", "", "chat", ""), api_for(), 1, 1, b"", transport_of(PLAN.endpoint)),
+        0,
+        poll_clock,
+        ended.append,
+    )
     zero_s = time.monotonic()
     for data, read_s, polled_s in [(HEAD, 0, 0), *reads]:
         poll_clock.polled_s = zero_s + polled_s

@@ -85,7 +85,9 @@ class GrpcReply(Reply):
         if code.isdigit() and int(code):
             name = STATUSES[int(code)] if int(code) < len(STATUSES) else "unknown"
             self.fault = None  # A message may have told of the same error, with no status.
-            self._fail(f"grpc_{name}", unquote_to_bytes(self._headers.get(b"grpc-message", b"")).decode(errors="replace"))
+            self._fail(
+                f"grpc_{name}", unquote_to_bytes(self._headers.get(b"grpc-message", b"")).decode(errors="replace")
+            )
         elif self.status != 200:
             self._fail(f"http_{self.status}", self._body.decode(errors="replace"))
         elif not self._is_grpc:

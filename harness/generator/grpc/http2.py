@@ -154,7 +154,7 @@ class Http2:
         if flags & END_HEADERS:
             headers, self._header_block = self._decoder.decode(self._header_block, raw=True), b""
             if piece:
-                piece.headers.update(headers)  # type: ignore[arg-type]
+                piece.headers.update(headers)
                 piece.ended = self._block_ends_stream
 
     def _refill(self, received_bytes: int) -> None:

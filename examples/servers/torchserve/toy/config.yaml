@@ -1,0 +1,4 @@
+minWorkers: 1
+maxWorkers: 1
+batchSize: 16
+maxBatchDelay: 20
