@@ -40,7 +40,7 @@ test-servers: install .servers/llama/bin/llama-server .servers/tiny.gguf
 PACKAGES_litellm := 'litellm[proxy]'
 PACKAGES_litserve := litserve msgspec
 PACKAGES_mlserver := mlserver
-PACKAGES_perf-analyzer := perf-analyzer
+PACKAGES_perf-analyzer := tritonclient==2.41.1 nvidia-cuda-runtime-cu12  # The program also needs Debian's libb64-0d.
 PACKAGES_ray := 'ray[serve]'
 PACKAGES_tf-serving := tensorflow-cpu
 PACKAGES_torchserve := torchserve torch-model-archiver pyyaml --constraint constraints.txt torch

@@ -1,24 +1,15 @@
 """A real llama-server and a real Triton, which `make test-servers` installs under `.servers/`."""
 
-import os
-import signal
-import subprocess
-import sys
-from contextlib import contextmanager
-
 import httpx
 import psutil
 import pytest
 from pytest import approx
 
-from tests.support.commands import bench, eventually, free_port
+from tests.support.commands import bench
 from tests.support.paths import ROOT
+from tests.support.real_servers import ENVIRONMENT, LLAMA, TRITON_ENVIRONMENT, llama, triton
 
 pytestmark = pytest.mark.servers
-SERVERS = ROOT / ".servers"
-LLAMA = f"{ROOT}/examples/targets/llama.toml:gguf={SERVERS}/tiny.gguf,threads=1"
-ENVIRONMENT = os.environ | {"PATH": f"{SERVERS}/triton/bin:{SERVERS}/llama/bin:{os.environ['PATH']}"}
-TRITON_ENVIRONMENT = ENVIRONMENT | {"LD_LIBRARY_PATH": f"{sys.base_prefix}/lib"}
 
 
 def living(name):
@@ -44,52 +35,26 @@ def test_llama_cpps_batches_are_its_slots_and_its_closed_connections_are_not_err
     assert "listening" in next(run.folder.rglob("server.log")).read_text()
 
 
-@contextmanager
-def triton(*flags):
-    ports = free_port(), free_port()
-    command = [
-        "python",
-        ROOT / "tests/servers/triton_target.py",
-        f"--port={ports[0]}",
-        f"--metrics-port={ports[1]}",
-        *flags,
-    ]
-    url, metrics_url = (f"http://127.0.0.1:{port}" for port in ports)
-
-    def is_ready():
-        try:
-            return httpx.get(f"{url}/v2/models/toy/ready").is_success
-        except httpx.TransportError:
-            return False
-
-    with psutil.Popen(command, env=TRITON_ENVIRONMENT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            eventually(is_ready, 120)
-            yield url, f"{metrics_url}/metrics"
-        finally:
-            family = [process, *process.children(recursive=True)]
-            process.send_signal(signal.SIGTERM)
-            for each in psutil.wait_procs(family, 10)[1]:
-                each.kill()
-
-
 @pytest.fixture(scope="module")
 def toy():
     with triton() as urls:
         yield urls
 
 
-@pytest.mark.parametrize(("flags", "inputs"), [("--api kserve --metrics-url {}", 1), ("--api kserve-binary", 3)])
+@pytest.mark.parametrize(
+    ("flags", "inputs"),
+    [("{http} --api kserve --metrics-url {metrics}", 1), ("{http} --api kserve-binary", 3), ("{grpc}", 3)],
+)
 def test_tritons_batches_match_its_own_statistics(toy, tmp_path, flags, inputs):
     def statistics():
-        [model] = httpx.get(f"{toy[0]}/v2/models/toy/stats").json()["model_stats"]
+        [model] = httpx.get(f"{toy.http}/v2/models/toy/stats").json()["model_stats"]
         return {each["batch_size"]: each["compute_infer"]["count"] for each in model["batch_stats"]}, model[
             "inference_stats"
         ]
 
     sizes_before, times_before = statistics()
     run = bench(
-        f"run {toy[0]} --model toy {flags.format(toy[1])} --concurrency 8 --requests 400 --inputs-per-request {inputs}",
+        f"run {flags.format(**toy._asdict())} --model toy --concurrency 8 --requests 400 --inputs-per-request {inputs}",
         tmp_path,
     )
     sizes, times = statistics()
@@ -112,7 +77,7 @@ def test_tritons_batches_match_its_own_statistics(toy, tmp_path, flags, inputs):
     ],
 )
 def test_a_mistake_is_one_message_in_tritons_own_words(toy, tmp_path, flags, words):
-    run = bench(f"run {toy[0]} --rate 1 {flags}", tmp_path)
+    run = bench(f"run {toy.http} --rate 1 {flags}", tmp_path)
     assert run.exit_code == 2
     assert words in run.stderr
     assert not run.folder.exists()
@@ -133,7 +98,7 @@ def test_a_triton_that_bench_starts_takes_its_setting_and_leaves_no_process(tmp_
 
 
 def test_tritons_traces_give_the_split_that_its_statistics_sum_to(tmp_path):
-    with triton(f"--trace={tmp_path}/trace", "--max-queue-delay-us=20000") as (url, _):
+    with triton(f"--trace={tmp_path}/trace", "--max-queue-delay-us=20000") as (url, *_):
         run = bench(f"run {url}/v2/models/toy --triton-trace trace --rate 100 --requests 333", tmp_path)
         [model] = httpx.get(f"{url}/v2/models/toy/stats").json()["model_stats"]
     batches, times = run.result["batches"], model["inference_stats"]
@@ -155,3 +120,30 @@ def test_llama_cpp_counts_the_asked_length_and_caches_the_earlier_turns(tmp_path
     first, _, last = bench(f"run {LLAMA},parallel=1 {flags}", tmp_path, env=ENVIRONMENT).result["groups"]
     assert first["prompt_tokens"] == approx(151, rel=0.03)
     assert last["cached_fraction"] > 0.5 > first["cached_fraction"]
+
+
+def test_a_decoupled_triton_model_gives_each_token_its_time(toy, tmp_path):
+    run = bench(f"run {toy.grpc}/v2/models/writer -p steady --output-tokens 6 --concurrency 1 --requests 12", tmp_path)
+    assert (run.result["errors"], run.result["output_tokens"]) == ({}, 72)
+    assert run.result["ttft_ms"]["p50"] >= 100
+    assert run.result["latency_ms"]["p50"] >= 200
+
+
+def test_tritons_full_queue_is_overload_over_grpc(tmp_path):
+    with triton("--max-queue-size=2", "--max-batch-size=1") as urls:
+        result = bench(f"run {urls.grpc}/v2/models/toy --rate 600 --requests 300", tmp_path).result
+    assert (list(result["errors"]), result["overloaded"]) == (["grpc_unavailable"], True)
+
+
+@pytest.mark.parametrize("stream", ["--stream", "--no-stream"])
+@pytest.mark.parametrize("route", ["responses", "messages"])
+def test_llama_cpp_holds_conversations_over_the_newer_apis(tmp_path, route, stream):
+    flags = f"-p steady --prompt-tokens 151 --output-tokens 16 --ignore-eos --turns 2 --concurrency 1 --requests 20 {stream}"
+    with llama("--parallel", "1") as url:
+        result = bench(f"run {url}/v1/{route} {flags}", tmp_path).result
+    first, second = result["groups"]
+    assert (result["errors"], result["output_tokens"]) == ({}, 320)
+    assert first["prompt_tokens"] == approx(151, rel=0.04)
+    assert second["prompt_tokens"] > 300
+    assert second["cached_fraction"] > first["cached_fraction"]
+    assert bool(result["ttft_ms"]) == (stream == "--stream")

@@ -1,0 +1,87 @@
+"""Measure the gRPC transport's accuracy. The client runs on one core, and the server on another. Linux only.
+
+    python benchmarks/grpc_accuracy.py [EXPERIMENT...]
+
+`triton` needs the servers that `make test-all-servers` installs.
+"""
+
+import csv
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from generator import GENERATOR_CORE, SECONDS, SERVER_CORE, WHOLE, on, row
+from runs import BENCH, Result, main
+
+from tests.support.real_servers import SERVERS, triton
+
+HERE = Path(__file__).parent
+
+
+def bench(url: str, flags: str) -> Result:
+    with tempfile.TemporaryDirectory() as out:
+        command = on(GENERATOR_CORE, [BENCH, "run", url, "-p", "steady", *shlex.split(flags), "--out", out])
+        subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        [result] = json.loads(Path(out, "summary.json").read_text())["results"]
+        [trial] = (json.loads(path.read_text()) for path in Path(out).glob("trials/*/trial.json"))
+    return dict(result, cpu_fraction=trial["generator_cpu_fraction"])
+
+
+def measure(client: str, url: str, rate: int) -> tuple[float, float, str]:
+    """Return the median latency in ms, the share of a core, and whether `bench` held its result to be valid."""
+    if client == "bench":
+        result = bench(url, f"--rate {rate} --duration {SECONDS} {WHOLE}")
+        return result["latency_ms"]["p50"], result["cpu_fraction"], "valid" if result["valid"] else "INVALID"
+    command = [sys.executable, str(HERE / "grpc_libraries.py"), client, url, str(rate), str(SECONDS)]
+    figures = json.loads(subprocess.run(on(GENERATOR_CORE, command), stdout=subprocess.PIPE, timeout=90).stdout)
+    return figures["latency_ms"], figures["cpu_fraction"], ""
+
+
+def libraries() -> None:
+    row("client", "rate", "true median", "error", "CPU", "")
+    command = on(SERVER_CORE, [sys.executable, str(HERE / "grpc_truth.py"), "5"])
+    for rate in (500, 2000, 4000):
+        for client in ("bench", "h2", "grpcio"):
+            with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+                median_ms, cpu_fraction, notes = measure(client, server.stdout.readline().strip(), rate)
+                true_ms = json.loads(server.communicate("\n")[0])["latency_ms"]
+            row(client, rate, f"{true_ms:.2f}", f"{median_ms - true_ms:+.2f}", f"{cpu_fraction:.0%}", notes)
+
+
+def perf_analyzer(url: str, concurrency: int) -> dict[str, str]:
+    [runtime] = SERVERS.glob("perf-analyzer/lib/*/site-packages/nvidia/cuda_runtime/lib")
+    protocol, _, address = url.partition("://")
+    with tempfile.NamedTemporaryFile("r") as table:
+        flags = f"-m toy -i {protocol} -u {address} --concurrency-range {concurrency} -p 2500 -s 999 -f {table.name}"
+        command = on(GENERATOR_CORE, [str(SERVERS / "perf-analyzer/bin/perf_analyzer"), *flags.split()])
+        subprocess.run(command, env=os.environ | {"LD_LIBRARY_PATH": str(runtime)}, capture_output=True, check=True)
+        return next(csv.DictReader(table))
+
+
+def beside_perf_analyzer() -> None:
+    """Each figure is a mean of two runs, in the order bench, perf_analyzer, perf_analyzer, bench."""
+    row("protocol", "in flight", "mean batch", "req/s", "over perf_analyzer's", "median ms", "over perf_analyzer's")
+    with triton() as urls:
+        for concurrency in (1, 8, 32):
+            for url in (urls.grpc, urls.http):
+                flags = f"--api kserve-binary --model toy --concurrency {concurrency} --duration {SECONDS}"
+                ours = [bench(url, flags)]
+                theirs = [perf_analyzer(url, concurrency) for _ in range(2)]
+                ours.append(bench(url, flags))
+                rps, median_ms, size = (
+                    sum(each["throughput_rps"] for each in ours) / 2,
+                    sum(each["latency_ms"]["p50"] for each in ours) / 2,
+                    sum(each["batches"]["mean_size"] for each in ours) / 2,
+                )
+                their_rps = sum(float(each["Inferences/Second"]) for each in theirs) / 2
+                their_ms = sum(float(each["p50 latency"]) for each in theirs) / 2000
+                figures = f"{rps:.0f}", f"{rps / their_rps:.3f}", f"{median_ms:.2f}", f"{median_ms / their_ms:.3f}"
+                row(url[:4], concurrency, f"{size:.2f}", *figures)
+
+
+if __name__ == "__main__":
+    main({"libraries": libraries, "triton": beside_perf_analyzer})
