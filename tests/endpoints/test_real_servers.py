@@ -138,12 +138,21 @@ def test_tritons_full_queue_is_overload_over_grpc(tmp_path):
 @pytest.mark.parametrize("stream", ["--stream", "--no-stream"])
 @pytest.mark.parametrize("route", ["responses", "messages"])
 def test_llama_cpp_holds_conversations_over_the_newer_apis(tmp_path, route, stream):
-    flags = f"-p steady --prompt-tokens 151 --output-tokens 16 --ignore-eos --turns 2 --concurrency 1 --requests 20 {stream}"
+    flags = "-p steady --prompt-tokens 151 --output-tokens 16 --ignore-eos"
     with llama("--parallel", "1") as url:
-        result = bench(f"run {url}/v1/{route} {flags}", tmp_path).result
+        result = bench(
+            f"run {url}/v1/{route} {flags} --turns 2 --concurrency 1 --requests 20 {stream}", tmp_path
+        ).result
     first, second = result["groups"]
     assert (result["errors"], result["output_tokens"]) == ({}, 320)
     assert first["prompt_tokens"] == approx(151, rel=0.04)
     assert second["prompt_tokens"] > 300
     assert second["cached_fraction"] > first["cached_fraction"]
     assert bool(result["ttft_ms"]) == (stream == "--stream")
+
+
+def test_llama_cpp_ranks_every_document(tmp_path):
+    with llama("--reranking") as url:
+        result = bench(f"run {url}/v1/rerank -p steady --inputs-per-request 5 --rate 5 --requests 15", tmp_path).result
+    assert (result["valid"], result["requests"]["ok"]) == (True, 15)
+    assert result["inputs_per_s"] == approx(5 * result["throughput_rps"])

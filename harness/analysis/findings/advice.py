@@ -71,7 +71,7 @@ _ADVICE: dict[str, dict[str, str]] = {
         "": "Only a faster model or device shortens that, or smaller batches: lower {size}, and expect more queueing.",
     },
     "to_first_token": {"": "If the prompts are short, that is queueing: raise {size}, or add replicas."},
-    "unknown": {"": "To split that time, give the server's --metrics-url or a --batch-log."},
+    "unknown": {"": "To split that time, give a --batch-log. A --metrics-url gives the split of the mean."},
 }
 _SAME_ADVICE = {"fill_wait": "needless_wait", "paused": "kv_pressure", "queue": "busy_wait", "generating": "compute"}
 _SIZE_SETTINGS = {
