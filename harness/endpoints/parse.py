@@ -38,6 +38,8 @@ def parse_targets(texts: Sequence[str], plan: Plan) -> list[Target]:
             own_specs.append(own)
             targets.append(CommandTarget(label, spec) if spec.start else UrlTarget(label, spec))
         else:
+            if plan.samples:
+                raise InputError(f"--samples is for tensors and transcriptions, and {label} takes text: see --prompts")
             spec = Spec(url="http://127.0.0.1").with_request_defaults(plan)
             targets.append(ReferenceTarget(label, spec, parse_setup(text, plan.model, plan.device)))
     _check_shared_flags(own_specs, plan)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import secrets
 import statistics
 import subprocess
 
@@ -83,12 +84,11 @@ def test_ollamas_own_times_show_the_queue_for_its_slots(tmp_path, ollama_environ
 
 @pytest.mark.parametrize("route", ["chat/completions", "responses", "messages"])
 def test_litellm_passes_on_the_tokens_of_the_server_behind_it(tmp_path, route):
+    environment = environment_of("litellm", LITELLM_MASTER_KEY=f"sk-{secrets.token_hex(32)}")
     with llama("--parallel", "2") as url:
         keys = f"upstream={url}/v1,url=http://127.0.0.1:{{port}}/v1/{route},metrics_url={url}/metrics"
         flags = "-p steady --output-tokens 16 --concurrency 4 --requests 40"
-        result = valid_result(
-            bench(f"run {TARGETS}/litellm.toml:{keys} {flags}", tmp_path, env=environment_of("litellm"))
-        )
+        result = valid_result(bench(f"run {TARGETS}/litellm.toml:{keys} {flags}", tmp_path, env=environment))
     print(result["batches"], result["timing"])
     assert result["output_tokens"] == 40 * 16
     assert 1 < result["batches"]["mean_size"] <= 2

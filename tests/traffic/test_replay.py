@@ -13,7 +13,7 @@ from harness.generator.requests import _read_body
 from harness.traffic.catalog import SourceOptions, load_replay
 from tests.support.commands import bench
 from tests.support.mock_server import mock_server
-from tests.support.replies import CHAT
+from tests.support.replies import CHAT, api_for
 
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 BODIES = [
@@ -96,3 +96,23 @@ def test_a_server_gets_the_bodies_whole_and_the_folder_keeps_none_of_their_text(
     assert run.result["requests"]["ok"] == 10
     assert sorted(run.table("requests").due_s) == approx([n / 10 for n in range(10)])
     assert [each for each in run.folder.rglob("*") if each.is_file() and b"hunter2" in each.read_bytes()] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "api"),
+    [
+        ({"model": "m", "input": "a"}, "embeddings"),
+        ({"model": "m", "input": "a", "max_output_tokens": 16}, "responses"),
+        ({"url": "/v1/responses", "body": {"model": "m", "input": "a"}}, "responses"),
+        ({"custom_id": "1", "params": BODIES[0] | {"system": "s"}}, "messages"),
+        ({"model": "m", "query": "q", "documents": ["a"]}, "rerank"),
+    ],
+)
+def test_a_body_shows_its_api(tmp_path, line, api):
+    assert [each.api for each in read(write(tmp_path / "log.jsonl", [line]), is_paced=True).classes] == [api]
+
+
+@pytest.mark.parametrize(("api", "limit"), [("responses", "max_output_tokens"), ("messages", "max_tokens")])
+def test_a_new_length_goes_in_the_apis_own_field(api, limit):
+    body = api_for(api).logged_body(json.dumps({"tools": [], limit: 5}).encode(), False, 32)
+    assert json.loads(body) == {"tools": [], limit: 32}
