@@ -14,6 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import httpx
+import numpy as np
 from generator import GENERATOR_CORE, SECONDS, SERVER_CORE, WHOLE, on, row
 from runs import BENCH, Result, main
 
@@ -52,35 +54,45 @@ def libraries() -> None:
             row(client, rate, f"{true_ms:.2f}", f"{median_ms - true_ms:+.2f}", f"{cpu_fraction:.0%}", notes)
 
 
-def perf_analyzer(url: str, concurrency: int) -> dict[str, str]:
+def with_perf_analyzer(url: str, flag: str, value: int) -> tuple[float, float]:
+    """Return the requests a second, and the median latency in ms."""
     [runtime] = SERVERS.glob("perf-analyzer/lib/*/site-packages/nvidia/cuda_runtime/lib")
     protocol, _, address = url.partition("://")
+    pace = (
+        "--concurrency-range"
+        if flag == "concurrency"
+        else "--async --request-distribution poisson --request-rate-range"
+    )
     with tempfile.NamedTemporaryFile("r") as table:
-        flags = f"-m toy -i {protocol} -u {address} --concurrency-range {concurrency} -p 2500 -s 999 -f {table.name}"
+        flags = f"-m toy -i {protocol} -u {address} {pace} {value} -p 2500 -s 999 -f {table.name}"
         command = on(GENERATOR_CORE, [str(SERVERS / "perf-analyzer/bin/perf_analyzer"), *flags.split()])
         subprocess.run(command, env=os.environ | {"LD_LIBRARY_PATH": str(runtime)}, capture_output=True, check=True)
-        return next(csv.DictReader(table))
+        figures = next(csv.DictReader(table))
+    return float(figures["Inferences/Second"]), float(figures["p50 latency"]) / 1000
+
+
+def with_bench(url: str, flag: str, value: int) -> tuple[float, float]:
+    result = bench(url, f"--api kserve-binary --model toy --{flag} {value} --duration {SECONDS}")
+    return result["throughput_rps"], result["latency_ms"]["p50"]
+
+
+def served(url: str) -> np.ndarray:
+    [model] = httpx.get(f"{url}/v2/models/toy/stats", trust_env=False).json()["model_stats"]
+    return np.array([model["inference_count"], model["execution_count"]])
 
 
 def beside_perf_analyzer() -> None:
     """Each figure is a mean of two runs, in the order bench, perf_analyzer, perf_analyzer, bench."""
-    row("protocol", "in flight", "mean batch", "req/s", "over perf_analyzer's", "median ms", "over perf_analyzer's")
+    row("protocol", "load", "req/s", "theirs", "median ms", "theirs", "Triton's mean batch", "under theirs")
     with triton() as urls:
-        for concurrency in (1, 8, 32):
+        for load in (("rate", 200), ("concurrency", 1), ("concurrency", 8), ("concurrency", 32)):
             for url in (urls.grpc, urls.http):
-                flags = f"--api kserve-binary --model toy --concurrency {concurrency} --duration {SECONDS}"
-                ours = [bench(url, flags)]
-                theirs = [perf_analyzer(url, concurrency) for _ in range(2)]
-                ours.append(bench(url, flags))
-                rps, median_ms, size = (
-                    sum(each["throughput_rps"] for each in ours) / 2,
-                    sum(each["latency_ms"]["p50"] for each in ours) / 2,
-                    sum(each["batches"]["mean_size"] for each in ours) / 2,
-                )
-                their_rps = sum(float(each["Inferences/Second"]) for each in theirs) / 2
-                their_ms = sum(float(each["p50 latency"]) for each in theirs) / 2000
-                figures = f"{rps:.0f}", f"{rps / their_rps:.3f}", f"{median_ms:.2f}", f"{median_ms / their_ms:.3f}"
-                row(url[:4], concurrency, f"{size:.2f}", *figures)
+                runs = []
+                for tool in (with_bench, with_perf_analyzer, with_perf_analyzer, with_bench):
+                    before = served(urls.http)
+                    runs.append([*tool(url, *load), np.divide(*served(urls.http) - before)])
+                sides = np.mean(runs[::3], axis=0), np.mean(runs[1:3], axis=0)
+                row(url[:4], f"{load[0]} {load[1]}", *(f"{each:.4g}" for each in np.ravel(sides, order="F")))
 
 
 if __name__ == "__main__":

@@ -159,7 +159,8 @@ def test_the_live_view_shows_the_load_at_80_columns_without_colour(tmp_path):
     assert float(rates[-1]) == approx(100, rel=0.5)
     assert " s left" in shown
     assert re.findall(r"\x1b\[[0-9;]*[349]\dm", shown) == []
-    assert max(map(len, re.sub(r"\x1b\[[0-9;?]*\w", "", shown).splitlines())) <= 80
+    lines = re.sub(r"\x1b\[[0-9;?]*\w", "", shown).splitlines()
+    assert max(len(line) for line in lines if "To confirm" not in line) <= 80  # A command stays whole, for copying.
 
 
 @pytest.fixture(scope="module")
