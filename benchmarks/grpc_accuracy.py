@@ -2,7 +2,7 @@
 
     python benchmarks/grpc_accuracy.py [EXPERIMENT...]
 
-`triton` needs the servers that `make test-all-servers` installs.
+`in_turns` and `at_once` need the servers that `make test-all-servers` installs.
 """
 
 import csv
@@ -12,6 +12,8 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -19,6 +21,7 @@ import numpy as np
 from generator import GENERATOR_CORE, SECONDS, SERVER_CORE, WHOLE, on, row
 from runs import BENCH, Result, main
 
+sys.path.append(str(Path(__file__).parent.parent))
 from tests.support.real_servers import SERVERS, triton
 
 HERE = Path(__file__).parent
@@ -95,5 +98,19 @@ def beside_perf_analyzer() -> None:
                 row(url[:4], f"{load[0]} {load[1]}", *(f"{each:.4g}" for each in np.ravel(sides, order="F")))
 
 
+def at_once_with_perf_analyzer() -> None:
+    """Each tool sends half of the load, so both meet the same batches and the same noise."""
+    row("protocol", "load of each", "req/s", "theirs", "median ms", "theirs")
+    with triton() as urls, ThreadPoolExecutor() as pool:
+        for load in (("rate", 75), ("concurrency", 4), ("concurrency", 16)):
+            for url in (urls.grpc, urls.http):
+                ours = pool.submit(with_bench, url, *load)
+                time.sleep(2)  # `bench` takes this long to start its load.
+                theirs = with_perf_analyzer(url, *load)
+                row(
+                    url[:4], f"{load[0]} {load[1]}", *(f"{each:.4g}" for each in np.ravel([ours.result(), theirs], "F"))
+                )
+
+
 if __name__ == "__main__":
-    main({"libraries": libraries, "triton": beside_perf_analyzer})
+    main({"libraries": libraries, "in_turns": beside_perf_analyzer, "at_once": at_once_with_perf_analyzer})
