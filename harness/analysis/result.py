@@ -108,6 +108,7 @@ def prorate_throughput(result: Result, rounds: Sequence[Digest]) -> None:
         requests, tokens, seconds = requests + shares.sum(), tokens + (shares * own.tokens).sum(), seconds + duration_s
     result.throughput_rps = float(requests / seconds)
     result.inputs_per_s = result.throughput_rps * result.inputs_per_request
+    result.audio_s_per_s = (audio_s := rounds[0].info.audio_s) and result.throughput_rps * audio_s
     result.output_tokens_per_s = None if result.output_tokens_per_s is None else float(tokens / seconds)
 
 
