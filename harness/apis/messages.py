@@ -60,7 +60,7 @@ class Messages(OpenAi):
     generates = has_chat_template = converses = True
     takes_several_inputs = reports_usage_on_request = False
     length_fields = ("max_tokens",)
-    headers = MappingProxyType({"anthropic-version": "2023-06-01"})
+    headers = MappingProxyType({"anthropic-version": "2026-10-21"})
 
     def prompt_fields(self, inputs: Inputs) -> dict[str, object]:
         [prompt] = inputs.prompts
