@@ -223,5 +223,5 @@ def test_every_kind_of_report_opens_and_says_how_to_get_what_it_lacks(browser, t
     trials, asked = KINDS[kind]()
     page, faults = opened(browser, stored(tmp_path, trials, **asked).folder)
     assert faults == []
-    assert "/telemetry" in page.locator("#p1-why .missing").inner_text()
+    assert "batch log" in page.locator("#p1-why .missing").inner_text()
     assert page.locator("#p1-rate .chart").count() == 3 * (kind == "capacity")
