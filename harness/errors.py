@@ -5,9 +5,11 @@ TargetError     exit 4: nothing could be measured
 StorageError    exit 4: the disk is full, or failed
 """
 
+from pathlib import Path
+
 from targets.settings import InputError, unknown
 
-__all__ = ["InputError", "NoResponse", "StorageError", "TargetError", "unknown"]
+__all__ = ["InputError", "NoResponse", "StorageError", "TargetError", "unknown", "unreadable"]
 
 
 class TargetError(Exception):
@@ -20,3 +22,7 @@ class StorageError(Exception):
 
 class NoResponse(Exception):
     """An untimed request got no response. The caller decides what that means."""
+
+
+def unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(f"cannot read {path}: {error.strerror}; check the path")

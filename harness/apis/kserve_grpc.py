@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from msgspec import Struct
 from msgspec.structs import replace
 
-from harness.apis.base import OUTPUT, Api, ControlCall, Headers, Inputs, ParsedReply, Server
+from harness.apis.base import OUTPUT, ControlCall, Headers, Inputs, ParsedReply, Server
 from harness.apis.endpoint import Endpoint
 from harness.apis.kserve import KServe, model_path
 from harness.apis.protobuf import Message, map_of
@@ -105,10 +105,9 @@ class KServeGrpc(KServe):
         return ControlCall(SERVICE + method, MODEL.encode(name=unquote(found[1]), version=found[2]), as_json)
 
     def __init__(self, endpoint: Endpoint, route: Route, inputs: int) -> None:
-        Api.__init__(self, endpoint, route, inputs)
-        self._binary = False
-        self._has_stream_replies = route.path.endswith("StreamInfer")
-        self.streamed = self._has_stream_replies
+        super().__init__(endpoint, route, inputs)
+        self._binary = False  # That form has an HTTP header, and gRPC needs none.
+        self.streamed = route.path.endswith("StreamInfer")
         self.generates = self.streamed and any(
             each.name.lower() in OUTPUT_LENGTHS and each.value is None and not each.samples for each in route.tensors
         )
@@ -134,7 +133,7 @@ class KServeGrpc(KServe):
 
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         """A decoupled model may end with a response that has no outputs."""
-        if not self._has_stream_replies:
+        if not self.streamed:
             return OUTPUT if INFER_REPLY.decode(data).outputs else ParsedReply()
         reply = STREAM_REPLY.decode(data)
         if message := reply.error_message:

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from harness.apis.base import (
     OUTPUT,
+    UNREADABLE,
     Api,
     Headers,
     Inputs,
@@ -64,10 +65,11 @@ class Ollama(Api):
 
     @classmethod
     def list_models(cls, server: Server, response: Response) -> list[ListedModel]:
-        tags = server.client.read(cls.listing_path(server.location), _Tags)
-        return (
-            [ListedModel(each.name.removesuffix(":latest"), owned_by="library") for each in tags.models] if tags else []
-        )
+        try:
+            tags = msgspec.json.decode(response.body, type=_Tags)
+        except UNREADABLE:
+            return []
+        return [ListedModel(each.name.removesuffix(":latest"), owned_by="library") for each in tags.models]
 
     @classmethod
     def request_path(cls, server: Server, model: str) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from harness.apis.route import Sample, Tensor
 from harness.apis.tensors import STRUCT_CODES
-from harness.errors import InputError, unknown
+from harness.errors import InputError, unknown, unreadable
 
 MAX_BYTES = 64 * 2**20
 ONLY_INPUT = ""
@@ -59,7 +59,7 @@ def _check_size(path: Path) -> None:
         with path.open("rb") as file:
             size = file.seek(0, 2)
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+        raise unreadable(path, error) from None
     if size > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB: keep fewer samples")
 

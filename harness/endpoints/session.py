@@ -1,6 +1,7 @@
 """A session: a target while it is up. It finds the server's models, routes and metrics."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -106,20 +107,14 @@ class Session:
         )
 
     def find_routes(self, classes: Sequence[RequestClass], plan: Plan) -> Routing:
-        listed, routes, inputs = self._list_models(), [], plan.inputs_per_request
+        """Classes with the same model and API share one look-up, which may read megabytes of samples."""
+        listed, routes = self._list_models(), []
         encoders = {model.id for model in listed if model.kind == "encoder"}
+        route_to = cache(lambda model, name: self._route_to(model, name, plan))
         for each in classes:
             model = each.model or self._default_model(listed)
             name = self._location.api or each.api or ("embeddings" if model in encoders else DEFAULT_API)
-            api = api_class(name := api_class(name).dialect(self._server) or name)
-            if inputs > 1:
-                api.check_several_inputs(name, self._label, self.spec.request)
-            path = api.request_path(self._server, model)
-            route = Route(each.name, model, name, path, each.prompts, [], self.spec.request, self._location.version)
-            if api.takes_recording:
-                routes.append(replace(route, recording=self._recording(plan)))
-            else:
-                routes.append(replace(route, tensors=self._tensors(api, model, inputs)))
+            routes.append(replace(route_to(model, name), length_class=each.name, prompts=each.prompts))
         return Routing(routes, listed)
 
     def check_server(self, classes: Sequence[RequestClass], plan: Plan) -> None:
@@ -151,6 +146,16 @@ class Session:
         """If the first request showed that a word is not a token here, find out what it is."""
         route, self._miscounted_route = self._miscounted_route, None
         return counted_vocabulary(self.client.endpoint, route, plan) if route and not plan.max_requests else None
+
+    def _route_to(self, model: str, name: str, plan: Plan) -> Route:
+        api = api_class(name := api_class(name).dialect(self._server) or name)
+        if plan.inputs_per_request > 1:
+            api.check_several_inputs(name, self._label, self.spec.request)
+        path = api.request_path(self._server, model)
+        route = Route("", model, name, path, template=self.spec.request, version=self._location.version)
+        if api.takes_recording:
+            return replace(route, recording=self._recording(plan))
+        return replace(route, tensors=self._tensors(api, model, plan.inputs_per_request))
 
     def _recording(self, plan: Plan) -> bytes:
         return read_wav(Path(self.spec.samples)) if self.spec.samples else noise_wav(plan.audio_s or DEFAULT_AUDIO_S)

@@ -8,6 +8,7 @@ from harness.apis.base import OUTPUT, UNREADABLE, Headers, ParsedReply, Reported
 from harness.apis.placeholders import as_string
 
 MAX_REPLY_BYTES = 64 * 2**20
+UNREPORTED = Reported()
 OVERLOADS = (429, 503, "429", "503", "rate_limit_error", "rate_limit_exceeded", "overloaded_error")
 HEARTBEATS = 2
 """This many chunks without output count as heartbeats. A single one may just be the opening `role` delta."""
@@ -42,7 +43,7 @@ class Reply(ABC):
         self.ends_in_output = False
         """Whether the latest read ended with an output, and not with another event or the stream's end."""
         self.finished_s: float | None = None
-        self.reported = Reported()
+        self.reported = UNREPORTED
         self.saw_done = False
         self.first_output_tokens: int | None = None
         """The server's running count of tokens at the first output, if it gave one."""
@@ -110,7 +111,8 @@ class Reply(ABC):
             if parsed.results is not None and (inputs := self._api.inputs) > max(1, parsed.results):
                 return self._fail("malformed_reply", f"{inputs} inputs got {parsed.results} results")
             if parsed.reported:
-                self.reported = self.reported.updated(parsed.reported)
+                is_first = self.reported is UNREPORTED  # Most replies report once, and merging is slow.
+                self.reported = parsed.reported if is_first else self.reported.updated(parsed.reported)
                 if parsed.has_output and self.streamed and not self.output_times_s:
                     self.first_output_tokens = parsed.reported.output_tokens or None
             if parsed.choices != (0,) and self.streamed:

@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 
 from harness.analysis.verdicts.sweep_points import lengths_of
-from harness.report.content import model_on_device
-from harness.report.text import FEW, FEW_BEYOND, MISSING, Table, money, number, percent, percentile, setting_text
+from harness.report import content
+from harness.report.text import FEW, MISSING, Table, money, number, percent, percentile, setting_text
 from harness.store.summary import Summary, SweepPoint
 
 AXES = {"prompt_tokens": "prompt\ntokens", "output_tokens": "reply\ntokens", "concurrency": "users", "rate": "rate"}
 STATUSES = {"skipped": "skipped: past overload", "not_run": "not run", "partial": "cut short"}
 TERMS = {
     "tok/s per user": "how fast one user's tokens arrive: 1 / TPOT",
-    "TTFT": "time to first token",
-    "TPOT": "time per output token, after the first",
+    **{name: content.TERMS[name] for name in ("TTFT", "TPOT")},
     "frontier": "no other point of the same lengths is faster both in total and for each user",
-    FEW: f"fewer than {FEW_BEYOND} samples lie beyond this percentile",
+    FEW: content.TERMS[FEW],
 }
 MAX_NAMED = 3
 
@@ -48,13 +47,13 @@ def table(points: Sequence[SweepPoint]) -> Table:
 
 
 def setting(summary: Summary) -> str:
-    targets = dict.fromkeys(f"{each.target}: {model_on_device(each)}" for each in summary.results)
+    targets = dict.fromkeys(f"{each.target}: {content.model_on_device(each)}" for each in summary.results)
     return "; ".join(targets)
 
 
 def terms(points: Sequence[SweepPoint]) -> dict[str, str]:
-    content = table(points)
-    shown = " ".join(cell for row in (content.headers, *content.rows) for cell in row).replace("\n", " ")
+    whole = table(points)
+    shown = " ".join(cell for row in (whole.headers, *whole.rows) for cell in row).replace("\n", " ")
     return {name: meaning for name, meaning in TERMS.items() if name in shown}
 
 

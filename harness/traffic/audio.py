@@ -5,7 +5,7 @@ import os
 import wave
 from pathlib import Path
 
-from harness.errors import InputError
+from harness.errors import InputError, unreadable
 from harness.traffic.rows import AUDIO_BYTES_PER_S
 
 MAX_RECORDING_BYTES = 64 * 2**20
@@ -24,7 +24,7 @@ def read_wav(path: Path) -> bytes:
             layout = sound.getnchannels(), sound.getsampwidth(), sound.getframerate()
             samples = sound.readframes(min(sound.getnframes(), MAX_RECORDING_BYTES))
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+        raise unreadable(path, error) from None
     except (wave.Error, EOFError, RuntimeError) as error:
         raise InputError(f"{path} is not a WAV file of PCM samples: {str(error) or 'it is cut short'}") from None
     if not layout[2] or len(samples) < layout[0] * layout[1] * layout[2] / 100:

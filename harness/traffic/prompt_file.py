@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Raw, Struct, field
 from numpy.typing import NDArray
 
-from harness.errors import InputError
+from harness.errors import InputError, unreadable
 from harness.traffic.rows import MAX_TOKENS, ChatMessage, FollowUp, as_text
 from harness.traffic.table import TABLE_SUFFIXES, Table, format_suffix, open_text, plain, read_table
 
@@ -72,7 +72,7 @@ def read_prompt_file(
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+        raise unreadable(path, error) from None
     if not entries:
         raise InputError(f"{path} holds no prompt")
     prompts, answers, stated, later = (list(column) for column in zip(*entries, strict=True))

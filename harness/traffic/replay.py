@@ -15,7 +15,7 @@ import pandas as pd
 from msgspec import Raw
 from numpy.typing import NDArray
 
-from harness.errors import InputError
+from harness.errors import InputError, unreadable
 from harness.traffic.lengths import MAX_CLASSES
 from harness.traffic.prompt_file import CHARACTERS_PER_TOKEN
 from harness.traffic.rows import MAX_TOKENS, Bodies, RequestClass
@@ -69,7 +69,7 @@ def read_log(
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+        raise unreadable(path, error) from None
 
 
 def _read(path: Path, mapped: Mapping[str, str], unit: str | None, spool: IO[bytes], bodies: Bodies) -> Log:
