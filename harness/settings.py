@@ -23,6 +23,8 @@ PACE_KEYS = frozenset({"rate", "load", "concurrency"})
 LINKED_KEYS = (PACE_KEYS, frozenset({"arrivals", "burstiness"}))
 """Giving any key of a group overrides the defaults of the whole group."""
 
+MAX_WINDOWS = 1500
+
 _Time = str | float
 _Strings = list[str] | str
 _Counts = str | int
@@ -69,6 +71,11 @@ class Plan:
         "budget", _Time, VERDICTS,
         "The most time to spend under load. The run ends sooner once it knows. Default: 90s for a gate.",
         parse=values.seconds)
+    slo_window_s: float | None = _setting(
+        "slo_window", _Time, VERDICTS, "Also require the SLO in each part of --duration that is this long, like 1m.",
+        parse=values.seconds)
+    abort_early: bool = _setting(
+        "abort_early", bool, VERDICTS, "Stop a long run as soon as it can no longer meet the SLO.", False)
     fresh: bool = _setting(
         "fresh", bool, VERDICTS, "Start a new server for every trial, one at a time, and do not interleave.", False)
     on_inconclusive: Literal["pass", "fail"] | None = _setting(
@@ -225,7 +232,7 @@ class Plan:
 
     workers: int | None = _setting(
         "workers", _whole_number(0, 256), WORKERS,
-        "Load-generating processes on this machine. Default: 1, or 0 with remote workers.")
+        "Load-generating processes on this machine. Default: as many as the rate needs, or 0 with remote workers.")
     remote_workers: int = _setting(
         "remote_workers", _whole_number(0, 1000), WORKERS, "How many workers will join with `bench worker`.", 0)
     master: tuple[str, int] = _setting(
@@ -258,6 +265,8 @@ class Plan:
             raise InputError("--speed keeps a file's own times, so leave out --rate, --load and --concurrency")
         if self.image_size and not self.images:
             raise InputError("--image-size needs --images, the number of images in each request")
+        if self.slo_window_s and not (self.slos and 1 <= (self.duration_s or 0) / self.slo_window_s <= MAX_WINDOWS):
+            raise InputError(f"--slo-window needs --slo, and a --duration of 1 to {MAX_WINDOWS:,} such windows")
         if "master" in self.given and not self.remote_workers:
             raise InputError("--master is where other machines join: give their number with --remote-workers")
 

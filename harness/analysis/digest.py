@@ -4,6 +4,7 @@ Studies, verdicts and reports all read these properties, so each rule is compute
 """
 
 from collections.abc import Hashable, Sequence
+from dataclasses import fields
 from functools import cached_property
 
 import numpy as np
@@ -24,7 +25,7 @@ REQUESTS_PER_USER = 2
 class Digest(Trial):
     @classmethod
     def of(cls, trial: Trial) -> "Digest":
-        return cls(trial.info, trial.records, trial.batches, trial.visits, trial.metrics, trial.gpu)
+        return cls(*(getattr(trial, each.name) for each in fields(trial)))
 
     @cached_property
     def problems(self) -> list[Problem]:

@@ -95,7 +95,7 @@ class Evidence:
         for trial, offset_s in zip(self.rounds, self.offsets_s, strict=False):
             if trial.batches is not None and trial.window_start_s is not None:
                 at_s = trial.batches.start_s - trial.window_start_s
-                frame = trial.batches.drop(columns=["requests", "model"]).assign(
+                frame = trial.batches.drop(columns=["requests", "model"], errors="ignore").assign(
                     at_s=at_s + offset_s,
                     members=trial.batch_sizes,
                     slots=trial.batch_sizes + trial.batches.idle_slots.fillna(0).astype(int),

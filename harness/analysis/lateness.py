@@ -86,7 +86,7 @@ def _lateness_effects(trial: Trial) -> Iterator[tuple[str, float, float, tuple[f
                 yield f"{metric} p{percent}", added_ms, base_ms, accuracy
     if late_gaps := trial.succeeded.late_gaps.sum():
         # Whatever the late gaps really were, the true median is within that many ranks of the observed median.
-        gaps_ms = np.concatenate(trial.succeeded.itl_ms.tolist())
-        share = min(0.5, late_gaps / len(gaps_ms))
-        low_ms, median_ms, high_ms = np.quantile(gaps_ms, [0.5 - share, 0.5, 0.5 + share]).tolist()
+        gaps = trial.itl_histogram
+        ranks = (gaps.count / 2 + np.array([-late_gaps, 0, late_gaps])).round().clip(1, gaps.count).astype(int)
+        low_ms, median_ms, high_ms = gaps.at_ranks_ms(ranks).tolist()
         yield "itl p50", max(median_ms - low_ms, high_ms - median_ms), low_ms, ACCURACY

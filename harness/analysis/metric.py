@@ -18,6 +18,7 @@ STREAM_TIMES = ("ttft", "tpot", "itl")
 TIMES = ("latency", *STREAM_TIMES)
 RATES = ("throughput", "goodput", "output_tokens_per_s")
 RESOLUTION_MS = 0.001
+MAX_GAPS = 2**18
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Metric:
         if self.name in RATES:
             is_counted = good[requests.index[chosen]] if self.name == "goodput" and good is not None else chosen
             return np.array([is_counted.sum() / block_s])
-        return self._times_ms(requests, chosen, trial.info.timeout_s)
+        return self._times_ms(requests, chosen, trial)
 
     def of(self, sample: Sample) -> float:
         """Compute the statistic, or NaN for an empty sample. A percentile with no sample beyond it is the maximum."""
@@ -103,20 +104,29 @@ class Metric:
         )
         return bool(column and len(succeeded) and succeeded[column].isna().all())
 
-    def _times_ms(self, requests: pd.DataFrame, chosen: Mask, timeout_s: float) -> Sample:
+    def _times_ms(self, requests: pd.DataFrame, chosen: Mask, trial: Digest) -> Sample:
         """Failures rank above every time, so that shedding load cannot win. In a mean they count as the timeout."""
         ok = requests.ok.to_numpy(bool)
         if self.name in STREAM_TIMES:  # A reply with no output never gave what is being timed.
             ok = ok & (requests.chunks.to_numpy() > 0)
-        succeeded, failed = requests[f"{self.name}_ms"].to_numpy()[chosen & ok], chosen & ~ok
+        failed = chosen & ~ok
         if self.name == "itl":
-            times_ms = np.concatenate([[], *succeeded])
-            failures = int((requests.requested_output_tokens[failed].fillna(2) - 1).clip(1).sum())
+            times_ms, weight = _gaps_ms(trial, requests.index[chosen & ok])
+            failures = math.ceil((requests.requested_output_tokens[failed].fillna(2) - 1).clip(1).sum() / weight)
         else:
+            succeeded = requests[f"{self.name}_ms"].to_numpy()[chosen & ok]
             times_ms, failures = succeeded[pd.notna(succeeded)].astype(np.float64), int(failed.sum())
-        failure_ms = math.inf if self.percent else timeout_s * 1000
+        failure_ms = math.inf if self.percent else trial.info.timeout_s * 1000
         np.maximum(times_ms, RESOLUTION_MS, out=times_ms)
         return np.append(times_ms, np.full(failures, failure_ms)) if failures and self.counts_failures else times_ms
+
+
+def _gaps_ms(trial: Digest, rows: pd.Index) -> tuple[Sample, float]:
+    """Return gaps, and how many each stands for. Those of a long trial are taken at evenly spaced ranks."""
+    if (weight := float(trial.records.chunks.sum()) / MAX_GAPS) <= 1:
+        return np.concatenate([[], *(gaps_ms for _, gaps_ms in trial.gaps_of(rows))]), 1
+    histogram = trial.gap_histogram(rows)
+    return histogram.at_ranks_ms(np.ceil(np.arange(weight / 2, histogram.count, weight)).astype(int)), weight
 
 
 THROUGHPUT = Metric("throughput")

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from harness.analysis.batching import batch_statistics
 from harness.analysis.digest import Digest, mostly_overloaded
+from harness.analysis.distributions import counts_of, distribution, summarised
 from harness.analysis.evidence import Evidence
 from harness.analysis.groups import By, group_names
 from harness.analysis.intervals import finite
@@ -69,7 +70,7 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
         valid=not any(problem.invalidates for problem in problems),
         problems=problems,
         overloaded=mostly_overloaded(rounds),
-        requests=_counts(measured),
+        requests=counts_of(measured),
         errors={str(cause): count for cause, count in failed.error.value_counts().items()},
         error_samples={str(cause): text for cause, text in failed.groupby("error").error_message.first().items()},
         error_rate=len(failed) / len(measured) if len(measured) else None,
@@ -80,11 +81,11 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
         peak_rps=overall_peak_rps(probes),
         output_tokens=int(succeeded.tokens.sum()) if succeeded.tokens.notna().all() else None,
         output_tokens_per_s=float(completed.tokens.sum()) / seconds if completed.tokens.notna().all() else None,
-        latency_ms=_distribution(trial.succeeded.latency_ms for trial in rounds),
-        ttft_ms=_distribution(trial.succeeded.ttft_ms for trial in rounds),
-        tpot_ms=_distribution(trial.succeeded.tpot_ms for trial in rounds),
-        itl_ms=_distribution(np.concatenate([[], *trial.succeeded.itl_ms]) for trial in rounds),
-        send_lag_ms=_distribution(trial.measured.send_lag_ms for trial in rounds),
+        latency_ms=distribution(trial.succeeded.latency_ms for trial in rounds),
+        ttft_ms=distribution(trial.succeeded.ttft_ms for trial in rounds),
+        tpot_ms=distribution(trial.succeeded.tpot_ms for trial in rounds),
+        itl_ms=summarised(Histogram.merged(trial.itl_histogram for trial in rounds)),
+        send_lag_ms=distribution(trial.measured.send_lag_ms for trial in rounds),
         batches=batches or server_statistics(rounds, succeeded),
         typical_ms=_mean_split(evidence.typical[PARTS]),
         tail_ms=_mean_split(evidence.slowest[PARTS]),
@@ -130,21 +131,6 @@ def _problems_by_round(rounds: Sequence[Digest]) -> Iterable[Problem]:
         yield replace(first, message=f"in round {number}, {first.message}{also}") if len(rounds) > 1 else first
 
 
-def _counts(requests: pd.DataFrame) -> Counts:
-    ok = int(requests.ok.sum())
-    return Counts(scheduled=len(requests), ok=ok, failed=len(requests) - ok)
-
-
-def _distribution(rounds_ms: Iterable["pd.Series[float] | NDArray[np.float64]"]) -> Distribution | None:
-    histogram = Histogram.merged(
-        Histogram(np.asarray(pd.Series(values_ms, copy=False).dropna())) for values_ms in rounds_ms
-    )
-    if not histogram.count:
-        return None
-    p50, p90, p95, p99, p999 = (histogram.percentile_ms(percent) for percent in (50, 90, 95, 99, 99.9))
-    return Distribution(histogram.sum_ms / histogram.count, p50, p90, p95, p99, p999, histogram.max_ms, histogram.count)
-
-
 def _mean_split(parts: pd.DataFrame) -> Split | None:
     return Split(*parts.mean().tolist()) if parts.compute.notna().any() else None
 
@@ -165,9 +151,9 @@ def _group(by: By, name: str, requests: pd.DataFrame) -> Group:
     return Group(
         by,
         name,
-        _counts(requests),
-        _distribution([succeeded.latency_ms]),
-        _distribution([succeeded.ttft_ms]),
+        counts_of(requests),
+        distribution([succeeded.latency_ms]),
+        distribution([succeeded.ttft_ms]),
         finite(succeeded.prompt_tokens.astype(float).mean()),
         float(told.cached_tokens / told.prompt_tokens) if told.prompt_tokens else None,
     )

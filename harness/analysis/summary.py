@@ -17,7 +17,9 @@ from harness.analysis.verdicts.clauses import meets_limits, slo_checks
 from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import Clause, clauses_of
 from harness.store.records import Manifest, Question, TargetInfo
-from harness.store.result import Problem
+from harness.store.result import Problem, Result
+from harness.analysis.soak import drifts, windows_of
+from harness.analysis.verdicts.windows import fail_if_aborted, window_check
 from harness.store.summary import FINISHES, Check, Probe, Summary
 
 EvidenceByResult = dict[tuple[str, str], Evidence]
@@ -54,6 +56,7 @@ def describe(manifest: Manifest, digests: Sequence[Digest], evidence: EvidenceBy
                     prorate_throughput(result, own.rounds)
                 result.cost = cost_of(result, target.cost_per_hour)
                 result.problems += origin_problems(target, manifest)
+                _add_windows(result, own.rounds, manifest.question)
                 add_estimates(result, own)
                 summary.results.append(result)
                 summary.findings += findings(result, own.with_log, target)
@@ -81,7 +84,14 @@ def check_slos(manifest: Manifest, targets: Sequence[TargetInfo], evidence: Evid
         for profile in profile_names(manifest):
             rounds = finished(own.rounds) if (own := evidence.get((target.label, profile))) else []
             clauses = clauses_of(question, profile)
-            checks += slo_checks(target.label, profile, clauses, rounds, question, count)
+            own_checks = slo_checks(target.label, profile, clauses, rounds, question, count)
+            for clause, check in zip(clauses, own_checks[:], strict=False):
+                fail_if_aborted(check, clause, own.rounds if own else [])
+                if question.slo_window_s and (valid := [each for each in rounds if each.is_valid]):
+                    own_checks.append(in_windows := window_check(clause, clauses, valid, question.slo_window_s))
+                    in_windows.target, in_windows.profile = target.label, profile
+                    in_windows.metric, in_windows.unit, in_windows.limit = check.metric, check.unit, check.limit
+            checks += own_checks
     return checks
 
 
@@ -183,3 +193,13 @@ def _goodput_rps(clauses: Sequence[Clause], rounds: Sequence[Digest]) -> float |
         return None
     good = sum(meets_limits(clauses, trial)[trial.completed_in_window.index].sum() for trial in rounds)
     return float(good / sum(trial.info.timing.duration_s for trial in rounds))
+
+
+def _add_windows(result: Result, rounds: Sequence[Digest], question: Question) -> None:
+    for trial in rounds:
+        result.windows += (windows := windows_of(trial, clauses_of(question, result.profile), question.slo_window_s))
+        result.drift += drifts(trial, windows)
+    if not question.slo_window_s and (missed := [each for each in result.windows if each.missed]):
+        cause = f"{len(missed)} of its {len(result.windows)} windows miss {missed[0].missed[0]} or another clause"
+        message = f"{cause}, the first at {missed[0].start_s:.0f} s: with --slo-window, that is a fail"
+        result.problems.append(Problem("window_missed", message))

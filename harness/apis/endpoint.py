@@ -51,6 +51,10 @@ class Endpoint(Struct, frozen=True, kw_only=True, dict=True):
         return self.origin.startswith(("https:", "grpcs:"))
 
     @property
+    def is_loopback(self) -> bool:
+        return self.address[0] in ("localhost", "::1") or self.address[0].startswith("127.")
+
+    @property
     def is_grpc(self) -> bool:
         return self.origin.startswith("grpc")
 

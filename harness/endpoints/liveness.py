@@ -23,22 +23,31 @@ SILENT_CAUSES = (
     "grpc_deadline_exceeded",
 )
 TAIL_BYTES = 2**16
+QUIET_S, QUIET_FACTOR, USUAL_AFTER = 2, 3, 4
+"""After this many looks that found replies, a pause that is this much longer than any before it is suspect."""
 
 
 class Liveness:
-    """If the latest request got no response, this polls the target. An overloaded server still answers the poll."""
+    """If the latest request got no response, or replies have stopped, this polls the target.
+
+    An overloaded server still answers the poll, and a frozen one does not.
+    """
 
     def __init__(self, client: ControlClient, path: str, records_path: Path) -> None:
         self._client = client
         self._path = path
         self._records_path = records_path
-        self._bytes_seen = 0
+        self._bytes_seen = self._times_heard = 0
+        self._heard_s, self._longest_pause_s = monotonic(), 0.0
         self._silent_since_s: float | None = None
 
     def is_dead(self) -> bool:
         self._follow_records()
+        pause_s = monotonic() - self._heard_s
+        if self._times_heard >= USUAL_AFTER and pause_s > max(QUIET_S, QUIET_FACTOR * self._longest_pause_s):
+            self._silent_since_s = self._silent_since_s or monotonic()
         if self._silent_since_s and self._answers():
-            self._silent_since_s = None
+            self._silent_since_s, self._heard_s = None, monotonic()
         self._follow_records()  # the poll may have taken a long time
         return self._silent_since_s is not None and monotonic() - self._silent_since_s >= DEAD_S
 
@@ -63,5 +72,8 @@ class Liveness:
             records.seek(max(self._bytes_seen, size - TAIL_BYTES))
             causes = re.findall(rb',"error":"?(\w+)', records.read())
             self._bytes_seen = records.tell()
+        if causes:
+            self._longest_pause_s = max(self._longest_pause_s, monotonic() - self._heard_s)
+            self._heard_s, self._times_heard = monotonic(), self._times_heard + 1
         for cause in causes:
             self._silent_since_s = (self._silent_since_s or monotonic()) if cause.decode() in SILENT_CAUSES else None

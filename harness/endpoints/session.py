@@ -1,12 +1,14 @@
 """A session: a target while it is up. It finds the server's models, routes and metrics."""
 
 from collections.abc import Sequence
-from functools import cache
+import math
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import getproxies_environment, proxy_bypass
 
+import psutil
 from msgspec.structs import replace
 
 from harness.apis import DEFAULT_API, api_class
@@ -15,7 +17,7 @@ from harness.apis.redaction import without_query_secrets
 from harness.apis.route import InputChoice, Route, Tensor
 from harness.apis.tensors import with_choices
 from harness.endpoints.batch_log import BatchLogClient, Pages, pages_at, pages_in
-from harness.endpoints.metrics import Metrics, find_metrics
+from harness.endpoints.metrics import Metrics, find_metrics, metrics_text, parse_samples
 from harness.endpoints.preflight import PROMPT_TOKENS, send_first_request
 from harness.endpoints.samples import read_samples, samples_for
 from harness.endpoints.spec import Spec
@@ -31,6 +33,7 @@ from harness.traffic.rows import Bodies, RequestClass, Texts, Vocabulary
 
 UNNAMED = "an unnamed model"
 DEFAULT_AUDIO_S = 10
+MEMORY_SERIES = "process_resident_memory_bytes"
 
 
 class Routing(NamedTuple):
@@ -75,6 +78,18 @@ class Session:
     def exit_code(self) -> int | None:
         """Set once a server that `bench` started has exited."""
         return self._process.process.poll() if self._process else None
+
+    def memory_bytes(self) -> float | None:
+        """The resident memory of a server that `bench` started, or else what its metrics say of it."""
+        if self._process:
+            with suppress(psutil.Error):
+                process = psutil.Process(self._process.process.pid)
+                return float(sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
+        texts = [metrics_text(self.client, url) or "" for url in self.metrics.urls] if self.metrics else []
+        with suppress(ValueError, IndexError):
+            values = [value for text in texts for *_, value in parse_samples(text, {MEMORY_SERIES})]
+            return sum(values) if values and math.isfinite(sum(values)) else None
+        return None
 
     @property
     def health_path(self) -> str:

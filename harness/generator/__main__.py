@@ -26,8 +26,8 @@ from gevent.socket import wait_read
 from locust.runners import Runner
 
 from harness.generator.channel import Refused
-from harness.generator.jobs import HALT, LoadTotals, Refusal, Share, Started, TrialJob, Unstored, WorkerJob
-from harness.generator.master import Master
+from harness.generator.jobs import HALT, DismissalJob, Done, LoadTotals, Refusal, Share, Started, TrialJob, Unstored, WorkerJob
+from harness.generator.master import Master, dismiss
 from harness.generator.user import LEAD_S, Player, TrialUser
 from harness.generator.worker import Worker
 
@@ -53,7 +53,7 @@ def watch_parent(halt: Event) -> None:
         halt.set()
 
 
-def say(message: Started | LoadTotals | Refusal | Unstored) -> None:
+def say(message: Started | LoadTotals | Refusal | Unstored | Done) -> None:
     print(msgspec.json.encode(message).decode(), flush=True)
 
 
@@ -92,19 +92,25 @@ def play(job: TrialJob, halt: Event) -> LoadTotals | Unstored:
     return unstored or totals
 
 
+def do(job: TrialJob | WorkerJob | DismissalJob, halt: Event) -> LoadTotals | Unstored | Done:
+    if isinstance(job, TrialJob):
+        return play(job, halt)
+    return Worker(job).run() if isinstance(job, WorkerJob) else dismiss(job)
+
+
 def main() -> None:
     raise_limits()
     # gevent would log an error in a callback and go on, leaving a request without its record.
     gevent.get_hub().SYSTEM_ERROR = (Exception, KeyboardInterrupt, SystemExit)
     try:
         while (line := sys.stdin.buffer.readline()) and line.strip() != HALT:
-            job = msgspec.json.decode(line, type=TrialJob | WorkerJob)
+            job = msgspec.json.decode(line, type=TrialJob | WorkerJob | DismissalJob)
             del line
             watcher = gevent.spawn(watch_parent, halt := Event())
-            outcome = Worker(job.master).run() if isinstance(job, WorkerJob) else play(job, halt)
+            outcome = do(job, halt)
             watcher.kill()  # before the reply, or it would take the next job for a halt
             say(outcome)
-            if halt.is_set() or isinstance(job, WorkerJob) or job.workers.are_distributed:
+            if halt.is_set() or not isinstance(job, TrialJob) or job.workers.are_distributed:
                 break
     except Refused as refused:
         say(refused.refusal)

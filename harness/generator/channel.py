@@ -12,23 +12,31 @@ Measured       ──▶
                ◀──     Stop, once every worker's measured requests have ended
 Records …, LoadTotals ──▶
                ◀──     Bye
+
+When the study has ended, a last master answers each Hello with Done.
 """
 
+import hashlib
+import os
 from importlib.metadata import version
 
 import msgspec
+import zmq
+from locust.rpc.zmqrpc import BaseSocket
+from zmq.utils import z85
 from msgspec import Struct
 
-from harness.generator.jobs import LoadPlan, LoadTotals, Refusal, Share
+from harness.generator.jobs import TOKEN_VARIABLE, Done, LoadPlan, LoadTotals, Refusal, Share
 
 TOPIC = "batchlens"
 
 
 class Hello(Struct, tag=True):
-    """A worker's first message. Its fields never change, so that any two versions can detect a mismatch."""
+    """A worker's first message. Its first fields never change, so that any two versions can detect a mismatch."""
 
     name: str
     versions: str
+    exits_when_done: bool = False
 
 
 class Ping(Struct, tag=True):
@@ -78,7 +86,7 @@ class Bye(Struct, tag=True):
 
 
 FromWorker = Hello | Pong | Ready | Records | Measured | LoadTotals | Refusal
-FromMaster = Ping | Rows | Assignment | Start | Stop | Halt | Bye | Refusal
+FromMaster = Ping | Rows | Assignment | Start | Stop | Halt | Bye | Refusal | Done
 
 encode = msgspec.msgpack.encode
 decode_from_worker = msgspec.msgpack.Decoder(FromWorker).decode
@@ -92,3 +100,25 @@ class Refused(Exception):
 
 def versions() -> str:
     return ", ".join(f"{name} {version(name)}" for name in ("batchlens", "locust"))
+
+
+def require_token() -> None:
+    """If a token is set, encrypt Locust's own sockets with ZeroMQ's CURVE, which covers all its messages too.
+
+    The master's key pair is derived from the token. A worker needs the public key to connect, and that key is never
+    sent, so each side proves that it has the token.
+    """
+    if not (token := os.environ.get(TOKEN_VARIABLE, "").strip()):
+        return
+    secret_key = z85.encode(hashlib.pbkdf2_hmac("sha256", token.encode(), TOPIC.encode(), 100_000))
+    create = BaseSocket.__init__
+
+    def create_with_keys(self: BaseSocket, kind: int, *more: object) -> None:
+        create(self, kind, *more)
+        if kind == zmq.ROUTER:
+            self.socket.curve_secretkey, self.socket.curve_server = secret_key, True
+        else:
+            self.socket.curve_publickey, self.socket.curve_secretkey = zmq.curve_keypair()
+            self.socket.curve_serverkey = zmq.curve_public(secret_key)
+
+    BaseSocket.__init__ = create_with_keys  # type: ignore[method-assign, assignment]

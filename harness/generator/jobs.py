@@ -18,6 +18,10 @@ COMMAND = (sys.executable, "-P", "-m", "harness.generator")
 TRIAL_COMMAND = (*COMMAND, "trial")
 """The last argument only lets a run distinguish another run's generator from a worker."""
 
+TOKEN_VARIABLE = "BATCHLENS_WORKER_TOKEN"
+LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+NO_MASTER = "no master answers"
+
 HALT = b"halt"
 """A line that may follow the job: stop sending, and cancel what is in flight."""
 
@@ -94,6 +98,18 @@ class TrialJob(Struct, frozen=True, kw_only=True, tag=True):
 
 class WorkerJob(Struct, frozen=True, tag=True):
     master: Address
+    exits_when_done: bool = False
+
+
+class DismissalJob(Struct, frozen=True, tag=True):
+    """Tell this many workers that the study has ended."""
+
+    master: Address
+    workers: int
+
+
+class Done(Struct, frozen=True, tag=True):
+    """The study has ended."""
 
 
 class Started(Struct, frozen=True, tag=True):

@@ -14,12 +14,12 @@ from gevent.event import Event
 from gevent.queue import Empty, Queue
 from locust.env import Environment
 from locust.exception import RPCError
-from locust.runners import STATE_MISSING
+from locust.runners import STATE_MISSING, MasterRunner
 from zmq import ZMQBaseError
 
 from harness.generator import channel
 from harness.generator.channel import Refused
-from harness.generator.jobs import COMMAND, Address, LoadTotals, Refusal, Share, TrialJob, WorkerJob
+from harness.generator.jobs import COMMAND, TOKEN_VARIABLE, Address, DismissalJob, Done, LoadTotals, Refusal, Share, TrialJob, WorkerJob
 from harness.generator.user import TrialUser
 from harness.store.records import WorkerInfo
 
@@ -27,6 +27,7 @@ PINGS = 8
 LEAD_S = 0.2
 ROWS_BYTES = 2**20
 CHECK_EVERY_S = 0.1
+DISMISS_WITHIN_S = 20
 
 MessageT = TypeVar("MessageT")
 
@@ -52,12 +53,7 @@ class Master:
         self._job = job
         self._store = store
         self._workers: dict[str, _Worker] = {}
-        address = job.workers.master
-        try:
-            self._runner = Environment(user_classes=[TrialUser]).create_master_runner(address.host, address.port)
-        except (RPCError, ZMQBaseError, SystemExit):  # Locust exits if the port is in use.
-            cause = f"cannot listen for workers on {address}: it is in use, or not this machine's"
-            raise Refused(f"{cause}; give another with --master", is_bad_input=True) from None
+        self._runner = _listen(address := job.workers.master)
         self._runner.register_message(channel.TOPIC, self._receive)
         here = Address("127.0.0.1" if address.host in ("0.0.0.0", "[::]") else address.host, self._runner.server.port)
         self._children = [_start_worker(here) for _ in range(job.workers.local)]
@@ -91,7 +87,8 @@ class Master:
                 joined = (
                     f"only {len(self._workers)} of {wanted.count} workers joined within {wanted.join_timeout_s:g} s"
                 )
-                raise Refused(f"{joined}: on each other machine, run bench worker --master {wanted.master}", False)
+                fix = f"on each other machine, run bench worker --master {wanted.master}"
+                raise Refused(f"{joined}: {fix}, with the same {TOKEN_VARIABLE} if any", False)
             gevent.sleep(0.02)
         for worker in self._workers.values():
             if worker.hello.versions != (ours := channel.versions()):
@@ -138,6 +135,7 @@ class Master:
                     clock_error_ms=worker.round_trip_s and worker.round_trip_s / 2 * 1000,
                     requests=worker.totals.requests if worker.totals else None,
                     records=worker.records,
+                    exits_when_done=worker.hello.exits_when_done,
                 )
                 for worker in workers
             ],
@@ -180,6 +178,33 @@ class Master:
             self._store(message.lines)
         elif worker:
             worker.inbox.put(message)
+
+
+def dismiss(job: DismissalJob) -> Done:
+    """Each worker starts a new load process after a trial, so they take a moment to come back."""
+    runner, dismissed = _listen(job.master), set()
+
+    def answer(environment: Environment, msg: Any) -> None:
+        if isinstance(hello := channel.decode_from_worker(msg.data), channel.Hello) and hello.exits_when_done:
+            data: Any = channel.encode(Done())
+            runner.send_message(channel.TOPIC, data, msg.node_id)
+            dismissed.add(msg.node_id)
+
+    runner.register_message(channel.TOPIC, answer)
+    deadline_s = monotonic() + DISMISS_WITHIN_S
+    while len(dismissed) < job.workers and monotonic() < deadline_s:
+        gevent.sleep(CHECK_EVERY_S)
+    gevent.sleep(LEAD_S)  # Give the messages time to leave the socket.
+    return Done()
+
+
+def _listen(address: Address) -> MasterRunner:
+    channel.require_token()
+    try:
+        return Environment(user_classes=[TrialUser]).create_master_runner(address.host, address.port)
+    except (RPCError, ZMQBaseError, SystemExit):  # Locust exits if the port is in use.
+        cause = f"cannot listen for workers on {address}: it is in use, or not this machine's"
+        raise Refused(f"{cause}; give another with --master", is_bad_input=True) from None
 
 
 def _start_worker(master: Address) -> subprocess.Popen[bytes]:

@@ -15,33 +15,37 @@ from locust.env import Environment
 from harness.errors import InputError
 from harness.generator import channel
 from harness.generator.channel import Refused
-from harness.generator.jobs import Address, LoadPlan, LoadTotals, Refusal
+from harness.generator.jobs import NO_MASTER, Done, LoadPlan, LoadTotals, Refusal, WorkerJob
 from harness.generator.user import Player, TrialUser
 
 SILENT_SECONDS = 6
 
 
 class Worker:
-    def __init__(self, master: Address) -> None:
+    def __init__(self, job: WorkerJob) -> None:
         """Connect to the master, waiting until it is listening."""
+        self._job, master = job, job.master
         self._inbox = Queue()
         self._silent_seconds = 0
         self._finished = False
         self._halt = Event()
         self._greenlet = gevent.getcurrent()
+        channel.require_token()
         environment = Environment(user_classes=[TrialUser])
         try:
             self._runner = environment.create_worker_runner(master.host, master.port)
         except ConnectionError:
-            raise Refused(f"no master answers at {master}", is_bad_input=False) from None
+            raise Refused(f"{NO_MASTER} at {master}", is_bad_input=False) from None
         self._runner.register_message(channel.TOPIC, self._receive)
         environment.events.heartbeat_received.add_listener(self._hear_master)
         gevent.spawn(self._watch_master)
 
-    def run(self) -> LoadTotals:
-        self._tell(channel.Hello(f"{socket.gethostname()}/{os.getpid()}", channel.versions()))
+    def run(self) -> LoadTotals | Done:
+        self._tell(channel.Hello(f"{socket.gethostname()}/{os.getpid()}", channel.versions(), self._job.exits_when_done))
         with TemporaryFile() as schedule:
             while not isinstance(message := self._inbox.get(), channel.Assignment):
+                if isinstance(message, Done):
+                    return message
                 schedule.write(message.data)
             plan = self._with_secrets(message.plan)
             player = Player(plan, schedule, message.share, lambda lines: self._tell(channel.Records(lines)))

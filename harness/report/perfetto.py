@@ -30,6 +30,7 @@ def export(results: ResultsFolder, name: str) -> Path:
         raise InputError(
             f"that trial has {rows:,} requests and batches, over the limit of {MAX_ROWS:,}: export a shorter one"
         )
+    trial = found[0].read(is_whole=True) if trial.stored_members else trial
     with writing_in(results):
         write_file(path, msgspec.json.encode({"displayTimeUnit": "ms", "traceEvents": list(events(trial))}))
     return path

@@ -17,16 +17,20 @@ from harness.runner.sessions import Sessions
 from harness.settings import Plan
 from harness.store.folder import ResultsFolder
 from harness.store.outcome import Interrupted
-from harness.store.records import KIND_OF_ROLE
+from harness.store.records import KIND_OF_ROLE, Question
+from harness.analysis.verdicts.rules import clauses_of
+from harness.runner.worker import dismiss_workers, warn_if_open
+from harness.runner.worker_count import given_workers
 from harness.studies.study import PlannedTrial, Requirements
 from harness.traffic.rows import Vocabulary
 
 
 class LivePlayer:
-    def __init__(self, requirements: Requirements | None, progress: Progress) -> None:
+    def __init__(self, requirements: Requirements | None, question: Question, progress: Progress) -> None:
         """A study that only judges stored trials has no requirements."""
         self._requirements = requirements or Requirements(Plan(), [], [], Vocabulary())
-        self._progress = progress
+        self._question, self._progress = question, progress
+        self._workers_to_dismiss = 0
         self._sessions = Sessions(self._requirements, progress.tick)
 
     def __enter__(self) -> Self:
@@ -36,11 +40,14 @@ class LivePlayer:
             on_failure.pop_all()
         if remote := (plan := self._requirements.plan).remote_workers:
             self._progress.say(f"waiting for {remote} to run: bench worker --master {Address(*plan.master)}")
+            warn_if_open(Address(*plan.master), self._progress.say)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._progress.close()
         self._sessions.close()
+        if self._workers_to_dismiss:
+            dismiss_workers(given_workers(self._requirements.plan).master, self._workers_to_dismiss)
 
     def play(self, trials: Sequence[PlannedTrial], results: ResultsFolder) -> list[Digest]:
         together = [trials] if trials[0].slicing else [[trial] for trial in trials]
@@ -48,6 +55,7 @@ class LivePlayer:
 
     def _play_together(self, trials: Sequence[PlannedTrial], results: ResultsFolder) -> list[Digest]:
         first = trials[0]
+        clauses = clauses_of(self._question, first.workload.name)
         self._progress.begin(
             f"{first.title}  {'in turns' if first.slicing else first.target.label}", first.workload, len(trials)
         )
@@ -62,7 +70,7 @@ class LivePlayer:
         try:
             with confined_to(first.target.cores.generator):
                 recorders = [
-                    Recorder(*each, self._requirements, self._progress)
+                    Recorder(*each, self._requirements, self._progress, clauses)
                     for each in zip(trials, warm, folders, strict=True)
                 ]
                 if first.slicing:
@@ -84,6 +92,9 @@ class LivePlayer:
             self._sessions.release(each, digests[-1], folder.path)
         self._progress.end(_in_brief(digests))
         for trial, digest in zip(trials, digests, strict=True):
+            self._workers_to_dismiss = sum(each.exits_when_done for each in digest.info.workers if each.requests is not None)
+            if clause := digest.info.aborted_by:
+                raise TargetError(f"{trial.target.label} could no longer meet {clause}, so --abort-early ended the run")
             if digest.crashed and not trial.target.is_started:
                 cause = f"{trial.target.label} stopped answering and did not come back"
                 raise TargetError(f"{cause}, which ended the run early")

@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import Struct
 
 from harness.report.text import number
+from harness.runner.tail import Tail
 from harness.store.folder import TrialFolder
 from harness.store.histogram import exact_percentile
 from harness.traffic.schedule import SCHEDULE_ROW
@@ -19,6 +20,7 @@ from harness.traffic.workload import Workload
 
 PARSED_BYTES = 2**15
 RECENT = 500
+SILENT_S = 3
 
 
 class _Request(Struct):
@@ -31,28 +33,12 @@ class _Batch(Struct):
     requests: list[str]
 
 
-class _Tail:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._seen_bytes = 0
-
-    def new_lines(self, at_most_bytes: int | None = None) -> bytes:
-        if not self._path.exists():
-            return b""
-        with self._path.open("rb") as file:
-            start = max(self._seen_bytes, self._path.stat().st_size - at_most_bytes if at_most_bytes else 0)
-            file.seek(start)
-            data = file.read()
-        is_cut, self._seen_bytes = start > self._seen_bytes, start + data.rfind(b"\n") + 1
-        return data[data.find(b"\n") + 1 if is_cut else 0 : data.rfind(b"\n") + 1]
-
-
 class LiveFigures:
     def __init__(self, folder: TrialFolder, workload: Workload) -> None:
-        self._requests, self._batches = _Tail(folder.lines_path("requests")), _Tail(folder.lines_path("batches"))
+        self._requests, self._batches = Tail(folder.lines_path("requests")), Tail(folder.lines_path("batches"))
         self._concurrency = workload.concurrency
         self._due_s = np.fromfile(folder.schedule_path, SCHEDULE_ROW)["due_s"][:: workload.inputs_per_request].copy()
-        self._zero_s = np.inf
+        self._zero_s = self._heard_s = np.inf
         self._ended = self._ok = 0
         self._counts = deque([(time.monotonic(), 0)], maxlen=5)
         self._latencies_ms: deque[float] = deque(maxlen=RECENT)
@@ -60,6 +46,7 @@ class LiveFigures:
 
     def update(self) -> None:
         now_s, lines = time.monotonic(), self._requests.new_lines()
+        self._heard_s = now_s if lines else self._heard_s
         self._ended += lines.count(b"\n")
         self._ok += lines.count(b',"error":null')
         self._counts.append((now_s, self._ok))
@@ -87,4 +74,6 @@ class LiveFigures:
             f"latency p50 {p50} p99 {p99} ms",
         ]
         figures.append(f"{self._ended - ok:,} failed")
+        if self._in_flight and (silent_s := now_s - self._heard_s) > max(SILENT_S, 2 * max(self._latencies_ms, default=0) / 1000):
+            figures.insert(0, f"NO REPLY for {silent_s:.0f} s")
         return ", ".join(figures + ([f"batch {np.mean(self._sizes):.1f}"] if self._sizes else []))

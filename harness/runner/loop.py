@@ -51,7 +51,7 @@ def run_live(study: Study, arguments: Sequence[str], out: Path | None, progress:
     manifest = study.manifest
     _describe_run(manifest, arguments)
     resumes = bool(out and study.can_resume and was_stopped(ResultsFolder(out), manifest))
-    with LivePlayer(study.requirements, progress) as player, ExitStack() as stack:
+    with LivePlayer(study.requirements, manifest.question, progress) as player, ExitStack() as stack:
         results = ResultsFolder(out) if out and resumes else ResultsFolder.create(out, manifest.command)
         stack.enter_context(results.locked())
         if finished := finished_trials(results) if resumes else {}:

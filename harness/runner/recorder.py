@@ -1,7 +1,7 @@
 """Sends one trial's load through its generator, unbroken or slice by slice, and writes down what happened."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -16,6 +16,9 @@ from harness.processes import cpu_seconds, runs_elsewhere
 from harness.runner.generator_process import Telemetry, Watch, apply_load
 from harness.runner.progress import Progress
 from harness.runner.sessions import WarmTarget
+from harness.analysis.verdicts.rules import Clause
+from harness.runner.soak_watch import SoakWatch
+from harness.runner.worker_count import given_workers, workers_for
 from harness.settings import Plan
 from harness.store.folder import TrialFolder
 from harness.store.records import RECORD_TIMES, RequestRecord, TrialInfo, Window
@@ -27,7 +30,7 @@ from harness.traffic.workload import Workload
 
 class Recorder:
     def __init__(
-        self, trial: PlannedTrial, warm: WarmTarget, folder: TrialFolder, requirements: Requirements, progress: Progress
+        self, trial: PlannedTrial, warm: WarmTarget, folder: TrialFolder, requirements: Requirements, progress: Progress, clauses: Sequence[Clause]
     ) -> None:
         self.trial = trial
         self._warm, self._session, self._folder, self._progress = warm, warm.session, folder, progress
@@ -35,6 +38,7 @@ class Recorder:
         self._routing = self._session.find_routes(trial.workload.classes, self._plan)
         if trial.workload.turns and not all(api_class(route.api).converses for route in self._routing.routes):
             raise InputError(f"conversations need replies with a text, which {trial.target.label} does not give")
+        self._clauses, self._workers = clauses, given_workers(self._plan)
         self._trial_id = secrets.token_hex(4)
         self._info = self._info_at_start()
         self._records_path = folder.lines_path("requests")
@@ -48,12 +52,15 @@ class Recorder:
         due_s = schedule["due_s"][:: workload.inputs_per_request]
         is_known = workload.rate_rps and not workload.turns
         scheduled = int(((due_s >= 0) & (due_s < workload.timing.duration_s)).sum()) if is_known else None
+        self._workers = workers_for(self._plan, workload, schedule, self._session.client.endpoint, self._progress.say)
         del schedule, due_s
         scraper = Scraper(session.client, session.metrics, folder.lines_path("metrics"))
         batch_log = session.follow_batch_log(folder, self._trial_id, self._plan)
         info.device, info.scrapes = batch_log.device, scraper.scrapes
         self._progress.follow(folder)
-        totals = self._apply_load(workload.timing, self._records_path, Telemetry(batch_log, scraper))
+        clauses = self._clauses if scheduled and self._plan.abort_early and self.trial.role == "measured" else []
+        soak = SoakWatch(session, info, self._records_path, clauses, (scheduled or 0) * self._plan.rounds)
+        totals = self._apply_load(workload.timing, self._records_path, Telemetry(batch_log, scraper), soak.must_abort)
         info.timing = _timing_as_run(workload, totals)
         info.scheduled_requests = None if totals and totals.halted_s is not None else scheduled
         info.telemetry_gaps, info.scrapes = batch_log.gaps, scraper.scrapes
@@ -90,11 +97,11 @@ class Recorder:
     def finish(self) -> None:
         stolen_s, wanted_s = (now - then for now, then in zip(cpu_seconds(), self._cpu_before_s, strict=True))
         info = self._info
-        info.partial, info.stolen_cpu_fraction = False, stolen_s / max(1, wanted_s)
+        info.partial, info.stolen_cpu_fraction = bool(info.aborted_by), stolen_s / max(1, wanted_s)
         info.beside_another_run = info.beside_another_run or runs_elsewhere(TRIAL_COMMAND)
         self._folder.write_info(info)
 
-    def _apply_load(self, timing: Timing, records_path: Path, telemetry: Telemetry | None) -> LoadTotals | None:
+    def _apply_load(self, timing: Timing, records_path: Path, telemetry: Telemetry | None, must_abort: Callable[[], bool] = bool) -> LoadTotals | None:
         session, info = self._session, self._info
         liveness = Liveness(session.client, session.health_path, records_path)
 
@@ -107,10 +114,10 @@ class Recorder:
             plan=self._load_plan(timing),
             schedule_path=str(self._folder.schedule_path),
             records_path=str(records_path),
-            workers=_workers(self._plan),
+            workers=self._workers,
         )
         watch = Watch(
-            telemetry, lambda: session.exit_code is not None or liveness.is_dead(), on_start, self._progress.tick
+            telemetry, lambda: session.exit_code is not None or liveness.is_dead() or must_abort(), on_start, self._progress.tick
         )
         totals = apply_load(self._warm.start_generator(self._folder.path), job, watch)
         info.expected_requests = (info.expected_requests or 0) + totals.requests if totals else None
@@ -119,7 +126,7 @@ class Recorder:
             info.workers = totals.workers
             info.generator_cpu_fraction = max(info.generator_cpu_fraction or 0, totals.cpu_fraction)
         info.target_exit_code = session.exit_code
-        was_halted = totals is not None and totals.halted_s is not None
+        was_halted = totals is not None and totals.halted_s is not None and not info.aborted_by
         info.target_went_silent = info.target_exit_code is None and (was_halted or liveness.stays_dead())
         return totals
 
@@ -193,13 +200,6 @@ def play_in_turns(recorders: Sequence[Recorder], seed: int) -> None:
             break
     for recorder in recorders:
         recorder.finish()
-
-
-def _workers(plan: Plan) -> Workers:
-    master = Address(*plan.master) if plan.remote_workers else Workers().master
-    return Workers(
-        local=plan.local_workers, remote=plan.remote_workers, master=master, join_timeout_s=plan.join_timeout_s
-    )
 
 
 def _load_s(timing: Timing, totals: LoadTotals | None) -> float:

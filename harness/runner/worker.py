@@ -1,5 +1,7 @@
 """`bench worker`: a fresh load process for each trial that a master offers."""
 
+import os
+from contextlib import suppress
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,21 +10,41 @@ from typing import NoReturn
 import msgspec
 
 from harness.errors import InputError, TargetError
-from harness.generator.jobs import COMMAND, Address, LoadTotals, Refusal, WorkerJob
+from harness.generator.jobs import COMMAND, LOOPBACK, NO_MASTER, TOKEN_VARIABLE, Address, DismissalJob, Done, LoadTotals, Refusal, WorkerJob
 from harness.processes import started
 
 
-def work_for(master: Address, say: Callable[[str], None]) -> NoReturn:
-    say(f"waiting for trials from {master}; Ctrl-C stops")
-    while True:
-        with TemporaryDirectory() as folder, started(COMMAND, Path(folder, "log")) as process:
-            process.send_line(msgspec.json.encode(WorkerJob(master)))
-            if not (line := process.read_line(None)):
-                raise TargetError("\n".join(["the load process ended in the middle of its work:", *process.log_tail()]))
-        outcome = msgspec.json.decode(line, type=LoadTotals | Refusal)
+def work_for(job: WorkerJob, say: Callable[[str], None]) -> None:
+    say(f"waiting for trials from {job.master}; Ctrl-C stops")
+    warn_if_open(job.master, say)
+    while not isinstance(outcome := _in_load_process(job), Done):
         if isinstance(outcome, LoadTotals):
             say(f"trial done: sent {outcome.requests:,} requests, using {outcome.cpu_fraction:.0%} of a core")
         elif outcome.is_bad_input:
             raise InputError(outcome.message)
+        elif job.exits_when_done and outcome.message.startswith(NO_MASTER):
+            raise TargetError(f"{outcome.message}: check that its run is under way, with the same {TOKEN_VARIABLE}")
         else:
             say(f"{outcome.message}; waiting for the next trial")
+    say("the run has ended")
+
+
+def dismiss_workers(master: Address, count: int) -> None:
+    """A worker that is not reached gives up by itself, later."""
+    with suppress(TargetError):
+        _in_load_process(DismissalJob(master, count))
+
+
+def warn_if_open(master: Address, say: Callable[[str], None]) -> None:
+    if master.host not in LOOPBACK and not os.environ.get(TOKEN_VARIABLE, "").strip():
+        cause = f"the channel at {master} is open to anyone who can reach it"
+        say(f"warning: {cause}: set {TOKEN_VARIABLE} to the same secret for the run and its workers")
+
+
+def _in_load_process(job: WorkerJob | DismissalJob) -> LoadTotals | Refusal | Done:
+    with TemporaryDirectory() as folder, started(COMMAND, Path(folder, "log")) as process:
+        process.send_line(msgspec.json.encode(job))
+        if not (line := process.read_line(None)):
+            raise TargetError("\n".join(["the load process ended in the middle of its work:", *process.log_tail()]))
+    outcome: LoadTotals | Refusal | Done = msgspec.json.decode(line, type=LoadTotals | Refusal | Done)
+    return outcome

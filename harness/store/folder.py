@@ -18,13 +18,12 @@ from typing import Any, TypeVar
 import msgspec
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet
 from msgspec import Struct
 
 from harness.errors import InputError, StorageError
 from harness.store.partial import truncated
 from harness.store.records import FORMAT, Manifest, MetricSample, RequestRecord, TrialInfo
-from harness.store.tables import read_frame, schema_of, seal
+from harness.store.tables import StoredLists, read_table, reading, seal, write_table
 from harness.store.trial import Trial
 from targets.batch_log import Batch, GpuSample, Visit
 
@@ -85,29 +84,30 @@ class TrialFolder:
     def read_info(self) -> TrialInfo:
         return _read_json(self.path / "trial.json", TrialInfo, _with_role)
 
-    def read(self) -> Trial:
+    def read(self, is_whole: bool = False) -> Trial:
+        """Unless `is_whole`, a long trial's columns that have a value for each token stay on disk."""
         self.verify()
         info, joined = self.read_info(), self._path_of("visits").exists()
+        records, stored_gaps = self._read_table("requests", is_whole)
+        batches, stored_members = self._read_table("batches", is_whole) if joined else (None, None)
         return Trial(
             info,
-            self._read_table("requests"),
-            self._read_table("batches") if joined else None,
-            self._read_table("visits") if joined else None,
-            self._read_table("metrics") if info.scrapes else None,
-            self._read_table("gpu") if self._path_of("gpu").exists() else None,
+            records,
+            batches,
+            self._read_table("visits")[0] if joined else None,
+            self._read_table("metrics")[0] if info.scrapes else None,
+            self._read_table("gpu")[0] if self._path_of("gpu").exists() else None,
+            stored_gaps,
+            stored_members,
         )
 
     def _path_of(self, table: str) -> Path:
         """Prefer the JSON lines file, which is deleted only once the Parquet file is complete."""
         return self.lines_path(table) if self.lines_path(table).exists() else self.path / f"{table}.parquet"
 
-    def _read_table(self, table: str) -> pd.DataFrame:
-        path = self._path_of(table)
-        try:
-            return read_frame(path, TABLES[table])
-        except (OSError, KeyError, pa.ArrowException) as error:
-            cause = f"{path} is missing, cut short or damaged ({error})"
-            raise InputError(f"{cause}: restore it, or move that trial's folder away") from None
+    def _read_table(self, table: str, is_whole: bool = False) -> tuple[pd.DataFrame, StoredLists | None]:
+        with reading(path := self._path_of(table)):
+            return read_table(path, TABLES[table], is_whole)
 
 
 @dataclass(frozen=True)
@@ -190,13 +190,10 @@ class ResultsFolder:
             "metrics": trial.metrics,
             "gpu": trial.gpu,
         }
+        lists = {"requests": trial.stored_gaps, "batches": trial.stored_members}
         for name, frame in tables.items():
             if frame is not None:
-                table = pa.Table.from_pandas(
-                    frame, schema_of(TABLES[name]), preserve_index=False
-                ).replace_schema_metadata()
-                with (folder.path / f"{name}.parquet").open("wb") as file:
-                    pyarrow.parquet.write_table(table, file, compression="zstd")
+                write_table(folder.path / f"{name}.parquet", TABLES[name], frame, lists.get(name))
         folder.write_checksums()
         folder.write_info(info)
 

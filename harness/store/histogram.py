@@ -7,49 +7,58 @@ import pandas as pd
 from hdrh.histogram import HdrHistogram
 from numpy.typing import NDArray
 
-AT_ONCE = 2**20
+AT_ONCE = 2**16
 HIGHEST_US = 2**40
 """Twelve days: beyond any timeout that `bench` accepts."""
+HALF_BITS, COUNTS = 10, 2**15
+"""For three digits, each doubling of the value has 2**10 buckets."""
 
 
 class Histogram:
+    """It has HdrHistogram's buckets, counted with NumPy: hdrh would take a Python call for each value."""
+
     def __init__(self, values_ms: NDArray[np.float64] | None = None) -> None:
-        self._hdr = HdrHistogram(1, HIGHEST_US, 3)
+        self._counts = np.zeros(COUNTS, np.int64)
         self.count = 0
         self.sum_ms = self.max_ms = 0.0
         if values_ms is not None and len(values_ms):
             self.count, self.sum_ms, self.max_ms = len(values_ms), float(values_ms.sum()), float(values_ms.max())
+            if not 0 <= round(values_ms.min() * 1000) <= self.max_ms * 1000 + 1 <= HIGHEST_US:
+                raise ValueError(f"{values_ms.min()} to {self.max_ms} ms is outside the histogram's range")
             for start in range(0, len(values_ms), AT_ONCE):
-                self._record(values_ms[start : start + AT_ONCE])
-
-    def _record(self, values_ms: NDArray[np.float64]) -> None:
-        values_us, counts = np.unique(np.rint(values_ms * 1000).astype(np.int64), return_counts=True)
-        for value_us, count in zip(values_us.tolist(), counts.tolist(), strict=True):
-            if not self._hdr.record_value(value_us, count):  # hdrh would silently drop the value.
-                raise ValueError(f"{value_us} µs is outside the histogram's range")
+                values_us = np.rint(values_ms[start : start + AT_ONCE] * 1000)
+                shifts = (np.frexp(values_us)[1] - HALF_BITS - 1).clip(0)
+                self._counts += np.bincount((shifts << HALF_BITS) + (values_us.astype(np.int64) >> shifts), None, COUNTS)
 
     @classmethod
     def merged(cls, parts: Iterable["Histogram"]) -> "Histogram":
         whole = cls()
         for part in parts:
-            if part.count:
-                whole._hdr.add(part._hdr)
-                whole.count += part.count
-                whole.sum_ms += part.sum_ms
-                whole.max_ms = max(whole.max_ms, part.max_ms)
+            whole._counts += part._counts
+            whole.count += part.count
+            whole.sum_ms += part.sum_ms
+            whole.max_ms = max(whole.max_ms, part.max_ms)
         return whole
 
     def percentile_ms(self, percent: float) -> float | None:
         """Return the upper edge of the percentile's bucket, or None if no sample lies beyond it."""
-        if (position := rank(percent, self.count)) is None:
-            return None
-        # hdrh's own query is not used: it rounds the rank to nearest, while the Java original rounds up.
-        index = int(np.searchsorted(np.ctypeslib.as_array(self._hdr.counts).cumsum(), position))
-        value_us = self._hdr.get_highest_equivalent_value(self._hdr.get_value_from_index(index))
-        return min(float(value_us) / 1000, self.max_ms)
+        position = rank(percent, self.count)
+        return None if position is None else float(self.at_ranks_ms(np.array([position]))[0])
+
+    def at_ranks_ms(self, ranks: NDArray[np.int64]) -> NDArray[np.float64]:
+        """The ranks count from 1."""
+        return np.minimum(_highest_us(np.searchsorted(self._counts.cumsum(), ranks)) / 1000, self.max_ms)
 
     def encode(self) -> str:
-        return str(self._hdr.encode().decode())
+        histogram, indexes = HdrHistogram(1, HIGHEST_US, 3), np.flatnonzero(self._counts)
+        for value_us, count in zip(_highest_us(indexes).tolist(), self._counts[indexes].tolist(), strict=True):
+            histogram.record_value(value_us, count)
+        return str(histogram.encode().decode())
+
+
+def _highest_us(indexes: NDArray[np.int64]) -> NDArray[np.int64]:
+    shifts = ((indexes >> HALF_BITS) - 1).clip(0)
+    return ((indexes - (shifts << HALF_BITS) + 1) << shifts) - 1
 
 
 def rank(percent: float, count: int) -> int | None:

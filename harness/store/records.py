@@ -102,6 +102,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     """The number of requests that the worker counted, or None if the worker was lost."""
     records: int
     """The number of records that the master received from the worker."""
+    exits_when_done: bool = False
 
 
 class Window(Struct, frozen=True):
@@ -172,6 +173,10 @@ class TrialInfo(Struct, kw_only=True):
     target_exit_code: int | None = None
     """This is set if a server that `bench` started exited during the trial."""
     target_went_silent: bool = False
+    aborted_by: str | None = None
+    """Under `--abort-early`, the clause that the trial could no longer meet. The trial then stays partial."""
+    server_memory: list[tuple[float, float]] = []
+    """In a long trial, times in the window and the server's resident memory in bytes, if that can be seen."""
     proxy_bypassed: bool = False
     beside_another_run: bool = False
     telemetry_gaps: list[Gap] = []
@@ -252,6 +257,8 @@ class Question(Struct, kw_only=True):
     is_adaptive: bool = False
     """Whether the user left the number of rounds open. Samples are then pooled, and default tolerances may widen."""
     budget_s: float | None = None
+    slo_window_s: float | None = None
+    """If set, the SLO must also hold in each part of a trial that is this long."""
     planned_starts: int = 1
     """The processes that an adaptive gate gives a side over all its rounds, if it can restart one quickly."""
     runs_in_blocks: bool = False

@@ -149,6 +149,30 @@ class Recovery(Struct, kw_only=True):
     watched_s: float
 
 
+class TimeWindow(Struct, kw_only=True):
+    """One of the equal parts of a long trial's window. It covers the requests that were due in it."""
+
+    round: int
+    start_s: float
+    end_s: float
+    requests: Counts
+    latency_ms: Distribution | None
+    ttft_ms: Distribution | None
+    kv_used_fraction: float | None
+    server_memory_bytes: float | None
+    missed: list[str]
+    """The clauses of the SLO that its own figures miss."""
+
+
+class Drift(Struct):
+    """A figure that kept rising over a long trial: its level in the first quarter, and in the last."""
+
+    metric: str
+    round: int
+    first: float
+    last: float
+
+
 class Result(Struct, kw_only=True):
     """One target on one profile, merged over rounds."""
 
@@ -199,6 +223,8 @@ class Result(Struct, kw_only=True):
     """These three come from the times of replies, and are None if the server has a batch log."""
     groups: list[Group]
     spikes: list[Recovery]
+    windows: list[TimeWindow] = []
+    drift: list[Drift] = []
     conversations: Conversations | None = None
     cost: Cost | None = None
     point: dict[str, Any] | None = None

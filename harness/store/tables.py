@@ -2,6 +2,8 @@
 
 import io
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -12,8 +14,13 @@ import pyarrow.compute
 import pyarrow.json
 import pyarrow.parquet
 from msgspec import Struct, inspect
+from numpy.typing import NDArray
 
-BLOCK_BYTES = 2**25
+from harness.errors import InputError, StorageError
+
+BLOCK_BYTES = 2**21
+VALUES_AT_ONCE, ROWS_AT_ONCE = 2**17, 2**14
+"""A column of lists with more values than this stays on disk, and is read in pieces of about this size."""
 MEMBERS = pa.list_(pa.dictionary(pa.int32(), pa.string()))
 ADDED_COLUMNS = {
     *("device_ms", "graph_padding_tokens"),
@@ -42,28 +49,111 @@ def seal(lines_path: Path, record_type: type[Struct]) -> None:
     lines_path.unlink()
 
 
-def read_frame(path: Path, record_type: type[Struct]) -> pd.DataFrame:
-    """Read a JSON lines or Parquet file. Requests are sorted by due time."""
+def read_table(path: Path, record_type: type[Struct], is_whole: bool = False) -> tuple[pd.DataFrame, "StoredLists | None"]:
+    """Read a JSON lines or Parquet file. Requests are sorted by due time.
+
+    A long column of lists is returned apart from the frame, unless `is_whole`.
+    """
     schema = schema_of(record_type)
+    lists = next((each for each in schema if pa.types.is_list(each.type)), None)
+    if lists and (is_whole or _count_values(path, lists.name) <= VALUES_AT_ONCE):
+        lists = None
+    schema = schema.remove(schema.get_field_index(lists.name)) if lists else schema
     if path.suffix == ".jsonl":
         table = pa.concat_tables([schema.empty_table(), *_blocks(path, schema)])
     else:
-        table = pyarrow.parquet.ParquetFile(path).read()
+        file = pyarrow.parquet.ParquetFile(path, buffer_size=BLOCK_BYTES)
+        table = file.read(schema.names, use_threads=False)
         for column in ADDED_COLUMNS.intersection(schema.names).difference(table.column_names):
             table = table.append_column(column, pa.nulls(len(table)))
         table = table.select(schema.names).cast(schema)
+    rows = np.arange(len(table))
     if "due_s" in table.column_names:
-        table = table.sort_by("due_s")
+        rows[order := np.asarray(pyarrow.compute.sort_indices(table["due_s"]))] = np.arange(len(table))
+        table = table.take(order)
     if "requests" in table.column_names:
-        # A decoder's log names a request once for each token. As strings, those would take most of the memory.
-        sizes = pyarrow.compute.list_value_length(table["requests"]).fill_null(0)
-        names = pyarrow.compute.list_flatten(table["requests"]).dictionary_encode().combine_chunks()
-        members = pa.ListArray.from_arrays(np.r_[0, np.cumsum(sizes)].astype(np.int32), names)
-        table = table.set_column(table.column_names.index("requests"), "requests", members)
+        table = table.set_column(table.column_names.index("requests"), "requests", _as_members(table["requests"]))
     frame: pd.DataFrame = table.to_pandas(types_mapper={MEMBERS: pd.ArrowDtype(MEMBERS)}.get, split_blocks=True)
     del table
     pa.default_memory_pool().release_unused()
-    return frame
+    return frame, lists and StoredLists(path, lists, rows)
+
+
+def write_table(path: Path, record_type: type[Struct], frame: pd.DataFrame, lists: "StoredLists | None") -> None:
+    """The inverse of `read_table`."""
+    schema = schema_of(record_type)
+    with path.open("wb") as file, pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
+        if not lists:
+            writer.write_table(pa.Table.from_pandas(frame, schema, preserve_index=False))
+            return
+        position = schema.get_field_index(lists.field.name)
+        for rows, values in lists.pieces():
+            others = pa.Table.from_pandas(frame.iloc[rows], schema.remove(position), preserve_index=False)
+            writer.write_table(others.add_column(position, lists.field, values))
+
+
+def _as_members(lists: pa.ChunkedArray) -> pa.ListArray:
+    """A decoder's log names a request once for each token. As strings, those would take most of the memory."""
+    sizes = pyarrow.compute.list_value_length(lists).fill_null(0)
+    names = pyarrow.compute.list_flatten(lists).dictionary_encode().combine_chunks()
+    return pa.ListArray.from_arrays(np.r_[0, np.cumsum(sizes)].astype(np.int32), names)
+
+
+@dataclass(frozen=True, eq=False)
+class StoredLists:
+    """A column that has a value for each token, and so stays on disk."""
+
+    path: Path
+    field: pa.Field
+    rows: NDArray[np.int64]
+    """The frame's row for each of the file's."""
+
+    def pieces(self, wanted: NDArray[np.bool_] | None = None) -> Iterator[tuple[NDArray[np.int64], pa.ListArray]]:
+        """Yield rows of the frame with their lists, in the file's order. `wanted` has an entry for each row."""
+        in_file = np.ones(len(self.rows), bool) if wanted is None else wanted[self.rows]
+        with reading(self.path):
+            for start, lists in self._read(in_file):
+                chosen = in_file[start : start + len(lists)]  # A file that is still being written may have more.
+                if chosen.any():
+                    lists = lists[: len(chosen)]
+                    yield self.rows[start : start + len(lists)][chosen], lists if chosen.all() else lists.filter(chosen)
+
+    def _read(self, in_file: NDArray[np.bool_]) -> Iterator[tuple[int, pa.ListArray]]:
+        start, name = 0, self.field.name
+        if self.path.suffix == ".jsonl":
+            for block in _blocks(self.path, pa.schema([self.field])):
+                yield start, block[name].combine_chunks()
+                start += len(block)
+            return
+        file = pyarrow.parquet.ParquetFile(self.path, buffer_size=BLOCK_BYTES // 8)
+        size = min(ROWS_AT_ONCE, 1 + VALUES_AT_ONCE * len(self.rows) // _count_values(self.path, name))
+        for group in range(file.num_row_groups):
+            end = start + file.metadata.row_group(group).num_rows
+            is_wanted = in_file[start:end].any()
+            for batch in file.iter_batches(size, [group], [name], use_threads=False) if is_wanted else ():
+                yield start, batch[name].cast(self.field.type)
+                start += len(batch)
+            start = end
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:  # Arrow's own is also an ArrowException.
+        raise StorageError(f"there is too little memory to read {path}, which is unharmed: free some") from None
+    except (OSError, KeyError, pa.ArrowException) as error:
+        cause = f"{path} is missing, cut short or damaged ({error})"
+        raise InputError(f"{cause}: restore it, or move that trial's folder away") from None
+
+
+def _count_values(path: Path, name: str) -> int:
+    """For JSON lines, this is only an estimate."""
+    if path.suffix == ".jsonl":
+        return path.stat().st_size // 8
+    metadata = pyarrow.parquet.read_metadata(path)
+    columns = [n for n in range(metadata.num_columns) if metadata.schema.column(n).path.startswith(f"{name}.")]
+    return sum(metadata.row_group(group).column(n).num_values for group in range(metadata.num_row_groups) for n in columns)
 
 
 def _blocks(lines_path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
@@ -72,8 +162,8 @@ def _blocks(lines_path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
     with lines_path.open("rb") as lines:
         while data := lines.read(BLOCK_BYTES) + lines.readline():
             if whole := data[: data.rfind(b"\n") + 1]:
-                reading = pyarrow.json.ReadOptions(block_size=len(whole) + 1)
-                yield pyarrow.json.read_json(io.BytesIO(whole), reading, parsing)
+                options = pyarrow.json.ReadOptions(block_size=len(whole) + 1, use_threads=False)
+                yield pyarrow.json.read_json(io.BytesIO(whole), options, parsing)
             # Stop here: if the writer is still running, the next read would start in the middle of that line.
             if len(whole) < len(data):
                 return

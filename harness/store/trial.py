@@ -11,7 +11,8 @@ import pyarrow.compute
 from numpy.typing import NDArray
 
 from harness.store.records import TrialInfo
-from harness.store.tables import MEMBERS
+from harness.store.tables import MEMBERS, StoredLists, as_members
+from harness.store.histogram import Histogram
 
 MEMBERS_AT_ONCE = 2**20
 
@@ -24,6 +25,9 @@ class Trial:
     visits: pd.DataFrame | None = None
     metrics: pd.DataFrame | None = None
     gpu: pd.DataFrame | None = None
+    stored_gaps: StoredLists | None = None
+    stored_members: StoredLists | None = None
+    """In a long trial, these stand for `records.itl_ms` and `batches.requests`. The methods below read either."""
 
     @cached_property
     def requests(self) -> pd.DataFrame:
@@ -35,7 +39,7 @@ class Trial:
         decode_ms = (records.last_output_s - records.first_output_s) * 1000
         choices = records.choices.fillna(1)
         if (has_several := choices > 1).any():
-            decode_ms[has_several] = records.itl_ms[has_several].map(np.sum)
+            decode_ms[has_several] = pd.Series({row: gaps_ms.sum() for row, gaps_ms in self.gaps_of(records.index[has_several])})
         # What was generated up to a choice's first output took no part of the time between its outputs.
         untimed = records.first_output_tokens.where(~has_several).fillna(records.hidden_tokens.fillna(0) + choices)
         return records.assign(
@@ -66,6 +70,26 @@ class Trial:
         inside = requests.ok & requests.last_output_s.between(0, self.info.timing.duration_s, inclusive="left")
         return requests.loc[inside, ["due_s", "last_output_s", "tokens", "length_class", "model"]]
 
+    def gaps_of(self, rows: pd.Index) -> Iterator[tuple[int, NDArray[np.float64]]]:
+        """Yield each of these records' rows with the gaps between its outputs, in ms. They may come in any order."""
+        if not self.stored_gaps:
+            yield from zip(rows, map(np.asarray, self.records.itl_ms[rows]), strict=True)
+            return
+        for found, lists in self.stored_gaps.pieces(self.records.index.isin(rows)):
+            gaps_ms, ends = np.asarray(lists.flatten()), np.asarray(lists.offsets) - lists.offsets[0].as_py()
+            yield from zip(found.tolist(), np.split(gaps_ms, ends[1:-1]), strict=True)
+
+    def gap_histogram(self, rows: pd.Index) -> Histogram:
+        if not self.stored_gaps:
+            return Histogram(np.concatenate([[], *self.records.itl_ms[rows]]))
+        pieces = self.stored_gaps.pieces(self.records.index.isin(rows))
+        return Histogram.merged(Histogram(np.asarray(lists.flatten())) for _, lists in pieces)
+
+    @cached_property
+    def itl_histogram(self) -> Histogram:
+        """The gaps of the measured successes."""
+        return self.gap_histogram(self.succeeded.index)
+
     @property
     def throughput_rps(self) -> float:
         return len(self.completed_in_window) / self.info.timing.duration_s
@@ -89,6 +113,8 @@ class Trial:
 
     @cached_property
     def batch_sizes(self) -> NDArray[np.int32]:
+        if self.stored_members:
+            return np.concatenate([lists.value_lengths() for _, lists in self.stored_members.pieces()])
         return np.asarray(pyarrow.compute.list_value_length(self._members))
 
     def batch_members(
@@ -98,15 +124,30 @@ class Trial:
 
         A decoder has one pair for each token, so they are yielded in chunks.
         """
-        edges, end = np.r_[0, self.batch_sizes.cumsum()], len(self.batch_sizes) if end is None else end
-        while first < end:
-            last = min(end, max(first + 1, int(np.searchsorted(edges, edges[first] + MEMBERS_AT_ONCE))))
-            numbers = np.repeat(np.arange(first, last), self.batch_sizes[first:last])
-            rows = self._member_rows[edges[first] : edges[last]]
+        for numbers, rows in self._member_pieces(first, len(self.batch_sizes) if end is None else end):
             pairs = np.sort((numbers << 32 | rows)[rows >= 0])
             pairs = pairs[np.diff(pairs, prepend=-1) > 0]
             yield pairs >> 32, pairs & 0xFFFFFFFF
+
+    def _member_pieces(self, first: int, end: int) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int32]]]:
+        if self.stored_members:
+            wanted = np.zeros(len(self.batch_sizes), bool)
+            wanted[first:end] = True
+            for numbers, lists in self.stored_members.pieces(wanted):
+                names = lists.flatten().dictionary_encode()
+                rows = [self._row_of_id.get(name, -1) for name in names.dictionary.to_pylist()]
+                yield numbers.repeat(self.batch_sizes[numbers]), np.array(rows, np.int32).take(names.indices)
+            return
+        edges = np.r_[0, self.batch_sizes.cumsum()]
+        while first < end:
+            last = min(end, max(first + 1, int(np.searchsorted(edges, edges[first] + MEMBERS_AT_ONCE))))
+            numbers = np.repeat(np.arange(first, last), self.batch_sizes[first:last])
+            yield numbers, self._member_rows[edges[first] : edges[last]]
             first = last
+
+    @cached_property
+    def _row_of_id(self) -> dict[str, int]:
+        return dict(zip(self.records.id, self.records.index, strict=True))
 
     @property
     def _members(self) -> pa.Array:

@@ -7,6 +7,8 @@ from harness.analysis.comparison import undecided_targets
 from harness.analysis.digest import Digest
 from harness.analysis.summary import compared_trials
 from harness.analysis.verdicts.rules import clauses_of
+from harness.analysis.verdicts.windows import allowed_fraction
+from harness.errors import InputError
 from harness.settings import Plan
 from harness.studies.adaptive import ANALYSES, Turns, rounds_that_fit, slo_rounds
 from harness.studies.budget import Pacing
@@ -16,6 +18,7 @@ from harness.studies.study import Observer, Script, Study
 from harness.traffic.workload import Workload
 
 MAX_VARIED = 64
+SOAK_S = 600
 SLO_BUDGET_S, COMPARISON_BUDGET_S = 180, 20
 """Both are for each target."""
 MIN_COMPARISON_BUDGET_S = 75
@@ -41,9 +44,22 @@ class Compare(Study):
 class Measure(Compare):
     """Measure one target, and judge its SLO if it has one. That is a comparison with no other side."""
 
+    @classmethod
+    def prepare(cls, targets: Sequence[str], plan: Plan, observer: Observer) -> Self:
+        study = super().prepare(targets, plan, observer)
+        question = study.manifest.question
+        question.slo_window_s = plan.slo_window_s
+        clauses = [each for profile in question.rules for each in clauses_of(question, profile)]
+        if plan.abort_early and (plan.concurrency or plan.turns or not any(map(allowed_fraction, clauses))):
+            needs = "an --slo on error_rate or on a percentile of latency or ttft, and an open loop of single requests"
+            raise InputError(f"--abort-early needs {needs}")
+        return study
+
     @staticmethod
     def pacing(plan: Plan, targets: int) -> Pacing:
-        return Compare.pacing(plan, targets) if plan.slos else Pacing(1, False, None, 1)
+        """A soak is one long trial, whose parts take the place of rounds."""
+        is_soak = plan.slo_window_s or plan.abort_early or ((plan.duration_s or 0) >= SOAK_S and not plan.budget_s)
+        return Compare.pacing(plan, targets) if plan.slos and not is_soak else Pacing(1, False, None, 1)
 
 
 def _script(planner: Planner) -> Script[None]:

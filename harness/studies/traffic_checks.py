@@ -13,8 +13,7 @@ from harness.traffic.rows import MAX_TOKENS, Texts
 from harness.traffic.spread import MAX_TURNS, counts_in, mean_of
 from harness.traffic.trace import Trace
 from harness.traffic.workload import Workload
-
-LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+from harness.generator.jobs import LOOPBACK
 
 
 def check_request_budget(workloads: Sequence[Workload | None], plan: Plan, all_targets: Sequence[Target]) -> None:

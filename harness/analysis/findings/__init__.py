@@ -11,6 +11,7 @@ from harness.store.summary import Finding
 
 RULES = (
     load.overload,
+    load.drift,
     load.buffering_proxy,
     load.warm_prefix_cache,
     batching.unbatched_queue,

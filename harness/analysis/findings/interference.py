@@ -72,8 +72,7 @@ def _stalls_ms(trial: Digest, usual_ms: float, most: int) -> "pd.Series[float]":
     ]
     sent_s, first_s = prompts.sort_values("first_output_s").to_numpy().T
     stalls_ms = pd.Series(np.nan, streams.index[:: len(streams) // most + 1])
-    for row in stalls_ms.index if len(prompts) else ():
-        gaps_ms = requests.itl_ms[row]
+    for row, gaps_ms in trial.gaps_of(stalls_ms.index) if len(prompts) else ():
         if len(gaps_ms) and (gap_ms := gaps_ms.max()) >= max(STALL_MS, STALL_GAPS * usual_ms):
             end_s = requests.first_output_s[row] + gaps_ms[: gaps_ms.argmax() + 1].sum() / 1000
             slack_s = max(2, 0.1 * gap_ms) / 1000

@@ -7,6 +7,7 @@ from harness.analysis.findings.symptom import Symptom, ms
 from harness.analysis.overload import SHED_FRACTION
 from harness.store.result import Result
 
+DRIFT_NAMES = {"server_memory_bytes": "the server's memory", "kv_used_fraction": "KV use"}
 WARM_FRACTION = 0.5
 """The threshold is high because a chat template alone can give a short prompt a high prefix-cache hit rate."""
 
@@ -64,3 +65,22 @@ def warm_prefix_cache(result: Result, evidence: Evidence) -> Symptom | None:
         "so these times hold only for traffic with as many shared prefixes.",
         {"prefix_cache_hit_fraction": hits},
     )
+
+
+def drift(result: Result, evidence: Evidence) -> Symptom | None:
+    """Overload already explains figures that keep rising."""
+    if not result.drift or result.overloaded:
+        return None
+    by_metric = {each.metric: each for each in result.drift}
+    rises = [
+        f"{DRIFT_NAMES.get(name, name)} from {_level(name, each.first)} to {_level(name, each.last)}"
+        for name, each in by_metric.items()
+    ]
+    return Symptom(
+        f"From the first quarter of the run to the last, these kept rising: {', '.join(rises)}.",
+        {f"{name}_{end}": getattr(each, end) for name, each in by_metric.items() for end in ("first", "last")},
+    )
+
+
+def _level(metric: str, value: float) -> str:
+    return f"{value / 2**20:,.0f} MiB" if metric.endswith("bytes") else ms(value) if "." in metric else f"{value:.1%}"

@@ -41,7 +41,7 @@ def rebuild(trial: Digest, steps: Steps) -> Rebuilt:
     timeline = _Timeline(trial, steps, _Timeline(trial, steps).round_trip_s())
     gaps = [Gap(steps.until_s, None)] if math.isfinite(steps.until_s) else []
     info = replace(trial.info, telemetry_gaps=gaps)
-    rebuilt = Digest(info, trial.records, timeline.batches(), timeline.visits(), trial.metrics)
+    rebuilt = Digest(info, trial.records, timeline.batches(), timeline.visits(), trial.metrics, None, trial.stored_gaps)
     is_timed = ~timeline.has_prefill if (~timeline.has_prefill).any() else timeline.has_prefill
     sizes = rebuilt.batch_sizes
     return Rebuilt(rebuilt, timeline.phases_ms(), pd.Series(1000 * timeline.durations_s[is_timed], sizes[is_timed]))

@@ -15,7 +15,7 @@ import pandas as pd
 from harness.analysis.digest import Digest
 from harness.analysis.timing.steps import LOCKSTEP, MIN_STEP_S, TOO_FEW, TOO_SHORT, Indexes, NotInSteps, Steps, Times
 
-MAX_CHUNKS = 500_000
+MAX_CHUNKS = 250_000
 """Only the start of a longer trial is analysed, to bound the time and memory."""
 SAME_READ, NEW_STEP, NEW_BURST = 0.1, 0.5, 0.25
 """Gaps between chunks, as fractions of a step."""
@@ -94,11 +94,12 @@ class _Streams:
         is_beyond = records.chunks.cumsum() > MAX_CHUNKS
         until_s = float(records.first_output_s[is_beyond].min()) if is_beyond.any() else math.inf
         records = records[records.first_output_s < until_s]
-        gaps_s = np.concatenate([[], *records.itl_ms]) / 1000
+        by_row_ms = dict(trial.gaps_of(records.index))
+        gaps_s = np.concatenate([[], *by_row_ms.values()]) / 1000
         apart_s = gaps_s[gaps_s > SAME_READ * gaps_s.mean()] if gaps_s.any() else []
         step_s = float(np.quantile(apart_s, 0.25)) if len(apart_s) else 0
         times_s = []
-        for first_s, gaps_ms in zip(records.first_output_s, records.itl_ms, strict=True):
+        for first_s, gaps_ms in zip(records.first_output_s, map(by_row_ms.__getitem__, records.index), strict=True):
             # Chunks that were read together count as one.
             later_s = (first_s + np.cumsum(gaps_ms) / 1000)[gaps_ms > 1000 * SAME_READ * step_s]
             times_s.append(np.append(first_s, later_s[later_s < until_s]))

@@ -138,7 +138,11 @@ def meets_limits(clauses: Sequence[Clause], trial: Digest) -> "pd.Series[bool]":
     good = requests.ok.copy()
     for clause in clauses:
         if (metric := clause.metric).name in TIMES:
-            own_ms = requests.itl_ms.map(metric.of) if metric.name == "itl" else requests[f"{metric.name}_ms"]
+            if metric.name == "itl":
+                by_row_ms = {row: metric.of(gaps_ms) for row, gaps_ms in trial.gaps_of(requests.index)}
+                own_ms = pd.Series(by_row_ms, requests.index, float)
+            else:
+                own_ms = requests[f"{metric.name}_ms"]
             is_silent = (requests.chunks == 0) & (metric.name in STREAM_TIMES)
             good &= ~((own_ms > clause.limit) | is_silent) | ~metric.covers(requests, trial)
     return good

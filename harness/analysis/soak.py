@@ -1,0 +1,78 @@
+"""A long trial over time: its figures in equal windows, the SLO in each, and the figures that keep rising."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from harness.analysis.digest import Digest
+from harness.analysis.distributions import counts_of, distribution
+from harness.analysis.evidence import Evidence
+from harness.analysis.intervals import finite
+from harness.analysis.timeline import over_the_run
+from harness.analysis.verdicts.rules import Clause
+from harness.analysis.verdicts.windows import missed_windows, window_count
+from harness.store.result import Drift, TimeWindow
+
+MIN_WINDOWS, MIN_Z = 8, 2.4
+"""A drift needs this many windows, and this score in the Mann-Kendall test of a trend."""
+LOAD_CHANGE = 0.1
+DRIFTS: dict[str, tuple[Callable[[TimeWindow], float | None], float, float]] = {
+    "latency.p50": (lambda each: each.latency_ms and each.latency_ms.p50, 1.1, 0),
+    "latency.p99": (lambda each: each.latency_ms and each.latency_ms.p99, 1.25, 0),
+    "ttft.p50": (lambda each: each.ttft_ms and each.ttft_ms.p50, 1.1, 0),
+    "error_rate": (lambda each: each.requests.failed / max(1, each.requests.scheduled), 1, 0.002),
+    "kv_used_fraction": (lambda each: each.kv_used_fraction, 1, 0.05),
+    "server_memory_bytes": (lambda each: each.server_memory_bytes, 1.05, 0),
+}
+"""Each figure, and the factor and the amount by which it must rise to matter."""
+
+
+def windows_of(trial: Digest, clauses: Sequence[Clause], window_s: float | None) -> list[TimeWindow]:
+    if not (count := window_count(trial.info, window_s)):
+        return []
+    length_s = trial.info.timing.duration_s / count
+
+    def medians(values: "pd.Series[float]") -> "pd.Series[float]":
+        return values.groupby(values.index // length_s).median().reindex(np.arange(count, dtype=float))
+
+    kv_used = medians(over_the_run(Evidence([trial])).get("kv_used_fraction", pd.Series(index=[], dtype=float)))
+    memory = medians(pd.Series(dict(trial.info.server_memory), dtype=float))
+    missed = {clause.text: missed_windows(clause, clauses, trial, count) for clause in clauses}
+    measured = trial.measured[["due_s", "ok", "latency_ms", "ttft_ms"]]
+    numbers = (measured.due_s // length_s).clip(upper=count - 1)
+    return [
+        TimeWindow(
+            round=trial.info.round,
+            start_s=number * length_s,
+            end_s=(number + 1) * length_s,
+            requests=counts_of(own := measured[numbers == number]),
+            latency_ms=distribution([own.latency_ms[own.ok]]),
+            ttft_ms=distribution([own.ttft_ms[own.ok]]),
+            kv_used_fraction=finite(kv_used.iloc[number]),
+            server_memory_bytes=finite(memory.iloc[number]),
+            missed=[text for text, values in missed.items() if number in values],
+        )
+        for number in range(count)
+    ]
+
+
+def drifts(trial: Digest, windows: Sequence[TimeWindow]) -> Iterator[Drift]:
+    """Under a load that itself rises, a rising figure is no drift."""
+    loads = [float(each.requests.scheduled) for each in windows]
+    if not trial.info.concurrency and _rise(loads, 1 + LOAD_CHANGE, 0):
+        return
+    for name, (figure_of, factor, amount) in DRIFTS.items():
+        if levels := _rise([value for each in windows if (value := figure_of(each)) is not None], factor, amount):
+            yield Drift(name, trial.info.round, *levels)
+
+
+def _rise(values: Sequence[float], factor: float, amount: float) -> tuple[float, float] | None:
+    if (count := len(values)) < MIN_WINDOWS:
+        return None
+    score = np.triu(np.sign(np.subtract.outer(values, values).T)).sum()
+    ties = np.unique(values, return_counts=True)[1]
+    variance = (count * (count - 1) * (2 * count + 5) - (ties * (ties - 1) * (2 * ties + 5)).sum()) / 18
+    first, last = float(np.median(values[: count // 4])), float(np.median(values[-(count // 4) :]))
+    return (first, last) if score > MIN_Z * math.sqrt(variance) and last > factor * first + amount else None
