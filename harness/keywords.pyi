@@ -9,6 +9,8 @@ class Settings(TypedDict, total=False):
     tolerance: list[str] | str
     extend: bool
     budget: str | float
+    slo_window: str | float
+    abort_early: bool
     fresh: bool
     on_inconclusive: Literal['pass', 'fail']
     max_rate: float

@@ -1,6 +1,8 @@
 import os
+import secrets
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -46,3 +48,28 @@ def pem(tmp_path):
     subprocess.run([*command.split(), "-keyout", path, "-out", tmp_path / "ca.pem"], check=True, capture_output=True)
     path.write_text(path.read_text() + (tmp_path / "ca.pem").read_text())
     return path
+
+
+@pytest.fixture
+def machines():
+    """Three network namespaces with no outside route. The Nth of the others reaches the first at 10.77.N.1."""
+    names = [f"batchlens-{secrets.token_hex(3)}" for _ in range(3)]
+
+    def ip(line):
+        subprocess.run(["ip", *line.split()], check=True, capture_output=True)
+
+    with ExitStack() as stack:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+                stack.callback(ip, f"netns delete {name}")
+                ip(f"-n {name} link set lo up")
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("needs iproute2, and the right to make network namespaces")
+        for number, name in enumerate(names[1:], 1):
+            ip(f"-n {names[0]} link add to{number} type veth peer name wire netns {name}")
+            for owner, device, host in ((names[0], f"to{number}", 1), (name, "wire", 2)):
+                ip(f"-n {owner} address add 10.77.{number}.{host}/24 dev {device}")
+                ip(f"-n {owner} link set {device} up")
+            ip(f"-n {name} route add 10.77.0.0/16 via 10.77.{number}.1")
+        yield [["ip", "netns", "exec", name] for name in names]

@@ -7,7 +7,6 @@ from typing import get_args
 import numpy as np
 import pandas as pd
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from harness.analysis.batching import batch_statistics
 from harness.analysis.digest import Digest, mostly_overloaded
@@ -20,7 +19,7 @@ from harness.analysis.peak import overall_peak_rps, peak_problems
 from harness.analysis.server_metrics import metrics_problems, reported_split, server_statistics
 from harness.analysis.validity import result_problems
 from harness.store.histogram import Histogram
-from harness.store.result import Conversations, Cost, Counts, Distribution, Group, Problem, Recovery, Result, Split
+from harness.store.result import Conversations, Cost, Group, Problem, Recovery, Result, Split
 
 MERGED_COLUMNS = [
     *(

@@ -19,9 +19,9 @@ MIN_WINDOWS, MIN_Z = 8, 2.4
 """A drift needs this many windows, and this score in the Mann-Kendall test of a trend."""
 LOAD_CHANGE = 0.1
 DRIFTS: dict[str, tuple[Callable[[TimeWindow], float | None], float, float]] = {
-    "latency.p50": (lambda each: each.latency_ms and each.latency_ms.p50, 1.1, 0),
-    "latency.p99": (lambda each: each.latency_ms and each.latency_ms.p99, 1.25, 0),
-    "ttft.p50": (lambda each: each.ttft_ms and each.ttft_ms.p50, 1.1, 0),
+    "latency.p50": (lambda each: each.latency_ms.p50 if each.latency_ms else None, 1.1, 0),
+    "latency.p99": (lambda each: each.latency_ms.p99 if each.latency_ms else None, 1.25, 0),
+    "ttft.p50": (lambda each: each.ttft_ms.p50 if each.ttft_ms else None, 1.1, 0),
     "error_rate": (lambda each: each.requests.failed / max(1, each.requests.scheduled), 1, 0.002),
     "kv_used_fraction": (lambda each: each.kv_used_fraction, 1, 0.05),
     "server_memory_bytes": (lambda each: each.server_memory_bytes, 1.05, 0),

@@ -12,14 +12,14 @@ from harness.analysis.evidence import Evidence
 from harness.analysis.findings import findings
 from harness.analysis.peak import best_probe
 from harness.analysis.result import cost_of, merge, prorate_throughput
+from harness.analysis.soak import drifts, windows_of
 from harness.analysis.validity import origin_problems, unlike_sides
 from harness.analysis.verdicts.clauses import meets_limits, slo_checks
 from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import Clause, clauses_of
+from harness.analysis.verdicts.windows import fail_if_aborted, window_check
 from harness.store.records import Manifest, Question, TargetInfo
 from harness.store.result import Problem, Result
-from harness.analysis.soak import drifts, windows_of
-from harness.analysis.verdicts.windows import fail_if_aborted, window_check
 from harness.store.summary import FINISHES, Check, Probe, Summary
 
 EvidenceByResult = dict[tuple[str, str], Evidence]

@@ -42,7 +42,11 @@ COMPARE = Command(
     default_targets=("none", "static", "dynamic", "continuous"),
 )
 RUN = Command(
-    "run", "compare:Measure", "Measure one target. With --slo, also judge it.", ("load", "concurrency", "slo_window", "abort_early"), ("target",)
+    "run",
+    "compare:Measure",
+    "Measure one target. With --slo, also judge it.",
+    ("load", "concurrency", "slo_window", "abort_early"),
+    ("target",),
 )
 GATE = Command(
     "gate",

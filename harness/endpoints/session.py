@@ -1,7 +1,7 @@
 """A session: a target while it is up. It finds the server's models, routes and metrics."""
 
-from collections.abc import Sequence
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple

@@ -26,7 +26,18 @@ from gevent.socket import wait_read
 from locust.runners import Runner
 
 from harness.generator.channel import Refused
-from harness.generator.jobs import HALT, DismissalJob, Done, LoadTotals, Refusal, Share, Started, TrialJob, Unstored, WorkerJob
+from harness.generator.jobs import (
+    HALT,
+    DismissalJob,
+    Done,
+    LoadTotals,
+    Refusal,
+    Share,
+    Started,
+    TrialJob,
+    Unstored,
+    WorkerJob,
+)
 from harness.generator.master import Master, dismiss
 from harness.generator.user import LEAD_S, Player, TrialUser
 from harness.generator.worker import Worker

@@ -18,13 +18,14 @@ When the study has ended, a last master answers each Hello with Done.
 
 import hashlib
 import os
+from collections.abc import Callable
 from importlib.metadata import version
 
 import msgspec
 import zmq
 from locust.rpc.zmqrpc import BaseSocket
-from zmq.utils import z85
 from msgspec import Struct
+from zmq.utils import z85
 
 from harness.generator.jobs import TOKEN_VARIABLE, Done, LoadPlan, LoadTotals, Refusal, Share
 
@@ -111,7 +112,7 @@ def require_token() -> None:
     if not (token := os.environ.get(TOKEN_VARIABLE, "").strip()):
         return
     secret_key = z85.encode(hashlib.pbkdf2_hmac("sha256", token.encode(), TOPIC.encode(), 100_000))
-    create = BaseSocket.__init__
+    create: Callable[..., None] = BaseSocket.__init__
 
     def create_with_keys(self: BaseSocket, kind: int, *more: object) -> None:
         create(self, kind, *more)
@@ -121,4 +122,4 @@ def require_token() -> None:
             self.socket.curve_publickey, self.socket.curve_secretkey = zmq.curve_keypair()
             self.socket.curve_serverkey = zmq.curve_public(secret_key)
 
-    BaseSocket.__init__ = create_with_keys  # type: ignore[method-assign, assignment]
+    BaseSocket.__init__ = create_with_keys  # type: ignore[method-assign]

@@ -19,7 +19,18 @@ from zmq import ZMQBaseError
 
 from harness.generator import channel
 from harness.generator.channel import Refused
-from harness.generator.jobs import COMMAND, TOKEN_VARIABLE, Address, DismissalJob, Done, LoadTotals, Refusal, Share, TrialJob, WorkerJob
+from harness.generator.jobs import (
+    COMMAND,
+    TOKEN_VARIABLE,
+    Address,
+    DismissalJob,
+    Done,
+    LoadTotals,
+    Refusal,
+    Share,
+    TrialJob,
+    WorkerJob,
+)
 from harness.generator.user import TrialUser
 from harness.store.records import WorkerInfo
 

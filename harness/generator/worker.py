@@ -41,7 +41,9 @@ class Worker:
         gevent.spawn(self._watch_master)
 
     def run(self) -> LoadTotals | Done:
-        self._tell(channel.Hello(f"{socket.gethostname()}/{os.getpid()}", channel.versions(), self._job.exits_when_done))
+        self._tell(
+            channel.Hello(f"{socket.gethostname()}/{os.getpid()}", channel.versions(), self._job.exits_when_done)
+        )
         with TemporaryFile() as schedule:
             while not isinstance(message := self._inbox.get(), channel.Assignment):
                 if isinstance(message, Done):

@@ -8,19 +8,19 @@ import numpy as np
 
 from harness.analysis.digest import Digest
 from harness.analysis.metric import THROUGHPUT
+from harness.analysis.verdicts.rules import clauses_of
 from harness.errors import TargetError
 from harness.generator.jobs import Address
 from harness.processes import confined_to
 from harness.runner.progress import Progress
 from harness.runner.recorder import Recorder, play_in_turns
 from harness.runner.sessions import Sessions
+from harness.runner.worker import dismiss_workers, warn_if_open
+from harness.runner.worker_count import given_workers
 from harness.settings import Plan
 from harness.store.folder import ResultsFolder
 from harness.store.outcome import Interrupted
 from harness.store.records import KIND_OF_ROLE, Question
-from harness.analysis.verdicts.rules import clauses_of
-from harness.runner.worker import dismiss_workers, warn_if_open
-from harness.runner.worker_count import given_workers
 from harness.studies.study import PlannedTrial, Requirements
 from harness.traffic.rows import Vocabulary
 
@@ -92,7 +92,9 @@ class LivePlayer:
             self._sessions.release(each, digests[-1], folder.path)
         self._progress.end(_in_brief(digests))
         for trial, digest in zip(trials, digests, strict=True):
-            self._workers_to_dismiss = sum(each.exits_when_done for each in digest.info.workers if each.requests is not None)
+            self._workers_to_dismiss = sum(
+                each.exits_when_done for each in digest.info.workers if each.requests is not None
+            )
             if clause := digest.info.aborted_by:
                 raise TargetError(f"{trial.target.label} could no longer meet {clause}, so --abort-early ended the run")
             if digest.crashed and not trial.target.is_started:

@@ -5,7 +5,6 @@ This shares a core with the load generator, so it counts bytes, and parses only 
 
 import time
 from collections import deque
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -74,6 +73,8 @@ class LiveFigures:
             f"latency p50 {p50} p99 {p99} ms",
         ]
         figures.append(f"{self._ended - ok:,} failed")
-        if self._in_flight and (silent_s := now_s - self._heard_s) > max(SILENT_S, 2 * max(self._latencies_ms, default=0) / 1000):
+        if self._in_flight and (silent_s := now_s - self._heard_s) > max(
+            SILENT_S, 2 * max(self._latencies_ms, default=0) / 1000
+        ):
             figures.insert(0, f"NO REPLY for {silent_s:.0f} s")
         return ", ".join(figures + ([f"batch {np.mean(self._sizes):.1f}"] if self._sizes else []))

@@ -5,10 +5,10 @@ import os
 import platform
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import msgspec
@@ -123,9 +123,15 @@ def _describe_run(manifest: Manifest, arguments: Sequence[str]) -> None:
     processor = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
     manifest.command, manifest.arguments = arguments[0], list(arguments)
     manifest.created = datetime.now(UTC).isoformat(timespec="seconds")
-    manifest.versions = {"python": platform.python_version(), **{name: version(name) for name in PACKAGES}}
+    manifest.versions = {"python": platform.python_version(), **dict(_installed_versions())}
     manifest.machine = {
         "platform": platform.platform(),
         "processor": processor[1] if processor else platform.processor(),
         "cores": len(available_cores()) or os.cpu_count(),
     }
+
+
+def _installed_versions() -> Iterator[tuple[str, str]]:
+    for name in PACKAGES:
+        with suppress(PackageNotFoundError):  # The light install has no torch.
+            yield name, version(name)

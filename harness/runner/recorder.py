@@ -7,19 +7,18 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from harness.analysis.verdicts.rules import Clause
 from harness.apis import api_class
 from harness.endpoints.liveness import Liveness
 from harness.endpoints.metrics import Scraper
 from harness.errors import InputError
-from harness.generator.jobs import TRIAL_COMMAND, Address, LoadPlan, LoadTotals, Started, TrialJob, Workers
+from harness.generator.jobs import TRIAL_COMMAND, LoadPlan, LoadTotals, Started, TrialJob
 from harness.processes import cpu_seconds, runs_elsewhere
 from harness.runner.generator_process import Telemetry, Watch, apply_load
 from harness.runner.progress import Progress
 from harness.runner.sessions import WarmTarget
-from harness.analysis.verdicts.rules import Clause
 from harness.runner.soak_watch import SoakWatch
 from harness.runner.worker_count import given_workers, workers_for
-from harness.settings import Plan
 from harness.store.folder import TrialFolder
 from harness.store.records import RECORD_TIMES, RequestRecord, TrialInfo, Window
 from harness.studies.study import PlannedTrial, Requirements
@@ -30,7 +29,13 @@ from harness.traffic.workload import Workload
 
 class Recorder:
     def __init__(
-        self, trial: PlannedTrial, warm: WarmTarget, folder: TrialFolder, requirements: Requirements, progress: Progress, clauses: Sequence[Clause]
+        self,
+        trial: PlannedTrial,
+        warm: WarmTarget,
+        folder: TrialFolder,
+        requirements: Requirements,
+        progress: Progress,
+        clauses: Sequence[Clause],
     ) -> None:
         self.trial = trial
         self._warm, self._session, self._folder, self._progress = warm, warm.session, folder, progress
@@ -101,7 +106,9 @@ class Recorder:
         info.beside_another_run = info.beside_another_run or runs_elsewhere(TRIAL_COMMAND)
         self._folder.write_info(info)
 
-    def _apply_load(self, timing: Timing, records_path: Path, telemetry: Telemetry | None, must_abort: Callable[[], bool] = bool) -> LoadTotals | None:
+    def _apply_load(
+        self, timing: Timing, records_path: Path, telemetry: Telemetry | None, must_abort: Callable[[], bool] = bool
+    ) -> LoadTotals | None:
         session, info = self._session, self._info
         liveness = Liveness(session.client, session.health_path, records_path)
 
@@ -117,7 +124,10 @@ class Recorder:
             workers=self._workers,
         )
         watch = Watch(
-            telemetry, lambda: session.exit_code is not None or liveness.is_dead() or must_abort(), on_start, self._progress.tick
+            telemetry,
+            lambda: session.exit_code is not None or liveness.is_dead() or must_abort(),
+            on_start,
+            self._progress.tick,
         )
         totals = apply_load(self._warm.start_generator(self._folder.path), job, watch)
         info.expected_requests = (info.expected_requests or 0) + totals.requests if totals else None

@@ -1,16 +1,26 @@
 """`bench worker`: a fresh load process for each trial that a master offers."""
 
 import os
-from contextlib import suppress
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NoReturn
 
 import msgspec
 
 from harness.errors import InputError, TargetError
-from harness.generator.jobs import COMMAND, LOOPBACK, NO_MASTER, TOKEN_VARIABLE, Address, DismissalJob, Done, LoadTotals, Refusal, WorkerJob
+from harness.generator.jobs import (
+    COMMAND,
+    LOOPBACK,
+    NO_MASTER,
+    TOKEN_VARIABLE,
+    Address,
+    DismissalJob,
+    Done,
+    LoadTotals,
+    Refusal,
+    WorkerJob,
+)
 from harness.processes import started
 
 

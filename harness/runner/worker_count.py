@@ -51,6 +51,8 @@ def processes_needed(rate_rps: float, chunks_per_request: float) -> int:
 def _free_cores() -> int:
     """A container's CPU quota may be far below the cores that it sees."""
     percents = psutil.cpu_percent(0.1, percpu=True)
-    idle = sum(percents[core] < IDLE_PERCENT for core in available_cores() or range(len(percents)) if core < len(percents))
+    idle = sum(
+        percents[core] < IDLE_PERCENT for core in available_cores() or range(len(percents)) if core < len(percents)
+    )
     quota, _, period = CPU_QUOTA.read_text().partition(" ") if CPU_QUOTA.exists() else ("max", "", "")
     return idle if quota == "max" else min(idle, int(quota) // int(period))

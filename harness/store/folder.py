@@ -17,7 +17,6 @@ from typing import Any, TypeVar
 
 import msgspec
 import pandas as pd
-import pyarrow as pa
 from msgspec import Struct
 
 from harness.errors import InputError, StorageError

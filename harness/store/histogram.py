@@ -28,7 +28,9 @@ class Histogram:
             for start in range(0, len(values_ms), AT_ONCE):
                 values_us = np.rint(values_ms[start : start + AT_ONCE] * 1000)
                 shifts = (np.frexp(values_us)[1] - HALF_BITS - 1).clip(0)
-                self._counts += np.bincount((shifts << HALF_BITS) + (values_us.astype(np.int64) >> shifts), None, COUNTS)
+                self._counts += np.bincount(
+                    (shifts << HALF_BITS) + (values_us.astype(np.int64) >> shifts), None, COUNTS
+                )
 
     @classmethod
     def merged(cls, parts: Iterable["Histogram"]) -> "Histogram":
@@ -58,7 +60,7 @@ class Histogram:
 
 def _highest_us(indexes: NDArray[np.int64]) -> NDArray[np.int64]:
     shifts = ((indexes >> HALF_BITS) - 1).clip(0)
-    return ((indexes - (shifts << HALF_BITS) + 1) << shifts) - 1
+    return np.asarray(((indexes - (shifts << HALF_BITS) + 1) << shifts) - 1)
 
 
 def rank(percent: float, count: int) -> int | None:

@@ -49,7 +49,9 @@ def seal(lines_path: Path, record_type: type[Struct]) -> None:
     lines_path.unlink()
 
 
-def read_table(path: Path, record_type: type[Struct], is_whole: bool = False) -> tuple[pd.DataFrame, "StoredLists | None"]:
+def read_table(
+    path: Path, record_type: type[Struct], is_whole: bool = False
+) -> tuple[pd.DataFrame, "StoredLists | None"]:
     """Read a JSON lines or Parquet file. Requests are sorted by due time.
 
     A long column of lists is returned apart from the frame, unless `is_whole`.
@@ -153,7 +155,9 @@ def _count_values(path: Path, name: str) -> int:
         return path.stat().st_size // 8
     metadata = pyarrow.parquet.read_metadata(path)
     columns = [n for n in range(metadata.num_columns) if metadata.schema.column(n).path.startswith(f"{name}.")]
-    return sum(metadata.row_group(group).column(n).num_values for group in range(metadata.num_row_groups) for n in columns)
+    return sum(
+        metadata.row_group(group).column(n).num_values for group in range(metadata.num_row_groups) for n in columns
+    )
 
 
 def _blocks(lines_path: Path, schema: pa.Schema) -> Iterator[pa.Table]:

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute
 from numpy.typing import NDArray
 
-from harness.store.records import TrialInfo
-from harness.store.tables import MEMBERS, StoredLists, as_members
 from harness.store.histogram import Histogram
+from harness.store.records import TrialInfo
+from harness.store.tables import MEMBERS, StoredLists
 
 MEMBERS_AT_ONCE = 2**20
 
@@ -39,7 +39,9 @@ class Trial:
         decode_ms = (records.last_output_s - records.first_output_s) * 1000
         choices = records.choices.fillna(1)
         if (has_several := choices > 1).any():
-            decode_ms[has_several] = pd.Series({row: gaps_ms.sum() for row, gaps_ms in self.gaps_of(records.index[has_several])})
+            decode_ms[has_several] = pd.Series(
+                {row: gaps_ms.sum() for row, gaps_ms in self.gaps_of(records.index[has_several])}
+            )
         # What was generated up to a choice's first output took no part of the time between its outputs.
         untimed = records.first_output_tokens.where(~has_several).fillna(records.hidden_tokens.fillna(0) + choices)
         return records.assign(

@@ -7,13 +7,13 @@ import numpy as np
 
 from harness.endpoints.target import Target
 from harness.errors import InputError
+from harness.generator.jobs import LOOPBACK
 from harness.settings import Plan
 from harness.traffic.profile import Profile
 from harness.traffic.rows import MAX_TOKENS, Texts
 from harness.traffic.spread import MAX_TURNS, counts_in, mean_of
 from harness.traffic.trace import Trace
 from harness.traffic.workload import Workload
-from harness.generator.jobs import LOOPBACK
 
 
 def check_request_budget(workloads: Sequence[Workload | None], plan: Plan, all_targets: Sequence[Target]) -> None:

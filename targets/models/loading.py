@@ -1,6 +1,7 @@
 """Loads the model and the tokenizer that a deployment's settings name."""
 
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Protocol
 
 from msgspec.structs import replace
@@ -51,6 +52,10 @@ def load_model(deployment: Deployment, models_on_gpus: int = 1) -> Model:
         return Synthetic(SyntheticOptions(**deployment.model_keys))
     if common.model == "synthetic-decoder":
         return SyntheticDecoder(SyntheticDecoderOptions(**deployment.model_keys), common.kv_blocks, common.block_size)
+
+    if not all(map(find_spec, ("torch", "numba"))):
+        fix = "add it with: pip install torch numba nvidia-ml-py; or give --model synthetic-decoder"
+        raise InputError(f"the model {common.model} needs torch, which this install lacks: {fix}")
 
     from targets.models.decoder import Decoder
     from targets.models.device import choose_placement, reporting_out_of_memory

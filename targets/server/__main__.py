@@ -18,7 +18,6 @@ import uvloop
 from targets.batch_log import Record
 from targets.models.loading import load_tokenizer
 from targets.server.engine_client import EngineClient, EngineDied
-from targets.server.gpu import sample_gpus
 from targets.server.log_buffer import LogBuffer
 from targets.server.metrics import Metrics
 from targets.server.protocol import BoundedProtocol, close_slow_connections
@@ -106,6 +105,8 @@ async def serve(launch: Launch) -> None:
             for engine in engines:
                 tasks.create_task(engine.watch_heartbeat())
             if gpus := {model.traits.gpu_uuid: model.traits.device for model in models if model.traits.gpu_uuid}:
+                from targets.server.gpu import sample_gpus  # The light install lacks its library.
+
                 tasks.create_task(sample_gpus(gpus, record))
             print(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", flush=True)
             await died.wait()

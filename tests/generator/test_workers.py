@@ -2,13 +2,12 @@
 
 import json
 import os
-import secrets
 import signal
 import socket
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import psutil
@@ -149,31 +148,6 @@ def test_a_workers_load_does_not_outlive_its_master(truth_server, tmp_path):
             eventually(lambda: truth(url)["arrivals_s"])
         assert "the master went silent" in [worker.stderr.readline() for _ in range(2)][1]
         assert truth(url)["arrivals_s"][-1] - truth(url)["arrivals_s"][0] < 15
-
-
-@pytest.fixture
-def machines():
-    """Three network namespaces with no outside route. The Nth of the others reaches the first at 10.77.N.1."""
-    names = [f"batchlens-{secrets.token_hex(3)}" for _ in range(3)]
-
-    def ip(line):
-        subprocess.run(["ip", *line.split()], check=True, capture_output=True)
-
-    with ExitStack() as stack:
-        try:
-            for name in names:
-                ip(f"netns add {name}")
-                stack.callback(ip, f"netns delete {name}")
-                ip(f"-n {name} link set lo up")
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("needs iproute2, and the right to make network namespaces")
-        for number, name in enumerate(names[1:], 1):
-            ip(f"-n {names[0]} link add to{number} type veth peer name wire netns {name}")
-            for owner, device, host in ((names[0], f"to{number}", 1), (name, "wire", 2)):
-                ip(f"-n {owner} address add 10.77.{number}.{host}/24 dev {device}")
-                ip(f"-n {owner} link set {device} up")
-            ip(f"-n {name} route add 10.77.0.0/16 via 10.77.{number}.1")
-        yield [["ip", "netns", "exec", name] for name in names]
 
 
 def test_other_machines_with_other_clocks_play_one_schedule_until_one_is_unplugged(machines, tmp_path):

@@ -53,7 +53,9 @@ _ADVICE: dict[str, dict[str, str]] = {
     "buffering_proxy": {
         "": "Turn off buffering in any proxy in front of it, such as with nginx's proxy_buffering off."
     },
-    "drift": {"": "Look for a leak, a growing cache or a device that heats up, and run longer to see if it levels off."},
+    "drift": {
+        "": "Look for a leak, a growing cache or a device that heats up, and run longer to see if it levels off."
+    },
     "warm_prefix_cache": {
         "": "To measure without it, turn the cache off, or use a profile with no shared prefix.",
     },

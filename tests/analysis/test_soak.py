@@ -1,0 +1,74 @@
+"""Drift, and the SLO in each window, on long trials with a planted course."""
+
+import numpy as np
+import pytest
+from pytest import approx
+
+from harness.runner.worker_count import processes_needed
+from harness.traffic.timing import Timing
+from tests.support.commands import bench
+from tests.support.trials import record, summary_of, trial
+
+DURATION_S = 600
+
+
+def soak(latency_s=lambda at_s: 0.1, error=lambda at_s: None, seed=0, due_s=None, **fields):
+    rng = np.random.default_rng(seed)
+    due_s = np.sort(rng.uniform(0, DURATION_S, 3000)) if due_s is None else due_s
+    records = [
+        record(number, at_s, latency_s(at_s) * rng.lognormal(0, 0.2), phase="measured", error=error(at_s))
+        for number, at_s in enumerate(due_s.tolist())
+    ]
+    return trial(records, timing=Timing(0, DURATION_S, 0), **fields)
+
+
+def drift_of(made):
+    return {each.metric: (each.first, each.last) for each in summary_of(made, command="run").results[0].drift}
+
+
+def test_a_rising_latency_and_memory_are_found_with_their_levels():
+    memory = [(at_s, 1e9 + 1e6 * at_s) for at_s in range(5, DURATION_S, 10)]
+    made = soak(lambda at_s: 0.1 + 0.1 * at_s / DURATION_S, server_memory=memory)
+    assert drift_of(made)["latency.p50"] == approx((112.5, 187.5), rel=0.04)
+    assert drift_of(made)["server_memory_bytes"] == approx((1.075e9, 1.525e9))
+    assert "the server's memory from 1,025 MiB to 1,454 MiB" in summary_of(made, command="run").findings[0].message
+
+
+def test_errors_that_set_in_are_a_drift():
+    assert list(drift_of(soak(error=lambda at_s: "http_500" if at_s % 10 < (at_s - 300) / 600 else None))) == [
+        "error_rate"
+    ]
+
+
+def test_noise_one_bad_minute_and_a_rising_load_are_no_drift():
+    assert [drift_of(soak(seed=seed)) for seed in range(8)] == [{}] * 8
+    assert drift_of(soak(lambda at_s: 1 if 400 < at_s < 450 else 0.1)) == {}
+    assert drift_of(soak(lambda at_s: 0.1 + at_s / 6000, due_s=np.sqrt(np.arange(3000) / 3000) * DURATION_S)) == {}
+
+
+@pytest.mark.parametrize("window_s", [None, 60])
+def test_a_bad_stretch_that_the_whole_run_hides_shows_in_its_window(window_s):
+    made = soak(lambda at_s: 0.5 if 250 < at_s < 262 else 0.1)
+    summary = summary_of(made, command="run", slos=["latency.p90<300ms"], slo_window_s=window_s)
+    assert [each.start_s for each in summary.results[0].windows if each.missed] == [240 if window_s else 250]
+    assert [each.verdict for each in summary.checks] == (["pass", "fail"] if window_s else ["pass"])
+    assert any(each.code == "window_missed" for each in summary.results[0].problems) == (not window_s)
+
+
+def test_a_window_with_too_few_requests_is_no_pass():
+    assert (
+        summary_of(soak(), command="run", slos=["latency.p99<1s"], slo_window_s=10).checks[1].verdict == "inconclusive"
+    )
+
+
+def test_the_processes_needed_grow_with_requests_and_with_chunks():
+    assert [processes_needed(*each) for each in [(1000, 0), (20_000, 0), (100, 64), (2000, 64)]] == [1, 4, 1, 5]
+
+
+@pytest.mark.load
+def test_a_run_that_can_no_longer_pass_is_aborted_and_fails(truth_server, tmp_path):
+    flags = "-p steady --rate 50 --duration 10m --warmup 1 --slo ttft.p99<50ms --slo error_rate<1% --abort-early"
+    run = bench(f"run {truth_server('--ttft-ms=100', '--itl-ms=1')} {flags}", tmp_path)
+    assert (run.exit_code, run.summary["checks"][0]["verdict"]) == (1, "fail")
+    assert 300 < len(run.table("requests")) < 1500
+    assert bench("report out", tmp_path).summary["verdict"] == "fail"
