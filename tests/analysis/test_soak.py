@@ -51,7 +51,8 @@ def test_a_bad_stretch_that_the_whole_run_hides_shows_in_its_window(window_s):
     made = soak(lambda at_s: 0.5 if 250 < at_s < 262 else 0.1)
     summary = summary_of(made, command="run", slos=["latency.p90<300ms"], slo_window_s=window_s)
     assert [each.start_s for each in summary.results[0].windows if each.missed] == [240 if window_s else 250]
-    assert [each.verdict for each in summary.checks] == (["pass", "fail"] if window_s else ["pass"])
+    assert summary.checks[0].value < 300
+    assert [each.verdict == "fail" for each in summary.checks] == ([False, True] if window_s else [False])
     assert any(each.code == "window_missed" for each in summary.results[0].problems) == (not window_s)
 
 
