@@ -15,6 +15,7 @@ class Peer(NamedTuple):
     """Builds the command line from the URL, the rate, the duration in seconds and whether to stream."""
     median_ms: Callable[[Path, bool], float]
     """Reads the tool's result from its working folder: the median TTFT if it streamed, otherwise the median latency."""
+    times_streams: bool = True
 
 
 def _aiperf(url: str, rate: int, seconds: int, streamed: bool) -> list[str]:
@@ -52,10 +53,21 @@ def _vllm_median_ms(folder: Path, streamed: bool) -> float:
     return float(json.loads((folder / "vllm.json").read_text())["median_ttft_ms"])
 
 
+def _k6(url: str, rate: int, seconds: int, streamed: bool) -> list[str]:
+    """k6 paces evenly, and times from the send. It cannot time a stream's tokens."""
+    variables = [f"--env={name}={value}" for name, value in (("URL", url), ("RATE", rate), ("SECONDS", seconds))]
+    return ["k6", "run", "--quiet", "--no-usage-report", *variables, str(Path(__file__).with_name("k6.js"))]
+
+
+def _k6_median_ms(folder: Path, streamed: bool) -> float:
+    return float(json.loads((folder / "k6.json").read_text())["http_req_duration"]["values"]["med"])
+
+
 def installed_peers() -> list[Peer]:
     known = [
         Peer("aiperf", _aiperf, _aiperf_median_ms),
         Peer("guidellm", _guidellm, _guidellm_median_ms),
+        Peer("k6", _k6, _k6_median_ms, times_streams=False),
         Peer("vllm", _vllm, _vllm_median_ms),
     ]
     return [peer for peer in known if shutil.which(peer.name)]
