@@ -122,9 +122,10 @@ def cost_of(result: Result, cost_per_hour: float | None) -> Cost | None:
 def _problems_by_round(rounds: Sequence[Digest]) -> Iterable[Problem]:
     """Yield the first problem of each code, with a message that lists the rounds in which it occurred."""
     by_code: dict[str, list[tuple[int, Problem]]] = {}
-    for trial in rounds:
+    # They are counted from 1, since a capacity's rounds have numbers that follow on from its search.
+    for number, trial in enumerate(rounds, 1):
         for problem in (*trial.problems, *metrics_problems(trial)):
-            by_code.setdefault(problem.code, []).append((trial.info.round, problem))
+            by_code.setdefault(problem.code, []).append((number, problem))
     for (number, first), *others in by_code.values():
         also = f" (also in round {', '.join(str(other) for other, _ in others)})" if others else ""
         yield replace(first, message=f"in round {number}, {first.message}{also}") if len(rounds) > 1 else first
@@ -138,6 +139,8 @@ def _groups(first: Digest, measured: pd.DataFrame) -> Iterator[Group]:
     for by in get_args(By):
         column = group_names(by, measured, first.info)
         has_several = column.nunique() > 1 and not (by == "length" and column.equals(measured.model))
+        if by == "length" and (measured[["requested_prompt_tokens", "requested_output_tokens"]].nunique() == 1).all():
+            continue
         if has_several or (by == "turn" and measured.turn.any()):
             columns = measured[["ok", "latency_ms", "ttft_ms", "prompt_tokens", "cached_tokens"]]
             for name, requests in columns.groupby(column.astype(int) if by == "turn" else column):

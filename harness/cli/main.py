@@ -17,6 +17,7 @@ from harness.cli.measure import typer_function
 from harness.cli.profiles import PREVIEW_SETTINGS, profiles
 from harness.cli.report import report
 from harness.cli.serve import serve
+from harness.cli.trend import trend
 from harness.cli.worker import worker
 from harness.errors import InputError, StorageError, TargetError
 from harness.report.text import printable
@@ -32,7 +33,7 @@ app = typer.Typer(
 )
 for command in COMMANDS:
     app.command(command.name, help=command.help)(typer_function(command))
-for function in (serve, report, add_flags(profiles, PREVIEW_SETTINGS), worker):
+for function in (serve, report, trend, add_flags(profiles, PREVIEW_SETTINGS), worker):
     app.command()(function)
 
 

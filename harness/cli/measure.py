@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from harness.cli.commands import Command
 from harness.cli.flags import JsonFlag, add_flags
+from harness.errors import TargetError
 from harness.report.text import printable
 from harness.store.outcome import Interrupted, Outcome
 
@@ -42,20 +43,28 @@ def _measure(
 
     try:
         outcome = execute(command, targets, given, config, out, TerminalProgress())
+    except TargetError:
+        if out and (out / "summary.md").is_file():
+            add_to_step_summary(out)
+        raise
     except Interrupted as interruption:
         if interruption.outcome is None:
             raise
         outcome = dataclasses.replace(interruption.outcome, exit_code=interruption.exit_code, error=None)
     show(outcome, as_json)
-    if step_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-        try:
-            with Path(step_summary).open("ab") as page:
-                page.write((outcome.folder / "summary.md").read_bytes() + b"\n")
-        except OSError as error:  # the exit code must still give the verdict
-            print(f"warning: cannot write $GITHUB_STEP_SUMMARY: {error.strerror}", file=sys.stderr)
+    add_to_step_summary(outcome.folder)
     if outcome.error:
         print("error:", "\n".join(map(printable, outcome.error.splitlines())), file=sys.stderr)
     return outcome.exit_code
+
+
+def add_to_step_summary(folder: Path) -> None:
+    if step_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with Path(step_summary).open("ab") as page:
+                page.write((folder / "summary.md").read_bytes() + b"\n")
+        except OSError as error:  # the exit code must still give the verdict
+            print(f"warning: cannot write $GITHUB_STEP_SUMMARY: {error.strerror}", file=sys.stderr)
 
 
 def show(outcome: Outcome, as_json: bool) -> None:

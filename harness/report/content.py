@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from msgspec.structs import asdict
 
 from harness.report.causes import CAUSES, REPORTED_CAUSES, known_parts, main_cause, names_of, tail_split
-from harness.report.notes import notes_on
+from harness.report.notes import coded_notes, once_each
 from harness.report.text import (
     ESTIMATED,
     FEW,
@@ -85,7 +85,7 @@ class Section:
 
     @property
     def notes(self) -> list[str]:
-        return [f"{result.target}: {note}" for result in self.results for note in notes_on(result)]
+        return once_each((result.target, code, note) for result in self.results for code, note in coded_notes(result))
 
     @property
     def tail(self) -> Table:
@@ -166,7 +166,7 @@ class Section:
             for result in self.results
             if (each := result.batches) and each.mean_size
         ]
-        headers += ["token\nefficiency", "device\nbusy", "KV use,\nat most", "requests\njoined"]
+        headers += ["token\nefficiency", "device\nutilisation", "KV use,\nat most", "requests\njoined"]
         return Table([*headers, "CUDA graph\npadding", "step time\non the GPU"], rows).without_empty_columns()
 
     @property
@@ -188,7 +188,7 @@ class Section:
         rows = [
             [
                 result.target,
-                str(each.round),
+                str(sorted({spike.round for spike in result.spikes}).index(each.round) + 1),
                 f"{each.start_s:g}",
                 number(each.worst_latency_ms),
                 f"{each.failed:,}",
@@ -198,6 +198,24 @@ class Section:
             for each in result.spikes[:MAX_SPIKES]
         ]
         return Table(["target", "round", "start, s", "worst latency, ms", "failed", "recovery, s"], rows)
+
+    @property
+    def windows(self) -> Table:
+        rows = [
+            [
+                *(result.target, f"{each.start_s:,.0f}", f"{each.requests.ok:,}", f"{each.requests.failed:,}"),
+                *_percentiles(each.latency_ms, "p50", "p99"),
+                *_percentiles(each.ttft_ms, "p50", "p99"),
+                percent(each.kv_used_fraction),
+                number(each.server_memory_bytes and each.server_memory_bytes / 2**20),
+                ", ".join(each.missed) or MISSING,
+            ]
+            for result in self.results
+            for each in result.windows
+        ]
+        times = [f"{metric}\n{name} ms" for metric in ("latency", "TTFT") for name in ("p50", "p99")]
+        headers = ["target", "from, s", "ok", "failed", *times, "KV use", "server\nMiB", "missed"]
+        return Table(headers, rows).without_empty_columns()
 
     @property
     def groups(self) -> Table:
@@ -311,7 +329,8 @@ def command_line(manifest: Manifest) -> str:
 
 def model_on_device(result: Result) -> str:
     attention = f" with {result.attention} attention" if result.attention else ""
-    return f"{result.model} on {result.device or 'an unknown device'}{attention}"
+    place = f" on {place}" if (place := result.device or result.server) else ""
+    return f"{result.model}{place}{attention}"
 
 
 def _overview_row(result: Result) -> list[str]:

@@ -2,6 +2,7 @@
 
 from harness.report.causes import CAUSES, known_parts
 from harness.report.text import number, setting_text
+from harness.store.history import Change
 from harness.store.result import Result
 from harness.store.summary import Check, Comparison, Summary
 
@@ -36,7 +37,7 @@ def explanation(comparison: Comparison, summary: Summary, is_slower: bool) -> li
     return [*_part_sentences(comparison, summary, is_slower), *settings_sentences(comparison)]
 
 
-def settings_sentences(comparison: Comparison) -> list[str]:
+def settings_sentences(comparison: Comparison | Change) -> list[str]:
     changes = [
         f"{key} {setting_text(old)[:MAX_SETTING_LENGTH]} → {setting_text(new)[:MAX_SETTING_LENGTH]}"
         for key, (old, new) in comparison.changed_settings.items()

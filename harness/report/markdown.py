@@ -38,6 +38,10 @@ def render(name: str, summary: Summary, manifest: Manifest) -> str:
     )
 
 
+def paragraphs(heading: str, texts: list[str]) -> str:
+    return "\n\n".join([f"## {_escape(heading)}", *map(_escape, texts)]) + "\n"
+
+
 def _escape(value: object) -> str:
     if isinstance(value, _Markdown):
         return value

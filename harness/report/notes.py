@@ -1,12 +1,12 @@
 """The sentences beside the tables: problems, failures, what a server says, and the top findings."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from harness.analysis.findings import RULES
 from harness.report.causes import PHASES
 from harness.report.text import MISSING, money, number, percent
 from harness.store.records import Manifest
-from harness.store.result import Recovery, Result
+from harness.store.result import Problem, Recovery, Result
 from harness.store.summary import Finding, Summary
 
 TOP_FINDINGS = 4
@@ -23,6 +23,7 @@ SERIOUS_CAVEATS = (
     "short_window",
     "telemetry_gap",
     "timing_disagrees",
+    "window_missed",
 )
 
 
@@ -52,17 +53,38 @@ def run_warnings(summary: Summary, manifest: Manifest) -> list[str]:
 
 def warnings(summary: Summary, manifest: Manifest) -> list[str]:
     """What a reader must know before trusting any figure."""
-    return run_warnings(summary, manifest) + [
-        f"{result.target} on {result.profile}{' is INVALID' * problem.invalidates}: {problem.message}"
+    return run_warnings(summary, manifest) + once_each(
+        (f"{result.target} on {result.profile}{' is INVALID' * problem.invalidates}", _key(problem), problem.message)
         for result in summary.results
         for problem in result.problems
         if problem.invalidates or problem.code in SERIOUS_CAVEATS
+    )
+
+
+def once_each(notes: Iterable[tuple[str, Hashable, str]]) -> list[str]:
+    """Each note is a subject, a key and a text. Of those with one key, the first is given, and names the others."""
+    by_key: dict[Hashable, list[tuple[str, str]]] = {}
+    for subject, key, text in notes:
+        by_key.setdefault(key, []).append((subject, text))
+    return [
+        f"{subject}: {text}" + f" (likewise for {'; '.join(name for name, _ in others)})" * bool(others)
+        for (subject, text), *others in by_key.values()
     ]
 
 
-def notes_on(result: Result) -> Iterator[str]:
+def coded_notes(result: Result) -> Iterator[tuple[Hashable, str]]:
+    """Each note with a key for `once_each`. Problems that differ only in their figures have the same key."""
     for problem in sorted(result.problems, key=lambda problem: not problem.invalidates):
-        yield f"INVALID: {problem.message}" if problem.invalidates else problem.message
+        yield _key(problem), f"INVALID: {problem.message}" if problem.invalidates else problem.message
+    yield from ((note, note) for note in _other_notes(result))
+
+
+def _key(problem: Problem) -> Hashable:
+    """Each invalid result is named with its own figures."""
+    return object() if problem.invalidates else problem.code
+
+
+def _other_notes(result: Result) -> Iterator[str]:
     yield from filter(None, [_server_note(result), _timing_note(result)])
     if result.goodput_rps is not None:
         yield f"goodput is {number(result.goodput_rps)} of the {number(result.throughput_rps)} served a second"
@@ -95,7 +117,7 @@ def _spike_note(spikes: list[Recovery]) -> str:
 
 def _server_note(result: Result) -> str | None:
     """Describe which figures a server without a batch log reports, and which it does not."""
-    if not (each := result.batches) or each.source in ("batch_log", "timing"):
+    if not (each := result.batches) or each.source in ("batch_log", "timing") or not result.requests.ok:
         return None
     figures = {
         "mean batch": number(each.mean_size),

@@ -32,10 +32,13 @@ def answer(summary: Summary) -> str:
     for each in summary.capacity:
         if each.at_least_rps and each.at_least_rps > (first.measured.get("max_rps") or 0):
             tried += f" The load generator saturated after {each.target} held {number(each.at_least_rps)} a second."
+    passed = sum(each.verdict == "pass" for each in summary.tuning.confirmed)
+    most = f", the most of the {passed} that passed" if passed > 1 else ", and no other was shown to"
+    most *= len(summary.tuning.confirmed) > 1
     if rate_rps := summary.tuning.best and first.measured.get("max_rps"):
-        return f"Use {first.target}. Live, it held the SLO up to {number(rate_rps)} requests a second. {tried}"
+        return f"Use {first.target}. Live, it held the SLO up to {number(rate_rps)} requests a second{most}. {tried}"
     if summary.tuning.best:
-        return f"Use {first.target}. Live, it met the SLO with {percent(first.margin)} to spare. {tried}"
+        return f"Use {first.target}. Live, it met the SLO with {percent(first.margin)} to spare{most}. {tried}"
     gap = f" by {percent(-first.margin)}" if first.margin and first.margin < 0 else ""
     misses = [
         f"{check.rule} by {percent(abs(check.value / check.limit - 1))}"

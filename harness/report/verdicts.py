@@ -121,7 +121,7 @@ def checks_table(checks: Sequence[Check]) -> Table:
             name,
             figure(check.baseline_value, _own_unit(check)),
             figure(check.candidate_value, _own_unit(check)),
-            figure(check.value, check.unit),
+            value_of(check),
             interval(check),
             check.verdict,
         ]
@@ -177,6 +177,12 @@ def figure(value: float | None, unit: str | None) -> str:
     if unit in ("fraction", "points"):
         return f"{value * 100:+.2f} pt" if unit == "points" else f"{value * 100:.3g}%"
     return f"{value - 1:+.1%}" if unit == "ratio" else f"{number(value)}{' ms' if unit == 'ms' else '/s'}"
+
+
+def value_of(check: Check) -> str:
+    """A time has no value if its percentile falls on a failed request, which counts as slower than any other."""
+    is_a_failure = check.value is None and check.verdict == "fail" and check.unit in ("ms", "ratio")
+    return "failed requests" if is_a_failure else figure(check.value, check.unit)
 
 
 def interval(check: Check) -> str:

@@ -16,7 +16,9 @@ import msgspec
 from harness.analysis.digest import Digest
 from harness.errors import InputError, TargetError
 from harness.processes import available_cores
+from harness.report.failure import write_failure
 from harness.report.outputs import write_outputs
+from harness.runner.ci import ci_job, commit
 from harness.runner.live import LivePlayer
 from harness.runner.progress import Progress
 from harness.runner.resume import finished_trials, was_stopped
@@ -51,7 +53,13 @@ def run_live(study: Study, arguments: Sequence[str], out: Path | None, progress:
     manifest = study.manifest
     _describe_run(manifest, arguments)
     resumes = bool(out and study.can_resume and was_stopped(ResultsFolder(out), manifest))
-    with LivePlayer(study.requirements, manifest.question, progress) as player, ExitStack() as stack:
+    with ExitStack() as stack:
+        try:
+            player = stack.enter_context(LivePlayer(study.requirements, manifest.question, progress))
+        except TargetError as error:
+            if out and ResultsFolder(out).is_free:
+                write_failure(ResultsFolder(out), manifest, str(error))
+            raise
         results = ResultsFolder(out) if out and resumes else ResultsFolder.create(out, manifest.command)
         stack.enter_context(results.locked())
         if finished := finished_trials(results) if resumes else {}:
@@ -81,6 +89,7 @@ def run_live(study: Study, arguments: Sequence[str], out: Path | None, progress:
                 run_study(study, play)
             except TargetError as error:
                 if (outcome := report_so_far(str(error).partition("\n")[0])) is None:
+                    write_failure(results, manifest, str(error))
                     raise
                 code = outcome.exit_code if outcome.verdict == "fail" else EXIT_CODES["invalid"]
                 return dataclasses.replace(outcome, exit_code=code, error=str(error))
@@ -124,6 +133,7 @@ def _describe_run(manifest: Manifest, arguments: Sequence[str]) -> None:
     manifest.command, manifest.arguments = arguments[0], list(arguments)
     manifest.created = datetime.now(UTC).isoformat(timespec="seconds")
     manifest.versions = {"python": platform.python_version(), **dict(_installed_versions())}
+    manifest.commit, manifest.ci_job = commit(os.environ), ci_job(os.environ)
     manifest.machine = {
         "platform": platform.platform(),
         "processor": processor[1] if processor else platform.processor(),

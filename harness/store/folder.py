@@ -122,13 +122,19 @@ class ResultsFolder:
         stem = f"reports/{datetime.now():%Y%m%d-%H%M%S}-{command}"
         for path in [out] if out else (Path(f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1)):
             try:
-                if not (path.is_dir() and any(path.iterdir())):
+                if cls(path).is_free:
                     (path / "trials").mkdir(parents=True)
                     return cls(path)
             except OSError as error:
                 if not (path / "trials").is_dir():
                     raise InputError(f"cannot create {path}: {error.strerror}; give --out another folder") from None
         raise InputError(f"{out} is not empty: give --out a new folder")
+
+    @property
+    def is_free(self) -> bool:
+        """Whether it holds nothing, or only the notice that a target could not be reached."""
+        names = {each.name for each in self.path.iterdir()} if self.path.is_dir() else set()
+        return names in (set(), {"junit.xml", "summary.md"})
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -332,6 +332,9 @@ class Manifest(Struct, kw_only=True):
     settings: dict[str, Any]
     versions: dict[str, str]
     machine: dict[str, Any]
+    commit: str | None = None
+    ci_job: str | None = None
+    """These two come from the environment of a CI job."""
     ended_early: str | None = None
     """Why the run ended early. It is set at the start, in case the run is killed, and cleared when the run finishes."""
     stopped_by: StoppedBy | None = None

@@ -41,7 +41,8 @@ def target_infos(targets: Sequence[Target], plan: Plan) -> list[TargetInfo]:
 def profile_info(workload: Workload, plan: Plan) -> ProfileInfo:
     """Everything that defines the workload, so that the workloads of two runs can be compared."""
     source = workload.source
-    settings = {"description": source.description} if isinstance(source, Trace) else to_builtins(source.settings)
+    settings = {} if isinstance(source, Trace) else to_builtins(source.settings)
+    settings["description"] = source.description
     settings["own_turns"] = settings.pop("turns", None)  # The key `turns` is the flag's.
     settings |= {
         "rate": workload.rate_rps,

@@ -35,7 +35,9 @@ class Profile:
 
     @property
     def description(self) -> str:
-        return self.settings.description
+        """A description of lengths and shared prefixes does not hold for prompts that come from a file."""
+        is_from_files = all(each.prompts for each in self.settings.lengths)
+        return f"Prompts from {', '.join(self.prompt_files)}" if is_from_files else self.settings.description
 
     @property
     def warnings(self) -> list[str]:

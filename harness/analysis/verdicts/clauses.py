@@ -256,9 +256,9 @@ def _qualify_blocks(check: Check, rounds: Sequence[Digest], blocks: int) -> None
     is_short = any(BLOCK_LATENCIES * trial.succeeded.latency_ms.mean() > block_ms for trial in rounds)
     if is_short:
         deny_pass(check, "")
-    if check.verdict != "inconclusive":
+    if check.verdict == "pass":
         only = f"this holds for this run only: {SECTIONS} or more rounds also cover the variation between runs"
         check.reason = check.reason or only
-    elif check.needed_rounds or not check.reason:
+    elif check.verdict == "inconclusive" and (check.needed_rounds or not check.reason):
         check.needed_rounds = SECTIONS
         check.reason = f"it needs {SECTIONS} rounds, and has {len(rounds)}: raise --rounds, or make the run longer"

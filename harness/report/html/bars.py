@@ -69,7 +69,7 @@ def slowest(evidence: Evidence, count: int) -> Iterator[SlowRequest]:
             for side in ("prompt", "output")
             if pd.notna(tokens := request[f"{side}_tokens"])
         ]
-        facts = [f"Request {request.id}, due at {request.due_s:.3f} s of round {trial.info.round}", *lengths]
+        facts = [f"Request {request.id}, due at {request.due_s:.3f} s of round {found['trial'] + 1}", *lengths]
         detail = ", ".join(facts) + "." + (f" Its {kind}: {', '.join(ranked)}." if ranked else "")
         yield SlowRequest(
             heading + (f": {ranked[0]}" if ranked else ""), detail, *_timeline(moment, found["latency_ms"])

@@ -9,15 +9,17 @@ from markupsafe import Markup
 from harness.analysis.evidence import Evidence
 from harness.analysis.verdicts.rules import clauses_by_profile
 from harness.report import causes, content, notes, sweep, text, tuning, verdicts
-from harness.report.html import bars, charts, sweep_chart, time_chart
-from harness.report.html.plotly import PART_COLOURS, look_of
+from harness.report.decision import decision_of, differing_settings
+from harness.report.html import bars, charts, rate_charts, sweep_chart, time_chart
+from harness.report.html.glossary import Glossary
+from harness.report.html.plotly import PART_COLOURS, label, look_of
 from harness.store.records import Manifest
 from harness.store.summary import Summary
 
 SLOWEST, ALL_SLOWEST = 5, 120
 
 
-def render(summary: Summary, manifest: Manifest, evidence: Mapping[tuple[str, str], Evidence]) -> str:
+def render_page(template: str, **values: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("harness.report"),
         autoescape=True,
@@ -26,9 +28,18 @@ def render(summary: Summary, manifest: Manifest, evidence: Mapping[tuple[str, st
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    plotly_js = Markup(files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8"))
+    shared = {"plotly_js": plotly_js, "glossary": Glossary(), "text": text, "plotly_label": label}
+    return environment.get_template(template).render(**shared, **values)
+
+
+def render(summary: Summary, manifest: Manifest, evidence: Mapping[tuple[str, str], Evidence]) -> str:
     looks = {target.label: look_of(number) for number, target in enumerate(manifest.targets)}
     sections = content.sections(summary)
-    return environment.get_template("report.html.j2").render(
+    return render_page(
+        "report.html.j2",
+        decision=decision_of(summary, manifest),
+        differing=differing_settings(manifest),
         summary=summary,
         manifest=manifest,
         sections=sections,
@@ -49,7 +60,6 @@ def render(summary: Summary, manifest: Manifest, evidence: Mapping[tuple[str, st
         clauses=clauses_by_profile(manifest.question),
         slowest_count=max(1, min(SLOWEST, ALL_SLOWEST // max(1, len(summary.results)))),
         part_colours=PART_COLOURS,
-        plotly_js=Markup(files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8")),
         bars=bars,
         charts=charts,
         time_chart=time_chart,
@@ -58,7 +68,7 @@ def render(summary: Summary, manifest: Manifest, evidence: Mapping[tuple[str, st
         notes=notes,
         sweep=sweep,
         sweep_chart=sweep_chart,
-        text=text,
+        rate_charts=rate_charts,
         tuning=tuning,
         verdicts=verdicts,
     )

@@ -79,6 +79,7 @@ class Figure:
         """Draw a horizontal line across the plot. It is a trace, so that the axis range includes it."""
         self.traces.append(
             {
+                "name": label(text),
                 "x": [0, 1],
                 "y": [limit] * 2,
                 "xaxis": "x9",
@@ -90,11 +91,19 @@ class Figure:
         )
         self.layout["xaxis9"] = {"overlaying": "x", "visible": False, "range": [0, 1], "fixedrange": True}
 
+    def add_mark(self, name: str, look: Look, x: float | str, text: str) -> None:
+        """Draw an upright line through the plot, with a text at its top."""
+        self.add(
+            name, look, [x, x], [0, 1], "dot", yaxis="y9", mode="lines+text", text=["", label(text)], hoverinfo="skip"
+        )
+        self.traces[-1]["textposition"] = "top center"
+        self.layout["yaxis9"] = {"overlaying": "y", "visible": False, "range": [0, 1], "fixedrange": True}
+
     @property
     def json(self) -> Markup:
         layout: Json = {
             "height": 300,
-            "margin": {"l": 56, "r": 16, "t": 16, "b": 44},
+            "margin": {"l": 56, "r": 16, "t": 22, "b": 44},
             "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
             "showlegend": False,
             "hoverlabel": {"namelength": -1},

@@ -1,14 +1,16 @@
 """The chart of a run over time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.timeline import over_the_run
+from harness.analysis.verdicts.rules import Clause
 from harness.report.html.charts import Series
 from harness.report.html.plotly import INK, Figure, Json, Look, axis, log_axis
+from harness.store.result import TimeWindow
 
 ROWS = {
     "offered_rps": "Offered, requests/s",
@@ -18,6 +20,13 @@ ROWS = {
     "mean_size": "Mean batch size, requests",
     "kv_used_fraction": "KV cache in use",
     "gpu_fraction": "GPU in use",
+}
+WINDOW_FIGURES: dict[str, Callable[[TimeWindow], float | None]] = {
+    "latency.p50, ms": lambda each: each.latency_ms.p50 if each.latency_ms else None,
+    "latency.p99, ms": lambda each: each.latency_ms.p99 if each.latency_ms else None,
+    "ttft.p99, ms": lambda each: each.ttft_ms.p99 if each.ttft_ms else None,
+    "Failed requests": lambda each: each.requests.failed,
+    "The server's memory, MiB": lambda each: each.server_memory_bytes and each.server_memory_bytes / 2**20,
 }
 MAX_SHAPES = 200
 
@@ -76,6 +85,22 @@ def by_time(targets: Sequence[Series]) -> tuple[Figure, list[str]]:
                     line={"color": look.colour, "width": 1.25},
                 )
     return figure, [ROWS[row].partition(",")[0] for row in ROWS if row not in (*rows, "failed_rps", "latency_ms")]
+
+
+def by_window(targets: Sequence[Series], clauses: Sequence[Clause]) -> Iterator[Figure]:
+    """A long trial's figures in each of its windows. The rounds are laid end to end."""
+    for title, value_of in WINDOW_FIGURES.items():
+        figure = Figure(
+            title, {"xaxis": axis("minutes", rangemode="tozero"), "yaxis": axis(rangemode="tozero"), "height": 240}
+        )
+        for result, _, look in targets:
+            if any(values := list(map(value_of, result.windows))):
+                lengths_s = np.array([each.end_s - each.start_s for each in result.windows])
+                figure.add(result.target, look, (lengths_s.cumsum() - lengths_s / 2) / 60, values)
+        if figure.traces:
+            for clause in (each for each in clauses if title == f"{each.metric}, ms"):
+                figure.add_limit(clause.text, clause.limit)
+            yield figure
 
 
 def _shading(all_evidence: Sequence[Evidence]) -> Iterator[Json]:

@@ -1,0 +1,136 @@
+"""The outputs of `bench trend`: its sentences, its charts, and the list of runs."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import quote
+
+from harness.analysis.change_points import MIN_RUNS
+from harness.report import markdown
+from harness.report.causes import CAUSES
+from harness.report.differences import settings_sentences
+from harness.report.html.page import render_page
+from harness.report.html.plotly import INK, Figure, Look, axis, label, look_of
+from harness.report.text import number, printable
+from harness.store.folder import as_json
+from harness.store.history import Change, History, Run, Series
+
+COMMIT_CHARACTERS, MAX_TICKS = 8, 6
+
+
+def files(history: History, command: str, folder: Path) -> dict[str, bytes]:
+    summary = markdown.paragraphs(f"bench trend: {heading(history)}", sentences(history))
+    return {
+        "summary.json": as_json(history),
+        "summary.md": summary.encode(),
+        "report.html": page(history, command, folder),
+    }
+
+
+def page(history: History, command: str, folder: Path) -> bytes:
+    """`folder` is where the page will be, since it links to each run's report."""
+    links = {each.folder: quote(os.path.relpath(Path(each.folder, "report.html"), folder)) for each in history.runs}
+    return render_page(
+        "trend.html.j2",
+        history=history,
+        heading=heading(history),
+        sentences=sentences(history),
+        command=command,
+        charts=[list(_figures(history, each)) for each in history.series],
+        links=links,
+        looks={},
+    ).encode()
+
+
+def as_text(history: History) -> list[str]:
+    runs = f"{len(history.runs)} runs from {history.runs[0].created[:10]} to {history.runs[-1].created[:10]}"
+    return list(map(printable, [runs, *sentences(history), heading(history)]))
+
+
+def heading(history: History) -> str:
+    word = f"{history.verdict.upper()}: " if history.verdict else ""
+    worse = [each for each in history.changes if each.is_worse and each.persists]
+    if change := next(iter(worse or history.changes), None):
+        since = "since" if change.persists else "for a time, from"
+        return f"{word}{change.metric} has changed by {change.ratio - 1:+.1%} {since} {Path(change.folder).name}"
+    if all(len(each.points) < MIN_RUNS for each in history.series):
+        return f"{word}Too few like runs to show a change, which takes {MIN_RUNS}"
+    return f"{word}No lasting change in {len(history.runs)} runs"
+
+
+def sentences(history: History) -> list[str]:
+    runs, found = {each.folder: each for each in history.runs}, []
+    together: dict[tuple[str, str, str], list[Change]] = {}
+    for each in history.changes:
+        together.setdefault((each.series, each.folder, each.kind), []).append(each)
+    for changes in together.values():
+        found.append(" ".join(_change_sentences(changes, runs[changes[0].folder])))
+    for earlier, run in zip(history.runs, history.runs[1:], strict=False):
+        if run.machine != earlier.machine:
+            found.append(f"The machine changed at {run.folder}, to {run.machine}.")
+    return found + [f"Skipped {each.folder}: {each.reason}." for each in history.skipped]
+
+
+def _change_sentences(changes: list[Change], run: Run) -> Iterator[str]:
+    first = changes[0]
+    when = ", ".join(filter(None, [run.created[:10], run.commit and f"commit {run.commit[:COMMIT_CHARACTERS]}"]))
+    began = "a lasting change began in" if first.kind == "step" else "a slow creep began at about"
+    sizes = [
+        f"{each.metric} {each.ratio - 1:+.1%} ({_level(each.before, each)} to {_level(each.after, each)})"
+        for each in changes
+    ]
+    yield f"For {first.series}, {began} {run.folder} ({when}): {', '.join(sizes)}."
+    if first.part and first.part_ms:
+        yield f"It is mostly in {CAUSES[first.part][0]} ({'+' if first.part_ms > 0 else '−'}{number(abs(first.part_ms))} ms)."
+    yield from settings_sentences(first)
+    if first.machine_changed:
+        yield "The machine changed in that run, which may be the cause."
+    if not any(each.persists for each in changes):
+        yield "A later change undid it."
+
+
+def _level(value: float, change: Change) -> str:
+    return f"{value:.1%}" if change.metric == "success_rate" else f"{number(value)}{_unit(change.metric)}"
+
+
+def _unit(metric: str) -> str:
+    return " ms" if "." in metric else "" if metric == "success_rate" else "/s"
+
+
+def _figures(history: History, series: Series) -> Iterator[Figure]:
+    """Runs are spaced evenly, since several may share a day."""
+    by_folder = {each.folder: each for each in history.runs}
+    runs = [by_folder[each.folder] for each in series.points]
+    places = {each.folder: place for place, each in enumerate(runs, 1)}
+    names = [
+        f"{label(each.created[:10])}<br>{label((each.commit or each.created[11:16])[:COMMIT_CHARACTERS])}"
+        for each in runs
+    ]
+    step = len(runs) // MAX_TICKS + 1
+    ticks = {"tickvals": list(places.values())[::step], "ticktext": names[::step], "showgrid": False}
+    for metric in series.metric_names:
+        levels = {places[each.folder]: each.metrics[metric] for each in series.points if metric in each.metrics}
+        if metric == "success_rate" and all(each.value == 1 for each in levels.values()):
+            continue
+        figure = Figure(
+            metric, {"xaxis": axis(**ticks), "yaxis": axis(_unit(metric), rangemode="tozero"), "height": 260}
+        )
+        bars = {
+            "array": [(each.high or each.value) - each.value for each in levels.values()],
+            "arrayminus": [each.value - (each.low or each.value) for each in levels.values()],
+        }
+        hover = [
+            f"{label(runs[place - 1].folder)}<br>{names[place - 1]}<br>{each.value:.4g}{_unit(metric)}"
+            for place, each in levels.items()
+        ]
+        look, values = look_of(0), [each.value for each in levels.values()]
+        error_y = bars | {"color": look.colour, "thickness": 1, "width": 2}
+        figure.add(metric, look, levels, values, error_y=error_y, text=hover, hoverinfo="text")
+        for each in history.changes:
+            if (each.series, each.metric) == (series.name, metric):
+                figure.add_mark("change", look_of(5), places[each.folder], f"{each.ratio - 1:+.0%}")
+        for earlier, run in zip(runs, runs[1:], strict=False):
+            if run.machine != earlier.machine:
+                figure.add_mark("machine", Look(INK, "circle", ""), places[run.folder] - 0.5, "new machine")
+                figure.traces[-1]["textposition"] = "bottom left"
+        yield figure
