@@ -17,6 +17,7 @@ RUNS_EACH_SIDE, CREEP_RUNS = 3, 6
 MIN_RUNS = 2 * RUNS_EACH_SIDE
 RUNS_FOR_A_SHAPE, MAX_SHAPES = 5, 8
 SPIKE_SDS, LEAST_SD = 3, 0.002
+STEADY_FRACTION = 0.8
 CREEP_PENALTY = 1.5
 """A creep is preferred to a step only if it leaves this many times less unexplained."""
 
@@ -43,7 +44,8 @@ def find_shifts(values: Sequence[float], least_change: float, risk: float) -> li
     """`risk` is the chance of finding one where there is none. `least_change` is a fraction."""
     if (count := len(values)) < MIN_RUNS:
         return []
-    logs, shapes = _without_spikes(np.log(values)), []
+    logs = _without_spikes(np.log(values))
+    shapes: list[_Shape] = []
     for _ in range(min(MAX_SHAPES, count // RUNS_FOR_A_SHAPE)):
         shapes += _best_next(logs, shapes)
     while shapes:
@@ -54,10 +56,26 @@ def find_shifts(values: Sequence[float], least_change: float, risk: float) -> li
         sizes, errors, _ = _fit(logs, shapes)
         critical = student(0, 1, count - 2 * len(shapes) - 1, Risks(*[risk / 2 / count] * 2)).high
         strengths = np.minimum(abs(sizes[1:]) / errors[1:] / critical, abs(sizes[1:]) / np.log1p(least_change))
+        strengths *= [_lasts(np.log(values), shapes, each, sizes) for each in shapes]
         if strengths.min() >= 1:
             return _described(logs, shapes, least_change)
         del shapes[strengths.argmin()]
     return []
+
+
+def _lasts(logs: Values, shapes: Sequence[_Shape], shape: _Shape, sizes: Values) -> bool:
+    """Whether the runs on each side keep to that side's level, so that a few bad nights cannot make a change.
+
+    Of the runs up to the next change, at most one in five may be nearer to the other side's level.
+    """
+    design, column = _design(len(logs), shapes), shapes.index(shape) + 1
+    progress = design[:, column] + (logs - design @ sizes) / (sizes[column] or np.inf)
+    start = max([0, *(each.first for each in shapes if each.first < shape.first)])
+    end = min([len(logs), *(each.first for each in shapes if each.first > shape.first)])
+    if shape.kind == "creep":
+        return bool((progress[-CREEP_RUNS:] > 0.5 * design[-CREEP_RUNS:, column]).sum() >= CREEP_RUNS - 1)
+    sides = progress[start : shape.first] < 0.5, progress[shape.first : end] > 0.5
+    return all(each.mean() >= STEADY_FRACTION for each in sides)
 
 
 def _without_spikes(logs: Values) -> Values:

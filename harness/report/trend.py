@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import quote
 
@@ -10,7 +11,7 @@ from harness.report import markdown
 from harness.report.causes import CAUSES
 from harness.report.differences import settings_sentences
 from harness.report.html.page import render_page
-from harness.report.html.plotly import INK, Figure, Look, axis, label, look_of
+from harness.report.html.plotly import INK, Figure, Json, Look, axis, label, look_of
 from harness.report.text import number, printable
 from harness.store.folder import as_json
 from harness.store.history import Change, History, Run, Series
@@ -65,7 +66,7 @@ def sentences(history: History) -> list[str]:
         together.setdefault((each.series, each.folder, each.kind), []).append(each)
     for changes in together.values():
         found.append(" ".join(_change_sentences(changes, runs[changes[0].folder])))
-    for earlier, run in zip(history.runs, history.runs[1:], strict=False):
+    for earlier, run in pairwise(history.runs):
         if run.machine != earlier.machine:
             found.append(f"The machine changed at {run.folder}, to {run.machine}.")
     return found + [f"Skipped {each.folder}: {each.reason}." for each in history.skipped]
@@ -81,7 +82,8 @@ def _change_sentences(changes: list[Change], run: Run) -> Iterator[str]:
     ]
     yield f"For {first.series}, {began} {run.folder} ({when}): {', '.join(sizes)}."
     if first.part and first.part_ms:
-        yield f"It is mostly in {CAUSES[first.part][0]} ({'+' if first.part_ms > 0 else '−'}{number(abs(first.part_ms))} ms)."
+        sign = "+" if first.part_ms > 0 else "−"
+        yield f"It is mostly in {CAUSES[first.part][0]} ({sign}{number(abs(first.part_ms))} ms)."
     yield from settings_sentences(first)
     if first.machine_changed:
         yield "The machine changed in that run, which may be the cause."
@@ -107,7 +109,7 @@ def _figures(history: History, series: Series) -> Iterator[Figure]:
         for each in runs
     ]
     step = len(runs) // MAX_TICKS + 1
-    ticks = {"tickvals": list(places.values())[::step], "ticktext": names[::step], "showgrid": False}
+    ticks: Json = {"tickvals": list(places.values())[::step], "ticktext": names[::step], "showgrid": False}
     for metric in series.metric_names:
         levels = {places[each.folder]: each.metrics[metric] for each in series.points if metric in each.metrics}
         if metric == "success_rate" and all(each.value == 1 for each in levels.values()):
@@ -129,7 +131,7 @@ def _figures(history: History, series: Series) -> Iterator[Figure]:
         for each in history.changes:
             if (each.series, each.metric) == (series.name, metric):
                 figure.add_mark("change", look_of(5), places[each.folder], f"{each.ratio - 1:+.0%}")
-        for earlier, run in zip(runs, runs[1:], strict=False):
+        for earlier, run in pairwise(runs):
             if run.machine != earlier.machine:
                 figure.add_mark("machine", Look(INK, "circle", ""), places[run.folder] - 0.5, "new machine")
                 figure.traces[-1]["textposition"] = "bottom left"

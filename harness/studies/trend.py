@@ -18,7 +18,7 @@ from harness.store.records import Manifest, TargetInfo
 from harness.store.result import PartialSplit, Result, Split
 from harness.studies.study import Judgement
 
-RISK, BLOCKS = 0.03, 5
+RISK, BLOCKS = 0.02, 5
 """The chance of a false alarm in a whole history, and the parts of a run that give its interval."""
 TIMES = [Metric(name, percent, counts_failures=False) for name, percent in
          (("latency", 50), ("latency", 95), ("ttft", 50), ("ttft", 95), ("tpot", 50))]  # fmt: skip

@@ -75,7 +75,14 @@ def by_setting(
 
     add("simulated", Look("#b8c2cc", "circle", ""), list(places), 5)
     if steps := _frontier_steps(list(places.values())):
-        figure.add("frontier", Look(INK, "circle", ""), *zip(*steps, strict=True), mode="lines", hoverinfo="skip")
+        figure.add(
+            "frontier",
+            Look(INK, "circle", ""),
+            [x for x, _ in steps],
+            [y for _, y in steps],
+            mode="lines",
+            hoverinfo="skip",
+        )
     for target in filter(places.__contains__, looks):
         add(target, looks[target], [target], 12)
     if best in places:
