@@ -23,8 +23,11 @@ test-kernels: install
 test-load: install
 	$(BIN)/pytest -m load
 
-test-browser: install
+test-browser: install .servers/axe
 	$(BIN)/pytest -m browser
+
+.servers/axe:
+	npm install --silent --no-package-lock --prefix $@ axe-core@4.14.1
 
 test-servers: install .servers/llama/bin/llama-server .servers/tiny.gguf
 	$(BIN)/pytest -m servers

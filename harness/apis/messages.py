@@ -9,6 +9,7 @@ from msgspec import Struct
 from harness.apis.base import OUTPUT, Headers, Inputs, ParsedReply, Reported, Tokens
 from harness.apis.openai import OpenAi
 
+FAILING_STOP_REASONS = {"refusal": "content_filter", "schema_enforcement_failed": "error_in_reply"}
 SYSTEM_ROLES = ("system", "developer")
 
 
@@ -77,8 +78,8 @@ class Messages(OpenAi):
             return ParsedReply(error=event.error)
         if event.message and event.message.usage:  # Its count of output tokens is only a placeholder.
             return ParsedReply(reported=_prompt_counts(event.message.usage))
-        if (reason := delta.stop_reason or event.stop_reason) == "refusal":
-            return ParsedReply(error="the server gave the stop reason 'refusal'", error_cause="content_filter")
+        if cause := FAILING_STOP_REASONS.get(reason := delta.stop_reason or event.stop_reason or ""):
+            return ParsedReply(error=f"the server gave the stop reason {reason!r}", error_cause=cause)
         reported = None
         if usage := event.usage:
             reported = _prompt_counts(usage)

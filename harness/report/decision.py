@@ -25,7 +25,7 @@ def decision_of(summary: Summary, manifest: Manifest) -> Decision:
     first, *others = [*filter(None, [verdict]), *answers] or ["Nothing was measured"]
     heading, _, rest = first.partition(". ")
     sides = [f"{each}." for each in verdicts.sides(manifest)]
-    reasons = [*filter(None, [rest]), *_clause_sentences(summary), *others, *sides]
+    reasons = [*filter(None, [rest]), *_clause_sentences(summary), *others, *_causes(summary), *sides]
     return Decision(heading.removesuffix("."), reasons, _next_step(summary))
 
 
@@ -46,9 +46,16 @@ def _clause_sentences(summary: Summary) -> list[str]:
     timed = [each for each in clauses if each.unit == "ms" and each.value and each.limit]
     nearest = sorted(timed, key=lambda each: -(each.value or 0) / (each.limit or 1))[:1]
     return [
-        f"For {each.target}, {each.metric} was {verdicts.value_of(each)}, against {each.rule}."
+        f"The {each.metric} of {each.target} was {verdicts.value_of(each)}, against {each.rule}."
         for each in [each for each in clauses if each.verdict == "fail" and each.value is not None][:3] or nearest
     ]
+
+
+def _causes(summary: Summary) -> list[str]:
+    """The top finding, unless the answer already has a cause of its own."""
+    if summary.comparisons or summary.capacity or summary.tuning or summary.sweep or summary.verdict == "pass":
+        return []
+    return [each.message.removesuffix(each.advice).strip() for each in top_findings(summary)[:1]]
 
 
 def _next_step(summary: Summary) -> str:
@@ -62,6 +69,8 @@ def _next_step(summary: Summary) -> str:
         return f"Set your server like {summary.tuning.best}, and confirm it there with bench run --slo."
     if summary.sweep:
         return "Choose a point from the chart, and confirm it with bench run --slo."
+    if any(each.at_least_rps for each in summary.capacity):
+        return "The true limit is higher. To find it, lift what ended the search."
     if rate_rps := next((each.max_rps for each in summary.capacity if each.max_rps), None):
         return f"Plan for at most {number(rate_rps)} requests a second on each replica, and soak-test that rate."
     is_gate = deciding and deciding.unit in ("ratio", "points")
@@ -78,5 +87,5 @@ def _next_step(summary: Summary) -> str:
         return f"Use {next(iter(winners))} for traffic like this, and check it against your SLO with bench run --slo."
     findings = [each for each in top_findings(summary) if not deciding or each.target == deciding.target]
     if findings:
-        return f"For {findings[0].target}: {findings[0].advice}"
+        return f"For {findings[0].target}: " * (len(summary.results) > 1) + findings[0].advice
     return "Lower the rate, or add replicas." if deciding else "Give an --slo to get a verdict."

@@ -130,9 +130,8 @@ def _figures(history: History, series: Series) -> Iterator[Figure]:
         figure.add(metric, look, levels, values, error_y=error_y, text=hover, hoverinfo="text")
         for each in history.changes:
             if (each.series, each.metric) == (series.name, metric):
-                figure.add_mark("change", look_of(5), places[each.folder], f"{each.ratio - 1:+.0%}")
+                figure.add_mark("change", look_of(5), places[each.folder], f"{each.ratio - 1:+.0%}", 0.3)
         for earlier, run in pairwise(runs):
             if run.machine != earlier.machine:
-                figure.add_mark("machine", Look(INK, "circle", ""), places[run.folder] - 0.5, "new machine")
-                figure.traces[-1]["textposition"] = "bottom left"
+                figure.add_mark("machine", Look(INK, "circle", ""), places[run.folder] - 0.5, "new machine", 0.1)
         yield figure

@@ -5,21 +5,8 @@ import pytest
 from pytest import approx
 
 from harness.runner.worker_count import processes_needed
-from harness.traffic.timing import Timing
 from tests.support.commands import bench
-from tests.support.trials import record, summary_of, trial
-
-DURATION_S = 600
-
-
-def soak(latency_s=lambda at_s: 0.1, error=lambda at_s: None, seed=0, due_s=None, **fields):
-    rng = np.random.default_rng(seed)
-    due_s = np.sort(rng.uniform(0, DURATION_S, 3000)) if due_s is None else due_s
-    records = [
-        record(number, at_s, latency_s(at_s) * rng.lognormal(0, 0.2), phase="measured", error=error(at_s))
-        for number, at_s in enumerate(due_s.tolist())
-    ]
-    return trial(records, timing=Timing(0, DURATION_S, 0), **fields)
+from tests.support.trials import SOAK_S, soak, summary_of
 
 
 def drift_of(made):
@@ -27,8 +14,8 @@ def drift_of(made):
 
 
 def test_a_rising_latency_and_memory_are_found_with_their_levels():
-    memory = [(at_s, 1e9 + 1e6 * at_s) for at_s in range(5, DURATION_S, 10)]
-    made = soak(lambda at_s: 0.1 + 0.1 * at_s / DURATION_S, server_memory=memory)
+    memory = [(at_s, 1e9 + 1e6 * at_s) for at_s in range(5, SOAK_S, 10)]
+    made = soak(lambda at_s: 0.1 + 0.1 * at_s / SOAK_S, server_memory=memory)
     assert drift_of(made)["latency.p50"] == approx((112.5, 187.5), rel=0.04)
     assert drift_of(made)["server_memory_bytes"] == approx((1.075e9, 1.525e9))
     assert "the server's memory from 1,025 MiB to 1,454 MiB" in summary_of(made, command="run").findings[0].message
@@ -43,7 +30,7 @@ def test_errors_that_set_in_are_a_drift():
 def test_noise_one_bad_minute_and_a_rising_load_are_no_drift():
     assert [drift_of(soak(seed=seed)) for seed in range(8)] == [{}] * 8
     assert drift_of(soak(lambda at_s: 1 if 400 < at_s < 450 else 0.1)) == {}
-    assert drift_of(soak(lambda at_s: 0.1 + at_s / 6000, due_s=np.sqrt(np.arange(3000) / 3000) * DURATION_S)) == {}
+    assert drift_of(soak(lambda at_s: 0.1 + at_s / 6000, due_s=np.sqrt(np.arange(3000) / 3000) * SOAK_S)) == {}
 
 
 @pytest.mark.parametrize("window_s", [None, 60])

@@ -6,7 +6,6 @@ import json
 import os
 import pty
 import re
-import shutil
 import subprocess
 from collections import defaultdict
 from itertools import pairwise
@@ -14,47 +13,23 @@ from xml.etree.ElementTree import parse
 
 import pytest
 from markdown_it import MarkdownIt
-from msgspec.structs import replace
 from pytest import approx
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.timeline import around, over_the_run
-from harness.cli.report import rebuild
+from harness.report.notes import coded_notes
 from harness.report.perfetto import export
 from harness.store.folder import ResultsFolder
-from tests.support.commands import BENCH, bench
-from tests.support.trials import evenly, manifest_of, queued, trial
+from harness.store.result import BatchStatistics
+from tests.support.commands import BENCH, bench, free_port
+from tests.support.reports import DECODER, nasty_report, stored
+from tests.support.trials import evenly, trial
 from tests.support.virtual_clock import simulated
-
-NASTY = "=1+1;@x </script><img src=x onerror=alert(1)><a href='//e'>a</a>"
-NASTY += " [b]c[/b] *d*|[e](f) $g$ &amp; ../../h\x1b[2J\ufffe"
-DECODER = "model=synthetic-decoder,fixed_ms=1,per_item_ms=0.05"
-
-
-def stored(path, trials, **asked):
-    results = ResultsFolder.create(path, "")
-    results.write_run(replace(manifest_of(**asked), arguments=["compare", NASTY]), trials)
-    return rebuild([results.path])
 
 
 @pytest.fixture(scope="module")
 def nasty(tmp_path_factory):
-    trials = [
-        simulated(f"{mode}:{DECODER},queue_timeout_ms=150", "mixed-length", 40, 5, number, target=target, model=NASTY)
-        for mode, target in (("none", NASTY), ("continuous", "b"))
-        for number in (1, 2)
-    ]
-    for each in trials:
-        each.records["length_class"] = each.records.length_class.replace("long", NASTY)
-        each.records["error_message"] = each.records.error_message.replace("http_503", NASTY)
-        each.batches["trigger"] = each.batches.trigger.replace("full", NASTY)
-    return stored(
-        tmp_path_factory.mktemp("nasty") / "out",
-        trials,
-        labels=[NASTY, "b"],
-        slos=["latency.p90<200ms"],
-        analysis_rounds=[2],
-    )
+    return nasty_report(tmp_path_factory.mktemp("nasty"))
 
 
 def test_text_stays_text_in_markdown_junit_csv_and_the_terminal(nasty):
@@ -163,65 +138,17 @@ def test_the_live_view_shows_the_load_at_80_columns_without_colour(tmp_path):
     assert max(len(line) for line in lines if "To confirm" not in line) <= 80  # A command stays whole, for copying.
 
 
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    path = shutil.which("chromium")
-    assert path, "install Chromium"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-def opened(browser, folder, width=1280):
-    page, faults = browser.new_page(viewport={"width": width, "height": 800}), []
-    page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
-    page.on("request", lambda request: request.is_navigation_request() or faults.append(request.url))
-    for event in ("pageerror", "dialog"):
-        page.on(event, lambda fault: faults.append(fault))
-    page.goto((folder / "report.html").as_uri())
-    page.wait_for_selector("body[data-drawn]")
-    return page, faults
+@pytest.mark.parametrize("target", ["dies.toml", "http://127.0.0.1:{port}"])
+def test_a_server_that_cannot_be_loaded_still_leaves_ci_its_files(tmp_path, target):
+    (tmp_path / "dies.toml").write_text('url = "http://127.0.0.1:{port}"\n[start]\ncommand = ["false"]')
+    environment = os.environ | {"GITHUB_STEP_SUMMARY": str(tmp_path / "step.md")}
+    run = bench(f"run {target.format(port=free_port())} --rate 1", tmp_path, env=environment)
+    message = parse(run.folder / "junit.xml").find("*/testcase/error").get("message")
+    assert (run.exit_code, "before it was ready" in message or "does not answer" in message) == (4, True)
+    assert "INVALID" in (tmp_path / "step.md").read_text()
 
 
-@pytest.mark.browser
-@pytest.mark.parametrize("width", [1280, 390])
-def test_the_page_draws_offline_and_opens_a_slow_request(browser, nasty, width):
-    page, faults = opened(browser, nasty.folder, width)
-    assert page.locator(".chart").count() == page.locator(".chart:has(.scatterlayer .point)").count() == 8
-    own = page.locator("details.slow .self").first
-    assert not own.is_visible()
-    page.locator("details.slow summary").first.click()
-    assert own.is_visible()
-    assert page.locator("details.slow[open] .track i").count() > 10
-    page.evaluate("Plotly.Fx.hover(document.querySelector('.chart'), [{curveNumber: 0, pointNumber: 0}])")
-    assert "<a href='//e'>a</a>" in page.locator(".hoverlayer").first.text_content()
-    assert page.locator("img, a:not([href^='#'])").count() == 0
-    assert "<img src=x" in page.locator("#answer").inner_text()
-    assert faults == []
-    assert page.evaluate("document.documentElement.scrollWidth") == width
-
-
-KINDS = {
-    "all failed": lambda: ([trial(evenly(0.1, 50, error="timeout"))], {"command": "run"}),
-    "no requests": lambda: ([trial([], [], [])], {"command": "run"}),
-    "one request": lambda: ([trial(evenly(0.1, 1))], {"command": "run", "slos": ["latency.p99<1s"]}),
-    "gate": lambda: (
-        [queued(50, 0.01, n, target=label) for label in "ab" for n in (1, 2)],
-        {"command": "gate", "tolerances": ["latency.p50=5%"]},
-    ),
-    "capacity": lambda: (
-        [queued(rate, 0.01, 1, role="search") for rate in (30, 60, 120)],
-        {"command": "capacity", "slos": ["latency.mean<20ms"]},
-    ),
-}
-
-
-@pytest.mark.browser
-@pytest.mark.parametrize("kind", KINDS)
-def test_every_kind_of_report_opens_and_says_how_to_get_what_it_lacks(browser, tmp_path, kind):
-    trials, asked = KINDS[kind]()
-    page, faults = opened(browser, stored(tmp_path, trials, **asked).folder)
-    assert faults == []
-    assert "batch log" in page.locator("#p1-why .missing").inner_text()
-    assert page.locator("#p1-rate .chart").count() == 3 * (kind == "capacity")
+def test_a_run_of_only_errors_says_nothing_of_what_the_server_exposes(tmp_path):
+    result = stored(tmp_path, [trial(evenly(0.1, 50, error="http_400"))], command="run").summary.results[0]
+    result.batches = BatchStatistics(source="metrics", server="vLLM")
+    assert [note for _, note in coded_notes(result) if "exposed" in note] == []

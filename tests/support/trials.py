@@ -133,3 +133,16 @@ def formula(kind="one-step", sizes=1000, **cost_ms):
         "fitted_up_to": fitted,
     }
     return CostModel(kind=kind, kv_tokens=None, cost_ms=dict.fromkeys(TERMS, 0) | cost_ms, **known)
+
+
+SOAK_S = 600
+
+
+def soak(latency_s=lambda at_s: 0.1, error=lambda at_s: None, seed=0, due_s=None, **fields):
+    rng = np.random.default_rng(seed)
+    due_s = np.sort(rng.uniform(0, SOAK_S, 3000)) if due_s is None else due_s
+    records = [
+        record(number, at_s, latency_s(at_s) * rng.lognormal(0, 0.2), phase="measured", error=error(at_s))
+        for number, at_s in enumerate(due_s.tolist())
+    ]
+    return trial(records, timing=Timing(0, SOAK_S, 0), **fields)

@@ -42,6 +42,6 @@ class Glossary:
 
     def new_in(self, html: str) -> dict[str, str]:
         """The terms in this part of the page that no earlier part had, in their order there."""
-        text = Markup(re.sub(r"(?s)<(script|pre).*?</\1>|(?=<br)", " ", html)).striptags()
+        text = Markup(re.sub(r"(?s)<(script|pre).*?</\1>|(?=<)", " ", html)).striptags()
         found = {name: match for name in self._left if (match := re.search(rf"(?i)(?<![\w-]){name}s?\b", text))}
         return {name: self._left.pop(name) for name in sorted(found, key=lambda name: found[name].start())}

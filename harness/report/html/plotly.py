@@ -91,12 +91,10 @@ class Figure:
         )
         self.layout["xaxis9"] = {"overlaying": "x", "visible": False, "range": [0, 1], "fixedrange": True}
 
-    def add_mark(self, name: str, look: Look, x: float | str, text: str) -> None:
-        """Draw an upright line through the plot, with a text at its top."""
-        self.add(
-            name, look, [x, x], [0, 1], "dot", yaxis="y9", mode="lines+text", text=["", label(text)], hoverinfo="skip"
-        )
-        self.traces[-1]["textposition"] = "top center"
+    def add_mark(self, name: str, look: Look, x: float, text: str, height: float = 0.5) -> None:
+        """Draw an upright line through the plot, with a text at this share of its height."""
+        shown = {"text": ["", label(text), ""], "textposition": "middle left", "marker": {"size": 8}}
+        self.add(name, look, [x] * 3, [0, height, 1], "dot", yaxis="y9", mode="lines+text", hoverinfo="skip", **shown)
         self.layout["yaxis9"] = {"overlaying": "y", "visible": False, "range": [0, 1], "fixedrange": True}
 
     @property
