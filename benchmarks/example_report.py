@@ -1,41 +1,50 @@
-"""Rewrite reports/example from a results folder of the command that it names. Needs Chromium."""
+"""Rewrite reports/example from three new runs. It needs Chromium, and takes about four minutes."""
 
+import shlex
 import shutil
-import sys
+import subprocess
+import tempfile
 from pathlib import Path
 
 from playwright.sync_api import sync_playwright
-
-from harness.report.content import command_line
-from harness.store.folder import ResultsFolder
+from runs import BENCH
 
 EXAMPLE = Path(__file__).parent.parent / "reports/example"
-PICTURES = {
-    "why": ("#p3-why", "Where the time went, on mixed-length"),
-    "percentiles": ("#p3-percentiles", "Latency by percentile, on mixed-length"),
-    "time": ("#p2-time", "Over time, on spiky"),
-    "slowest": ("#p3-slowest details.slow[open]", "The slowest request of dynamic, on mixed-length"),
+RUNS = {
+    "compare": (
+        "A comparison with a winner",
+        "compare none static dynamic adaptive --model synthetic -p spiky --rate 100",
+    ),
+    "gate": ("A failed gate", "gate main=dynamic:max_wait_ms=5 change=dynamic:max_wait_ms=20 --model synthetic"),
+    "sweep": (
+        "A sweep",
+        "sweep continuous --concurrency 1,2,4,8,16,32 --prompt-tokens 32,256 --output-tokens 32 --slo 'tpot.p50<5ms'",
+    ),
 }
+INTRODUCTION = """# Example reports
+
+These are real runs, on the machine of [the measured results](../../docs/results.md). Each picture is the top of the run's
+`report.html`, and each command makes the whole report again. `benchmarks/example_report.py` writes this page."""
 
 
-def main(folder: Path) -> None:
-    lines = ["# An example report", f"```sh\n{command_line(ResultsFolder(folder).read_manifest())}\n```"]
-    lines.append(
-        "On the machine of [the measured results](../../docs/results.md). The pictures are from its `report.html`,"
-        " and the rest is its `summary.md`. `benchmarks/example_report.py` writes this page."
-    )
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(
-            viewport={"width": 1100, "height": 800}
-        )
-        page.goto((folder / "report.html").absolute().as_uri())
-        page.wait_for_selector("body[data-drawn]")
-        page.locator("#p3-slowest h4:has-text('dynamic') + details summary").click()
-        for name, (selector, title) in PICTURES.items():
-            page.locator(selector).screenshot(path=EXAMPLE / f"{name}.png")
-            lines += [f"## {title}", f"![{title}]({name}.png)"]
-    (EXAMPLE / "README.md").write_text("\n\n".join([*lines, (folder / "summary.md").read_text()]))
+def main() -> None:
+    paragraphs = [INTRODUCTION]
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        for name, (_, line) in RUNS.items():
+            subprocess.run([BENCH, *shlex.split(line), "--out", name], cwd=folder, stdout=subprocess.DEVNULL)
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1100, "height": 1250})
+        for name, (title, line) in RUNS.items():
+            page.goto(Path(folder, name, "report.html").as_uri())
+            page.wait_for_selector("body[data-drawn]")
+            page.screenshot(path=EXAMPLE / f"{name}.png")
+            if name == "compare":
+                page.locator("#p1-why .pair").screenshot(path=EXAMPLE / "why.png")
+            shutil.copy(Path(folder, name, "summary.md"), EXAMPLE / f"{name}.md")
+            paragraphs += [f"## {title}", f"```sh\nbench {line}\n```", f"![{title}]({name}.png)"]
+            paragraphs.append(f"[{name}.md]({name}.md) is its summary for a pull request.")
+    (EXAMPLE / "README.md").write_text("\n\n".join(paragraphs) + "\n")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()

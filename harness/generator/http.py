@@ -1,5 +1,6 @@
 """HTTP/1.1: the bytes of a request, and the parsing of a reply from timestamped reads."""
 
+import re
 from collections.abc import Mapping
 from urllib.parse import quote, urlsplit
 
@@ -11,7 +12,7 @@ from harness.generator.events import EventReader, LineReader
 from harness.generator.reply import MAX_REPLY_BYTES, Reply, message_of
 
 MAX_LINE_BYTES = 8 * 2**20
-LINE_TYPES = (b"ndjson", b"jsonl", b"json-lines", b"stream+json")
+LINE_TYPES = re.compile(rb"ndjson|jsonl|json-lines|stream\+json")
 """A content type with one of these is a stream with a JSON value on each line."""
 
 
@@ -72,7 +73,7 @@ class HttpReply(Reply):
             self.chunked = b"chunked" in self._headers.get(b"transfer-encoding", b"").lower()
             # A server may ignore the request's `stream` field in either direction, so check the content type.
             kind = self._headers.get(b"content-type", b"")
-            has_lines = b"json" in kind and any(each in kind for each in LINE_TYPES)
+            has_lines = bool(LINE_TYPES.search(kind))
             is_stream = has_lines or b"event-stream" in kind or (self.streamed and b"json" not in kind)
             self.streamed = is_stream and self.status < 300
             if has_lines:
