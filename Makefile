@@ -49,11 +49,14 @@ PACKAGES_tf-serving := tensorflow-cpu
 PACKAGES_torchserve := torchserve torch-model-archiver pyyaml --constraint constraints.txt torch
 HEAVY := $(foreach name,litellm litserve mlserver perf-analyzer ray tf-serving torchserve,.servers/$(name)/installed)
 
-test-all-servers: test-servers .servers/ollama/bin/ollama $(HEAVY)
+test-all-servers: test-servers .servers/ollama/bin/ollama .servers/kubernetes $(HEAVY)
 	$(BIN)/pytest -m heavy_servers
 
 .servers/ollama/bin/ollama:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.servers/ollama --channel conda-forge 'ollama=*=cpu*'
+
+.servers/kubernetes:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge kubernetes-server kubernetes-client etcd
 
 .servers/%/installed:
 	$(PYTHON) -m venv $(@D)
