@@ -23,8 +23,8 @@ RUNS = {
 }
 INTRODUCTION = """# Example reports
 
-These are real runs, on the machine of [the measured results](../../docs/results.md). Each picture is the top of the run's
-`report.html`, and each command makes the whole report again. `benchmarks/example_report.py` writes this page."""
+These are real runs, on the machine of [the measured results](../../docs/results.md). Each picture is the top of the
+run's `report.html`, and each command makes the whole report again. `benchmarks/example_report.py` writes this page."""
 
 
 def main() -> None:

@@ -111,9 +111,8 @@ class Reply(ABC):
             if parsed.results is not None and (inputs := self._api.inputs) > max(1, parsed.results):
                 return self._fail("malformed_reply", f"{inputs} inputs got {parsed.results} results")
             if parsed.reported:
-                self.reported = (
-                    parsed.reported if self.reported is UNREPORTED else self.reported.updated(parsed.reported)
-                )
+                is_first = self.reported is UNREPORTED  # Most replies report once, and merging is slow.
+                self.reported = parsed.reported if is_first else self.reported.updated(parsed.reported)
                 if parsed.has_output and self.streamed and not self.output_times_s:
                     self.first_output_tokens = parsed.reported.output_tokens or None
             if parsed.choices != (0,) and self.streamed:
