@@ -1,5 +1,7 @@
 """The entry point: commands, signals and exit codes."""
 
+import atexit
+import gc
 import io
 import math
 import signal
@@ -58,6 +60,9 @@ def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     _raise_on_signals()
+    # Collecting less often, and not at exit, shortens the imports and the end of a run.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if sys.argv[1:] in ([], ["-h"], ["--help"]):
         app.rich_markup_mode = None  # Importing rich would double the time that this short help text takes.
     try:

@@ -4,11 +4,14 @@ It exits at once when its standard input closes, which happens however `bench` e
 because its command line would read the user's locust.conf, and import from their folder.
 """
 
+import gc
+
+gc.set_threshold(500_000)  # Requests create no reference cycles, and a collection would pause them all.
+
 import locust.env  # first, so that it patches the standard library before anything else imports it
 
 # isort: split
 import fcntl
-import gc
 import os
 import resource
 import sys
@@ -53,7 +56,6 @@ def raise_limits() -> None:
             # Grow the kernel's descriptor table now: once there are threads, each doubling stalls the process.
             os.close(fcntl.fcntl(0, fcntl.F_DUPFD, min(limit, USEFUL_DESCRIPTORS) - 1))
             break
-    gc.set_threshold(500_000)  # Requests create no reference cycles, and a collection would pause them all.
 
 
 def watch_parent(halt: Event) -> None:

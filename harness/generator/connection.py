@@ -15,6 +15,8 @@ import gevent
 from harness.generator import clock
 
 READ_BYTES = 65_536
+WINDOW_MAY_BE_FULL_BYTES = READ_BYTES // 2
+"""After a read of this size, the server may have been waiting for room in the TCP receive window."""
 SPARE_DESCRIPTORS = 16
 """These file descriptors are reserved for Locust, which opens files as it runs."""
 STARVED_S = 0.025
@@ -120,7 +122,7 @@ class Connection:
             seconds, nanoseconds = _unpack_timespec(ancillary[0][2])
             if (stamp_s := seconds - poll_clock.unix_minus_monotonic_s + nanoseconds * 1e-9) < now_s:
                 read_s = stamp_s
-        if len(data) > READ_BYTES // 2 and self.listener:  # The TCP receive window may have been full.
+        if len(data) > WINDOW_MAY_BE_FULL_BYTES and self.listener:
             self.listener.held_up()
         self._deliver(data, read_s, bool(ancillary))
         return poll_clock.alarm.ring() if poll_clock.alarm.at_s <= now_s < poll_clock.polled_s + STARVED_S else None

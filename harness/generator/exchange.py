@@ -16,7 +16,7 @@ from harness.generator.reply import Reply
 from harness.generator.requests import Prepared
 from harness.store.records import CANCELLED, GENERATOR_LIMIT, LATE_READ_MS, RequestRecord
 
-PARSED_AT_ONCE = 16
+PARSED_AT_ONCE = 32
 STALE_WITHIN_S = 1
 """A connection that the server had already closed shows that within a round trip. A later close is a failure."""
 BODY_END_GRACE_S = 0.25
@@ -43,7 +43,7 @@ class Exchange:
         self._on_end = on_end
         self._sent_s = self._read_s = monotonic()
         self._held_s = self._first_lag_s = self._last_lag_s = 0.0
-        self._late_gaps = 0
+        self._late_gaps = self._reads_to_defer = 0
         self._unparsed: list[tuple[Any, float, bool, float]] = []
 
     def send(self, connection: Connection) -> None:
@@ -53,20 +53,24 @@ class Exchange:
         connection.send(self.request.payload)
 
     def received(self, data: Any, read_s: float, stamped: bool) -> None:
-        if self.request.payload:
-            if not data and self._resend_if_stale():
-                return
-            # Release the payload, so that it takes no memory while the reply streams.
-            self.request.payload = b""
-        self._unparsed.append((data, read_s, stamped, self._poll_clock.polled_s))
+        read = (data, read_s, stamped, self._poll_clock.polled_s)
         # A read that ends with a JSON event and its chunk cannot end the reply. Defer it: parsing several at once is
         # faster.
-        if not (self.reply.chunked and data.endswith(b"}\n\n\r\n")) or len(self._unparsed) >= PARSED_AT_ONCE:
-            self._parse()
-            if self.reply.ended:
-                self._on_end(self)
-            elif self.reply.saw_done and self.on_done:
-                self.on_done(self)
+        if self._reads_to_defer and data.endswith(b"}\n\n\r\n"):
+            self._reads_to_defer -= 1
+            self._unparsed.append(read)
+            return
+        if not data and self.request.payload and self._resend_if_stale():
+            return
+        self.request.payload = b""  # Release it, so that it takes no memory while the reply streams.
+        self._unparsed.append(read)
+        self._parse()
+        if self.reply.ended:
+            self._on_end(self)
+        elif self.reply.saw_done and self.on_done:
+            self.on_done(self)
+        elif self.reply.chunked:
+            self._reads_to_defer = PARSED_AT_ONCE
 
     def held_up(self) -> None:
         self._held_s += max(0.0, monotonic() - max(self._read_s, self._poll_clock.polled_s) - RESOLUTION_S)
@@ -92,9 +96,7 @@ class Exchange:
         request, reply = self.request, self.reply
         times_s, fault = reply.output_times_s, reply.fault
         by_choice_s = reply.times_by_choice_s()
-        gaps_ms = [
-            int((later - earlier) * 1e6 + 0.5) / 1000 for each in by_choice_s for earlier, later in pairwise(each)
-        ]
+        gaps_ms = _gaps_ms(by_choice_s) if len(times_s) > 1 else []
         last_output_s = times_s[-1] if times_s else reply.finished_s
         return RequestRecord(
             id=request.request_id,
@@ -156,6 +158,11 @@ class Exchange:
                 if lag_s * 1000 > LATE_READ_MS:
                     self._late_gaps += outputs + 1
         self._unparsed.clear()
+
+
+def _gaps_ms(by_choice_s: list[list[float]]) -> list[float]:
+    """The gaps are rounded to microseconds, which keeps the records short."""
+    return [int((later - earlier) * 1e6 + 0.5) / 1000 for each in by_choice_s for earlier, later in pairwise(each)]
 
 
 def _cause(error: OSError, reply: Reply) -> str:

@@ -21,7 +21,8 @@ from harness.store.records import RequestRecord
 from harness.traffic.rows import read_rows
 
 LEAD_S = 0.05
-FLUSH_EVERY_S = 0.25
+FLUSH_EVERY_S = 0.1
+ENCODED_AT_ONCE = 16
 
 
 class TrialUser(User):
@@ -41,8 +42,9 @@ class Player:
     def __init__(self, plan: LoadPlan, schedule: BinaryIO, share: Share, store: Callable[[bytes], object]) -> None:
         """`store` receives the records as they are produced, in batches of JSON lines."""
         self._store = store
-        self._lines = bytearray()
-        self._encode_into = msgspec.json.Encoder().encode_into
+        self._records: list[RequestRecord] = []
+        self._lines: list[bytes] = []
+        self._encode_lines = msgspec.json.Encoder().encode_lines
         laps = (read_rows(schedule) for _ in (itertools.count() if plan.concurrency else range(1)))
         self._pacer = Pacer(plan, laps, share, self._keep)
         gc.freeze()
@@ -55,11 +57,17 @@ class Player:
         halt.rawlink(lambda _: self._pacer.halt())
         while not TrialUser.outcome.ready():
             gevent.wait([TrialUser.outcome], timeout=FLUSH_EVERY_S)
-            lines, self._lines = self._lines, bytearray()
-            self._store(bytes(lines))
+            self._encode()
+            lines, self._lines = self._lines, []
+            self._store(b"".join(lines))
         totals: LoadTotals = TrialUser.outcome.get()
         return totals
 
     def _keep(self, record: RequestRecord) -> None:
-        self._encode_into(record, self._lines, -1)
-        self._lines += b"\n"
+        self._records.append(record)
+        if len(self._records) >= ENCODED_AT_ONCE:
+            self._encode()
+
+    def _encode(self) -> None:
+        self._lines.append(self._encode_lines(self._records))
+        self._records.clear()
