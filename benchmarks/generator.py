@@ -210,7 +210,7 @@ def peers() -> None:
                 run = bench(url, f"{STREAMS if streamed else PLAIN} --rate {rate} --duration {SECONDS} {WHOLE}")
                 figures = [f"{run.truth['rps']:.0f}", f"{run.error_ms(metric):+.2f}", f"{run.wall_s - SECONDS:.0f} s"]
                 row("batchlens", work, rate, *figures)
-                for peer in installed_peers():
+                for peer in installed_peers(streamed):
                     with tempfile.TemporaryDirectory() as out:
                         started_s = time.monotonic()
                         command = on(GENERATOR_CORE, peer.command(url, rate, SECONDS, streamed))

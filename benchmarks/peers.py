@@ -63,11 +63,11 @@ def _k6_median_ms(folder: Path, streamed: bool) -> float:
     return float(json.loads((folder / "k6.json").read_text())["http_req_duration"]["values"]["med"])
 
 
-def installed_peers() -> list[Peer]:
+def installed_peers(streamed: bool) -> list[Peer]:
     known = [
         Peer("aiperf", _aiperf, _aiperf_median_ms),
         Peer("guidellm", _guidellm, _guidellm_median_ms),
         Peer("k6", _k6, _k6_median_ms, times_streams=False),
         Peer("vllm", _vllm, _vllm_median_ms),
     ]
-    return [peer for peer in known if shutil.which(peer.name)]
+    return [peer for peer in known if shutil.which(peer.name) and (peer.times_streams or not streamed)]

@@ -4,6 +4,8 @@ import os
 import statistics
 import subprocess
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from runs import bench, main, table
 
@@ -20,23 +22,31 @@ def peaks() -> None:
         print(f"\ncontinuous is {continuous / none:.1f}× none and {continuous / dynamic:.1f}× dynamic")
 
 
+@contextmanager
+def pinned_server(spec: str, front: int, engine: int) -> Iterator[str]:
+    """Serve with the front end and the engine on the given cores, while `bench` runs on the first. Linux only."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[:1])
+    launch = Launch(parse_setup(spec), front_cpus=[cores[front]], engine_cpus=[cores[engine]], exit_with_stdin=True)
+    with subprocess.Popen(launch.command(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+        yield server.stdout.readline().strip()
+    os.sched_setaffinity(0, cores)
+
+
 def overhead() -> None:
-    free = "continuous:model=synthetic,fixed_ms=0,per_item_ms=0"
+    """Load a model that costs nothing, with the front end on a core of its own."""
     columns = ("offered_rps", "throughput_rps", "latency_ms.p50", "latency_ms.p99", "batches.joined_fraction")
-    for flags in ("--rate 2000 --no-stream", "--rate 2000", "--concurrency 64 --no-stream"):
-        table(bench(f"run {free} -p steady {flags} --duration 10"), *columns)
+    for flags in ("--rate 5000 --no-stream", "--rate 5000", "--concurrency 256 --no-stream") * 3:
+        with pinned_server("continuous:model=synthetic,fixed_ms=0,per_item_ms=0", front=1, engine=0) as url:
+            table(bench(f"run {url} -p steady {flags} --output-tokens 1 --duration 10"), *columns)
 
 
 def front_placement() -> None:
-    """Check whether HTTP work slows the engine's steps when the two share a core. Needs two cores on Linux."""
-    first, second = sorted(os.sched_getaffinity(0))[:2]
-    os.sched_setaffinity(0, {first})
-    for name, front in [("with-generator", first), ("with-engine", second)] * 2:
-        launch = Launch(parse_setup("continuous"), front_cpus=[front], engine_cpus=[second], exit_with_stdin=True)
-        with subprocess.Popen(launch.command(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
-            results = bench(f"run {name}={server.stdout.readline().strip()} -p steady --concurrency 16 --duration 6")
+    """Check whether HTTP work slows the engine's steps when the two share a core."""
+    for name, front in [("with-generator", 0), ("with-engine", 1)] * 2:
+        with pinned_server("continuous", front, engine=1) as url:
+            results = bench(f"run {name}={url} -p steady --concurrency 16 --duration 6")
         table(results, "tpot_ms.p50", "throughput_rps", "send_lag_ms.p99")
-    os.sched_setaffinity(0, {first, second})
 
 
 def queueing() -> None:

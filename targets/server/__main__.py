@@ -26,6 +26,8 @@ from targets.server.routes import Routes
 from targets.settings import InputError, Launch
 
 BACKLOG = 4096
+OBJECTS_BETWEEN_COLLECTIONS = 20_000
+"""With Python's default of 700, the garbage collector keeps scanning the requests in flight."""
 ACCEPTS_PER_LOOP_ITERATION = 16
 """How many duplicates of the listening socket the server accepts on.
 
@@ -92,11 +94,13 @@ async def serve(launch: Launch) -> None:
             ws="none",
             lifespan="off",
             log_level="warning",
+            access_log=False,
             proxy_headers=False,
             backlog=BACKLOG,
         )
         config.load()
         gc.freeze()
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
         host, port = listener.getsockname()[:2]
         async with asyncio.TaskGroup() as tasks:
             server = uvicorn.Server(config)

@@ -7,10 +7,9 @@ import socket
 import subprocess
 import sys
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 import msgspec
 
@@ -44,12 +43,28 @@ class EngineDied(Exception):
     pass
 
 
-@dataclass(slots=True)
 class RequestHandle:
-    """A request's log record, and its queue of events from the engine. `None` means that the client disconnected."""
+    """A request's log record, and its queue of events from the engine. It has one reader."""
 
-    visit: Visit
-    events: asyncio.Queue[Event | None] = field(default_factory=asyncio.Queue)
+    def __init__(self, visit: Visit) -> None:
+        self.visit = visit
+        self._events: deque[Event | None] = deque()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def put(self, event: Event | None) -> None:
+        self._events.append(event)
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def disconnect(self, _: object) -> None:
+        self.put(None)
+
+    async def next_event(self) -> Event | None:
+        """`None` means that the client disconnected."""
+        if not self._events:
+            self._waiter = asyncio.Future()
+            await self._waiter
+        return self._events.popleft()
 
 
 class EngineClient(asyncio.Protocol):
@@ -164,4 +179,4 @@ class EngineClient(asyncio.Protocol):
 
     def _deliver(self, key: int, event: Event, last: bool) -> None:
         if handle := self._handles.pop(key, None) if last else self._handles.get(key):
-            handle.events.put_nowait(event)
+            handle.put(event)

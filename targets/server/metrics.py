@@ -1,5 +1,7 @@
 """Prometheus metrics, which are computed from the records of the batch log."""
 
+from functools import cache
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from targets.batch_log import Batch, GpuSample, Record, Visit
@@ -17,7 +19,7 @@ class Metrics:
         def gauge(name: str, text: str, label: str = "model") -> Gauge:
             return Gauge(name, text, [label], namespace="batchlens", registry=self._registry)
 
-        self._requests = counter("requests", "Requests that have ended.", "outcome")
+        self._requests_of = cache(counter("requests", "Requests that have ended.", "outcome").labels)
         self._batches = counter("batches", "Forward passes run on the device.", "trigger")
         self._totals = {
             "computed_tokens": counter("computed_tokens", "Tokens computed, padding included."),
@@ -50,7 +52,7 @@ class Metrics:
                     if amount := getattr(record, field):
                         total.labels(model).inc(amount)
             case Visit():
-                self._requests.labels(record.model, record.outcome).inc()
+                self._requests_of(record.model, record.outcome).inc()
             case GpuSample():
                 self._gpu_busy.labels(record.device).set(record.busy_fraction)
                 self._gpu_memory.labels(record.device).set(record.memory_used_bytes)

@@ -22,6 +22,7 @@ from targets.server.openai_format import (
     event,
     usage,
 )
+from targets.server.protocol import DISCONNECTED
 
 DEFAULT_MAX_TOKENS = 16
 STATUSES = {
@@ -65,24 +66,23 @@ class _EngineReply(Response, ABC):
         self._prompt_tokens = sum(map(len, prompts))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        disconnected: asyncio.Future[None] = scope["state"][DISCONNECTED]
         with self._submission as handle:
-            # The body has been read, so the only message left is the disconnect.
-            disconnect = asyncio.ensure_future(receive())
-            disconnect.add_done_callback(lambda _: handle.events.put_nowait(None))
+            disconnected.add_done_callback(handle.disconnect)
             try:
                 if body := await self._answer(handle, send):
                     await json_response(body)(scope, receive, send)
             except _ClientDisconnected:
                 pass
             finally:
-                disconnect.cancel()
+                disconnected.remove_done_callback(handle.disconnect)
 
     @abstractmethod
     async def _answer(self, handle: RequestHandle, send: Send) -> object:
         """Return the response body, or None if the response has already been streamed."""
 
     async def _next_output(self, handle: RequestHandle) -> tuple[Output, float]:
-        item = await handle.events.get()
+        item = await handle.next_event()
         if item is None:
             raise _ClientDisconnected
         if isinstance(item, Failure):

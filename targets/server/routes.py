@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from targets.server.log_buffer import MAX_PAGE_RECORDS, LogBuffer
 from targets.server.metrics import Metrics
@@ -21,6 +22,23 @@ MAX_INPUTS = 2048
 MAX_REQUEST_ID_CHARACTERS = 128
 
 BodyT = TypeVar("BodyT")
+
+
+class _App(Starlette):
+    """Calls the inference routes directly. Starlette's middleware and router would slow every request."""
+
+    def __init__(self, routes: list[Route]) -> None:
+        super().__init__(routes=routes, exception_handlers={ApiError: _error_response, HTTPException: _error_response})
+        self._inference = {route.path: route.endpoint for route in routes if route.methods == {"POST"}}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] != "POST" or not (endpoint := self._inference.get(scope["path"])):
+            return await super().__call__(scope, receive, send)
+        try:
+            await (await endpoint(Request(scope, receive)))(scope, receive, send)
+        except ApiError as error:
+            await json_response(error.body, error.status)(scope, receive, send)
+        return None
 
 
 class Routes:
@@ -40,7 +58,7 @@ class Routes:
             Route("/metrics", self.metrics),
             Route("/telemetry", self.telemetry),
         ]
-        return Starlette(routes=routes, exception_handlers={ApiError: _error_response, HTTPException: _error_response})
+        return _App(routes)
 
     async def chat(self, request: Request) -> Response:
         body = await _read_body(request, Chat)
