@@ -152,6 +152,15 @@ def memory() -> None:
         row(run.result["requests"]["ok"], f"{run.generator_mib:.1f}", f"{run.bench_mib:.0f}", run.notes)
 
 
+def soak() -> None:
+    """Half an hour of 200 streams a second, with 200 tokens each."""
+    with truth_server(50) as url:
+        run = bench(url, f"{STREAMS} --output-tokens 200 --rate 200 --duration 30m {WHOLE} --slo 'ttft.p99<500ms'")
+    row("ok", "arrived", "ttft error", "generator MiB", "bench MiB", "beyond the run", "")
+    figures = [f"{run.generator_mib:.0f}", f"{run.bench_mib:.0f}", f"{run.wall_s - 1800:.0f} s", run.notes]
+    row(run.result["requests"]["ok"], run.truth["requests"], f"{run.error_ms('ttft'):+.2f}", *figures)
+
+
 def crowded() -> None:
     """Starve the generator of CPU. A median that is off by over 5 ms and 10% is wrong, and must never be `valid`."""
     row("competitors", "work", "rate", "ttft error", "latency error", "wrong", "")
@@ -225,6 +234,6 @@ if __name__ == "__main__":
     main(
         {
             each.__name__: each
-            for each in (plain, streams, start_up, open_streams, memory, crowded, ordinary, traces, peers)
+            for each in (plain, streams, start_up, open_streams, memory, soak, crowded, ordinary, traces, peers)
         }
     )

@@ -7,12 +7,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 from runs import BENCH, main, summary
 
-from harness.store.folder import TABLES, ResultsFolder
+from harness.store.folder import TABLES, ResultsFolder, TrialFolder
 from harness.store.records import Manifest, ProfileInfo, TargetInfo, TrialInfo
 from harness.store.tables import schema_of
 from harness.traffic.timing import Timing
@@ -67,12 +68,7 @@ def write_trial(path: Path, count: int, tokens: int) -> None:
             "outcome": "ok",
         },
     }
-    results = ResultsFolder.create(path, "run")
-    targets, profiles = [TargetInfo(label="a", settings={})], [ProfileInfo(name="p", settings={})]
-    results.write_manifest(
-        Manifest(command="run", created="", targets=targets, profiles=profiles, settings={}, versions={}, machine={})
-    )
-    folder = results.new_trial("a")
+    folder = new_trial(path, timing, count, RATE_RPS)
     for name, given in columns.items():
         schema, rows = schema_of(TABLES[name]), len(next(iter(given.values())))
         arrays = [
@@ -82,38 +78,68 @@ def write_trial(path: Path, count: int, tokens: int) -> None:
         pyarrow.parquet.write_table(
             pa.table(arrays, schema=schema), folder.path / f"{name}.parquet", compression="zstd", row_group_size=2**16
         )
-    unknown = dict.fromkeys(["device", "concurrency", "spikes", "target_exit_code"])
-    known = {
-        "role": "measured",
-        "round": 1,
-        "started_unix_s": 0,
-        "rate_rps": RATE_RPS,
-        "generator_cpu_fraction": 0.5,
-        "telemetry_gaps": [],
-    }
-    folder.write_info(
-        TrialInfo(
-            target="a", profile="p", model="synthetic", timing=timing, expected_requests=count, **known, **unknown
-        )
+
+
+def write_hour(path: Path) -> None:
+    """Write the records of an hour at 200 streams a second of 500 tokens, as the load generator leaves them."""
+    count, rng = 720_000, np.random.default_rng(0)
+    gaps_ms = [rng.lognormal(2.3, 0.3, 499).round(3) for _ in range(2000)]
+    encoded = [msgspec.Raw(msgspec.json.encode(each.tolist())) for each in gaps_ms]
+    fixed = dict.fromkeys(["chunks", "output_tokens", "requested_output_tokens"], 500)
+    fixed |= dict.fromkeys(["prompt_tokens", "requested_prompt_tokens"], 32)
+    fixed |= dict.fromkeys(["first_read_lag_ms", "last_read_lag_ms", "late_gaps"], 0)
+    fixed |= {"phase": "measured", "length_class": "all", "model": "m"}
+    with new_trial(path, Timing(0, 3600, 0), count, 200).lines_path("requests").open("wb") as file:
+        for number, due_s in enumerate(np.sort(rng.uniform(0, 3600, count)).tolist()):
+            first_s, kind = due_s + rng.lognormal(-3, 0.3), rng.integers(len(gaps_ms))
+            last_s = first_s + float(gaps_ms[kind].sum()) / 1000
+            times = {"due_s": due_s, "sent_s": due_s, "first_output_s": first_s, "last_output_s": last_s}
+            record = {"id": f"5f3a9c01-{number}", "itl_ms": encoded[kind], "ended_s": last_s} | times | fixed
+            file.write(msgspec.json.encode(record) + b"\n")
+
+
+def new_trial(path: Path, timing: Timing, count: int, rate_rps: float) -> TrialFolder:
+    results = ResultsFolder.create(path, "run")
+    targets, profiles = [TargetInfo(label="a", settings={})], [ProfileInfo(name="p", settings={})]
+    results.write_manifest(
+        Manifest(command="run", created="", targets=targets, profiles=profiles, settings={}, versions={}, machine={})
     )
+    fields = dict.fromkeys(["device", "concurrency", "spikes", "target_exit_code"])
+    fields |= {"role": "measured", "round": 1, "started_unix_s": 0, "generator_cpu_fraction": 0.5, "telemetry_gaps": []}
+    fields |= {"timing": timing, "expected_requests": count, "rate_rps": rate_rps}
+    (folder := results.new_trial("a")).write_info(TrialInfo(target="a", profile="p", model="synthetic", **fields))
+    return folder
+
+
+def in_child(code: str) -> list[str]:
+    """Inputs are written in a separate process, because a child's peak memory starts from its parent's."""
+    return [sys.executable, "-c", f"from report import *; {code}"]
+
+
+def seconds_and_mib(command: list[str]) -> tuple[float, float]:
+    began_s, child = time.monotonic(), subprocess.Popen(command, cwd=Path(__file__).parent, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    assert status == 0
+    return time.monotonic() - began_s, usage.ru_maxrss / 1024
 
 
 def scale() -> None:
-    print("\n| requests | tokens each | seconds | µs a request | peak GB | page MB |\n|---|---|---|---|---|---|")
-    for count, tokens in ((250_000, 16), (500_000, 16), (1_000_000, 16), (1_000_000, 1)):
+    print("\n| requests | tokens each | seconds | peak MiB | page MB |\n|---|---|---|---|---|")
+    for count, tokens in ((250_000, 16), (1_000_000, 16), (1_000_000, 1)):
         with tempfile.TemporaryDirectory() as folder:
-            # Write it in a separate process, because a child's peak memory starts from its parent's.
-            writing = f"import pathlib, report; report.write_trial(pathlib.Path({folder!r}), {count}, {tokens})"
-            subprocess.run([sys.executable, "-c", writing], cwd=Path(__file__).parent, check=True)
-            began_s, child = time.monotonic(), subprocess.Popen([BENCH, "report", folder], stdout=subprocess.DEVNULL)
-            _, status, usage = os.wait4(child.pid, 0)
-            took_s, page_mb = time.monotonic() - began_s, Path(folder, "report.html").stat().st_size / 1e6
-            assert status == 0
-            print(
-                f"| {count:,} | {tokens} | {took_s:.1f} | {took_s / count * 1e6:.0f} | "
-                f"{usage.ru_maxrss * 1024 / 1e9:.2f} | {page_mb:.1f} |",
-                flush=True,
-            )
+            seconds_and_mib(in_child(f"write_trial(Path({folder!r}), {count}, {tokens})"))
+            took_s, peak_mib = seconds_and_mib([BENCH, "report", folder])
+            page_mb = Path(folder, "report.html").stat().st_size / 1e6
+            print(f"| {count:,} | {tokens} | {took_s:.1f} | {peak_mib:.0f} | {page_mb:.1f} |", flush=True)
+
+
+def hour() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        seconds_and_mib(in_child(f"write_hour(Path({folder!r}))"))
+        [trial] = Path(folder).glob("trials/*")
+        converting = in_child(f"TrialFolder(Path({str(trial)!r})).seal()")
+        for name, command in (("converting to Parquet", converting), ("bench report", [BENCH, "report", folder])):
+            print("{}: {:.0f} s, {:.0f} MiB".format(name, *seconds_and_mib(command)), flush=True)
 
 
 def advice() -> None:
@@ -138,4 +164,4 @@ def advice() -> None:
 
 
 if __name__ == "__main__":
-    main({"scale": scale, "advice": advice})
+    main({"scale": scale, "hour": hour, "advice": advice})

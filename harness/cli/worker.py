@@ -10,7 +10,7 @@ def worker(
     exit_when_done: Annotated[
         bool, Option("--exit-when-done", help="Exit when the run ends, or after 5 minutes with no master.")
     ] = False,
-) -> None:
+) -> int:
     """Generate part of the load for runs started elsewhere, until stopped.
 
     Those runs need --remote-workers. Header values are never sent to a worker: set BATCHLENS_HEADER_<NAME> here for
@@ -21,3 +21,4 @@ def worker(
     from harness.runner.worker import work_for
 
     work_for(WorkerJob(Address(*values.host_and_port("--master", master)), exit_when_done), TerminalProgress().say)
+    return 0

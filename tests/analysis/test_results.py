@@ -67,7 +67,8 @@ def test_what_does_not_apply_is_none():
 
 
 def test_groups_separate_length_classes_and_spikes():
-    records = evenly(lambda n: 0.5 if 100 <= n % 500 < 200 else 0.1, length_class=lambda n: "ls"[n % 4 > 0])
+    lengths = {"length_class": lambda n: "ls"[n % 4 > 0], "requested_prompt_tokens": lambda n: 8 if n % 4 else 80}
+    records = evenly(lambda n: 0.5 if 100 <= n % 500 < 200 else 0.1, **lengths)
     groups = result_of(records, spikes=Spikes(every_s=5, start_s=0.995, length_s=1, factor=4)).groups
     found = {(group.by, group.name): (group.requests.ok, round(group.latency_ms.mean)) for group in groups}
     assert found == {

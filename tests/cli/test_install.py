@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -32,7 +33,9 @@ def install(tmp_path_factory, project):
     call(PYTHON, "-m", "venv", home / "venv")
     pip = [home / "venv/bin/python", "-m", "pip"]
     call(*pip, "wheel", "--no-deps", "--wheel-dir", home, home / "source" / project)
-    call(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", *home.glob("*.whl"))
+    pins = (ROOT / "constraints.txt").read_text()
+    (home / "pins.txt").write_text(re.sub("pyarrow==.*", "", pins) if project == "light" else pins)
+    call(*pip, "install", "--no-compile", "--constraint", home / "pins.txt", *home.glob("*.whl"))
     shutil.rmtree(home / "source")
     yield home / "venv/bin"
     shutil.rmtree(home)
@@ -118,9 +121,11 @@ def test_the_api_works_beside_a_users_own_profiles(installed, tmp_path):
 
 
 def test_the_light_install_is_small_gates_and_says_how_to_add_torch(light, project):
-    assert sum(each.stat().st_size for each in light.parent.rglob("*") if each.is_file()) < 500e6
     gate = [light / "bench", "gate", "none", "none:fixed_ms=20", "--model", "synthetic", "--rate", "20"]
-    assert subprocess.run(gate, cwd=project, capture_output=True).returncode == 1
+    caching = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    assert subprocess.run(gate, cwd=project, capture_output=True, env=caching).returncode == 1
+    [site] = light.parent.glob("lib/*/site-packages")
+    assert sum(each.stat().st_size for each in site.rglob("*")) < 500e6
     done = subprocess.run([light / "bench", "run", "none", *BRIEF], cwd=project, capture_output=True, text=True)
     assert (done.returncode, "pip install torch" in done.stderr) == (2, True)
 
@@ -128,7 +133,7 @@ def test_the_light_install_is_small_gates_and_says_how_to_add_torch(light, proje
 def test_the_light_project_is_the_whole_one_without_torch():
     whole, light = (tomllib.loads((ROOT / name / "pyproject.toml").read_text()) for name in (".", "light"))
     kept = [each for each in whole["project"]["dependencies"] if not each.startswith(("torch", "numba", "nvidia"))]
-    assert light["project"]["dependencies"] == kept
+    assert [each.removesuffix(",<24") for each in light["project"]["dependencies"]] == kept
     assert all(light["project"][key] == whole["project"][key] for key in ("name", "version", "scripts"))
     assert light["project"]["optional-dependencies"]["grpc"] == whole["project"]["optional-dependencies"]["grpc"]
     assert light["tool"]["setuptools"]["package-data"] == whole["tool"]["setuptools"]["package-data"]

@@ -131,7 +131,7 @@ def test_a_url_that_does_not_answer_exits_4(tmp_path):
         run = bench(f"run http://127.0.0.1:{reserved.getsockname()[1]} --rate 1", tmp_path)
     assert run.exit_code == 4
     assert "does not answer" in run.stderr
-    assert not run.folder.exists()
+    assert {each.name for each in run.folder.iterdir()} == {"junit.xml", "summary.md"}
 
 
 @pytest.mark.load
