@@ -117,11 +117,11 @@ def ladder(ttft_ms: float, flags: str, metric: str, rates: list[int]) -> None:
 
 
 def plain() -> None:
-    ladder(5, PLAIN, "latency", [500, 5000, 6000, 7000, 8000, 9000, 10_000])
+    ladder(5, PLAIN, "latency", [500, 5000, 7000, 8000, 9000, 10_000])
 
 
 def streams() -> None:
-    ladder(50, STREAMS, "ttft", [100, 300, 500, 600, 700, 800, 1000])
+    ladder(50, STREAMS, "ttft", [100, 500, 700, 800, 900, 1000])
 
 
 def start_up() -> None:
@@ -211,22 +211,32 @@ def traces() -> None:
 
 
 def peers() -> None:
-    row("tool", "work", "asked", "arrived", "error", "beyond the run")
-    for streamed, ttft_ms, rates in ((True, 50, (20, 100, 300)), (False, 5, (300, 1000))):
+    """A tool that sends under 80% of a rate is not asked for a higher one."""
+    row("tool", "work", "asked", "arrived", "error", "times our error", "beyond the run")
+    for streamed, ttft_ms, rates in ((True, 50, (20, 50, 100, 300)), (False, 5, (300, 1000, 5000))):
         work, metric = ("streams", "ttft") if streamed else ("plain", "latency")
+        fell_behind = set()
         for rate in rates:
             with truth_server(ttft_ms) as url:
                 run = bench(url, f"{STREAMS if streamed else PLAIN} --rate {rate} --duration {SECONDS} {WHOLE}")
-                figures = [f"{run.truth['rps']:.0f}", f"{run.error_ms(metric):+.2f}", f"{run.wall_s - SECONDS:.0f} s"]
+                figures = [
+                    f"{run.truth['rps']:.0f}",
+                    f"{run.error_ms(metric):+.2f}",
+                    1,
+                    f"{run.wall_s - SECONDS:.0f} s",
+                ]
                 row("batchlens", work, rate, *figures)
-                for peer in installed_peers(streamed):
+                for peer in [each for each in installed_peers(streamed) if each.name not in fell_behind]:
                     with tempfile.TemporaryDirectory() as out:
                         started_s = time.monotonic()
                         command = on(GENERATOR_CORE, peer.command(url, rate, SECONDS, streamed))
                         subprocess.run(command, cwd=out, capture_output=True, check=True, timeout=600)
                         beyond_s, truth = time.monotonic() - started_s - SECONDS, truth_of(url)
                         error_ms = peer.median_ms(Path(out), streamed) - truth[f"{metric}_ms"]
-                    row(peer.name, work, rate, f"{truth['rps']:.0f}", f"{error_ms:+.2f}", f"{beyond_s:.0f} s")
+                    figures = [f"{error_ms:+.2f}", f"{error_ms / run.error_ms(metric):.0f}", f"{beyond_s:.0f} s"]
+                    row(peer.name, work, rate, f"{truth['rps']:.0f}", *figures)
+                    if truth["rps"] < 0.8 * rate:
+                        fell_behind.add(peer.name)
 
 
 if __name__ == "__main__":
