@@ -60,9 +60,7 @@ def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     _raise_on_signals()
-    # Collecting less often, and not at exit, shortens the imports and the end of a run.
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # A last collection would only delay the exit.
     if sys.argv[1:] in ([], ["-h"], ["--help"]):
         app.rich_markup_mode = None  # Importing rich would double the time that this short help text takes.
     try:

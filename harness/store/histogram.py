@@ -55,7 +55,9 @@ class Histogram:
         histogram, indexes = HdrHistogram(1, HIGHEST_US, 3), np.flatnonzero(self._counts)
         for value_us, count in zip(_highest_us(indexes).tolist(), self._counts[indexes].tolist(), strict=True):
             histogram.record_value(value_us, count)
-        return str(histogram.encode().decode())
+        text = str(histogram.encode().decode())
+        vars(histogram).clear()  # It refers to itself, so its 256 KiB would wait for the garbage collector.
+        return text
 
 
 def _highest_us(indexes: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -1,9 +1,12 @@
 """Records on disk: JSON lines while a trial runs, Parquet after it. A record's fields are its table's columns."""
 
 import io
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -19,6 +22,7 @@ from numpy.typing import NDArray
 from harness.errors import InputError, StorageError
 
 BLOCK_BYTES = 2**21
+PARSING_THREADS = 4
 VALUES_AT_ONCE, ROWS_AT_ONCE = 2**17, 2**14
 """A column of lists with more values than this stays on disk, and is read in pieces of about this size."""
 MEMBERS = pa.list_(pa.dictionary(pa.int32(), pa.string()))
@@ -43,9 +47,16 @@ def schema_of(record_type: type[Struct]) -> pa.Schema:
 def seal(lines_path: Path, record_type: type[Struct]) -> None:
     """Replace a `.jsonl` file by a `.parquet` one."""
     schema, path = schema_of(record_type), lines_path.with_suffix(".parquet")
-    with path.open("wb") as file, pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
-        for block in _blocks(lines_path, schema):
-            writer.write_table(block)
+    texts = _whole_lines(lines_path)
+    with (
+        path.open("wb") as file,
+        pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer,
+        ThreadPoolExecutor(PARSING_THREADS) as pool,
+    ):
+        parsing = deque(pool.submit(_parse, text, schema) for text in islice(texts, PARSING_THREADS))
+        while parsing:
+            writer.write_table(parsing.popleft().result())
+            parsing.extend(pool.submit(_parse, text, schema) for text in islice(texts, 1))
     lines_path.unlink()
 
 
@@ -161,16 +172,24 @@ def _count_values(path: Path, name: str) -> int:
 
 
 def _blocks(lines_path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
+    return (_parse(text, schema) for text in _whole_lines(lines_path))
+
+
+def _whole_lines(lines_path: Path) -> Iterator[bytes]:
     """Read a JSON lines file in blocks. An incomplete last line, as left by a killed writer, is skipped."""
-    parsing = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
     with lines_path.open("rb") as lines:
         while data := lines.read(BLOCK_BYTES) + lines.readline():
             if whole := data[: data.rfind(b"\n") + 1]:
-                options = pyarrow.json.ReadOptions(block_size=len(whole) + 1, use_threads=False)
-                yield pyarrow.json.read_json(io.BytesIO(whole), options, parsing)
+                yield whole
             # Stop here: if the writer is still running, the next read would start in the middle of that line.
             if len(whole) < len(data):
                 return
+
+
+def _parse(text: bytes, schema: pa.Schema) -> pa.Table:
+    options = pyarrow.json.ReadOptions(block_size=len(text) + 1, use_threads=False)
+    parsing = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
+    return pyarrow.json.read_json(io.BytesIO(text), options, parsing)
 
 
 def _column_type(kind: inspect.Type) -> pa.DataType:

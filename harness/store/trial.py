@@ -82,15 +82,18 @@ class Trial:
             yield from zip(found.tolist(), np.split(gaps_ms, ends[1:-1]), strict=True)
 
     def gap_histogram(self, rows: pd.Index) -> Histogram:
-        if not self.stored_gaps:
-            return Histogram(np.concatenate([[], *self.records.itl_ms[rows]]))
-        pieces = self.stored_gaps.pieces(self.records.index.isin(rows))
-        return Histogram.merged(Histogram(np.asarray(lists.flatten())) for _, lists in pieces)
+        return self.itl_histogram if rows.equals(self.succeeded.index) else self._count_gaps(rows)
 
     @cached_property
     def itl_histogram(self) -> Histogram:
         """The gaps of the measured successes."""
-        return self.gap_histogram(self.succeeded.index)
+        return self._count_gaps(self.succeeded.index)
+
+    def _count_gaps(self, rows: pd.Index) -> Histogram:
+        if not self.stored_gaps:
+            return Histogram(np.concatenate([[], *self.records.itl_ms[rows]]))
+        pieces = self.stored_gaps.pieces(self.records.index.isin(rows))
+        return Histogram.merged(Histogram(np.asarray(lists.flatten())) for _, lists in pieces)
 
     @property
     def throughput_rps(self) -> float:

@@ -1,10 +1,13 @@
 """A long trial's per-token columns stay on disk, and give the same figures as when they are in memory."""
 
+import gc
 import subprocess
 import sys
+import tracemalloc
 
 import msgspec
 import numpy as np
+import pandas as pd
 import pytest
 from pytest import approx
 
@@ -13,6 +16,7 @@ from harness.analysis.metric import Metric
 from harness.cli.report import rebuild
 from harness.store import tables
 from harness.store.folder import ResultsFolder
+from harness.store.histogram import interval_log
 from tests.support.trials import evenly, manifest_of, trial
 from tests.support.virtual_clock import simulated
 
@@ -65,3 +69,15 @@ def test_ten_times_the_tokens_take_no_more_memory_to_report(tmp_path):
         output = subprocess.check_output([sys.executable, "-c", script, "report", folder.path], text=True)
         peaks_kib.append(int(output.split("VmHWM:")[1].split()[0]))
     assert peaks_kib[1] - peaks_kib[0] < 30 * 1024
+
+
+def test_an_interval_log_leaves_nothing_for_the_garbage_collector():
+    succeeded = pd.DataFrame({"due_s": np.arange(200.0), "latency_ms": 5.0})
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert interval_log(succeeded, 0).count("1.000,5.000") == 200
+        assert tracemalloc.get_traced_memory()[1] < 10 * 2**20  # Each second's histogram takes 256 KiB.
+    finally:
+        tracemalloc.stop()
+        gc.enable()
