@@ -213,7 +213,7 @@ def traces() -> None:
 def peers() -> None:
     """A tool that sends under 80% of a rate is not asked for a higher one."""
     row("tool", "work", "asked", "arrived", "error", "times our error", "beyond the run")
-    for streamed, ttft_ms, rates in ((True, 50, (20, 50, 100, 300)), (False, 5, (300, 1000, 5000))):
+    for streamed, ttft_ms, rates in ((True, 50, (20, 100, 300)), (False, 5, (300, 1000, 5000))):
         work, metric = ("streams", "ttft") if streamed else ("plain", "latency")
         fell_behind = set()
         for rate in rates:
