@@ -18,7 +18,8 @@ RUNS = {
     "gate": ("A failed gate", "gate main=dynamic:max_wait_ms=5 change=dynamic:max_wait_ms=20 --model synthetic"),
     "sweep": (
         "A sweep",
-        "sweep continuous --concurrency 1,2,4,8,16,32 --prompt-tokens 32,256 --slo 'tpot.p50<5ms'",
+        "sweep continuous --model synthetic-decoder --concurrency 1,2,4,8,16,32 --prompt-tokens 32,256 "
+        "--slo 'tpot.p50<10ms'",
     ),
 }
 INTRODUCTION = """# Example reports

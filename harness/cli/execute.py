@@ -43,9 +43,8 @@ def execute(
     axes = {key: each for key, each in settings.items() if key in command.lists and each}
     plan = Plan.of(**{key: each for key, each in settings.items() if key not in command.lists})
     study = command.study_class.prepare(targets, replace(plan, axes=axes), progress)
-    return run_live(
-        study, [command.name, *map(without_query_secrets, targets), *_as_arguments(settings)], out, progress
-    )
+    flags = _as_arguments(settings | {key: ",".join(map(_as_text, each)) for key, each in axes.items()})
+    return run_live(study, [command.name, *map(without_query_secrets, targets), *flags], out, progress)
 
 
 def _as_arguments(settings: Mapping[str, Any]) -> list[str]:
@@ -57,6 +56,9 @@ def _as_arguments(settings: Mapping[str, Any]) -> list[str]:
             continue
         for each in value if isinstance(value, list) else [value]:
             is_secret = SETTINGS[key].is_secret or (key in ("metrics_url", "batch_log") and {*"@?#"} & {*each})
-            text = "..." if is_secret else str(each)
-            arguments += [flag_name(key), text.removesuffix(".0") if isinstance(each, float) else text]
+            arguments += [flag_name(key), "..." if is_secret else _as_text(each)]
     return arguments
+
+
+def _as_text(value: object) -> str:
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)

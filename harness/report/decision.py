@@ -68,7 +68,7 @@ def _next_step(summary: Summary) -> str:
     if summary.tuning and summary.tuning.best:
         return f"Set your server like {summary.tuning.best}, and confirm it there with bench run --slo."
     if summary.sweep:
-        return "Choose a point from the chart, and confirm it with bench run --slo."
+        return "Choose the point of the chart that suits your users, and check it against your SLO."
     if any(each.at_least_rps for each in summary.capacity):
         return "The true limit is higher. To find it, lift what ended the search."
     if rate_rps := next((each.max_rps for each in summary.capacity if each.max_rps), None):

@@ -16,7 +16,7 @@ from harness.settings import Plan
 from harness.traffic.workload import Workload
 
 REQUESTS_A_CORE, CHUNKS_A_CORE = 5000, 30_000
-"""The load for each process. It is about half of the most that one can send (docs/results.md)."""
+"""The load for each process. It is what one core can send while the machine is slow (docs/results.md)."""
 IDLE_PERCENT = 25
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 

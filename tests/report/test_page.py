@@ -6,11 +6,14 @@ import pytest
 from pytest import approx
 
 from harness.cli.report import rebuild
+from harness.store.folder import ResultsFolder
+from harness.store.records import ProfileInfo
 from tests.support.commands import bench
 from tests.support.history import store_night
 from tests.support.paths import ROOT
 from tests.support.reports import nasty_report, stored
-from tests.support.trials import evenly, queued, soak, trial
+from tests.support.trials import evenly, manifest_of, queued, soak, trial
+from tests.support.virtual_clock import simulated
 
 pytestmark = pytest.mark.browser
 AXE = ROOT / ".servers/axe/node_modules/axe-core/axe.min.js"
@@ -227,3 +230,17 @@ def test_the_page_claims_nothing_that_was_not_so(browser, tmp_path, truth_server
         opened(browser, stored(tmp_path / "b", [alike], command="run").folder)[0].locator("#p1-groups .chart").count()
         == 0
     )
+
+
+def test_many_profiles_leave_the_decision_on_the_first_screen(browser, tmp_path, width):
+    names = [f"concurrency {users}, prompt 1024" for users in range(12)]
+    manifest = manifest_of("run")
+    manifest.profiles, manifest.question.rules = [ProfileInfo(name=name, settings={}) for name in names], {}
+    trials = [simulated("none:model=synthetic", "steady", 20, 2, target="a", profile=name) for name in names]
+    (results := ResultsFolder.create(tmp_path, "run")).write_run(manifest, trials)
+    page, _ = opened(browser, rebuild([results.path]).folder, width)
+    assert page.locator("h1").bounding_box()["y"] < 200
+    page.get_by_text("12 profiles").click()
+    page.locator("nav").get_by_text(names[-1]).click()
+    assert page.url.endswith("#p12")
+    assert page.locator("#p1-why dt").all_inner_texts().count("device busy") == 1

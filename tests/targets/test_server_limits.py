@@ -54,3 +54,15 @@ def test_bad_and_slow_requests_are_rejected_but_a_slow_response_is_not_cut_off()
             assert connection.makefile("rb").read().count(b"HTTP/1.1 ") == 1
         assert patient.result() == 200
         assert status_of(url, [GOOD]) == 200
+
+
+def test_a_client_that_awaits_100_continue_or_pipelines_gets_every_reply():
+    head, body = GOOD.split(b"\r\n\r\n")
+    with (
+        serving("none:model=synthetic") as url,
+        socket.create_connection(("127.0.0.1", httpx.URL(url).port), 30) as connection,
+    ):
+        connection.sendall(head + b"\r\nexpect: 100-continue\r\n\r\n")
+        assert connection.recv(100).startswith(b"HTTP/1.1 100")
+        connection.sendall(body + GOOD + head + b"\r\nconnection: close\r\n\r\n" + body)
+        assert connection.makefile("rb").read().count(b"HTTP/1.1 200") == 3

@@ -41,7 +41,12 @@ class Glossary:
         self._left = dict(MEANINGS)
 
     def new_in(self, html: str) -> dict[str, str]:
-        """The terms in this part of the page that no earlier part had, in their order there."""
+        """The terms in this part of the page that no earlier part had, in their order there.
+
+        A term that the part's own colour key defines is left out.
+        """
+        for name in re.findall(r"</i>([^<]+)</span></dt>", html):
+            self._left.pop(name, None)
         text = Markup(re.sub(r"(?s)<(script|pre).*?</\1>|(?=<)", " ", html)).striptags()
         found = {name: match for name in self._left if (match := re.search(rf"(?i)(?<![\w-]){name}s?\b", text))}
         return {name: self._left.pop(name) for name in sorted(found, key=lambda name: found[name].start())}
