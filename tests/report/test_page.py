@@ -236,7 +236,9 @@ def test_many_profiles_leave_the_decision_on_the_first_screen(browser, tmp_path,
     names = [f"concurrency {users}, prompt 1024" for users in range(12)]
     manifest = manifest_of("run")
     manifest.profiles, manifest.question.rules = [ProfileInfo(name=name, settings={}) for name in names], {}
-    trials = [simulated("none:model=synthetic", "steady", 20, 2, target="a", profile=name) for name in names]
+    trials = [simulated("none:model=synthetic", "steady", 20, 2, target="a") for _ in names]
+    for each, name in zip(trials, names, strict=True):
+        each.info.profile = name
     (results := ResultsFolder.create(tmp_path, "run")).write_run(manifest, trials)
     page, _ = opened(browser, rebuild([results.path]).folder, width)
     assert page.locator("h1").bounding_box()["y"] < 200
