@@ -62,7 +62,7 @@ def read_history(folders: Sequence[Path], judges: bool = False) -> History:
 
     readings: list[Reading] = []
     skipped = []
-    for missing in (each for each in folders if not each.exists()):
+    if missing := next((each for each in folders if not each.exists()), None):
         raise InputError(f"{missing} does not exist: give results folders, or a folder that holds them")
     paths = {path.resolve(): path for each in folders if each.is_dir() for path in _runs_in(each) or [each]}
     for path in paths.values():

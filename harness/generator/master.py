@@ -176,8 +176,7 @@ class Master:
         raise _Lost
 
     def _tell(self, worker: _Worker, message: channel.FromMaster) -> None:
-        data: Any = channel.encode(message)
-        self._runner.send_message(channel.TOPIC, data, worker.client_id)
+        _send(self._runner, worker.client_id, message)
 
     def _receive(self, environment: Environment, msg: Any) -> None:
         message, worker = channel.decode_from_worker(msg.data), self._workers.get(msg.node_id)
@@ -197,8 +196,7 @@ def dismiss(job: DismissalJob) -> Done:
 
     def answer(environment: Environment, msg: Any) -> None:
         if isinstance(hello := channel.decode_from_worker(msg.data), channel.Hello) and hello.exits_when_done:
-            data: Any = channel.encode(Done())
-            runner.send_message(channel.TOPIC, data, msg.node_id)
+            _send(runner, msg.node_id, Done())
             dismissed.add(msg.node_id)
 
     runner.register_message(channel.TOPIC, answer)
@@ -207,6 +205,11 @@ def dismiss(job: DismissalJob) -> Done:
         gevent.sleep(CHECK_EVERY_S)
     gevent.sleep(LEAD_S)  # Give the messages time to leave the socket.
     return Done()
+
+
+def _send(runner: MasterRunner, client_id: str, message: channel.FromMaster) -> None:
+    data: Any = channel.encode(message)
+    runner.send_message(channel.TOPIC, data, client_id)
 
 
 def _listen(address: Address) -> MasterRunner:

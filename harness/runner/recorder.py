@@ -107,7 +107,11 @@ class Recorder:
         self._folder.write_info(info)
 
     def _apply_load(
-        self, timing: Timing, records_path: Path, telemetry: Telemetry | None, must_abort: Callable[[], bool] = bool
+        self,
+        timing: Timing,
+        records_path: Path,
+        telemetry: Telemetry | None,
+        must_abort: Callable[[], bool] = lambda: False,
     ) -> LoadTotals | None:
         session, info = self._session, self._info
         liveness = Liveness(session.client, session.health_path, records_path)
