@@ -123,7 +123,8 @@ def stored(tmp_path):
 def test_a_released_folder_opens_whole(folder, tmp_path):
     rebuild([copy := shutil.copytree(folder, tmp_path / "out")])
     new, old = (json.loads((each / "summary.json").read_text()) for each in (copy, folder))
-    new["findings"] = [each for each in new["findings"] if each["code"] not in NEWER_FINDINGS]
+    unknown_then = {*NEWER_FINDINGS} - {each["code"] for each in old["findings"]}
+    new["findings"] = [each for each in new["findings"] if each["code"] not in unknown_then]
     assert holds(new, old)
 
 
