@@ -47,7 +47,7 @@ class Settings(TypedDict, total=False):
     replay: str
     speed: float
     loop: bool
-    trace_columns: str
+    columns: str
     trace_unit: Literal['s', 'ms', 'us', 'ns']
     model: str
     device: str

@@ -181,8 +181,9 @@ class Plan:
         "speed", float, TRACES, "Play a trace or a log this many times faster.", parse=values.positive)
     loop: bool = _setting(
         "loop", bool, TRACES, "Repeat the trace until --duration or --requests.", False, is_workload=True)
-    trace_columns: Mapping[str, str] = _setting(
-        "trace_columns", str, TRACES, "The names of the trace's columns, like time=ts,prompt=in,output=out.", {},
+    columns: Mapping[str, str] = _setting(
+        "columns", str, TRACES,
+        "The columns of a trace, a prompt file or a log, like time=ts,prompt=in,output=out or prompt=article.", {},
         parse=values.key_values)
     trace_unit: str | None = _setting(
         "trace_unit", Literal["s", "ms", "us", "ns"], TRACES, "The unit of a numeric time column.")

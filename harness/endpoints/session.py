@@ -26,7 +26,7 @@ from harness.endpoints.token_counts import counted_vocabulary
 from harness.endpoints.triton_traces import TritonTraces, check_tracing
 from harness.errors import InputError, NoResponse, TargetError
 from harness.processes import Child
-from harness.servers.catalog import metrics_path_for, read_metrics_table, server_name_from
+from harness.servers.catalog import read_metrics_table, server_name_from, usual_metrics_paths
 from harness.settings import Plan
 from harness.store.folder import TrialFolder
 from harness.traffic.audio import length_s_of, noise_wav, read_wav
@@ -152,8 +152,7 @@ class Session:
         if (place := self.spec.batch_log) and not ((end := self._pages(None)) and end.end_cursor):
             cause = f"there is no batch log at {without_query_secrets(place)}, even after a request to {self._label}"
             raise InputError(f"{cause}: check that the server writes it there")
-        usual = metrics_path_for(self._location.api)
-        guesses = list(dict.fromkeys([self._location.root.rstrip("/") + usual, usual]))
+        guesses = usual_metrics_paths(self._location.root, self._location.api)
         statistics_paths = [path for model in by_model if (path := self._api.statistics_path(self._location, model))]
         own_table = read_metrics_table(Path(self.spec.metrics_table)) if self.spec.metrics_table else None
         self.metrics = find_metrics(self.client, self.spec.metrics_urls, guesses, statistics_paths, own_table)

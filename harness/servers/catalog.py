@@ -52,10 +52,11 @@ def server_name_from(api: str | None, owned_by: object) -> str | None:
     return None
 
 
-def metrics_path_for(api: str | None) -> str:
-    return next(
-        (each.metrics_path for each in known_servers().values() if api and each.api == api), DEFAULT_METRICS_PATH
-    )
+def usual_metrics_paths(root: str, api: str | None) -> list[str]:
+    """Where to look for the metrics of a server whose routes are under `root`, in order."""
+    own = (each.metrics_path for each in known_servers().values() if api and each.api == api)
+    path = next(own, DEFAULT_METRICS_PATH)
+    return list(dict.fromkeys([root.rstrip("/") + path, path]))
 
 
 def built_in_tables() -> dict[str, MetricsTable]:

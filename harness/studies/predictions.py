@@ -38,7 +38,7 @@ PART_OF = {
     "slow_recovery": "busy_wait",
     "kv_pressure": "paused",
 }
-TRAFFIC_KEYS = ("arrivals", "burstiness", "prompts", "tokenizer", "trace_columns", "trace_unit")
+TRAFFIC_KEYS = ("arrivals", "burstiness", "prompts", "tokenizer", "columns", "trace_unit")
 TRAFFIC_FLAGS = {flag_name(key) for key, setting in SETTINGS.items() if setting.is_workload or key in TRAFFIC_KEYS}
 
 

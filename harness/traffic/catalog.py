@@ -31,7 +31,7 @@ class SourceOptions(Struct, frozen=True, kw_only=True):
     arrivals: Gaps | None = None
     burstiness: float | None = None
     prompts: str | None = None
-    trace_columns: dict[str, str] = {}
+    columns: dict[str, str] = {}
     trace_unit: str | None = None
     speed: float | None = None
     is_paced: bool = False
@@ -45,8 +45,8 @@ class SourceOptions(Struct, frozen=True, kw_only=True):
             raise InputError(
                 f"--burstiness must be from {BURSTINESS[0]} to {BURSTINESS[1]}: 1 is Poisson, less is burstier"
             )
-        for role in self.trace_columns.keys() - {*COLUMNS, "body"}:
-            raise unknown("role in --trace-columns", role, [*COLUMNS, "body"])
+        for role in self.columns.keys() - {*COLUMNS, "body"}:
+            raise unknown("role in --columns", role, [*COLUMNS, "body"])
 
 
 def built_in_profiles() -> dict[str, Path]:
@@ -73,12 +73,10 @@ def load_profiles(
 
 
 def load_replay(path: Path, options: SourceOptions, sets_model: bool, sets_output_tokens: bool) -> Profile | Trace:
-    log = read_log(path, options.trace_columns, options.trace_unit, sets_model, sets_output_tokens)
+    log = read_log(path, options.columns, options.trace_unit, sets_model, sets_output_tokens)
     if log.times_s is None or not log.times_s.any() or options.arrivals or options.burstiness:
         if not options.is_paced:
-            raise InputError(
-                f"{path} has no times to replay: give --rate or --concurrency, or --trace-columns time=KEY"
-            )
+            raise InputError(f"{path} has no times to replay: give --rate or --concurrency, or --columns time=KEY")
         return _in_order(log.rows, log.classes, options, "logged requests", [])
     order = np.argsort(log.times_s, kind="stable")
     return _sped_up(
@@ -135,9 +133,7 @@ def _load_trace(path: Path, options: SourceOptions) -> Profile | Trace:
             raise unknown("profile", str(path), [*built_in_profiles(), "all"])
         source = _trace_or_lengths(path, options)
     except MissingColumn as error:
-        advice = (
-            "Map them with --trace-columns time=NAME,prompt=NAME,output=NAME, or give a file with no times a --rate"
-        )
+        advice = "Map them with --columns time=NAME,prompt=NAME,output=NAME, or give a file with no times a --rate"
         raise InputError(f"{error}. {advice}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path given to --profile") from None
@@ -149,12 +145,10 @@ def _load_trace(path: Path, options: SourceOptions) -> Profile | Trace:
 
 def _trace_or_lengths(path: Path, options: SourceOptions) -> Profile | Trace:
     try:
-        return _sped_up(read_trace(path, options.trace_columns, options.trace_unit), options)
+        return _sped_up(read_trace(path, options.columns, options.trace_unit), options)
     except MissingColumn:
         if not options.is_paced:
             raise
-    rows, classes, unread = read_lengths(path, options.trace_columns)
-    remark = (
-        f"{path} is read as having no times. If one of {', '.join(unread)} is a time, use --trace-columns time=NAME."
-    )
+    rows, classes, unread = read_lengths(path, options.columns)
+    remark = f"{path} is read as having no times. If one of {', '.join(unread)} is a time, use --columns time=NAME."
     return _in_order(rows, classes, options, "pairs of lengths", [remark] * bool(unread))

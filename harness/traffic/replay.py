@@ -134,7 +134,7 @@ def _parse(entry: str | Raw, mapped: Mapping[str, str], is_table: bool) -> _Line
         cause = (
             f"no request body, which has {' or '.join(API_OF_KEY)}, is among its keys {', '.join(list(fields)[:20])}"
         )
-        raise ValueError(f"{cause}: give the body's place, as in --trace-columns body=request.json")
+        raise ValueError(f"{cause}: give the body's place, as in --columns body=request.json")
     if len(encoded := msgspec.json.encode(body)) > MAX_BODY_BYTES:
         raise ValueError(f"its body is over the limit of {MAX_BODY_BYTES // 2**20} MiB")
     api = next((own for own, (other, keys) in OWN_KEYS.items() if api == other and keys & body.keys()), api)
@@ -160,7 +160,7 @@ def _nested_body(fields: Fields, depth: int) -> Fields | None:
     if depth > 1 and not API_OF_KEY.keys() & fields:
         bodies = bodies or [found for each in nested if (found := _nested_body(each, depth - 1))]
     if any(each != bodies[0] for each in bodies):
-        raise ValueError("it holds several request bodies: name one, as in --trace-columns body=request")
+        raise ValueError("it holds several request bodies: name one, as in --columns body=request")
     return next(iter(bodies), None)
 
 

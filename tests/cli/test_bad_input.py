@@ -73,7 +73,7 @@ def refusal(monkeypatch, capsys, tmp_path):
         ("run none --inputs-per-request 2000 --prompt-tokens 9000", "lower --inputs-per-request"),
         ("run none --tokenizer missing.json", "cannot load the tokenizer"),
         ("run none --prompts missing.txt", "cannot read missing.txt"),
-        ("run none --trace-columns tim=a", "did you mean 'time'?"),
+        ("run none --columns tim=a", "did you mean 'time'?"),
         ("run none --workers 0", "--remote-workers"),
         ("run none --remote-workers 1 --master 0.0.0.0", "other machines cannot reach"),
         ("worker --master a:b", "not an address"),

@@ -38,7 +38,7 @@ def test_lengths_with_no_times_are_sent_in_order_at_the_given_rate(tmp_path):
 
 
 def test_an_unknown_layout_names_its_columns_and_the_flag_that_maps_them(tmp_path):
-    with pytest.raises(InputError, match=r"'when', 'n_in', 'n_out'.*--trace-columns"):
+    with pytest.raises(InputError, match=r"'when', 'n_in', 'n_out'.*--columns"):
         load(tmp_path, "when,n_in,n_out\n1,2,3\n")
 
 

@@ -189,13 +189,13 @@ def test_the_azure_trace_has_its_published_shape(shared_data):
         ("t.JSONL", "\ufeff\n" + lines(ROWS[::-1]).replace("\n", "\r\n\r\n").upper(), {}),
         ("t.jsonl", lines({"note": [1], **{key: str(value) for key, value in row.items()}} for row in ROWS), {}),
         ("t.jsonl", lines(ROWS).replace("time", "timestamp").replace("prompt", "input_length"), {}),
-        ("t.csv", "at_ms,prompt,output\n0,100,7\n500,200,8\n2000,300,9", {"trace_columns": {"time": "at_ms"}}),
+        ("t.csv", "at_ms,prompt,output\n0,100,7\n500,200,8\n2000,300,9", {"columns": {"time": "at_ms"}}),
         ("t.json", json.dumps(ROWS, indent=2), {}),
         ("t.csv", "Time (ms),prompt,output\n0,100,7\n500,200,8\n2000,300,9", {}),
         (
             "t.csv",
             "time,At,in,out\nx,0,100,7\nx,500000,200,8\nx,2e6,300,9",
-            {"trace_columns": {"time": "at", "prompt": "in", "output": "out"}, "trace_unit": "us"},
+            {"columns": {"time": "at", "prompt": "in", "output": "out"}, "trace_unit": "us"},
         ),
     ],
 )
@@ -251,7 +251,7 @@ def test_burstgpt_loses_its_failed_requests_and_is_spread_within_seconds(tmp_pat
 
 
 def test_a_mapped_column_makes_a_model_mix(tmp_path):
-    trace = load(tmp_path, "time,prompt,output,model\n0,1,1,b\n1,1,1,a", trace_columns={"model": "model"})
+    trace = load(tmp_path, "time,prompt,output,model\n0,1,1,b\n1,1,1,a", columns={"model": "model"})
     assert [trace.classes[number].model for number in trace.lengths.length_class] == ["b", "a"]
 
 
