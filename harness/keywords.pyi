@@ -60,6 +60,9 @@ class Settings(TypedDict, total=False):
     api_key_env: str
     ca_file: str
     insecure: bool
+    client_cert: str
+    client_key: str
+    proxy: str
     metrics_url: list[str] | str
     metrics_table: str
     batch_log: str

@@ -136,7 +136,8 @@ class Plan:
         "cooldown", _Time, TIMING, "The longest that load continues after the window. Default: 10 s.",
         parse=values.seconds_or_zero)
     timeout_s: float = _setting(
-        "timeout", _Time, TIMING, "The time limit of a whole request. Default: 2m.", 120.0, parse=values.seconds)
+        "timeout", _Time, TIMING, "The time limit of a request, and of the wait for a ready URL. Default: 2m.",
+        120.0, parse=values.seconds)
 
     prompt_tokens: int | str | None = _setting(
         "prompt_tokens", _Counts, LENGTHS,
@@ -199,7 +200,8 @@ class Plan:
         "stream", bool, REQUESTS, "Stream the replies. On by default. Without it there is no TTFT.", True,
         is_workload=True)
     extra_body: Mapping[str, Any] = _setting(
-        "extra_body", str | dict[str, Any], REQUESTS, "A JSON object to merge into each request.", {},
+        "extra_body", str | dict[str, Any], REQUESTS,
+        "A JSON object to merge into each request. A null removes a field.", {},
         parse=values.json_object, is_secret=True)
     ignore_eos: bool = _setting(
         "ignore_eos", bool, REQUESTS, "Ask the server to generate past an end-of-sequence token.", False,
@@ -217,6 +219,13 @@ class Plan:
     ca_file: str | None = _setting(
         "ca_file", str, EXTERNAL, "The certificate authority to trust, in PEM.", is_path=True)
     insecure: bool = _setting("insecure", bool, EXTERNAL, "Do not verify HTTPS certificates.", False)
+    client_cert: str | None = _setting(
+        "client_cert", str, EXTERNAL, "A client certificate in PEM, with its key unless --client-key has that.",
+        is_path=True)
+    client_key: str | None = _setting("client_key", str, EXTERNAL, "The key of --client-cert, in PEM.", is_path=True)
+    proxy: str | None = _setting(
+        "proxy", str, EXTERNAL, "An HTTP proxy to go through, like http://proxy:3128. The environment's is never used.",
+        is_secret=True)
     metrics_urls: tuple[str, ...] = _setting(
         "metrics_url", _Strings, EXTERNAL, "The server's Prometheus metrics, if not at /metrics. Repeat for replicas.",
         (), parse=values.strings)

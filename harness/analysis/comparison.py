@@ -22,6 +22,8 @@ TAIL = Metric("latency", 95)
 LEADER_METRICS = [Metric("latency", 50), TAIL, Metric("ttft", 95)]
 RISK = 0.025
 ERROR_RATE_SLACK = 0.001
+SILENT_SLACK = 0.02
+"""A model may end a few replies at once, by chance on either side."""
 CLOSE_RIVAL = 1.3
 TIE = 1.1
 """Two targets are known to tie once their ratio is known to lie within this factor of 1."""
@@ -56,6 +58,8 @@ def ranking(results: Sequence[Result], trials: Mapping[str, Sequence[Digest]], q
         by_label[other].error_rate or 0 for other in others
     ) + ERROR_RATE_SLACK:
         reason = f"{leader} leads, but failed more requests"
+    elif _silent_fraction(trials[leader]) > min(_silent_fraction(trials[other]) for other in others) + SILENT_SLACK:
+        reason = f"{leader} leads, but more of its replies had no output"
     elif not all(margins):
         reason = f"there are too few requests for {metric} (raise --duration)"
     elif close := [each for each in margins if each and each.outcome != "better"]:
@@ -78,6 +82,11 @@ def ranking(results: Sequence[Result], trials: Mapping[str, Sequence[Digest]], q
         margin=margins[0],
         reason=reason,
     )
+
+
+def _silent_fraction(trials: Sequence[Digest]) -> float:
+    silent = sum(int((trial.succeeded.chunks == 0).sum()) for trial in trials)
+    return silent / max(1, sum(len(trial.measured) for trial in trials))
 
 
 def tied_groups(

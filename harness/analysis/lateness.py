@@ -1,8 +1,9 @@
 """Checks whether the load generator's own delays distorted the figures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+import pandas as pd
 
 from harness.store.histogram import rank
 from harness.store.records import LATE_READ_MS
@@ -25,6 +26,16 @@ def generator_lateness(trial: Trial) -> Problem | None:
     return max(found, key=lambda problem: problem.invalidates, default=None)
 
 
+def is_moved_by_late_sends(name: str, percent: float, trials: Sequence[Trial]) -> bool:
+    """Whether a percentile of `latency` or `ttft`, over all the trials, is off by more than `ACCURACY`."""
+    times = pd.concat([trial.succeeded[[f"{name}_ms", "send_lag_ms"]] for trial in trials]).dropna()
+    if not (position := rank(percent, len(times))):
+        return False
+    seen_ms = np.sort(times[f"{name}_ms"])[position - 1]
+    true_ms = np.sort(times[f"{name}_ms"] - times.send_lag_ms)[position - 1]
+    return bool(seen_ms - true_ms > max(ACCURACY[0], ACCURACY[1] * true_ms))
+
+
 def _moved_percentiles(trial: Trial) -> Problem | None:
     caveat = None
     for what, added_ms, base_ms, accuracy in _lateness_effects(trial):
@@ -32,7 +43,7 @@ def _moved_percentiles(trial: Trial) -> Problem | None:
         if added_ms > max(accuracy[0], accuracy[1] * base_ms):
             return Problem("generator_late", f"the load generator fell behind; {cause}: {_remedy(trial)}", True)
         if added_ms > max(ACCURACY[0], ACCURACY[1] * base_ms):
-            caveat = caveat or Problem("generator_hiccup", f"{cause}: for an exact tail, use a quieter machine")
+            caveat = caveat or Problem("generator_hiccup", f"{cause}: for the whole tail, use a quieter machine")
     return caveat
 
 
@@ -70,12 +81,13 @@ def _lateness_effects(trial: Trial) -> Iterator[tuple[str, float, float, tuple[f
     late_ms = requests.send_lag_ms + requests.last_read_lag_ms
     either_end_ms = np.maximum(requests.first_read_lag_ms, requests.last_read_lag_ms)
     elapsed_ms = requests.latency_ms.where(requests.ok, (requests.ended_s - requests.due_s) * 1000)
+    timed_tokens = ((requests.latency_ms - requests.ttft_ms) / requests.tpot_ms).clip(1)
     medians, tails = [(50, ACCURACY)], [(90, ACCURACY), (99, TAIL_ACCURACY)]
     for metric, values_ms, own_ms, limits in (
         ("latency", elapsed_ms, late_ms, medians + tails),
         ("latency", trial.succeeded.latency_ms, late_ms[requests.ok], medians),
         ("ttft", requests.ttft_ms, requests.send_lag_ms + requests.first_read_lag_ms, medians + tails),
-        ("tpot", requests.tpot_ms, either_end_ms / requests.timed_tokens, medians),
+        ("tpot", requests.tpot_ms, either_end_ms / timed_tokens, medians),
     ):
         seen_ms, true_ms = np.sort(values_ms.dropna()), np.sort((values_ms - own_ms).dropna().clip(0))
         for percent, accuracy in limits:

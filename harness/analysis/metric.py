@@ -28,6 +28,7 @@ class Metric:
     """The percentile, or None for a mean."""
     group: tuple[By, str] | None = None
     counts_failures: bool = True
+    counts_send_lag: bool = True
 
     def __str__(self) -> str:
         statistic = f".p{self.percent:g}" if self.percent else ".mean" if self.name in TIMES else ""
@@ -75,6 +76,8 @@ class Metric:
     def _sample_of(
         self, requests: pd.DataFrame, chosen: Mask, trial: Digest, block_s: float, good: "pd.Series[bool] | None" = None
     ) -> Sample:
+        if self.name in trial.withheld:
+            return np.array([])
         if self.name == "error_rate":
             return np.asarray(~requests.ok.to_numpy(bool)[chosen], dtype=np.float64)
         if self.name == "output_tokens_per_s":
@@ -96,6 +99,8 @@ class Metric:
 
     def is_lacking_in(self, trial: Digest) -> bool:
         """Whether the trial's successes show that this metric does not apply, such as TTFT without streaming."""
+        if self.name in trial.withheld:
+            return False
         succeeded = trial.succeeded
         if self.name in STREAM_TIMES and not succeeded.chunks.all():
             succeeded = succeeded[succeeded.chunks > 0]
@@ -115,6 +120,8 @@ class Metric:
             failures = math.ceil((requests.requested_output_tokens[failed].fillna(2) - 1).clip(1).sum() / weight)
         else:
             succeeded = requests[f"{self.name}_ms"].to_numpy()[chosen & ok]
+            if not self.counts_send_lag and self.name != "tpot":
+                succeeded = succeeded - requests.send_lag_ms.to_numpy()[chosen & ok]
             times_ms, failures = succeeded[pd.notna(succeeded)].astype(np.float64), int(failed.sum())
         failure_ms = math.inf if self.percent else trial.info.timeout_s * 1000
         np.maximum(times_ms, RESOLUTION_MS, out=times_ms)

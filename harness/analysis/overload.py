@@ -18,7 +18,13 @@ LATENCY_GROWTH = 0.02
 
 
 def sheds_load(trial: Trial) -> bool:
-    return bool(trial.measured.error.isin(SHEDDING_CAUSES).mean() > SHED_FRACTION)
+    measured = trial.measured
+    return bool((measured.error.isin(SHEDDING_CAUSES) & ~measured.hit_quota).mean() > SHED_FRACTION)
+
+
+def is_throttled(trial: Trial) -> bool:
+    """Whether a limit on this client, and not the server's own state, kept part of the load from it."""
+    return bool(trial.measured.hit_quota.mean() > SHED_FRACTION)
 
 
 def filled_s(trial: Trial) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 from harness.analysis.digest import SATURATED_FRACTION, Digest
 from harness.analysis.join import busy_fractions
 from harness.analysis.metric import THROUGHPUT
+from harness.analysis.overload import is_throttled
 from harness.store.result import Problem
 
 
@@ -30,7 +31,9 @@ def overall_peak_rps(probes: Sequence[Digest]) -> float | None:
     ]
     if samples:
         return float(np.mean(samples))
-    return best.peak_rps if (best := best_probe(probes)) else None
+    best = best_probe(probes)
+    is_the_targets = best and not best.crashed and not best.is_generator_bound and not is_throttled(best)
+    return best.peak_rps if best and is_the_targets else None
 
 
 def peak_problems(probes: Sequence[Digest]) -> Iterator[Problem]:

@@ -15,12 +15,14 @@ from harness.analysis.evidence import Evidence
 from harness.analysis.groups import By, group_names
 from harness.analysis.intervals import finite
 from harness.analysis.join import PARTS
+from harness.analysis.lateness import is_moved_by_late_sends
 from harness.analysis.peak import overall_peak_rps, peak_problems
 from harness.analysis.server_metrics import metrics_problems, reported_split, server_statistics
 from harness.analysis.validity import result_problems
 from harness.store.histogram import Histogram
-from harness.store.result import Conversations, Cost, Group, Problem, Recovery, Result, Split
+from harness.store.result import Conversations, Cost, Distribution, Group, Problem, Recovery, Result, Split
 
+TAIL_PERCENTS = {"p95": 95, "p99": 99, "p999": 99.9}
 MERGED_COLUMNS = [
     *(
         "ok",
@@ -35,7 +37,7 @@ MERGED_COLUMNS = [
     ),
     *("chunks", "tokens", "prompt_tokens", "output_tokens", "requested_prompt_tokens", "requested_output_tokens"),
     *("cached_tokens", "server_queue_ms", "server_compute_ms"),
-    *("choices", "hidden_tokens", "first_output_tokens", "was_resent", "ttft_ms", "turn"),
+    *("choices", "hidden_tokens", "is_length_forced", "is_buffered", "was_resent", "ttft_ms", "turn"),
 ]
 
 
@@ -52,6 +54,7 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
         share = f"{math.floor(batches.joined_fraction * 1000) / 1000:.1%}"
         message = f"the batch log explains only {share} of the requests, and the split covers just those"
         problems.append(Problem("partial_join", message))
+    withheld = {name for trial in rounds for name in trial.withheld}
     return Result(
         target=info.target,
         profile=info.profile,
@@ -80,10 +83,10 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
         peak_rps=overall_peak_rps(probes),
         output_tokens=int(succeeded.tokens.sum()) if succeeded.tokens.notna().all() else None,
         output_tokens_per_s=float(completed.tokens.sum()) / seconds if completed.tokens.notna().all() else None,
-        latency_ms=distribution(trial.succeeded.latency_ms for trial in rounds),
-        ttft_ms=distribution(trial.succeeded.ttft_ms for trial in rounds),
-        tpot_ms=distribution(trial.succeeded.tpot_ms for trial in rounds),
-        itl_ms=summarised(Histogram.merged(trial.itl_histogram for trial in rounds)),
+        latency_ms=_without_moved_tail("latency", rounds),
+        ttft_ms=_without_moved_tail("ttft", rounds),
+        tpot_ms=None if "tpot" in withheld else distribution(trial.succeeded.tpot_ms for trial in rounds),
+        itl_ms=None if "itl" in withheld else summarised(Histogram.merged(trial.itl_histogram for trial in rounds)),
         send_lag_ms=distribution(trial.measured.send_lag_ms for trial in rounds),
         batches=batches or server_statistics(rounds, succeeded),
         typical_ms=_mean_split(evidence.typical[PARTS]),
@@ -129,6 +132,13 @@ def _problems_by_round(rounds: Sequence[Digest]) -> Iterable[Problem]:
     for (number, first), *others in by_code.values():
         also = f" (also in round {', '.join(str(other) for other, _ in others)})" if others else ""
         yield replace(first, message=f"in round {number}, {first.message}{also}") if len(rounds) > 1 else first
+
+
+def _without_moved_tail(name: str, rounds: Sequence[Digest]) -> Distribution | None:
+    """A percentile that the generator's own pauses are known to have moved is not given."""
+    found = distribution(trial.succeeded[f"{name}_ms"] for trial in rounds)
+    moved = {key: None for key, percent in TAIL_PERCENTS.items() if is_moved_by_late_sends(name, percent, rounds)}
+    return found and replace(found, **moved)
 
 
 def _mean_split(parts: pd.DataFrame) -> Split | None:

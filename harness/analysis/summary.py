@@ -15,6 +15,7 @@ from harness.analysis.result import cost_of, merge, prorate_throughput
 from harness.analysis.soak import drifts, windows_of
 from harness.analysis.validity import origin_problems, unlike_sides
 from harness.analysis.verdicts.clauses import meets_limits, slo_checks
+from harness.analysis.verdicts.doubts import withheld_doubts
 from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import Clause, clauses_of
 from harness.analysis.verdicts.windows import fail_if_aborted, window_check
@@ -189,7 +190,7 @@ def _spoiled_trials(question: Question, own: Sequence[Digest]) -> list[Problem]:
 
 
 def _goodput_rps(clauses: Sequence[Clause], rounds: Sequence[Digest]) -> float | None:
-    if not clauses:
+    if not clauses or any(withheld_doubts([each.metric for each in clauses], rounds)):
         return None
     good = sum(meets_limits(clauses, trial)[trial.completed_in_window.index].sum() for trial in rounds)
     return float(good / sum(trial.info.timing.duration_s for trial in rounds))

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from harness.analysis.lateness import generator_lateness
+from harness.analysis.overload import is_throttled
+from harness.analysis.reply_problems import reply_problems
 from harness.store.records import CANCELLED, GENERATOR_LIMIT, Manifest, TargetInfo, TrialInfo
 from harness.store.result import Problem
 from harness.store.trial import Trial
 
 CLOCK_ERROR_MS = 5
-CHAT_TEMPLATE_TOKENS = 64
 UNFILLED_FRACTION = 0.05
 BACKLOG_FRACTION = 0.1
 STOLEN_FRACTION = 0.1
-BUNDLED_FRACTION = 0.05
 STALLED_REQUESTS, STALLED_S = 10, 5
 
 
@@ -37,7 +37,17 @@ def trial_problems(trial: Trial) -> Iterator[Problem]:
         cause = f"CPU steal was {info.stolen_cpu_fraction:.0%}: other virtual machines slowed this one"
         yield Problem("busy_host", f"{cause}, and any server on it. Use a quieter machine")
     if info.proxy_bypassed:
-        yield Problem("proxy_bypassed", "requests went straight to it, and not through the proxy in your environment")
+        cause = "requests went straight to it, and not through the proxy in your environment"
+        yield Problem("proxy_bypassed", f"{cause}: to use that, give --proxy")
+    if is_throttled(trial):
+        cause = f"a quota or rate limit refused {trial.measured.hit_quota.sum():,} requests, which is not overload"
+        yield Problem("rate_limited", f"{cause}: lower the load, or have the limit raised")
+    if "tpot" in trial.withheld:
+        cause = "its streams do not show when their tokens were made, as when chunks hold unknown numbers of them"
+        yield Problem("tpot_unknown", f"{cause}, so TPOT is not given. Longer outputs narrow the doubt")
+    if "output_tokens_per_s" in trial.withheld:
+        cause = "the server gave no usable count of tokens, and its chunks are not one token each"
+        yield Problem("tokens_unknown", f"{cause}, so output tokens are not given: turn on its usage reports")
     if len(starved := trial.records[trial.records.error == GENERATOR_LIMIT]):
         cause = f"{len(starved)} requests were never sent ({starved.error_message.iloc[0]})"
         yield Problem(
@@ -61,9 +71,7 @@ def result_problems(measured: pd.DataFrame, completed: int, info: TrialInfo) -> 
         yield Problem("all_failed", f"all {len(measured)} requests failed: fix the errors listed", True)
     else:
         yield from _window_problems(succeeded, completed, info)
-        yield from _length_problems(succeeded, info)
-        yield from _stream_problems(succeeded)
-        yield from _output_problems(succeeded)
+        yield from reply_problems(succeeded, info)
     if resent := int(measured.was_resent.eq(True).sum()):
         cause = f"{resent:,} of the requests had to be sent again, as a kept-alive connection closed before any reply"
         yield Problem("resent", f"{cause}. The latency includes both tries")
@@ -133,69 +141,6 @@ def _window_problems(succeeded: pd.DataFrame, completed: int, info: TrialInfo) -
             yield Problem("partial_cycles", f"{cause}: make --duration a multiple of {info.spikes.every_s:g} s")
 
 
-def _length_problems(succeeded: pd.DataFrame, info: TrialInfo) -> Iterator[Problem]:
-    if info.added_tokens is None:
-        prompts = (
-            CHAT_TEMPLATE_TOKENS,
-            "prompts are sized in words, which this model tokenizes differently; give --tokenizer",
-        )
-    else:
-        prompts = 1, f"prompts were sized for the run's first server, which adds {info.added_tokens:g} tokens to each"
-    for side, allowance, remedy in (
-        ("prompt", *prompts),
-        ("output", 0, "pass --ignore-eos, if the server has it, so that every target does the same work"),
-    ):
-        counted = succeeded[[f"{side}_tokens", f"requested_{side}_tokens"]].dropna()
-        actual, asked = counted[f"{side}_tokens"].mean(), counted[f"requested_{side}_tokens"].mean()
-        if side == "output":  # Each choice gets the length that was asked for.
-            asked *= succeeded.choices.fillna(1).clip(1).mean()
-        if side == "prompt" and (ceiling := _ceiling(counted.prompt_tokens, counted.requested_prompt_tokens)):
-            cause = f"the server counted at most {ceiling:,} prompt tokens, though longer prompts were sent"
-            yield Problem("prompt_length_mismatch", f"{cause}, so it truncates them: raise its context length")
-        elif actual < 0.95 * asked or actual > 1.05 * asked + allowance:
-            lengths = f"the server counted {actual:.1f} {side} tokens per request, but {asked:.1f} were asked for"
-            may_be_cut = side == "prompt" and bool(actual < asked)
-            yield Problem(f"{side}_length_mismatch", f"{lengths}: {'it may truncate them, or ' * may_be_cut}{remedy}")
-
-
-def _ceiling(counted: "pd.Series[float]", asked: "pd.Series[float]") -> int | None:
-    """The count at which longer prompts all stop. A tokenizer that merely differs would keep them in proportion."""
-    if counted.empty or len(longer := asked[counted == (highest := int(counted.max()))]) < 2:
-        return None
-    if (counted[asked > longer.min()] < highest).any() or longer.max() < 1.05 * highest:
-        return None
-    is_usual_context = highest >= 128 and -highest % 2 ** round(math.log2(highest)) <= 8
-    return highest if longer.max() > 1.2 * longer.min() or is_usual_context else None
-
-
-def _stream_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
-    streams = succeeded.loc[
-        succeeded.first_output_s.notna(), ["output_tokens", "chunks", "first_output_s", "last_output_s"]
-    ]
-    if streams.output_tokens.isna().any():
-        yield Problem("tokens_are_chunks", "the server reported no usage, so token counts and TPOT count chunks")
-    several = streams[streams.chunks >= 4]
-    if (several.first_output_s == several.last_output_s).mean() > 0.5:
-        cause = "most streams arrived in a single read, so their TTFT is their latency"
-        yield Problem("buffered_stream", f"{cause}: look for a proxy that buffers replies")
-
-
-def _output_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
-    if silent := int((succeeded.chunks == 0).sum()):
-        cause = f"{silent:,} of {len(succeeded):,} replies ended with no visible output, so they have no TTFT"
-        yield Problem("no_output", f"{cause}, and a verdict on it counts them as over any limit: raise --output-tokens")
-    streams = succeeded[succeeded.first_output_s.notna() & succeeded.choices.notna()]
-    if (hidden := streams.hidden_tokens[streams.hidden_tokens > 0]).any():
-        cause = f"{len(hidden):,} replies had hidden reasoning, of {hidden.mean():.0f} tokens on average"
-        yield Problem("hidden_reasoning", f"{cause}: TTFT includes it, and TPOT covers only the visible tokens")
-    # One token more than there are chunks is normal, as the token that ends a reply has no text.
-    spare = streams.tokens - streams.hidden_tokens - streams.chunks - streams.choices
-    is_bundled = (spare > BUNDLED_FRACTION * streams.chunks) & (streams.chunks > streams.choices)
-    if (is_bundled & (streams.first_output_tokens.isna() | (streams.choices > 1))).mean() > BUNDLED_FRACTION:
-        cause = "its chunks hold several tokens, and it does not say how many the first one held"
-        yield Problem("tpot_estimated", f"{cause}: TPOT assumes one, so it may read low")
-
-
 def origin_problems(target: TargetInfo, manifest: Manifest) -> Iterator[Problem]:
     if not target.origin:
         return
@@ -207,7 +152,14 @@ def origin_problems(target: TargetInfo, manifest: Manifest) -> Iterator[Problem]
     theirs, ours = target.origin.machine, next(iter(others), {})
     if differences := [f"{key} {theirs.get(key)}, not {ours[key]}" for key in ours if theirs.get(key) != ours[key]]:
         cause = f"it was measured on another machine ({'; '.join(differences)})"
-        yield Problem("other_machine", f"{cause}: take the comparison as advice, or measure both here")
+        yield Problem("other_machine", f"{cause}: measure both here")
+
+
+def ran_on_unlike_machines(manifest: Manifest) -> bool:
+    """Whether servers that `bench` started had different processors or cores. A URL's own machine is not known."""
+    started = [each for each in manifest.targets if "url" not in each.settings or "program" in each.settings]
+    machines = [each.origin.machine if each.origin else manifest.machine for each in started]
+    return len({(each.get("processor"), each.get("cores")) for each in machines}) > 1
 
 
 def unlike_sides(candidate: TrialInfo, baseline: TrialInfo, request_differences: Sequence[str]) -> Iterator[Problem]:

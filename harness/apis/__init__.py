@@ -69,7 +69,8 @@ def _locate_grpc(origin: str, path: str, api: ApiName | None, model: str | None)
         for module in ("hpack", "google.protobuf"):
             import_module(module)
     except ImportError:
-        raise InputError("a grpc:// target needs the grpc extra: pip install 'batchlens[grpc]'") from None
+        fix = "in your clone of batchlens, run pip install '.[grpc]'"
+        raise InputError(f"a grpc:// target needs the grpc extra: {fix}") from None
     found = locate("http://server" + path, api or "kserve", model)
     name = f"{(found.api or '').removesuffix('-binary')}-grpc"
     if name not in GRPC_APIS or found.root:

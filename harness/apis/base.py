@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, TypeVar
 from urllib.parse import unquote
 
@@ -58,18 +58,25 @@ class ParsedReply(Struct, frozen=True, gc=False):
     """What a whole reply, or one event of a stream, contains."""
 
     has_output: bool = False
-    finished: bool = False
+    text: str = ""
+    """The answer's text, which the next turn of a conversation carries."""
+    aside: str = ""
+    """Any other text that was generated: reasoning, or the arguments of a tool call."""
+    is_blank: bool = False
+    """Whether it has a place for a token's text and no text, as for a special token."""
+    finish_reason: str | None = None
     results: int | None = None
     reported: Reported | None = None
     error: Any = None
     error_cause: str | None = None
     """The cause of failure to record, if it is more specific than an error in the reply."""
     choices: tuple[int, ...] = (0,)
-    """The index of each choice that has output."""
+    """The index of each choice that has output, or that is blank."""
     has_reasoning: bool = False
 
 
 OUTPUT = ParsedReply(has_output=True)
+BLANK = ParsedReply(is_blank=True)
 
 
 class Response(NamedTuple):
@@ -141,7 +148,7 @@ class Api(ABC):
     sends_prompt: ClassVar[bool] = True
     """Whether the prompts are all that a server would count as a request's input."""
     converses: ClassVar[bool] = False
-    """Whether its replies have a text, which `text_in` reads, for the next turn to carry."""
+    """Whether its replies have a text for the next turn to carry."""
 
     method = "POST"
     content_type = "application/json"
@@ -226,31 +233,43 @@ class Api(ABC):
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         """Parse a reply, or one event of a stream. Raises one of `UNREADABLE` if the data is not of this API."""
 
-    def text_in(self, data: bytes) -> str:
-        """The answer's text in a reply or event that `parse` found output in. Reasoning is not part of it."""
-        raise NotImplementedError
-
     def logged_body(self, body: bytes, sets_model: bool, max_tokens: int | None) -> bytes:
         """A logged body, changed only as the user asked."""
         changes = {"model": self._route.model} if sets_model else {}
         return with_fields(body, changes | self._extra_body)
+
+    def _with_extra_body(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return merged(fields, self._extra_body)
 
     def body_headers(self) -> Mapping[str, str]:
         """The headers that the most recent body needs."""
         return {}
 
 
-def with_fields(body: bytes, changes: Mapping[str, object], removed: Container[str] = ()) -> bytes:
+def merged(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A change to None removes the field."""
+    result = {**fields, **changes}
+    for name, value in changes.items():
+        if value is None:
+            del result[name]
+    return result
+
+
+def with_fields(body: bytes, changes: Mapping[str, object]) -> bytes:
     if not changes:
         return body
-    fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-    return msgspec.json.encode({**{key: value for key, value in fields.items() if key not in removed}, **changes})
+    return msgspec.json.encode(merged(msgspec.json.decode(body, type=dict[str, msgspec.Raw]), changes))
 
 
 class _Failure(Struct):
     error: Any = None
     message: Any = None
     detail: Any = None
+
+
+def redirection(location: str) -> str:
+    """What stands for the message of a redirect. Its query is left out, since that may hold a key."""
+    return f"it redirects to {location.partition('?')[0]}"
 
 
 def error_in(body: bytes) -> Any:

@@ -12,10 +12,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.apis.placeholders import texts_in
-from harness.apis.redaction import HIDDEN, Redactor, encodings, is_credential, query_secrets
+from harness.apis.proxy import Proxy
+from harness.apis.redaction import Redactor, encodings
+from harness.apis.route import is_loopback
+from harness.apis.secrets import HIDDEN, is_credential, query_secrets, secrets_in
 from harness.errors import InputError
 
 EXTRA_BODY_VARIABLE, QUERY_VARIABLE = "BATCHLENS_EXTRA_BODY", "BATCHLENS_QUERY"
+PROXY_VARIABLE, OTHER_SECRETS_VARIABLE = "BATCHLENS_PROXY", "BATCHLENS_OTHER_SECRETS"
 OWN_HEADERS = ("content-length", "transfer-encoding", "x-request-id")
 MAX_MESSAGE_CHARACTERS, MAX_SEARCHED_CHARACTERS = 300, 20_000
 
@@ -26,6 +30,7 @@ class SecretNames(Struct, frozen=True):
     headers: tuple[str, ...] = ()
     extra_body: bool = False
     query: bool = False
+    proxy: bool = False
 
 
 class Endpoint(Struct, frozen=True, kw_only=True, dict=True):
@@ -36,10 +41,20 @@ class Endpoint(Struct, frozen=True, kw_only=True, dict=True):
     stream: bool = True
     ignore_eos: bool = False
     max_tokens_field: str = "max_tokens"
+    counts_as: str | None = None
+    """The kind of server, if it can be asked for its count of tokens in every chunk."""
+    shows_first_token: bool = False
+    """Whether a reply of one token had a text, which shows that replies do not open with tokens that get no chunk."""
     headers: dict[str, str] = {}
     extra_body: dict[str, Any] = {}
     ca_pem: str | None = None
     insecure: bool = False
+    client_cert: str | None = None
+    client_key: str | None = None
+    """These two are paths, so that a private key stays in its file."""
+    proxy: str | None = None
+    other_secrets: list[str] = []
+    """The secrets that the target has elsewhere, such as in its settings. A server may echo those too."""
 
     @property
     def address(self) -> tuple[str, int]:
@@ -52,7 +67,26 @@ class Endpoint(Struct, frozen=True, kw_only=True, dict=True):
 
     @property
     def is_loopback(self) -> bool:
-        return self.address[0] in ("localhost", "::1") or self.address[0].startswith("127.")
+        return is_loopback(self.address[0])
+
+    @property
+    def first_hop(self) -> tuple[str, int]:
+        """The address to connect to."""
+        return Proxy.at(self.proxy).address if self.proxy else self.address
+
+    @property
+    def tunnel_request(self) -> bytes:
+        """What asks the proxy for a tunnel to the server, if one is needed."""
+        return Proxy.at(self.proxy).tunnel_request(*self.address) if self.proxy and not self.is_forwarded else b""
+
+    @property
+    def is_forwarded(self) -> bool:
+        """Whether a proxy reads each request, and passes it on."""
+        return bool(self.proxy) and not (self.uses_tls or self.is_grpc)
+
+    @property
+    def forces_length(self) -> bool:
+        return bool(self.extra_body.get("ignore_eos", self.ignore_eos))
 
     @property
     def is_grpc(self) -> bool:
@@ -62,6 +96,11 @@ class Endpoint(Struct, frozen=True, kw_only=True, dict=True):
     def keys(self) -> list[str]:
         """The values of the headers and of the query that hold credentials."""
         return [value for name, value in self.headers.items() if is_credential(name)] + query_secrets(self.query)
+
+    @property
+    def secrets(self) -> list[str]:
+        proxy_login = list(Proxy.at(self.proxy).headers.values()) if self.proxy else []
+        return [*self.keys, *secrets_in(self.extra_body), *proxy_login, *self.other_secrets]
 
     def with_query(self, path: str) -> str:
         return f"{path}{'&' if '?' in path else '?'}{self.query}" if self.query else path
@@ -76,6 +115,8 @@ class Endpoint(Struct, frozen=True, kw_only=True, dict=True):
     def tls_context(self, for_http2: bool = False) -> ssl.SSLContext:
         context = ssl.create_default_context(cadata=self.ca_pem)
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # on from Python 3.13, and many private authorities fail it
+        if self.client_cert:
+            _load_client_certificate(context, self.client_cert, self.client_key)
         if for_http2:
             context.set_alpn_protocols(["h2"])
         if self.insecure:
@@ -85,8 +126,7 @@ class Endpoint(Struct, frozen=True, kw_only=True, dict=True):
     @cached_property
     def redact(self) -> Redactor:
         """Removes secrets, which a server may echo, from a message that will be stored or shown."""
-        in_body = [text for name, value in self.extra_body.items() if is_credential(name) for text in texts_in(value)]
-        return Redactor(texts_in([self.headers, self.extra_body]), self.keys + in_body)
+        return Redactor(texts_in([self.headers, self.extra_body]), self.secrets)
 
     def excerpt(self, message: str) -> str:
         """Redact a message and then shorten it. The other order could leave half of a secret."""
@@ -103,30 +143,64 @@ class Endpoint(Struct, frozen=True, kw_only=True, dict=True):
         return headers | {
             EXTRA_BODY_VARIABLE: msgspec.json.encode(self.extra_body).decode(),
             QUERY_VARIABLE: self.query,
+            PROXY_VARIABLE: self.proxy or "",
+            OTHER_SECRETS_VARIABLE: "\n".join(self.other_secrets),
         }
 
     def without_secrets(self) -> tuple["Endpoint", SecretNames]:
-        secret_names = SecretNames(tuple(self.headers), any(texts_in(self.extra_body)), bool(query_secrets(self.query)))
-        extra_body, query = {} if secret_names.extra_body else self.extra_body, "" if secret_names.query else self.query
-        return replace(self, headers={}, extra_body=extra_body, query=query), secret_names
+        names = SecretNames(
+            headers=tuple(self.headers),
+            extra_body=any(texts_in(self.extra_body)),
+            query=bool(query_secrets(self.query)),
+            proxy=bool(self.proxy and Proxy.at(self.proxy).headers),
+        )
+        endpoint = replace(
+            self,
+            headers={},
+            extra_body={} if names.extra_body else self.extra_body,
+            query="" if names.query else self.query,
+            proxy=None if names.proxy else self.proxy,
+            other_secrets=[],
+        )
+        return endpoint, names
 
     def with_secrets(self, secret_names: SecretNames, environment: Mapping[str, str]) -> "Endpoint":
-        for name in secret_names.headers:
-            if header_variable(name) not in environment:
-                raise InputError(f"set {header_variable(name)} to the value of the {name} header")
-        headers = {name: check_header(name, environment[header_variable(name)]) for name in secret_names.headers}
-        if (
-            not (query := environment.get(QUERY_VARIABLE, "") if secret_names.query else self.query)
-            and secret_names.query
-        ):
-            raise InputError(f"set {QUERY_VARIABLE} to the query of the target's URL, which may hold a key")
-        if not secret_names.extra_body:
-            return replace(self, headers=headers, query=query)
-        try:
-            extra_body = msgspec.json.decode(environment.get(EXTRA_BODY_VARIABLE, ""), type=dict[str, Any])
-        except msgspec.DecodeError:
-            raise InputError(f"set {EXTRA_BODY_VARIABLE} to the extra body's JSON, whose text may be secret") from None
-        return replace(self, headers=headers, extra_body=extra_body, query=query)
+        def read(variable: str, what: str) -> str:
+            if variable not in environment:
+                raise InputError(f"set {variable} to {what}")
+            return environment[variable]
+
+        headers = {
+            name: check_header(name, read(header_variable(name), f"the value of the {name} header"))
+            for name in secret_names.headers
+        }
+        other_secrets = environment.get(OTHER_SECRETS_VARIABLE, "").splitlines()
+        endpoint = replace(self, headers=headers, other_secrets=other_secrets)
+        if secret_names.query:
+            endpoint = replace(
+                endpoint, query=read(QUERY_VARIABLE, "the query of the target's URL, which may hold a key")
+            )
+        if secret_names.proxy:
+            endpoint = replace(endpoint, proxy=read(PROXY_VARIABLE, "the proxy's URL, with its password"))
+        if secret_names.extra_body:
+            try:
+                extra_body = msgspec.json.decode(environment.get(EXTRA_BODY_VARIABLE, ""), type=dict[str, Any])
+            except msgspec.DecodeError:
+                raise InputError(
+                    f"set {EXTRA_BODY_VARIABLE} to the extra body's JSON, whose text may be secret"
+                ) from None
+            endpoint = replace(endpoint, extra_body=extra_body)
+        if endpoint.uses_tls:
+            endpoint.tls_context()  # This machine must have the client certificate too.
+        return endpoint
+
+
+def _load_client_certificate(context: ssl.SSLContext, cert_path: str, key_path: str | None) -> None:
+    try:
+        context.load_cert_chain(cert_path, key_path, password="")  # Without a password, OpenSSL would ask for one.
+    except OSError as error:
+        cause = f"cannot load a client certificate and its key from {' and '.join(filter(None, [cert_path, key_path]))}"
+        raise InputError(f"{cause} ({error.strerror}): both must be in PEM, and the key not encrypted") from None
 
 
 def check_header(name: str, value: str) -> str:

@@ -6,10 +6,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from harness.apis.base import OUTPUT, Headers, Inputs, ParsedReply, Reported, Tokens
+from harness.apis.base import BLANK, Headers, Inputs, ParsedReply, Reported, Tokens
 from harness.apis.openai import OpenAi
 
-FAILING_STOP_REASONS = {"refusal": "content_filter", "schema_enforcement_failed": "error_in_reply"}
 SYSTEM_ROLES = ("system", "developer")
 
 
@@ -72,31 +71,33 @@ class Messages(OpenAi):
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         event = _decode(data)
         delta = event.delta or _Content()
-        if delta.text or delta.partial_json:
-            return OUTPUT
+        if delta.text:
+            return ParsedReply(True, delta.text)
+        if delta.partial_json:
+            return ParsedReply(True, aside=delta.partial_json)
+        if delta.text == "":
+            return BLANK
         if event.error:
             return ParsedReply(error=event.error)
         if event.message and event.message.usage:  # Its count of output tokens is only a placeholder.
             return ParsedReply(reported=_prompt_counts(event.message.usage))
-        if cause := FAILING_STOP_REASONS.get(reason := delta.stop_reason or event.stop_reason or ""):
-            return ParsedReply(error=f"the server gave the stop reason {reason!r}", error_cause=cause)
         reported = None
         if usage := event.usage:
             reported = _prompt_counts(usage)
             reported.output_tokens = usage.output_tokens
             reported.reasoning_tokens = (usage.output_tokens_details or _Details()).thinking_tokens
         blocks = event.content or [delta]
-        has_reasoning = any(each.thinking for each in blocks)
+        text = "".join(each.text or "" for each in blocks)
+        thinking = "".join(each.thinking or "" for each in blocks)
+        is_last = event.type == "message_stop"
         return ParsedReply(
-            has_output=has_reasoning or any(each.text or each.type == "tool_use" for each in blocks),
-            finished=bool(reason) or event.type == "message_stop",
+            has_output=bool(text or thinking) or any(each.type == "tool_use" for each in blocks),
+            text=text,
+            aside=thinking,
+            finish_reason=delta.stop_reason or event.stop_reason or ("stop" if is_last else None),
             reported=reported,
-            has_reasoning=has_reasoning,
+            has_reasoning=bool(thinking),
         )
-
-    def text_in(self, data: bytes) -> str:
-        event = _decode(data)
-        return "".join(each.text or "" for each in event.content or [event.delta or _Content()])
 
 
 def _prompt_counts(usage: _Usage) -> Reported:

@@ -7,7 +7,6 @@ import msgspec
 from msgspec import Meta, Struct
 
 from harness.apis.base import (
-    OUTPUT,
     UNREADABLE,
     Api,
     Headers,
@@ -18,6 +17,7 @@ from harness.apis.base import (
     Response,
     Server,
     Tokens,
+    merged,
     with_fields,
 )
 from harness.apis.endpoint import Endpoint
@@ -38,6 +38,7 @@ class _Line(Struct, gc=False):
     response: str = ""
     thinking: str | None = None
     done: bool = False
+    done_reason: str | None = None
     error: Any = None
     prompt_eval_count: Tokens | None = None
     eval_count: Tokens | None = None
@@ -73,45 +74,46 @@ class Ollama(Api):
 
     @classmethod
     def request_path(cls, server: Server, model: str) -> str:
-        if not isinstance(server.client.endpoint.extra_body.get("options", {}), dict):
+        if not isinstance(server.client.endpoint.extra_body.get("options") or {}, dict):
             raise InputError("""Ollama's options are an object, as in --extra-body '{"options": {"seed": 1}}'""")
         return server.location.root + cls.route
 
     def __init__(self, endpoint: Endpoint, route: Route, inputs: int) -> None:
         super().__init__(endpoint, route, inputs)
         self.streamed = endpoint.stream
-        self._options = endpoint.extra_body.get("options", {})
+        self._options = endpoint.extra_body.get("options") or {}
 
     @abstractmethod
     def prompt_fields(self, inputs: Inputs) -> dict[str, object]: ...
 
     def body(self, inputs: Inputs) -> bytes:
-        fields = {"model": self._route.model, "stream": self.streamed, **self.prompt_fields(inputs), **self._extra_body}
-        return msgspec.json.encode(fields | {"options": {"num_predict": inputs.max_tokens} | self._options})
+        fields = {"model": self._route.model, "stream": self.streamed, **self.prompt_fields(inputs)}
+        options = merged({"num_predict": inputs.max_tokens}, self._options)
+        return msgspec.json.encode(self._with_extra_body(fields) | {"options": options})
 
     def logged_body(self, body: bytes, sets_model: bool, max_tokens: int | None) -> bytes:
         changes: dict[str, object] = {} if self.streamed else {"stream": False}
         if options := ({"num_predict": max_tokens} if max_tokens else {}) | self._options:
             own = msgspec.json.decode(body).get("options")
-            changes["options"] = own | options if isinstance(own, dict) else options
+            changes["options"] = merged(own if isinstance(own, dict) else {}, options)
         return with_fields(super().logged_body(body, sets_model, max_tokens), changes)
 
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         line = _decode(data)
         part = line.message or _Content(line.response, line.thinking)
         if part.content and not (line.done or part.thinking):
-            return OUTPUT
+            return ParsedReply(True, part.content)
+        has_output = bool(part.content or part.thinking or part.tool_calls)
         return ParsedReply(
-            has_output=bool(part.content or part.thinking or part.tool_calls),
-            finished=line.done,
+            has_output=has_output,
+            text=part.content,
+            aside=part.thinking or "",
+            is_blank=not (has_output or line.done),
+            finish_reason=(line.done_reason or "stop") if line.done else None,
             reported=_reported(line) if line.done else None,
             error=line.error,
             has_reasoning=bool(part.thinking),
         )
-
-    def text_in(self, data: bytes) -> str:
-        line = _decode(data)
-        return line.message.content if line.message else line.response
 
 
 class OllamaChat(Ollama):

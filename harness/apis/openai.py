@@ -7,34 +7,29 @@ import msgspec
 from msgspec import Struct
 
 from harness.apis.base import (
-    OUTPUT,
     Api,
     Headers,
     Inputs,
-    ListedModel,
     Milliseconds,
     ParsedReply,
     Reported,
-    Response,
     Server,
     Tokens,
     with_fields,
 )
+from harness.apis.endings import is_whole
 from harness.apis.endpoint import Endpoint
+from harness.apis.placeholders import texts_in
 from harness.apis.route import Location, Route
-from harness.errors import InputError
 from harness.traffic.rows import MediaMessage
 
-FAILING_FINISH_REASONS = {
-    "error": "error_in_reply",
-    "abort": "error_in_reply",
-    "timeout": "timeout",
-    "cancelled": "cancelled_by_server",
-    "canceled": "cancelled_by_server",
-    "content_filter": "content_filter",
-    "insufficient_system_resource": "overload_in_reply",
+_CONTINUOUS_USAGE = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+RUNNING_COUNT_FIELDS: dict[str, dict[str, Any]] = {
+    "vllm": _CONTINUOUS_USAGE,
+    "sglang": _CONTINUOUS_USAGE,
+    "llamacpp": {"timings_per_token": True},
 }
-"""A reply that ends for one of these reasons was cut short, and must not count as a fast success."""
+"""What makes a server put its count of tokens in every chunk, by the owner that it gives its models."""
 
 
 class OpenAi(Api):
@@ -56,12 +51,6 @@ class OpenAi(Api):
         return f"{location.root}{location.version}/models"
 
     @classmethod
-    def list_models(cls, server: Server, response: Response) -> list[ListedModel]:
-        if response.status == 401 and not server.location.model:
-            raise InputError(f"{server.label} answered 401: {server.client.endpoint.key_advice}")
-        return super().list_models(server, response)
-
-    @classmethod
     def request_path(cls, server: Server, model: str) -> str:
         return server.location.root + server.location.version + cls.route
 
@@ -74,6 +63,7 @@ class OpenAi(Api):
             self._fields["stream"] = self.streamed
             if self.streamed and self.reports_usage_on_request:
                 self._fields["stream_options"] = {"include_usage": True}
+                self._fields |= RUNNING_COUNT_FIELDS.get(endpoint.counts_as or "", {})
             self._fields |= {"ignore_eos": True} if endpoint.ignore_eos else {}
 
     @abstractmethod
@@ -83,50 +73,51 @@ class OpenAi(Api):
         content = self.prompt_fields(inputs)
         if self.generates:
             content[self._max_tokens_field] = inputs.max_tokens
-        return msgspec.json.encode(self._fields | content | self._extra_body)
+        return msgspec.json.encode(self._with_extra_body(self._fields | content))
 
     def logged_body(self, body: bytes, sets_model: bool, max_tokens: int | None) -> bytes:
         changes: dict[str, object] = {"model": self._route.model} if sets_model else {}
-        removed = []
         if self.generates:
-            changes |= {"ignore_eos": True} if "ignore_eos" in self._fields else {}
+            if "ignore_eos" in self._fields:
+                changes["ignore_eos"] = True
             if max_tokens:
-                changes[self._max_tokens_field], removed = max_tokens, [*self.length_fields]
+                changes |= dict.fromkeys(self.length_fields) | {self._max_tokens_field: max_tokens}
             if not self.streamed:
-                changes["stream"], removed = False, [*removed, "stream_options"]
-        return with_fields(body, changes | self._extra_body, removed)
-
-    def text_in(self, data: bytes) -> str:
-        for choice in _decode(data).choices or ():
-            if not choice.index:
-                text = part.content if (part := choice.delta or choice.message) else choice.text
-                return text if isinstance(text, str) else ""
-        return ""
+                changes |= {"stream": False, "stream_options": None}
+        return with_fields(body, changes | self._extra_body)
 
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         message = _decode(data)
         if message.error or message.object == "error":  # SGLang's errors can come without the wrapper
             return ParsedReply(error=message.error or msgspec.json.decode(data))
-        if self.streamed and message.choices and _is_plain_token(message, message.choices):
-            return OUTPUT
-        choices: tuple[int, ...] = ()
-        finished = has_reasoning = False
-        for choice in message.choices or ():
-            part = choice.delta or choice.message
-            if choice.text or (part and (part.content or any(msgspec.structs.astuple(part)))):
-                choices += (choice.index or 0,)
-                has_reasoning |= bool(part and (part.reasoning or part.reasoning_content))
-            if reason := choice.finish_reason:
-                finished = True
-                if cause := FAILING_FINISH_REASONS.get(reason.lower()):
-                    return ParsedReply(error=f"the server gave the finish reason {reason!r}", error_cause=cause)
         reported = _reported(message) if message.usage or message.timings or message.metrics else None
+        if self.streamed and (token := _plain_token(message)):
+            return ParsedReply(True, token, reported=reported)
+        with_output, blank = [], []
+        text = aside = ""
+        finish_reason, has_reasoning = None, False
+        for choice in message.choices or ():
+            part = choice.delta or choice.message or _Content(choice.text)
+            reasoning = part.reasoning or part.reasoning_content
+            if part.content or choice.text or reasoning or part.refusal or part.tool_calls:
+                with_output.append(choice.index or 0)
+                has_reasoning |= bool(reasoning)
+            elif "" in (part.content, choice.text) and not (part.role or choice.finish_reason):
+                blank.append(choice.index or 0)
+            if len(with_output) == 1 and not (text or aside):
+                text = part.content if isinstance(part.content, str) else choice.text or ""
+                aside = "".join(texts_in([reasoning, part.refusal, _arguments_of(part.tool_calls)]))
+            if not finish_reason or is_whole(finish_reason):
+                finish_reason = choice.finish_reason or finish_reason
         return ParsedReply(
-            has_output=bool(choices or message.data),
-            finished=finished,
+            has_output=bool(with_output or message.data),
+            text=text,
+            aside=aside,
+            is_blank=bool(blank and not with_output),
+            finish_reason=finish_reason,
             results=len(message.data or message.choices or ()),
             reported=reported,
-            choices=choices or (0,),
+            choices=tuple(with_output or blank) or (0,),
             has_reasoning=has_reasoning,
         )
 
@@ -170,6 +161,7 @@ class _Content(Struct, gc=False):
     reasoning_content: Any = None
     refusal: Any = None
     tool_calls: Any = None
+    role: Any = None
 
 
 class _Choice(Struct, gc=False):
@@ -218,13 +210,22 @@ class _Extras(Struct, gc=False):
 _decode = msgspec.json.Decoder(_Message).decode
 
 
-def _is_plain_token(message: _Message, choices: list[_Choice]) -> bool:
-    """Whether a chunk holds only text of the first choice. Nearly all do, so they take this quick path."""
-    choice = choices[0]
-    if len(choices) > 1 or choice.index or choice.finish_reason or message.usage or message.timings or message.metrics:
-        return False
-    part = choice.delta
-    return bool(part.content and not (part.reasoning or part.reasoning_content) if part else choice.text)
+def _plain_token(message: _Message) -> str | None:
+    """The text of a chunk that holds only text of the first choice. Nearly all do, so they take this quick path."""
+    if not message.choices or len(message.choices) > 1:
+        return None
+    choice = message.choices[0]
+    if choice.index or choice.finish_reason:
+        return None
+    if not (part := choice.delta):
+        return choice.text
+    is_plain = isinstance(part.content, str) and not (part.reasoning or part.reasoning_content or part.tool_calls)
+    return part.content if is_plain else None
+
+
+def _arguments_of(tool_calls: Any) -> list[Any]:
+    calls = tool_calls if isinstance(tool_calls, list) else []
+    return [call.get("function") for call in calls if isinstance(call, dict)]
 
 
 def _reported(message: _Message) -> Reported:

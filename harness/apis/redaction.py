@@ -7,15 +7,14 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from urllib.parse import parse_qsl, quote, unquote
+from urllib.parse import quote, unquote
 
-HIDDEN = "[hidden]"
+from harness.apis.secrets import HIDDEN, SHORTEST_KEY, without_evident_secrets
+
 HIDDEN_LINE = "[hidden, as it repeats part of a key]"
-PUBLIC_QUERY_KEYS = ("api-version",)
-SHORTEST_KEY, FRAGMENT = 6, 10
-"""A line is hidden if it holds a whole key of at least the first length, or a fragment of the second."""
+FRAGMENT = 10
+"""A line is hidden if it holds a whole key, or a fragment of this length."""
 
-_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)([^/\s]+)@")
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2}))")
 
 
@@ -32,9 +31,9 @@ class Redactor:
         }
 
     def __call__(self, text: str) -> str:
-        text = _URL_PASSWORD.sub(rf"\1{HIDDEN}@", text)
         for form in self._forms:
             text = text.replace(form, HIDDEN)
+        text = without_evident_secrets(text)
         if not self._has_fragment(text):
             return text
         return "\n".join(HIDDEN_LINE if self._has_fragment(line) else line for line in text.split("\n"))
@@ -46,29 +45,6 @@ class Redactor:
         unescaped = _ESCAPE.sub(lambda found: chr(int(found[1] or found[2], 16)), text)
         letters = f"{_letters(text)} {_letters(unquote(html.unescape(html.unescape(unescaped))))}"
         return any(fragment in letters for fragment in self._fragments)
-
-
-def is_credential(name: str) -> bool:
-    """Whether a header or environment variable with this name is likely to hold a secret."""
-    return bool(re.search(r"(?i)auth|key|token(?!s|izer)|secret|passw|cookie|credential", name))
-
-
-def url_passwords(text: str) -> list[str]:
-    return [password for _, quoted in _URL_PASSWORD.findall(text) for password in (quoted, unquote(quoted))]
-
-
-def query_secrets(query: str) -> list[str]:
-    return [value for name, value in parse_qsl(query) if name not in PUBLIC_QUERY_KEYS]
-
-
-def without_query_secrets(text: str) -> str:
-    """Put `...` in place of the values in a URL's query. The URL may be part of a longer text."""
-
-    def field(text: str) -> str:
-        name, equals, _ = text.partition("=")
-        return text if name in PUBLIC_QUERY_KEYS else f"{name}=..." if equals else "..."
-
-    return re.sub(r"(://[^?\s]*\?)(\S+)", lambda found: found[1] + "&".join(map(field, found[2].split("&"))), text)
 
 
 def encodings(values: Iterable[str], shortest: int) -> list[str]:

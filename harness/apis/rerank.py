@@ -57,7 +57,7 @@ class Rerank(Api):
     def body(self, inputs: Inputs) -> bytes:
         query = " ".join(random.choices(Vocabulary().words, k=QUERY_WORDS))
         fields = {"model": self._route.model, "query": query, self.documents_field: inputs.texts}
-        return msgspec.json.encode(fields | self._extra_body)
+        return msgspec.json.encode(self._with_extra_body(fields))
 
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         reply = _decode(data)

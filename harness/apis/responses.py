@@ -5,10 +5,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from harness.apis.base import OUTPUT, Headers, Inputs, ParsedReply, Reported, Tokens
+from harness.apis.base import BLANK, Headers, Inputs, ParsedReply, Reported, Tokens, with_fields
 from harness.apis.openai import OpenAi
 
-ENDS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled", "response.done")
+ENDS = {f"response.{status}": status for status in ("completed", "incomplete", "failed", "cancelled")}
+ENDS["response.done"] = "completed"
+"""The events that end a stream, and the status that each stands for."""
 TEXT_DELTA = "response.output_text.delta"
 
 
@@ -26,12 +28,19 @@ class _Usage(Struct, gc=False):
 
 class _Part(Struct, gc=False):
     text: str | None = None
+    refusal: str | None = None
 
 
 class _Item(Struct, gc=False):
     type: str | None = None
     content: list[_Part] | None = None
     summary: list[_Part] | None = None
+
+    @property
+    def is_visible(self) -> bool:
+        if self.type not in ("message", "reasoning"):
+            return True
+        return any(part.text or part.refusal for part in [*(self.content or ()), *(self.summary or ())])
 
 
 class _Incomplete(Struct, gc=False):
@@ -44,6 +53,10 @@ class _Response(Struct, gc=False):
     usage: _Usage | None = None
     error: Any = None
     incomplete_details: _Incomplete | None = None
+
+
+class _Request(Struct, gc=False):
+    store: Any = None
 
 
 class _Event(_Response, gc=False):
@@ -66,43 +79,47 @@ class Responses(OpenAi):
     length_fields = ("max_output_tokens",)
 
     def prompt_fields(self, inputs: Inputs) -> dict[str, object]:
-        return {
-            "input": [{"type": "message", "role": each.role, "content": each.content} for each in inputs.prompts[0]]
-        }
+        """OpenAI keeps each request, unless it is told not to."""
+        items = [{"type": "message", "role": each.role, "content": each.content} for each in inputs.prompts[0]]
+        return {"input": items, "store": False}
+
+    def logged_body(self, body: bytes, sets_model: bool, max_tokens: int | None) -> bytes:
+        if msgspec.json.decode(body, type=_Request).store is None:
+            body = with_fields(body, {"store": False})
+        return super().logged_body(body, sets_model, max_tokens)
 
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         event = _decode(data)
+        if event.type == TEXT_DELTA:
+            return ParsedReply(True, str(event.delta)) if event.delta else BLANK
         if event.type.endswith(".delta") and event.delta:
-            return ParsedReply(has_output=True, has_reasoning=True) if "reasoning" in event.type else OUTPUT
+            return ParsedReply(True, aside=str(event.delta), has_reasoning="reasoning" in event.type)
         if event.type == "error" or event.error:
             return ParsedReply(error=event.error or msgspec.json.decode(data))
         if event.type in ENDS:
             response = msgspec.json.decode(event.response, type=_Response)
-            return _ending(response, response.status or event.type.removeprefix("response."), [])
+            return _ending(response, response.status or ENDS[event.type], [])
         return ParsedReply() if event.type else _ending(event, event.status, event.output or [])
-
-    def text_in(self, data: bytes) -> str:
-        event = _decode(data)
-        if event.type:
-            return str(event.delta) if event.type == TEXT_DELTA else ""
-        messages = [item for item in event.output or () if item.type == "message"]
-        return "".join(part.text or "" for item in messages for part in item.content or ())
 
 
 def _ending(response: _Response, status: str | None, output: list[_Item]) -> ParsedReply:
     """`output` is what no earlier event has carried."""
     if response.error or status == "failed":
         return ParsedReply(error=response.error or "the response failed")
-    if status == "cancelled":
-        return ParsedReply(error="the server cancelled the response", error_cause="cancelled_by_server")
     if status in ("queued", "in_progress"):
         return ParsedReply(error=f"the response is only {status}: leave out `background`")
-    if response.incomplete_details and response.incomplete_details.reason == "content_filter":
-        return ParsedReply(error="the server's content filter cut the response short", error_cause="content_filter")
-    shown = [item.type for item in output if item.type != "reasoning" or item.content or item.summary]
+    shown = [item.type for item in output if item.is_visible]
     usage = response.usage or _Usage()
     reported = Reported(
         usage.input_tokens, usage.output_tokens, (usage.input_tokens_details or _Details()).cached_tokens
     )
     reported.reasoning_tokens = (usage.output_tokens_details or _Details()).reasoning_tokens
-    return ParsedReply(bool(shown), finished=bool(status), reported=reported, has_reasoning="reasoning" in shown)
+    messages = [item for item in output if item.type == "message"]
+    details = response.incomplete_details or _Incomplete()
+    return ParsedReply(
+        has_output=bool(shown),
+        text="".join(part.text or "" for item in messages for part in item.content or ()),
+        finish_reason=details.reason or status,
+        reported=reported,
+        has_reasoning="reasoning" in shown,
+    )

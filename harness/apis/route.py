@@ -1,5 +1,6 @@
 """Where requests go: a server's location, and the route of each class of requests."""
 
+import ipaddress
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
@@ -7,6 +8,13 @@ from msgspec import Meta, Struct
 from harness.traffic.rows import PromptSource
 
 Scalar = bool | int | float | str
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 class Location(NamedTuple):

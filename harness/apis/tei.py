@@ -24,7 +24,8 @@ class Tei(Api):
         return f"{server.location.root}/embed"
 
     def body(self, inputs: Inputs) -> bytes:
-        return msgspec.json.encode({"inputs": inputs.texts if self.inputs > 1 else inputs.texts[0]} | self._extra_body)
+        fields = {"inputs": inputs.texts if self.inputs > 1 else inputs.texts[0]}
+        return msgspec.json.encode(self._with_extra_body(fields))
 
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         if isinstance(vectors := _decode(data), dict):

@@ -53,10 +53,7 @@ class Templated(Api):
         values = {"prompt": texts[0], "prompts": texts, "messages": inputs.prompts[0], "max_tokens": inputs.max_tokens}
         values |= {"model": self._route.model, "request_id": inputs.request_id, "stream": self._stream}
         body = fill(self._template.body, values)
-        return msgspec.json.encode(body | self._extra_body if isinstance(body, dict) else body)
-
-    def text_in(self, data: bytes) -> str:
-        return as_string(_at(msgspec.json.decode(data), self._template.output)) if self._template.output else ""
+        return msgspec.json.encode(self._with_extra_body(body) if isinstance(body, dict) else body)
 
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         template = self._template
@@ -64,8 +61,12 @@ class Templated(Api):
             return any_reply(data, headers)
         reply = msgspec.json.decode(data)
         tokens = msgspec.convert(_at(reply, template.output_tokens), Tokens | None) if template.output_tokens else None
+        output = _at(reply, template.output)
+        has_output = output not in (None, "", [], {})
         return ParsedReply(
-            has_output=_at(reply, template.output) not in (None, "", [], {}),
+            has_output=has_output,
+            text=as_string(output) if has_output and template.output else "",
+            is_blank=output == "",
             reported=None if tokens is None else Reported(output_tokens=tokens),
             error=_at(reply, "error"),
         )

@@ -69,7 +69,7 @@ class TfServing(Api):
         tensors = self._route.tensors
         rows = [{tensor.name: _nested(tensor, inputs, item) for tensor in tensors} for item in range(self.inputs)]
         instances = [row[tensors[0].name] for row in rows] if len(tensors) == 1 else rows
-        return msgspec.json.encode({"instances": instances} | self._extra_body)
+        return msgspec.json.encode(self._with_extra_body({"instances": instances}))
 
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         if b"NaN" in data or b"Infinity" in data:  # TF Serving writes these, although JSON has no such numbers.

@@ -39,7 +39,7 @@ class Transcriptions(OpenAi):
         super().__init__(endpoint, route, inputs)
         fields = [
             _part(f'name="{name}"') + as_string(each).encode() + b"\r\n"
-            for name, value in (self._fields | endpoint.extra_body).items()
+            for name, value in self._with_extra_body(self._fields).items()
             for each in (value if isinstance(value, list) else [value])
         ]
         file = _part('name="file"; filename="audio.wav"\r\nContent-Type: audio/wav')
@@ -57,11 +57,12 @@ class Transcriptions(OpenAi):
             return OUTPUT
         reply = msgspec.json.decode(data, type=_Reply)
         if reply.delta:
-            return OUTPUT
+            return ParsedReply(True, reply.delta)
         if reply.text is None:  # An error, or one of vLLM's chunks, which look like those of a chat.
             return super().parse(data, headers)
         reported = Reported(output_tokens=reply.usage.output_tokens) if reply.usage else None
-        return ParsedReply(not reply.type, finished=reply.type in (None, "transcript.text.done"), reported=reported)
+        is_last = reply.type in (None, "transcript.text.done")
+        return ParsedReply(not reply.type, finish_reason="stop" if is_last else None, reported=reported)
 
 
 def _part(disposition: str) -> bytes:

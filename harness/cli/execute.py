@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.apis.redaction import without_query_secrets
+from harness.apis.secrets import without_secrets
 from harness.cli.commands import COMMANDS, Command
 from harness.cli.config import read_config
 from harness.errors import InputError
@@ -44,7 +44,10 @@ def execute(
     plan = Plan.of(**{key: each for key, each in settings.items() if key not in command.lists})
     study = command.study_class.prepare(targets, replace(plan, axes=axes), progress)
     flags = _as_arguments(settings | {key: ",".join(map(_as_text, each)) for key, each in axes.items()})
-    return run_live(study, [command.name, *map(without_query_secrets, targets), *flags], out, progress)
+    live_targets = study.requirements.targets if study.requirements else ()
+    secrets = [secret for target in live_targets for secret in target.spec.secrets()]
+    arguments = [without_secrets(each, secrets) for each in (*targets, *flags)]
+    return run_live(study, [command.name, *arguments], out, progress)
 
 
 def _as_arguments(settings: Mapping[str, Any]) -> list[str]:

@@ -16,13 +16,13 @@ import typer
 from harness.cli.commands import COMMANDS
 from harness.cli.flags import add_flags
 from harness.cli.measure import typer_function
+from harness.cli.printing import print_error
 from harness.cli.profiles import PREVIEW_SETTINGS, profiles
 from harness.cli.report import report
 from harness.cli.serve import serve
 from harness.cli.trend import trend
 from harness.cli.worker import worker
 from harness.errors import InputError, StorageError, TargetError
-from harness.report.text import printable
 from harness.store.outcome import Interrupted
 
 REPEAT_S = 1
@@ -95,5 +95,5 @@ def _raise_on_signals() -> None:
 
 
 def _fail(lines: list[str], exit_code: int) -> int:
-    print("error:", "\n".join(map(printable, lines)), file=sys.stderr)
+    print_error(lines)
     return exit_code

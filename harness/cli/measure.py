@@ -12,8 +12,8 @@ from typer import Argument, Option
 
 from harness.cli.commands import Command
 from harness.cli.flags import JsonFlag, add_flags
+from harness.cli.printing import print_error, print_json
 from harness.errors import TargetError
-from harness.report.text import printable
 from harness.store.outcome import Interrupted, Outcome
 
 OutFlag = Annotated[Path | None, Option(help="A new or empty folder. Default: reports/<time>-<command>.")]
@@ -54,7 +54,7 @@ def _measure(
     show(outcome, as_json)
     add_to_step_summary(outcome.folder)
     if outcome.error:
-        print("error:", "\n".join(map(printable, outcome.error.splitlines())), file=sys.stderr)
+        print_error(outcome.error.splitlines())
     return outcome.exit_code
 
 
@@ -69,6 +69,6 @@ def add_to_step_summary(folder: Path) -> None:
 
 def show(outcome: Outcome, as_json: bool) -> None:
     if as_json:
-        sys.stdout.buffer.write((outcome.folder / "summary.json").read_bytes())
+        print_json((outcome.folder / "summary.json").read_bytes())
     else:
         print(f"\n{outcome}")

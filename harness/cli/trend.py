@@ -10,6 +10,7 @@ from typer import Argument, Option
 from harness.cli.commands import COMMANDS
 from harness.cli.flags import JsonFlag
 from harness.cli.measure import OutFlag, add_to_step_summary
+from harness.cli.printing import print_json, print_text
 from harness.errors import InputError
 from harness.store.history import History, Skipped
 from harness.store.outcome import EXIT_CODES
@@ -45,13 +46,13 @@ def trend(
         except OSError as error:
             print(printable(f"warning: cannot write {parent / 'index.html'}: {error.strerror}"), file=sys.stderr)
     if as_json:
-        sys.stdout.buffer.write((results.path / "summary.json").read_bytes())
+        print_json((results.path / "summary.json").read_bytes())
     else:
         lines = [
             textwrap.fill(each, 100, break_long_words=False, break_on_hyphens=False)
             for each in outputs.as_text(history)
         ]
-        print(*lines, printable(f"Report: {results.path / 'report.html'}"), sep="\n\n")
+        print_text("\n\n".join([*lines, printable(f"Report: {results.path / 'report.html'}")]))
     add_to_step_summary(results.path)
     return EXIT_CODES[history.verdict or "pass"]
 

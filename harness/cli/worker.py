@@ -14,7 +14,7 @@ def worker(
     """Generate part of the load for runs started elsewhere, until stopped.
 
     Those runs need --remote-workers. Header values are never sent to a worker: set BATCHLENS_HEADER_<NAME> here for
-    each. Set BATCHLENS_WORKER_TOKEN here and for the run, to keep others off the channel.
+    each. Unless the master is on loopback, set BATCHLENS_WORKER_TOKEN here and for the run.
     """
     from harness.generator.jobs import Address, WorkerJob
     from harness.runner.progress import TerminalProgress

@@ -6,7 +6,7 @@ from time import monotonic
 import httpx
 import msgspec
 
-from harness.apis.base import KindT, Response
+from harness.apis.base import KindT, Response, redirection
 from harness.apis.endpoint import Endpoint
 from harness.errors import NoResponse
 
@@ -15,7 +15,10 @@ MAX_RESPONSE_BYTES = 64 * 2**20
 
 
 class ControlClient:
-    """Like the generator, it uses no proxy and follows no redirect. It sends headers only to the target's origin."""
+    """Like the generator, it ignores the environment's proxy and follows no redirect.
+
+    It sends headers only to the target's origin.
+    """
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -35,6 +38,10 @@ class ControlClient:
             client = self._client(url.scheme)
             request = client.build_request(method, url, headers=headers, timeout=timeout_s, json=json)
             with closing(client.send(request, stream=True)) as response:
+                if response.has_redirect_location:
+                    return Response(
+                        response.status_code, self.endpoint.redact(redirection(response.headers["location"])).encode()
+                    )
                 for part in response.iter_bytes():
                     body += part
                     if len(body) > MAX_RESPONSE_BYTES or monotonic() > deadline_s:
@@ -55,6 +62,7 @@ class ControlClient:
         if scheme not in self._clients:
             self._clients[scheme] = httpx.Client(
                 verify=scheme == "https" and self.endpoint.tls_context(),
+                proxy=self.endpoint.proxy,
                 trust_env=False,
                 limits=httpx.Limits(keepalive_expiry=2),  # shorter than servers' own, so that none closes it mid-poll
             )

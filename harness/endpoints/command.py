@@ -1,7 +1,6 @@
 """A server that `bench` starts with the command in a target file."""
 
 import os
-import re
 import shutil
 import socket
 import subprocess
@@ -9,7 +8,6 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,13 +16,14 @@ from msgspec.structs import replace
 
 from harness.apis.endpoint import Endpoint
 from harness.apis.placeholders import as_string, names_in
-from harness.apis.redaction import is_credential, url_passwords
 from harness.apis.route import Scalar
+from harness.apis.secrets import is_credential, url_passwords
 from harness.endpoints.guard import GuardJob
+from harness.endpoints.readiness import Waiting
 from harness.endpoints.reference import only_deployment
 from harness.endpoints.session import Session
 from harness.endpoints.spec import PORTS, Spec, Start
-from harness.endpoints.target import Target, Tick
+from harness.endpoints.target import Target
 from harness.errors import InputError, NoResponse, TargetError
 from harness.processes import Child, Cores, available_cores, confined_to, divide_cores, started
 from harness.settings import Plan
@@ -37,13 +36,13 @@ CHECK_EVERY_S = 0.1
 
 class CommandTarget(Target):
     @contextmanager
-    def open(self, classes: Sequence[RequestClass], plan: Plan, log_path: Path, tick: Tick) -> Iterator[Session]:
+    def open(self, classes: Sequence[RequestClass], plan: Plan, log_path: Path, waiting: Waiting) -> Iterator[Session]:
         spec = self.spec.filled(_free_ports())
         with (
-            _running(self.label, spec, self.cores, log_path, tick) as server,
+            _running(self.label, spec, self.cores, log_path, waiting) as server,
             closing(Session(self.label, spec, server)) as session,
         ):
-            session.check_server(classes, plan)
+            session.check_server(classes, plan, waiting)
             yield session
 
     def check(self, classes: Sequence[RequestClass], plan: Plan) -> None:
@@ -121,7 +120,7 @@ class CommandTarget(Target):
 
 
 @contextmanager
-def _running(label: str, spec: Spec, cores: Cores, log_path: Path, tick: Tick) -> Iterator[Child]:
+def _running(label: str, spec: Spec, cores: Cores, log_path: Path, waiting: Waiting) -> Iterator[Child]:
     """A server may print a key, so its log goes to a temporary folder, and is copied to the results once redacted."""
     assert spec.start
     start, endpoint = spec.start, spec.endpoint()
@@ -129,7 +128,7 @@ def _running(label: str, spec: Spec, cores: Cores, log_path: Path, tick: Tick) -
         raise InputError(f"something already listens at {endpoint.origin}, and would be measured in place of {label}")
     command = list(map(as_string, start.command))
     variables = {name: as_string(value) for name, value in start.environment.items()}
-    redactor = _with_secrets_of(command, os.environ | variables, endpoint)
+    redactor = _with_inherited_secrets(endpoint)
     with ExitStack() as stack:
         raw_log = Path(stack.enter_context(TemporaryDirectory()), "log")
         stack.callback(_copy_log, raw_log, log_path, redactor)
@@ -139,14 +138,14 @@ def _running(label: str, spec: Spec, cores: Cores, log_path: Path, tick: Tick) -
         guard.send_line(
             msgspec.json.encode(GuardJob(command, variables, start.stop_timeout_s, os.getpid(), str(raw_log)))
         )
-        if fault := _await_readiness(guard, start, spec, tick):
+        if fault := _await_readiness(guard, start, spec, waiting):
             raise TargetError(
                 "\n".join([f"{label} {fault}; {log_path} ends:", *map(redactor.redact, guard.log_tail())])
             )
         yield guard
 
 
-def _await_readiness(guard: Child, start: Start, spec: Spec, tick: Tick) -> str | None:
+def _await_readiness(guard: Child, start: Start, spec: Spec, waiting: Waiting) -> str | None:
     """Wait until the server is ready. Return what went wrong, if it never is."""
     deadline_s, last = time.monotonic() + start.ready_timeout_s, "nothing"
     with closing(spec.client()) as client:
@@ -159,7 +158,7 @@ def _await_readiness(guard: Child, start: Start, spec: Spec, tick: Tick) -> str 
                 last = f"status {status}"
             except NoResponse as error:
                 last = str(error)
-            tick()
+            waiting.tick()
             time.sleep(CHECK_EVERY_S)
     return f"was not ready within {start.ready_timeout_s:g} s, as {start.ready} gave {last}"
 
@@ -171,13 +170,11 @@ def _stop(guard: Child, start: Start) -> None:
         guard.process.wait(start.stop_timeout_s + 10)
 
 
-def _with_secrets_of(command: list[str], environment: dict[str, str], endpoint: Endpoint) -> Endpoint:
-    """An endpoint that also redacts the credentials in the command's arguments and environment."""
-    words = [word for argument in command for word in re.split(r"[=\s]+", argument)]
-    named = [*environment.items(), *(pair for pair in pairwise(words) if pair[0].startswith("--"))]
-    secrets = [value for name, value in named if is_credential(name) and len(value) >= 8 and value[:2] != "--"]
-    secrets += [password for text in (*command, *environment.values()) for password in url_passwords(text)]
-    return replace(endpoint, headers=endpoint.headers | {f"key {n}": value for n, value in enumerate(secrets)})
+def _with_inherited_secrets(endpoint: Endpoint) -> Endpoint:
+    """An endpoint that also redacts the credentials in the environment, which a started server inherits."""
+    named = [value for name, value in os.environ.items() if is_credential(name) and len(value) >= 8]
+    passwords = [password for value in os.environ.values() for password in url_passwords(value)]
+    return replace(endpoint, other_secrets=[*endpoint.other_secrets, *named, *passwords])
 
 
 def _copy_log(source: Path, destination: Path, redactor: Endpoint) -> None:

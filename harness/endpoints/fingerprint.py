@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from harness.apis.redaction import is_credential
+from harness.apis.secrets import is_credential
 from harness.endpoints.samples import sample_file_hash
 from harness.endpoints.spec import Spec
 
@@ -19,8 +19,9 @@ def request_fingerprint(spec: Spec) -> dict[str, bool | str]:
     """
     shaping: dict[str, Any] = {"extra_body": spec.extra_body, "request": spec.request, "inputs": spec.inputs}
     shaping["samples"] = spec.samples and sample_file_hash(Path(spec.samples))
+    secrets = spec.secrets()
     hashed = {
-        path: value if isinstance(value, bool) else _hash(path, value)
+        path: value if isinstance(value, bool) else _hash(path, "" if value in secrets else value)
         for name, setting in shaping.items()
         if setting
         for path, value in _leaves(name, msgspec.to_builtins(setting))

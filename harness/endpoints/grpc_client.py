@@ -6,7 +6,7 @@ from harness.apis.base import Api, ControlCall, Headers, ParsedReply, Response
 from harness.apis.endpoint import Endpoint
 from harness.endpoints.blocking import exchange
 from harness.endpoints.client import TIMEOUT_S, ControlClient
-from harness.endpoints.preflight import http_cause
+from harness.endpoints.refusals import http_cause
 from harness.errors import NoResponse
 from harness.generator.grpc.call import GrpcReply, GrpcWriter
 
@@ -53,6 +53,3 @@ class _Reader:
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         self.answer = self._call.as_json(data)
         return ParsedReply(has_output=True)
-
-    def text_in(self, data: bytes) -> str:
-        return ""

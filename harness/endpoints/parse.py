@@ -10,11 +10,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from harness.apis.redaction import is_credential, without_query_secrets
+from harness.apis.secrets import is_credential, without_query_secrets, without_secrets
 from harness.endpoints.command import CommandTarget
 from harness.endpoints.reference import ReferenceTarget
-from harness.endpoints.spec import Spec, read_target_file
+from harness.endpoints.spec import Spec
 from harness.endpoints.target import Target
+from harness.endpoints.target_file import read_target_file
 from harness.endpoints.url import UrlTarget
 from harness.errors import InputError
 from harness.settings import Plan
@@ -32,8 +33,11 @@ def parse_targets(texts: Sequence[str], plan: Plan) -> list[Target]:
     own_specs = []
     for text in texts:
         stem, text = split_label(text)
-        label = unused_name(stem or without_query_secrets(text), [target.label for target in targets])
-        if own := _external_spec(text):
+        own = _external_spec(text)
+        label = unused_name(
+            without_secrets(stem or text, own.secrets() if own else ()), [each.label for each in targets]
+        )
+        if own:
             (spec := own.with_defaults(plan)).check()
             own_specs.append(own)
             targets.append(CommandTarget(label, spec) if spec.start else UrlTarget(label, spec))

@@ -1,7 +1,9 @@
-"""One small request before the load, so that a wrong key, model or path gives one clear error."""
+"""The requests before the load, which turn a wrong key, model, path, field or length into one clear error."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -9,80 +11,142 @@ from harness.apis.base import ListedModel
 from harness.apis.endpoint import Endpoint
 from harness.apis.route import Route
 from harness.endpoints.blocking import exchange
+from harness.endpoints.readiness import NotReady, is_not_ready
+from harness.endpoints.refusals import LENGTH_REFUSALS, advice_for, answer_of, http_cause
 from harness.errors import InputError
 from harness.generator.jobs import LoadPlan, Share
 from harness.generator.reply import Reply
 from harness.generator.requests import Requests
 from harness.settings import Plan
-from harness.traffic.rows import Texts, as_text
+from harness.traffic.rows import Media, Row, Texts, Vocabulary, as_text
+from harness.traffic.spread import Spread, counts_in
 from harness.traffic.timing import Timing
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 8, 16
-LONGEST_WAIT_S = 30
-NOT_THIS_API = ("malformed_reply", "empty_reply", "http_405", "http_415", "http_501")
-HTTP_STATUSES = {
-    "grpc_invalid_argument": 400,
-    "grpc_unauthenticated": 401,
-    "grpc_permission_denied": 403,
-    "grpc_not_found": 404,
-    "grpc_unimplemented": 501,
-    "grpc_unavailable": 503,
-}
+OTHER_LENGTH_FIELD = "max_completion_tokens"
+WATCH_S = 2
+"""A long stream is left this long after it began. It has shown by then that it was accepted."""
 
 
-def send_first_request(
-    label: str, endpoint: Endpoint, route: Route, listed: Sequence[ListedModel], plan: Plan
-) -> Reply:
-    """Raise `InputError` if the reply shows a mistake. A fault that load can cause, such as a 503, is not one."""
-    # The request is small, but a server may insist on the user's own prompts.
-    own = route.prompts
-    shortest = (
-        replace(own, prompts=[min(own.prompts, key=lambda each: len(as_text(each)))])
-        if isinstance(own, Texts)
-        else None
-    )
-    output_tokens = min(plan.output_tokens, OUTPUT_TOKENS) if isinstance(plan.output_tokens, int) else OUTPUT_TOKENS
-    reply = send_one(endpoint, replace(route, prompts=shortest), output_tokens, plan)
-    if not (fault := reply.fault):
+@dataclass
+class Preflight:
+    """Its requests are built and parsed by the same code as the timed ones."""
+
+    label: str
+    endpoint: Endpoint
+    """It is changed to suit the server, where the server says how."""
+    plan: Plan
+    attempt: int = 0
+    """How often the server has said that it is not ready."""
+    accepted_output_tokens: int = OUTPUT_TOKENS
+    _has_bundled: bool = False
+
+    def send_first(self, route: Route, listed: Sequence[ListedModel]) -> Reply:
+        """Send a small request. Raises `NotReady`, or `InputError` if the reply shows a mistake."""
+        own = route.prompts  # A server may insist on the user's own prompts.
+        shortest = (
+            replace(own, prompts=[min(own.prompts, key=lambda each: len(as_text(each)))])
+            if isinstance(own, Texts)
+            else None
+        )
+        route = replace(route, prompts=shortest)
+        for output_tokens in self._first_output_lengths():
+            reply = self.send(route, small_row(output_tokens))
+            if self._adapt_to(reply):
+                reply = self.send(route, small_row(output_tokens))
+            self.accepted_output_tokens = output_tokens
+            if not is_refused(reply):
+                break
+        self._has_bundled |= reply.streamed and (reply.reported.output_tokens or 0) > len(reply.output_times_s) + 1
+        if not (fault := reply.fault):
+            return reply
+        status = http_cause(fault.cause).removeprefix("http_")
+        if status.isdecimal() and is_not_ready(int(status), fault.message):
+            raise NotReady(answer_of(reply, self.endpoint))
+        if advice := advice_for(reply, self.endpoint, route.model, [model.id for model in listed]):
+            place = self.endpoint.redact(route.path.partition("?")[0])
+            raise InputError(
+                f"{self.label} answered a first request to {place} with {answer_of(reply, self.endpoint)}: {advice}"
+            )
         return reply
-    known, cause = [model.id for model in listed], http_cause(fault.cause)
-    if cause in ("http_401", "http_403"):
-        fix = endpoint.key_advice
-    elif cause in ("http_400", "http_404", "http_422") and known and route.model not in known:
-        fix = f"it lists {', '.join(known[:20])}, so check --model"
-    elif cause in NOT_THIS_API or cause.startswith(("http_404", "http_3")):
-        fix = "check the URL, --api and --model"
-    elif cause in ("http_400", "http_413", "http_422"):
-        fix = "check --api, --model, and any fields that were added"
-    else:
+
+    def try_one_token(self, route: Route) -> None:
+        """If chunks may hold several tokens, see whether a reply opens with a token that has a text."""
+        if self._has_bundled and not self.plan.max_requests:
+            reply = self.send(replace(route, prompts=None), small_row(1))
+            if reply.output_times_s and reply.reported.output_tokens == 1:
+                self.endpoint = replace(self.endpoint, shows_first_token=True)
+
+    def try_extreme(self, route: Route, row: Row, vocabulary: Vocabulary, media: Media | None) -> None:
+        """Raise `InputError` if the server refuses this request of the schedule."""
+        reply = self.send(route, row, vocabulary, media, WATCH_S)
+        if is_refused(reply):
+            _, prompt_tokens, output_tokens, *_ = row
+            lengths = f"{prompt_tokens:,} prompt tokens and {output_tokens:,} output tokens"
+            answer = answer_of(reply, self.endpoint)
+            cause = f"{self.label} answered a request of this traffic, for {lengths}, with {answer}"
+            raise InputError(
+                f"{cause}: change --prompt-tokens, --output-tokens or --length-scale, or the server's limit"
+            )
+
+    def send(
+        self,
+        route: Route,
+        row: Row,
+        vocabulary: Vocabulary | None = None,
+        media: Media | None = None,
+        watch_s: float = math.inf,
+    ) -> Reply:
+        """A stream is left `watch_s` after its first output."""
+        inputs = self.plan.inputs_per_request
+        load_plan = LoadPlan(
+            endpoint=self.endpoint,
+            trial_id="preflight",
+            routes=[route],
+            vocabulary=vocabulary or Vocabulary(),
+            timing=Timing(0, 0, 0),
+            timeout_s=self.plan.timeout_s,
+            inputs_per_request=inputs,
+            media=media,
+        )
+        [(_, request)] = Requests(load_plan).scheduled([[row] * inputs], Share())
+        reply = request.new_reply()
+        with suppress(OSError):
+            exchange(self.endpoint, request.payload, reply, self.plan.timeout_s, watch_s, self.attempt)
         return reply
-    message = endpoint.excerpt(fault.message).strip() or "no message"
-    answer = fault.cause.removeprefix("http_").replace("_", " ")
-    raise InputError(
-        f"{label} answered a first request to {route.path.partition('?')[0]} with {answer} ({message}): {fix}"
-    )
+
+    def _first_output_lengths(self) -> list[int]:
+        """A short output, and then the shortest that the user asked for, in case the server has a minimum."""
+        given = counts_in(self.plan.output_tokens) if self.plan.output_tokens else OUTPUT_TOKENS
+        shortest = (given.min or OUTPUT_TOKENS) if isinstance(given, Spread) else given
+        budget = max(_token_budgets(self.endpoint.extra_body), default=0)
+        short = max(min(shortest, OUTPUT_TOKENS), budget + 1)
+        return [short, shortest] if shortest > short else [short]
+
+    def _adapt_to(self, reply: Reply) -> bool:
+        """Change the endpoint if a refusal says how. Return whether it changed."""
+        endpoint = self.endpoint
+        if not (reply.fault and is_refused(reply)):
+            return False
+        if OTHER_LENGTH_FIELD in reply.fault.message and endpoint.max_tokens_field == "max_tokens":
+            self.endpoint = replace(endpoint, max_tokens_field=OTHER_LENGTH_FIELD)
+        elif endpoint.counts_as:  # A gateway or an old release may refuse what asks for a running count.
+            self.endpoint = replace(endpoint, counts_as=None)
+        return self.endpoint is not endpoint
 
 
-def send_one(endpoint: Endpoint, route: Route, output_tokens: int, plan: Plan) -> Reply:
-    """The request is built and parsed by the same code as the timed requests."""
-    inputs, timeout_s = plan.inputs_per_request, min(plan.timeout_s, LONGEST_WAIT_S)
-    if isinstance(least := endpoint.extra_body.get("min_tokens"), int):
-        output_tokens = max(output_tokens, least)
-    load_plan = LoadPlan(
-        endpoint=endpoint,
-        trial_id="preflight",
-        routes=[route],
-        timing=Timing(0, 0, 0),
-        timeout_s=timeout_s,
-        inputs_per_request=inputs,
-    )
-    [(_, request)] = Requests(load_plan).scheduled([[(0, PROMPT_TOKENS, output_tokens, 0, 0, 1)] * inputs], Share())
-    reply = request.new_reply()
-    with suppress(OSError):
-        exchange(endpoint, request.payload, reply, timeout_s)
-    return reply
+def small_row(output_tokens: int) -> Row:
+    return 0, PROMPT_TOKENS, output_tokens, 0, 0, 1
 
 
-def http_cause(cause: str) -> str:
-    """The cause that an HTTP server would have given for a gRPC status. Any other cause stays as it is."""
-    return f"http_{HTTP_STATUSES[cause]}" if cause in HTTP_STATUSES else cause
+def is_refused(reply: Reply) -> bool:
+    """Whether the server objects to what the request holds."""
+    return bool(reply.fault and http_cause(reply.fault.cause) in LENGTH_REFUSALS and not reply.hit_quota)
+
+
+def _token_budgets(fields: object) -> Iterator[int]:
+    """The numbers of tokens that an extra body sets aside or demands. An output's limit must be above them."""
+    for name, value in fields.items() if isinstance(fields, dict) else ():
+        if type(value) is int and ("budget" in name.lower() or name == "min_tokens"):
+            yield value
+        yield from _token_budgets(value)

@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from harness.apis import api_class
 from harness.endpoints.fingerprint import request_fingerprint
+from harness.endpoints.readiness import Waiting
 from harness.endpoints.session import Session
-from harness.endpoints.target import Target, Tick
+from harness.endpoints.target import Target
 from harness.errors import InputError, TargetError
 from harness.processes import Child, Cores, available_cores, divide_cores, started
 from harness.settings import Plan
@@ -37,9 +38,9 @@ class ReferenceTarget(Target):
     shortest_default_window_s = 5
 
     @contextmanager
-    def open(self, classes: Sequence[RequestClass], plan: Plan, log_path: Path, tick: Tick) -> Iterator[Session]:
+    def open(self, classes: Sequence[RequestClass], plan: Plan, log_path: Path, waiting: Waiting) -> Iterator[Session]:
         with (
-            self._serving(self.cores, log_path, tick) as (url, server),
+            self._serving(self.cores, log_path, waiting) as (url, server),
             closing(Session(self.label, replace(self.spec, url=url), server)) as session,
         ):
             yield session
@@ -62,7 +63,7 @@ class ReferenceTarget(Target):
 
     def check_that_it_starts(self) -> None:
         if self.setup.may_not_load:
-            with TemporaryDirectory() as folder, self._serving(Cores(), Path(folder, "log"), lambda: None):
+            with TemporaryDirectory() as folder, self._serving(Cores(), Path(folder, "log"), Waiting()):
                 pass
 
     @property
@@ -114,13 +115,13 @@ class ReferenceTarget(Target):
         return ["model", "device", *self.deployment.model_keys]
 
     @contextmanager
-    def _serving(self, cores: Cores, log_path: Path, tick: Tick) -> Iterator[tuple[str, Child]]:
+    def _serving(self, cores: Cores, log_path: Path, waiting: Waiting) -> Iterator[tuple[str, Child]]:
         """Run the server, and yield the URL that it prints when it is ready."""
         launch = Launch(self.setup, front_cpus=cores.front, engine_cpus=cores.engine, exit_with_stdin=True)
         with started(launch.command(), log_path) as server:
             deadline_s = time.monotonic() + START_TIMEOUT_S
             while (line := server.read_line(0.25)) is None and time.monotonic() < deadline_s:
-                tick()
+                waiting.tick()
             if not line:
                 if line is not None and server.process.wait() == 2:
                     raise InputError(f"{self.label}: {server.log_tail()[-1].removeprefix('error: ')}")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -13,24 +13,30 @@ import psutil
 from msgspec.structs import replace
 
 from harness.apis import DEFAULT_API, api_class
-from harness.apis.base import Api, ListedModel, Server
-from harness.apis.redaction import without_query_secrets
+from harness.apis.base import Api, ListedModel, Response, Server, error_in
+from harness.apis.openai import RUNNING_COUNT_FIELDS
 from harness.apis.route import InputChoice, Route, Tensor
+from harness.apis.secrets import without_query_secrets
 from harness.apis.tensors import with_choices
 from harness.endpoints.batch_log import BatchLogClient, Pages, pages_at, pages_in
+from harness.endpoints.extremes import extreme_requests
 from harness.endpoints.metrics import Metrics, find_metrics, metrics_text, parse_samples
-from harness.endpoints.preflight import PROMPT_TOKENS, send_first_request
+from harness.endpoints.preflight import PROMPT_TOKENS, Preflight
+from harness.endpoints.readiness import NotReady, Waiting, is_not_ready, once_ready
+from harness.endpoints.refusals import advice_on_access
 from harness.endpoints.samples import read_samples, samples_for
 from harness.endpoints.spec import Spec
 from harness.endpoints.token_counts import counted_vocabulary
 from harness.endpoints.triton_traces import TritonTraces, check_tracing
 from harness.errors import InputError, NoResponse, TargetError
+from harness.generator.faults import message_of
 from harness.processes import Child
 from harness.servers.catalog import read_metrics_table, server_name_from, usual_metrics_paths
 from harness.settings import Plan
 from harness.store.folder import TrialFolder
 from harness.traffic.audio import length_s_of, noise_wav, read_wav
 from harness.traffic.rows import Bodies, RequestClass, Texts, Vocabulary
+from harness.traffic.workload import Workload
 
 UNNAMED = "an unnamed model"
 DEFAULT_AUDIO_S = 10
@@ -68,6 +74,7 @@ class Session:
         self.metrics: Metrics | None = None
         self._label, self.spec, self._process = label, spec, process
         self._location = spec.location
+        self._preflight: Preflight | None = None
         self._miscounted_route: Route | None = None
         self._api = api_class(self._location.api)
         self._server = Server(label, self._location, self.client, spec.request, spec.inputs)
@@ -116,15 +123,15 @@ class Session:
 
     @property
     def bypasses_proxy(self) -> bool:
-        """Whether the environment names a proxy for this server. `bench` always connects directly."""
+        """Whether the environment names a proxy for this server, and `bench` connects directly all the same."""
+        if self._process or self.spec.proxy:
+            return False
         url, proxies = urlsplit(self._location.origin), getproxies_environment()
-        return (
-            not self._process and bool(proxies.get(url.scheme) or proxies.get("all")) and not proxy_bypass(url.netloc)
-        )
+        return bool(proxies.get(url.scheme) or proxies.get("all")) and not proxy_bypass(url.netloc)
 
     def find_routes(self, classes: Sequence[RequestClass], plan: Plan) -> Routing:
         """Classes with the same model and API share one look-up, which may read megabytes of samples."""
-        listed, routes = self._list_models(), []
+        listed, routes = self._api.list_models(self._server, self._listing()), []
         encoders = {model.id for model in listed if model.kind == "encoder"}
         route_to = cache(lambda model, name: self._route_to(model, name, plan))
         for each in classes:
@@ -133,18 +140,9 @@ class Session:
             routes.append(replace(route_to(model, name), length_class=each.name, prompts=each.prompts))
         return Routing(routes, listed)
 
-    def check_server(self, classes: Sequence[RequestClass], plan: Plan) -> None:
+    def check_server(self, classes: Sequence[RequestClass], plan: Plan, waiting: Waiting) -> None:
         """Send each model one request, and then find the metrics. Some servers have none before a request."""
-        routes, listed = self.find_routes(classes, plan)
-        by_model = {route.model: route for route in routes}
-        for route in by_model.values():
-            reply = send_first_request(self._label, self.client.endpoint, route, listed, plan)
-            counted = reply.reported.prompt_tokens
-            if not isinstance(route.prompts, Texts | Bodies) and counted not in (
-                None,
-                PROMPT_TOKENS * plan.inputs_per_request,
-            ):
-                self._miscounted_route = self._miscounted_route or route
+        models = once_ready(self._label, partial(self._send_first_requests, classes, plan), plan.timeout_s, waiting)
         if not plan.telemetry:
             return
         if self.spec.triton_trace:
@@ -153,14 +151,47 @@ class Session:
             cause = f"there is no batch log at {without_query_secrets(place)}, even after a request to {self._label}"
             raise InputError(f"{cause}: check that the server writes it there")
         guesses = usual_metrics_paths(self._location.root, self._location.api)
-        statistics_paths = [path for model in by_model if (path := self._api.statistics_path(self._location, model))]
+        statistics_paths = [path for model in models if (path := self._api.statistics_path(self._location, model))]
         own_table = read_metrics_table(Path(self.spec.metrics_table)) if self.spec.metrics_table else None
         self.metrics = find_metrics(self.client, self.spec.metrics_urls, guesses, statistics_paths, own_table)
 
     def count_tokens(self, plan: Plan) -> Vocabulary | None:
         """If the first request showed that a word is not a token here, find out what it is."""
         route, self._miscounted_route = self._miscounted_route, None
-        return counted_vocabulary(self.client.endpoint, route, plan) if route and not plan.max_requests else None
+        if not (self._preflight and route) or plan.max_requests:
+            return None
+        return counted_vocabulary(self._preflight, route)
+
+    def try_extremes(self, workload: Workload, round_number: int, vocabulary: Vocabulary, plan: Plan) -> None:
+        """Check that the server takes the workload's shortest and longest requests."""
+        if self._preflight and not plan.max_requests:
+            routes, _ = self.find_routes(workload.classes, plan)
+            schedule = workload.schedule(plan.seed, round_number)
+            for route, row in extreme_requests(routes, schedule, is_closed_loop=not workload.rate_rps):
+                self._preflight.try_extreme(route, row, vocabulary, workload.media)
+
+    def _send_first_requests(self, classes: Sequence[RequestClass], plan: Plan, attempt: int) -> list[str]:
+        """Return the models in use. Raises `NotReady`."""
+        try:
+            routes, listed = self.find_routes(classes, plan)
+        except InputError:
+            status, body = self._listing()
+            message = self.client.endpoint.excerpt(message_of(error_in(body)))
+            if is_not_ready(status, message):
+                raise NotReady(f"{status} ({message.strip() or 'no message'})") from None
+            raise
+        owner = Routing(routes, listed).models_in_use[0].owned_by
+        counts_as = owner if isinstance(owner, str) and owner in RUNNING_COUNT_FIELDS else None
+        self._preflight = Preflight(self._label, replace(self.client.endpoint, counts_as=counts_as), plan, attempt)
+        by_model = {route.model: route for route in routes}
+        for route in by_model.values():
+            counted = self._preflight.send_first(route, listed).reported.prompt_tokens
+            is_miscounted = counted and counted != PROMPT_TOKENS * plan.inputs_per_request
+            if is_miscounted and not isinstance(route.prompts, Texts | Bodies):
+                self._miscounted_route = self._miscounted_route or route
+        self._preflight.try_one_token(routes[0])
+        self.client.endpoint = self._preflight.endpoint
+        return list(by_model)
 
     def _route_to(self, model: str, name: str, plan: Plan) -> Route:
         api = api_class(name := api_class(name).dialect(self._server) or name)
@@ -187,23 +218,36 @@ class Session:
             )
         return with_choices(found, self.spec.inputs, model, inputs, samples_for(found, columns, path))
 
-    def _list_models(self) -> list[ListedModel]:
+    def _listing(self) -> Response:
         try:
-            response = self.client.request(self.health_path)
+            return self.client.request(self.health_path)
         except NoResponse as error:
-            fix = "check the URL, and that it is up"
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                fix = "if its certificate is from your own authority, give that with --ca-file"
-            elif self.bypasses_proxy:
-                fix += "; bench connects directly, and bypasses the proxy in your environment"
-            raise TargetError(f"{self._label} does not answer: {error}; {fix}") from None
-        return self._api.list_models(self._server, response)
+            raise TargetError(
+                f"{self._label} does not answer: {error}; {self._advice_on_silence(str(error))}"
+            ) from None
+
+    def _advice_on_silence(self, error: str) -> str:
+        endpoint = self.client.endpoint
+        if "CERTIFICATE_VERIFY_FAILED" in error:
+            return "if its certificate is from your own authority, give that with --ca-file"
+        if endpoint.proxy:
+            return "check the URL, the proxy and its login, and that both are up"
+        advice = "check the URL, and that it is up"
+        if endpoint.uses_tls and not endpoint.client_cert and "refused" not in error:
+            advice += "; if it wants a client certificate, give --client-cert"
+        if self.bypasses_proxy:
+            advice += "; bench bypasses the proxy in your environment, unless you give it with --proxy"
+        return advice
 
     def _default_model(self, listed: Sequence[ListedModel]) -> str:
         if model := self._location.model or (listed[0].id if len(listed) == 1 else None):
             return model
         if not self._api.needs_model_name(self.spec.request):
             return UNNAMED
+        status, body = self._listing()
+        if advice := advice_on_access(f"http_{status}", self.client.endpoint):
+            message = self.client.endpoint.excerpt(message_of(error_in(body))).strip() or "no message"
+            raise InputError(f"{self._label} answered {status} ({message}): {advice}")
         names = ", ".join(model.id for model in listed[:20]) or "no model"
         hint = "" if listed or self._location.api else ", and if it is not OpenAI-compatible, its --api"
         raise InputError(f"{self._label} lists {names}: name one with --model{hint}")

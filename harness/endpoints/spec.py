@@ -4,6 +4,7 @@ import os
 import re
 import ssl
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,28 +14,16 @@ from msgspec.structs import replace
 
 from harness.apis import ApiName, api_class, check_url, locate
 from harness.apis.endpoint import Endpoint, check_header
-from harness.apis.placeholders import as_string, fill, names_in
+from harness.apis.placeholders import as_string, fill, texts_in
+from harness.apis.proxy import Proxy
 from harness.apis.route import InputChoice, Location, Scalar, Template
-from harness.apis.template import TEMPLATE_VALUES
+from harness.apis.secrets import SHORTEST_KEY, is_credential, query_secrets, secrets_in
 from harness.endpoints.client import ControlClient
-from harness.errors import InputError, unknown
+from harness.errors import InputError
 from harness.settings import WORKLOAD_KEYS, Plan
-from targets.settings import read_toml
 
 PORTS = ("port", "port2", "port3")
-OVERRIDABLE_KEYS = (
-    "url",
-    "api",
-    "model",
-    "stream",
-    "ignore_eos",
-    "api_key_env",
-    "metrics_url",
-    "batch_log",
-    "triton_trace",
-    "samples",
-)
-FILE_KEYS = ("ca_file", "metrics_table", "batch_log", "triton_trace", "samples")
+FILE_KEYS = ("ca_file", "client_cert", "client_key", "metrics_table", "batch_log", "triton_trace", "samples")
 
 
 class FromEnvironment(Struct, frozen=True, forbid_unknown_fields=True):
@@ -59,6 +48,24 @@ class Start(Struct, frozen=True, forbid_unknown_fields=True):
         if any(isinstance(each, str) and not each.startswith("/") for each in (self.pause, self.resume)):
             raise ValueError('pause and resume are each a route, like "/sleep", or a command, as a list of strings')
 
+    def secrets(self) -> list[str]:
+        """The credentials among the variables and the arguments of its commands."""
+        found = list(secrets_in(self.environment))
+        for command in (self.command, self.pause, self.resume):
+            arguments = list(map(as_string, command)) if isinstance(command, list) else []
+            words = [word for argument in arguments for word in re.split(r"[=\s]+", argument)]
+            found += secrets_in(arguments)
+            found += [value for flag, value in pairwise(words) if _names_a_key(flag) and _may_be_key(value)]
+        return found
+
+
+def _names_a_key(word: str) -> bool:
+    return (word.startswith("-") or word.isupper() or word == "Bearer") and is_credential(word)
+
+
+def _may_be_key(word: str) -> bool:
+    return len(word) >= 8 and not word.startswith("--")
+
 
 class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     url: str
@@ -72,6 +79,9 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     extra_body: dict[str, Any] = {}
     ca_file: str | None = None
     insecure: bool | None = None
+    client_cert: str | None = None
+    client_key: str | None = None
+    proxy: str | None = None
     metrics_url: str | list[str] = []
     metrics_table: str | None = None
     batch_log: str | None = None
@@ -81,7 +91,7 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     samples: str | None = None
     start: Start | None = None
     simulate_as: str | None = None
-    settings: dict[str, Scalar] = {}
+    settings: dict[str, Scalar | FromEnvironment] = {}
 
     @property
     def location(self) -> Location:
@@ -92,10 +102,7 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         return [self.metrics_url] if isinstance(self.metrics_url, str) else self.metrics_url
 
     def endpoint(self) -> Endpoint:
-        headers = {
-            name: _variable(each.env) if isinstance(each, FromEnvironment) else each
-            for name, each in self.headers.items()
-        }
+        headers = {name: resolved(each) for name, each in self.headers.items()}
         if self.api_key_env:
             headers = {name: value for name, value in headers.items() if name.lower() != "authorization"}
             headers["Authorization"] = f"Bearer {_variable(self.api_key_env)}"
@@ -109,7 +116,37 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
             extra_body=self.extra_body,
             ca_pem=_certificates(self.ca_file) if self.ca_file else None,
             insecure=bool(self.insecure),
+            client_cert=self.client_cert and str(Path(self.client_cert).absolute()),
+            client_key=self.client_key and str(Path(self.client_key).absolute()),
+            proxy=self.proxy,
+            other_secrets=self.secrets(),
         )
+
+    def secrets(self) -> list[str]:
+        """Every secret that is known to be in this target, wherever the user put it."""
+        sent = [resolved(each) for each in self.headers.values()] + query_secrets(self.url.partition("?")[2])
+        found = [
+            *secrets_in(self.extra_body),
+            *secrets_in(self._in_requests()),
+            *secrets_in([self.proxy, *self.metrics_urls]),
+        ]
+        for name, setting in self.settings.items():
+            value = resolved(setting)
+            is_in_header = isinstance(value, str) and len(value) >= SHORTEST_KEY and any(value in each for each in sent)
+            if isinstance(setting, FromEnvironment) or is_in_header:
+                found.append(str(value))
+            found += secrets_in(value, name)
+        return list(dict.fromkeys([*found, *(self.start.secrets() if self.start else ())]))
+
+    def has_secret_in_requests(self) -> bool:
+        """Whether a secret is in what the routes of a trial hold, and not in the headers, query or extra body."""
+        texts = list(texts_in(self._in_requests()))
+        return any(secret in text for secret in self.secrets() if len(secret) >= SHORTEST_KEY for text in texts)
+
+    def _in_requests(self) -> list[Any]:
+        path = self.url.partition("?")[0].partition("://")[2].partition("/")[2]
+        template = [f"http://target{self.request.path}", self.request.body] if self.request else []
+        return [path, *template, {name: each.value for name, each in self.inputs.items()}]
 
     def client(self) -> ControlClient:
         if not (endpoint := self.endpoint()).is_grpc:
@@ -119,7 +156,7 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         return GrpcControlClient(endpoint, api_class(self.location.api))
 
     def filled(self, values: Mapping[str, object]) -> "Spec":
-        plain = fill(msgspec.to_builtins(self), values) | {"settings": self.settings}
+        plain = fill(msgspec.to_builtins(self), values) | {"settings": msgspec.to_builtins(self.settings)}
         plain["headers"] = {
             name: each if isinstance(each, dict) else as_string(each) for name, each in plain["headers"].items()
         }
@@ -144,7 +181,7 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         own_headers = {name.lower() for name in self.headers}
         has_own_key = self.api_key_env or "authorization" in own_headers
         return replace(
-            self.with_request_defaults(plan)._filled_from(plan, ("model", "insecure", *FILE_KEYS)),
+            self.with_request_defaults(plan)._filled_from(plan, ("model", "insecure", "proxy", *FILE_KEYS)),
             api_key_env=self.api_key_env if has_own_key else plan.api_key_env,
             headers={name: value for name, value in plan.headers.items() if name.lower() not in own_headers}
             | self.headers,
@@ -164,49 +201,19 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
             check_url(ready.batch_log)
         if ready.endpoint().is_grpc and "?" in ready.url:
             raise InputError("a gRPC call has no query: send a key or other metadata with --header")
+        if ready.client_key and not ready.client_cert:
+            raise InputError("--client-key is the key of a certificate: give that with --client-cert")
+        if ready.client_cert:
+            ready.endpoint().tls_context()
+        if ready.proxy:
+            Proxy.at(ready.proxy)
         if self.api == "template" and not self.request:
             raise InputError("the api `template` needs a target file with a [request] table")
 
 
-def read_target_file(path: Path, keys: Mapping[str, str]) -> Spec:
-    """`keys` come from the command line, and override the file's settings."""
-    spec = read_toml(path, Spec)
-    if reserved := spec.settings.keys() & {*PORTS, "folder", *TEMPLATE_VALUES} - {"model"}:
-        raise InputError(f"{path}: bench fills in {{{min(reserved)}}} itself, so give that setting another name")
-    for key, text in keys.items():
-        if key not in (*spec.settings, *OVERRIDABLE_KEYS):
-            raise unknown(f"key for {path}:", key, {*spec.settings, *OVERRIDABLE_KEYS})
-        try:
-            if key in spec.settings:
-                kind = int | float if type(default := spec.settings[key]) in (int, float) else type(default)
-                spec = replace(spec, settings=spec.settings | {key: msgspec.convert(text, kind, strict=False)})
-            else:
-                spec = msgspec.convert(msgspec.to_builtins(spec) | {key: text}, Spec, strict=False)
-        except msgspec.ValidationError as error:
-            raise InputError(f"{key}={text} is not valid for {path}: {str(error).split(', got')[0].lower()}") from None
-    if spec.request and isinstance(spec.request.body, str):
-        try:
-            spec = replace(spec, request=replace(spec.request, body=msgspec.json.decode(spec.request.body)))
-        except msgspec.DecodeError as error:
-            raise InputError(f'{path}: the body is not JSON: {error}; quote placeholders, as in "{{prompt}}"') from None
-    _check_placeholders(path, spec)
-    spec = spec.filled({**spec.settings, "folder": str(path.parent.absolute())})
-    names = {key: name for key in FILE_KEYS if key not in keys and (name := getattr(spec, key)) and "://" not in name}
-    return replace(spec, **{key: str(path.parent / name) for key, name in names.items()})
-
-
-def _check_placeholders(path: Path, spec: Spec) -> None:
-    known = {*spec.settings, "folder", *(PORTS if spec.start else ())}
-    body, request_path = (spec.request.body, spec.request.path) if spec.request else (None, "")
-    elsewhere = [spec.url, spec.model, spec.simulate_as, spec.metrics_url, msgspec.to_builtins(spec.start)]
-    elsewhere += [spec.batch_log, spec.triton_trace]
-    for value, names in ((elsewhere, known), (body, {*known, *TEMPLATE_VALUES}), (request_path, {*known, "model"})):
-        for name in names_in(value) - names:
-            raise InputError(f"{path}: {unknown('placeholder', name, names)}")
-    for name in spec.settings.keys() - names_in(msgspec.to_builtins(spec)):
-        raise InputError(
-            f"{path}: nothing uses the setting {name}, so it would change nothing: write {{{name}}} where it goes"
-        )
+def resolved(given: Any) -> Any:
+    """A header's or a setting's value, which may come from the environment."""
+    return _variable(given.env) if isinstance(given, FromEnvironment) else given
 
 
 def _variable(name: str) -> str:

@@ -1,18 +1,19 @@
 """The interface of a target: something that can be opened for a session and then loaded."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 from harness.apis import DEFAULT_API, api_class
-from harness.apis.redaction import without_query_secrets
+from harness.apis.secrets import HIDDEN, without_secret_values
 from harness.endpoints.fingerprint import request_fingerprint
+from harness.endpoints.readiness import Waiting
 from harness.endpoints.samples import read_samples
 from harness.endpoints.session import Session
-from harness.endpoints.spec import Spec
+from harness.endpoints.spec import FromEnvironment, Spec
 from harness.errors import InputError
 from harness.processes import Cores
 from harness.servers.catalog import read_metrics_table
@@ -24,9 +25,6 @@ from targets.settings import Deployment
 
 MAX_UP = 8
 """Each running server takes memory, so a larger comparison runs its targets one after another."""
-
-Tick = Callable[[], None]
-"""Called now and then during a wait, so that the progress display stays current."""
 
 
 @dataclass(frozen=True)
@@ -49,12 +47,15 @@ class Target(ABC):
 
     @abstractmethod
     def open(
-        self, classes: Sequence[RequestClass], plan: Plan, log_path: Path, tick: Tick
+        self, classes: Sequence[RequestClass], plan: Plan, log_path: Path, waiting: Waiting
     ) -> AbstractContextManager[Session]:
         """Start or contact the server, and check that it can serve these classes of requests."""
 
     def check(self, classes: Sequence[RequestClass], plan: Plan) -> None:
         """Raise `InputError` for any mistake that can be found without starting or contacting the server."""
+        if plan.remote_workers and self.spec.has_secret_in_requests():
+            cause = f"the URL's path, [request] or [inputs] of {self.label} holds a secret, and workers are sent those"
+            raise InputError(f"{cause}: put it in a header or the extra body, which each worker has for itself")
         if plan.inputs_per_request > 1 and (api := self.spec.without_ports().location.api):
             api_class(api).check_several_inputs(api, self.label, self.spec.request)
         name = self.spec.without_ports().location.api or DEFAULT_API
@@ -74,10 +75,10 @@ class Target(ABC):
     @property
     def info(self) -> TargetInfo:
         """What the results folder stores about this target. It must hold no secret."""
-        address = {"url": without_query_secrets(self.spec.url), "api": self.spec.without_ports().location.api}
-        return TargetInfo(
-            label=self.label, settings=self.spec.settings | address, request=request_fingerprint(self.spec)
-        )
+        address = {"url": self.spec.url, "api": self.spec.without_ports().location.api}
+        own = {name: HIDDEN if isinstance(each, FromEnvironment) else each for name, each in self.spec.settings.items()}
+        settings = without_secret_values(own | address, self.spec.secrets())
+        return TargetInfo(label=self.label, settings=settings, request=request_fingerprint(self.spec))
 
     @property
     def max_up(self) -> int:

@@ -2,20 +2,21 @@
 
 from msgspec.structs import replace
 
-from harness.apis.endpoint import Endpoint
 from harness.apis.route import Route
-from harness.endpoints.preflight import send_one
-from harness.settings import Plan
+from harness.endpoints.preflight import Preflight, is_refused, small_row
 from harness.traffic.rows import ChatMessage, Texts, Vocabulary
 
 
-def counted_vocabulary(endpoint: Endpoint, route: Route, plan: Plan) -> Vocabulary | None:
+def counted_vocabulary(preflight: Preflight, route: Route) -> Vocabulary | None:
     """Send a few small requests, and read their usage. Return None if it is missing, or does not follow the prompt."""
 
     def count(*words: str) -> float | None:
         prompts = Texts([[ChatMessage("user", " ".join(words))]], verbatim=True, counted=False)
-        reply = send_one(endpoint, replace(route, prompts=prompts), 1, plan)
-        return None if reply.fault or not (tokens := reply.reported.prompt_tokens) else tokens / plan.inputs_per_request
+        reply = preflight.send(replace(route, prompts=prompts), small_row(1))
+        if is_refused(reply):  # Some services have a minimum for the output's length.
+            reply = preflight.send(replace(route, prompts=prompts), small_row(preflight.accepted_output_tokens))
+        tokens = reply.reported.prompt_tokens
+        return tokens / preflight.plan.inputs_per_request if tokens else None
 
     if not ((one := count("a")) and (two := count("a", "a")) and two > one):
         return None

@@ -103,7 +103,7 @@ def versions() -> str:
     return ", ".join(f"{name} {version(name)}" for name in ("batchlens", "locust"))
 
 
-def require_token() -> None:
+def use_token() -> None:
     """If a token is set, encrypt Locust's own sockets with ZeroMQ's CURVE, which covers all its messages too.
 
     The master's key pair is derived from the token. A worker needs the public key to connect, and that key is never

@@ -2,6 +2,7 @@
 
 import _socket  # gevent leaves it unpatched
 import errno
+import math
 import os
 import resource
 import ssl
@@ -12,6 +13,7 @@ from typing import Any, Protocol
 
 import gevent
 
+from harness.apis.proxy import after_tunnel_reply
 from harness.generator import clock
 
 READ_BYTES = 65_536
@@ -42,13 +44,22 @@ class Listener(Protocol):
 
     def broke(self, error: OSError) -> None: ...
 
+    def was_ignored(self) -> None:
+        """The server is closing the connection, and has said that it did not begin this request."""
+
 
 class Connection:
     """A non-blocking TCP connection. It is idle while it has no listener, and then closes if it receives anything."""
 
-    def __init__(self, family: int, address: Any, poll_clock: clock.PollClock) -> None:
+    def __init__(self, family: int, address: Any, poll_clock: clock.PollClock, tunnel_request: bytes) -> None:
+        """With a `tunnel_request`, the address is a proxy's, and nothing else is sent until it has agreed."""
         self.listener: Listener | None = None
         self.closed = False
+        self.handshake_s = math.inf
+        """How long it took to connect, which is at least a round trip."""
+        self._opened_s = monotonic()
+        self._tunnel_request = tunnel_request
+        self._tunnel_reply = b"" if tunnel_request else None
         self._poll_clock = poll_clock
         self._connected = False
         self._unsent: bytes | memoryview = b""
@@ -90,6 +101,8 @@ class Connection:
             self._socket.close()
 
     def _flush(self) -> None:
+        if self._tunnel_reply is not None:
+            return None
         try:
             sent = self._socket.send(self._unsent)
         except OSError as error:
@@ -103,11 +116,34 @@ class Connection:
 
     def _writable(self) -> None:
         self._writer.stop()
-        self._connected = True
+        if self._tunnel_reply is not None:
+            return self._ask_for_tunnel()
+        if not self._connected:
+            self._connected = True
+            self.handshake_s = monotonic() - self._opened_s
         if self._unsent:
             if self.listener:
                 self.listener.held_up()
             self._flush()
+        return None
+
+    def _ask_for_tunnel(self) -> None:
+        try:
+            self._socket.sendall(self._tunnel_request)
+        except OSError as error:
+            self._break(error)
+
+    def _read_tunnel_reply(self, received: bytes, is_closed: bool) -> None:
+        try:
+            rest = after_tunnel_reply(received, is_closed)
+        except OSError as error:
+            return self._break(error)
+        if rest is None:
+            self._tunnel_reply = received
+            return None
+        self._tunnel_reply = None
+        self._writable()
+        return self._deliver(rest, monotonic(), False) if rest else None
 
     def _readable(self) -> None:
         try:
@@ -116,6 +152,8 @@ class Connection:
             return None
         except OSError as error:
             return self._break(error)
+        if self._tunnel_reply is not None:
+            return self._read_tunnel_reply(self._tunnel_reply + data, is_closed=not data)
         poll_clock = self._poll_clock
         read_s = now_s = monotonic()
         if ancillary:
@@ -145,13 +183,19 @@ class TlsConnection(Connection):
     """TLS runs in memory, above the socket, so that reads keep the kernel's timestamps."""
 
     def __init__(
-        self, family: int, address: Any, poll_clock: clock.PollClock, context: ssl.SSLContext, host: str
+        self,
+        family: int,
+        address: Any,
+        poll_clock: clock.PollClock,
+        tunnel_request: bytes,
+        context: ssl.SSLContext,
+        host: str,
     ) -> None:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
         self._secured = False
         self._waiting = b""
-        super().__init__(family, address, poll_clock)
+        super().__init__(family, address, poll_clock, tunnel_request)
         self._advance()
         # The handshake is sent once the socket has connected, when there is a listener to report errors to.
         self._unsent = self._outgoing.read()

@@ -2,25 +2,25 @@
 
 import errno
 import ssl
-from collections import OrderedDict
 from collections.abc import Callable
 from itertools import pairwise
 from time import monotonic
 from typing import Any
 
-from harness.generator.clock import RESOLUTION_S, Alarm, PollClock
+from harness.apis import endings
+from harness.generator.clock import RESOLUTION_S, PollClock
 from harness.generator.connection import Connection
+from harness.generator.faults import Fault
 from harness.generator.jobs import LoadPlan
-from harness.generator.pool import Pool
 from harness.generator.reply import Reply
 from harness.generator.requests import Prepared
-from harness.store.records import CANCELLED, GENERATOR_LIMIT, LATE_READ_MS, RequestRecord
+from harness.generator.token_timing import Claims, TokenTiming, time_tokens
+from harness.store.records import GENERATOR_LIMIT, LATE_READ_MS, RequestRecord
 
 PARSED_AT_ONCE = 32
-STALE_WITHIN_S = 1
-"""A connection that the server had already closed shows that within a round trip. A later close is a failure."""
-BODY_END_GRACE_S = 0.25
-"""How long the end of a body may follow [DONE], before the server is taken to leave its bodies open."""
+AT_DEADLINE_FRACTION = 0.95
+ENDS_AT_DEADLINE = ("grpc_cancelled", "grpc_deadline_exceeded")
+"""A gRPC server knows our deadline, and may end the call just before we would."""
 OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -33,8 +33,12 @@ class Exchange:
         self.due_s = due_s
         self.connection: Connection | None = None
         self.reply = request.new_reply()
-        self.on_stale: Callable[[Exchange], None] | None = None
-        """If set, this is called in place of failing when a reused connection closes before any byte of the reply."""
+        self.resend: Callable[[Exchange], None] | None = None
+        """Sends it once more, on a new connection."""
+        self.is_idle_close: Callable[[float, float], bool] | None = None
+        """On a connection that had idled: whether that explains a close between these times after the send."""
+        self.rested_s: float | None = None
+        """How long its connection had idled since an earlier reply."""
         self.on_done: Callable[[Exchange], None] | None = None
         """Called when the stream has sent [DONE], but its body has not ended."""
         self._was_resent = False
@@ -80,6 +84,10 @@ class Exchange:
             self._parse()
             self.abort(_cause(error, self.reply), str(error))
 
+    def was_ignored(self) -> None:
+        if not self._send_again():
+            self.abort("reset", "the server closed the connection without beginning the request")
+
     def time_out(self, timeout_s: float) -> None:
         self._parse()
         cause, message = self.reply.cause_of_timeout(self.request.output_tokens)
@@ -94,10 +102,18 @@ class Exchange:
 
     def record(self, plan: LoadPlan, zero_s: float) -> RequestRecord:
         request, reply = self.request, self.reply
-        times_s, fault = reply.output_times_s, reply.fault
-        by_choice_s = reply.times_by_choice_s()
-        gaps_ms = _gaps_ms(by_choice_s) if len(times_s) > 1 else []
-        last_output_s = times_s[-1] if times_s else reply.finished_s
+        timing, fault = self._token_timing(plan), self._fault(plan)
+        last_output_s: float | None
+        if timing:
+            counted_tokens, last_output_s = timing.counted_tokens, timing.last_token_s
+            gaps_ms, choices = _gaps_ms(timing.times_by_choice_s), len(timing.times_by_choice_s)
+        elif reply.output_times_s:  # A count of 0 beside an output is a placeholder.
+            counted_tokens, last_output_s = reply.reported.output_tokens or None, reply.output_times_s[-1]
+            gaps_ms, choices = [], 1
+        else:
+            counted_tokens, last_output_s = reply.reported.output_tokens, reply.finished_s
+            gaps_ms, choices = [], 0
+        tpot = timing.tpot if timing else None
         return RequestRecord(
             id=request.request_id,
             phase=plan.timing.phase(self.due_s),
@@ -105,37 +121,73 @@ class Exchange:
             model=request.route.model,
             due_s=self.due_s,
             sent_s=max(self.due_s, self._sent_s - zero_s),
-            first_output_s=times_s[0] - zero_s if times_s and reply.streamed else None,
+            first_output_s=reply.output_times_s[0] - zero_s if timing else None,
             last_output_s=None if last_output_s is None else last_output_s - zero_s,
             ended_s=self._read_s - zero_s,
             first_read_lag_ms=(self._held_s + self._first_lag_s) * 1000,
             last_read_lag_ms=(self._held_s + self._last_lag_s) * 1000,
             itl_ms=gaps_ms,
             late_gaps=min(self._late_gaps, len(gaps_ms)),
-            chunks=len(gaps_ms) + len(by_choice_s),
+            chunks=len(gaps_ms) + choices,
             requested_prompt_tokens=request.prompt_tokens,
             requested_output_tokens=request.output_tokens,
-            prompt_tokens=reply.reported.prompt_tokens,
-            output_tokens=reply.reported.output_tokens,
+            prompt_tokens=reply.reported.prompt_tokens or None,
+            output_tokens=counted_tokens,
+            least_tokens=timing.tokens.least if timing else None,
+            most_tokens=timing.tokens.most if timing else None,
+            tpot_low_ms=tpot.low_ms if tpot else None,
+            tpot_high_ms=tpot.high_ms if tpot else None,
+            is_length_forced=plan.endpoint.forces_length,
+            hit_quota=reply.hit_quota,
             cached_tokens=reply.reported.cached_tokens,
             server_queue_ms=reply.reported.queue_ms,
             server_compute_ms=reply.reported.compute_ms,
-            choices=len(by_choice_s),
+            choices=choices,
             hidden_tokens=reply.hidden_tokens,
-            first_output_tokens=reply.first_output_tokens,
+            first_output_tokens=reply.choices[0].running_tokens.get(0) if timing else None,
             was_resent=self._was_resent,
             turn=request.conversation.turn if request.conversation else None,
             error=fault.cause if fault else None,
             error_message=plan.endpoint.excerpt(fault.message) if fault else None,
         )
 
+    def _token_timing(self, plan: LoadPlan) -> TokenTiming | None:
+        """None unless the reply was a stream with output."""
+        reply, asked_tokens = self.reply, self.request.output_tokens
+        if not (choices := reply.choices):
+            return None
+        claims = Claims(
+            asked_tokens=asked_tokens and asked_tokens * len(choices),
+            counted_tokens=reply.reported.output_tokens,
+            reasoning_tokens=reply.reported.reasoning_tokens or 0,
+            reached_limit=endings.is_at_limit(reply.finish_reason or ""),
+            is_length_forced=plan.endpoint.forces_length,
+            shows_first_token=plan.endpoint.shows_first_token,
+        )
+        return time_tokens(choices, claims, self._sent_s, reply.finished_s)
+
+    def _fault(self, plan: LoadPlan) -> Fault | None:
+        """The reply's fault, unless what was asked for shows it to be another, or none."""
+        reply, asked_tokens = self.reply, self.request.output_tokens
+        if not (fault := reply.fault):
+            return None
+        if fault.cause in ENDS_AT_DEADLINE and self._read_s - self._sent_s >= AT_DEADLINE_FRACTION * plan.timeout_s:
+            return Fault("timeout", f"no complete reply within --timeout {plan.timeout_s:g}s")
+        is_unexplained = (
+            fault.cause == endings.cause_of(endings.UNEXPLAINED) and reply.finish_reason == endings.UNEXPLAINED
+        )
+        return None if is_unexplained and asked_tokens and reply.reported.output_tokens == asked_tokens else fault
+
     def _resend_if_stale(self) -> bool:
-        on_stale, self.on_stale = self.on_stale, None
-        if not (on_stale and self.connection) or self._poll_clock.polled_s > self._sent_s + STALE_WITHIN_S:
+        earliest_s, latest_s = self._poll_clock.polled_s - self._sent_s, monotonic() - self._sent_s
+        return bool(self.is_idle_close and self.is_idle_close(earliest_s, latest_s) and self._send_again())
+
+    def _send_again(self) -> bool:
+        if self._was_resent or not (self.resend and self.connection and self.request.payload):
             return False
         self.connection.close()
         self._was_resent = True
-        on_stale(self)
+        self.resend(self)
         return True
 
     def _parse(self) -> None:
@@ -175,79 +227,3 @@ def _cause(error: OSError, reply: Reply) -> str:
     if isinstance(error, ConnectionRefusedError):
         return "refused"
     return "reset" if isinstance(error, ConnectionError) else "unreachable"
-
-
-class Client:
-    def __init__(
-        self, plan: LoadPlan, alarm: Alarm, connections_ahead: int, on_record: Callable[[RequestRecord, Exchange], None]
-    ) -> None:
-        self.zero_s = 0.0
-        """The start of the window on the monotonic clock. Due times count from it."""
-        self.in_flight: OrderedDict[Exchange, None] = OrderedDict()
-        """The requests in flight, in order of their deadlines."""
-        self._plan = plan
-        self._on_record = on_record
-        self._poll_clock = PollClock(alarm, self._end_overdue)
-        self._awaiting_body_end: dict[Exchange, float] = {}
-        self._leaves_bodies_open = False
-        self._pool = Pool(plan.endpoint, self._poll_clock, reuses_at_once=bool(plan.concurrency))
-        self._pool.open_ahead(connections_ahead)
-
-    @property
-    def is_uploading(self) -> bool:
-        return any(each.connection and each.connection.is_sending for each in self.in_flight)
-
-    def send(self, request: Prepared, due_s: float) -> None:
-        exchange = Exchange(request, due_s, self._poll_clock, self._end)
-        self.in_flight[exchange] = None
-        exchange.on_done = self._await_body_end
-        if connection := self._pool.take_idle():
-            exchange.on_stale = self._resend
-            exchange.send(connection)
-        else:
-            self._send_on_new_connection(exchange)
-
-    def close(self) -> None:
-        for exchange in list(self.in_flight):
-            exchange.abort(CANCELLED, "still in flight when the trial no longer needed it")
-        self._pool.close()
-        self._poll_clock.close()
-
-    def _resend(self, exchange: Exchange) -> None:
-        self._pool.reuses_at_once = False
-        self._send_on_new_connection(exchange)
-
-    def _send_on_new_connection(self, exchange: Exchange) -> None:
-        try:
-            connection = self._pool.open()
-        except OSError as error:
-            return exchange.broke(error)
-        return exchange.send(connection)
-
-    def _await_body_end(self, exchange: Exchange) -> None:
-        """The end of the body usually follows at once, and the connection can be reused only after it."""
-        if self._leaves_bodies_open:
-            exchange.abort(CANCELLED, "")  # After [DONE], this is no failure.
-        else:
-            self._awaiting_body_end.setdefault(exchange, monotonic() + BODY_END_GRACE_S)
-
-    def _end_overdue(self) -> None:
-        """Time out overdue requests.
-
-        This uses the time of the last poll, so that a pause in this process does not fail replies waiting to be read.
-        """
-        latest_due_s = self._poll_clock.polled_s - self.zero_s - self._plan.timeout_s
-        while self.in_flight and (oldest := next(iter(self.in_flight))).due_s < latest_due_s:
-            oldest.time_out(self._plan.timeout_s)
-        while (waiting := self._awaiting_body_end) and waiting[
-            exchange := next(iter(waiting))
-        ] < self._poll_clock.polled_s:
-            self._leaves_bodies_open = True
-            self._await_body_end(exchange)
-
-    def _end(self, exchange: Exchange) -> None:
-        del self.in_flight[exchange]
-        self._awaiting_body_end.pop(exchange, None)
-        if connection := exchange.connection:
-            self._pool.put_back(connection) if exchange.reply.reusable else connection.close()
-        self._on_record(exchange.record(self._plan, self.zero_s), exchange)

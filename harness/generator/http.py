@@ -6,10 +6,11 @@ from urllib.parse import quote, urlsplit
 
 import httptools
 
-from harness.apis.base import Api, error_in
+from harness.apis.base import Api, error_in, redirection
 from harness.apis.endpoint import Endpoint
+from harness.apis.proxy import Proxy
 from harness.generator.events import EventReader, LineReader
-from harness.generator.reply import MAX_REPLY_BYTES, Reply, message_of
+from harness.generator.reply import MAX_REPLY_BYTES, Reply
 
 MAX_LINE_BYTES = 8 * 2**20
 LINE_TYPES = re.compile(rb"ndjson|jsonl|json-lines|stream\+json")
@@ -26,8 +27,11 @@ class HttpWriter:
             **api.headers,
         }
         headers |= {name.lower(): value for name, value in endpoint.headers.items()}
-        first_line = f"{api.method} {endpoint.with_query(quote(path or '/', safe='/%:@?=&,+'))} HTTP/1.1\r\n"
-        self._head = first_line.encode() + _lines(headers)
+        place = endpoint.with_query(quote(path or "/", safe="/%:@?=&,+"))
+        if endpoint.proxy and endpoint.is_forwarded:
+            place = endpoint.origin + place
+            headers |= Proxy.at(endpoint.proxy).headers
+        self._head = f"{api.method} {place} HTTP/1.1\r\n".encode() + _lines(headers)
 
     def payload(self, request_id: str, headers: Mapping[str, str], body: bytes) -> bytes:
         layout = b"%s%sx-request-id: %s\r\ncontent-length: %d\r\n\r\n%s"
@@ -59,20 +63,20 @@ class HttpReply(Reply):
                 self.abort("reply_too_large", f"a line of the stream passed {MAX_LINE_BYTES} bytes")
         elif self.status is None:
             self.abort("reset", "the server closed the connection without a reply")
-        elif self.chunked or b"content-length" in self._headers:
+        elif self.chunked or b"content-length" in self.headers:
             self.abort("cut_stream", "the connection closed in the middle of the reply")
         else:
             self._conclude()
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers[name.lower()] = value
+        self.headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
         if self._parser:
             self.status = self._parser.get_status_code()
-            self.chunked = b"chunked" in self._headers.get(b"transfer-encoding", b"").lower()
+            self.chunked = b"chunked" in self.headers.get(b"transfer-encoding", b"").lower()
             # A server may ignore the request's `stream` field in either direction, so check the content type.
-            kind = self._headers.get(b"content-type", b"")
+            kind = self.headers.get(b"content-type", b"")
             has_lines = bool(LINE_TYPES.search(kind))
             is_stream = has_lines or b"event-stream" in kind or (self.streamed and b"json" not in kind)
             self.streamed = is_stream and self.status < 300
@@ -100,8 +104,10 @@ class HttpReply(Reply):
             self._conclude()
 
     def _conclude(self) -> None:
-        if not 200 <= (self.status or 0) < 300:
-            self._fail(f"http_{self.status}", message_of(error_in(bytes(self._body))))
+        if 300 <= (self.status or 0) < 400 and b"location" in self.headers:
+            self._fail(f"http_{self.status}", redirection(self.headers[b"location"].decode(errors="replace")))
+        elif not 200 <= (self.status or 0) < 300:
+            self._fail_with(error_in(bytes(self._body)), f"http_{self.status}")
         elif not self.streamed:
             self._read_message(bytes(self._body))
         else:

@@ -1,5 +1,7 @@
 """Locust's master for one trial: it splits the schedule, starts the workers together and gathers their records."""
 
+import os
+import secrets
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
@@ -64,6 +66,8 @@ class Master:
         self._job = job
         self._store = store
         self._workers: dict[str, _Worker] = {}
+        if not job.workers.remote:  # Only our own children may join, and they inherit the token.
+            os.environ[TOKEN_VARIABLE] = secrets.token_hex(16)
         self._runner = _listen(address := job.workers.master)
         self._runner.register_message(channel.TOPIC, self._receive)
         here = Address("127.0.0.1" if address.host in ("0.0.0.0", "[::]") else address.host, self._runner.server.port)
@@ -99,7 +103,7 @@ class Master:
                     f"only {len(self._workers)} of {wanted.count} workers joined within {wanted.join_timeout_s:g} s"
                 )
                 fix = f"on each other machine, run bench worker --master {wanted.master}"
-                raise Refused(f"{joined}: {fix}, with the same {TOKEN_VARIABLE} if any", False)
+                raise Refused(f"{joined}: {fix}, with the same {TOKEN_VARIABLE}", False)
             gevent.sleep(0.02)
         for worker in self._workers.values():
             if worker.hello.versions != (ours := channel.versions()):
@@ -213,7 +217,7 @@ def _send(runner: MasterRunner, client_id: str, message: channel.FromMaster) -> 
 
 
 def _listen(address: Address) -> MasterRunner:
-    channel.require_token()
+    channel.use_token()
     try:
         return Environment(user_classes=[TrialUser]).create_master_runner(address.host, address.port)
     except (RPCError, ZMQBaseError, SystemExit):  # Locust exits if the port is in use.

@@ -5,15 +5,18 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from time import monotonic, process_time
+from time import monotonic, process_time, time
 
 import gevent
 
+from harness.generator.client import Client
 from harness.generator.clock import Alarm
-from harness.generator.exchange import Client, Exchange
+from harness.generator.exchange import Exchange
+from harness.generator.faults import retry_after_s
 from harness.generator.jobs import LoadPlan, LoadTotals, Share
-from harness.generator.pool import REST_S
+from harness.generator.reply import Reply
 from harness.generator.requests import Prepared, Requests
+from harness.generator.reuse import REST_S
 from harness.store.records import RequestRecord
 from harness.traffic.rows import Row
 
@@ -24,6 +27,7 @@ TIME_TO_PREPARE_S = 0.00003
 LARGE_BYTES = 2**17
 PAUSE_AFTER_FAILURE_S = 0.01
 """This pause keeps a closed loop from spinning on a server that refuses requests immediately."""
+PAUSE_AFTER_QUOTA_S = 1
 CHECK_EVERY_S = 0.005
 
 
@@ -144,11 +148,18 @@ class Pacer:
             heapq.heappush(self._thinking, (record.ended_s + think_s, id(request), request))
             self._send_later_turns()
         elif self._plan.concurrency and record.error:
-            gevent.spawn_later(PAUSE_AFTER_FAILURE_S, lambda: self._send_next(self._now_s()))
+            gevent.spawn_later(self._pause_after_s(exchange.reply), lambda: self._send_next(self._now_s()))
         elif self._plan.concurrency:
             # The next request is due when the reply arrived, so any delay in noticing it counts as send lag.
             self._send_next(record.ended_s)
         self._on_record(record)
+
+    def _pause_after_s(self, failed: Reply) -> float:
+        """A user waits as long as the server asks, but no longer than for a reply."""
+        asked_s = retry_after_s(failed.headers, time())
+        if asked_s is None:
+            return PAUSE_AFTER_QUOTA_S if failed.hit_quota else PAUSE_AFTER_FAILURE_S
+        return max(PAUSE_AFTER_FAILURE_S, min(asked_s, self._plan.timeout_s))
 
     def _send_later_turns(self) -> None:
         while self._thinking and self._thinking[0][0] <= self._now_s():

@@ -1,22 +1,17 @@
 """One reply, whatever its transport: the times of its outputs, and its outcome. It uses no socket or clock."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from harness.apis.base import OUTPUT, UNREADABLE, Headers, ParsedReply, Reported
-from harness.apis.placeholders import as_string
+from harness.apis import endings
+from harness.apis.base import UNREADABLE, Headers, ParsedReply, Reported
+from harness.generator.faults import Fault, is_out_of_credit, is_overload, is_quota, message_of
+from harness.generator.outputs import Outputs
 
 MAX_REPLY_BYTES = 64 * 2**20
 UNREPORTED = Reported()
-OVERLOADS = (429, 503, "429", "503", "rate_limit_error", "rate_limit_exceeded", "overloaded_error")
 HEARTBEATS = 2
 """This many chunks without output count as heartbeats. A single one may just be the opening `role` delta."""
-
-
-class Fault(NamedTuple):
-    cause: str
-    message: str
 
 
 class Parser(Protocol):
@@ -28,8 +23,6 @@ class Parser(Protocol):
 
     def parse(self, data: bytes, headers: Headers) -> ParsedReply: ...
 
-    def text_in(self, data: bytes) -> str: ...
-
 
 class Reply(ABC):
     def __init__(self, api: Parser, keeps_text: bool = False) -> None:
@@ -38,21 +31,23 @@ class Reply(ABC):
         self.chunked = False
         self.streamed = api.streamed
         self.fault: Fault | None = None
+        self.hit_quota = False
+        """Whether it failed by a limit that the service set for this client."""
+        self.is_out_of_credit = False
         self.status: int | None = None
+        self.headers: dict[bytes, bytes] = {}
         self.output_times_s: list[float] = []
         self.ends_in_output = False
         """Whether the latest read ended with an output, and not with another event or the stream's end."""
         self.finished_s: float | None = None
+        self.finish_reason: str | None = None
         self.reported = UNREPORTED
         self.saw_done = False
-        self.first_output_tokens: int | None = None
-        """The server's running count of tokens at the first output, if it gave one."""
-        self._choices_at: dict[int, tuple[int, ...]] = {}
-        """The choices in each output, by its position. An output of only the first choice is not listed."""
+        self._by_choice: dict[int, Outputs] = {0: Outputs()}
+        self._outputs_at_finish = 0
         self._shows_reasoning = False
         self._texts: list[str] | None = [] if keeps_text else None
         self._api = api
-        self._headers: dict[bytes, bytes] = {}
         self._body = bytearray()
         self._bytes = self._pieces_without_output = 0
         self._read_s = 0.0
@@ -66,14 +61,10 @@ class Reply(ABC):
     def text(self) -> str:
         return "".join(self._texts or ())
 
-    def times_by_choice_s(self) -> list[list[float]]:
-        if not self._choices_at:
-            return [self.output_times_s] if self.output_times_s else []
-        times_s: dict[int, list[float]] = {}
-        for position, at_s in enumerate(self.output_times_s):
-            for choice in self._choices_at.get(position, (0,)):
-                times_s.setdefault(choice, []).append(at_s)
-        return list(times_s.values())
+    @property
+    def choices(self) -> list[Outputs]:
+        """The outputs of each choice of a stream that had any."""
+        return [each for each in self._by_choice.values() if each.times_s]
 
     @abstractmethod
     def feed(self, data: Any, read_s: float) -> None:
@@ -100,32 +91,48 @@ class Reply(ABC):
 
     def _read_message(self, data: bytes) -> None:
         try:
-            parsed = self._api.parse(data, self._headers)
+            parsed = self._api.parse(data, self.headers)
         except UNREADABLE as error:
             return self._fail("malformed_reply", f"{error}: {data.decode(errors='replace')}")
-        if parsed is not OUTPUT:
-            if parsed.error_cause:
-                return self._fail(parsed.error_cause, parsed.error)
-            if parsed.error:
-                return self._fail_with(parsed.error)
-            if parsed.results is not None and (inputs := self._api.inputs) > max(1, parsed.results):
-                return self._fail("malformed_reply", f"{inputs} inputs got {parsed.results} results")
-            if parsed.reported:
-                is_first = self.reported is UNREPORTED  # Most replies report once, and merging is slow.
-                self.reported = parsed.reported if is_first else self.reported.updated(parsed.reported)
-                if parsed.has_output and self.streamed and not self.output_times_s:
-                    self.first_output_tokens = parsed.reported.output_tokens or None
-            if parsed.choices != (0,) and self.streamed:
-                self._choices_at[len(self.output_times_s)] = parsed.choices
-            self._shows_reasoning |= parsed.has_reasoning
-            if parsed.finished:
-                self.finished_s = self._read_s
+        if parsed.error:
+            return self._fail_with(parsed.error, parsed.error_cause)
+        if parsed.results is not None and (inputs := self._api.inputs) > max(1, parsed.results):
+            return self._fail("malformed_reply", f"{inputs} inputs got {parsed.results} results")
+        if parsed.reported:
+            # A chunk with output repeats all of the counts, and merging them for each token would be slow.
+            replaces = self.reported is UNREPORTED or (parsed.has_output and not parsed.finish_reason)
+            self.reported = parsed.reported if replaces else self.reported.updated(parsed.reported)
         if parsed.has_output:
-            self.output_times_s.append(self._read_s)
-            self.ends_in_output, self._pieces_without_output = True, 0
-            if self._texts is not None:
-                self._texts.append(self._api.text_in(data))
+            self._add_output(parsed)
+        elif parsed.is_blank and self.streamed:
+            for choice in parsed.choices:
+                self._outputs_of(choice).add_blank(self._read_s)
+        if parsed.finish_reason:
+            self._finish(parsed.finish_reason)
         return None
+
+    def _add_output(self, parsed: ParsedReply) -> None:
+        self.output_times_s.append(self._read_s)
+        self.ends_in_output = True
+        self._pieces_without_output = 0
+        self._shows_reasoning |= parsed.has_reasoning
+        if self.streamed:
+            for choice in parsed.choices:
+                self._outputs_of(choice).add(parsed, self._read_s)
+        if self._texts is not None and not parsed.choices[0]:
+            self._texts.append(parsed.text)
+
+    def _outputs_of(self, choice: int) -> Outputs:
+        return self._by_choice.get(choice) or self._by_choice.setdefault(choice, Outputs())
+
+    def _finish(self, reason: str) -> None:
+        """A later event may repeat that the reply has ended, as with its usage. That does not move the end."""
+        if self.finished_s is None or self._outputs_at_finish < len(self.output_times_s) or len(self._by_choice) > 1:
+            self.finished_s = self._read_s
+            self.finish_reason = reason
+            self._outputs_at_finish = len(self.output_times_s)
+        if not endings.is_whole(reason):
+            self._fail(endings.cause_of(reason), f"the server gave the finish reason {reason!r}")
 
     @abstractmethod
     def _conclude(self) -> None:
@@ -138,21 +145,16 @@ class Reply(ABC):
         elif self.streamed and self._api.has_end_marker and not (self.saw_done or finished):
             self._fail("cut_stream", "the stream ended with neither a finish reason nor its final event")
 
-    def _fail_with(self, error: Any) -> None:
-        self._fail("overload_in_reply" if _is_overload(error) else "error_in_reply", message_of(error))
+    def _fail_with(self, error: Any, cause: str | None = None) -> None:
+        """Fail with the server's own error. Without a `cause`, it came inside a success."""
+        if not self.fault:
+            self.hit_quota = is_quota(error, self.status, self.headers)
+            self.is_out_of_credit = self.hit_quota and is_out_of_credit(error)
+        in_reply = "overload_in_reply" if is_overload(error) and not self.hit_quota else "error_in_reply"
+        self._fail(cause or in_reply, message_of(error))
 
     def _fail(self, cause: str, message: str) -> None:
         self.fault = self.fault or Fault(cause, message)
 
     def _end(self) -> None:
         self.ended = True
-
-
-def message_of(error: Any) -> str:
-    return as_string(error.get("message") or error if isinstance(error, dict) else error)
-
-
-def _is_overload(error: Any) -> bool:
-    """Whether an error reports overload. Many servers can shed a request after answering it with a 200."""
-    kinds = (error.get("code"), error.get("type")) if isinstance(error, Mapping) else ()
-    return any(kind in OVERLOADS for kind in kinds) or "overloaded" in message_of(error).lower()

@@ -30,7 +30,7 @@ class Worker:
         self._finished = False
         self._halt = Event()
         self._greenlet = gevent.getcurrent()
-        channel.require_token()
+        channel.use_token()
         environment = Environment(user_classes=[TrialUser])
         try:
             self._runner = environment.create_worker_runner(master.host, master.port)

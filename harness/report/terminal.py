@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.report import sweep, tuning, verdicts
 from harness.report.content import Section, sections, terms
 from harness.report.notes import top_findings
-from harness.report.text import Table, printable
+from harness.report.text import Table, inert, printable
 from harness.report.tuning import EquivalentConfig
 from harness.store.summary import Summary
 
@@ -57,7 +57,7 @@ def render(
     paragraphs.append(_wrap(verdicts.design_notes(summary), width))
     paragraphs.append(_wrap([*warnings, *verdicts.answers(summary), verdicts.verdict_line(summary) or ""], width))
     paragraphs.append([f"Report: {printable(str(report_path))}"])
-    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+    return inert("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
 
 
 def _legend(meanings: Mapping[str, str], width: int) -> list[str]:

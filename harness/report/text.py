@@ -1,5 +1,6 @@
 """Formats figures and tables as text, and makes text from users and servers safe to show."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
@@ -31,6 +32,15 @@ class Table:
 def printable(text: str) -> str:
     """Return the text on one line, without the control characters that a terminal would interpret."""
     return "".join(character if character.isprintable() else " " for character in text)
+
+
+def inert(text: str) -> str:
+    """Break up whatever a CI runner would read as a command, wherever the text's lines happen to begin.
+
+    GitHub's start a line with `::`. Its older ones, and those of Azure and TeamCity, start with `##` anywhere.
+    """
+    text = re.sub(r"(?m)^(\s*):(?=:)", r"\1: ", text)
+    return re.sub(r"##(?=\w*\[)", "## ", text)
 
 
 def number(value: float | None) -> str:

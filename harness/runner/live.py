@@ -9,13 +9,14 @@ import numpy as np
 from harness.analysis.digest import Digest
 from harness.analysis.metric import THROUGHPUT
 from harness.analysis.verdicts.rules import clauses_of
+from harness.endpoints.readiness import Waiting
 from harness.errors import TargetError
 from harness.generator.jobs import Address
 from harness.processes import confined_to
 from harness.runner.progress import Progress
 from harness.runner.recorder import Recorder, play_in_turns
 from harness.runner.sessions import Sessions
-from harness.runner.worker import dismiss_workers, warn_if_open
+from harness.runner.worker import dismiss_workers, require_token
 from harness.runner.worker_count import given_workers
 from harness.settings import Plan
 from harness.store.folder import ResultsFolder
@@ -31,16 +32,20 @@ class LivePlayer:
         self._requirements = requirements or Requirements(Plan(), [], [], Vocabulary())
         self._question, self._progress = question, progress
         self._workers_to_dismiss = 0
-        self._sessions = Sessions(self._requirements, progress.tick)
+        self._sessions = Sessions(self._requirements, Waiting(progress.tick, progress.say))
 
     def __enter__(self) -> Self:
+        plan = self._requirements.plan
+        if plan.remote_workers:
+            require_token(Address(*plan.master))
         with ExitStack() as on_failure:
             on_failure.push(self)
             self._sessions.check_targets()
             on_failure.pop_all()
-        if remote := (plan := self._requirements.plan).remote_workers:
-            self._progress.say(f"waiting for {remote} to run: bench worker --master {Address(*plan.master)}")
-            warn_if_open(Address(*plan.master), self._progress.say)
+        if plan.remote_workers:
+            self._progress.say(
+                f"waiting for {plan.remote_workers} to run: bench worker --master {Address(*plan.master)}"
+            )
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -67,6 +72,8 @@ class LivePlayer:
             self._sessions.acquire(trial.target, folder.path, trial.restart)
             for trial, folder in zip(trials, folders, strict=True)
         ]
+        for trial, each in zip(trials, warm, strict=True):
+            self._sessions.try_extremes(each, trial)
         try:
             with confined_to(first.target.cores.generator):
                 recorders = [

@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from harness.report.text import printable
+from harness.report.text import inert, printable
 from harness.runner.live_figures import LiveFigures
 from harness.store.folder import TrialFolder
 from harness.studies.study import Observer
@@ -58,7 +58,7 @@ class TerminalProgress(Progress):
         self._limit_s: float | None = None
 
     def say(self, text: str) -> None:
-        self._console.print(printable(text), soft_wrap=True)
+        self._console.print(inert(printable(text)), soft_wrap=True)
 
     def expect(self, workloads: Sequence[Workload]) -> None:
         self._coming = deque(workloads)

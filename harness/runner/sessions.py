@@ -11,12 +11,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from harness.analysis.digest import Digest
+from harness.endpoints.readiness import Waiting
 from harness.endpoints.session import Session
-from harness.endpoints.target import Target, Tick
+from harness.endpoints.target import Target
 from harness.generator.jobs import TRIAL_COMMAND
 from harness.processes import Child, confined_to, started
 from harness.store.records import CANCELLED
-from harness.studies.study import Requirements
+from harness.studies.study import PlannedTrial, Requirements
 from harness.traffic.rows import Vocabulary
 
 ABANDONED = ("timeout", "only_heartbeats", "endless_stream", CANCELLED)
@@ -48,8 +49,8 @@ class WarmTarget:
         self.generator = None
         self._generator_stack.close()
 
-    def open(self, requirements: Requirements, tick: Tick) -> None:
-        opening = self.target.open(requirements.classes, requirements.plan, self.server_log, tick)
+    def open(self, requirements: Requirements, waiting: Waiting) -> None:
+        opening = self.target.open(requirements.classes, requirements.plan, self.server_log, waiting)
         self.session = self._server_stack.enter_context(opening)
 
     def close(self) -> None:
@@ -58,11 +59,12 @@ class WarmTarget:
 
 
 class Sessions:
-    def __init__(self, requirements: Requirements, tick: Tick) -> None:
-        self._requirements, self._tick = requirements, tick
+    def __init__(self, requirements: Requirements, waiting: Waiting) -> None:
+        self._requirements, self._waiting = requirements, waiting
         self._warm: dict[str, WarmTarget] = {}
         """The least recently used comes first."""
         self._starts: Counter[str] = Counter()
+        self._tried: set[tuple[str, str]] = set()
         self._vocabulary = requirements.vocabulary
 
     def check_targets(self) -> None:
@@ -98,7 +100,7 @@ class Sessions:
 
     def _open(self, warm: WarmTarget) -> None:
         """All external servers get prompts of the same size, so that one that adds tokens is seen to be slower."""
-        warm.open(self._requirements, self._tick)
+        warm.open(self._requirements, self._waiting)
         if warm.target.sends_first_request:
             if not self._vocabulary.is_final:
                 counted = warm.session.count_tokens(self._requirements.plan)
@@ -106,6 +108,12 @@ class Sessions:
             warm.vocabulary = self._vocabulary
         elif self._requirements.vocabulary.added_tokens is None:
             warm.vocabulary = self._requirements.vocabulary
+
+    def try_extremes(self, warm: WarmTarget, trial: PlannedTrial) -> None:
+        """This is done once for each target and profile, before their first trial."""
+        if (key := (trial.target.label, trial.workload.name)) not in self._tried:
+            self._tried.add(key)
+            warm.session.try_extremes(trial.workload, trial.round, warm.vocabulary, self._requirements.plan)
 
     def release(self, warm: WarmTarget, trial: Digest, folder: Path) -> None:
         """After a trial, stop whatever could carry its effects into the next one."""

@@ -8,10 +8,10 @@ from tempfile import TemporaryDirectory
 
 import msgspec
 
+from harness.apis.route import is_loopback
 from harness.errors import InputError, TargetError
 from harness.generator.jobs import (
     COMMAND,
-    LOOPBACK,
     NO_MASTER,
     TOKEN_VARIABLE,
     Address,
@@ -25,8 +25,8 @@ from harness.processes import started
 
 
 def work_for(job: WorkerJob, say: Callable[[str], None]) -> None:
+    require_token(job.master)
     say(f"waiting for trials from {job.master}; Ctrl-C stops")
-    warn_if_open(job.master, say)
     while not isinstance(outcome := _in_load_process(job), Done):
         if isinstance(outcome, LoadTotals):
             say(f"trial done: sent {outcome.requests:,} requests, using {outcome.cpu_fraction:.0%} of a core")
@@ -45,10 +45,11 @@ def dismiss_workers(master: Address, count: int) -> None:
         _in_load_process(DismissalJob(master, count))
 
 
-def warn_if_open(master: Address, say: Callable[[str], None]) -> None:
-    if master.host not in LOOPBACK and not os.environ.get(TOKEN_VARIABLE, "").strip():
-        cause = f"the channel at {master} is open to anyone who can reach it"
-        say(f"warning: {cause}: set {TOKEN_VARIABLE} to the same secret for the run and its workers")
+def require_token(master: Address) -> None:
+    """Without a token, anyone who reaches the channel could pose as the master, and have a worker send its keys."""
+    if not (is_loopback(master.host) or os.environ.get(TOKEN_VARIABLE, "").strip()):
+        cause = f"the channel at {master} would be open to anyone who can reach it"
+        raise InputError(f"{cause}: set {TOKEN_VARIABLE} to the same long random secret for the run and its workers")
 
 
 def _in_load_process(job: WorkerJob | DismissalJob) -> LoadTotals | Refusal | Done:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from harness.apis.secrets import without_secret_values
 from harness.servers.metrics_table import MetricsTable
 from harness.traffic.timing import Spikes, Stage, Timing
 
@@ -41,6 +42,7 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     first_output_s: float | None
     """This is None if the reply was not streamed."""
     last_output_s: float | None
+    """When the last token came, whether or not it had a text."""
     ended_s: float
     first_read_lag_ms: float
     last_read_lag_ms: float
@@ -56,7 +58,16 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     cached_tokens: int | None = None
     server_queue_ms: float | None = None
     server_compute_ms: float | None = None
-    """The five fields from `prompt_tokens` to here are as the server reported them in its reply."""
+    """The five fields from `prompt_tokens` to here are as the server reported them, unless its reply disproves them."""
+    least_tokens: int | None = None
+    most_tokens: int | None = None
+    tpot_low_ms: float | None = None
+    tpot_high_ms: float | None = None
+    """These four bound a stream's output tokens and its TPOT, by all that the stream shows."""
+    is_length_forced: bool | None = None
+    """Whether the server was asked to generate every requested token."""
+    hit_quota: bool | None = None
+    """Whether it failed by a limit that the service set for this client."""
     choices: int | None = None
     """The choices that had output. `itl_ms` has the gaps within each of them."""
     hidden_tokens: int | None = None
@@ -210,6 +221,9 @@ class TargetInfo(Struct, kw_only=True):
     request: dict[str, bool | str] | None = None
     """The settings that shape its requests, mostly as hashes. It is None in a folder of release 1.0."""
     cost_per_hour: float | None = None
+
+    def __post_init__(self) -> None:
+        self.settings = without_secret_values(self.settings)  # Release 1.0 stored them, and they must not be shown.
 
     def request_differences(self, other: "TargetInfo") -> list[str]:
         """The settings in which the two targets' requests are known to differ."""

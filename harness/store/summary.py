@@ -14,6 +14,7 @@ STAYS_UP, NOT_OVERLOADED, FINISHES, SEARCH_RUNS = "stays up", "keeps up", "the r
 # The values of `Capacity.limited_by` and `CurvePoint.missed` that are not a clause's text. They cannot change either.
 GENERATOR, SATURATION, MAX_RATE, BUDGET = "generator", "saturation", "--max-rate", "--budget"
 CRASH, NO_REQUESTS, UNFINISHED = "its dying", "too short a --duration", "an unfinished search"
+QUOTA = "a quota"
 
 
 def in_words(stored: str) -> str:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from harness.store.histogram import Histogram
 from harness.store.records import TrialInfo
 from harness.store.tables import MEMBERS, StoredLists
+from harness.store.token_metrics import TokenMetrics, token_metrics
 
 MEMBERS_AT_ONCE = 2**20
 
@@ -35,24 +36,34 @@ class Trial:
         records = self.records
         if not self.info.uses_telemetry:
             records = records.assign(server_queue_ms=np.nan, server_compute_ms=np.nan, cached_tokens=np.nan)
-        tokens = records.output_tokens.fillna(records.chunks.where(records.first_output_s.notna()))
+        return records.assign(
+            ok=records.error.isna(),
+            tokens=self._token_metrics.tokens,
+            latency_ms=(records.last_output_s - records.due_s) * 1000,
+            ttft_ms=(records.first_output_s - records.due_s) * 1000,
+            tpot_ms=self._token_metrics.tpot_ms,
+            is_buffered=self._token_metrics.is_buffered,
+            send_lag_ms=(records.sent_s - records.due_s) * 1000,
+            **{name: self._flag(name) for name in ("is_length_forced", "hit_quota")},
+        )
+
+    def _flag(self, name: str) -> "pd.Series[bool]":
+        return self.records.reindex(columns=[name])[name].eq(True)
+
+    @property
+    def withheld(self) -> frozenset[str]:
+        """The metrics that apply, but that the replies do not show closely enough. They are NaN, and cannot pass."""
+        return self._token_metrics.withheld
+
+    @cached_property
+    def _token_metrics(self) -> TokenMetrics:
+        records = self.records
         decode_ms = (records.last_output_s - records.first_output_s) * 1000
-        choices = records.choices.fillna(1)
-        if (has_several := choices > 1).any():
+        if (has_several := records.choices.fillna(1) > 1).any():
             decode_ms[has_several] = pd.Series(
                 {row: gaps_ms.sum() for row, gaps_ms in self.gaps_of(records.index[has_several])}
             )
-        # What was generated up to a choice's first output took no part of the time between its outputs.
-        untimed = records.first_output_tokens.where(~has_several).fillna(records.hidden_tokens.fillna(0) + choices)
-        return records.assign(
-            ok=records.error.isna(),
-            tokens=tokens,
-            latency_ms=(records.last_output_s - records.due_s) * 1000,
-            ttft_ms=(records.first_output_s - records.due_s) * 1000,
-            timed_tokens=tokens - untimed,
-            tpot_ms=(decode_ms / (tokens - untimed)).where((records.chunks > choices) & (tokens > untimed)),
-            send_lag_ms=(records.sent_s - records.due_s) * 1000,
-        )
+        return token_metrics(records, decode_ms)
 
     @cached_property
     def measured(self) -> pd.DataFrame:

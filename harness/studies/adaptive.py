@@ -7,6 +7,7 @@ from statistics import fmean
 from harness.analysis.digest import Digest
 from harness.analysis.summary import trials_of
 from harness.analysis.verdicts.clauses import ANALYSIS_ROUNDS, slo_checks
+from harness.analysis.verdicts.doubts import withheld_doubts
 from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import clauses_of
 from harness.endpoints.target import Target
@@ -97,6 +98,8 @@ def slo_rounds(
         checks = slo_checks(target.label, workload.name, clauses, own, question, count)
         valid, verdict = sum(each.is_valid for each in own), worst(check.verdict for check in checks)
         if verdict == "fail" and (valid > 1 or any(each.crashed for each in own)):
+            return False
+        if valid > 1 and any(withheld_doubts([each.metric for each in clauses], own)):
             return False
         return len(own) < ANALYSIS_ROUNDS[-1] and not (verdict == "pass" and valid in ANALYSIS_ROUNDS)
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from harness.analysis.digest import Digest, falls_behind
 from harness.analysis.metric import TIMES
-from harness.analysis.overload import filled_s
+from harness.analysis.overload import filled_s, is_throttled
 from harness.analysis.verdicts.clauses import min_requests, slo_checks
 from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import Clause
 from harness.store.records import Question, Role
-from harness.store.summary import CRASH, GENERATOR, NO_REQUESTS, SATURATION, Check, Verdict
+from harness.store.summary import CRASH, GENERATOR, NO_REQUESTS, QUOTA, SATURATION, Check, Verdict
 
 
 class Step(NamedTuple):
@@ -88,6 +88,8 @@ class Point:
         """Why the target missed this rate, or None if it met it."""
         if any(trial.crashed for trial in self.trials):
             return CRASH
+        if any(map(is_throttled, self.trials)):
+            return QUOTA
         if self.step.role == "measured":
             undecided = [
                 each for kind in ("fail", "invalid", "inconclusive") for each in self.checks if each.verdict == kind

@@ -49,10 +49,11 @@ def test_membership_goes_by_due_time_and_throughput_by_completion():
 
 def test_tpot_counts_tokens_and_itl_counts_chunks():
     stream = {"first_output_s": 0.05, "chunks": 3, "itl_ms": [40, 40], "requested_output_tokens": 9}
-    result = result_of([record("a", 0, 0.13, output_tokens=9, **stream)])
+    result = result_of([record("a", 0, 0.13, output_tokens=9, first_output_tokens=1, **stream)])
     assert result.ttft_ms.mean == approx(50)
     assert result.tpot_ms.mean == approx(10)
     assert result.itl_ms.mean == approx(40)
+    assert result_of([record("a", 0, 0.13, output_tokens=9, **stream)]).tpot_ms is None  # as release 1.0 stored it
     unlabelled = result_of([record("a", 0, 0.13, output_tokens=None, **stream)])
     assert unlabelled.tpot_ms.mean == approx(40)
     assert unlabelled.problems[0].code == "tokens_are_chunks"
@@ -83,7 +84,12 @@ def test_groups_separate_length_classes_and_spikes():
     ("records", "fields", "code", "valid"),
     [
         (evenly(0.03, lag_s=0.02), {}, "generator_late", False),
-        (evenly(0.5, itl_ms=[0, 0, 0, 40], chunks=5, late_gaps=4), {}, "generator_late", False),
+        (
+            evenly(0.5, first_output_s=lambda n: n / 100 + 0.46, itl_ms=[0, 0, 0, 40], chunks=5, late_gaps=4),
+            {},
+            "generator_late",
+            False,
+        ),
         (
             evenly(lambda n: 0.01 if n != 500 else 2, lag_s=lambda n: 1.99 * (n == 500)),
             {"concurrency": 1},

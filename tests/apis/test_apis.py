@@ -171,7 +171,7 @@ def test_replies_recorded_from_triton(shared_data, name, cause):
         ),
         ((404, {"error": "no model"}, {}), {"model": "onyl"}, "it lists only, so check --model"),
         ((404, {"detail": "Not Found"}, {}), {}, r"/v1/chat/completions with 404 \(Not Found\): check the URL"),
-        ((301, b"", {"location": "/elsewhere"}), {}, "301.*check the URL"),
+        ((301, b"", {"location": "/elsewhere"}), {}, "301.*redirects to /elsewhere"),
         (b"<html>a login page", {}, "empty reply.*check the URL"),
     ],
 )
@@ -186,11 +186,11 @@ def test_a_setting_can_go_in_a_header_and_the_first_request_respects_min_tokens(
     )
     sent = first_request({"/v1/chat/completions": CHAT}, f"{tmp_path}/t.toml:url={{}},tier=2", model="m")
     assert sent.headers["x-tier"] == "2"
-    assert json.loads(sent.body)["max_tokens"] == 99
+    assert json.loads(sent.body)["max_tokens"] == 100
 
 
 def test_a_busy_server_is_not_reported_as_bad_input():
-    assert first_request({"/v1/chat/completions": (503, {}, {})}, model="m").path == "/v1/chat/completions"
+    assert first_request({"/v1/chat/completions": (429, {}, {})}, model="m").path == "/v1/chat/completions"
 
 
 def test_a_half_precision_output_is_asked_for_in_binary():

@@ -79,7 +79,7 @@ def serving(api):
 def test_a_responses_stream_means_what_it_does_to_the_official_client():
     with serving("responses") as (url, seen), openai.OpenAI(base_url=f"{url}/v1", api_key="k") as client:
         turns = [{"type": "message", "role": each.role, "content": each.content} for each in TURNS]
-        with client.responses.stream(model="m", input=turns, max_output_tokens=16) as stream:
+        with client.responses.stream(model="m", input=turns, max_output_tokens=16, store=False) as stream:
             theirs = stream.get_final_response()
     ours, body = (
         read("responses", map(as_event, RESPONSE_EVENTS)),
@@ -131,6 +131,10 @@ def incomplete(reason):
     [
         ("responses", incomplete("max_output_tokens"), None),
         ("responses", incomplete("content_filter"), "content_filter"),
+        ("responses", incomplete("max_tool_calls"), "cut_short"),
+        ("responses", incomplete(None), "cut_short"),
+        ("messages", {"type": "message_delta", "delta": {"stop_reason": "pause_turn"}}, "cut_short"),
+        ("messages", {"type": "error", "error": {"type": "rate_limit_error", "message": "x"}}, "error_in_reply"),
         ("responses", {"type": "response.failed", "response": {"error": {"message": "x"}}}, "error_in_reply"),
         ("responses", {"type": "response.completed", "response": {"status": "failed"}}, "error_in_reply"),
         ("responses", {"type": "error", "code": "server_error", "message": "x"}, "error_in_reply"),

@@ -79,7 +79,7 @@ def test_the_quirks_of_other_servers_are_handled(shared_data, tmp_path, quirk, c
         [seen[name]["p50"] for name in ("ttft_ms", "latency_ms")], rel=0.1
     )
     assert result["itl_ms"]["p50"] == approx(400 / chunks, rel=0.1)
-    assert result["tpot_ms"]["p50"] == approx((400 - 400 / chunks) / 7, rel=0.1)
+    assert result["tpot_ms"]["p50"] == approx(50, rel=0.1)
     assert set(run.table("requests").query("error.isna()").chunks) == {chunks}
     assert ("tokens_are_chunks" in run.problems) == (quirk == "no-usage")
 

@@ -28,7 +28,7 @@ def test_times_and_counts_match_the_servers_own(truth_server, tmp_path):
     assert result["ttft_ms"]["p50"] == approx(np.median(seen["ttft_ms"]), rel=0.1)
     assert result["latency_ms"]["p50"] == approx(np.median(seen["latency_ms"]), rel=0.1)
     assert result["itl_ms"]["p50"] == approx(80, rel=0.1)
-    assert result["tpot_ms"]["p50"] == approx(240 / 15, rel=0.1)
+    assert result["tpot_ms"]["p50"] == approx(20, rel=0.1)
     assert np.median(np.abs(np.diff(seen["arrivals_s"]) - np.diff(np.sort(requests.due_s)))) < 0.005
     assert seen["connections"] < len(requests) / 2
     assert set(seen["bodies"][0]) == {"model", "messages", "max_tokens", "stream", "stream_options"}

@@ -41,7 +41,7 @@ def result_of(made):
     is_bundled=st.booleans(),
     cut=st.integers(0, 500),
 )
-def test_the_figures_match_the_timeline_or_are_marked_as_estimates(
+def test_the_figures_match_the_timeline_or_are_not_given(
     bundles, choices, reasoning, has_running_usage, is_bundled, cut
 ):
     bundles = bundles if is_bundled else [1] * len(bundles)
@@ -58,11 +58,11 @@ def test_the_figures_match_the_timeline_or_are_marked_as_estimates(
     assert request.tokens == choices * step
     assert request.ttft_ms == approx(20 * (hidden + bundles[0]))
     assert sorted(request.itl_ms) == approx(sorted([20 * size for size in bundles[1:]] * choices))
-    if bundles[0] == 1 or (has_running_usage and choices == 1):
+    if max(bundles) == 1 or (has_running_usage and choices == 1):
         assert request.tpot_ms == approx(20)
     else:
-        # One spare token cannot be told from the one that ends a reply.
-        assert "tpot_estimated" in result_of(made)[1] or sum(bundles) == len(bundles) + 1
+        result, problems = result_of(made)
+        assert result.tpot_ms.mean == approx(20, rel=0.05) if result.tpot_ms else "tpot_unknown" in problems
 
 
 @pytest.mark.parametrize("counts", [usage(26, 20), usage(6, 20), usage(30, 20, prompt_tokens=1, total_tokens=51)])
@@ -84,7 +84,12 @@ def test_choices_that_run_one_after_another_are_each_timed_alone():
 
 @pytest.mark.parametrize(
     ("reason", "cause"),
-    [("timeout", "timeout"), ("cancelled", "cancelled_by_server"), ("content_filter", "content_filter")],
+    [
+        ("repetition", "cut_short"),
+        ("timeout", "timeout"),
+        ("cancelled", "cancelled_by_server"),
+        ("content_filter", "content_filter"),
+    ],
 )
 def test_a_reply_that_the_server_cut_short_is_a_failure_of_that_kind(reason, cause):
     assert timed([(1, delta(content="a")), (2, delta(reason))]).error == cause

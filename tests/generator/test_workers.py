@@ -150,7 +150,8 @@ def test_a_workers_load_does_not_outlive_its_master(truth_server, tmp_path):
         assert truth(url)["arrivals_s"][-1] - truth(url)["arrivals_s"][0] < 15
 
 
-def test_other_machines_with_other_clocks_play_one_schedule_until_one_is_unplugged(machines, tmp_path):
+def test_other_machines_with_other_clocks_play_one_schedule_until_one_is_unplugged(machines, tmp_path, monkeypatch):
+    monkeypatch.setenv("BATCHLENS_WORKER_TOKEN", "token-for-this-test")
     here, first, second = machines
     server = [*here, sys.executable, TRUTH_SERVER, "--host=10.77.1.1", "--ttft-ms=100"]
     with (

@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from harness.endpoints.parse import parse_targets
-from harness.endpoints.preflight import send_first_request
+from harness.endpoints.preflight import Preflight
 from harness.endpoints.session import Session
 from harness.settings import Plan
 from harness.traffic.rows import RequestClass
@@ -15,7 +15,7 @@ def first_reply(text, prompts=None, **flags):
     target.check([], plan)
     with closing(Session(target.label, target.spec)) as session:
         [route], listed = session.find_routes([RequestClass("", prompts=prompts)], plan)
-        return send_first_request(target.label, session.client.endpoint, route, listed, plan)
+        return Preflight(target.label, session.client.endpoint, plan).send_first(route, listed)
 
 
 def first_exchange(routes, text="{}", **flags):

@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
+DROP = object()
+"""The connection is closed with no reply."""
+
 
 class Seen(NamedTuple):
     method: str
@@ -16,8 +19,8 @@ class Seen(NamedTuple):
 
 
 @contextmanager
-def mock_server(routes, host="127.0.0.1"):
-    """A route gives JSON, bytes, or (status, body, headers); or it is a function of the request that does."""
+def mock_server(routes, host="127.0.0.1", port=0, tls=None):
+    """A route gives JSON, bytes, `DROP` or (status, body, headers); or it is a function of the request that does."""
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -33,6 +36,9 @@ def mock_server(routes, host="127.0.0.1"):
             )
             given = routes.get(self.path, (404, {"error": "no such route"}, {}))
             given = given(request) if callable(given) else given
+            if given is DROP:
+                self.close_connection = True
+                return
             status, body, more = given if isinstance(given, tuple) else (200, given, {})
             if not isinstance(body, bytes):
                 body, more = json.dumps(body).encode(), {"content-type": "application/json", **more}
@@ -48,9 +54,14 @@ def mock_server(routes, host="127.0.0.1"):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         request_queue_size = 128
 
-    with Server((host, 0), Handler) as server:
+    with Server((host, port), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
-            yield f"http://{f'[{host}]' if ':' in host else host}:{server.server_address[1]}", seen
+            yield (
+                f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{server.server_address[1]}",
+                seen,
+            )
         finally:
             server.shutdown()

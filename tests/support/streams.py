@@ -3,6 +3,8 @@
 import time
 from types import SimpleNamespace
 
+from msgspec.structs import replace
+
 from harness.apis.endpoint import Endpoint
 from harness.apis.route import Route
 from harness.generator.exchange import Exchange
@@ -20,20 +22,17 @@ def chunk(data):
     return b"%x\r\n%s\r\n" % (len(data), data)
 
 
-def record(*reads, stamped=True, error=None):
+def record(*reads, stamped=True, error=None, api="chat", asked=None, kind="text/event-stream", **endpoint):
     """Build a record from reads. Each read is its bytes, its time, and the time of the previous poll."""
+    plan = replace(PLAN, endpoint=Endpoint(origin="", **endpoint))
     poll_clock, ended = SimpleNamespace(polled_s=0), []
-    exchange = Exchange(
-        Prepared("id", Route("", "", "chat", ""), api_for(), 1, 1, b"", transport_of(PLAN.endpoint)),
-        0,
-        poll_clock,
-        ended.append,
-    )
+    request = Prepared("id", Route("", "", api, ""), api_for(api), 1, asked, b"", transport_of(plan.endpoint))
+    exchange = Exchange(request, 0, poll_clock, ended.append)
     zero_s = time.monotonic()
-    for data, read_s, polled_s in [(HEAD, 0, 0), *reads]:
+    for data, read_s, polled_s in [(HEAD.replace(b"text/event-stream", kind.encode()), 0, 0), *reads]:
         poll_clock.polled_s = zero_s + polled_s
         exchange.received(data, zero_s + read_s, stamped)
     if error:
         exchange.broke(error)
     assert ended == [exchange]
-    return exchange.record(PLAN, zero_s)
+    return exchange.record(plan, zero_s)

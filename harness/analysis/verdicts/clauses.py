@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -21,9 +22,10 @@ from harness.analysis.intervals import (
     share,
     student,
 )
-from harness.analysis.metric import STREAM_TIMES, TIMES, Metric, Sample
+from harness.analysis.metric import TIMES, Metric, Sample
 from harness.analysis.sequential import risk_per_analysis
-from harness.analysis.verdicts.health_checks import crash_check, deny_pass, mark_invalid
+from harness.analysis.verdicts.doubts import withheld_doubts, work_doubts
+from harness.analysis.verdicts.health_checks import crash_check, deny_pass, mark_invalid, rule_out_pass
 from harness.analysis.verdicts.rules import Clause
 from harness.store.records import Question
 from harness.store.summary import NOT_OVERLOADED, Check
@@ -68,16 +70,26 @@ def slo_checks(
         list(_reasons_not_to_pass(rounds, len(rounds if question.is_adaptive else trials), planned_rounds)),
         [],
     )
-    for clause in clauses:
+
+    def judged(clause: Clause) -> Check:
         goods = [meets_limits(clauses, trial) if clause.metric.name == "goodput" else None for trial in rounds]
         parts = [
             clause.metric.sample(trial, block, blocks, good)
             for trial, good in zip(rounds, goods, strict=True)
             for block in range(blocks)
         ]
-        checks.append(
-            check := judge(clause, parts, risk, is_steady, pass_risk, MEMORIES if question.design else MEMORIES_IN_1_0)
-        )
+        return judge(clause, parts, risk, is_steady, pass_risk, MEMORIES if question.design else MEMORIES_IN_1_0)
+
+    for clause in clauses:
+        check = judged(clause)
+        checks.append(check)
+        if check.verdict == "fail" and clause.metric.name in ("latency", "ttft"):
+            without_lag = judged(replace(clause, metric=replace(clause.metric, counts_send_lag=False)))
+            if without_lag.value is not None and clause.is_met_by(without_lag.value):
+                check.verdict, check.reason = (
+                    "inconclusive",
+                    "only the load generator's own delays put it over its limit",
+                )
         check.target, check.profile, check.rounds = target, profile, len(rounds)
         for doubt in doubts:
             deny_pass(check, doubt)
@@ -85,6 +97,8 @@ def slo_checks(
             _qualify_blocks(check, rounds, blocks)
         if question.is_adaptive and question.budget_s and (check.needed_requests or check.needed_rounds):
             _ask_for_budget(check, clause, rounds, question.budget_s)
+        for doubt in clause_doubts(clause, clauses, rounds):
+            rule_out_pass(check, doubt)
         # An adaptive study leaves out the trials that the generator spoiled, and runs others in their place.
         if len(rounds) < len(trials) * (0.5 if question.is_adaptive else 1):
             mark_invalid(check)
@@ -92,6 +106,13 @@ def slo_checks(
         reason = f"it was overloaded in {sum(trial.is_overloaded for trial in rounds)} of {len(trials)} rounds"
         checks.append(Check(target=target, profile=profile, rule=NOT_OVERLOADED, verdict="fail", reason=reason))
     return checks + crash_check(trials)
+
+
+def clause_doubts(clause: Clause, clauses: Sequence[Clause], trials: Sequence[Digest]) -> Iterator[str]:
+    """Why the clause cannot pass, whatever its figure. Goodput rests on all the other clauses."""
+    rested_on = clauses if clause.metric.name == "goodput" else [clause]
+    yield from withheld_doubts([each.metric for each in rested_on], trials)
+    yield from work_doubts(clause.metric, clause.limit, trials)
 
 
 def judge(
@@ -133,9 +154,9 @@ def judge(
 
 
 def meets_limits(clauses: Sequence[Clause], trial: Digest) -> "pd.Series[bool]":
-    """Return, for each request, whether it succeeded within every time limit that applies to it."""
+    """Return, for each request, whether it gave an output within every time limit that applies to it."""
     requests = trial.requests
-    good = requests.ok.copy()
+    good = requests.ok & (requests.chunks > 0)
     for clause in clauses:
         if (metric := clause.metric).name in TIMES:
             if metric.name == "itl":
@@ -143,8 +164,7 @@ def meets_limits(clauses: Sequence[Clause], trial: Digest) -> "pd.Series[bool]":
                 own_ms = pd.Series(by_row_ms, requests.index, float)
             else:
                 own_ms = requests[f"{metric.name}_ms"]
-            is_silent = (requests.chunks == 0) & (metric.name in STREAM_TIMES)
-            good &= ~((own_ms > clause.limit) | is_silent) | ~metric.covers(requests, trial)
+            good &= ~(own_ms > clause.limit) | ~metric.covers(requests, trial)
     return good
 
 

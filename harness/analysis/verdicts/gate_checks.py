@@ -9,7 +9,9 @@ from harness.analysis.digest import Digest, falls_behind, mostly_overloaded
 from harness.analysis.metric import THROUGHPUT, TIMES, Metric
 from harness.analysis.overload import leaves_backlog, sheds_load
 from harness.analysis.sides import Sides
-from harness.analysis.verdicts.health_checks import crash_check, deny_pass, mark_invalid, worst
+from harness.analysis.validity import ran_on_unlike_machines
+from harness.analysis.verdicts.doubts import withheld_doubts, work_doubts
+from harness.analysis.verdicts.health_checks import crash_check, deny_pass, mark_invalid, rule_out_pass, worst
 from harness.analysis.verdicts.rules import Tolerance, parse_tolerance
 from harness.analysis.verdicts.tolerances import GateRisks, judge, widened
 from harness.store.records import Manifest, Question, Role
@@ -62,6 +64,9 @@ def gate_checks(manifest: Manifest, trials: Sequence[Digest]) -> GateChecks:
         if rules.tolerances:
             checks += [*_overload_check(both, question), *crash_check(both.candidate)]
         for check in checks:
+            if check.unit == "ratio" and check.verdict != "invalid" and ran_on_unlike_machines(manifest):
+                check.verdict, check.needed_rounds = "inconclusive", None
+                check.reason = "the sides ran on different kinds of machine: measure both on one"
             check.target, check.profile = manifest.targets[1].label, profile
         found.checks.extend(checks)
     return found
@@ -114,6 +119,8 @@ def _check(tolerance: Tolerance, both: _Trials, question: Question) -> Check:
         deny_pass(check, "the candidate was overloaded, so its figures are not comparable")
     if metric.name != "error_rate" and _does_less_work(*unbroken.valid):
         deny_pass(check, "the candidate's outputs were shorter, so it did less work: pass --ignore-eos")
+    for doubt in _doubts(tolerance, unbroken.valid):
+        rule_out_pass(check, doubt)
     # An adaptive gate leaves out the pairs that the generator spoiled, and runs others in their place.
     if any(len(kept) < len(all_) * (0.5 if question.is_adaptive else 1) for kept, all_ in zip(valid, ran, strict=True)):
         mark_invalid(check)
@@ -121,6 +128,14 @@ def _check(tolerance: Tolerance, both: _Trials, question: Question) -> Check:
         check.reason = "it is measured at saturation, and the gate ended before those trials"
     check.reason = check.reason or ("it is measured at saturation, in trials of its own" if saturates else None)
     return check
+
+
+def _doubts(tolerance: Tolerance, both: _Trials) -> Iterator[str]:
+    """Two sides that fall short of the work in the same way can still be compared."""
+    metric = tolerance.metric
+    yield from withheld_doubts([metric], [*both.baseline, *both.candidate])
+    if not any(work_doubts(metric, tolerance.limit, both.baseline)):
+        yield from work_doubts(metric, tolerance.limit, both.candidate)
 
 
 def _early_caution(ran: _Trials, question: Question) -> float:

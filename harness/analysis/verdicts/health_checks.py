@@ -31,6 +31,13 @@ def deny_pass(check: Check, reason: str) -> None:
         check.verdict, check.reason = "inconclusive", reason
 
 
+def rule_out_pass(check: Check, reason: str) -> None:
+    """For a reason that more data would not remove, so it also replaces any advice to gather more."""
+    if check.verdict in ("pass", "inconclusive"):
+        check.verdict, check.reason = "inconclusive", reason
+        check.needed_rounds = check.needed_requests = None
+
+
 def mark_invalid(check: Check) -> None:
     """Mark the check invalid, unless it failed: a fail was proven by the valid trials alone, so it stands."""
     if check.verdict != "fail":

@@ -5,6 +5,7 @@ from typing import Any
 
 from harness.analysis.digest import Digest, mostly_overloaded
 from harness.analysis.evidence import Evidence
+from harness.analysis.verdicts.clauses import clause_doubts
 from harness.analysis.verdicts.ranked_settings import figures_of
 from harness.analysis.verdicts.rules import Clause, clauses_of
 from harness.store.records import Manifest
@@ -60,8 +61,11 @@ def _fill(point: SweepPoint, result: Result, rounds: Sequence[Digest], clauses: 
         point.tokens_per_s_per_user = 1000 * result.output_tokens / result.requests.ok / result.latency_ms.mean
     if clauses and point.status in ("measured", "overloaded"):
         figures = figures_of([each.metric for each in clauses], rounds, clauses)
-        point.meets_slo = point.status == "measured" and all(
-            (value := figures[str(each.metric)]) is not None and each.is_met_by(value) for each in clauses
+        is_in_doubt = any(doubt for each in clauses for doubt in clause_doubts(each, clauses, rounds))
+        point.meets_slo = (
+            point.status == "measured"
+            and not is_in_doubt
+            and all((value := figures[str(each.metric)]) is not None and each.is_met_by(value) for each in clauses)
         )
 
 

@@ -1,6 +1,7 @@
 """A gRPC call: the bytes of its request, and the parsing of its replies and its status."""
 
 import math
+import re
 from collections.abc import Mapping
 from urllib.parse import unquote_to_bytes, urlsplit
 
@@ -15,6 +16,8 @@ unauthenticated""".split()  # noqa: SIM905
 """In the order of their codes."""
 STATUS_OF_RESET = {7: "unavailable", 8: "cancelled", 11: "resource_exhausted", 12: "permission_denied"}
 """What gRPC's specification makes of HTTP/2's error codes. Any other is `internal`."""
+TOO_LARGE = re.compile(r"(?i)larger than max|message (length |size )?(is )?too large|exceeds maximum size")
+"""How gRPC's libraries word their limit on a message's size, which has the same status as overload."""
 PREFIX_BYTES = 5
 """Before each message come a byte that says if it is compressed, and its length."""
 
@@ -50,8 +53,8 @@ class GrpcReply(Reply):
         if data.malformed:
             return self.abort("malformed_reply", f"the reply is not valid gRPC: {data.malformed}")
         if data.headers:
-            self._headers |= data.headers
-            status = self._headers.get(b":status", b"")
+            self.headers |= data.headers
+            status = self.headers.get(b":status", b"")
             self.status = int(status) if status.isdigit() else 0
         self._bytes += len(data.body)
         if self._bytes > MAX_REPLY_BYTES:
@@ -69,7 +72,7 @@ class GrpcReply(Reply):
 
     @property
     def _is_grpc(self) -> bool:
-        return self._headers.get(b"content-type", b"").startswith(b"application/grpc")
+        return self.headers.get(b"content-type", b"").startswith(b"application/grpc")
 
     def _read_messages(self) -> None:
         body = self._body
@@ -81,13 +84,14 @@ class GrpcReply(Reply):
             del body[:end]
 
     def _conclude(self) -> None:
-        code = self._headers.get(b"grpc-status", b"")
+        code = self.headers.get(b"grpc-status", b"")
         if code.isdigit() and int(code):
             name = STATUSES[int(code)] if int(code) < len(STATUSES) else "unknown"
             self.fault = None  # A message may have told of the same error, with no status.
-            self._fail(
-                f"grpc_{name}", unquote_to_bytes(self._headers.get(b"grpc-message", b"")).decode(errors="replace")
-            )
+            message = unquote_to_bytes(self.headers.get(b"grpc-message", b"")).decode(errors="replace")
+            if name == "resource_exhausted" and TOO_LARGE.search(message):
+                name = "message_too_large"
+            self._fail_with(message, f"grpc_{name}")
         elif self.status != 200:
             self._fail(f"http_{self.status}", self._body.decode(errors="replace"))
         elif not self._is_grpc:

@@ -34,7 +34,7 @@ class GrpcConnection(Connection):
             self.listener.held_up()
         piece = self._http2.feed(data)
         if piece and piece.was_ignored:
-            super()._hand_over(b"", read_s, False)
+            self.listener.was_ignored() if self.listener else self.close()
         elif piece and self.listener:
             self.listener.received(piece, read_s, stamped and piece.ends_read)
         elif self._http2.is_going_away and not self.listener:

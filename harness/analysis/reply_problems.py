@@ -1,0 +1,97 @@
+"""The problems in what a server's replies held: other lengths than were asked for, no output, or no streaming."""
+
+import math
+from collections.abc import Iterator
+
+import pandas as pd
+
+from harness.store.records import TrialInfo
+from harness.store.result import Problem
+from harness.store.token_metrics import MIN_STREAM_CHUNKS
+
+CHAT_TEMPLATE_TOKENS = 64
+LENGTH_SLACK = 0.05
+SHORTEST_CONTEXT = 128
+
+
+def reply_problems(succeeded: pd.DataFrame, info: TrialInfo) -> Iterator[Problem]:
+    yield from _length_problems(succeeded, info)
+    yield from _stream_problems(succeeded)
+    yield from _output_problems(succeeded)
+
+
+def forced_share(succeeded: pd.DataFrame) -> float:
+    """The share of the tokens that were forced that the replies had. It is 1 if none were forced."""
+    forced = succeeded[succeeded.is_length_forced].dropna(subset=["tokens", "requested_output_tokens"])
+    asked = (forced.requested_output_tokens * forced.choices.fillna(1).clip(1)).sum()
+    return float(forced.tokens.sum() / asked) if asked else 1
+
+
+def truncated_at(succeeded: pd.DataFrame) -> int | None:
+    """The context length to which the server cut longer prompts. A lower ceiling is a count that means nothing."""
+    counted = succeeded[["prompt_tokens", "requested_prompt_tokens"]].dropna()
+    ceiling = _ceiling(counted.prompt_tokens, counted.requested_prompt_tokens)
+    return ceiling if ceiling and ceiling >= SHORTEST_CONTEXT else None
+
+
+def _length_problems(succeeded: pd.DataFrame, info: TrialInfo) -> Iterator[Problem]:
+    if info.added_tokens is None:
+        prompts = (
+            CHAT_TEMPLATE_TOKENS,
+            "prompts are sized in words, which this model tokenizes differently; give --tokenizer",
+        )
+    else:
+        prompts = 1, f"prompts were sized for the run's first server, which adds {info.added_tokens:g} tokens to each"
+    for side, allowance, remedy in (
+        ("prompt", *prompts),
+        ("output", 0, _output_remedy(succeeded)),
+    ):
+        counted = succeeded[[f"{side}_tokens", f"requested_{side}_tokens"]].dropna()
+        actual, asked = counted[f"{side}_tokens"].mean(), counted[f"requested_{side}_tokens"].mean()
+        if side == "output":  # Each choice gets the length that was asked for.
+            asked *= succeeded.choices.fillna(1).clip(1).mean()
+        if side == "prompt" and (ceiling := _ceiling(counted.prompt_tokens, counted.requested_prompt_tokens)):
+            cause = f"the server counted at most {ceiling:,} prompt tokens, though longer prompts were sent"
+            yield Problem("prompt_length_mismatch", f"{cause}, so it truncates them: raise its context length")
+        elif actual < (1 - LENGTH_SLACK) * asked or actual > (1 + LENGTH_SLACK) * asked + allowance:
+            lengths = f"the server counted {actual:.1f} {side} tokens per request, but {asked:.1f} were asked for"
+            may_be_cut = side == "prompt" and bool(actual < asked)
+            yield Problem(f"{side}_length_mismatch", f"{lengths}: {'it may truncate them, or ' * may_be_cut}{remedy}")
+
+
+def _output_remedy(succeeded: pd.DataFrame) -> str:
+    if succeeded.is_length_forced.all():
+        return "it does not honour --ignore-eos or the length"
+    return "pass --ignore-eos, if the server has it, so that every target does the same work"
+
+
+def _ceiling(counted: "pd.Series[float]", asked: "pd.Series[float]") -> int | None:
+    """The count at which longer prompts all stop. A tokenizer that merely differs would keep them in proportion."""
+    if counted.empty or len(longer := asked[counted == (highest := int(counted.max()))]) < 2:
+        return None
+    if (counted[asked > longer.min()] < highest).any() or longer.max() < 1.05 * highest:
+        return None
+    is_usual_context = highest >= SHORTEST_CONTEXT and -highest % 2 ** round(math.log2(highest)) <= 8
+    return highest if longer.max() > 1.2 * longer.min() or is_usual_context else None
+
+
+def _stream_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
+    streams = succeeded.loc[succeeded.first_output_s.notna(), ["output_tokens", "tokens", "chunks", "is_buffered"]]
+    if (streams.output_tokens.isna() & streams.tokens.notna()).any():
+        yield Problem(
+            "tokens_are_chunks", "the server gave no usable count of tokens, so they are counted in the stream"
+        )
+    if streams.is_buffered[streams.chunks >= MIN_STREAM_CHUNKS].mean() > 0.5:
+        cause = "most streams arrived in a single read, so their TTFT is their latency"
+        yield Problem("buffered_stream", f"{cause}: look for a proxy that buffers replies")
+
+
+def _output_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
+    if silent := int((succeeded.chunks == 0).sum()):
+        cause = f"{silent:,} of {len(succeeded):,} replies ended with no visible output, so they have no TTFT"
+        remedy = "raise --output-tokens if the model reasons first, or give real --prompts if it stops at once"
+        yield Problem("no_output", f"{cause}, and are not goodput: {remedy}", invalidates=2 * silent > len(succeeded))
+    streams = succeeded[succeeded.first_output_s.notna() & succeeded.choices.notna()]
+    if (hidden := streams.hidden_tokens[streams.hidden_tokens > 0]).any():
+        cause = f"{len(hidden):,} replies had hidden reasoning, of {hidden.mean():.0f} tokens on average"
+        yield Problem("hidden_reasoning", f"{cause}: TTFT includes it, and TPOT covers only the visible tokens")

@@ -1,0 +1,71 @@
+"""Reads a target file, applies the keys from the command line, and fills in its settings."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from harness.apis.placeholders import names_in
+from harness.apis.secrets import without_secret_values
+from harness.apis.template import TEMPLATE_VALUES
+from harness.endpoints.spec import FILE_KEYS, PORTS, Spec, resolved
+from harness.errors import InputError, unknown
+from targets.settings import read_toml
+
+OVERRIDABLE_KEYS = (
+    "url",
+    "api",
+    "model",
+    "stream",
+    "ignore_eos",
+    "api_key_env",
+    "metrics_url",
+    "batch_log",
+    "triton_trace",
+    "samples",
+)
+
+
+def read_target_file(path: Path, keys: Mapping[str, str]) -> Spec:
+    """`keys` come from the command line, and override the file's settings."""
+    spec = read_toml(path, Spec)
+    if reserved := spec.settings.keys() & {*PORTS, "folder", *TEMPLATE_VALUES} - {"model"}:
+        raise InputError(f"{path}: bench fills in {{{min(reserved)}}} itself, so give that setting another name")
+    for key, text in keys.items():
+        if key not in (*spec.settings, *OVERRIDABLE_KEYS):
+            raise unknown(f"key for {path}:", key, {*spec.settings, *OVERRIDABLE_KEYS})
+        try:
+            if key in spec.settings:
+                default = spec.settings[key]
+                kind = int | float if type(default) in (int, float) else bool if isinstance(default, bool) else str
+                spec = replace(spec, settings=spec.settings | {key: msgspec.convert(text, kind, strict=False)})
+            else:
+                spec = msgspec.convert(msgspec.to_builtins(spec) | {key: text}, Spec, strict=False)
+        except msgspec.ValidationError as error:
+            shown = without_secret_values({key: text})[key]
+            raise InputError(f"{key}={shown} is not valid for {path}: {str(error).split(', got')[0].lower()}") from None
+    if spec.request and isinstance(spec.request.body, str):
+        try:
+            spec = replace(spec, request=replace(spec.request, body=msgspec.json.decode(spec.request.body)))
+        except msgspec.DecodeError as error:
+            raise InputError(f'{path}: the body is not JSON: {error}; quote placeholders, as in "{{prompt}}"') from None
+    _check_placeholders(path, spec)
+    values = {name: resolved(each) for name, each in spec.settings.items()}
+    spec = spec.filled({**values, "folder": str(path.parent.absolute())})
+    names = {key: name for key in FILE_KEYS if key not in keys and (name := getattr(spec, key)) and "://" not in name}
+    return replace(spec, **{key: str(path.parent / name) for key, name in names.items()})
+
+
+def _check_placeholders(path: Path, spec: Spec) -> None:
+    known = {*spec.settings, "folder", *(PORTS if spec.start else ())}
+    body, request_path = (spec.request.body, spec.request.path) if spec.request else (None, "")
+    elsewhere = [spec.url, spec.model, spec.simulate_as, spec.metrics_url, msgspec.to_builtins(spec.start)]
+    elsewhere += [spec.batch_log, spec.triton_trace]
+    for value, names in ((elsewhere, known), (body, {*known, *TEMPLATE_VALUES}), (request_path, {*known, "model"})):
+        for name in names_in(value) - names:
+            raise InputError(f"{path}: {unknown('placeholder', name, names)}")
+    for name in spec.settings.keys() - names_in(msgspec.to_builtins(spec)):
+        raise InputError(
+            f"{path}: nothing uses the setting {name}, so it would change nothing: write {{{name}}} where it goes"
+        )

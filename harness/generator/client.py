@@ -1,0 +1,98 @@
+"""The requests in flight to one server: their connections, their deadlines, and sending one again."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+
+from harness.generator.clock import Alarm, PollClock
+from harness.generator.exchange import Exchange
+from harness.generator.jobs import LoadPlan
+from harness.generator.pool import Pool
+from harness.generator.requests import Prepared
+from harness.store.records import CANCELLED, RequestRecord
+
+BODY_END_GRACE_S = 0.25
+"""How long the end of a body may follow [DONE], before the server is taken to leave its bodies open."""
+
+
+class Client:
+    def __init__(
+        self, plan: LoadPlan, alarm: Alarm, connections_ahead: int, on_record: Callable[[RequestRecord, Exchange], None]
+    ) -> None:
+        self.zero_s = 0.0
+        """The start of the window on the monotonic clock. Due times count from it."""
+        self.in_flight: OrderedDict[Exchange, None] = OrderedDict()
+        """The requests in flight, in order of their deadlines."""
+        self._plan = plan
+        self._on_record = on_record
+        self._poll_clock = PollClock(alarm, self._end_overdue)
+        self._awaiting_body_end: dict[Exchange, float] = {}
+        self._leaves_bodies_open = False
+        self._pool = Pool(plan.endpoint, self._poll_clock, reuses_at_once=bool(plan.concurrency))
+        self._pool.open_ahead(connections_ahead)
+
+    @property
+    def is_uploading(self) -> bool:
+        return any(each.connection and each.connection.is_sending for each in self.in_flight)
+
+    def send(self, request: Prepared, due_s: float) -> None:
+        exchange = Exchange(request, due_s, self._poll_clock, self._end)
+        self.in_flight[exchange] = None
+        exchange.on_done = self._await_body_end
+        exchange.resend = self._resend
+        if idle := self._pool.take_idle():
+            idle_s = monotonic() - idle.since_s
+            exchange.is_idle_close = partial(self._pool.reuse.explains, idle_s)
+            exchange.rested_s = idle_s if idle.has_answered else None
+            exchange.send(idle.connection)
+        else:
+            self._send_on_new_connection(exchange)
+
+    def close(self) -> None:
+        for exchange in list(self.in_flight):
+            exchange.abort(CANCELLED, "still in flight when the trial no longer needed it")
+        self._pool.close()
+        self._poll_clock.close()
+
+    def _resend(self, exchange: Exchange) -> None:
+        self._pool.reuses_at_once = False
+        exchange.rested_s = None
+        self._send_on_new_connection(exchange)
+
+    def _send_on_new_connection(self, exchange: Exchange) -> None:
+        try:
+            connection = self._pool.open()
+        except OSError as error:
+            return exchange.broke(error)
+        return exchange.send(connection)
+
+    def _await_body_end(self, exchange: Exchange) -> None:
+        """The end of the body usually follows at once, and the connection can be reused only after it."""
+        if self._leaves_bodies_open:
+            exchange.abort(CANCELLED, "")  # After [DONE], this is no failure.
+        else:
+            self._awaiting_body_end.setdefault(exchange, monotonic() + BODY_END_GRACE_S)
+
+    def _end_overdue(self) -> None:
+        """Time out overdue requests.
+
+        This uses the time of the last poll, so that a pause in this process does not fail replies waiting to be read.
+        """
+        latest_due_s = self._poll_clock.polled_s - self.zero_s - self._plan.timeout_s
+        while self.in_flight and (oldest := next(iter(self.in_flight))).due_s < latest_due_s:
+            oldest.time_out(self._plan.timeout_s)
+        while (waiting := self._awaiting_body_end) and waiting[
+            exchange := next(iter(waiting))
+        ] < self._poll_clock.polled_s:
+            self._leaves_bodies_open = True
+            self._await_body_end(exchange)
+
+    def _end(self, exchange: Exchange) -> None:
+        del self.in_flight[exchange]
+        self._awaiting_body_end.pop(exchange, None)
+        if exchange.rested_s is not None and exchange.reply.status:
+            self._pool.reuse.note_answer(exchange.rested_s)
+        if connection := exchange.connection:
+            self._pool.put_back(connection) if exchange.reply.reusable else connection.close()
+        self._on_record(exchange.record(self._plan, self.zero_s), exchange)

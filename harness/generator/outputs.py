@@ -1,0 +1,77 @@
+"""The outputs of one choice of a stream: when each came, and what its text says about the tokens in it.
+
+The text is measured as it comes, and is not kept.
+"""
+
+import re
+from typing import NamedTuple
+
+from harness.apis.base import ParsedReply
+
+LONGEST_TOKEN_BYTES = 24
+_SHORT_TOKEN = re.compile(rb"[A-Za-z]{1,4}|\S")
+
+
+class Size(NamedTuple):
+    """How many tokens some text holds, whatever the tokenizer."""
+
+    least: int
+    most: int
+
+
+class Outputs:
+    def __init__(self) -> None:
+        self.times_s: list[float] = []
+        self.blank_times_s: list[float] = []
+        """When the chunks came that had a place for text, and no text. They may be tokens or heartbeats."""
+        self.blanks_before = 0
+        """Such chunks that came before the first output."""
+        self.word_breaks = 0
+        """The breaks between words. No token spans one, however the text was cut into chunks."""
+        self.running_tokens: dict[int, int] = {}
+        """The server's count of tokens so far, by the position of each output that had one."""
+        self.reasoning: set[int] = set()
+        """The positions of the outputs that showed reasoning."""
+        self._sizes: dict[int, Size] = {}
+        """An output of one word is taken to be one token, and is not listed."""
+
+    def add(self, parsed: ParsedReply, at_s: float) -> None:
+        position = len(self.times_s)
+        self.times_s.append(at_s)
+        text = parsed.text + parsed.aside
+        words = text.split()
+        if len(words) > 1 or not text.isascii():
+            self._sizes[position] = _size_of(words)
+            self.word_breaks += max(0, len(words) - 1)
+        if words and words[0] != text:
+            self.word_breaks += text[0].isspace() or text[-1].isspace()
+        if parsed.has_reasoning:
+            self.reasoning.add(position)
+        if parsed.reported and parsed.reported.output_tokens:
+            self.running_tokens[position] = parsed.reported.output_tokens
+
+    def add_blank(self, at_s: float) -> None:
+        if self.times_s:
+            self.blank_times_s.append(at_s)
+        else:
+            self.blanks_before += 1
+
+    def most_at(self, position: int) -> int:
+        return self._sizes[position].most if position in self._sizes else 1
+
+    def size(self, start: int = 0, end: int | None = None, skips_reasoning: bool = False) -> Size:
+        """The tokens in a range of the outputs."""
+        positions = range(len(self.times_s))[start:end]
+        skipped = self.reasoning if skips_reasoning else set()
+        least = most = len(positions) - sum(position in positions for position in skipped)
+        for position, size in self._sizes.items():
+            if position in positions and position not in skipped:
+                least += size.least - 1
+                most += size.most - 1
+        return Size(least, most)
+
+
+def _size_of(words: list[str]) -> Size:
+    data = " ".join(words).encode(errors="replace")
+    least = max(1, len(words), len(data) // LONGEST_TOKEN_BYTES)
+    return Size(least, max(least, len(_SHORT_TOKEN.findall(data))))
