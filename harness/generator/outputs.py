@@ -1,10 +1,12 @@
 """The outputs of one choice of a stream: when each came, and what its text says about the tokens in it.
 
-The text is measured as it comes, and is not kept.
+The text is measured as it comes, and is not stored.
 """
 
 import re
-from typing import NamedTuple
+from functools import lru_cache
+
+from msgspec import Struct
 
 from harness.apis.base import ParsedReply
 
@@ -12,7 +14,7 @@ LONGEST_TOKEN_BYTES = 24
 _SHORT_TOKEN = re.compile(rb"[A-Za-z]{1,4}|\S")
 
 
-class Size(NamedTuple):
+class Size(Struct, frozen=True, gc=False):
     """How many tokens some text holds, whatever the tokenizer."""
 
     least: int
@@ -36,15 +38,15 @@ class Outputs:
         """An output of one word is taken to be one token, and is not listed."""
 
     def add(self, parsed: ParsedReply, at_s: float) -> None:
-        position = len(self.times_s)
+        size, word_breaks = _measure(parsed.text + parsed.aside)
+        self.word_breaks += word_breaks
+        if size or parsed.has_reasoning or parsed.reported:
+            self._note(len(self.times_s), parsed, size)
         self.times_s.append(at_s)
-        text = parsed.text + parsed.aside
-        words = text.split()
-        if len(words) > 1 or not text.isascii():
-            self._sizes[position] = _size_of(words)
-            self.word_breaks += max(0, len(words) - 1)
-        if words and words[0] != text:
-            self.word_breaks += text[0].isspace() or text[-1].isspace()
+
+    def _note(self, position: int, parsed: ParsedReply, size: Size | None) -> None:
+        if size:
+            self._sizes[position] = size
         if parsed.has_reasoning:
             self.reasoning.add(position)
         if parsed.reported and parsed.reported.output_tokens:
@@ -62,8 +64,11 @@ class Outputs:
     def size(self, start: int = 0, end: int | None = None, skips_reasoning: bool = False) -> Size:
         """The tokens in a range of the outputs."""
         positions = range(len(self.times_s))[start:end]
-        skipped = self.reasoning if skips_reasoning else set()
-        least = most = len(positions) - sum(position in positions for position in skipped)
+        skipped = self.reasoning if skips_reasoning else ()
+        least = most = len(positions)
+        for position in skipped:
+            least -= position in positions
+            most -= position in positions
         for position, size in self._sizes.items():
             if position in positions and position not in skipped:
                 least += size.least - 1
@@ -71,7 +76,13 @@ class Outputs:
         return Size(least, most)
 
 
-def _size_of(words: list[str]) -> Size:
+@lru_cache(maxsize=2**14)  # Most chunks are one common token.
+def _measure(text: str) -> tuple[Size | None, int]:
+    """The text's size, or None for one word, and its breaks between words."""
+    words = text.split()
+    word_breaks = len(words) - 1 + (text != text.strip()) if words else 0
+    if len(words) <= 1 and text.isascii():
+        return None, word_breaks
     data = " ".join(words).encode(errors="replace")
     least = max(1, len(words), len(data) // LONGEST_TOKEN_BYTES)
-    return Size(least, max(least, len(_SHORT_TOKEN.findall(data))))
+    return Size(least, max(least, len(_SHORT_TOKEN.findall(data)))), word_breaks

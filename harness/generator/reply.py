@@ -1,6 +1,7 @@
 """One reply, whatever its transport: the times of its outputs, and its outcome. It uses no socket or clock."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from typing import Any, Protocol
 
 from harness.apis import endings
@@ -43,7 +44,7 @@ class Reply(ABC):
         self.finish_reason: str | None = None
         self.reported = UNREPORTED
         self.saw_done = False
-        self._by_choice: dict[int, Outputs] = {0: Outputs()}
+        self._by_choice: defaultdict[int, Outputs] = defaultdict(Outputs)
         self._outputs_at_finish = 0
         self._shows_reasoning = False
         self._texts: list[str] | None = [] if keeps_text else None
@@ -106,7 +107,7 @@ class Reply(ABC):
             self._add_output(parsed)
         elif parsed.is_blank and self.streamed:
             for choice in parsed.choices:
-                self._outputs_of(choice).add_blank(self._read_s)
+                self._by_choice[choice].add_blank(self._read_s)
         if parsed.finish_reason:
             self._finish(parsed.finish_reason)
         return None
@@ -118,12 +119,9 @@ class Reply(ABC):
         self._shows_reasoning |= parsed.has_reasoning
         if self.streamed:
             for choice in parsed.choices:
-                self._outputs_of(choice).add(parsed, self._read_s)
+                self._by_choice[choice].add(parsed, self._read_s)
         if self._texts is not None and not parsed.choices[0]:
             self._texts.append(parsed.text)
-
-    def _outputs_of(self, choice: int) -> Outputs:
-        return self._by_choice.get(choice) or self._by_choice.setdefault(choice, Outputs())
 
     def _finish(self, reason: str) -> None:
         """A later event may repeat that the reply has ended, as with its usage. That does not move the end."""

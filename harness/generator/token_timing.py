@@ -13,7 +13,8 @@ that are not the head's.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from harness.generator.outputs import Outputs, Size
 from harness.generator.stream import Stream
@@ -22,7 +23,7 @@ SLACK = 0.05
 """Two counts agree if they are within this fraction of one another."""
 
 
-class Claims(NamedTuple):
+class Claims(Struct, frozen=True, gc=False):
     """What the request and the server say of a reply's length. The counts are totals over its choices."""
 
     asked_tokens: int | None
@@ -34,12 +35,12 @@ class Claims(NamedTuple):
     shows_first_token: bool
 
 
-class Tpot(NamedTuple):
+class Tpot(Struct, frozen=True, gc=False):
     low_ms: float
     high_ms: float
 
 
-class TokenTiming(NamedTuple):
+class TokenTiming(Struct, frozen=True, gc=False):
     counted_tokens: int | None
     """The server's count, unless the stream disproves it."""
     tokens: Size
@@ -56,7 +57,7 @@ def time_tokens(choices: Sequence[Outputs], claims: Claims, sent_s: float, finis
     counted = _believed_count(stream, claims)
     forced = claims.asked_tokens if claims.is_length_forced and claims.reached_limit else None
     if tokens := counted or forced:
-        return _with_count(stream, claims, tokens)._replace(counted_tokens=counted)
+        return _with_count(stream, claims, tokens, counted)
     return _without_count(stream, claims)
 
 
@@ -72,8 +73,9 @@ def _believed_count(stream: Stream, claims: Claims) -> int | None:
 def _without_count(stream: Stream, claims: Claims) -> TokenTiming:
     """Only the text says how many tokens there were. A blank chunk or a silent end may hide more."""
     tpot = _tpot_from_text(stream, stream.anchors(after_reasoning=True))
-    least, most = _unless_unbundled(stream.size(), stream.chunks)
-    most += stream.blanks_before + stream.blanks
+    shown = _unless_unbundled(stream.size(), stream.chunks)
+    least = shown.least
+    most = shown.most + stream.blanks_before + stream.blanks
     if tpot and tpot.high_ms:
         silent_steps = round(1000 * (stream.end_s - stream.last_chunk_s) / tpot.high_ms)
         most += max(0, silent_steps - 1)  # The token that ends a reply takes a step, and no server shows it.
@@ -85,7 +87,7 @@ def _without_count(stream: Stream, claims: Claims) -> TokenTiming:
     return TokenTiming(None, Size(least, most), [each.times_s for each in stream.choices], stream.end_s, tpot)
 
 
-def _with_count(stream: Stream, claims: Claims, tokens: int) -> TokenTiming:
+def _with_count(stream: Stream, claims: Claims, tokens: int, counted: int | None) -> TokenTiming:
     running_tokens = stream.running_tokens(tokens)
     is_shown_whole = bool(running_tokens) or tokens <= (1 + SLACK) * (stream.chunks + stream.blanks)
     is_summarised = stream.has_reasoning_then_answer and not is_shown_whole
@@ -108,7 +110,7 @@ def _with_count(stream: Stream, claims: Claims, tokens: int) -> TokenTiming:
         tpot = Tpot(exact_ms, exact_ms)
     elif is_summarised and not unshown:  # The count includes reasoning of an unknown length, and so checks nothing.
         tpot = _tpot_from_text(stream, anchors)
-        tpot = tpot and tpot._replace(low_ms=min(tpot.low_ms, 1000 * stream.quick_pace_s(anchors)))
+        tpot = tpot and Tpot(min(tpot.low_ms, 1000 * stream.quick_pace_s(anchors)), tpot.high_ms)
     else:
         # The fewer of the tokens that no text accounts for are the head's, the lower the TPOT.
         has_silent_tokens = tokens > head.most + tail.most
@@ -124,7 +126,7 @@ def _with_count(stream: Stream, claims: Claims, tokens: int) -> TokenTiming:
             if claims.reached_limit and tokens == claims.asked_tokens and most_in_head < tokens:  # The count is sure.
                 high_ms = min(high_ms, whole_ms / (tokens - most_in_head))
         tpot = Tpot(low_ms, high_ms)
-    return TokenTiming(tokens, Size(tokens, tokens), times_s, end_s, tpot)
+    return TokenTiming(counted, Size(tokens, tokens), times_s, end_s, tpot)
 
 
 def _place(
@@ -153,10 +155,10 @@ def _tpot_from_text(stream: Stream, anchors: list[int]) -> Tpot | None:
     if not tail.least or stream.was_buffered:
         return None
     lasts = [len(each.times_s) - 1 for each in stream.choices]
-    least, most = _unless_unbundled(tail, sum(lasts) - sum(anchors))
-    most += stream.blanks_until(lasts) - stream.blanks_until(anchors)
+    tail = _unless_unbundled(tail, sum(lasts) - sum(anchors))
+    blanks = stream.blanks_until(lasts) - stream.blanks_until(anchors)
     seen_ms = 1000 * (sum(stream.times_at(lasts)) - sum(stream.times_at(anchors)))
-    return Tpot(seen_ms / most, seen_ms / least)
+    return Tpot(seen_ms / (tail.most + blanks), seen_ms / tail.least)
 
 
 def _unless_unbundled(size: Size, chunks: int) -> Size:
