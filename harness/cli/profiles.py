@@ -15,6 +15,7 @@ def profiles(
     name: Annotated[str | None, Argument(help="A built-in name, a .toml file or a trace.")] = None, **flags: Any
 ) -> int:
     """List the built-in profiles, or preview one's rate and lengths. Sends nothing."""
+    from harness.endpoints.samples import sample_warnings
     from harness.report import preview
     from harness.studies.workloads import ProfilePlan, read_traffic
     from harness.traffic.catalog import built_in_profiles, load_profiles
@@ -26,5 +27,6 @@ def profiles(
     sources, _ = read_traffic(plan)
     for stem, source in sources.items():
         profile = ProfilePlan(stem, source, plan)
-        print(preview.render(profile.known_workload() or profile.at_rate(SHOWN_AT_RPS), plan.seed))
+        workload = profile.known_workload() or profile.at_rate(SHOWN_AT_RPS)
+        print(preview.render(workload, plan.seed, sample_warnings(plan.samples)))
     return 0

@@ -34,7 +34,7 @@ class Prompts:
     def make(self, source: Prefixes | Texts | None, words: int, item: int, lap: int) -> list[ChatMessage]:
         """Build one prompt. `lap` counts the times that a closed loop has restarted its schedule."""
         if isinstance(source, Texts):
-            first, *others = prompt = source.prompts[item]
+            first, *others = prompt = source.item(item).prompt
             if source.verbatim:
                 return prompt
             return [ChatMessage(first.role, f"{self._new_text(OPENING_WORDS)} {first.content}"), *others]

@@ -1,9 +1,7 @@
 """Turns a schedule's rows into requests, and a conversation's answer into its next turn."""
 
 import random
-import struct
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -73,12 +71,11 @@ class Requests:
         route, api = self._plan.routes[length_class], self._apis[length_class]
         source = route.prompts
         assert not isinstance(source, Bodies)
-        if isinstance(source, Texts) and source.follow_ups:
-            follow_up = source.follow_ups[item][conversation.turn - 1]
+        if isinstance(source, Texts) and source.has_follow_ups:
+            follow_up = source.item(item).follow_ups[conversation.turn - 1]
             text = follow_up.text
-            output_tokens = (
-                follow_up.output_tokens or output_tokens if self._plan.keeps_answer_lengths else output_tokens
-            )
+            if follow_up.output_tokens and self._plan.keeps_answer_lengths:
+                output_tokens = max(1, round(follow_up.output_tokens * source.answer_scale))
         else:
             text = self._prompts.follow_up(source, tokens)
         conversation.turn += 1
@@ -135,7 +132,4 @@ class Requests:
 
 
 def _read_body(bodies: Bodies, item: int) -> bytes:
-    start, end = struct.unpack_from("=2q", bodies.offsets, item % (len(bodies.offsets) // 8 - 1) * 8)
-    with Path(bodies.path).open("rb") as file:
-        file.seek(start)
-        return file.read(end - start)
+    return bodies.spool.read(item % bodies.spool.count)

@@ -1,7 +1,7 @@
 """`bench profiles`: a schedule's rate over time and its lengths, as plain text for 80 columns."""
 
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,13 +22,12 @@ def listing(sources: Mapping[str, Profile | Trace]) -> str:
     return "\n".join([*lines, "", "Preview one, or a file of your own, with: bench profiles NAME"])
 
 
-def render(workload: Workload, seed: int) -> str:
+def render(workload: Workload, seed: int, more_warnings: Sequence[str] = ()) -> str:
     """Preview the measured window of the first round."""
     duration_s, schedule = workload.timing.duration_s, workload.schedule(seed, 1)
     schedule = schedule[(schedule["due_s"] >= 0) & (schedule["due_s"] < duration_s)]
     lines = [_wrap(workload.source.description, f"{printable(workload.name)}: "), ""]
-    if isinstance(workload.source, Profile):
-        lines[1:1] = [_wrap(each, "warning: ") for each in workload.source.warnings]
+    lines[1:1] = [_wrap(each, "warning: ") for each in [*workload.source.warnings, *more_warnings]]
     pace = f"{len(schedule):,} requests in {number(duration_s)} s, {number(len(schedule) / duration_s)} a second"
     if len(schedule) > 2 and (gaps_s := np.diff(schedule["due_s"])).any():
         pace += f"; gaps vary {gaps_s.std() / gaps_s.mean():.1f}× as much as Poisson's"
@@ -53,8 +52,10 @@ def _rate_chart(due_s: NDArray[np.float64], duration_s: float) -> Iterator[str]:
 
 def _lengths(schedule: NDArray[np.void], classes: list[RequestClass]) -> Iterator[str]:
     yield f"{'tokens':<28}{'':>7}{''.join(f'{name:>9}' for name in ('min', 'median', 'p90', 'p99', 'max'))}"
-    for index, each in enumerate(classes):
-        if len(rows := schedule[schedule["length_class"] == index]):
+    for name, each in {each.name: each for each in classes}.items():
+        numbers = [index for index, other in enumerate(classes) if other.name == name]
+        rows = schedule[np.isin(schedule["length_class"], numbers)]
+        if len(rows):
             label = f"{printable(each.name)[:20]} ({percent(len(rows) / len(schedule))})"
             for side in ("prompt", "output"):
                 tokens = np.percentile(rows[f"{side}_tokens"], [0, 50, 90, 99, 100], method="inverted_cdf")
@@ -70,5 +71,9 @@ def _lengths(schedule: NDArray[np.void], classes: list[RequestClass]) -> Iterato
 
 def _wrap(text: str, label: str) -> str:
     return textwrap.fill(
-        printable(text) or "a profile", WIDTH, initial_indent=label, subsequent_indent=" " * min(len(label), 14)
+        printable(text) or "a profile",
+        WIDTH,
+        break_on_hyphens=False,
+        initial_indent=label,
+        subsequent_indent=" " * min(len(label), 14),
     )

@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from harness.analysis.verdicts.rules import Clause
 from harness.apis import api_class
+from harness.apis.route import Route
 from harness.endpoints.liveness import Liveness
 from harness.endpoints.metrics import Scraper
 from harness.errors import InputError
@@ -22,6 +25,7 @@ from harness.runner.worker_count import given_workers, workers_for
 from harness.store.folder import TrialFolder
 from harness.store.records import RECORD_TIMES, RequestRecord, TrialInfo, Window
 from harness.studies.study import PlannedTrial, Requirements
+from harness.traffic.schedule import with_prompts_in_memory
 from harness.traffic.slices import Slice, slices_of, turn_orders
 from harness.traffic.timing import Timing
 from harness.traffic.workload import Workload
@@ -43,6 +47,9 @@ class Recorder:
         self._routing = self._session.find_routes(trial.workload.classes, self._plan)
         if trial.workload.turns and not all(api_class(route.api).converses for route in self._routing.routes):
             raise InputError(f"conversations need replies with a text, which {trial.target.label} does not give")
+        if trial.workload.media and not all(map(_takes_media, self._routing.routes)):
+            raise InputError(f"--images and --audio go in chat requests, which {trial.target.label} does not take")
+        self._routes = self._routing.routes
         self._clauses, self._workers = clauses, given_workers(self._plan)
         self._trial_id = secrets.token_hex(4)
         self._info = self._info_at_start()
@@ -53,7 +60,7 @@ class Recorder:
     def play_unbroken(self) -> None:
         workload, session, folder, info = self.trial.workload, self._session, self._folder, self._info
         schedule = workload.schedule(self._plan.seed, self.trial.round)
-        folder.schedule_path.write_bytes(schedule.data)
+        self._write_schedule(schedule)
         due_s = schedule["due_s"][:: workload.inputs_per_request]
         is_known = workload.rate_rps and not workload.turns
         scheduled = int(((due_s >= 0) & (due_s < workload.timing.duration_s)).sum()) if is_known else None
@@ -74,7 +81,7 @@ class Recorder:
     def play_slice(self, piece: Slice) -> bool:
         """Play one slice, and add its records to the trial's. Return False if the trial cannot go on."""
         info, path = self._info, self._folder.lines_path("slice")
-        self._folder.schedule_path.write_bytes(piece.schedule.data)
+        self._write_schedule(piece.schedule)
         path.write_bytes(b"")
         try:
             totals = self._apply_load(piece.timing, path, None)
@@ -105,6 +112,14 @@ class Recorder:
         info.partial, info.stolen_cpu_fraction = bool(info.aborted_by), stolen_s / max(1, wanted_s)
         info.beside_another_run = info.beside_another_run or runs_elsewhere(TRIAL_COMMAND)
         self._folder.write_info(info)
+
+    def _write_schedule(self, schedule: NDArray[np.void]) -> None:
+        """Other machines cannot read this one's spool, so their routes carry the prompts that the schedule uses."""
+        if self._plan.remote_workers:
+            routes = self._routing.routes
+            schedule, sources = with_prompts_in_memory(schedule, [route.prompts for route in routes])
+            self._routes = [replace(route, prompts=source) for route, source in zip(routes, sources, strict=True)]
+        self._folder.schedule_path.write_bytes(schedule.data)
 
     def _apply_load(
         self,
@@ -187,7 +202,7 @@ class Recorder:
             endpoint=endpoint,
             secret_names=secret_names,
             trial_id=self._trial_id,
-            routes=self._routing.routes,
+            routes=self._routes,
             vocabulary=self._vocabulary,
             timing=timing,
             timeout_s=self._plan.timeout_s,
@@ -214,6 +229,11 @@ def play_in_turns(recorders: Sequence[Recorder], seed: int) -> None:
             break
     for recorder in recorders:
         recorder.finish()
+
+
+def _takes_media(route: Route) -> bool:
+    api = api_class(route.api)
+    return api.takes_media or api.takes_recording
 
 
 def _load_s(timing: Timing, totals: LoadTotals | None) -> float:

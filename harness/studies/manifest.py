@@ -1,10 +1,10 @@
 """A study's part of the manifest. It leaves out the values of headers and of the extra body, which may be secrets."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from msgspec import msgpack, to_builtins
+from msgspec import Raw, msgpack, to_builtins
 from msgspec.structs import replace
 
 from harness.endpoints.target import Target
@@ -14,6 +14,8 @@ from harness.traffic.profile import Profile, RowProfile
 from harness.traffic.rows import Bodies, PromptSource, Texts
 from harness.traffic.trace import Trace
 from harness.traffic.workload import Workload
+
+_recorded_fields = msgpack.Decoder(list[Raw]).decode
 
 
 def new_manifest(plan: Plan, targets: Sequence[Target], question: Question) -> Manifest:
@@ -54,33 +56,53 @@ def profile_info(workload: Workload, plan: Plan) -> ProfileInfo:
         "file_digest": _file_hash(source),
         "extra_body_digest": _extra_body_hash(plan.extra_body),
     }
+    if isinstance(source, Trace) and source.as_logged:
+        settings["spread_within_ticks"] = True
     return ProfileInfo(name=workload.name, settings=settings)
 
 
 def _file_hash(source: Profile | Trace) -> str | None:
     """Hash a trace's rows, or a profile's own prompts. Stored baselines hold this hash, so it can never change."""
-    if isinstance(source, Trace | RowProfile):
-        lengths, times = (source.lengths, [source.times_s.round(6)]) if isinstance(source, Trace) else (source.rows, [])
-        columns = [*times, lengths.prompt_tokens, lengths.output_tokens, lengths.length_class]
+    if isinstance(source, Trace):
+        source = source.as_logged or source
+        rows = source.lengths
+        columns = [source.times_s.round(6), rows.prompt_tokens, rows.output_tokens, rows.length_class]
+    elif isinstance(source, RowProfile):
+        columns = [source.rows.prompt_tokens, source.rows.output_tokens, source.rows.length_class]
     else:
-        columns = [
-            column
-            for file in map(source.prompt_files.get, sorted(source.prompt_files))
-            if file
-            for column in (file.prompt_tokens, file.output_tokens)
-        ]
-    classes = [(each.name, each.model, _content_of(each.prompts)) for each in source.classes]
-    parts = [msgpack.encode(classes), *(column.astype("<f8").tobytes() for column in columns)]
-    return hashlib.sha256(b"".join(parts)).hexdigest()[:16] if columns else None
+        files = [source.prompt_files[name] for name in sorted(source.prompt_files)]
+        columns = [column for file in files for column in (file.prompt_tokens, file.output_tokens)]
+    if not columns:
+        return None
+    # What is hashed first is the MessagePack of a list of (name, model, content), which may be too large to hold.
+    digest = hashlib.sha256(_array_header(len(source.own_classes)))
+    for each in source.own_classes:
+        digest.update(_array_header(3) + msgpack.encode(each.name) + msgpack.encode(each.model))
+        for piece in _content_of(each.prompts):
+            digest.update(piece)
+    for column in columns:
+        digest.update(column.astype("<f8").tobytes())
+    return digest.hexdigest()[:16]
 
 
-def _content_of(prompts: PromptSource | None) -> object:
+def _content_of(prompts: PromptSource | None) -> Iterator[bytes | Raw]:
     if isinstance(prompts, Texts):
-        messages = [[(message.role, message.content) for message in prompt] for prompt in prompts.prompts]
-        return (messages, prompts.follow_ups) if prompts.follow_ups else messages
-    if isinstance(prompts, Bodies):
-        return prompts.sha256
-    return prompts and (prompts.offsets, prompts.ids)
+        # It is the list of prompts or, for conversations, a pair of that and the list of their later questions.
+        assert prompts.spool
+        if prompts.has_follow_ups:
+            yield _array_header(2)
+        for field in range(2 if prompts.has_follow_ups else 1):
+            yield _array_header(prompts.spool.count)
+            yield from (_recorded_fields(record)[field] for record in prompts.spool.records())
+    elif isinstance(prompts, Bodies):
+        yield msgpack.encode(prompts.sha256)
+    else:
+        yield msgpack.encode(prompts and (prompts.offsets, prompts.ids))
+
+
+def _array_header(length: int) -> bytes:
+    """Each nil is one byte."""
+    return msgpack.encode([None] * length)[:-length]
 
 
 def _extra_body_hash(body: Mapping[str, Any]) -> str | None:

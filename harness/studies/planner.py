@@ -11,6 +11,7 @@ from harness.analysis.peak import best_probe
 from harness.analysis.verdicts.clauses import min_requests
 from harness.analysis.verdicts.rules import clauses_of
 from harness.endpoints.parse import parse_targets
+from harness.endpoints.samples import sample_warnings
 from harness.endpoints.target import Target
 from harness.errors import TargetError
 from harness.settings import Plan
@@ -22,7 +23,6 @@ from harness.studies.probes import probe_peak
 from harness.studies.study import Observer, PlannedTrial, Requirements, Script
 from harness.studies.traffic_checks import check_request_budget, check_workers
 from harness.studies.workloads import MAX_DURATION_S, ProfilePlan, read_traffic
-from harness.traffic.profile import Profile
 from harness.traffic.rows import Texts
 from harness.traffic.spread import mean_of
 from harness.traffic.workload import Workload
@@ -69,7 +69,8 @@ class Planner:
         self.observer, self.criteria = observer, Criteria(plan, default_tolerances, finds_rate)
         question = self.criteria.question({name: groups_of(each, plan) for name, each in sources.items()}, self.targets)
         self.manifest = new_manifest(plan, self.targets, question)
-        warnings = (text for each in sources.values() if isinstance(each, Profile) for text in each.warnings)
+        warnings = [text for each in sources.values() for text in each.warnings]
+        warnings += [text for each in self.targets for text in sample_warnings(each.spec.samples)]
         self.manifest.remarks = list(dict.fromkeys(warnings))
         budget_s = plan.budget_s or (
             pacing.budget_s * len(sources) if pacing.budget_s and self.is_adaptive else math.inf

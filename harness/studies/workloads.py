@@ -45,13 +45,21 @@ def read_traffic(plan: Plan, finds_rate: bool = False) -> tuple[dict[str, Profil
         is_paced=finds_rate or bool(PACE_KEYS & {*plan.given, *plan.axes}),
         has_turns=bool(plan.turns),
     )
+    sets_output_tokens = bool(plan.output_tokens or "output_tokens" in plan.axes)
     if plan.replay:
         if others := sorted(NOT_WITH_REPLAY & {*plan.given, *plan.axes}):
             raise InputError(f"--replay sends each logged request as it is: leave out {flag_name(others[0])}")
-        path, sets_output_tokens = Path(plan.replay), bool(plan.output_tokens or "output_tokens" in plan.axes)
+        if plan.length_scale != 1:
+            raise InputError("--replay sends each logged request as it is: leave out --length-scale")
+        path = Path(plan.replay)
         return {name_of(path): load_replay(path, options, bool(plan.model), sets_output_tokens)}, Vocabulary()
     tokenizer = Tokenizer(plan.tokenizer) if plan.tokenizer else None
-    return load_profiles(plan.profiles, options, tokenizer), tokenizer.vocabulary if tokenizer else Vocabulary()
+    sets_prompts = bool(plan.prompts or plan.prompt_tokens or "prompt_tokens" in plan.axes)
+    sources = {
+        name: source.with_replaced_lengths(prompts=sets_prompts, outputs=sets_output_tokens)
+        for name, source in load_profiles(plan.profiles, options, tokenizer).items()
+    }
+    return sources, tokenizer.vocabulary if tokenizer else Vocabulary()
 
 
 @dataclass(frozen=True)

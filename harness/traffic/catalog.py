@@ -1,7 +1,6 @@
 """Find and read what `--profile` names: a built-in profile, a TOML file or a trace."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,18 +8,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.errors import InputError, unknown
+from harness.traffic import prompt_file, replay, trace
 from harness.traffic.arrivals import BURSTINESS, Gaps
+from harness.traffic.files.columns import MissingColumn, left_out_warnings
 from harness.traffic.profile import Profile, ProfileSettings, RowProfile
-from harness.traffic.prompt_file import read_prompt_file
+from harness.traffic.prompt_file import has_columns, read_prompt_file
 from harness.traffic.replay import read_log
 from harness.traffic.rows import RequestClass
 from harness.traffic.schedule import Lengths
-from harness.traffic.table import MissingColumn
 from harness.traffic.tokenizer import Tokenizer
-from harness.traffic.trace import COLUMNS, Trace, read_lengths, read_trace
+from harness.traffic.trace import Trace, read_lengths, read_trace
 from targets.settings import read_toml
 
 ALL = ("steady", "spiky", "mixed-length")
+ROLES = list(dict.fromkeys([*trace.COLUMNS, *prompt_file.COLUMNS, *replay.ROLES]))
 BUILT_IN_FOLDER = Path(__file__).parents[2] / "profiles"
 """This is a path and not an import, because a `profiles` module in the user's own program would shadow the import."""
 
@@ -45,8 +46,8 @@ class SourceOptions(Struct, frozen=True, kw_only=True):
             raise InputError(
                 f"--burstiness must be from {BURSTINESS[0]} to {BURSTINESS[1]}: 1 is Poisson, less is burstier"
             )
-        for role in self.columns.keys() - {*COLUMNS, "body"}:
-            raise unknown("role in --columns", role, [*COLUMNS, "body"])
+        for role in self.columns.keys() - set(ROLES):
+            raise unknown("role in --columns", role, ROLES)
 
 
 def built_in_profiles() -> dict[str, Path]:
@@ -69,19 +70,38 @@ def load_profiles(
             raise InputError(f"two profiles would both be called {stem!r}: rename {name}")
         is_profile = path.suffix.lower() == ".toml"
         sources[stem] = _load_profile(path, options, tokenizer) if is_profile else _load_trace(path, options)
+    _require_use_of_columns(options, [role for each in sources.values() for role in _roles_of(each)])
+    if options.trace_unit and not any(isinstance(each, Trace) for each in sources.values()):
+        raise InputError("--trace-unit is for the times of a trace or a log, and no file here has any: leave it out")
     return sources
 
 
+def _roles_of(source: Profile | Trace) -> Iterable[str]:
+    if isinstance(source, Trace | RowProfile):
+        return trace.COLUMNS
+    return prompt_file.COLUMNS if any(has_columns(Path(name)) for name in source.prompt_files) else ()
+
+
+def _require_use_of_columns(options: SourceOptions, roles: Sequence[str]) -> None:
+    """`roles` are those of the files that were read. Each reader checks that its file has the columns for its own."""
+    for role, name in options.columns.items():
+        if role not in roles:
+            cause = f"the roles here are {', '.join(dict.fromkeys(roles))}" if roles else "no file here has columns"
+            raise InputError(f"nothing uses --columns {role}={name}, as {cause}: leave it out")
+
+
 def load_replay(path: Path, options: SourceOptions, sets_model: bool, sets_output_tokens: bool) -> Profile | Trace:
+    _require_use_of_columns(options, replay.ROLES)
     log = read_log(path, options.columns, options.trace_unit, sets_model, sets_output_tokens)
+    advice = "If one is a time, use --columns time=KEY." if log.times_s is None else ""
+    warnings = left_out_warnings(path, log.left_out, advice)
     if log.times_s is None or not log.times_s.any() or options.arrivals or options.burstiness:
         if not options.is_paced:
             raise InputError(f"{path} has no times to replay: give --rate or --concurrency, or --columns time=KEY")
-        return _in_order(log.rows, log.classes, options, "logged requests", [])
+        return _in_order(log.rows, log.classes, options, "logged requests", warnings)
     order = np.argsort(log.times_s, kind="stable")
-    return _sped_up(
-        Trace(log.times_s[order], log.rows.take(order), log.classes, ["its bodies are sent whole"]), options
-    )
+    logged = Trace(log.times_s[order], log.rows.take(order), log.classes, ["its bodies are sent whole"], warnings)
+    return _sped_up(logged.with_ties_settled(), options)
 
 
 def name_of(path: Path) -> str:
@@ -89,20 +109,22 @@ def name_of(path: Path) -> str:
 
 
 def _in_order(
-    rows: Lengths, classes: list[RequestClass], options: SourceOptions, what: str, remarks: list[str]
+    rows: Lengths,
+    classes: list[RequestClass],
+    options: SourceOptions,
+    what: str,
+    remarks: list[str],
+    labels_lengths: bool = False,
 ) -> Profile:
     description = f"{len(rows.item):,} {what}, sent in order"
     settings = ProfileSettings(
         lengths=[], description=description, arrivals=options.arrivals, burstiness=options.burstiness
     )
-    return RowProfile(settings, rows=rows, row_classes=classes, remarks=remarks)
+    return RowProfile(settings, rows=rows, row_classes=classes, remarks=remarks, labels_lengths=labels_lengths)
 
 
-def _sped_up(trace: Trace, options: SourceOptions) -> Trace:
-    if not options.speed:
-        return trace
-    notes = [*trace.notes, f"played {options.speed:g} times as fast"]
-    return dataclasses.replace(trace, times_s=trace.times_s / options.speed, notes=notes)
+def _sped_up(source: Trace, options: SourceOptions) -> Trace:
+    return source.sped_up(options.speed) if options.speed else source
 
 
 def _load_profile(path: Path, options: SourceOptions, tokenizer: Tokenizer | None) -> Profile:
@@ -117,7 +139,9 @@ def _load_profile(path: Path, options: SourceOptions, tokenizer: Tokenizer | Non
     count_prompts, count = (tokenizer.count_prompts, tokenizer.count) if tokenizer else (None, None)
     has_turns = options.has_turns or bool(settings.turns)
     files = {
-        name: read_prompt_file(Path(name) if options.prompts else path.parent / name, count_prompts, count, has_turns)
+        name: read_prompt_file(
+            Path(name) if options.prompts else path.parent / name, count_prompts, count, has_turns, options.columns
+        )
         for name in {each.prompts for each in settings.lengths}
         if name
     }
@@ -132,9 +156,6 @@ def _load_trace(path: Path, options: SourceOptions) -> Profile | Trace:
         if not path.suffix and not path.is_file():
             raise unknown("profile", str(path), [*built_in_profiles(), "all"])
         source = _trace_or_lengths(path, options)
-    except MissingColumn as error:
-        advice = "Map them with --columns time=NAME,prompt=NAME,output=NAME, or give a file with no times a --rate"
-        raise InputError(f"{error}. {advice}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path given to --profile") from None
     if options.prompts or (isinstance(source, Trace) and (options.arrivals or options.burstiness)):
@@ -146,9 +167,12 @@ def _load_trace(path: Path, options: SourceOptions) -> Profile | Trace:
 def _trace_or_lengths(path: Path, options: SourceOptions) -> Profile | Trace:
     try:
         return _sped_up(read_trace(path, options.columns, options.trace_unit), options)
-    except MissingColumn:
-        if not options.is_paced:
+    except MissingColumn as error:
+        if error.role != "time" or "time" in options.columns:
             raise
-    rows, classes, unread = read_lengths(path, options.columns)
-    remark = f"{path} is read as having no times. If one of {', '.join(unread)} is a time, use --columns time=NAME."
-    return _in_order(rows, classes, options, "pairs of lengths", [remark] * bool(unread))
+        if not options.is_paced:
+            raise InputError(f"{error}, or give a file with no times a --rate") from None
+    file = read_lengths(path, options.columns)
+    advice = "The file is read as having no times. If one of these is a time, use --columns time=NAME."
+    warnings = left_out_warnings(path, file.left_out, advice)
+    return _in_order(file.rows, file.classes, options, "pairs of lengths", warnings, file.labels_lengths)

@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.tseries.api import guess_datetime_format
 
-from harness.traffic.table import Table
+from harness.traffic.files.table import Table
 
 EXPECTED = "a time to the second or finer, such as 2024-01-31 18:17:03.98, or a number of seconds"
 CLOCKS = ("%H:%M:%S", "%I:%M:%S %p")

@@ -6,11 +6,12 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from harness.traffic.rows import MAX_TOKENS
+from harness.traffic.rows import MAX_TOKENS, RequestClass
 from harness.traffic.spread import Spread, Tokens
 from harness.traffic.timing import Positive
 
 MAX_CLASSES = 100
+ONE_LABEL = "all"
 
 
 class SharedPrefix(Struct, frozen=True, forbid_unknown_fields=True):
@@ -37,6 +38,11 @@ class LengthClass(Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError("a prompts file is sent as it is written: leave out prompt_tokens and shared_prefix")
         if not self.prompts and not (self.prompt_tokens and self.output_tokens):
             raise ValueError("a class needs prompt_tokens and output_tokens, or a prompts file")
+
+
+def under_one_label(classes: list[RequestClass]) -> list[RequestClass]:
+    """Drop the classes' own names. A class that goes to a model of its own is named after that."""
+    return [each._replace(name=each.model or ONE_LABEL) for each in classes] if len(classes) > 1 else classes
 
 
 def tokens_at(quantiles: NDArray[np.float64], tokens: int | Spread) -> NDArray[np.int64]:

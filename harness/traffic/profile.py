@@ -6,9 +6,11 @@ from typing import Annotated
 
 import numpy as np
 from msgspec import Meta
+from numpy.typing import NDArray
 
 from harness.traffic.arrivals import Arrivals
-from harness.traffic.lengths import MAX_CLASSES, LengthClass, tokens_at
+from harness.traffic.files.columns import left_out_warnings
+from harness.traffic.lengths import MAX_CLASSES, LengthClass, tokens_at, under_one_label
 from harness.traffic.prompt_file import PromptFile
 from harness.traffic.rows import OPENING_WORDS, Prefixes, RequestClass, Texts
 from harness.traffic.schedule import Lengths
@@ -28,6 +30,8 @@ class ProfileSettings(Arrivals, frozen=True, forbid_unknown_fields=True, kw_only
 class Profile:
     settings: ProfileSettings
     prompt_files: Mapping[str, PromptFile] = field(default_factory=dict)
+    has_one_label: bool = False
+    """Whether flags have replaced the lengths that the names of its classes stand for."""
 
     @property
     def own_rps(self) -> float | None:
@@ -36,19 +40,30 @@ class Profile:
     @property
     def description(self) -> str:
         """A description of lengths and shared prefixes does not hold for prompts that come from a file."""
-        is_from_files = all(each.prompts for each in self.settings.lengths)
-        return f"Prompts from {', '.join(self.prompt_files)}" if is_from_files else self.settings.description
+        if all(each.prompts for each in self.settings.lengths):
+            return f"Prompts from {', '.join(self.prompt_files)}"
+        if self.classes != self.own_classes:
+            return "The profile's arrivals, with lengths from the flags in place of those that define its classes"
+        return self.settings.description
 
     @property
     def warnings(self) -> list[str]:
+        advice = "To use a column, see --columns. To send whole bodies, use --replay."
         return [
-            f"These parts of {name} are not sent: {', '.join(file.left_out)}. To send whole bodies, use --replay."
-            for name, file in self.prompt_files.items()
-            if file.left_out
+            text for name, file in self.prompt_files.items() for text in left_out_warnings(name, file.left_out, advice)
         ]
+
+    def with_replaced_lengths(self, prompts: bool, outputs: bool) -> "Profile":
+        """A class keeps its name only while it has its own prompts, and something still tells it from the others."""
+        own_prompts = {(each.prompt_tokens, each.shared_prefix, each.prompts) for each in self.settings.lengths}
+        return replace(self, has_one_label=prompts or (outputs and len(own_prompts) == 1))
 
     @property
     def classes(self) -> list[RequestClass]:
+        return under_one_label(self.own_classes) if self.has_one_label else self.own_classes
+
+    @property
+    def own_classes(self) -> list[RequestClass]:
         return [
             RequestClass(each.name or each.model or f"class {number}", each.model, self._prompts(number, each))
             for number, each in enumerate(self.settings.lengths, 1)
@@ -73,18 +88,26 @@ class Profile:
             sorted(self.prompt_files.items()), rng.spawn(len(self.prompt_files)), strict=True
         ):
             rows = np.flatnonzero(np.array([each.prompts == name for each in self.settings.lengths])[classes])
-            passes = np.tile(np.arange(len(file.prompts)), (len(rows) // len(file.prompts) + 1, 1))
-            items[rows] = chosen = own_rng.permuted(passes, axis=1).ravel()[: len(rows)]
+            passes = np.tile(np.arange(file.spool.count), (len(rows) // file.spool.count + 1, 1))
+            chosen = own_rng.permuted(passes, axis=1).ravel()[: len(rows)]
+            items[rows] = len(file.extremes) + chosen
             openings = np.array([0 if each.verbatim else OPENING_WORDS for each in self.settings.lengths])
             prompt_tokens[rows] = file.prompt_tokens[chosen] + openings[classes[rows]]
             stated = file.output_tokens[chosen]
             output_tokens[rows] = np.where(np.isnan(stated), output_tokens[rows], stated)
         return Lengths(prompt_tokens, output_tokens[::inputs].repeat(inputs), classes, items)
 
+    def recorded_turns(self, number: int, items: NDArray[np.int64]) -> NDArray[np.int64] | None:
+        """The questions of these items of a class, or None unless its file holds conversations."""
+        name = self.settings.lengths[number].prompts if self.prompt_files else None
+        if not name or self.prompt_files[name].turns.max() == 1:
+            return None
+        file = self.prompt_files[name]
+        return file.turns[items - len(file.extremes)]
+
     def _prompts(self, number: int, each: LengthClass) -> Prefixes | Texts | None:
         if each.prompts:
-            file = self.prompt_files[each.prompts]
-            return Texts(file.prompts, each.verbatim, file.counted, file.follow_ups)
+            return self.prompt_files[each.prompts].texts(each.verbatim)
         if prefix := each.shared_prefix:
             offsets = np.arange(prefix.count + 1, dtype=np.int64)
             return Prefixes(prefix.tokens, offsets.tobytes(), (offsets[:-1] * MAX_CLASSES + number).tobytes())
@@ -98,13 +121,22 @@ class RowProfile(Profile):
     rows: Lengths
     row_classes: list[RequestClass]
     remarks: list[str] = field(default_factory=list)
+    labels_lengths: bool = False
+    """Whether the names of the classes may stand for lengths, as those of models do not."""
 
     @property
     def warnings(self) -> list[str]:
         return self.remarks
 
     @property
-    def classes(self) -> list[RequestClass]:
+    def description(self) -> str:
+        return self.settings.description
+
+    def with_replaced_lengths(self, prompts: bool, outputs: bool) -> "RowProfile":
+        return replace(self, has_one_label=self.labels_lengths and self.rows.lose_their_classes(prompts, outputs))
+
+    @property
+    def own_classes(self) -> list[RequestClass]:
         return self.row_classes
 
     def draw_lengths(self, requests: int, inputs: int, rng: np.random.Generator) -> Lengths:

@@ -1,161 +1,218 @@
-"""Prompts from a file: JSON, CSV, Parquet or plain text, also as ShareGPT, Alpaca or an OpenAI batch."""
+"""Prompts from a file: JSON, CSV, Parquet or plain text. They go to a spool, so memory holds only their lengths."""
 
-from collections.abc import Callable, Sequence
+import re
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from msgspec import Raw, Struct, field
+import pandas as pd
+from msgspec import Raw
 from numpy.typing import NDArray
 
 from harness.errors import InputError, unreadable
-from harness.traffic.rows import MAX_TOKENS, ChatMessage, FollowUp, as_text
-from harness.traffic.table import TABLE_SUFFIXES, Table, format_suffix, open_text, plain, read_table
+from harness.traffic.files.columns import Columns, LeftOut, plain
+from harness.traffic.files.table import TABLE_SUFFIXES, Cell, RowReader, Table, text_of
+from harness.traffic.files.text import format_suffix, numbered_lines, open_text
+from harness.traffic.messages import Exchange, content_text, read_exchange
+from harness.traffic.rows import MAX_TOKENS, ChatMessage, FollowUp, Recorded, Texts, as_text
+from harness.traffic.spool import Spool, SpoolWriter
 
 COLUMNS = {
-    "prompt": ("messages", "conversations", "prompt", "text", "question", "instruction", "input"),
+    "prompt": (
+        *("messages", "conversations", "prompt", "text", "question", "instruction", "input"),
+        *("conversation", "turns", "conversation_a", "query", "problem", "inputs", "data"),
+    ),
     "instruction": ("instruction",),
     "input": ("input", "context"),
     "system": ("system", "system_prompt"),
     "output": ("output_tokens", "max_tokens", "max_completion_tokens", "output_length"),
+    "answer": (),
 }
-PARTS = ("system", "instruction", "input")
-SHAREGPT_ROLES = {"human": "user", "user": "user", "system": "system"}
-SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "assistant"), "assistant")
+LIST_COLUMNS = ("messages", "conversations", "conversation", "turns")
+MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
+ROW_AS_TEXT = re.compile(rf'\{{.*"({"|".join(COLUMNS["prompt"])})"\s*:.*\}}')
 CHARACTERS_PER_TOKEN = 4
+BATCH_CHARACTERS = 2**20
+BATCH_PROMPTS = 1000
+LONGEST_COUNT = 60
 
 CountTokens = Callable[[list[str]], list[int]]
 
 
 @dataclass(frozen=True)
 class PromptFile:
-    prompts: list[list[ChatMessage]]
+    spool: Spool
+    """Each record is a `Recorded`."""
     prompt_tokens: NDArray[np.int64]
     output_tokens: NDArray[np.float64]
     """The length is NaN where the file does not give one."""
+    turns: NDArray[np.int64]
+    """The questions of each prompt. There is one, unless the file was read as conversations."""
     counted: bool
     """Whether a tokenizer gave the lengths."""
     left_out: list[str]
     """The names of the file's fields that are not sent."""
-    follow_ups: list[list[FollowUp]]
-    """The later questions of each prompt. The list is empty unless the file was read as conversations, and has any."""
+    extremes: list[list[ChatMessage]]
+    """The shortest prompt and the longest."""
 
+    @property
+    def prompts(self) -> Iterator[list[ChatMessage]]:
+        return (Recorded.decode(record).prompt for record in self.spool.records())
 
-class _Entry(NamedTuple):
-    prompt: list[ChatMessage]
-    answer: str = ""
-    """The answer that was recorded for the prompt."""
-    output_tokens: float = np.nan
-    later: Sequence[tuple[str, str]] = ()
-    """Each later question, with its recorded answer."""
-
-
-class _Turn(Struct):
-    role: str | None = None
-    content: str | None = None
-    tool_calls: Any = None
-    tool_call_id: Any = None
-    speaker: str | None = field(name="from", default=None)
-    value: str | None = None
+    def texts(self, verbatim: bool) -> Texts:
+        """The extremes are in memory, for a run's first requests. The file's rows are the items that follow them."""
+        return Texts(self.extremes, verbatim, self.counted, spool=self.spool, has_follow_ups=bool(self.turns.max() > 1))
 
 
 def read_prompt_file(
-    path: Path, count_prompts: CountTokens | None, count_answers: CountTokens | None, as_conversations: bool = False
+    path: Path,
+    count_prompts: CountTokens | None,
+    count_answers: CountTokens | None,
+    as_conversations: bool = False,
+    mapped: Mapping[str, str] | None = None,
 ) -> PromptFile:
-    left_out: dict[str, None] = {}
+    """`mapped` gives the column name for a role, in place of the usual names."""
+    table = _PromptTable(path, mapped or {}, as_conversations) if has_columns(path) else None
+    writer = SpoolWriter()
+    prompt_tokens = array("q")
+    answer_tokens = array("q")
+    turns = array("q")
     try:
-        is_table = format_suffix(path) in TABLE_SUFFIXES
-        entries = _from_table(path, left_out, as_conversations) if is_table else _from_text(path)
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+        for batch in _batches(path, table or _lines(path)):
+            prompt_tokens.extend((count_prompts or _estimate)([as_text(each.prompt) for each in batch]))
+            answer_tokens.extend((count_answers or _estimate)([each.answer for each in batch]))
+            later_tokens = iter((count_answers or _estimate)([answer for each in batch for _, answer in each.later]))
+            for each in batch:
+                follow_ups = [FollowUp(text, next(later_tokens) or None) for text, _ in each.later]
+                writer.add(Recorded.of(each.prompt, follow_ups).encode())
+                turns.append(1 + len(follow_ups))
     except OSError as error:
         raise unreadable(path, error) from None
-    if not entries:
+    if not turns:
         raise InputError(f"{path} holds no prompt")
-    prompts, answers, stated, later = (list(column) for column in zip(*entries, strict=True))
-    prompt_tokens = np.array((count_prompts or _estimate)([as_text(prompt) for prompt in prompts]))
-    if prompt_tokens.max() > MAX_TOKENS:
-        raise InputError(f"{path}: prompt {prompt_tokens.argmax() + 1} is over the limit of {MAX_TOKENS:,} tokens")
-    answered = np.where([bool(answer) for answer in answers], (count_answers or _estimate)(answers), np.nan)
-    lengths = iter((count_answers or _estimate)([answer for own in later for _, answer in own]))
-    follow_ups = [[FollowUp(text, next(lengths) or None) for text, _ in own] for own in later] if any(later) else []
-    output_tokens = np.where(np.isnan(stated), answered, stated)
-    return PromptFile(prompts, prompt_tokens, output_tokens, count_prompts is not None, list(left_out), follow_ups)
+    lengths = np.array(prompt_tokens)
+    if lengths.max() > MAX_TOKENS:
+        raise _too_long(path, int(lengths.argmax()) + 1)
+    answered = np.where(answer_tokens, answer_tokens, np.nan)
+    stated = table.stated_output_tokens() if table else np.full(len(turns), np.nan)
+    spool = writer.finish()
+    return PromptFile(
+        spool=spool,
+        prompt_tokens=lengths,
+        output_tokens=np.where(np.isnan(stated), answered, stated),
+        turns=np.array(turns),
+        counted=count_prompts is not None,
+        left_out=list(table.left_out) if table else [],
+        extremes=[Recorded.decode(spool.read(int(at))).prompt for at in (lengths.argmin(), lengths.argmax())],
+    )
 
 
-def _from_text(path: Path) -> list[_Entry]:
-    with open_text(path) as lines:
-        return [_Entry([ChatMessage("user", line.strip())]) for line in lines if line.strip()]
+def has_columns(path: Path) -> bool:
+    return format_suffix(path) in TABLE_SUFFIXES
 
 
-def _from_table(path: Path, left_out: dict[str, None], as_conversations: bool) -> list[_Entry]:
-    """The names of the fields that are not sent are added to `left_out`."""
-    table = read_table(path, COLUMNS, ["prompt"], is_prose=True)
-    if table.cells.empty:
-        return []
-    left_out |= dict.fromkeys(table.unread)
-    stated = table.tokens("output", may_be_empty=True) if "output" in table.names else np.full(len(table.cells), np.nan)
-    others = [table.text(role).tolist() if role in table.names else [""] * len(stated) for role in PARTS]
-    holds_messages, entries = table.names["prompt"] in ("messages", "conversations"), []
-    for (line, cell), output_tokens, system, instruction, context in zip(
-        table.cells.prompt.items(), stated, *others, strict=True
-    ):
-        opening = [ChatMessage("system", system)] * bool(system)
-        if isinstance(cell, Raw) or (holds_messages and cell.startswith("[")):
-            left_out |= {table.spellings[role]: None for role in PARTS[1:] if role in table.names}
-            if entry := _exchange(table, line, cell, left_out, as_conversations):
-                entries.append(entry._replace(prompt=opening + entry.prompt, output_tokens=output_tokens))
-        elif cell.strip() and cell.strip() == instruction:
-            entries.append(
-                _Entry([*opening, ChatMessage("user", f"{instruction}\n\n{context}".strip())], "", output_tokens)
-            )
-        elif cell.strip():
-            # A finished prompt may repeat its parts, as in Alpaca's `text`. Any part that it lacks goes before it.
-            parts = [each for each in (instruction, context) if each not in cell]
-            entries.append(_Entry([*opening, ChatMessage("user", "\n\n".join([*parts, cell]))], "", output_tokens))
+def _batches(path: Path, exchanges: Iterable[Exchange]) -> Iterator[list[Exchange]]:
+    """A tokenizer is quick only on many texts at once, and takes far more memory than they do."""
+    batch: list[Exchange] = []
+    characters = 0
+    for number, each in enumerate(exchanges, 1):
+        sizes = [len(as_text(each.prompt)), len(each.answer), *(len(text) for turn in each.later for text in turn)]
+        if max(sizes) > MAX_TOKENS * CHARACTERS_PER_TOKEN:
+            raise _too_long(path, number)
+        batch.append(each)
+        characters += sum(sizes)
+        if characters >= BATCH_CHARACTERS or len(batch) == BATCH_PROMPTS:
+            yield batch
+            batch = []
+            characters = 0
+    yield batch
+
+
+def _too_long(path: Path, number: int) -> InputError:
+    return InputError(f"{path}: prompt {number} is over the limit of {MAX_TOKENS:,} tokens")
+
+
+def _lines(path: Path) -> Iterator[Exchange]:
+    with open_text(path) as file:
+        for number, line in numbered_lines(path, file):
+            text = line.strip()
+            if number == 1 and ROW_AS_TEXT.fullmatch(text[:10_000]):
+                raise InputError(f"{path} holds JSON Lines, which would be sent as plain text: end its name in .jsonl")
+            if text:
+                yield Exchange([ChatMessage("user", text)])
+
+
+class _PromptTable:
+    def __init__(self, path: Path, mapped: Mapping[str, str], as_conversations: bool) -> None:
+        # A column that the user gave a role has no other. The prompt's may also be its instruction or its input.
+        taken = {plain(name) for role, name in mapped.items() if role in COLUMNS and role != "prompt"}
+        usual = {role: [name for name in names if plain(name) not in taken] for role, names in COLUMNS.items()}
+        self._rows = RowReader(path, Columns(usual, ["prompt"], mapped), is_prose=True)
+        self._as_conversations = as_conversations
+        self._numbers = array("q")
+        self._output_cells: list[str] = []
+
+    @property
+    def left_out(self) -> LeftOut:
+        return self._rows.left_out
+
+    def __iter__(self) -> Iterator[Exchange]:
+        for number, cells, names in self._rows:
+            try:
+                exchange = self._exchange(cells, names)
+            except (ValueError, RecursionError) as error:
+                raise self._rows.fault(number, str(error)) from None
+            if exchange:
+                self._numbers.append(number)
+                self._output_cells.append(text_of(cells.get("output", ""))[:LONGEST_COUNT])
+                yield exchange
+
+    def stated_output_tokens(self) -> NDArray[np.float64]:
+        """How a count is written can depend on the whole column, so they are parsed together at the end."""
+        rows = self._rows
+        cells = pd.DataFrame({"output": self._output_cells}, np.array(self._numbers), dtype=str)
+        try:
+            return Table(rows.path, cells, rows.spellings, rows.counted_in, []).tokens("output", may_be_empty=True)
+        except InputError as error:
+            raise InputError(f"{error}. Name a column of recorded answers with --columns answer=NAME") from None
+
+    def _exchange(self, cells: Mapping[str, Cell], names: Mapping[str, str]) -> Exchange | None:
+        cell = cells["prompt"]
+        if isinstance(cell, str) and not _is_list(cell, names["prompt"]):
+            exchange: Exchange | None = Exchange([ChatMessage("user", _whole_question(cell, cells))])
         else:
-            raise table.fault(line, "the prompt is empty")
-    return entries
-
-
-def _exchange(
-    table: Table, line: object, cell: str | Raw, left_out: dict[str, None], as_conversation: bool
-) -> _Entry | None:
-    """A list of messages is sent up to its last question. As a conversation, it starts with its first."""
-    try:
-        turns = msgspec.json.decode(cell, type=list[_Turn])
-    except msgspec.DecodeError as error:
-        raise table.fault(line, f"a prompt is a text, or a list of messages with texts: {error}") from None
-    if all(turn.speaker for turn in turns):
-        # ShareGPT: use the first question. The data has empty conversations, and some that start with an answer.
-        messages = [ChatMessage(SHAREGPT_ROLES.get(plain(t.speaker or ""), ""), t.value or "") for t in turns]
-        asked = next((n for n, each in enumerate(messages) if each.role == "user" and each.content.strip()), None)
-        if not all(each.role for each in messages[:asked]):
-            raise table.fault(line, f"a turn before the question is from none of {', '.join(SHAREGPT_ROLES)}")
-        if asked is None:
-            left_out["conversations with no question"] = None
+            parts = [names[role] for role in ("instruction", "input") if role in names]
+            self.left_out.update(name for name in parts if name != names["prompt"])
+            exchange = read_exchange(cell, names["prompt"], self._as_conversations, self.left_out)
+        if not exchange:
             return None
-        prompt = [each for each in messages[:asked] if each.role == "system"] + [messages[asked]]
-    else:
-        messages = [ChatMessage(turn.role or "", turn.content or "") for turn in turns]
-        questions = [n for n, each in enumerate(messages) if each.role == "user" and each.content]
-        asked = (min if as_conversation else max)(questions, default=None)
-        if asked is None or not all(each.role for each in messages):
-            raise table.fault(line, "each message needs a role, and one must be the user's, with content")
-        prompt = messages[: asked + 1]
-        if any(turn.tool_calls or turn.tool_call_id for turn in (turns if as_conversation else turns[:asked])):
-            # A server would refuse a tool's result without its call.
-            left_out["tool_calls and their results"] = None
-            prompt = [each for each in prompt if each.content and each.role != "tool"]
-    pairs = [
-        (question.content, answer.content * (answer.role == "assistant"))
-        for question, answer in pairwise([*messages[asked:], ChatMessage("", "")])
-        if question.role == "user" and question.content.strip()
-    ]
-    return _Entry(prompt, pairs[0][1] if pairs else "", later=pairs[1:] if as_conversation else ())
+        if system := self._content(cells.get("system", "")):
+            exchange = exchange._replace(prompt=[ChatMessage("system", system), *exchange.prompt])
+        if answer := self._content(cells.get("answer", "")):
+            exchange = exchange._replace(answer=answer)
+        return exchange
+
+    def _content(self, cell: Cell) -> str:
+        return content_text(msgspec.json.decode(cell) if isinstance(cell, Raw) else cell, self.left_out).strip()
+
+
+def _is_list(text: str, column: str) -> bool:
+    """A CSV file holds a list as JSON in a cell."""
+    return text.startswith("[") and (plain(column) in LIST_COLUMNS or bool(MESSAGES_AS_TEXT.match(text)))
+
+
+def _whole_question(text: str, cells: Mapping[str, Cell]) -> str:
+    instruction = text_of(cells.get("instruction", ""))
+    context = text_of(cells.get("input", ""))
+    if not text.strip():
+        raise ValueError("the prompt is empty")
+    if text.strip() == instruction:
+        return f"{instruction}\n\n{context}".strip()
+    # A finished prompt may repeat its parts, as in Alpaca's `text`. Any part that it lacks goes before it.
+    return "\n\n".join([*(part for part in (instruction, context) if part not in text), text])
 
 
 def _estimate(texts: list[str]) -> list[int]:

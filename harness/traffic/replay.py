@@ -1,13 +1,12 @@
 """A log of request bodies, for `--replay`. The bodies go to a temporary file, so memory holds only their positions."""
 
-import atexit
 import hashlib
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from tempfile import NamedTemporaryFile
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,11 +15,16 @@ from msgspec import Raw
 from numpy.typing import NDArray
 
 from harness.errors import InputError, unreadable
+from harness.traffic.files.columns import LeftOut, plain
+from harness.traffic.files.json_rows import Fields, decode_fields, json_rows
+from harness.traffic.files.limits import MAX_COLUMNS
+from harness.traffic.files.table import Table
+from harness.traffic.files.text import format_suffix
 from harness.traffic.lengths import MAX_CLASSES
 from harness.traffic.prompt_file import CHARACTERS_PER_TOKEN
 from harness.traffic.rows import MAX_TOKENS, Bodies, RequestClass
 from harness.traffic.schedule import Lengths
-from harness.traffic.table import Table, format_suffix, json_entries, plain
+from harness.traffic.spool import SpoolWriter
 from harness.traffic.trace import COLUMNS, read_times_s
 
 API_OF_KEY = {"messages": "chat", "prompt": "completions", "input": "embeddings", "documents": "rerank"}
@@ -34,9 +38,11 @@ UNIT_OF_DIGITS = {13: "ms", 16: "us", 19: "ns"}
 """The unit of a Unix time with this many digits."""
 MAX_BODY_BYTES = 64 * 2**20
 MAX_DEPTH = 2
+LONGEST_TIME = 100
+ROLES = ("body", "time")
 
-Fields = dict[str, Raw]
-_decode_fields = msgspec.json.Decoder(Fields).decode
+Place = tuple[str, ...]
+"""The keys that lead to a value in a line."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,8 @@ class Log:
     """The lengths are only estimates, for a preview."""
     classes: list[RequestClass]
     times_s: NDArray[np.float64] | None
+    left_out: list[str]
+    """The keys of its lines that are neither the body nor the time."""
 
 
 class _Line(NamedTuple):
@@ -54,6 +62,7 @@ class _Line(NamedTuple):
     output_tokens: int
     time: tuple[str, str] | None
     """The name of its time field, and the value."""
+    left_out: list[str]
 
 
 def read_log(
@@ -62,112 +71,150 @@ def read_log(
     """`mapped` may give the dotted path of the `body` or the `time` in each line."""
     if format_suffix(path) in (".csv", ".tsv"):
         raise InputError(f"{path} is a table, and --replay takes JSON Lines of request bodies: see --prompts and -p")
-    spool = NamedTemporaryFile(prefix="batchlens-replay-")  # noqa: SIM115  Generators read it until `bench` exits.
-    atexit.register(spool.close)
     try:
-        return _read(path, mapped, unit, spool, Bodies(spool.name, b"", "", sets_model, sets_output_tokens))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+        return _read(path, mapped, unit, sets_model, sets_output_tokens)
     except OSError as error:
         raise unreadable(path, error) from None
 
 
-def _read(path: Path, mapped: Mapping[str, str], unit: str | None, spool: IO[bytes], bodies: Bodies) -> Log:
-    offsets, outputs, kinds, digest = array("q", [0]), array("q"), array("q"), hashlib.sha256()
+def _read(path: Path, mapped: Mapping[str, str], unit: str | None, sets_model: bool, sets_output_tokens: bool) -> Log:
+    writer = SpoolWriter()
+    digest = hashlib.sha256()
+    left_out = LeftOut()
+    sizes_bytes, outputs, kinds = array("q"), array("q"), array("q")
     classes: dict[tuple[str, str | None], int] = {}
-    times: dict[int, tuple[str, str]] = {}
-    untimed = number = 0
-    with json_entries(path) as (entries, counted_in):
-        try:
-            for number, entry in enumerate(entries, 1):
-                if isinstance(entry, str) and entry.isspace():
-                    continue
-                line = _parse(entry, mapped, is_table=counted_in == "row")
-                digest.update(line.body + b"\n")
-                offsets.append(offsets[-1] + spool.write(line.body))
-                outputs.append(line.output_tokens)
-                kinds.append(classes.setdefault((line.api, None if bodies.sets_model else line.model), len(classes)))
-                if len(classes) > MAX_CLASSES:
-                    raise ValueError(f"the log names over {MAX_CLASSES} models: give --model")
-                times |= {number: line.time} if line.time else {}
-                untimed = untimed or number * (not line.time)
-                if times and untimed:
-                    number = untimed
-                    raise ValueError(f"it has no {next(iter(times.values()))[0]}, and other lines have one")
-        except UnicodeDecodeError:
-            raise
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}{f', {counted_in} {number}' * bool(number)}: {error}") from None
+    times: dict[int, str] = {}
+    time_key = None
+    first_untimed = None
+    with json_rows(path, partial(_holds_body, mapped), left_out, max_row_bytes=MAX_BODY_BYTES) as (rows, counted_in):
+        for number, text in rows:
+            try:
+                line = _parse(text, mapped, is_table=counted_in == "row")
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"{path}, {counted_in} {number}: {error}") from None
+            digest.update(line.body)
+            digest.update(b"\n")
+            writer.add(line.body)
+            left_out.update(line.left_out)
+            sizes_bytes.append(len(line.body))
+            outputs.append(line.output_tokens)
+            kinds.append(classes.setdefault((line.api, None if sets_model else line.model), len(classes)))
+            if len(classes) > MAX_CLASSES:
+                raise InputError(
+                    f"{path}, {counted_in} {number}: the log names over {MAX_CLASSES} models: give --model"
+                )
+            if line.time:
+                time_key = time_key or line.time[0]
+                times[number] = line.time[1]
+            else:
+                first_untimed = first_untimed or number
+            if time_key and first_untimed:
+                raise InputError(
+                    f"{path}, {counted_in} {first_untimed}: it has no {time_key}, and other lines have one"
+                )
     if not kinds:
         raise InputError(f"{path} holds no request")
-    spool.flush()
-    bodies = msgspec.structs.replace(bodies, offsets=offsets.tobytes(), sha256=digest.hexdigest())
-    estimates = (np.diff(offsets) // CHARACTERS_PER_TOKEN).clip(1, MAX_TOKENS)
+    spool = writer.finish()
+    estimates = (np.array(sizes_bytes) // CHARACTERS_PER_TOKEN).clip(1, MAX_TOKENS)
     return Log(
         Lengths(estimates, np.array(outputs), np.array(kinds), np.arange(len(kinds))),
         [
             RequestClass(
-                " ".join(filter(None, [model, api])), model, msgspec.structs.replace(bodies, sets_model=not model), api
+                name=" ".join(filter(None, [model, api])),
+                model=model,
+                prompts=Bodies(spool, digest.hexdigest(), sets_model=not model, sets_output_tokens=sets_output_tokens),
+                api=api,
             )
             for api, model in classes
         ],
-        _times_s(path, times, counted_in, unit) if times else None,
+        _times_s(path, time_key, times, counted_in, unit) if time_key else None,
+        list(left_out),
     )
 
 
-def _parse(entry: str | Raw, mapped: Mapping[str, str], is_table: bool) -> _Line:
+def _holds_body(mapped: Mapping[str, str], fields: Fields) -> bool:
+    try:
+        _parse(msgspec.json.encode(fields), mapped, is_table=False)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _parse(entry: str | bytes, mapped: Mapping[str, str], is_table: bool) -> _Line:
     """A row of a table has every column, so its nulls stand for fields that the request did not have."""
     try:
-        fields = {
-            key: value for key, value in _decode_fields(entry).items() if not (is_table and value == Raw(b"null"))
-        }
+        fields = {key: value for key, value in decode_fields(entry).items() if not (is_table and value == Raw(b"null"))}
     except msgspec.DecodeError as error:
         raise ValueError(f"it is not a JSON object: {error}") from None
+    if len(fields) > MAX_COLUMNS:
+        raise ValueError(f"it is over the limit of {MAX_COLUMNS:,} keys")
     time_key = mapped.get("time") or next((key for key in fields if plain(key) in TIME_KEYS), None)
     time = _at(fields, time_key) if time_key else None
     if "time" in mapped and time is None:
         raise ValueError(f"it has no {time_key}")
-    body = _as_fields(_at(fields, mapped["body"])) if "body" in mapped else _nested_body(fields, MAX_DEPTH)
-    if body is None and "body" not in mapped:
-        body = {key: value for key, value in fields.items() if key != time_key}
+    if "body" in mapped:
+        place, body = tuple(mapped["body"].split(".")), _as_fields(_at(fields, mapped["body"]))
+    else:
+        whole_line = {key: value for key, value in fields.items() if key != time_key}
+        place, body = _nested_body(fields, MAX_DEPTH) or ((), whole_line)
     if not body or not (api := next((api for key, api in API_OF_KEY.items() if key in body), None)):
         cause = (
             f"no request body, which has {' or '.join(API_OF_KEY)}, is among its keys {', '.join(list(fields)[:20])}"
         )
         raise ValueError(f"{cause}: give the body's place, as in --columns body=request.json")
-    if len(encoded := msgspec.json.encode(body)) > MAX_BODY_BYTES:
-        raise ValueError(f"its body is over the limit of {MAX_BODY_BYTES // 2**20} MiB")
     api = next((own for own, (other, keys) in OWN_KEYS.items() if api == other and keys & body.keys()), api)
     api = "responses" if str(_value(fields.get("url"))).endswith("/responses") else api
     model = _value(body.get("model"))
     limit = _value(body.get("max_completion_tokens") or body.get("max_output_tokens") or body.get("max_tokens"))
     return _Line(
-        encoded,
+        msgspec.json.encode(body),
         api,
         model if isinstance(model, str) and model else None,
         min(limit, MAX_TOKENS) if isinstance(limit, int) else 1,
-        (time_key, str(_value(time))) if time_key and time is not None else None,
+        (time_key, str(_value(time))[:LONGEST_TIME]) if time_key and time is not None else None,
+        list(_keys_beside(fields, [".".join(place), time_key or ""])) if place else [],
     )
 
 
-def _nested_body(fields: Fields, depth: int) -> Fields | None:
+def _keys_beside(fields: Fields, used_paths: list[str], prefix: str = "") -> Iterator[str]:
+    """Yield the dotted path of each key that is not on the way to a used one."""
+    for key, value in fields.items():
+        path = prefix + key
+        if path in used_paths:
+            continue
+        if any(used.startswith(f"{path}.") for used in used_paths):
+            yield from _keys_beside(_as_fields(value) or {}, used_paths, f"{path}.")
+        else:
+            yield path
+
+
+def _nested_body(fields: Fields, depth: int) -> tuple[Place, Fields] | None:
     """Find a body under a key, as an object or as a string of JSON. What a body itself holds is not searched."""
     if "model" in fields and API_OF_KEY.keys() & fields and not {"body", "request"} & fields.keys():
         return None
-    nested = [found for key in fields.keys() - API_OF_KEY.keys() if (found := _as_fields(fields[key]))]
-    bodies = [each for each in nested if "messages" in each or ("model" in each and API_OF_KEY.keys() & each)]
-    bodies = bodies or ([] if API_OF_KEY.keys() & fields else [each for each in nested if API_OF_KEY.keys() & each])
-    if depth > 1 and not API_OF_KEY.keys() & fields:
-        bodies = bodies or [found for each in nested if (found := _nested_body(each, depth - 1))]
-    if any(each != bodies[0] for each in bodies):
+    candidates = {key: _as_fields(value) for key, value in fields.items() if key not in API_OF_KEY}
+    nested = {key: inner for key, inner in candidates.items() if inner}
+    bodies: dict[Place, Fields] = {
+        (key,): inner
+        for key, inner in nested.items()
+        if "messages" in inner or ("model" in inner and API_OF_KEY.keys() & inner)
+    }
+    may_be_a_body = bool(API_OF_KEY.keys() & fields)
+    if not bodies and not may_be_a_body:
+        bodies = {(key,): inner for key, inner in nested.items() if API_OF_KEY.keys() & inner}
+    if not bodies and not may_be_a_body and depth > 1:
+        deeper = {key: _nested_body(inner, depth - 1) for key, inner in nested.items()}
+        bodies = {(key, *found[0]): found[1] for key, found in deeper.items() if found}
+    first = next(iter(bodies.items()), None)
+    if first and any(each != first[1] for each in bodies.values()):
         raise ValueError("it holds several request bodies: name one, as in --columns body=request")
-    return next(iter(bodies), None)
+    return first
 
 
 def _as_fields(value: Raw | None) -> Fields | None:
     try:
         is_text = value is not None and bytes(memoryview(value)[:1]) == b'"'
-        return None if value is None else _decode_fields(_value(value) if is_text else value)
+        return None if value is None else decode_fields(_value(value) if is_text else value)
     except msgspec.DecodeError:
         return None
 
@@ -181,11 +228,9 @@ def _value(value: Raw | None) -> Any:
     return None if value is None else msgspec.json.decode(value)
 
 
-def _times_s(
-    path: Path, times: Mapping[int, tuple[str, str]], counted_in: str, unit: str | None
-) -> NDArray[np.float64]:
-    name, first = next(iter(times.values()))
-    cells = pd.DataFrame({"time": [value for _, value in times.values()]}, list(times))
+def _times_s(path: Path, name: str, times: Mapping[int, str], counted_in: str, unit: str | None) -> NDArray[np.float64]:
+    cells = pd.DataFrame({"time": [value.strip() for value in times.values()]}, list(times), dtype=str)
+    first = cells.time.iloc[0]
     whole = first.partition(".")[0]
     unit = unit or ("ms" if plain(name).endswith("ms") else UNIT_OF_DIGITS.get(len(whole) * whole.isdecimal()))
     return read_times_s(Table(path, cells, {"time": name}, counted_in, []), unit)

@@ -4,7 +4,9 @@ import struct
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, msgpack
+
+from harness.traffic.spool import Spool
 
 MAX_TOKENS = 1_000_000
 ROW_FIELDS = {"due_s": "d", "prompt_tokens": "i", "output_tokens": "i", "item": "i", "length_class": "B", "turns": "H"}
@@ -47,20 +49,54 @@ class FollowUp(Struct, frozen=True):
     output_tokens: int | None
 
 
+class Recorded(Struct, frozen=True, array_like=True):
+    """A prompt from a file and its later questions, as a spool holds them. A file's digest is made of these bytes."""
+
+    messages: list[tuple[str, str]]
+    follow_ups: list[FollowUp]
+
+    @classmethod
+    def of(cls, prompt: list[ChatMessage], follow_ups: list[FollowUp]) -> "Recorded":
+        return cls([(message.role, message.content) for message in prompt], follow_ups)
+
+    @classmethod
+    def decode(cls, record: bytes) -> "Recorded":
+        return msgpack.decode(record, type=cls)
+
+    def encode(self) -> bytes:
+        return msgpack.encode(self)
+
+    @property
+    def prompt(self) -> list[ChatMessage]:
+        return [ChatMessage(role, content) for role, content in self.messages]
+
+
 class Texts(Struct, frozen=True, tag=True):
+    """Prompts that are already written. The first items are those in `prompts`, and the spool's follow them."""
+
     prompts: list[list[ChatMessage]]
     verbatim: bool
     counted: bool
     """Whether a tokenizer gave their lengths, which are otherwise only estimates."""
     follow_ups: list[list[FollowUp]] = []
-    """For a file of conversations, the later questions of each prompt."""
+    """The later questions of each of `prompts`, if any has them."""
+    spool: Spool | None = None
+    has_follow_ups: bool = False
+    """Whether the file holds conversations, whose own later questions are sent."""
+    answer_scale: float = 1
+    """What the recorded lengths of later answers are multiplied by."""
+
+    def item(self, number: int) -> Recorded:
+        if number < len(self.prompts):
+            return Recorded.of(self.prompts[number], self.follow_ups[number] if self.follow_ups else [])
+        assert self.spool
+        return Recorded.decode(self.spool.read(number - len(self.prompts)))
 
 
 class Bodies(Struct, frozen=True, tag=True):
-    """Whole request bodies, laid end to end in a temporary file. Item n starts at the nth of the 64-bit `offsets`."""
+    """Whole request bodies. An item past the last starts over."""
 
-    path: str
-    offsets: bytes
+    spool: Spool
     sha256: str
     """The hash of the bodies."""
     sets_model: bool

@@ -1,13 +1,14 @@
 """A schedule: each request's due time and lengths."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from harness.traffic.lengths import tokens_at
-from harness.traffic.rows import MAX_TOKENS, ROW_FIELDS
+from harness.traffic.rows import MAX_TOKENS, ROW_FIELDS, PromptSource, Texts
 from harness.traffic.spread import Spread
 
 SCHEDULE_ROW = np.dtype([(name, f"<{code}") for name, code in ROW_FIELDS.items()])
@@ -22,6 +23,10 @@ class Lengths:
 
     def take(self, indices: NDArray[np.int64]) -> "Lengths":
         return Lengths(*(column[indices] for column in vars(self).values()))
+
+    def lose_their_classes(self, prompts: bool, outputs: bool) -> bool:
+        """Whether the classes no longer describe these rows once their prompts, their outputs or both are replaced."""
+        return prompts or (outputs and bool(np.ptp(self.prompt_tokens) == 0))
 
 
 class LengthOverrides(Struct, frozen=True):
@@ -55,6 +60,24 @@ def as_schedule(due_s: NDArray[np.float64], lengths: Lengths) -> NDArray[np.void
     for name, column in (vars(lengths) | {"due_s": due_s, "turns": 1}).items():
         schedule[name] = column
     return schedule
+
+
+def with_prompts_in_memory(
+    schedule: NDArray[np.void], sources: Sequence[PromptSource | None]
+) -> tuple[NDArray[np.void], list[PromptSource | None]]:
+    """Return each class's source with just the prompts that the schedule uses, and the schedule renumbered to match."""
+    schedule = schedule.copy()
+    loaded = list(sources)
+    for number, source in enumerate(sources):
+        if isinstance(source, Texts):
+            rows = schedule["length_class"] == number
+            used, renumbered = np.unique(schedule["item"][rows], return_inverse=True)
+            schedule["item"][rows] = renumbered
+            items = [source.item(each) for each in used.tolist()]
+            prompts = [each.prompt for each in items]
+            follow_ups = [each.follow_ups for each in items]
+            loaded[number] = structs.replace(source, prompts=prompts, follow_ups=follow_ups, spool=None)
+    return schedule, loaded
 
 
 def share_of(schedule: bytes, inputs: int, concurrency: int | None, worker: int, workers: int) -> bytes:

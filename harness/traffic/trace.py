@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,10 +14,12 @@ from numpy.typing import NDArray
 
 from harness.errors import InputError
 from harness.traffic.dates import seconds_since_earliest
-from harness.traffic.lengths import MAX_CLASSES
+from harness.traffic.files.columns import Columns, left_out_warnings, plain
+from harness.traffic.files.limits import Limits
+from harness.traffic.files.table import Table, read_table
+from harness.traffic.lengths import MAX_CLASSES, ONE_LABEL, under_one_label
 from harness.traffic.rows import Prefixes, RequestClass
 from harness.traffic.schedule import Lengths
-from harness.traffic.table import Table, plain, read_table
 
 COLUMNS = {
     "time": ("timestamp", "time", "time_s", "time_ms", "timestamp_ms", "datetime", "arrived_at"),
@@ -37,7 +40,10 @@ REQUIRED = ("time", "prompt", "output")
 UNITS_S = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 GROUP_SPACES = " \u00a0\u202f"
 BLOCK_TOKENS = 512
+MAX_LABEL_LENGTH = 256
 CLUMPED = 0.25
+MIN_TICKS = 10
+"""With fewer distinct times than this, whole seconds are no sign of a coarse clock."""
 LATEST_UNIX_S = 1e11
 """This is the year 5138 in Unix time. A larger timestamp must be in a finer unit than seconds."""
 
@@ -48,9 +54,48 @@ class Trace:
     """The arrival times, sorted and starting from 0."""
     lengths: Lengths
     """The lengths of each request. Its `item` is its row number or, in a log, the number of its body."""
-    classes: list[RequestClass]
+    own_classes: list[RequestClass]
     notes: list[str]
     """Notes on how the file was interpreted or adjusted when it was read."""
+    warnings: list[str]
+    labels_lengths: bool = False
+    """Whether the names of the classes may stand for lengths, as those of models do not."""
+    has_one_label: bool = False
+    """Whether flags have replaced those lengths."""
+    as_logged: "Trace | None" = None
+    """The trace before `with_ties_settled` moved its times. It identifies the file."""
+
+    @property
+    def classes(self) -> list[RequestClass]:
+        return under_one_label(self.own_classes) if self.has_one_label else self.own_classes
+
+    def with_replaced_lengths(self, prompts: bool, outputs: bool) -> "Trace":
+        return replace(self, has_one_label=self.labels_lengths and self.lengths.lose_their_classes(prompts, outputs))
+
+    def with_ties_settled(self) -> "Trace":
+        """Spread the requests of a log whose clock counts whole seconds. In any other, equal times are a burst."""
+        ticks_s = np.unique(self.times_s)
+        tied = 1 - (len(ticks_s) - 1) / (len(self.times_s) - 1)
+        counts_seconds = len(ticks_s) >= MIN_TICKS and not (ticks_s % 1).any() and np.diff(ticks_s).min() == 1
+        if tied and counts_seconds:
+            # Shared prefixes and logged bodies depend on their order.
+            lengths = self.lengths if self.own_classes[0].prompts else self.lengths.take(_shuffled_ties(self.times_s))
+            notes = [*self.notes, "spread within its ticks of 1 s"]
+            return replace(
+                self, times_s=_spread(self.times_s, ticks_s, 1), lengths=lengths, notes=notes, as_logged=self
+            )
+        if tied > CLUMPED:
+            note = f"{tied:.0%} have the time of the one before, so they are sent in clumps"
+            return replace(self, notes=[*self.notes, note])
+        return self
+
+    def sped_up(self, speed: float) -> "Trace":
+        return replace(
+            self,
+            times_s=self.times_s / speed,
+            notes=[*self.notes, f"played {speed:g} times as fast"],
+            as_logged=self.as_logged.sped_up(speed) if self.as_logged else None,
+        )
 
     @property
     def length_s(self) -> float:
@@ -84,6 +129,13 @@ class Trace:
         return self.lengths_of(rows.repeat(inputs))
 
 
+class LengthsFile(NamedTuple):
+    rows: Lengths
+    classes: list[RequestClass]
+    labels_lengths: bool
+    left_out: list[str]
+
+
 def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace:
     """Read a trace. `mapped` gives the column name for a role, in place of the usual names."""
     table = _read_columns(path, mapped, REQUIRED)
@@ -113,33 +165,48 @@ def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace
     times_s = times_s[order]
     if (is_mooncake or is_burstgpt) and len(ticks_s := np.unique(times_s)) < len(times_s):
         tick_s = 1 if is_burstgpt else float(np.median(np.diff(ticks_s)))
-        if is_burstgpt:  # Shuffle within each tick, which would otherwise run from short requests to long ones.
-            order = order[np.lexsort((np.random.default_rng(0).random(len(order)), times_s))]
+        if is_burstgpt:
+            order = order[_shuffled_ties(times_s)]
         times_s = _spread(times_s, ticks_s, tick_s)
         notes.append(f"spread within its ticks of {tick_s:.3g} s")
-    elif (tied := float(np.mean(np.diff(times_s) == 0))) > CLUMPED:
-        notes.append(f"{tied:.0%} have the time of the one before, so they are sent in clumps")
     prefixes = _prefixes(table, order, prompt_tokens[order]) if "blocks" in table.names else None
     if prefixes and prefixes.block_tokens != BLOCK_TOKENS:
         notes.append(f"blocks read as {prefixes.block_tokens:g} tokens")
-    numbers, classes = _classes(table, prefixes)
+    label_role = _label_role(table)
+    numbers, classes = _classes(table, label_role, prefixes)
     lengths = Lengths(prompt_tokens[order], output_tokens[order], numbers[order], np.arange(len(order)))
-    return Trace(times_s, lengths, classes, notes)
+    used = ["time", "date" if _needs_date(table) else None, "prompt", "output", "blocks", label_role]
+    warnings = left_out_warnings(path, _left_out(table, used))
+    return Trace(times_s, lengths, classes, notes, warnings, _labels_lengths(table, label_role)).with_ties_settled()
 
 
-def read_lengths(path: Path, mapped: Mapping[str, str]) -> tuple[Lengths, list[RequestClass], list[str]]:
-    """Read a file that has lengths but no times. Return its rows, their classes, and its other columns."""
-    if (table := _read_columns(path, mapped, ("prompt", "output"))).cells.empty:
+def read_lengths(path: Path, mapped: Mapping[str, str]) -> LengthsFile:
+    """Read a file that has lengths but no times."""
+    table = _read_columns(path, mapped, ("prompt", "output"))
+    if table.cells.empty:
         raise InputError(f"{path} has no rows of data")
     prompt_tokens, output_tokens = (table.tokens(role).astype(np.int64) for role in ("prompt", "output"))
     order = np.arange(len(prompt_tokens))
-    numbers, classes = _classes(table, _prefixes(table, order, prompt_tokens) if "blocks" in table.names else None)
-    return Lengths(prompt_tokens, output_tokens, numbers, order), classes, table.unread
+    prefixes = _prefixes(table, order, prompt_tokens) if "blocks" in table.names else None
+    label_role = _label_role(table)
+    numbers, classes = _classes(table, label_role, prefixes)
+    left_out = _left_out(table, ["prompt", "output", "blocks", label_role])
+    rows = Lengths(prompt_tokens, output_tokens, numbers, order)
+    return LengthsFile(rows, classes, _labels_lengths(table, label_role), left_out)
 
 
 def _read_columns(path: Path, mapped: Mapping[str, str], required: Sequence[str]) -> Table:
-    columns = COLUMNS | {role: (name,) for role, name in mapped.items()}
-    return read_table(path, columns, [*required, *mapped], is_prose=False)
+    return read_table(path, Columns(COLUMNS, [*required, *(role for role in mapped if role in COLUMNS)], mapped))
+
+
+def _left_out(table: Table, used_roles: Sequence[str | None]) -> list[str]:
+    """A column may have a role's name and still go unused, like a date beside times that have their own."""
+    used = {name for role, name in table.spellings.items() if role in used_roles}
+    return [*table.unread, *dict.fromkeys(name for name in table.spellings.values() if name not in used)]
+
+
+def _needs_date(table: Table) -> bool:
+    return "date" in table.names and bool(re.match(r"\d\d?:", table.text("time").iloc[0]))
 
 
 def _has(table: Table, **names: str) -> bool:
@@ -159,7 +226,7 @@ def read_times_s(table: Table, unit: str | None) -> NDArray[np.float64]:
                 cells, ~cells.str.contains(".", regex=False).to_numpy(), "clear: drop its thousands separator"
             )
         return np.asarray((values - values.min()) * UNITS_S[unit or "s"])
-    if "date" in table.names and re.match(r"\d\d?:", cells.iloc[0]):
+    if _needs_date(table):
         cells = table.text("date") + " " + cells
     return seconds_since_earliest(table, cells)
 
@@ -188,6 +255,11 @@ def _has_thousands_points(cells: "pd.Series[str]") -> bool:
     return bool((whole | grouped).all() and whole.any() and cells[grouped].str.endswith("0").any())
 
 
+def _shuffled_ties(times_s: NDArray[np.float64]) -> NDArray[np.int64]:
+    """An order that shuffles each tick, which would otherwise run from short requests to long ones."""
+    return np.lexsort((np.random.default_rng(0).random(len(times_s)), times_s))
+
+
 def _spread(times_s: NDArray[np.float64], ticks_s: NDArray[np.float64], tick_s: float) -> NDArray[np.float64]:
     """Spread arrivals at random within each clock tick. As logged, they would come in bursts that favour a batcher."""
     widths_s = np.diff(ticks_s, append=np.inf).clip(max=tick_s)[np.searchsorted(ticks_s, times_s)]
@@ -195,17 +267,31 @@ def _spread(times_s: NDArray[np.float64], ticks_s: NDArray[np.float64], tick_s: 
     return np.asarray(spread_s - spread_s[0])
 
 
-def _classes(table: Table, prefixes: Prefixes | None) -> tuple[NDArray[np.int64], list[RequestClass]]:
+def _label_role(table: Table) -> str | None:
+    """The role that labels the requests, if any. A column with too many values to be classes labels nothing."""
+    role = next((role for role in ("model", "class") if role in table.names), None)
+    count = table.text(role).nunique() if role else 0
+    if role == "model" and count > MAX_CLASSES:
+        raise InputError(f"{table.path} names {count:,} models, over the limit of {MAX_CLASSES}")
+    return role if count <= MAX_CLASSES else None
+
+
+def _labels_lengths(table: Table, label_role: str | None) -> bool:
+    return label_role == "class" and table.names["class"] != "model"
+
+
+def _classes(table: Table, role: str | None, prefixes: Prefixes | None) -> tuple[NDArray[np.int64], list[RequestClass]]:
     """Return each row's class, and the classes. A model column only labels requests, unless it is mapped as `model`."""
-    if role := next((role for role in ("model", "class") if role in table.names), None):
-        numbers, names = pd.factorize(table.text(role), sort=True)
-        if len(names) <= MAX_CLASSES:
-            return numbers, [
-                RequestClass(name or "unnamed", name if role == "model" and name else None, prefixes) for name in names
-            ]
-        if role == "model":
-            raise InputError(f"{table.path} names {len(names):,} models, over the limit of {MAX_CLASSES}")
-    return np.zeros(len(table.cells), np.int64), [RequestClass("all", None, prefixes)]
+    if not role:
+        return np.zeros(len(table.cells), np.int64), [RequestClass(ONE_LABEL, None, prefixes)]
+    cells = table.text(role)
+    table.require(
+        cells, (cells.str.len() <= MAX_LABEL_LENGTH).to_numpy(), f"a name of up to {MAX_LABEL_LENGTH} characters"
+    )
+    numbers, names = pd.factorize(cells, sort=True)
+    return numbers, [
+        RequestClass(name or "unnamed", name if role == "model" and name else None, prefixes) for name in names
+    ]
 
 
 def _prefixes(table: Table, order: NDArray[np.intp], prompt_tokens: NDArray[np.int64]) -> Prefixes:
@@ -215,12 +301,14 @@ def _prefixes(table: Table, order: NDArray[np.intp], prompt_tokens: NDArray[np.i
     for its last block.
     """
     decode = msgspec.json.Decoder(list[int], strict=False).decode
+    limits = Limits.of(table.path)
     offsets, ids = array("q", [0]), array("q")
     for line, cell in zip(table.cells.index[order].tolist(), table.cells.blocks.to_numpy()[order], strict=True):
         try:
             ids.fromlist(decode(cell or "[]"))
         except (msgspec.DecodeError, OverflowError) as error:
             raise table.fault(line, f"{table.spellings['blocks']} is not a list of 64-bit integers: {error}") from None
+        limits.check_values(len(ids))
         offsets.append(len(ids))
     full_blocks = np.diff(offsets) - 1
     room = np.median(prompt_tokens[several] / full_blocks[several]) if (several := full_blocks > 0).any() else np.inf

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from harness.traffic.arrivals import Arrivals
 from harness.traffic.lengths import tokens_at
 from harness.traffic.profile import Profile
-from harness.traffic.rows import Bodies, Media, Prefixes, RequestClass, Texts
+from harness.traffic.rows import Bodies, Media, Prefixes, PromptSource, RequestClass, Texts
 from harness.traffic.schedule import LengthOverrides, Lengths, as_schedule, stratified
 from harness.traffic.spread import MAX_TURNS, Spread, TimeSpread
 from harness.traffic.timing import Timing
@@ -43,13 +43,15 @@ class Workload:
 
     @property
     def classes(self) -> list[RequestClass]:
-        """The request classes, with shared prefixes scaled by the same factor as the prompts."""
-        return [
-            each._replace(prompts=replace(prefixes, block_tokens=max(1, prefixes.block_tokens * self.overrides.scale)))
-            if isinstance(prefixes := each.prompts, Prefixes)
-            else each
-            for each in self.source.classes
-        ]
+        """The request classes, with shared prefixes and recorded answers scaled like all other lengths."""
+        return [each._replace(prompts=self._scaled(each.prompts)) for each in self.source.classes]
+
+    def _scaled(self, prompts: PromptSource | None) -> PromptSource | None:
+        if isinstance(prompts, Prefixes):
+            return replace(prompts, block_tokens=max(1, prompts.block_tokens * self.overrides.scale))
+        if isinstance(prompts, Texts):
+            return replace(prompts, answer_scale=self.overrides.scale)
+        return prompts
 
     def schedule(self, seed: int, round_number: int) -> NDArray[np.void]:
         """Build a round's schedule.
@@ -78,11 +80,12 @@ class Workload:
     ) -> NDArray[np.void]:
         """A recorded conversation ends with its last question. An open loop of `requests` is cut to that many turns."""
         counts = tokens_at(rng.random(len(schedule)), turns).clip(max=MAX_TURNS)
-        for number, each in enumerate(self.source.classes):
-            if isinstance(each.prompts, Texts) and each.prompts.follow_ups:
+        if isinstance(self.source, Profile):
+            for number in range(len(self.source.classes)):
                 rows = schedule["length_class"] == number
-                recorded = 1 + np.array(list(map(len, each.prompts.follow_ups)))
-                counts[rows] = np.minimum(counts[rows], recorded[schedule["item"][rows]])
+                recorded = self.source.recorded_turns(number, schedule["item"][rows])
+                if recorded is not None:
+                    counts[rows] = np.minimum(counts[rows], recorded)
         if self.rate_rps and self.requests:
             counts = np.diff(counts.cumsum().clip(max=self.requests), prepend=0)
         schedule["turns"] = counts

@@ -1,25 +1,14 @@
 """Prompt files and traces in the layouts and containers that people really have."""
 
-import gzip
-import json
 
-import pandas as pd
 import pytest
 from pytest import approx
 
 from harness.errors import InputError
-from harness.traffic import table
+from harness.traffic.files import limits
 from harness.traffic.prompt_file import read_prompt_file
 from harness.traffic.trace import read_trace
-
-
-def saved(path, *rows):
-    text = "".join(f"{json.dumps(row)}\n" for row in rows)
-    if path.suffix == ".parquet":
-        pd.DataFrame(rows).to_parquet(path)
-    else:
-        path.write_bytes(gzip.compress(text.encode()) if path.suffix == ".gz" else text.encode())
-    return path
+from tests.support.traffic import saved
 
 
 def prompts_in(path):
@@ -39,7 +28,11 @@ ASKED = [{"role": "user", "content": "hello"}]
         ({"instruction": "Sum up", "input": "hi", "text": "## Sum up ## hi"}, [("user", "## Sum up ## hi")], []),
         ({"context": "It rains.", "question": "Wet?"}, [("user", "It rains.\n\nWet?")], []),
         ({"system": "Be brief", "prompt": "hi"}, [("system", "Be brief"), ("user", "hi")], []),
-        ({"custom_id": "1", "url": "/v1/chat/completions", "body": {"messages": ASKED}}, [("user", "hello")], []),
+        (
+            {"custom_id": "1", "url": "/v1/chat/completions", "body": {"messages": ASKED}},
+            [("user", "hello")],
+            ["custom_id", "url"],
+        ),
         ({"messages": ASKED, "tools": [{"a": 1}], "temperature": 0}, [("user", "hello")], ["tools", "temperature"]),
     ],
 )
@@ -84,7 +77,7 @@ def test_a_cut_container_is_refused(tmp_path, name):
 
 
 def test_the_size_limit_applies_after_decompression(tmp_path, monkeypatch):
-    monkeypatch.setattr(table, "MAX_FILE_BYTES", 10_000)
+    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 10_000)
     with pytest.raises(InputError, match="over the limit"):
         prompts_in(saved(tmp_path / "p.jsonl.gz", {"prompt": "a" * 20_000}))
 

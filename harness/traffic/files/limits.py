@@ -1,0 +1,66 @@
+"""How much a file may hold.
+
+Two rules bound the memory and time that a file can cost. No row is over a fixed size, and the whole unpacks to an
+amount in proportion to its size on disk. Real data is far inside that proportion, and a plain file always is.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.errors import InputError
+
+MAX_FILE_BYTES = 2 * 2**30
+MAX_ROWS = 30_000_000
+MAX_ROW_BYTES = 16 * 2**20
+MAX_ROW_VALUES = 1_000_000
+MAX_COLUMNS = 10_000
+
+FREE_BYTES = 128 * 2**20
+FREE_ROWS = 1_000_000
+"""Any file may unpack to this much, however small it is."""
+MAX_EXPANSION = 100
+VALUES_PER_ROW = 8
+
+
+@dataclass(frozen=True)
+class Limits:
+    path: Path
+    stored_bytes: int
+
+    @classmethod
+    def of(cls, path: Path) -> "Limits":
+        if not path.is_file() and path.exists():
+            raise InputError(f"{path} is not a plain file: save its content in one")
+        limits = cls(path, path.stat().st_size)
+        limits.check_bytes(limits.stored_bytes)
+        return limits
+
+    def check_bytes(self, size_bytes: int) -> None:
+        if size_bytes > MAX_FILE_BYTES:
+            raise InputError(f"{self.path} is over the limit of {MAX_FILE_BYTES // 2**30} GiB: cut out the part to use")
+        allowed_bytes = max(FREE_BYTES, MAX_EXPANSION * self.stored_bytes)
+        if size_bytes > allowed_bytes:
+            raise self._expands_past(f"{allowed_bytes // 2**20:,} MiB")
+
+    def check_rows(self, count: int, noun: str) -> None:
+        if count > MAX_ROWS:
+            raise InputError(f"{self.path} is over the limit of {MAX_ROWS:,} {noun}: cut out the part to use")
+        if count > self._allowed_rows:
+            raise self._expands_past(f"{self._allowed_rows:,} {noun}")
+
+    def check_values(self, count: int) -> None:
+        if count > VALUES_PER_ROW * self._allowed_rows:
+            raise self._expands_past(f"{VALUES_PER_ROW * self._allowed_rows:,} values")
+
+    @property
+    def _allowed_rows(self) -> int:
+        return max(FREE_ROWS, self.stored_bytes)
+
+    def _expands_past(self, limit: str) -> InputError:
+        cause = f"{self.path} unpacks to over the limit of {limit} for a file of {self.stored_bytes:,} bytes"
+        return InputError(f"{cause}: cut out the part to use, or save it as uncompressed CSV or JSON Lines")
+
+
+def oversized_row(where: str, max_row_bytes: int) -> InputError:
+    limit = f"{max_row_bytes // 2**20} MiB or {MAX_ROW_VALUES:,} values"
+    return InputError(f"{where} is over the limit of {limit} for one row: shorten it, or give each row its own line")

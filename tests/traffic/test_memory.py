@@ -1,0 +1,173 @@
+"""What a file costs in memory, measured on real processes."""
+
+import gzip
+import json
+import zipfile
+from contextlib import suppress
+from subprocess import TimeoutExpired
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+
+from tests.support.commands import running
+from tests.support.mock_server import mock_server
+from tests.support.replies import CHAT
+
+pytestmark = pytest.mark.load
+
+MIB = 2**20
+CAP_BYTES = 1024 * MIB
+
+
+def measured(line, cwd):
+    """Return the exit code, the errors, and the most that `bench` and its children held. It is ended at the cap."""
+    peak_bytes = 0
+    with running(line, cwd) as process:
+        watched = psutil.Process(process.pid)
+        while True:
+            with suppress(psutil.Error):
+                held_bytes = sum(each.memory_info().rss for each in [watched, *watched.children(recursive=True)])
+                peak_bytes = max(peak_bytes, held_bytes)
+            assert peak_bytes < CAP_BYTES, "it passed the cap on memory"
+            with suppress(TimeoutExpired):
+                _, errors = process.communicate(timeout=0.01)
+                return process.returncode, errors, peak_bytes
+
+
+def packed(start, piece, total_mib, end=""):
+    """Gzip members may follow one another, so a piece is compressed only once."""
+    block = piece.encode() * max(1, MIB // len(piece))
+    middle = gzip.compress(block) * (total_mib * MIB // len(block))
+    return lambda path: path.write_bytes(gzip.compress(start.encode()) + middle + gzip.compress(end.encode()))
+
+
+def parquet(make_column, groups=1, **options):
+    def write(path):
+        column = make_column()
+        table = pa.table({"prompt": column, "output": pa.repeat(1, len(column))})
+        with pyarrow.parquet.ParquetWriter(
+            path, table.schema, compression="zstd", store_schema=False, write_statistics=False, **options
+        ) as writer:
+            for _ in range(groups):
+                writer.write_table(table)
+
+    return write
+
+
+def repeated(size_bytes, count, character="a"):
+    return pa.DictionaryArray.from_arrays(np.zeros(count, np.int32), [character * size_bytes])
+
+
+def one_list(values):
+    return pa.ListArray.from_arrays([0, len(values)], values)
+
+
+TABLES = {
+    "one line.jsonl.gz": lambda: packed('{"prompt": "', "a", 2000, '"}'),
+    "one line.csv.gz": lambda: packed("prompt,output\n", "a", 2000),
+    "one line in proportion.jsonl.gz": lambda: packed('{"prompt": "😀', "a", 120, '"}'),
+    "one cell of many lines.csv.gz": lambda: packed('prompt,output\n"', "a" * 999 + "\n", 120, '",1'),
+    "long lines.jsonl.gz": lambda: packed("", json.dumps({"prompt": "a" * MIB, "output": 1}) + "\n", 1900),
+    "array.json.gz": lambda: packed("[", json.dumps({"prompt": "a" * 9999, "output": 1}) + ",", 1900, "{}]"),
+    "tiny items.json.gz": lambda: packed("[", '{"prompt":"1","output":1},', 120, "{}]"),
+    "tiny rows.jsonl.gz": lambda: packed("", '{"prompt":"1","output":1}\n', 120),
+    "tiny rows.csv.gz": lambda: packed("prompt,output\r", "1,1\r", 100),
+    "tiny values.jsonl.gz": lambda: packed('{"output": 1, "prompt": [', "{},", 15, "{}]}"),
+    "deep.json.gz": lambda: packed('{"output": 1, "prompt": ', "[", 15),
+    "dictionary.parquet": lambda: parquet(lambda: repeated(MIB, 20_000)),
+    "dictionary in lists.parquet": lambda: parquet(lambda: one_list(repeated(MIB, 20_000))),
+    "dictionary in messages.parquet": lambda: parquet(
+        lambda: one_list(pa.StructArray.from_arrays([repeated(MIB, 20_000)], ["content"]))
+    ),
+    "many groups.parquet": lambda: parquet(lambda: repeated(MIB, 100), groups=200),
+    "shared prefixes.parquet": lambda: parquet(
+        lambda: pa.repeat("a" * MIB, 400), use_dictionary=["output"], column_encoding={"prompt": "DELTA_BYTE_ARRAY"}
+    ),
+    "fixed size.parquet": lambda: parquet(lambda: pa.repeat(pa.scalar(b"a" * 9999, pa.binary(9999)), 20_000)),
+    "huge cell.parquet": lambda: parquet(lambda: repeated(120 * MIB, 1)),
+    "escaped cell.parquet": lambda: parquet(lambda: repeated(60 * MIB, 1, "\1")),
+    "many rows.parquet": lambda: parquet(lambda: pa.repeat(1, 10**6), groups=25),
+    "long list.parquet": lambda: parquet(lambda: one_list(pa.repeat(1, 7 * 10**6))),
+    "longer lists.parquet": lambda: parquet(lambda: one_list(pa.nulls(10**7, pa.int8())), groups=5),
+}
+READERS = ["steady --prompts {}", "{} --rate 1", "--replay {} --rate 1"]
+
+
+def assert_refused(line, cwd):
+    exit_code, errors, _ = measured(line, cwd)
+    assert exit_code == 2, errors
+    assert "over the limit" in errors
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_a_small_file_that_expands_is_refused_by_every_reader(tmp_path, kind):
+    name = kind.replace(" ", "_")
+    TABLES[kind]()(tmp_path / name)
+    assert (tmp_path / name).stat().st_size < 4 * MIB
+    for reader in READERS[:2] if ".csv" in name else READERS:
+        assert_refused(f"profiles {reader.format(name)}", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("piece", "total_mib"), [("a", 2000), ("a", 120), ("a\n", 50), ("a" * 9999 + "\n", 1900)], ids=range(4)
+)
+def test_a_small_text_file_that_expands_is_refused(tmp_path, piece, total_mib):
+    packed("", piece, total_mib)(tmp_path / "p.txt.gz")
+    assert_refused("profiles steady --prompts p.txt.gz", tmp_path)
+
+
+def test_a_small_trace_with_millions_of_blocks_is_refused(tmp_path):
+    row = json.dumps({"prompt": 1, "output": 1, "hash_ids": [0] * 300_000}, separators=",:") + "\n"
+    packed("", row, 120)(tmp_path / "t.jsonl.gz")
+    assert_refused("profiles t.jsonl.gz --rate 1", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind"), [((60 * MIB,), "i1"), ((10**12, 0), "f4"), ((1, 60 * MIB), "S1"), ((1, 500 * MIB), "i1")]
+)
+def test_small_arrays_that_expand_are_refused(tmp_path, shape, kind):
+    with zipfile.ZipFile(tmp_path / "s.npz", "w", zipfile.ZIP_DEFLATED) as file, file.open("x.npy", "w") as member:
+        np.lib.format.write_array(member, np.zeros(shape, kind))
+    assert_refused("run http://127.0.0.1:1/v2/models/m --rate 1 --samples s.npz", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a." * 400_000 + "a = 1",
+        "[" + '"a".' * 200_000 + "a]",
+        "a = " + "[" * 400_000,
+        "a = {" + "a." * 400_000 + "a = 1}",
+    ],
+    ids=["dotted key", "table", "arrays", "inline table"],
+)
+def test_deep_toml_is_refused(tmp_path, text):
+    (tmp_path / "a.toml").write_text(text)
+    for line in ("profiles a.toml", "run a.toml --rate 1", "run none --config a.toml"):
+        assert_refused(line, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p.csv", "p.txt", "p.parquet"])
+def test_300_000_prompts_take_about_the_memory_of_those_that_are_used(tmp_path, name):
+    noise = np.random.default_rng(0).bytes(10**6).hex()
+
+    def peak_bytes_for(count):
+        prompts = pa.table({"prompt": [f"{number} {noise[number : number + 1000]}" for number in range(count)]})
+        frame = prompts.to_pandas()
+        if name == "p.parquet":
+            frame.to_parquet(tmp_path / name)
+        elif "json" in name:
+            frame.to_json(tmp_path / name, orient="records", lines=name == "p.jsonl")
+        else:
+            frame.to_csv(tmp_path / name, index=False)
+        with mock_server({"/v1/chat/completions": CHAT}) as (url, seen):
+            line = f"run {url} --model m --prompts {name} --concurrency 2 --requests 20 --out out{count}"
+            _, errors, peak_bytes = measured(line, tmp_path)
+        (tmp_path / name).unlink()
+        assert len({each.body.split(b" ", 4)[4] for each in seen if each.method == "POST"}) >= 20, errors
+        return peak_bytes
+
+    assert peak_bytes_for(300_000) - peak_bytes_for(1000) < 100 * MIB
