@@ -97,7 +97,7 @@ def _message(turn: dict[str, Any], left_out: LeftOut) -> ChatMessage:
     role = turn.get(role_key, "")
     if not isinstance(role, str):
         raise ValueError(f"a message's {role_key} must be a text")
-    return ChatMessage(ROLES.get(role.strip().lower(), role), content_text(turn.get(content_key, ""), left_out))
+    return ChatMessage(ROLES.get(plain(role), role), content_text(turn.get(content_key, ""), left_out))
 
 
 def content_text(content: object, left_out: LeftOut) -> str:

@@ -40,10 +40,11 @@ REQUIRED = ("time", "prompt", "output")
 UNITS_S = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 GROUP_SPACES = " \u00a0\u202f"
 BLOCK_TOKENS = 512
-MAX_LABEL_LENGTH = 256
 CLUMPED = 0.25
 MIN_TICKS = 10
 """With fewer distinct times than this, whole seconds are no sign of a coarse clock."""
+SPREADSHEET_DAYS = (43_831, 51_136)
+"""The years 2020 to 2039."""
 LATEST_UNIX_S = 1e11
 """This is the year 5138 in Unix time. A larger timestamp must be in a finer unit than seconds."""
 
@@ -196,7 +197,8 @@ def read_lengths(path: Path, mapped: Mapping[str, str]) -> LengthsFile:
 
 
 def _read_columns(path: Path, mapped: Mapping[str, str], required: Sequence[str]) -> Table:
-    return read_table(path, Columns(COLUMNS, [*required, *(role for role in mapped if role in COLUMNS)], mapped))
+    own_mapped = [role for role in mapped if role in COLUMNS]
+    return read_table(path, Columns(COLUMNS, [*required, *own_mapped], mapped), list_roles=["blocks"])
 
 
 def _left_out(table: Table, used_roles: Sequence[str | None]) -> list[str]:
@@ -221,6 +223,7 @@ def read_times_s(table: Table, unit: str | None) -> NDArray[np.float64]:
         table.require(cells, np.isfinite(values), f"a number of {unit or 'seconds'}, such as 12.5")
         if not unit:
             table.require(cells, values < LATEST_UNIX_S, "a time in seconds: give its unit with --trace-unit")
+            _refuse_spreadsheet_days(table, values)
         elif unit != "s" and _has_thousands_points(cells):
             table.require(
                 cells, ~cells.str.contains(".", regex=False).to_numpy(), "clear: drop its thousands separator"
@@ -229,6 +232,16 @@ def read_times_s(table: Table, unit: str | None) -> NDArray[np.float64]:
     if _needs_date(table):
         cells = table.text("date") + " " + cells
     return seconds_since_earliest(table, cells)
+
+
+def _refuse_spreadsheet_days(table: Table, values: NDArray[np.float64]) -> None:
+    """A spreadsheet's date that has lost its format is a count of days, and would be played 86,400 times too fast."""
+    first_day, last_day = SPREADSHEET_DAYS
+    has_unit = table.names["time"] in ("times", "arrivedat")
+    if not has_unit and first_day <= values.min() and values.max() <= last_day and (values % 1).any():
+        cause = f"{table.text('time').iloc[0]!r} may be a spreadsheet's count of days"
+        fix = "format the column as a date and time with seconds, or give --trace-unit s"
+        raise table.fault(table.cells.index[0], f"{cause}: {fix}")
 
 
 def _with_decimal_points(cells: "pd.Series[str]") -> "pd.Series[str]":
@@ -284,11 +297,7 @@ def _classes(table: Table, role: str | None, prefixes: Prefixes | None) -> tuple
     """Return each row's class, and the classes. A model column only labels requests, unless it is mapped as `model`."""
     if not role:
         return np.zeros(len(table.cells), np.int64), [RequestClass(ONE_LABEL, None, prefixes)]
-    cells = table.text(role)
-    table.require(
-        cells, (cells.str.len() <= MAX_LABEL_LENGTH).to_numpy(), f"a name of up to {MAX_LABEL_LENGTH} characters"
-    )
-    numbers, names = pd.factorize(cells, sort=True)
+    numbers, names = pd.factorize(table.text(role), sort=True)
     return numbers, [
         RequestClass(name or "unnamed", name if role == "model" and name else None, prefixes) for name in names
     ]

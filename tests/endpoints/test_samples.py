@@ -5,6 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from harness.apis.route import Tensor
+from harness.endpoints.samples import samples_for
 from harness.errors import InputError
 from tests.support.commands import bench
 from tests.support.first_request import first_exchange, first_reply
@@ -47,6 +49,8 @@ def test_each_layout_gives_the_same_tensors_over_grpc_and_in_json(tmp_path, name
         ([{"ids": [None, 2]}], "not numbers"),
         ([{"text": 1}], "takes text"),
         ([ROWS[0], {"text": "a"}], "from 1 to 2 samples"),
+        ([{"ids": [[1, 2], [3]]}], "lists differ in length"),
+        ([{"ids": [[1, 2]]}, {"text": "a"}], "name different inputs"),
         ([[1, 2]], "names no input"),
         ([], "holds no sample"),
     ],
@@ -65,3 +69,11 @@ def test_requests_go_through_the_samples_in_order(tmp_path):
         bench(f"run {url} --samples a.npy --rate 100 --requests 7", tmp_path)
     sent = {int(each.request.id.rpartition("-")[2]): each.request.raw_input_contents[0] for each in calls}
     assert sent == {number: samples[number % 3].tobytes() for number in range(7)}
+
+
+def test_texts_are_not_padded_and_a_number_among_them_is_refused(tmp_path):
+    tensors = [Tensor("text", "BYTES", [-1])]
+    [sample] = samples_for(tensors, {"text": [["a" * 10**6, *[""] * 10**5]]}, tmp_path)["text"]
+    assert len(sample.data) == 10**6 + 4 * (10**5 + 1)
+    with pytest.raises(InputError, match="takes text"):
+        samples_for(tensors, {"text": [["a", 1]]}, tmp_path)

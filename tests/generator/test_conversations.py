@@ -1,16 +1,19 @@
 """Conversations, by the account of a server that keeps what it was sent."""
 
 import json
+import os
 import time
 from collections import defaultdict
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 from pytest import approx
 
-from tests.support.commands import bench
+from harness.generator.jobs import TOKEN_VARIABLE
+from tests.support.commands import bench, free_port, running
 from tests.support.mock_server import mock_server
-from tests.support.traffic import schedule
+from tests.support.traffic import saved, schedule, workload
 
 ROUTE = "/v1/chat/completions"
 
@@ -77,6 +80,24 @@ def test_a_recorded_conversation_sends_its_own_questions_with_the_servers_answer
         run(url, "--rate 20 --turns 5 --prompts chats.json --requests 2", tmp_path)
     [[(name, _), (_, last)]] = conversations(seen)
     assert [each["content"].rpartition(" ")[2] for each in last["messages"]] == ["one", name, "two"]
+
+
+@pytest.mark.load
+def test_a_remote_worker_is_sent_the_conversations_of_its_schedule(tmp_path):
+    saved(tmp_path / "chats.jsonl", *({"turns": [f"q{number}", f"r{number}"]} for number in range(500)))
+    master = f"127.0.0.1:{free_port()}"
+    with (
+        mock.patch.dict(os.environ, {TOKEN_VARIABLE: "a-token-for-this-test"}),
+        answering() as (url, seen),
+        running(f"worker --master {master}"),
+    ):
+        flags = "--rate 20 --turns 2 --prompts chats.jsonl --requests 12"
+        done = run(url, f"{flags} --remote-workers 1 --master {master}", tmp_path)
+    assert done.result["requests"]["ok"] == 12
+    asked = [[each["content"].split()[-1] for each in last["messages"][::2]] for _, (_, last) in conversations(seen)]
+    made = workload("steady", rate_rps=20, requests=12, turns=2, prompts=str(tmp_path / "chats.jsonl"))
+    items = map(made.classes[0].prompts.item, made.schedule(0, 1)["item"].tolist())
+    assert sorted(asked) == sorted([each.prompt[0].content, each.prompt[0].content.replace("q", "r")] for each in items)
 
 
 def test_a_range_of_turns_is_drawn_evenly():

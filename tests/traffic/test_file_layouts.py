@@ -1,6 +1,5 @@
 """Prompt files and traces in the layouts and containers that people really have."""
 
-
 import pytest
 from pytest import approx
 

@@ -150,6 +150,25 @@ def test_a_log_in_whole_seconds_gets_a_note_about_simultaneous_arrivals(tmp_path
     )
 
 
+def test_a_busy_log_in_whole_seconds_is_spread_within_them(tmp_path):
+    trace = load(tmp_path, "time,prompt,output\n" + "".join(f"{n // 50},{n + 1},1\n" for n in range(1000)))
+    assert stats.variation(np.diff(trace.times_s)) == approx(1, abs=0.1)
+    assert np.abs(trace.times_s - (trace.lengths.prompt_tokens - 1) // 50 - 0.5).max() < 0.55
+    assert stats.spearmanr(trace.times_s[:50], trace.lengths.prompt_tokens[:50]).pvalue > 0.01
+
+
+def test_bursts_that_are_seconds_apart_stay_bursts(tmp_path):
+    trace = load(tmp_path, "time,prompt,output\n" + "".join(f"{n // 5 * 3},1,1\n" for n in range(100)))
+    assert trace.times_s.tolist() == [n // 5 * 3 for n in range(100)]
+
+
+def test_a_spreadsheets_count_of_days_is_not_taken_for_seconds(tmp_path):
+    content = "timestamp,prompt,output\n45246.75,1,1\n45247.25,1,1"
+    with pytest.raises(InputError, match=r"line 2.*count of days"):
+        load(tmp_path, content)
+    assert load(tmp_path, content, trace_unit="s").times_s.tolist() == [0, 0.5]
+
+
 def test_qwens_layout_is_in_seconds_and_blocks_of_16(tmp_path):
     rows = [(0.0, 521, 33), (61.114, 32, 2), (62.5, 4000, 250)]
     content = lines(

@@ -1,6 +1,7 @@
 """The header and the rows of a CSV or TSV file, as spreadsheets and people save them."""
 
 import csv
+from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import NamedTuple, TextIO
 from harness.errors import InputError
 from harness.traffic.files.columns import Columns, plain
 from harness.traffic.files.limits import MAX_COLUMNS, MAX_ROW_BYTES, oversized_row
-from harness.traffic.files.text import numbered_lines
+from harness.traffic.files.text import format_suffix, numbered_lines
 
 HEADER_WITHIN_LINES = 20
 MAX_HEADER_BYTES = 2**20
@@ -31,9 +32,10 @@ def find_header(path: Path, file: TextIO, columns: Columns) -> Header:
     nearest_found: dict[str, int] = {}
     follows_text = False
     for number, line in islice(numbered_lines(path, file), HEADER_WITHIN_LINES):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line[:MAX_HEADER_BYTES]], delimiter=delimiter), [])
-            header = Header(number, delimiter, [name.strip() for name in cells[:MAX_COLUMNS]], follows_text)
+        # A line with no delimiter is a header of one column, and has the first that is listed.
+        delimiters = "\t,;|" if format_suffix(path) == ".tsv" else ",;\t|"
+        readings = [Header(number, each, _names_in(line, each), follows_text) for each in delimiters]
+        for header in sorted(readings, key=lambda each: len(each.names), reverse=True):
             found = columns.positions(header.names)
             if not columns.lacking(found):
                 _refuse_repeats(path, header, found)
@@ -48,6 +50,11 @@ def find_header(path: Path, file: TextIO, columns: Columns) -> Header:
     raise columns.missing(f"{path}, line {nearest.line}", role, nearest.names)
 
 
+def _names_in(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line[:MAX_HEADER_BYTES]], delimiter=delimiter), [])
+    return [name.strip() for name in cells[:MAX_COLUMNS]]
+
+
 def _refuse_repeats(path: Path, header: Header, found: dict[str, int]) -> None:
     names = list(map(plain, header.names))
     for position in found.values():
@@ -56,9 +63,32 @@ def _refuse_repeats(path: Path, header: Header, found: dict[str, int]) -> None:
             raise InputError(f"{path}, line {header.line}: two columns are named {name!r}: remove one")
 
 
-def csv_rows(path: Path, file: TextIO, header: Header, has_quoting: bool) -> Iterator[tuple[int, list[str]]]:
+def csv_rows(path: Path, file: TextIO, header: Header) -> Iterator[tuple[int, list[str]]]:
     """Yield each row below the header that is not blank, with its first line. Each has a cell for every column."""
     width = len(header.names)
+    is_quoted = header.delimiter != "\t" or _follows_csv_quoting(path, file, header)
+    for number, cells in _records(path, file, header, is_quoted, is_strict=False):
+        if len(cells) != width:
+            # A row may end in a delimiter. A value past the last column means that the cells have shifted.
+            for extra in filter(str.strip, cells[width:]):
+                raise InputError(f"{path}, line {number}: {extra[:60]!r} is not under any column of the header")
+            cells = cells[:width] + [""] * (width - len(cells))
+        if "".join(cells).strip():
+            yield number, cells
+
+
+def _follows_csv_quoting(path: Path, file: TextIO, header: Header) -> bool:
+    """Spreadsheets quote the cells of a TSV file as in CSV. Other programs write quotation marks as ordinary text."""
+    try:
+        deque(_records(path, file, header, is_quoted=True, is_strict=True), maxlen=0)
+    except (csv.Error, InputError):
+        return False
+    return True
+
+
+def _records(
+    path: Path, file: TextIO, header: Header, is_quoted: bool, is_strict: bool
+) -> Iterator[tuple[int, list[str]]]:
     first_line = header.line + 1
     row_bytes = 0
 
@@ -74,16 +104,12 @@ def csv_rows(path: Path, file: TextIO, header: Header, has_quoting: bool) -> Ite
 
     file.seek(0)
     reader = csv.reader(
-        lines(), delimiter=header.delimiter, quoting=csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
+        lines(),
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        strict=is_strict,
     )
     for cells in reader:
-        if len(cells) != width:
-            # A row may end in a delimiter. A value past the last column means that the cells have shifted.
-            for extra in filter(str.strip, cells[width:]):
-                cause = f"{extra[:60]!r} is not under any column of the header"
-                raise InputError(f"{path}, line {first_line}: {cause}")
-            cells = cells[:width] + [""] * (width - len(cells))
-        if "".join(cells).strip():
-            yield first_line, cells
+        yield first_line, cells
         first_line = header.line + reader.line_num + 1
         row_bytes = 0

@@ -1,6 +1,6 @@
 """Reads a user's table from CSV, JSON or Parquet. Columns are found by role, and errors name the line."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -26,6 +26,7 @@ In a trace it is refused, as it has no time.
 """
 TABLE_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
 BATCH_ROWS = 2**15
+MAX_CELL_LENGTH = 256
 
 Cell = str | Raw
 """A text, or the `Raw` of a JSON array or object."""
@@ -36,8 +37,8 @@ Row = tuple[int, dict[str, Cell], dict[str, str]]
 class RowReader:
     """Yields a table's rows one at a time. Its attributes are complete once all have been read.
 
-    With `is_prose`, the file must be valid UTF-8, quotes in a TSV file are literal text, and a JSON row may be a bare
-    text, which has the first required role.
+    With `is_prose`, the file must be valid UTF-8, a spreadsheet's last row of totals is left out, and a JSON row may be
+    a bare text, which has the first required role.
     """
 
     def __init__(self, path: Path, columns: Columns, is_prose: bool) -> None:
@@ -67,10 +68,7 @@ class RowReader:
             if header.follows_text:
                 self.left_out.add(f"the text above the header on line {header.line}")
             unnamed = [at for at, name in enumerate(header.names) if not name]
-            has_plain_tabs = self._is_prose and format_suffix(self.path) == ".tsv"
-            rows = csv_rows(
-                self.path, file, header._replace(delimiter="\t") if has_plain_tabs else header, not has_plain_tabs
-            )
+            rows = csv_rows(self.path, file, header)
             for number, cells in self._without_footer(rows) if self._is_prose else rows:
                 for at in unnamed:
                     if cells[at].strip():
@@ -142,7 +140,7 @@ def _cell(value: Raw) -> Cell:
     if text[0] == '"':
         return msgspec.json.decode(value, type=str)
     if text[0] in "[{":
-        return value.copy()  # Otherwise it would keep its whole line in memory.
+        return value
     return "" if text == "null" else text
 
 
@@ -196,23 +194,31 @@ def _ungrouped(cells: "pd.Series[str]") -> "pd.Series[str]":
     return cells.mask(grouped, cells.str.replace("[^0-9]", "", regex=True))
 
 
-def read_table(path: Path, columns: Columns) -> Table:
-    """Read whole columns of short cells. They are packed a batch at a time, since a trace has millions of rows."""
+def read_table(path: Path, columns: Columns, list_roles: Container[str] = ()) -> Table:
+    """Read whole columns. They are packed a batch at a time, since a trace has millions of rows.
+
+    Only the cells of `list_roles` may be long.
+    """
     reader = RowReader(path, columns, is_prose=False)
     batches = []
     numbers: list[int] = []
-    rows: list[dict[str, Cell]] = []
+    rows: list[dict[str, str]] = []
 
     def pack() -> None:
         roles = dict.fromkeys([*columns.required, *reader.spellings])
-        texts = {role: [text_of(row.get(role, "")) for row in rows] for role in roles}
+        texts = {role: [row.get(role, "") for row in rows] for role in roles}
         batches.append(pd.DataFrame(texts, np.array(numbers, np.int64), dtype=str))
         numbers.clear()
         rows.clear()
 
     for number, cells, _ in reader:
         numbers.append(number)
-        rows.append(cells)
+        texts = {role: text_of(cell) for role, cell in cells.items()}
+        for role, text in texts.items():
+            if len(text) > MAX_CELL_LENGTH and role not in list_roles:
+                cause = f"its {reader.spellings[role]} is over the limit of {MAX_CELL_LENGTH} characters"
+                raise reader.fault(number, f"{cause} for a number, a time or a name. For texts, use --prompts")
+        rows.append(texts)
         if len(rows) == BATCH_ROWS:
             pack()
     pack()
