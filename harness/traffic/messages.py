@@ -15,6 +15,7 @@ from harness.traffic.rows import ChatMessage
 
 ROLES = {"human": "user", "user": "user", "system": "system"}
 ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "assistant"), "assistant")
+MAX_MESSAGES = 20_000
 ROLE_KEYS = ("from", "role")
 CONTENT_KEYS = ("content", "value", "text")
 TOOL_KEYS = ("tool_calls", "tool_call_id")
@@ -31,6 +32,8 @@ class Exchange(NamedTuple):
     """The answer that was recorded for the prompt."""
     later: Sequence[tuple[str, str]] = ()
     """Each later question, with its recorded answer."""
+    messages: int = 1
+    """How many the file has for it, sent or not."""
 
 
 def read_exchange(cell: Cell, column: str, as_conversation: bool, left_out: LeftOut) -> Exchange | None:
@@ -42,6 +45,8 @@ def read_exchange(cell: Cell, column: str, as_conversation: bool, left_out: Left
         items = _decode_list(cell)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(f"a prompt is a text, or a JSON list of texts or of messages: {error}") from None
+    if len(items) > MAX_MESSAGES:
+        raise ValueError(f"it is over the limit of {MAX_MESSAGES:,} messages")
     turns = _as_turns(items, column)
     messages = [_message(turn, left_out) for turn in turns]
     questions = [at for at, each in enumerate(messages) if each.role == "user" and each.content.strip()]
@@ -71,7 +76,7 @@ def read_exchange(cell: Cell, column: str, as_conversation: bool, left_out: Left
     (_, answer), *later = _questions_and_answers(messages[asked:], left_out)
     if later and not as_conversation:
         left_out.add("the questions after the first (give --turns to send them)")
-    return Exchange(prompt, answer, later if as_conversation else ())
+    return Exchange(prompt, answer, later if as_conversation else (), len(messages))
 
 
 def _as_turns(items: list[dict[str, Any] | str], column: str) -> list[dict[str, Any]]:

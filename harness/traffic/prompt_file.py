@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from harness.errors import InputError, unreadable
 from harness.traffic.files.columns import Columns, LeftOut, plain
+from harness.traffic.files.limits import Limits
 from harness.traffic.files.table import TABLE_SUFFIXES, Cell, RowReader, Table, text_of
 from harness.traffic.files.text import format_suffix, numbered_lines, open_text
 from harness.traffic.messages import Exchange, content_text, read_exchange
@@ -118,7 +119,11 @@ def _batches(path: Path, exchanges: Iterable[Exchange]) -> Iterator[list[Exchang
     """A tokenizer is quick only on many texts at once, and takes far more memory than they do."""
     batch: list[Exchange] = []
     characters = 0
+    messages = 0
+    limits = Limits.of(path)
     for number, each in enumerate(exchanges, 1):
+        messages += each.messages
+        limits.check_rows(messages, "messages")
         sizes = [len(as_text(each.prompt)), len(each.answer), *(len(text) for turn in each.later for text in turn)]
         if max(sizes) > MAX_TOKENS * CHARACTERS_PER_TOKEN:
             raise _too_long(path, number)

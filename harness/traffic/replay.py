@@ -140,7 +140,7 @@ def _holds_body(mapped: Mapping[str, str], fields: Fields) -> bool:
     return True
 
 
-def _parse(entry: str | bytes, mapped: Mapping[str, str], is_table: bool) -> _Line:
+def _parse(entry: bytes, mapped: Mapping[str, str], is_table: bool) -> _Line:
     """A row of a table has every column, so its nulls stand for fields that the request did not have."""
     try:
         fields = {key: value for key, value in decode_fields(entry).items() if not (is_table and value == Raw(b"null"))}

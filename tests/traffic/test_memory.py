@@ -119,6 +119,12 @@ def test_a_small_text_file_that_expands_is_refused(tmp_path, piece, total_mib):
     assert_refused("profiles steady --prompts p.txt.gz", tmp_path)
 
 
+@pytest.mark.parametrize("count", [10_000, 900_000])
+def test_a_small_file_with_millions_of_messages_is_refused(tmp_path, count):
+    packed("", json.dumps({"turns": ["a"] * count}) + "\n", 120)(tmp_path / "p.jsonl.gz")
+    assert_refused("profiles steady --turns 2 --prompts p.jsonl.gz", tmp_path)
+
+
 def test_a_small_trace_with_millions_of_blocks_is_refused(tmp_path):
     row = json.dumps({"prompt": 1, "output": 1, "hash_ids": [0] * 300_000}, separators=",:") + "\n"
     packed("", row, 120)(tmp_path / "t.jsonl.gz")

@@ -33,7 +33,7 @@ _SPACE = re.compile(r"\s*")
 
 
 class JsonRows(NamedTuple):
-    rows: Iterator[tuple[int, str | bytes]]
+    rows: Iterator[tuple[int, bytes]]
     counted_in: str
     """What the number beside each row counts."""
 
@@ -79,13 +79,13 @@ def _starts_with_a_whole_row(path: Path, file: TextIO, max_row_bytes: int) -> bo
     return True
 
 
-def _lines(path: Path, file: TextIO, max_row_bytes: int) -> Iterator[tuple[int, str]]:
+def _lines(path: Path, file: TextIO, max_row_bytes: int) -> Iterator[tuple[int, bytes]]:
     file.seek(0)
     for number, line in numbered_lines(path, file, max_row_bytes):
         if _is_oversized(line, max_row_bytes):
             raise oversized_row(f"{path}, line {number}", max_row_bytes)
         if not line.isspace():
-            yield number, line
+            yield number, line.encode()
 
 
 def _is_oversized(text: str, max_row_bytes: int) -> bool:
@@ -95,7 +95,7 @@ def _is_oversized(text: str, max_row_bytes: int) -> bool:
     return len(text) > max_row_bytes or sum(map(text.count, ",[{")) > MAX_ROW_VALUES
 
 
-def _wrapped_rows(text: str, is_row: Callable[[Fields], bool], left_out: LeftOut) -> list[Raw] | None:
+def _wrapped_rows(text: bytes, is_row: Callable[[Fields], bool], left_out: LeftOut) -> list[Raw] | None:
     try:
         fields = decode_fields(text)
         lists = {key: _items_of(value) for key, value in fields.items() if _opening(value) == b"["}
@@ -133,12 +133,12 @@ class _Scanner:
         self._at = 0
         self._line = 1
 
-    def values(self) -> Iterator[tuple[int, str]]:
+    def values(self) -> Iterator[tuple[int, bytes]]:
         """Yield each value of the file, with its first line."""
         while self.next_character():
             yield self._line, self._value()
 
-    def items(self) -> Iterator[tuple[int, str]]:
+    def items(self) -> Iterator[tuple[int, bytes]]:
         """Yield each item of the array that is the whole file, with its number."""
         self._skip("[")
         number = 0
@@ -168,7 +168,7 @@ class _Scanner:
             raise self._fault(self._at, f"expected {mark!r} or the array's end" if found else "the file is cut short")
         self._at += 1
 
-    def _value(self) -> str:
+    def _value(self) -> bytes:
         self.next_character()
         while True:
             try:
@@ -182,7 +182,7 @@ class _Scanner:
             else:
                 value = self._text[self._at : end]
                 self._move_to(end)
-                return value
+                return value.encode()
 
     def _move_to(self, position: int) -> None:
         self._line += self._text.count("\n", self._at, position)

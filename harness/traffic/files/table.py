@@ -110,10 +110,9 @@ class RowReader:
                     raise self._columns.missing(f"{self.path}, {self.counted_in} {number}", role, list(fields))
                 yield number, cells, keys
 
-    def _fields(self, text: str | bytes) -> Fields:
-        if self._is_prose and text[:1] in ('"', b'"'):
-            name = self._columns.required[0]
-            return {name: Raw(text.strip())}
+    def _fields(self, text: bytes) -> Fields:
+        if self._is_prose and text.startswith(b'"'):
+            return {self._columns.required[0]: Raw(text.strip())}
         fields = decode_fields(text)
         if not _is_batch_line(fields):
             return fields
@@ -140,7 +139,7 @@ def _cell(value: Raw) -> Cell:
     if text[0] == '"':
         return msgspec.json.decode(value, type=str)
     if text[0] in "[{":
-        return value
+        return value.copy()  # Otherwise it would keep its whole line in memory.
     return "" if text == "null" else text
 
 
@@ -202,23 +201,22 @@ def read_table(path: Path, columns: Columns, list_roles: Container[str] = ()) ->
     reader = RowReader(path, columns, is_prose=False)
     batches = []
     numbers: list[int] = []
-    rows: list[dict[str, str]] = []
+    rows: list[dict[str, Cell]] = []
 
     def pack() -> None:
         roles = dict.fromkeys([*columns.required, *reader.spellings])
-        texts = {role: [row.get(role, "") for row in rows] for role in roles}
+        texts = {role: [text_of(row.get(role, "")) for row in rows] for role in roles}
         batches.append(pd.DataFrame(texts, np.array(numbers, np.int64), dtype=str))
         numbers.clear()
         rows.clear()
 
-    for number, cells, _ in reader:
-        numbers.append(number)
-        texts = {role: text_of(cell) for role, cell in cells.items()}
-        for role, text in texts.items():
-            if len(text) > MAX_CELL_LENGTH and role not in list_roles:
-                cause = f"its {reader.spellings[role]} is over the limit of {MAX_CELL_LENGTH} characters"
+    for number, cells, names in reader:
+        for role, cell in cells.items():
+            if len(cell) > MAX_CELL_LENGTH and role not in list_roles:
+                cause = f"its {names[role]} is over the limit of {MAX_CELL_LENGTH} characters"
                 raise reader.fault(number, f"{cause} for a number, a time or a name. For texts, use --prompts")
-        rows.append(texts)
+        numbers.append(number)
+        rows.append(cells)
         if len(rows) == BATCH_ROWS:
             pack()
     pack()
