@@ -86,8 +86,13 @@ TABLES = {
     "shared prefixes.parquet": lambda: parquet(
         lambda: pa.repeat("a" * MIB, 400), use_dictionary=["output"], column_encoding={"prompt": "DELTA_BYTE_ARRAY"}
     ),
+    "shared prefixes in a list.parquet": lambda: parquet(
+        lambda: one_list(pa.repeat("a" * MIB, 900)),
+        use_dictionary=["output"],
+        column_encoding={"prompt.list.element": "DELTA_BYTE_ARRAY"},
+    ),
     "fixed size.parquet": lambda: parquet(lambda: pa.repeat(pa.scalar(b"a" * 9999, pa.binary(9999)), 20_000)),
-    "huge cell.parquet": lambda: parquet(lambda: repeated(120 * MIB, 1)),
+    "huge cell.parquet": lambda: parquet(lambda: pa.array(["a" * 120 * MIB, *"bcdefghi"])),
     "escaped cell.parquet": lambda: parquet(lambda: repeated(60 * MIB, 1, "\1")),
     "many rows.parquet": lambda: parquet(lambda: pa.repeat(1, 10**6), groups=25),
     "long list.parquet": lambda: parquet(lambda: one_list(pa.repeat(1, 7 * 10**6))),

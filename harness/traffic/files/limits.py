@@ -37,7 +37,8 @@ class Limits:
 
     def check_bytes(self, size_bytes: int) -> None:
         if size_bytes > MAX_FILE_BYTES:
-            raise InputError(f"{self.path} is over the limit of {MAX_FILE_BYTES // 2**30} GiB: cut out the part to use")
+            limit = f"{MAX_FILE_BYTES // 2**30} GiB, once unpacked"
+            raise InputError(f"{self.path} is over the limit of {limit}: cut out the part to use")
         allowed_bytes = max(FREE_BYTES, MAX_EXPANSION * self.stored_bytes)
         if size_bytes > allowed_bytes:
             raise self._expands_past(f"{allowed_bytes // 2**20:,} MiB")

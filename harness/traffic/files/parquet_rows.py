@@ -13,7 +13,7 @@ import pyarrow.compute
 import pyarrow.parquet
 
 from harness.errors import InputError
-from harness.traffic.files.limits import FREE_BYTES, MAX_FILE_BYTES, MAX_ROW_VALUES, Limits, oversized_row
+from harness.traffic.files.limits import FREE_BYTES, MAX_ROW_VALUES, Limits, oversized_row
 
 BATCH_BYTES = 4 * 2**20
 MAX_BATCH_ROWS = 4096
@@ -24,7 +24,7 @@ def parquet_rows(path: Path, max_row_bytes: int) -> Iterator[bytes]:
     limits = Limits.of(path)
     try:
         file = _open(path)
-        size_bytes = _checked_size_bytes(file, limits)
+        size_bytes = _checked_size_bytes(file, limits, max_row_bytes)
         batch_rows = BATCH_BYTES * file.metadata.num_rows // max(1, size_bytes)
         number = 1
         for batch in file.iter_batches(min(max(1, batch_rows), MAX_BATCH_ROWS), use_threads=False):
@@ -71,7 +71,7 @@ def _leaves(array: pa.Array) -> Iterator[pa.Array]:
         yield array
 
 
-def _checked_size_bytes(file: pyarrow.parquet.ParquetFile, limits: Limits) -> int:
+def _checked_size_bytes(file: pyarrow.parquet.ParquetFile, limits: Limits, max_row_bytes: int) -> int:
     """Return about how much the file unpacks to. The checks that need only the metadata come first."""
     metadata = file.metadata
     limits.check_rows(metadata.num_rows, "rows")
@@ -80,15 +80,17 @@ def _checked_size_bytes(file: pyarrow.parquet.ParquetFile, limits: Limits) -> in
     limits.check_values(sum(chunk.num_values for chunk in chunks))
     pages_bytes = sum(chunk.total_uncompressed_size for chunk in chunks)
     limits.check_bytes(pages_bytes)
+    if metadata.num_rows and pages_bytes > max_row_bytes * metadata.num_rows:
+        raise oversized_row(f"the average row of {limits.path}", max_row_bytes)
     values_bytes = 0
     for group, column in places:
-        for more_bytes in _value_sizes_bytes(limits.path, file, group, column):
+        for more_bytes in _value_sizes_bytes(limits, file, group, column):
             values_bytes += more_bytes
             limits.check_bytes(values_bytes)
     return max(pages_bytes, values_bytes)
 
 
-def _value_sizes_bytes(path: Path, file: pyarrow.parquet.ParquetFile, group: int, column: int) -> Iterator[int]:
+def _value_sizes_bytes(limits: Limits, file: pyarrow.parquet.ParquetFile, group: int, column: int) -> Iterator[int]:
     """Yield the size of one column's values in one row group, in parts that each take little memory to find."""
     row_group = file.metadata.row_group(group)
     chunk = row_group.column(column)
@@ -97,13 +99,13 @@ def _value_sizes_bytes(path: Path, file: pyarrow.parquet.ParquetFile, group: int
     elif any(encoding.startswith("DELTA") for encoding in chunk.encodings):
         # Each value may repeat the one before it, and none is longer than all the pages.
         longest_row_bytes = chunk.total_uncompressed_size * chunk.num_values // max(1, row_group.num_rows)
-        if longest_row_bytes > MAX_FILE_BYTES:
-            yield longest_row_bytes
+        limits.check_bytes(longest_row_bytes)
         batch_rows = max(1, FREE_BYTES // max(1, longest_row_bytes))
         for batch in file.reader.iter_batches(batch_rows, [group], [column], use_threads=False):
             yield batch.nbytes
     else:
-        yield from _dictionary_sizes_bytes(_open(path, metadata=file.metadata, read_dictionary=[column]), group, column)
+        as_dictionary = _open(limits.path, metadata=file.metadata, read_dictionary=[column])
+        yield from _dictionary_sizes_bytes(as_dictionary, group, column)
 
 
 def _dictionary_sizes_bytes(file: pyarrow.parquet.ParquetFile, group: int, column: int) -> Iterator[int]:
