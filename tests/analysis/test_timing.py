@@ -190,3 +190,36 @@ def test_batches_that_a_stalled_front_end_sends_at_once_still_count_apart():
     held_s = ended_s.mask(ended_s % 0.5 < 0.1, ended_s // 0.5 * 0.5 + 0.1)
     stalled = made.records.assign(first_output_s=held_s, last_output_s=held_s, ended_s=held_s)
     assert result_of(blind(Digest(made.info, stalled))).timing.mean_size == approx(4, rel=0.02)
+
+
+def unbatched(rate_rps, tokens, seed, streamed=True):
+    """No request waits for another. Each has a time of its own to its first token, and then a token every 10 ms."""
+    rng = np.random.default_rng(seed)
+    records = []
+    for number, due_s in enumerate(poisson(rate_rps, seed)):
+        first_s = float(rng.uniform(0.1, 0.3))
+        stream = {"itl_ms": [10] * (tokens - 1), "chunks": tokens, "output_tokens": tokens}
+        records.append(record(number, due_s, first_s + 0.01 * (tokens - 1), first_output_s=due_s + first_s, **stream))
+    return blind(trial(records), streamed=streamed)
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4])
+@pytest.mark.parametrize("rate_rps", [10, 30, 100])
+def test_short_replies_that_never_wait_get_no_estimate(rate_rps, tokens, streamed):
+    result = result_of(unbatched(rate_rps, tokens, seed=tokens, streamed=streamed))
+    assert result.timing.mean_size is None
+    assert result.batches is None
+    assert result.estimated_tail_ms is None
+
+
+@pytest.mark.parametrize("tokens_in_a_chunk", [1, 3])
+def test_steps_that_give_each_stream_three_tokens_are_no_larger_for_it(tokens_in_a_chunk):
+    """A speculating server sends a step's tokens in one chunk, or in several at once."""
+    made = simulated(f"continuous:{DECODER}", "steady", 40)
+    chunks = 3 // tokens_in_a_chunk
+    gaps_ms = made.records.itl_ms.map(lambda gaps: np.column_stack([gaps, np.full((len(gaps), chunks - 1), 0.01)]))
+    gaps_ms = gaps_ms.map(lambda gaps: (gaps - np.eye(1, chunks) * 0.01 * (chunks - 1)).ravel())
+    records = made.records.assign(itl_ms=gaps_ms, output_tokens=3 * made.records.output_tokens - 2)
+    estimate = result_of(blind(Digest(made.info, records), jitter_ms=0.05))
+    assert estimate.timing.mean_size == approx(result_of(made).batches.mean_size, rel=0.05)

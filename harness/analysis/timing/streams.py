@@ -17,11 +17,15 @@ from harness.analysis.timing.steps import LOCKSTEP, MIN_STEP_S, TOO_FEW, TOO_SHO
 
 MAX_CHUNKS = 250_000
 """Only the start of a longer trial is analysed, to bound the time and memory."""
-SAME_READ, NEW_STEP, NEW_BURST = 0.1, 0.5, 0.25
+SAME_READ, NEW_STEP, NEW_BURST, ONE_STEP = 0.1, 0.5, 0.25, 1.9
 """Gaps between chunks, as fractions of a step."""
 MAX_PAIRS, MIN_PAIRS, MIN_SHARED_TOKENS = 600, 8, 3
 MIN_COHERENCE, MIN_Z, MIN_TOGETHER = 0.3, 4, 0.8
 BUNDLED = 1.5
+SHUFFLES = 4
+TOO_FEW_TOKENS = "its replies have too few tokens to show whether they come in steps: raise --output-tokens"
+MAX_OF_CHANCE, MIN_BY_CHANCE = 0.2, 15
+"""Streams take turns if chance would put this many out of step, and at most this fraction of those are."""
 
 
 def are_streamed(rounds: Sequence[Digest]) -> bool:
@@ -42,17 +46,32 @@ def find_steps(rounds: Sequence[Digest]) -> list[Steps]:
     if step_s < MIN_STEP_S:
         raise NotInSteps(TOO_SHORT)
     pairs = [pair for each in trials for pair in each.pairs(MAX_PAIRS // len(trials) + 1)]
-    pairs_that_waited = sum(each.pairs_that_waited for each in trials)
     coherence, shifted, together = np.mean(pairs, axis=0) if pairs else (0, 0, 0)
     if len(pairs) >= MIN_PAIRS / 2 and (coherence < MIN_COHERENCE or together < MIN_TOGETHER):
         raise NotInSteps(_why_not_aligned(rounds, step_s, coherence * math.sqrt(2 * len(pairs)) > MIN_Z))
-    if pairs_that_waited < MIN_PAIRS:
+    if not _take_turns(trials):
         # The coherence of a pair with independent timers has a mean of 0, and a variance of at most 1/2.
         if coherence * math.sqrt(2 * len(pairs)) <= MIN_Z:
-            raise NotInSteps(TOO_FEW)
+            raise NotInSteps(TOO_FEW if _are_long_enough(trials) else TOO_FEW_TOKENS)
         if shifted > coherence / 2 and not all(each.first_tokens_wait for each in trials):
             raise NotInSteps(LOCKSTEP)
     return [each.steps() for each in trials]
+
+
+def _take_turns(trials: Sequence["_Streams"]) -> bool:
+    """Whether streams waited for one another. A slow first token looks like a wait too, but keeps no turn."""
+    if sum(each.pairs_that_waited for each in trials) < MIN_PAIRS:
+        return False
+    out_of_step = sum(each.streams_out_of_step(each.ttft_s) for each in trials)
+    shuffle = np.random.default_rng(0).permutation
+    by_chance = np.mean(
+        [sum(each.streams_out_of_step(shuffle(each.ttft_s)) for each in trials) for _ in range(SHUFFLES)]
+    )
+    return bool(by_chance >= MIN_BY_CHANCE and out_of_step <= MAX_OF_CHANCE * by_chance)
+
+
+def _are_long_enough(trials: Sequence["_Streams"]) -> bool:
+    return bool(np.median([len(times_s) for each in trials for times_s in each.times_s]) > MIN_SHARED_TOKENS + 1)
 
 
 def _why_not_aligned(rounds: Sequence[Digest], step_s: float, is_partly_aligned: bool) -> str:
@@ -123,6 +142,19 @@ class _Streams:
         previous_end_s = np.array([each[-1] for each in self.times_s[:-1]])
         could_overlap = self.sent_s[1:] + self.ttft_s.min() + MIN_SHARED_TOKENS * self.step_s < previous_end_s
         return int((could_overlap & ((self.sent_s + self.ttft_s)[1:] > previous_end_s)).sum())
+
+    def streams_out_of_step(self, ttft_s: Times) -> int:
+        """How many streams would have another's token in mid-step, had the first tokens taken these times."""
+        lengths = list(map(len, self.times_s))
+        times_s = np.concatenate([[], *self.times_s]) + np.repeat(ttft_s - self.ttft_s, lengths)
+        is_same_stream = np.diff(np.repeat(self.rows, lengths)) == 0
+        is_step = is_same_stream & (np.diff(times_s) < ONE_STEP * self.step_s)
+        starts_s = times_s[:-1][is_step]
+        gaps_s = np.diff(times_s)[is_step]
+        middles_s = [starts_s + NEW_BURST * gaps_s, starts_s + (1 - NEW_BURST) * gaps_s]
+        before, after = np.searchsorted(np.sort(times_s), middles_s)
+        rows = np.repeat(self.rows, lengths)[:-1][is_step]
+        return len(np.unique(rows[after > before]))
 
     def pairs(self, most: int) -> Iterator[_Pair]:
         """Pair streams with one of the few that began after them."""
