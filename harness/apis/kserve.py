@@ -1,4 +1,7 @@
-"""KServe v2 over HTTP, as Triton serves it: tensors are sent in the JSON, or as binary data that follows it."""
+"""KServe v2 over HTTP, as Triton serves it: tensors are sent in the JSON, or as binary data that follows it.
+
+Triton refuses a decoupled model on that route, so such a model is asked on its `generate_stream` route.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,15 +9,24 @@ from urllib.parse import quote
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from harness.apis.base import Api, Headers, Inputs, ListedModel, ParsedReply, Response, Server
 from harness.apis.endpoint import Endpoint
 from harness.apis.openai import OpenAi
-from harness.apis.route import Location, Route, Tensor
-from harness.apis.tensors import item_values, raw_bytes, read_metadata, shape_of
+from harness.apis.route import InputChoice, Location, Route, Tensor
+from harness.apis.tensors import OUTPUT_LENGTHS, item_values, raw_bytes, read_metadata, shape_of
+from harness.errors import InputError
 
 JSON_LENGTH = b"inference-header-content-length"
 HALF_TYPES = ("FP16", "BF16")
+STREAM_FLAGS = ("stream", "streaming")
+"""The inputs by which Triton's LLM backends are asked to send each token as it comes."""
+SAMPLING = "sampling_parameters"
+"""The input in which Triton's vLLM backend takes a JSON object, with the length of the output."""
+TRITONS_OWN_PARAMETERS = ("priority", "timeout", "sequence_", "triton_", "binary_data_output")
+"""Triton keeps the request parameters that begin so, and passes the others to the model."""
+NAMES_IN_EVERY_EVENT = {"id", "model_name", "model_version", "sequence_id", "sequence_start", "sequence_end", "error"}
 _encode = msgspec.json.encode
 
 
@@ -33,11 +45,16 @@ class _ConfiguredInput(Struct):
     optional: bool = False
 
 
+class _Policy(Struct):
+    decoupled: bool = False
+
+
 class _Config(Struct):
     """Triton's model configuration. Other KServe servers have none."""
 
     max_batch_size: int
     input: list[_ConfiguredInput] = []
+    model_transaction_policy: _Policy | None = None
 
 
 class _IndexEntry(Struct):
@@ -51,6 +68,7 @@ class KServe(Api):
     url_pattern = r"/v2(/models/(?P<model>[^/]+)(?P<version>/versions/[^/]+)?(/infer)?)?"
     listing_route = "/v2/models"
     always_binary = False
+    decoupled_routes: tuple[str, ...] = ("/generate", "/generate_stream")
 
     @classmethod
     def locate(cls, origin: str, path: str, requested: type[Api] | None) -> Location | None:
@@ -68,7 +86,11 @@ class KServe(Api):
 
     @classmethod
     def request_path(cls, server: Server, model: str) -> str:
-        return f"{model_path(server.location, model)}/infer"
+        path = model_path(server.location, model)
+        if not is_decoupled(server, model):
+            return f"{path}/infer"
+        has_flag = any(each.name in STREAM_FLAGS for each in cls.input_tensors(server, model))
+        return f"{path}/generate" if has_flag and not server.client.endpoint.stream else f"{path}/generate_stream"
 
     @classmethod
     def statistics_path(cls, location: Location, model: str) -> str:
@@ -80,29 +102,45 @@ class KServe(Api):
         path = model_path(server.location, model)
         metadata, config = read_metadata(server, path, _Metadata), server.client.read(f"{path}/config", _Config)
         optional = {each.name for each in config.input if each.optional} if config else set()
+        optional -= {SAMPLING, *server.input_choices}
+        decoupled = is_decoupled(server, model)
+        if decoupled:
+            optional -= {*STREAM_FLAGS, *OUTPUT_LENGTHS}
+        _sampling_fields(server.input_choices.get(SAMPLING, InputChoice()).value)
         tensors = []
         has_half_output = any(each.datatype in HALF_TYPES for each in metadata.outputs)
         for tensor in metadata.inputs:
             is_vector = len(tensor.shape) == 1 and tensor.datatype != "BYTES"
             batched = config.max_batch_size > 0 if config else tensor.shape[:1] == [-1] and not is_vector
-            if tensor.name not in optional or tensor.name in server.input_choices:
+            value = server.client.endpoint.stream if decoupled and tensor.name in STREAM_FLAGS else None
+            if tensor.name not in optional:
                 tensors.append(
-                    Tensor(tensor.name, tensor.datatype, tensor.shape[batched:], batched, None, has_half_output)
+                    Tensor(tensor.name, tensor.datatype, tensor.shape[batched:], batched, value, has_half_output)
                 )
         return tensors
 
     def __init__(self, endpoint: Endpoint, route: Route, inputs: int) -> None:
         super().__init__(endpoint, route, inputs)
-        # JSON cannot carry half-precision numbers.
-        self._binary = self.always_binary or any(
-            each.datatype in HALF_TYPES or each.needs_binary for each in route.tensors
+        self._is_decoupled = route.path.endswith(self.decoupled_routes)
+        is_asked_whole = any(each.name in STREAM_FLAGS and each.value is False for each in route.tensors)
+        self.streamed = self._is_decoupled and not is_asked_whole
+        self._sampling = _sampling_of(route, endpoint)
+        has_length_input = any(
+            each.name.lower() in OUTPUT_LENGTHS and each.value is None and not each.samples for each in route.tensors
         )
+        has_sampled_length = self._sampling is not None and "max_tokens" not in self._sampling
+        self.generates = has_sampled_length or (self._is_decoupled and has_length_input)
+        # JSON cannot carry half-precision numbers.
+        has_half = any(each.datatype in HALF_TYPES or each.needs_binary for each in route.tensors)
+        self._binary = (self.always_binary or has_half) and not self._is_decoupled
         self.content_type = "application/octet-stream" if self._binary else "application/json"
         self._json_bytes = 0
 
     def body(self, inputs: Inputs) -> bytes:
+        if self._is_decoupled:
+            return self._generate_body(inputs)
         described, packed = [], []
-        for tensor in self._route.tensors:
+        for tensor in self._tensors_for(inputs):
             shape = shape_of(tensor, inputs)
             entry: dict[str, object] = {"name": tensor.name, "datatype": tensor.datatype, "shape": shape}
             if self._binary:
@@ -123,10 +161,30 @@ class KServe(Api):
         self._json_bytes = len(head)
         return b"".join([head, *packed])
 
+    def _generate_body(self, inputs: Inputs) -> bytes:
+        """Each input is a field, whose value is a scalar or a flat list."""
+        fields: dict[str, object] = {"id": inputs.request_id}
+        for tensor in self._tensors_for(inputs):
+            values = []
+            for item in range(self.inputs):
+                first, rest, times = item_values(tensor, inputs, item)
+                values += first + [rest] * times
+            fields[tensor.name] = values[0] if len(values) == 1 else values
+        return _encode(fields | self._extra_body)
+
+    def _tensors_for(self, inputs: Inputs) -> list[Tensor]:
+        if self._sampling is None:
+            return self._route.tensors
+        sampling = _encode({"max_tokens": inputs.max_tokens} | self._sampling).decode()
+        return [replace(each, value=sampling) if each.name == SAMPLING else each for each in self._route.tensors]
+
     def body_headers(self) -> Mapping[str, str]:
         return {JSON_LENGTH.decode(): str(self._json_bytes)} if self._binary else {}
 
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
+        if self._is_decoupled:
+            event = msgspec.json.decode(data, type=dict[str, Any])
+            return ParsedReply(has_output=bool(event.keys() - NAMES_IN_EVERY_EVENT), error=event.get("error"))
         reply = msgspec.json.decode(data[: int(headers.get(JSON_LENGTH, len(data)))], type=_Reply)
         return ParsedReply(has_output=bool(reply.outputs), error=reply.error)
 
@@ -137,3 +195,35 @@ class KServeBinary(KServe):
 
 def model_path(location: Location, model: str) -> str:
     return f"{location.root}/v2/models/{quote(model, safe='')}{location.version}"
+
+
+def is_decoupled(server: Server, model: str) -> bool:
+    config = server.client.read(f"{model_path(server.location, model)}/config", _Config)
+    return bool(config and config.model_transaction_policy and config.model_transaction_policy.decoupled)
+
+
+def _sampling_of(route: Route, endpoint: Endpoint) -> dict[str, Any] | None:
+    """What the model's sampling input holds beside the length, or None if there is no such input to fill.
+
+    The backend ignores a request's parameters once it has that input, so they are copied into it.
+    """
+    tensor = next((each for each in route.tensors if each.name == SAMPLING), None)
+    if not tensor or tensor.datatype != "BYTES" or tensor.samples:
+        return None
+    fields: dict[str, Any] = {"ignore_eos": True} if endpoint.ignore_eos else {}
+    parameters = endpoint.extra_body.get("parameters")
+    if isinstance(parameters, dict):
+        inputs = {each.name for each in route.tensors}
+        for name, value in parameters.items():
+            if name not in inputs and not name.startswith(TRITONS_OWN_PARAMETERS):
+                fields[name] = value
+    return fields | _sampling_fields(tensor.value)
+
+
+def _sampling_fields(value: object) -> dict[str, Any]:
+    try:
+        return {} if value is None else msgspec.json.decode(str(value), type=dict[str, Any])
+    except msgspec.DecodeError:
+        raise InputError(
+            f"""the input {SAMPLING} takes a JSON object, as in value = '{{"temperature": 0}}'"""
+        ) from None

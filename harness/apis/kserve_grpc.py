@@ -5,20 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from msgspec import Struct
-from msgspec.structs import replace
-
 from harness.apis.base import OUTPUT, ControlCall, Headers, Inputs, ParsedReply, Server
 from harness.apis.endpoint import Endpoint
-from harness.apis.kserve import KServe, model_path
+from harness.apis.kserve import KServe, is_decoupled
 from harness.apis.protobuf import Message, map_of
-from harness.apis.route import InputChoice, Route, Tensor
-from harness.apis.tensors import OUTPUT_LENGTHS, raw_bytes, shape_of
+from harness.apis.route import Route
+from harness.apis.tensors import raw_bytes, shape_of
 from harness.errors import InputError
 
 SERVICE = "/inference.GRPCInferenceService/"
-STREAM_FLAGS = ("stream", "streaming")
-"""The inputs by which Triton's LLM backends are asked to send each token as it comes."""
 PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param", float: "double_param"}
 
 _TENSOR = {"name": (1, str), "datatype": (2, str), "shape": (3, [int])}
@@ -35,6 +30,8 @@ _STATISTICS = {
     "batch_stats": (7, [{"batch_size": (1, int)} | {name: (n, _TIME) for n, name in enumerate(_COMPUTE, 2)}]),
 }
 _CONFIG = {
+    "platform": (2, str),
+    "backend": (17, str),
     "max_batch_size": (4, int),
     "input": (5, [{"name": (1, str), "optional": (8, bool)}]),
     "model_transaction_policy": (19, {"decoupled": (1, bool)}),
@@ -56,32 +53,15 @@ STATISTICS, INDEX = (
 )
 
 
-class _Policy(Struct):
-    decoupled: bool = False
-
-
-class _Config(Struct):
-    model_transaction_policy: _Policy | None = None
-
-
 class KServeGrpc(KServe):
+    decoupled_routes = ("/ModelStreamInfer",)
+
     @classmethod
     def request_path(cls, server: Server, model: str) -> str:
         if unusable := _unusable_fields(server.client.endpoint.extra_body):
             cause = f"a gRPC request has no place for {unusable} of --extra-body"
             raise InputError(f"""{cause}: it takes only plain values, as in '{{"parameters": {{"priority": 1}}}}'""")
-        return SERVICE + ("ModelStreamInfer" if _is_decoupled(server, model) else "ModelInfer")
-
-    @classmethod
-    def input_tensors(cls, server: Server, model: str) -> list[Tensor]:
-        if not _is_decoupled(server, model):
-            return super().input_tensors(server, model)
-        even_if_optional = dict.fromkeys([*STREAM_FLAGS, *OUTPUT_LENGTHS], InputChoice())
-        tensors = super().input_tensors(
-            server._replace(input_choices=even_if_optional | {**server.input_choices}), model
-        )
-        stream = server.client.endpoint.stream
-        return [replace(each, value=stream) if each.name in STREAM_FLAGS else each for each in tensors]
+        return SERVICE + ("ModelStreamInfer" if is_decoupled(server, model) else "ModelInfer")
 
     @classmethod
     def control_call(cls, path: str) -> ControlCall | None:
@@ -107,10 +87,6 @@ class KServeGrpc(KServe):
     def __init__(self, endpoint: Endpoint, route: Route, inputs: int) -> None:
         super().__init__(endpoint, route, inputs)
         self._binary = False  # That form has an HTTP header, and gRPC needs none.
-        self.streamed = route.path.endswith("StreamInfer")
-        self.generates = self.streamed and any(
-            each.name.lower() in OUTPUT_LENGTHS and each.value is None and not each.samples for each in route.tensors
-        )
         parameters = endpoint.extra_body.get("parameters", {})
         self._fields = {
             "model_name": route.model,
@@ -121,7 +97,7 @@ class KServeGrpc(KServe):
         }
 
     def body(self, inputs: Inputs) -> bytes:
-        tensors = self._route.tensors
+        tensors = self._tensors_for(inputs)
         return INFER.encode(
             **self._fields,
             id=inputs.request_id,
@@ -133,18 +109,13 @@ class KServeGrpc(KServe):
 
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         """A decoupled model may end with a response that has no outputs."""
-        if not self.streamed:
+        if not self._is_decoupled:
             return OUTPUT if INFER_REPLY.decode(data).outputs else ParsedReply()
         reply = STREAM_REPLY.decode(data)
         if message := reply.error_message:
             is_shed = "maximum queue size" in message or "timeout expired" in message
             return ParsedReply(error=message, error_cause="overload_in_reply" if is_shed else None)
         return OUTPUT if reply.infer_response.outputs else ParsedReply()
-
-
-def _is_decoupled(server: Server, model: str) -> bool:
-    config = server.client.read(f"{model_path(server.location, model)}/config", _Config)
-    return bool(config and config.model_transaction_policy and config.model_transaction_policy.decoupled)
 
 
 def _unusable_fields(extra_body: Mapping[str, Any]) -> str:

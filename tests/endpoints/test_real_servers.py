@@ -122,8 +122,11 @@ def test_llama_cpp_counts_the_asked_length_and_caches_the_earlier_turns(tmp_path
     assert last["cached_fraction"] > 0.5 > first["cached_fraction"]
 
 
-def test_a_decoupled_triton_model_gives_each_token_its_time(toy, tmp_path):
-    run = bench(f"run {toy.grpc}/v2/models/writer -p steady --output-tokens 6 --concurrency 1 --requests 12", tmp_path)
+@pytest.mark.parametrize("transport", ["grpc", "http"])
+def test_a_decoupled_triton_model_gives_each_token_its_time(toy, tmp_path, transport):
+    url = f"{getattr(toy, transport).partition('/v2')[0]}/v2/models/writer"
+    run = bench(f"run {url} -p steady --output-tokens 6 --concurrency 1 --requests 12", tmp_path)
+    assert not run.result["batches"] or run.result["batches"]["source"] == "timing"
     assert (run.result["errors"], run.result["output_tokens"]) == ({}, 72)
     assert run.result["ttft_ms"]["p50"] >= 100
     assert run.result["latency_ms"]["p50"] >= 200

@@ -39,7 +39,7 @@ def grpc_server(inputs=(("X", "FP32", [-1, 4]),), infer=None, stream=None, pem=N
             return messages.ModelMetadataResponse(inputs=tensors)
 
         def ModelConfig(self, request, context):
-            optional = [{"name": name, "optional": True} for name in ("stream", "spare")]
+            optional = [{"name": name, "optional": True} for name in ("stream", "spare", "sampling_parameters")]
             config = {"max_batch_size": 8, "input": optional, "model_transaction_policy": {"decoupled": bool(stream)}}
             return messages.ModelConfigResponse(config=config)
 
