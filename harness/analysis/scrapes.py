@@ -9,9 +9,13 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from harness.servers.metrics_table import Formula, Selector
+from harness.store.records import Scrapes
 from harness.store.trial import Trial
 
 ROUNDING_SHARE = 0.02
+MAX_UNSEEN_FRACTION, MAX_RESTART_FRACTION = 0.1, 1 / 3
+"""How much of the window may be lost to failed scrapes, and to a restart, for the rest to stand for it."""
+MAX_GAUGE_ERROR = 0.1
 
 
 @dataclass(frozen=True)
@@ -33,43 +37,91 @@ class Source:
     """False if the counters move like those of several replicas behind one URL."""
     other_models: list[str]
     """The models that the metrics describe, if none of them matches a model under load."""
+    shared_counters: set[str]
+    """The series that grew for a model that is not under load."""
+    spans_window: bool
+    """Whether the counters' growth is that of the window, and not of a part of it or of a longer time."""
+    samples_window: bool
+    """Whether the gauges were seen throughout the window. Scrapes tend to fail just when the queue is long."""
+
+    @property
+    def is_of_target(self) -> bool:
+        return self.is_one_server and not self.other_models
 
     def columns(self, selector: Selector) -> list[int]:
         return [number for number, each in enumerate(self.series) if selector.matches(*each)]
+
+    def is_ever_positive(self, series: str) -> bool:
+        return bool((self.spanning[:, self.columns(Selector(series))] > 0).any())
 
     def growth(self, values: NDArray[np.float64]) -> float:
         return float(np.diff(values, axis=0)[self.unbroken].sum())
 
 
 def sources_of(trial: Trial) -> list[Source]:
-    info = trial.info
-    if trial.metrics is None or not info.scrapes or info.started_unix_s is None:
+    """The sources that answered. There are none if their series say nothing of a model such as this one."""
+    scrapes = trial.info.scrapes
+    if trial.metrics is None or trial.metrics.empty or not scrapes or trial.info.started_unix_s is None:
         return []
-    counters = info.scrapes.table.counter_names()
-    sources = []
-    for _, rows in trial.metrics.groupby("source"):
-        wide = rows.pivot_table(index="scrape", columns=["name", "labels"], values="value")
-        series = [(each[0], msgspec.json.decode(each[1])) for each in wide.columns]
-        named, models = (
-            [labels.get(info.scrapes.table.model_label or "") for _, labels in series],
-            set(trial.records.model),
-        )
-        others = [] if models & set(named) else sorted(set(filter(None, named)))
-        kept = [number for number, model in enumerate(named) if model is None or model in models or others]
-        kept = _lowest_ranks(series, kept, info.scrapes.table.rank_labels)
-        wide, series = wide.iloc[:, kept].set_axis(range(len(kept)), axis=1), [series[number] for number in kept]
-        times_s = rows.groupby("scrape")["unix_s"].first().to_numpy() - info.started_unix_s
-        first, last = _bounds(times_s, trial)
-        spanning = wide.ffill().fillna(0).iloc[first : last + 1].to_numpy()
-        counts = spanning[:, [name in counters for name, _ in series]]
-        unbroken = np.diff(counts, axis=0).min(axis=1, initial=0) >= 0
-        inside = wide[(times_s >= 0) & (times_s <= info.timing.duration_s)]
-        sources.append(
-            Source(
-                series, spanning, times_s[first : last + 1], inside, unbroken, _is_one_server(counts, unbroken), others
-            )
-        )
-    return sources
+    if scrapes.table.whole_replies_only and (trial.records.chunks > 1).any():
+        return []
+    by_source = trial.metrics.groupby("source")
+    # A source that never answered left no rows, and the others cannot stand for it.
+    is_one_missing = scrapes.tried >= (len(by_source) + 1) * trial.metrics.scrape.max()
+    return [_source(rows, trial, scrapes, is_one_missing) for _, rows in by_source]
+
+
+def _source(rows: pd.DataFrame, trial: Trial, scrapes: Scrapes, is_one_missing: bool) -> Source:
+    table = scrapes.table
+    duration_s = trial.info.timing.duration_s
+    scraped_s = rows.groupby("scrape")["unix_s"].first() - (trial.info.started_unix_s or 0)
+    times_s = scraped_s.to_numpy()
+    first, last = _bounds(times_s, trial)
+    span_s = times_s[first : last + 1]
+
+    wide = rows.pivot_table(index="scrape", columns=["name", "labels"], values="value")
+    values = wide.ffill().fillna(0).iloc[first : last + 1].to_numpy()
+    series = [(each[0], msgspec.json.decode(each[1])) for each in wide.columns]
+    named = [labels.get(table.model_label or "") for _, labels in series]
+    models = set(trial.records.model)
+    own = [number for number, model in enumerate(named) if model is None or model in models]
+    grown = np.flatnonzero(values[-1] > values[0]).tolist()
+    kept = _lowest_ranks(series, own, table.rank_labels)
+
+    counters = table.counter_names()
+    counts = values[:, [number for number in kept if series[number][0] in counters]]
+    unbroken = np.diff(counts, axis=0).min(axis=1, initial=0) >= 0
+    restart_s = np.diff(span_s.clip(0, duration_s))[~unbroken].sum()
+    allowed_s = MAX_UNSEEN_FRACTION * duration_s if scrapes.failed else np.inf
+    is_spanned = _misfit_s(span_s, trial) <= allowed_s and restart_s <= MAX_RESTART_FRACTION * duration_s
+    return Source(
+        series=[series[number] for number in kept],
+        spanning=values[:, kept],
+        times_s=span_s,
+        inside=wide.iloc[(times_s >= 0) & (times_s <= duration_s), kept].set_axis(range(len(kept)), axis=1),
+        unbroken=unbroken,
+        is_one_server=_is_one_server(counts, unbroken),
+        other_models=[] if models & set(named) else sorted(set(filter(None, named))),
+        shared_counters={series[number][0] for number in set(grown) - set(own)},
+        spans_window=is_spanned and not is_one_missing,
+        samples_window=_unseen_s(scraped_s, duration_s) <= allowed_s and not is_one_missing,
+    )
+
+
+def _misfit_s(span_s: NDArray[np.float64], trial: Trial) -> float:
+    """The time under load that lies in only one of the window and the span of the scrapes."""
+    timing = trial.info.timing
+    start_s = max(span_s[0], -timing.warmup_s)
+    end_s = min(span_s[-1], timing.duration_s + timing.cooldown_s)
+    return float(abs(start_s) + abs(end_s - timing.duration_s))
+
+
+def _unseen_s(scraped_s: "pd.Series[float]", duration_s: float) -> float:
+    """The part of the window for which failed scrapes should have stood. The index numbers all that were tried."""
+    inside_s = scraped_s.to_numpy().clip(0, duration_s)
+    tries = np.diff(scraped_s.index)
+    between_s = (np.diff(inside_s) * (tries - 1) / tries).sum()
+    return float(inside_s[0] + between_s + duration_s - inside_s[-1])
 
 
 def _lowest_ranks(series: Sequence[tuple[str, dict[str, str]]], numbers: list[int], ranks: Sequence[str]) -> list[int]:
@@ -80,30 +132,72 @@ def _lowest_ranks(series: Sequence[tuple[str, dict[str, str]]], numbers: list[in
     return sorted(lowest.values())
 
 
-def _applies(formula: Formula, sources: Sequence[Source]) -> bool:
-    label = formula.unless_several
-    return not label or all(len({each[label] for _, each in source.series if label in each}) < 2 for source in sources)
+def _applies(formula: Formula, source: Source) -> bool:
+    """Whether the source describes the target, and meets the formula's conditions."""
+    for label in formula.single_labels:
+        if len({labels[label] for _, labels in source.series if label in labels}) > 1:
+            return False
+    if formula.only_with and not source.is_ever_positive(formula.only_with):
+        return False
+    if formula.unless and source.is_ever_positive(formula.unless):
+        return False
+    if formula.unless_shared and Selector(formula.unless_shared).name in source.shared_counters:
+        return False
+    return source.is_of_target
 
 
 def counted(formula: Formula, sources: Sequence[Source], digits: int | None) -> float | None:
     """Evaluate a counter increase, or a ratio of two, over all sources. None if a series is missing or too coarse."""
-    if not _applies(formula, sources) or any(
-        not source.is_one_server and source.columns(formula.selectors()[0]) for source in sources
-    ):
+    if not all(_applies(formula, source) and source.spans_window for source in sources):
         return None
+    if not formula.per and not all(source.unbroken.all() for source in sources):
+        return None  # A restart lost a part of the total.
     if formula.lifetime_mean:
         terms = list(_lifetime_totals(formula.lifetime_mean, formula.per[0], sources))
     else:
         terms = _terms(formula.increase, sources)
-    top, bottom = _growth(terms, digits), _growth(_terms(formula.per, sources), digits) if formula.per else 1
-    return top / bottom * formula.scale if top is not None and top >= 0 and bottom and bottom > 0 else None
+    top = _growth(terms, digits)
+    bottom = _growth(_terms(formula.per, sources), digits) if formula.per else 1
+    if top is None or top < 0 or not bottom or bottom < 0:
+        return None
+    value = top / bottom * formula.scale
+    return value if _agrees(value, formula.agrees_with, sources) else None
+
+
+def _agrees(value: float, gauge: str | None, sources: Sequence[Source]) -> bool:
+    """Whether a mean over steps is near that of a gauge's busy samples. With no such sample, nothing refutes it."""
+    if not gauge:
+        return True
+    samples = flattened([source.inside[source.columns(Selector(gauge))] for source in sources])
+    busy = samples[samples > 0]
+    return not len(busy) or abs(value / busy.mean() - 1) <= MAX_GAUGE_ERROR
+
+
+def mean_over_steps(samples: NDArray[np.float64]) -> float | None:
+    """The mean over steps of a gauge that was sampled over time, if the samples determine it.
+
+    A large batch takes longer, and so is sampled more often. If all steps took equally long, the samples' mean would be
+    right, and if their time were proportional to their size, the harmonic mean. The truth is between those.
+    """
+    busy = samples[samples > 0]
+    if not len(busy):
+        return None
+    harmonic_mean = 1 / (1 / busy).mean()
+    return float(busy.mean()) if busy.mean() <= (1 + MAX_GAUGE_ERROR) * harmonic_mean else None
 
 
 def sampled(formula: Formula, sources: Sequence[Source]) -> pd.DataFrame:
     """Return a gauge in one trial, with a row for each scrape that all sources answered and a column per series."""
+    if not all(_applies(formula, source) and source.samples_window for source in sources):
+        return pd.DataFrame()
     selector = Selector(formula.gauge or "")
     frames = [source.inside[columns] for source in sources if (columns := source.columns(selector))]
     return pd.concat(frames, axis=1, join="inner") * formula.scale if frames else pd.DataFrame()
+
+
+def flattened(frames: Sequence[pd.DataFrame]) -> NDArray[np.float64]:
+    values = np.concatenate([[], *(frame.to_numpy().ravel() for frame in frames)])
+    return np.asarray(values[~np.isnan(values)])
 
 
 def over_time(formula: Formula, source: Source) -> pd.DataFrame | None:
@@ -113,7 +207,7 @@ def over_time(formula: Formula, source: Source) -> pd.DataFrame | None:
     else:
         tops = _terms([formula.gauge] if formula.gauge else formula.increase, [source])
     bottoms = _terms(formula.per, [source])
-    if not tops or not _applies(formula, [source]) or (formula.per and not (bottoms and source.is_one_server)):
+    if not tops or not _applies(formula, source) or (formula.per and not bottoms):
         return None
     top = np.hstack([values for _, values in tops]) * formula.scale
     if formula.gauge:
@@ -133,9 +227,9 @@ def _terms(texts: Sequence[str], sources: Sequence[Source]) -> list[tuple[Source
         found = [
             (each, selector.sign * each.spanning[:, columns]) for each in sources if (columns := each.columns(selector))
         ]
-        if not found:
+        if not found and not selector.is_optional:
             return []
-        terms += found
+        terms += found or [(each, np.zeros((len(each.spanning), 1))) for each in sources]
     return terms
 
 

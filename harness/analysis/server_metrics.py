@@ -2,30 +2,37 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from harness.analysis.scrapes import Source, counted, sampled, sources_of
-from harness.servers.metrics_table import SIZE_COUNT, Field, MetricsTable, Selector
+from harness.analysis.scrapes import Source, counted, flattened, mean_over_steps, sampled, sources_of
+from harness.servers.metrics_table import SIZE_COUNT, Field, Formula, MetricsTable, Selector
 from harness.store.histogram import exact_percentile
 from harness.store.result import BatchStatistics, Problem, ReportedSplit
 from harness.store.trial import Trial
 
 MIN_REPORTED_FRACTION = 0.95
 """The fraction of replies that must report a figure for their mean to represent all replies."""
+MEANS_OVER_STEPS = ("mean_size", "acceptance_length")
 
 
 def server_statistics(trials: Sequence[Trial], succeeded: pd.DataFrame) -> BatchStatistics | None:
     """Figures from replies override those from metrics, because they describe only the measured requests."""
-    table = next((trial.info.scrapes.table for trial in trials if trial.info.scrapes), None)
-    statistics = _from_metrics(table, list(map(sources_of, trials))) if table else BatchStatistics(source="replies")
+    statistics = metrics_statistics(trials) or BatchStatistics(source="replies")
     statistics.queue_ms = _finer_mean(succeeded.server_queue_ms, statistics.queue_ms)
     statistics.compute_ms = _finer_mean(succeeded.server_compute_ms, statistics.compute_ms)
     cached, prompt_tokens = _mean(succeeded.cached_tokens), _mean(succeeded.prompt_tokens)
     if cached is not None and prompt_tokens:
         statistics.prefix_cache_hit_fraction = cached / prompt_tokens
     return None if statistics == BatchStatistics(source="replies") else statistics
+
+
+def metrics_statistics(trials: Sequence[Trial]) -> BatchStatistics | None:
+    table = next((trial.info.scrapes.table for trial in trials if trial.info.scrapes), None)
+    return _from_metrics(table, list(map(sources_of, trials))) if table else None
 
 
 def reported_split(slowest: pd.DataFrame) -> ReportedSplit | None:
@@ -43,48 +50,73 @@ def reported_split(slowest: pd.DataFrame) -> ReportedSplit | None:
 
 
 def metrics_problems(trial: Trial) -> Iterator[Problem]:
-    if (scrapes := trial.info.scrapes) and scrapes.failed:
-        cause = f"{scrapes.failed} of {scrapes.tried} scrapes of its metrics failed"
-        yield Problem("metrics_gap", f"{cause}, so their figures may not fit the window")
     sources = sources_of(trial)
-    if others := [model for source in sources for model in source.other_models]:
+    scrapes = trial.info.scrapes
+    if scrapes and scrapes.failed:
+        cause = f"{scrapes.failed} of {scrapes.tried} scrapes of its metrics failed"
+        if sources and all(source.spans_window and source.samples_window for source in sources):
+            yield Problem("metrics_gap", f"{cause}, but the others cover the window")
+        else:
+            yield Problem("metrics_gap", f"{cause}, so the figures that needed them are left out")
+    others = [model for source in sources for model in source.other_models]
+    if others:
         cause = f"its metrics name {', '.join(dict.fromkeys(others[:3]))}, and not the model under load"
-        yield Problem("metrics_other_model", f"{cause}: unless that is an alias, give the right --metrics-url")
+        remedy = "give the right --metrics-url or --model or, for an alias, a --metrics-table with an empty model_label"
+        yield Problem("metrics_other_model", f"{cause}, so they are not used: {remedy}")
     if not all(source.is_one_server for source in sources):
-        cause = "its counters went up and down, as with several replicas behind one address, so they are not used"
-        yield Problem("metrics_unstable", f"{cause}: give each replica's --metrics-url")
+        cause = "its counters went up and down, as with several replicas behind one address"
+        yield Problem("metrics_unstable", f"{cause}, so its metrics are not used: give each replica's --metrics-url")
     elif not all(source.unbroken.all() for source in sources):
-        yield Problem(
-            "metrics_reset", "its counters were reset, as by a restart, so their figures leave out that moment"
-        )
+        cause = "its counters were reset, as by a restart"
+        yield Problem("metrics_reset", f"{cause}, so its means leave out that moment, and it has no totals")
+
+
+class Figure(NamedTuple):
+    """A field's value, and the formula that gave it."""
+
+    value: float
+    formula: Formula
+
+
+def figure_of(field: Field, table: MetricsTable, rounds: Sequence[Sequence[Source]]) -> Figure | None:
+    """Evaluate the first of the field's formulas that applies. `rounds` has the sources of each trial."""
+    for formula in table.fields.get(field, ()):
+        if formula.gauge:
+            value = _gauge_mean(field, _samples(field, formula, rounds))
+        else:
+            value = counted(formula, [source for each in rounds for source in each], table.significant_digits)
+        # An embedding model generates no tokens, so a batch size derived from them reads 0.
+        if value is not None and (value > 0 or field not in MEANS_OVER_STEPS):
+            return Figure(value, formula)
+    return None
+
+
+def _samples(field: Field, formula: Formula, rounds: Sequence[Sequence[Source]]) -> NDArray[np.float64]:
+    frames = [frame for frame in (sampled(formula, each) for each in rounds) if frame.size]
+    if field == "queue_depth":
+        frames = [frame.sum(axis=1).to_frame() for frame in frames]
+    return np.sort(flattened(frames))
+
+
+def _gauge_mean(field: Field, samples: NDArray[np.float64]) -> float | None:
+    if field in MEANS_OVER_STEPS:
+        return mean_over_steps(samples)
+    return float(samples.mean()) if len(samples) else None
 
 
 def _from_metrics(table: MetricsTable, rounds: Sequence[Sequence[Source]]) -> BatchStatistics:
-    sources = [source for each in rounds for source in each]
-
-    def gauge(field: Field) -> list[pd.DataFrame]:
-        options = (
-            [sampled(formula, each) for each in rounds] for formula in table.fields.get(field, ()) if formula.gauge
-        )
-        return next((found for frames in options if (found := [each for each in frames if each.size])), [])
-
     def mean(field: Field) -> float | None:
-        formulas = [formula for formula in table.fields.get(field, ()) if not formula.gauge]
-        for formula in formulas:
-            value = counted(formula, sources, table.significant_digits)
-            # An embedding model generates no tokens, so a batch size derived from them reads 0.
-            if value or (value == 0 and field != "mean_size"):
-                return value
-        values = _flat(gauge(field))
-        # A sample taken while the server was idle is not a batch.
-        values = values[values > 0] if field == "mean_size" else values
-        return float(values.mean()) if len(values) else None
+        figure = figure_of(field, table, rounds)
+        return figure.value if figure else None
 
-    depths, kv = (
-        np.sort(_flat([each.sum(axis=1).to_frame() for each in gauge("queue_depth")])),
-        _flat(gauge("kv_used_fraction")),
-    )
-    sizes, preemptions = _size_counts(sources), mean("preemptions")
+    def samples(field: Field) -> NDArray[np.float64]:
+        figure = figure_of(field, table, rounds)
+        return _samples(field, figure.formula, rounds) if figure else np.zeros(0)
+
+    depths = samples("queue_depth")
+    kv = samples("kv_used_fraction")
+    sizes = _size_counts([source for each in rounds for source in each])
+    preemptions = mean("preemptions")
     return BatchStatistics(
         source="metrics",
         server=table.name,
@@ -101,6 +133,7 @@ def _from_metrics(table: MetricsTable, rounds: Sequence[Sequence[Source]]) -> Ba
         kv_used_max_fraction=float(kv.max()) if len(kv) else None,
         preemptions=None if preemptions is None else round(preemptions),
         prefix_cache_hit_fraction=mean("prefix_cache_hit_fraction"),
+        acceptance_length=mean("acceptance_length"),
     )
 
 
@@ -108,15 +141,10 @@ def _size_counts(sources: Sequence[Source]) -> dict[int, int]:
     counts: Counter[int] = Counter()
     for source in sources:
         for column in source.columns(Selector(SIZE_COUNT)):
-            if not source.is_one_server:
+            if not (source.is_of_target and source.spans_window and source.unbroken.all()):
                 return {}
             counts[int(source.series[column][1]["size"])] += round(source.growth(source.spanning[:, column]))
     return dict(sorted((+counts).items()))
-
-
-def _flat(frames: Sequence[pd.DataFrame]) -> np.ndarray:
-    values = np.concatenate([[], *(frame.to_numpy().ravel() for frame in frames)])
-    return np.asarray(values[~np.isnan(values)])
 
 
 def _mean(values: "pd.Series[float]") -> float | None:

@@ -7,6 +7,7 @@ import pandas as pd
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.scrapes import over_time, sources_of
+from harness.analysis.server_metrics import figure_of
 from harness.servers.metrics_table import Field
 from harness.store.records import CANCELLED
 from harness.store.trial import Trial
@@ -55,15 +56,17 @@ def over_the_run(evidence: Evidence, has_sizes: bool = True) -> pd.DataFrame:
 
 
 def _scraped(trial: Trial, field: Field, offset_s: float) -> pd.DataFrame:
+    """The field between scrapes, by the formula that gives its mean. A field that has no mean has no line."""
     sources = sources_of(trial)
-    for formula in trial.info.scrapes.table.fields.get(field, ()) if trial.info.scrapes else ():
-        if frames := [each for source in sources if (each := over_time(formula, source)) is not None]:
-            frame = pd.concat(frames)
-            frame = frame[frame.at_s.between(0, trial.info.timing.duration_s)]
-            if field == "queue_depth":  # Queue depths are summed over sources, while the other figures are averaged.
-                frame = frame.assign(bottom=1 / len(frames))
-            return frame.assign(at_s=frame.at_s + offset_s)
-    return pd.DataFrame()
+    figure = figure_of(field, trial.info.scrapes.table, [sources]) if trial.info.scrapes else None
+    if not figure:
+        return pd.DataFrame()
+    frames = [each for source in sources if (each := over_time(figure.formula, source)) is not None]
+    frame = pd.concat(frames)
+    frame = frame[frame.at_s.between(0, trial.info.timing.duration_s)]
+    if field == "queue_depth":  # Queue depths are summed over sources, while the other figures are averaged.
+        frame = frame.assign(bottom=1 / len(frames))
+    return frame.assign(at_s=frame.at_s + offset_s)
 
 
 @dataclass(frozen=True)

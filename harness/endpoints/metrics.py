@@ -12,9 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from harness.endpoints.client import ControlClient
 from harness.errors import InputError, NoResponse
-from harness.servers.catalog import built_in_tables, recognise
+from harness.servers.catalog import built_in_tables, recognise, server_named
 from harness.servers.metrics_table import SIZE_COUNT, SIZE_NS, MetricsTable
-from harness.servers.triton_statistics import Sample, Statistics
+from harness.servers.triton_statistics import ModelConfig, Sample, Statistics
 from harness.store.records import MetricSample, Scrapes
 
 TIMEOUT_S = 5
@@ -36,12 +36,18 @@ def find_metrics(
     """Every URL in `given` must work. If none was given, the first of `guesses` that works is used."""
     tables = {url: _require_metrics(client, url, own) for url in given}
     for url in guesses:
-        if not tables and (table := recognise(metrics_text(client, url) or "", own)):
+        if tables:
+            break
+        table = recognise(metrics_text(client, url) or "", own)
+        if table and (own or not server_named(table.name).has_batch_log):
             tables[url] = table
     if own and not tables:
         raise InputError(f"no metrics at {' or '.join(guesses)} fit the table {own.name}: give --metrics-url")
     if len(names := {each.name for each in tables.values()}) > 1:
         raise InputError(f"the metrics given are those of {' and '.join(sorted(names))}: give replicas of one server")
+    if not all(_is_batched_by_triton(client, path) for path in statistics_paths):
+        tables = {url: table for url, table in tables.items() if not table.whole_replies_only}
+        statistics_paths = []
     # The statistics describe one server, so they are left out when there are several replicas.
     statistics_paths = [
         path for path in statistics_paths if len(tables) < 2 and read_statistics(client, path) is not None
@@ -49,6 +55,12 @@ def find_metrics(
     if not (tables or statistics_paths):
         return None
     return Metrics(next(iter(tables.values()), None) or built_in_tables()["triton"], list(tables), statistics_paths)
+
+
+def _is_batched_by_triton(client: ControlClient, statistics_path: str) -> bool:
+    """A model's configuration is beside its statistics. A server that has none is taken at its word."""
+    config = client.read(f"{statistics_path.rpartition('/')[0]}/config", ModelConfig)
+    return config is None or config.is_batched_by_triton
 
 
 def metrics_text(client: ControlClient, url: str) -> str | None:

@@ -19,7 +19,9 @@ class KnownServer(MetricsTable, frozen=True):
 
     api: str | None = None
     metrics_path: str = DEFAULT_METRICS_PATH
-    """Where to look for metrics when a target speaks `api`."""
+    """Where to look for metrics when a target speaks `api`. With no `api`, it is tried after the usual path."""
+    has_batch_log: bool = False
+    """Its log says more than its metrics, so those are scraped only if the user names them."""
     owned_by: str | None = None
     """The owner that it gives each model in its list of models."""
     continuous_batching: bool = False
@@ -54,9 +56,10 @@ def server_name_from(api: str | None, owned_by: object) -> str | None:
 
 def usual_metrics_paths(root: str, api: str | None) -> list[str]:
     """Where to look for the metrics of a server whose routes are under `root`, in order."""
-    own = (each.metrics_path for each in known_servers().values() if api and each.api == api)
-    path = next(own, DEFAULT_METRICS_PATH)
-    return list(dict.fromkeys([root.rstrip("/") + path, path]))
+    servers = known_servers().values()
+    own = [each.metrics_path for each in servers if api and each.api == api]
+    paths = own or [DEFAULT_METRICS_PATH, *(each.metrics_path for each in servers if not each.api)]
+    return list(dict.fromkeys(start + path for path in paths for start in (root.rstrip("/"), "")))
 
 
 def built_in_tables() -> dict[str, MetricsTable]:
@@ -71,9 +74,8 @@ def read_metrics_table(path: Path) -> MetricsTable:
         return replace(own, name=own.name or path.stem)
     if not (base := built_in_tables().get(own.extends)):
         raise InputError(f"{path}: {unknown('server to extend', own.extends, built_in_tables())}")
-    changes = {
-        key: value for key in ("name", "prefix", "rank_labels", "significant_digits") if (value := getattr(own, key))
-    }
+    keys = ("name", "prefix", "rank_labels", "significant_digits", "whole_replies_only")
+    changes = {key: getattr(own, key) for key in keys if getattr(own, key)}
     model_label = base.model_label if own.model_label is None else own.model_label
     return replace(base, **changes, model_label=model_label, fields=base.fields | own.fields)
 

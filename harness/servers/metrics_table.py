@@ -7,23 +7,34 @@ from typing import Literal
 from msgspec import Struct
 
 Field = Literal[
-    "mean_size", "queue_depth", "queue_ms", "compute_ms", "kv_used_fraction", "preemptions", "prefix_cache_hit_fraction"
+    "mean_size",
+    "queue_depth",
+    "queue_ms",
+    "compute_ms",
+    "kv_used_fraction",
+    "preemptions",
+    "prefix_cache_hit_fraction",
+    "acceptance_length",
 ]
 STATS_PREFIX = "stats:"
 SIZE_COUNT, SIZE_NS = "stats:batch_count", "stats:batch_ns"
 """These two series are derived from Triton's `/stats`."""
 
 _MATCHER = r'\s*(\w+)\s*(=~|=)\s*"([^"]*)"\s*,?'
-_SELECTOR = re.compile(rf"(-?)([A-Za-z_:][\w:]*)(?:\{{((?:{_MATCHER})*)\}})?")
+_SELECTOR = re.compile(rf"(-?)([A-Za-z_:][\w:]*)(?:\{{((?:{_MATCHER})*)\}})?(?P<optional>\?)?")
 
 
 class Selector:
-    """`name`, or `name{label="text", other=~"pattern"}`. A series with a leading minus sign is subtracted."""
+    """`name`, or `name{label="text", other=~"pattern"}`.
+
+    A series with a leading minus sign is subtracted. One that ends in a question mark is 0 if the server lacks it.
+    """
 
     def __init__(self, text: str) -> None:
         if not (found := _SELECTOR.fullmatch(text.strip())):
             raise ValueError(f'{text!r} is not a series: write name, or name{{label="value"}}')
         self.sign, self.name = -1 if found[1] else 1, found[2]
+        self.is_optional = bool(found["optional"])
         try:
             self._patterns = {
                 label: re.compile(value if relation == "=~" else re.escape(value))
@@ -45,8 +56,15 @@ class Formula(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     """A gauge that holds a mean since the server started. The one counter in `per` is its denominator."""
     per: list[str] = []
     scale: float = 1
-    unless_several: str | None = None
-    """A label. The formula does not apply to a server whose series have several values of it."""
+    unless_several: str | list[str] | None = None
+    """Labels. The formula does not apply to a server whose series have several values of one of them."""
+    only_with: str | None = None
+    unless: str | None = None
+    """The formula applies only if the first of these series is above 0 at some time, and the second never is."""
+    unless_shared: str | None = None
+    """A counter of each model's requests. The formula does not apply if another model served any."""
+    agrees_with: str | None = None
+    """A gauge of the same figure. The formula does not apply if its value is far from that gauge's."""
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.increase, self.gauge, self.lifetime_mean))) != 1:
@@ -56,7 +74,13 @@ class Formula(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
         self.selectors()
 
     def selectors(self) -> list[Selector]:
-        return [Selector(text) for text in (*self.increase, *self.per, self.gauge, self.lifetime_mean) if text]
+        values = [*self.increase, *self.per, self.gauge, self.lifetime_mean]
+        conditions = [self.only_with, self.unless, self.unless_shared, self.agrees_with]
+        return [Selector(text) for text in values + conditions if text]
+
+    @property
+    def single_labels(self) -> list[str]:
+        return [self.unless_several] if isinstance(self.unless_several, str) else self.unless_several or []
 
 
 class MetricsTable(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -68,8 +92,10 @@ class MetricsTable(Struct, frozen=True, forbid_unknown_fields=True, omit_default
     rank_labels: list[str] = []
     """Series that differ only in these labels describe the same work, so only the lowest rank's is used."""
     significant_digits: int | None = None
+    whole_replies_only: bool = False
+    """Whether its series take each request for one step. They then say nothing of a model that streams."""
     fields: dict[Field, list[Formula]] = {}
-    """The first formula whose series exist is used."""
+    """The first formula that applies, and whose series exist, is used."""
 
     def __post_init__(self) -> None:
         for field, formulas in self.fields.items():

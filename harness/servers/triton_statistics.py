@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from harness.servers.metrics_table import SIZE_COUNT, SIZE_NS, STATS_PREFIX
 
 Sample = tuple[str, dict[str, str], float]
+ENGINE_BACKENDS = ("vllm", "tensorrtllm")
 
 
 class _Duration(Struct, frozen=True):
@@ -45,3 +46,21 @@ class Statistics(Struct):
                 own = labels | {"size": str(size.batch_size)}
                 yield SIZE_COUNT, own, size.compute_infer.count
                 yield SIZE_NS, own, size.compute_input.ns + size.compute_infer.ns + size.compute_output.ns
+
+
+class _Policy(Struct):
+    decoupled: bool = False
+
+
+class ModelConfig(Struct):
+    """The part of a model's configuration that says who forms its batches."""
+
+    platform: str = ""
+    backend: str = ""
+    model_transaction_policy: _Policy = field(default_factory=_Policy)
+
+    @property
+    def is_batched_by_triton(self) -> bool:
+        """An ensemble's steps, and an LLM backend's engine, form batches that Triton does not count for the model."""
+        is_engine = self.model_transaction_policy.decoupled or self.backend in ENGINE_BACKENDS
+        return not is_engine and self.platform != "ensemble"

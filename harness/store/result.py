@@ -52,6 +52,8 @@ class BatchStatistics(Struct, kw_only=True):
     kv_used_fraction: float | None = None
     kv_used_max_fraction: float | None = None
     prefix_cache_hit_fraction: float | None = None
+    acceptance_length: float | None = None
+    """Under speculative decoding, the mean tokens that a sequence gets from a step that verifies a draft."""
     busy_fraction: float | None = None
     joined_fraction: float | None = None
     preemptions: int | None = None

@@ -1,11 +1,14 @@
 """From a server's scrapes to the common fields, through the real scraper."""
 
+import json
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from msgspec.structs import replace
 from pytest import approx
 
+from harness.analysis.digest import Digest
 from harness.apis.base import Response
 from harness.apis.endpoint import Endpoint
 from harness.endpoints import metrics as scraper
@@ -13,15 +16,18 @@ from harness.endpoints.client import ControlClient
 from harness.endpoints.metrics import find_metrics
 from harness.errors import InputError, NoResponse
 from harness.report import terminal
-from harness.servers.catalog import built_in_tables, read_metrics_table
+from harness.servers.catalog import built_in_tables, read_metrics_table, usual_metrics_paths
+from harness.store.folder import ResultsFolder
+from harness.store.records import Scrapes
 from harness.traffic.timing import Timing
+from tests.support.commands import bench, serving
 from tests.support.replies import vllm
 from tests.support.trials import evenly, summary_of, trial
 
 
 class Scripted(ControlClient):
     def request(self, place, method="GET", timeout_s=0, json=None):
-        if (text := self.answers[place]) is None:
+        if (text := self.answers.get(place)) is None:
             raise NoResponse
         return Response(200, text.encode())
 
@@ -82,7 +88,7 @@ def test_vllm_as_recorded(shared_data, scraped):
 
 def test_vllm_on_a_gpu_as_recorded(shared_data, scraped):
     [text] = recorded(shared_data, "vllm_0.29_metrics_excerpt.txt", "")
-    _, batches, _ = result_of(scraped([vllm(0, 0, model="qwen2.5-1.5b"), text], model="an alias"))
+    _, batches, _ = result_of(scraped([vllm(0, 0, model="qwen2.5-1.5b"), text], model="qwen2.5-1.5b"))
     assert batches.mean_size == approx(584 / 137)
     assert batches.prefix_cache_hit_fraction == approx(432 / 530)
 
@@ -91,7 +97,9 @@ def test_the_vllm_table_names_only_series_that_it_has(shared_data):
     [text] = recorded(shared_data, "vllm_0.26_metric_families.txt", "")
     families = {line.split()[0] for line in text.splitlines()}
     ours = {name.removesuffix("_sum").removesuffix("_count") for name in built_in_tables()["vllm"].series_names()}
-    assert ours - families == {"vllm:gpu_cache_usage_perc"}  # This is the name in older vLLM releases.
+    of_older_releases = {"vllm:gpu_cache_usage_perc"}
+    of_speculation = {"vllm:spec_decode_num_accepted_tokens_total", "vllm:spec_decode_num_drafts_total"}
+    assert ours - families == {*of_older_releases, *of_speculation, "python_info"}
 
 
 def test_llama_cpp_as_recorded_and_the_report_says_what_it_lacks(shared_data, scraped):
@@ -339,3 +347,232 @@ def test_teis_exact_metrics_win_over_its_headers_of_whole_milliseconds(scraped):
     _, batches, _ = result_of(scraped(texts, server_queue_ms=0, server_compute_ms=3))
     assert batches.queue_ms == approx(0.9)
     assert batches.compute_ms == 3
+
+
+def series(prefix, labels="", **values):
+    return {f"{prefix}{name}{{{labels}}}": value for name, value in values.items()}
+
+
+def speculating_vllm(is_current):
+    """One request at a time, of 17 tokens: one from the prefill, five steps of three, and one that is cut to one."""
+    counters = series(
+        "vllm:",
+        generation_tokens_total=170 if is_current else 160,
+        iteration_tokens_total_count=70 if is_current else 60,
+        spec_decode_num_drafts_total=60 if is_current else 50,
+        spec_decode_num_accepted_tokens_total=120 if is_current else 100,
+    )
+    if not is_current:  # With no count of gaps, the requests here have 16 tokens.
+        return growing(counters)
+    counters |= series("vllm:", time_to_first_token_seconds_count=10, inter_token_latency_seconds_count=60)
+    return growing(counters, {"python_info": 1})
+
+
+SGLANG_STEPS = {
+    'sglang:realtime_tokens_total{mode="decode"}': 150,
+    'sglang:cuda_graph_passes_total{mode="decode_none"}': 50,
+}
+SPECULATING = {
+    "vLLM": speculating_vllm(is_current=True),
+    "older vLLM": speculating_vllm(is_current=False),
+    "SGLang": growing(SGLANG_STEPS | {"sglang:realtime_spec_verify_calls_total": 50}),
+    "older SGLang": growing(SGLANG_STEPS, series("sglang:", spec_accept_length=3, num_running_reqs=1)),
+    "TGI": growing(
+        series(
+            "tgi_",
+            request_generated_tokens_sum=160,
+            request_generated_tokens_count=10,
+            batch_inference_count=60,
+            request_skipped_tokens_count=60,
+            request_skipped_tokens_sum=100,
+        )
+    ),
+    "llama.cpp": growing(
+        series(
+            "llamacpp:", n_decode_total=60, spec_decode_num_drafts_total=50, spec_decode_num_accepted_tokens_total=100
+        ),
+        {"llamacpp:n_busy_slots_per_decode": 1},
+    ),
+    "TensorRT-LLM": growing({}, series("trtllm_", num_scheduled_requests=1, spec_decode_acceptance_length=3)),
+}
+
+
+@pytest.mark.parametrize("server", SPECULATING)
+def test_three_tokens_a_step_for_one_request_are_a_batch_of_one(scraped, server):
+    summary = scraped(SPECULATING[server])
+    _, batches, _ = result_of(summary)
+    assert batches.mean_size == approx(1)
+    assert batches.acceptance_length == approx(3)
+    assert "acceptance length 3.0 tokens" in " ".join(terminal.render(summary, Path(), 80).split())
+
+
+def test_a_server_that_does_not_speculate_has_no_acceptance_length(shared_data, scraped):
+    texts = recorded(shared_data, "vllm/metrics_{}.txt", "before", "during", "after")
+    tgi = growing(series("tgi_", request_skipped_tokens_count=60, request_skipped_tokens_sum=0))
+    assert result_of(scraped(texts, model="smol"))[1].acceptance_length is None
+    assert result_of(scraped(tgi))[1].acceptance_length is None
+
+
+def vllm_scrapes(running, counts_of_a_step, extra=""):
+    """Between two scrapes, there are 100 steps of the size that the later one shows."""
+    texts = []
+    for number in range(len(running)):
+        tokens = 100 * sum(running[1 : number + 1])
+        own = series(
+            "vllm:",
+            generation_tokens_total=tokens,
+            time_to_first_token_seconds_count=0,
+            inter_token_latency_seconds_count=tokens,
+            iteration_tokens_total_count=100 * sum(map(counts_of_a_step, running[1 : number + 1])),
+            num_requests_running=running[number],
+        )
+        texts.append(extra + "".join(f"{name} {value}\n" for name, value in own.items()))
+    return texts
+
+
+@pytest.mark.parametrize(("running", "size"), [([16] * 8, 16), ([0, 2, 12, 2, 12, 2, 12, 0], None)])
+def test_four_api_servers_do_not_divide_vllms_batch(scraped, running, size):
+    texts = vllm_scrapes(running, lambda batch: min(batch, 4))
+    assert result_of(scraped(texts))[1].mean_size == size
+
+
+def test_one_api_servers_counters_are_exact_whatever_its_gauge_shows(scraped):
+    texts = vllm_scrapes([0, 2, 2, 2, 2, 2, 2, 30], lambda batch: 1, "python_info 1\n")
+    assert result_of(scraped(texts))[1].mean_size == 6
+
+
+def test_sglangs_counters_are_zero_until_their_first_event(scraped):
+    _, batches, _ = result_of(scraped(growing({"sglang:prompt_tokens_total": 800})))
+    assert batches.preemptions == 0
+    assert batches.prefix_cache_hit_fraction == 0
+
+
+def test_trtllm_serve_is_found_at_its_own_path_and_read(scraped):
+    counters = series(
+        "trtllm_",
+        'model_name="m"',
+        request_queue_time_seconds_sum=2,
+        request_queue_time_seconds_count=100,
+        request_inference_time_seconds_sum=30,
+        request_inference_time_seconds_count=100,
+        prompt_tokens_total=800,
+        prompt_cached_tokens_total=200,
+    )
+    gauges = series("trtllm_", num_scheduled_requests=6, num_requests_waiting=2, kv_cache_utilization=0.5)
+    texts = growing(counters, gauges)
+    client = Scripted(Endpoint(origin=""))
+    client.answers = {"/metrics": "[]", "/prometheus/metrics": texts[0]}
+    assert find_metrics(client, [], usual_metrics_paths("", "chat"), [], None).urls == ["/prometheus/metrics"]
+    _, batches, _ = result_of(scraped(texts))
+    assert (batches.mean_size, batches.queue_depth_mean, batches.kv_used_fraction) == (6, 2, 0.5)
+    assert (batches.queue_ms, batches.compute_ms, batches.prefix_cache_hit_fraction) == approx((20, 300, 0.25))
+
+
+@pytest.mark.load
+def test_the_reference_servers_own_metrics_give_the_batches_of_its_log(tmp_path):
+    with serving("continuous:model=synthetic-decoder,max_num_seqs=3") as url:
+        run = bench(f"run {url} -p steady --concurrency 5 --requests 30 --metrics-url {url}/metrics", tmp_path)
+    assert run.exit_code == 0, run.stderr
+    [stored] = ResultsFolder(run.folder).read_trials().values()
+    without_log = Digest(replace(stored.info, target="a", profile="p"), stored.records, metrics=stored.metrics)
+    assert result_of(summary_of(without_log))[1].mean_size == approx(stored.batch_sizes.mean())
+
+
+def test_another_models_figures_are_not_shown(scraped):
+    _, batches, problems = result_of(scraped([vllm(80 * n, 10 * n, 5, "other") for n in range(4)], model="ours"))
+    assert (batches.mean_size, batches.queue_depth_mean) == (None, None)
+    assert problems == {"metrics_other_model"}
+
+
+def test_a_table_with_no_model_label_reads_an_alias(scraped, tmp_path):
+    (tmp_path / "t.toml").write_text("extends = 'vllm'\nmodel_label = ''")
+    texts = [vllm(80 * n, 10 * n, 5, "other") for n in range(4)]
+    assert result_of(scraped(texts, model="ours", table=read_metrics_table(tmp_path / "t.toml")))[1].mean_size == 8
+
+
+def test_replicas_behind_one_address_give_no_gauge_either(scraped):
+    """Five wait at each of two replicas, so the depth is not the five that each scrape shows."""
+    _, batches, _ = result_of(scraped([vllm(count, count // 5, 5) for count in (10, 900, 20, 910, 30)]))
+    assert batches.queue_depth_mean is None
+
+
+def test_scrapes_that_fail_while_the_server_is_busy_leave_no_depth(scraped):
+    _, batches, _ = result_of(scraped([vllm(0, 0), vllm(10, 10), *[None] * 7, vllm(790, 90), vllm(800, 100)]))
+    assert batches.queue_depth_mean is None
+    assert batches.mean_size == 8
+
+
+def test_counters_that_cover_a_third_of_the_window_give_no_mean():
+    rows = [
+        {"scrape": number + 1, "unix_s": number, "source": 0, "name": f"vllm:{name}", "labels": "{}", "value": number}
+        for number in range(4)
+        for name in ("generation_tokens_total", "iteration_tokens_total_count")
+    ]
+    scrapes = Scrapes(built_in_tables()["vllm"], tried=11, failed=7)
+    made = trial(evenly(0.05, count=100), metrics=pd.DataFrame(rows), scrapes=scrapes, timing=Timing(0, 10, 0))
+    assert result_of(summary_of(made))[1].mean_size is None
+    # A second replica that never answered leaves no rows at all.
+    rows = [row | {"unix_s": 3.3 * row["unix_s"]} for row in rows]
+    scrapes = Scrapes(built_in_tables()["vllm"], tried=8, failed=4)
+    made = trial(evenly(0.05, count=100), metrics=pd.DataFrame(rows), scrapes=scrapes, timing=Timing(0, 10, 0))
+    assert result_of(summary_of(made))[1].mean_size is None
+
+
+def test_one_failed_scrape_of_twenty_costs_no_figure(scraped):
+    texts = [None if n == 9 else vllm(8 * n, n, 3) for n in range(21)]
+    _, batches, problems = result_of(scraped(texts, times_s=[n / 2 for n in range(21)]))
+    assert (batches.mean_size, batches.queue_depth_mean, problems) == (8, 3, {"metrics_gap"})
+
+
+def test_a_restart_leaves_no_total_of_preemptions(scraped):
+    texts = [vllm(8 * n, n) + f"vllm:num_preemptions_total {n}\n" for n in (100, 110, 5, 15)]
+    _, batches, _ = result_of(scraped(texts))
+    assert (batches.mean_size, batches.preemptions) == (8, None)
+
+
+TF_SERVING = ":tensorflow:serving:"
+PADDED = series(
+    f"{TF_SERVING}batching_session:", processed_batch_size_sum=80, processed_batch_size_count=10, padding_size_sum=30
+)
+
+
+def test_tf_servings_padding_is_not_part_of_its_batches(scraped):
+    own = series(TF_SERVING, 'model_name="m"', request_count=50)
+    idle = series(TF_SERVING, 'model_name="other"', request_count=7)
+    assert result_of(scraped(growing(PADDED | own, idle)))[1].mean_size == 5
+
+
+def test_tf_servings_batches_are_unknown_while_another_model_is_served(scraped):
+    requests = {f'{TF_SERVING}request_count{{model_name="{name}"}}': 25 for name in ("m", "other")}
+    assert result_of(scraped(growing(PADDED | requests)))[1].mean_size is None
+
+
+@pytest.mark.parametrize(("refused", "queue_ms"), [(0, 10), (50, None)])
+def test_torchserves_refusals_may_be_another_models(scraped, refused, queue_ms):
+    counters = series("ts_", 'model_name="m"', inference_requests_total=100, queue_latency_microseconds=1e6)
+    counters |= series("ts_", 'model_name="other"', inference_requests_total=50) | {"Requests5XX": refused}
+    assert result_of(scraped(growing(counters)))[1].queue_ms == queue_ms
+
+
+def test_ray_serves_requests_are_no_batch_size_with_two_batch_functions(scraped):
+    counters = {f'ray_serve_actual_batch_size_count{{function_name="{name}"}}': 10 for name in "ab"}
+    texts = growing(counters | {"ray_serve_deployment_request_counter_total": 80})
+    assert result_of(scraped(texts))[1].mean_size is None
+
+
+def test_tritons_counters_say_nothing_of_a_model_that_streams(scraped):
+    texts = growing(series("nv_inference_", 'model="m"', count=100, exec_count=100))
+    assert result_of(scraped(texts, chunks=4))[1].mean_size is None
+
+
+@pytest.mark.parametrize(
+    "config", [{"platform": "ensemble"}, {"backend": "vllm"}, {"model_transaction_policy": {"decoupled": True}}]
+)
+def test_tritons_statistics_are_not_used_for_a_model_that_it_does_not_batch(config):
+    client = Scripted(Endpoint(origin=""))
+    client.answers = {
+        "/metrics": 'nv_inference_count{model="m"} 1\n',
+        "/v2/models/m/stats": '{"model_stats": [{"name": "m"}]}',
+        "/v2/models/m/config": json.dumps(config),
+    }
+    assert find_metrics(client, ["/metrics"], [], ["/v2/models/m/stats"], None) is None
