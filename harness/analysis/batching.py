@@ -17,7 +17,7 @@ def batch_statistics(evidence: Evidence) -> BatchStatistics | None:
     if not (logged := [trial for trial in evidence.rounds if trial.batches is not None]):
         return None
     splits = evidence.joined
-    joined_fraction = _ratio(len(splits), len(evidence.succeeded))
+    joined_fraction = evidence.joined_fraction
     if (batches := evidence.batches) is None:
         return BatchStatistics(joined_fraction=joined_fraction)
     sizes = batches.members
@@ -28,6 +28,7 @@ def batch_statistics(evidence: Evidence) -> BatchStatistics | None:
     graph_padding = batches.graph_padding_tokens.dropna()
     device_ms = batches.device_ms.dropna()
     busy = [busy_fractions(trial) for trial in logged]
+    has_every_preemption = batches.preemptions.notna().any() and not any(trial.info.telemetry_gaps for trial in logged)
     return BatchStatistics(
         mean_size=float(sizes.mean()),
         median_size=float(sizes.median()),
@@ -48,7 +49,7 @@ def batch_statistics(evidence: Evidence) -> BatchStatistics | None:
         kv_used_max_fraction=float(kv_used.max()) if len(kv_used) else None,
         busy_fraction=float(np.concatenate(busy).mean()) if all(busy) else None,
         joined_fraction=joined_fraction,
-        preemptions=int(batches.preemptions.sum()) if batches.preemptions.notna().any() else None,
+        preemptions=int(batches.preemptions.sum()) if has_every_preemption else None,
         graph_padding_ratio=(
             _ratio(graph_padding.sum(), graph_padding.sum() + batches.computed_tokens.sum())
             if len(graph_padding)

@@ -1,40 +1,40 @@
 """The parts of a result that are estimated from the times of replies."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import pandas as pd
 from msgspec.structs import replace
 
 from harness.analysis.batching import batch_statistics
-from harness.analysis.evidence import Evidence
+from harness.analysis.evidence import Disagreement, Evidence
 from harness.analysis.join import PARTS
 from harness.analysis.timing import Rebuilt
-from harness.store.result import BatchStatistics, PartialSplit, Phases, Problem, Result, TimingEstimate
-
-MAX_DISAGREEMENT = 0.2
+from harness.store.result import PartialSplit, Phases, Problem, Result, TimingEstimate
 
 
 def add_estimates(result: Result, evidence: Evidence) -> None:
     """Fill in what the timing shows of a server with no batch log. Its own figures are never replaced."""
-    if not isinstance(rebuilt := evidence.rebuilt, list):
+    rebuilt = evidence.rebuilt
+    if isinstance(rebuilt, Disagreement):
+        _note_disagreement(result, rebuilt)
+    if not isinstance(rebuilt, list):
         result.timing = TimingEstimate(reason=str(rebuilt)) if rebuilt else None
         return
     estimate = evidence.with_log
     statistics = batch_statistics(estimate)
-    if not statistics or estimate.batches is None or estimate.joined.empty:
-        result.timing = TimingEstimate(reason="no batch began inside the measured window")
-        return
+    assert statistics
+    assert estimate.batches is not None
     step_ms = pd.concat(each.step_ms for each in rebuilt).groupby(level=0).median()
     caps = estimate.batches.max_size.dropna()
     result.timing = TimingEstimate(
         mean_size=statistics.mean_size,
         max_size=int(caps.median()) if len(caps) else None,
         step_ms=dict(zip(step_ms.index.tolist(), step_ms.round(3).tolist(), strict=True)),
-        tail_phases_ms=_phases(estimate.slowest, rebuilt),
     )
-    result.estimated_typical_ms = mean_estimated_split(estimate.typical)
-    result.estimated_tail_ms = mean_estimated_split(estimate.slowest)
-    result.problems += _disagreements(statistics, result.batches)
+    if estimate.is_explained:
+        result.timing.tail_phases_ms = _phases(estimate.slowest, rebuilt)
+        result.estimated_typical_ms = mean_estimated_split(estimate.typical)
+        result.estimated_tail_ms = mean_estimated_split(estimate.slowest)
     if not result.batches or result.batches.source != "metrics":
         hits = result.batches.prefix_cache_hit_fraction if result.batches else None
         result.batches = replace(statistics, source="timing", triggers=None, prefix_cache_hit_fraction=hits)
@@ -62,10 +62,15 @@ def _phases(slowest: pd.DataFrame, rebuilt: Sequence[Rebuilt]) -> Phases | None:
     return Phases(queue_ms, float(means.prefill), float(means.decode), float(means.prefill_stall))
 
 
-def _disagreements(estimated: BatchStatistics, reported: BatchStatistics | None) -> Iterator[Problem]:
-    if not (reported and reported.mean_size and estimated.mean_size):
-        return
-    if abs(estimated.mean_size / reported.mean_size - 1) > MAX_DISAGREEMENT:
-        sizes = f"{estimated.mean_size:.1f} from the timing of replies, but {reported.mean_size:.1f} in its metrics"
-        causes = "it may have other clients, or count a batch in another way"
-        yield Problem("timing_disagrees", f"the mean batch size is {sizes}: {causes}, so doubt the estimated split")
+def _note_disagreement(result: Result, disagreement: Disagreement) -> None:
+    """Other clients explain batches that are larger than ours alone. Nothing explains smaller ones but a miscount."""
+    assert result.batches
+    if disagreement.is_estimate_larger:
+        result.batches = replace(
+            result.batches, mean_size=None, median_size=None, size_counts=None, single_fraction=None
+        )
+        message = "its replies come in larger batches than its metrics count, so neither size is given"
+    else:
+        message = "its metrics count larger batches than its replies show, as with other clients"
+        message += ", so nothing is estimated from timing"
+    result.problems.append(Problem("timing_disagrees", message))

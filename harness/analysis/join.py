@@ -86,9 +86,18 @@ def queue_depths(trial: Trial, split: pd.DataFrame) -> "pd.Series[float]":
     at_s = arrived_s[trial.measured.index]
     for gap in trial.info.telemetry_gaps:
         at_s = at_s[(at_s <= (gap.after_s or -np.inf)) | (at_s >= (gap.before_s or np.inf))]
+    # Nothing says how long a success that is not joined waited, so the queue is unknown until it had output.
+    is_unknown = requests.ok & left_s.isna()
+    answered_s = arrived_s + requests.first_output_s.fillna(requests.ended_s) - requests.sent_s
+    is_known = _count_between(arrived_s[is_unknown], answered_s[is_unknown], at_s) == 0
+    at_s = at_s[is_known] if 2 * is_known.sum() >= len(at_s) else at_s.iloc[:0]
     has_waited = left_s > arrived_s
-    came, left = np.sort(arrived_s[has_waited]), np.sort(left_s[has_waited])
-    return pd.Series(np.searchsorted(came, at_s) - np.searchsorted(left, at_s, "right"), at_s.index, float)
+    return pd.Series(_count_between(arrived_s[has_waited], left_s[has_waited], at_s), at_s.index, float)
+
+
+def _count_between(came_s: ArrayLike, left_s: ArrayLike, at_s: "pd.Series[float]") -> NDArray[np.intp]:
+    """How many had come and not yet left at each of these times."""
+    return np.asarray(np.searchsorted(np.sort(came_s), at_s) - np.searchsorted(np.sort(left_s), at_s, "right"))
 
 
 def _complete_visits(trial: Trial) -> pd.DataFrame:

@@ -15,7 +15,7 @@ from harness.store.records import Gap
 
 SETTINGS_PATH = "/v2/trace/setting"
 FLAGS = "--trace-config triton,file=FILE --trace-config triton,log-frequency=50 --trace-config rate=1"
-MIN_TRACED_FRACTION = 0.5
+MIN_TRACED_FRACTION = 0.9
 
 
 class _Settings(Struct):

@@ -130,6 +130,8 @@ def _server_note(result: Result) -> str | None:
     }
     known = ", ".join(f"{name} {figure}" for name, figure in figures.items() if figure != MISSING)
     unknown = ", ".join(name for name, figure in figures.items() if figure == MISSING)
+    if each.acceptance_length is not None:
+        known = ", ".join(filter(None, [known, f"acceptance length {number(each.acceptance_length)} tokens"]))
     source = f"{each.server}'s own averages" if each.server else "averages from its replies, as no metrics were found"
     return f"{source}: {known or 'none'}" + (f". Not exposed: {unknown}" if unknown else "")
 
@@ -141,7 +143,11 @@ def _timing_note(result: Result) -> str | None:
     if timing.reason:
         remedy = ". For the server's own figures, give --metrics-url or --batch-log" * (not result.batches)
         return f"batches could not be estimated from timing, as {timing.reason}{remedy}"
-    facts = [f"mean batch {number(timing.mean_size)}", *[f"limited to {timing.max_size}"] * bool(timing.max_size)]
+    facts = []
+    if not (result.batches and result.batches.source == "metrics" and result.batches.mean_size):
+        facts.append(f"mean batch {number(timing.mean_size)}")
+    if timing.max_size:
+        facts.append(f"limited to {timing.max_size}" if facts else f"batches are limited to {timing.max_size}")
     if step_ms := timing.step_ms:
         times = [f"{number(step_ms[size])} ms at size {size}" for size in dict.fromkeys([min(step_ms), max(step_ms)])]
         facts.append(f"a step takes {' and '.join(times)}")

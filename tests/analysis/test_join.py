@@ -146,3 +146,42 @@ def test_the_client_starts_at_the_end_of_the_log_and_notes_what_it_missed(tmp_pa
 def test_a_visit_without_a_worker_takes_the_worker_of_its_batches():
     elsewhere = [msgspec.structs.replace(each, worker=1) for each in BATCHES]
     assert split_latencies(trial(RECORDS, elsewhere, VISITS)).equals(split_latencies(trial(RECORDS, BATCHES, VISITS)))
+
+
+def logged_but_for(lost, slow=(), gap=True):
+    """200 requests, 50 ms apart. Each computes for 10 ms, and a slow one first waits for 30 ms."""
+    records, batches, visits = [], [], []
+    for number in range(200):
+        due_ms = 50 * number
+        end_ms = due_ms + (40 if number in slow else 10)
+        records.append(record(number, due_ms / 1000, (end_ms - due_ms) / 1000))
+        if number not in lost:
+            batches.append(batch(end_ms - 10, end_ms, [str(number)], preemptions=1))
+            visits.append(visit(str(number), due_ms, end_ms))
+    gaps = [Gap(500 + 0.05 * min(lost) - 0.001, 500 + 0.05 * max(lost) + 0.045)] if gap else []
+    return summary_of(trial(records, batches, visits, telemetry_gaps=gaps)).results[0]
+
+
+@pytest.mark.parametrize("gap", [True, False])
+def test_a_log_that_lacks_most_of_the_slow_requests_gives_no_split(gap):
+    result = logged_but_for(lost=range(100, 108), slow=range(100, 108), gap=gap)
+    assert result.batches.joined_fraction == 0.96
+    assert result.tail_ms is None
+    assert result.batches.queue_ms is None
+
+
+def test_a_gap_among_requests_like_the_rest_costs_only_the_total_of_preemptions():
+    result = logged_but_for(lost=range(100, 108), slow=range(20))
+    assert result.tail_ms.fill_wait == approx(30)
+    assert result.batches.mean_size == 1
+    assert result.batches.preemptions is None
+
+
+def test_a_queue_with_requests_that_the_log_lacks_has_no_depth():
+    """One request arrives every 10 ms and waits for 40, so each finds three waiting. Every third has no visit."""
+    records = [record(n, n / 100, 0.05) for n in range(300)]
+    batches = [batch(10 * n + 40, 10 * n + 50, [str(n)]) for n in range(300)]
+    visits = [visit(str(n), 10 * n, 10 * n + 50) for n in range(300) if n % 3]
+    found = statistics_of(trial(records, batches, visits))
+    assert found.queue_ms == approx(40)
+    assert found.queue_depth_mean is None

@@ -1,5 +1,7 @@
 """Batches estimated from timing, held against the real scheduler's own log, and against servers that have no steps."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,10 +9,10 @@ from msgspec.structs import asdict, replace
 from pytest import approx
 
 from harness.analysis.digest import Digest
-from harness.analysis.estimates import add_estimates
-from harness.analysis.evidence import Evidence
 from harness.analysis.timing import streams
-from harness.store.result import BatchStatistics
+from harness.report.notes import coded_notes
+from harness.servers.catalog import built_in_tables
+from harness.store.records import Scrapes
 from tests.support.paths import ROOT
 from tests.support.trials import record, summary_of, trial
 from tests.support.virtual_clock import blind, simulated
@@ -168,14 +170,47 @@ def test_only_the_start_of_a_long_trial_is_analysed(monkeypatch):
     assert batches.mean_size == approx(4, rel=0.05)
 
 
-@pytest.mark.parametrize(("factor", "codes"), [(1.05, []), (2, ["timing_disagrees"])])
-def test_the_servers_metrics_stay_and_are_cross_checked(factor, codes):
-    made = blind(simulated(f"continuous:{DECODER}", "steady", 30))
-    result = result_of(made)
-    reported = BatchStatistics(source="metrics", mean_size=result.batches.mean_size * factor)
-    add_estimates(result := replace(result, batches=reported, problems=[]), Evidence([made]))
-    assert result.batches == reported
-    assert [each.code for each in result.problems] == codes
+def with_metrics(made, mean_size):
+    rows = [
+        {"scrape": at_s + 1, "unix_s": at_s, "source": 0, "name": f"vllm:{name}", "labels": "{}", "value": at_s * rate}
+        for at_s in range(11)
+        for name, rate in (("generation_tokens_total", 100 * mean_size), ("iteration_tokens_total_count", 100))
+    ]
+    info = replace(made.info, scrapes=Scrapes(built_in_tables()["vllm"], tried=11, failed=0))
+    return Digest(info, made.records, metrics=pd.DataFrame(rows))
+
+
+@pytest.mark.parametrize(
+    ("factor", "has_servers_size", "has_estimate"), [(1.05, True, True), (2, True, False), (0.5, False, False)]
+)
+def test_the_servers_metrics_are_cross_checked_and_one_size_at_most_is_shown(factor, has_servers_size, has_estimate):
+    made = simulated(f"continuous:{DECODER}", "steady", 50)
+    reported = result_of(made).batches.mean_size * factor
+    summary = summary_of(with_metrics(blind(made), reported))
+    [result] = summary.results
+    assert result.batches.mean_size == (approx(reported) if has_servers_size else None)
+    assert (result.timing.mean_size is not None) == has_estimate
+    assert (result.estimated_tail_ms is not None) == has_estimate
+    assert [each.code for each in result.problems] == ([] if has_estimate else ["timing_disagrees"])
+    assert any("estimated from timing" in each.message for each in summary.findings) <= has_estimate
+    assert len(re.findall(r"mean batch \d", " ".join(note for _, note in coded_notes(result)))) == has_servers_size
+
+
+def test_the_start_of_a_long_trial_gives_no_split_of_a_queue_that_keeps_growing(monkeypatch):
+    monkeypatch.setattr(streams, "MAX_CHUNKS", 4000)
+    result = result_of(blind(simulated(f"continuous:{DECODER},max_num_seqs=4", "steady", 60)))
+    assert result.batches.mean_size == approx(4, rel=0.05)
+    assert result.estimated_tail_ms is None
+    assert result.batches.queue_ms is None
+
+
+def test_the_start_of_a_long_trial_gives_no_size_if_the_rest_is_busier(monkeypatch):
+    calm, busy = (simulated(f"continuous:{DECODER}", "steady", rate_rps) for rate_rps in (20, 70))
+    later = busy.records[busy.records.due_s > 5.5]
+    records = pd.concat([calm.records[calm.records.due_s < 5], later.assign(id="b" + later.id)], ignore_index=True)
+    monkeypatch.setattr(streams, "MAX_CHUNKS", 1800)
+    result = result_of(blind(Digest(replace(calm.info, expected_requests=len(records)), records)))
+    assert result.timing.mean_size is None
 
 
 def test_batches_are_told_apart_when_even_the_quickest_request_queued():
