@@ -6,6 +6,8 @@ most of their cases have the `kernels` mark.
 
 import math
 import random
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -167,3 +169,21 @@ def test_sampling_takes_the_first_of_the_highest_logits(name):
     logits[2, [20_000, 16_384 + 20_000, 32_769]] = 3
     logits[3] = math.nan
     assert backends(name)[0].sample(logits).tolist() == [39_999, 0, 20_000, 0]
+
+
+def test_each_devices_graphs_are_captured_on_a_stream_of_that_device(monkeypatch):
+    """torch's own `graph` chooses the stream here. Only the calls that need a GPU are replaced."""
+    captured_on = []
+    current = SimpleNamespace(device=0)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: SimpleNamespace(device=current.device))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=None))
+    monkeypatch.setattr(torch.cuda, "stream", lambda _: nullcontext())
+    for name in ("graph_pool_handle", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda: None)
+    monkeypatch.setattr(torch.cuda.graph, "default_capture_stream", None)
+    monkeypatch.setattr(torch.cuda.graph, "__enter__", lambda self: captured_on.append(self.capture_stream.device))
+    monkeypatch.setattr(torch.cuda.graph, "__exit__", lambda *_: None)
+    for device in (0, 1):
+        current.device = device
+        cuda.CudaGraphs()(lambda: None)
+    assert captured_on == [0, 1]

@@ -135,3 +135,11 @@ def test_a_graph_that_cannot_be_captured_leaves_the_plain_backend_working(monkey
     monkeypatch.setattr(Llama, "logits", lambda *given, **named: [logits(*given, **named), given[1][0].item()][0])
     assert serve(f"continuous:{CUDA},dtype=float32", REQUESTS)[0] == cpu_tokens
     assert "The plain backend runs instead" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="no second CUDA device")
+def test_a_second_gpu_in_one_process_captures_graphs_of_its_own(cpu_tokens):
+    for device in ("cuda:0", "cuda:1"):
+        assert (
+            serve(f"continuous:device={device},kv_blocks=400,dtype=float32,attention=paged", REQUESTS)[0] == cpu_tokens
+        )

@@ -49,12 +49,15 @@ class CudaGraphs:
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
+        # This is a stream of the current device. Without one, torch captures on a stream that it made once, on
+        # whichever device came first.
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def __call__(self, launch: Callable[[], object]) -> Callable[[], object]:
         launch()  # Kernels are compiled and loaded on their first launch, which cannot be recorded.
         graph = torch.cuda.CUDAGraph()
         # The outer context manager restores the stream if the capture fails, which `torch.cuda.graph` does not do.
-        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, self._pool):
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, self._pool, self._stream):
             launch()
         return graph.replay
 
