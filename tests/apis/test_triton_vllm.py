@@ -1,6 +1,7 @@
 """Triton's vLLM backend: a decoupled model that takes its length in a JSON input, over gRPC and HTTP."""
 
 import json
+import time
 
 import pytest
 from tritonclient.utils import deserialize_bytes_tensor
@@ -30,6 +31,7 @@ def http_routes():
 
     def generate_stream(request):
         served.append(request)
+        time.sleep(0.2)
         sampling = json.loads(json.loads(request.body).get("sampling_parameters", "{}"))
         event = b'data: {"model_name": "m", "model_version": "1", "text_output": "a"}\n\n'
         return 200, event * sampling.get("max_tokens", DEFAULT_TOKENS), {"content-type": "text/event-stream"}
