@@ -16,6 +16,8 @@ ROUNDING_SHARE = 0.02
 MAX_UNSEEN_FRACTION, MAX_RESTART_FRACTION = 0.1, 1 / 3
 """How much of the window may be lost to failed scrapes, and to a restart, for the rest to stand for it."""
 MAX_GAUGE_ERROR = 0.1
+MAX_MISSED_REQUESTS = 0.5
+"""So many requests may be on their way to a server or from it, on average, without being in its gauges."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Source:
     times_s: NDArray[np.float64]
     """The time of each row of `spanning`, from the start of the window."""
     inside: pd.DataFrame
+    in_flight: "pd.Series[int]"
+    """The requests that had been sent and had not ended, for each row of `inside`."""
     unbroken: NDArray[np.bool_]
     """For each step between two rows of `spanning`, whether no counter decreased."""
     is_one_server: bool
@@ -94,11 +98,15 @@ def _source(rows: pd.DataFrame, trial: Trial, scrapes: Scrapes, is_one_missing: 
     restart_s = np.diff(span_s.clip(0, duration_s))[~unbroken].sum()
     allowed_s = MAX_UNSEEN_FRACTION * duration_s if scrapes.failed else np.inf
     is_spanned = _misfit_s(span_s, trial) <= allowed_s and restart_s <= MAX_RESTART_FRACTION * duration_s
+    is_inside = (times_s >= 0) & (times_s <= duration_s)
+    sent = np.searchsorted(np.sort(trial.records.sent_s), times_s)
+    ended = np.searchsorted(np.sort(trial.records.ended_s), times_s)
     return Source(
         series=[series[number] for number in kept],
         spanning=values[:, kept],
         times_s=span_s,
-        inside=wide.iloc[(times_s >= 0) & (times_s <= duration_s), kept].set_axis(range(len(kept)), axis=1),
+        inside=wide.iloc[is_inside, kept].set_axis(range(len(kept)), axis=1),
+        in_flight=pd.Series(sent - ended, wide.index)[is_inside],
         unbroken=unbroken,
         is_one_server=_is_one_server(counts, unbroken),
         other_models=[] if models & set(named) else sorted(set(filter(None, named))),
@@ -190,9 +198,20 @@ def sampled(formula: Formula, sources: Sequence[Source]) -> pd.DataFrame:
     """Return a gauge in one trial, with a row for each scrape that all sources answered and a column per series."""
     if not all(_applies(formula, source) and source.samples_window for source in sources):
         return pd.DataFrame()
-    selector = Selector(formula.gauge or "")
-    frames = [source.inside[columns] for source in sources if (columns := source.columns(selector))]
-    return pd.concat(frames, axis=1, join="inner") * formula.scale if frames else pd.DataFrame()
+    samples = _gauge(formula.gauge or "", sources) * formula.scale
+    running = _gauge(formula.running, sources) if formula.running else pd.DataFrame()
+    if samples.size and running.size:
+        depths = samples.sum(axis=1)
+        missed = (sources[0].in_flight - running.sum(axis=1) - depths).mean()
+        if missed > max(MAX_MISSED_REQUESTS, MAX_GAUGE_ERROR * depths.mean()):
+            return pd.DataFrame()
+    return samples
+
+
+def _gauge(series: str, sources: Sequence[Source]) -> pd.DataFrame:
+    frames = [source.inside[source.columns(Selector(series))] for source in sources]
+    frames = [frame for frame in frames if len(frame.columns)]
+    return pd.concat(frames, axis=1, join="inner") if frames else pd.DataFrame()
 
 
 def flattened(frames: Sequence[pd.DataFrame]) -> NDArray[np.float64]:

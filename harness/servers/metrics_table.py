@@ -65,6 +65,8 @@ class Formula(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     """A counter of each model's requests. The formula does not apply if another model served any."""
     agrees_with: str | None = None
     """A gauge of the same figure. The formula does not apply if its value is far from that gauge's."""
+    running: str | None = None
+    """For a queue's gauge, that of the running requests. It does not apply if the two miss requests that were sent."""
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.increase, self.gauge, self.lifetime_mean))) != 1:
@@ -75,7 +77,7 @@ class Formula(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
 
     def selectors(self) -> list[Selector]:
         values = [*self.increase, *self.per, self.gauge, self.lifetime_mean]
-        conditions = [self.only_with, self.unless, self.unless_shared, self.agrees_with]
+        conditions = [self.only_with, self.unless, self.unless_shared, self.agrees_with, self.running]
         return [Selector(text) for text in values + conditions if text]
 
     @property

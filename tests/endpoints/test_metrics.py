@@ -576,3 +576,11 @@ def test_tritons_statistics_are_not_used_for_a_model_that_it_does_not_batch(conf
         "/v2/models/m/config": json.dumps(config),
     }
     assert find_metrics(client, ["/metrics"], [], ["/v2/models/m/stats"], None) is None
+
+
+@pytest.mark.parametrize(("deferred", "depth"), [(6, 6), (4, None)])
+def test_llama_cpps_queue_is_given_only_if_it_holds_every_request_that_waits(scraped, deferred, depth):
+    """Eight requests are in flight at any time, and there are two slots."""
+    texts = growing({}, series("llamacpp:", requests_processing=2, requests_deferred=deferred))
+    summary = scraped(texts, times_s=[-1, 2.05, 4.05, 11], ended_s=lambda number: number / 10 + 0.8)
+    assert result_of(summary)[1].queue_depth_mean == depth
