@@ -16,8 +16,6 @@ ROUNDING_SHARE = 0.02
 MAX_UNSEEN_FRACTION, MAX_RESTART_FRACTION = 0.1, 1 / 3
 """How much of the window may be lost to failed scrapes, and to a restart, for the rest to stand for it."""
 MAX_GAUGE_ERROR = 0.1
-MAX_MISSED_REQUESTS = 0.5
-"""So many requests may be on their way to a server or from it, on average, without being in its gauges."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +31,9 @@ class Source:
     times_s: NDArray[np.float64]
     """The time of each row of `spanning`, from the start of the window."""
     inside: pd.DataFrame
+    inside_s: "pd.Series[float]"
     in_flight: "pd.Series[int]"
-    """The requests that had been sent and had not ended, for each row of `inside`."""
+    """For each row of `inside`, its time and the requests that had been sent and had not ended."""
     unbroken: NDArray[np.bool_]
     """For each step between two rows of `spanning`, whether no counter decreased."""
     is_one_server: bool
@@ -106,6 +105,7 @@ def _source(rows: pd.DataFrame, trial: Trial, scrapes: Scrapes, is_one_missing: 
         spanning=values[:, kept],
         times_s=span_s,
         inside=wide.iloc[is_inside, kept].set_axis(range(len(kept)), axis=1),
+        inside_s=scraped_s[is_inside],
         in_flight=pd.Series(sent - ended, wide.index)[is_inside],
         unbroken=unbroken,
         is_one_server=_is_one_server(counts, unbroken),
@@ -201,10 +201,10 @@ def sampled(formula: Formula, sources: Sequence[Source]) -> pd.DataFrame:
     samples = _gauge(formula.gauge or "", sources) * formula.scale
     running = _gauge(formula.running, sources) if formula.running else pd.DataFrame()
     if samples.size and running.size:
+        # No more requests can have been running than at the most, so the others that were in flight waited.
+        waiting = sources[0].in_flight - running.max().sum()
         depths = samples.sum(axis=1)
-        missed = (sources[0].in_flight - running.sum(axis=1) - depths).mean()
-        if missed > max(MAX_MISSED_REQUESTS, MAX_GAUGE_ERROR * depths.mean()):
-            return pd.DataFrame()
+        return depths.clip(lower=waiting.reindex(depths.index)).to_frame()
     return samples
 
 
@@ -219,18 +219,16 @@ def flattened(frames: Sequence[pd.DataFrame]) -> NDArray[np.float64]:
     return np.asarray(values[~np.isnan(values)])
 
 
-def over_time(formula: Formula, source: Source) -> pd.DataFrame | None:
+def over_time(formula: Formula, source: Source) -> pd.DataFrame:
     """Return `at_s`, and the `top` and `bottom` of the formula's ratio, for each step between scrapes."""
     if formula.lifetime_mean:
         tops = list(_lifetime_totals(formula.lifetime_mean, formula.per[0], [source]))
     else:
-        tops = _terms([formula.gauge] if formula.gauge else formula.increase, [source])
+        tops = _terms(formula.increase, [source])
     bottoms = _terms(formula.per, [source])
-    if not tops or not _applies(formula, source) or (formula.per and not bottoms):
-        return None
+    if not tops or not bottoms:
+        return pd.DataFrame(columns=["at_s", "top", "bottom"], dtype=float)
     top = np.hstack([values for _, values in tops]) * formula.scale
-    if formula.gauge:
-        return pd.DataFrame({"at_s": source.times_s, "top": top.sum(axis=1), "bottom": float(top.shape[1])})
     bottom = np.hstack([values for _, values in bottoms])
     steps = {
         "at_s": (source.times_s[1:] + source.times_s[:-1]) / 2,

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.evidence import Evidence
-from harness.analysis.scrapes import over_time, sources_of
+from harness.analysis.scrapes import over_time, sampled, sources_of
 from harness.analysis.server_metrics import figure_of
 from harness.servers.metrics_table import Field
 from harness.store.records import CANCELLED
@@ -61,11 +61,14 @@ def _scraped(trial: Trial, field: Field, offset_s: float) -> pd.DataFrame:
     figure = figure_of(field, trial.info.scrapes.table, [sources]) if trial.info.scrapes else None
     if not figure:
         return pd.DataFrame()
-    frames = [each for source in sources if (each := over_time(figure.formula, source)) is not None]
-    frame = pd.concat(frames)
-    frame = frame[frame.at_s.between(0, trial.info.timing.duration_s)]
-    if field == "queue_depth":  # Queue depths are summed over sources, while the other figures are averaged.
-        frame = frame.assign(bottom=1 / len(frames))
+    if figure.formula.gauge:
+        samples = sampled(figure.formula, sources).dropna()
+        # Queue depths are summed over series, while the other figures are averaged.
+        bottom = 1 if field == "queue_depth" else len(samples.columns)
+        frame = pd.DataFrame({"at_s": sources[0].inside_s, "top": samples.sum(axis=1), "bottom": bottom}).dropna()
+    else:
+        frame = pd.concat(over_time(figure.formula, source) for source in sources)
+        frame = frame[frame.at_s.between(0, trial.info.timing.duration_s)]
     return frame.assign(at_s=frame.at_s + offset_s)
 
 

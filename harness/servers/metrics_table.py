@@ -66,7 +66,7 @@ class Formula(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     agrees_with: str | None = None
     """A gauge of the same figure. The formula does not apply if its value is far from that gauge's."""
     running: str | None = None
-    """For a queue's gauge, that of the running requests. It does not apply if the two miss requests that were sent."""
+    """For a queue's gauge, that of the running requests. The queue then has at least the others in flight."""
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.increase, self.gauge, self.lifetime_mean))) != 1:

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from pytest import approx
 
 from harness.analysis.digest import Digest
+from harness.analysis.evidence import Evidence
+from harness.analysis.timeline import over_the_run
 from harness.apis.base import Response
 from harness.apis.endpoint import Endpoint
 from harness.endpoints import metrics as scraper
@@ -578,9 +580,26 @@ def test_tritons_statistics_are_not_used_for_a_model_that_it_does_not_batch(conf
     assert find_metrics(client, ["/metrics"], [], ["/v2/models/m/stats"], None) is None
 
 
-@pytest.mark.parametrize(("deferred", "depth"), [(6, 6), (4, None)])
-def test_llama_cpps_queue_is_given_only_if_it_holds_every_request_that_waits(scraped, deferred, depth):
-    """Eight requests are in flight at any time, and there are two slots."""
+@pytest.mark.parametrize(("deferred", "depth"), [(6, 6), (4, 6), (9, 9)])
+def test_llama_cpps_queue_holds_the_requests_that_its_gauge_has_not_seen(scraped, deferred, depth):
+    """Eight requests are in flight at any time, and there are two slots. A longer queue has other clients in it."""
     texts = growing({}, series("llamacpp:", requests_processing=2, requests_deferred=deferred))
     summary = scraped(texts, times_s=[-1, 2.05, 4.05, 11], ended_s=lambda number: number / 10 + 0.8)
     assert result_of(summary)[1].queue_depth_mean == depth
+
+
+def test_the_charts_lines_are_those_of_the_figures():
+    rows = [
+        {"scrape": at_s + 1, "unix_s": at_s, "source": source, "name": f"vllm:{name}", "labels": "{}", "value": value}
+        for at_s in range(11)
+        for source in (0, 1)
+        for name, value in (
+            ("generation_tokens_total", 50 * at_s),
+            ("iteration_tokens_total_count", 10 * at_s),
+            ("num_requests_waiting", 3),
+            ("kv_cache_usage_perc", 0.5 * source),
+        )
+    ]
+    made = trial(evenly(0.05, count=100), metrics=pd.DataFrame(rows), scrapes=Scrapes(built_in_tables()["vllm"], 22, 0))
+    lines = over_the_run(Evidence([made]))[["mean_size", "queue_depth", "kv_used_fraction"]]
+    assert lines.drop_duplicates().to_numpy().tolist() == [[5, 6, 0.25]]
