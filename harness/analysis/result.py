@@ -52,7 +52,7 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
     batches = batch_statistics(evidence)
     if batches and batches.joined_fraction is not None and batches.joined_fraction < 1:
         share = f"{math.floor(batches.joined_fraction * 1000) / 1000:.1%}"
-        message = f"the batch log explains only {share} of the requests, and the split covers just those"
+        message = f"the batch log explains only {share} of the requests, and the split is given only if they are like the rest"
         problems.append(Problem("partial_join", message))
     withheld = {name for trial in rounds for name in trial.withheld}
     return Result(

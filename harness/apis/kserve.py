@@ -24,6 +24,8 @@ STREAM_FLAGS = ("stream", "streaming")
 """The inputs by which Triton's LLM backends are asked to send each token as it comes."""
 SAMPLING = "sampling_parameters"
 """The input in which Triton's vLLM backend takes a JSON object, with the length of the output."""
+TEXT_OUTPUT = "text_output"
+"""The output in which that backend gives the text of the tokens since its last response."""
 TRITONS_OWN_PARAMETERS = ("priority", "timeout", "sequence_", "triton_", "binary_data_output")
 """Triton keeps the request parameters that begin so, and passes the others to the model."""
 NAMES_IN_EVERY_EVENT = {"id", "model_name", "model_version", "sequence_id", "sequence_start", "sequence_end", "error"}
@@ -156,7 +158,7 @@ class KServe(Api):
             described.append(entry)
         fields = {"id": inputs.request_id, "inputs": described}
         head = _encode(
-            fields | ({"parameters": {"binary_data_output": True}} if self._binary else {}) | self._extra_body
+            self._with_extra_body(fields | ({"parameters": {"binary_data_output": True}} if self._binary else {}))
         )
         self._json_bytes = len(head)
         return b"".join([head, *packed])
@@ -170,7 +172,7 @@ class KServe(Api):
                 first, rest, times = item_values(tensor, inputs, item)
                 values += first + [rest] * times
             fields[tensor.name] = values[0] if len(values) == 1 else values
-        return _encode(fields | self._extra_body)
+        return _encode(self._with_extra_body(fields))
 
     def _tensors_for(self, inputs: Inputs) -> list[Tensor]:
         if self._sampling is None:
@@ -184,6 +186,8 @@ class KServe(Api):
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         if self._is_decoupled:
             event = msgspec.json.decode(data, type=dict[str, Any])
+            if isinstance(text := event.get(TEXT_OUTPUT), str) and self._sampling is not None:
+                return text_reply(text)
             return ParsedReply(has_output=bool(event.keys() - NAMES_IN_EVERY_EVENT), error=event.get("error"))
         reply = msgspec.json.decode(data[: int(headers.get(JSON_LENGTH, len(data)))], type=_Reply)
         return ParsedReply(has_output=bool(reply.outputs), error=reply.error)
@@ -191,6 +195,10 @@ class KServe(Api):
 
 class KServeBinary(KServe):
     always_binary = True
+
+
+def text_reply(text: str) -> ParsedReply:
+    return ParsedReply(has_output=bool(text), text=text, is_blank=not text)
 
 
 def model_path(location: Location, model: str) -> str:
@@ -215,7 +223,7 @@ def _sampling_of(route: Route, endpoint: Endpoint) -> dict[str, Any] | None:
     if isinstance(parameters, dict):
         inputs = {each.name for each in route.tensors}
         for name, value in parameters.items():
-            if name not in inputs and not name.startswith(TRITONS_OWN_PARAMETERS):
+            if value is not None and name not in inputs and not name.startswith(TRITONS_OWN_PARAMETERS):
                 fields[name] = value
     return fields | _sampling_fields(tensor.value)
 

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from harness.apis.base import OUTPUT, ControlCall, Headers, Inputs, ParsedReply, Server
 from harness.apis.endpoint import Endpoint
-from harness.apis.kserve import KServe, is_decoupled
+from harness.apis.kserve import TEXT_OUTPUT, KServe, is_decoupled, text_reply
 from harness.apis.protobuf import Message, map_of
 from harness.apis.route import Route
 from harness.apis.tensors import raw_bytes, shape_of
@@ -45,6 +45,9 @@ INFER = Message(
     raw_input_contents=(7, [bytes]),
 )
 INFER_REPLY, STREAM_REPLY = Message(**_OUTPUTS), Message(error_message=(1, str), infer_response=(2, _OUTPUTS))
+TEXT_REPLY = Message(infer_response=(2, {"outputs": (5, [{"name": (1, str)}]), "raw_output_contents": (6, [bytes])}))
+LENGTH_BYTES = 4
+"""A string in a tensor follows its length."""
 MODEL, READY = Message(name=(1, str), version=(2, str)), Message(ready=(1, bool))
 METADATA, CONFIG = Message(inputs=(4, [_TENSOR]), outputs=(5, [_TENSOR])), Message(config=(1, _CONFIG))
 STATISTICS, INDEX = (
@@ -115,6 +118,11 @@ class KServeGrpc(KServe):
         if message := reply.error_message:
             is_shed = "maximum queue size" in message or "timeout expired" in message
             return ParsedReply(error=message, error_cause="overload_in_reply" if is_shed else None)
+        if self._sampling is not None:
+            response = TEXT_REPLY.decode(data).infer_response
+            for output, content in zip(response.outputs, response.raw_output_contents, strict=False):
+                if output.name == TEXT_OUTPUT:
+                    return text_reply(content[LENGTH_BYTES:].decode(errors="replace"))
         return OUTPUT if reply.infer_response.outputs else ParsedReply()
 
 

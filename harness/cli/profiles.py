@@ -2,6 +2,7 @@ from typing import Annotated, Any
 
 from typer import Argument
 
+from harness.cli.printing import print_text
 from harness.settings import LENGTHS, SETTINGS, TRACES, Plan
 
 SHOWN_AT_RPS = 100
@@ -21,12 +22,12 @@ def profiles(
     from harness.traffic.catalog import built_in_profiles, load_profiles
 
     if name is None and not flags["replay"]:
-        print(preview.listing(load_profiles(list(built_in_profiles()))))
+        print_text(preview.listing(load_profiles(list(built_in_profiles()))))
         return 0
     plan = Plan.of(profile=name, **flags)
     sources, _ = read_traffic(plan)
     for stem, source in sources.items():
         profile = ProfilePlan(stem, source, plan)
         workload = profile.known_workload() or profile.at_rate(SHOWN_AT_RPS)
-        print(preview.render(workload, plan.seed, sample_warnings(plan.samples)))
+        print_text(preview.render(workload, plan.seed, sample_warnings(plan.samples)))
     return 0

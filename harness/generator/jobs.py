@@ -19,7 +19,6 @@ TRIAL_COMMAND = (*COMMAND, "trial")
 """The last argument only lets a run distinguish another run's generator from a worker."""
 
 TOKEN_VARIABLE = "BATCHLENS_WORKER_TOKEN"
-LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 NO_MASTER = "no master answers"
 
 HALT = b"halt"

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from harness.apis.route import is_loopback
 from harness.endpoints.target import Target
 from harness.errors import InputError
-from harness.generator.jobs import LOOPBACK
 from harness.settings import Plan
 from harness.traffic.profile import Profile
 from harness.traffic.rows import MAX_TOKENS, Texts
@@ -40,7 +40,7 @@ def check_request_budget(workloads: Sequence[Workload | None], plan: Plan, all_t
 def check_workers(plan: Plan, targets: Sequence[Target]) -> None:
     if not plan.local_workers + plan.remote_workers:
         raise InputError("--workers 0 leaves nothing to send the load: give --remote-workers too")
-    if plan.remote_workers and plan.master[0] not in LOOPBACK:
+    if plan.remote_workers and not is_loopback(plan.master[0]):
         for target in targets:
             if target.is_loopback_only:
                 cause = f"other machines cannot reach {target.label}, which listens on loopback"

@@ -15,7 +15,7 @@ class Tokenizer:
         try:
             import tokenizers
         except ImportError:
-            raise InputError("--tokenizer needs the tokenizers package: install batchlens with its extra, hf") from None
+            raise InputError("--tokenizer needs the tokenizers package: run pip install '.[hf]' in a clone") from None
         path = Path(name, "tokenizer.json") if Path(name).is_dir() else Path(name)
         local = Path(name).exists() or path.suffix == ".json"
         try:

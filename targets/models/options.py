@@ -58,5 +58,5 @@ def options_of(model: str) -> type[Struct]:
     if "/" not in model and not Path(model).is_dir():
         raise InputError(f"{unknown('model', model, BUILT_IN)} (or give a Hugging Face owner/name, or a folder)")
     if not find_spec("transformers"):
-        raise InputError(f"the model {model} needs transformers: install batchlens with its hf extra")
+        raise InputError(f"the model {model} needs transformers: in your clone of batchlens, run pip install '.[hf]'")
     return DecoderOptions  # Encoders accept these settings too, because a model's kind is unknown until it loads.

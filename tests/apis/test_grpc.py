@@ -99,7 +99,7 @@ def test_without_the_extra_the_install_line_is_given(missing, tmp_path):
     script = f"import sys; sys.modules[{missing!r}] = None; from harness.cli.main import main; sys.exit(main())"
     command = [sys.executable, "-c", script, "run", "grpc://127.0.0.1:1/v2/models/m"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert (done.returncode, "pip install 'batchlens[grpc]'" in done.stderr) == (2, True)
+    assert (done.returncode, "pip install '.[grpc]'" in done.stderr) == (2, True)
 
 
 @pytest.mark.load

@@ -3,8 +3,9 @@
 import json
 import time
 
+import numpy as np
 import pytest
-from tritonclient.utils import deserialize_bytes_tensor
+from tritonclient.utils import deserialize_bytes_tensor, serialize_byte_tensor
 
 from harness.errors import InputError
 from tests.support.commands import bench
@@ -20,6 +21,10 @@ DEFAULT_TOKENS = 16
 def sampling_in(request):
     data = dict(zip((each.name for each in request.inputs), request.raw_input_contents, strict=True))
     return json.loads(deserialize_bytes_tensor(data["sampling_parameters"])[0]) if len(data) == 3 else {}
+
+
+def serialized(text):
+    return serialize_byte_tensor(np.array([text.encode()], object)).item()
 
 
 def generate(request, context):
@@ -80,6 +85,22 @@ def test_a_reply_that_was_asked_for_whole_is_not_a_stream_of_one_token():
     with mock_server(http_routes()) as (url, _):
         over_http = first_reply(f"{url}/v2/models/m", stream=False)
     assert [(each.fault, each.streamed) for each in (over_grpc, over_http)] == [(None, False)] * 2
+
+
+def test_the_text_of_each_response_shows_how_many_tokens_it_holds():
+    texts = [" a b c", "", " d"]
+    replies = [
+        {"infer_response": {"outputs": [{"name": "text_output"}], "raw_output_contents": [serialized(text)]}}
+        for text in texts
+    ]
+    with grpc_server(GRPC_INPUTS, stream=lambda *_: replies) as (url, _):
+        over_grpc = first_reply(url)
+    events = b"".join(b"data: %s\n\n" % json.dumps({"text_output": text}).encode() for text in texts)
+    stream = 200, events, {"content-type": "text/event-stream"}
+    with mock_server(http_routes() | {"/v2/models/m/generate_stream": stream}) as (url, _):
+        over_http = first_reply(f"{url}/v2/models/m")
+    for [outputs] in (over_grpc.choices, over_http.choices):
+        assert (outputs.size().least, len(outputs.blank_times_s)) == (4, 1)
 
 
 def test_an_error_in_an_http_stream_is_a_failure():

@@ -53,7 +53,7 @@ def grpc_server(inputs=(("X", "FP32", [-1, 4]),), infer=None, stream=None, pem=N
                 for each in stream(request, context):
                     yield messages.ModelStreamInferResponse(**each)
 
-    server = grpc.server(ThreadPoolExecutor(64), options=[("grpc.max_receive_message_length", -1), *options])
+    server = grpc.server(ThreadPoolExecutor(64), options=[*options, ("grpc.max_receive_message_length", -1)])
     service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(Service(), server)
     if pem:
         port = server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([(pem.read_bytes(),) * 2]))
