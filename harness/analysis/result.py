@@ -52,8 +52,8 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
     batches = batch_statistics(evidence)
     if batches and batches.joined_fraction is not None and batches.joined_fraction < 1:
         share = f"{math.floor(batches.joined_fraction * 1000) / 1000:.1%}"
-        message = f"the batch log explains only {share} of the requests, and the split is given only if they are like the rest"
-        problems.append(Problem("partial_join", message))
+        cause = f"the batch log explains only {share} of the requests"
+        problems.append(Problem("partial_join", f"{cause}, and the split is given only if they are like the rest"))
     withheld = {name for trial in rounds for name in trial.withheld}
     return Result(
         target=info.target,

@@ -2,7 +2,7 @@
 
 import re
 
-from harness.endpoints.spec import read_target_file
+from harness.endpoints.target_file import read_target_file
 from harness.servers.catalog import server_named
 from tests.support.paths import ROOT
 
