@@ -26,6 +26,10 @@ def as_string(value: object) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
+def is_placeholder(text: str) -> bool:
+    return bool(_PLACEHOLDER.fullmatch(text))
+
+
 def names_in(template: object) -> set[str]:
     return {name for text in texts_in(template) for name in _PLACEHOLDER.findall(text)}
 

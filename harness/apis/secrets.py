@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from harness.apis.placeholders import texts_in
+from harness.apis.placeholders import is_placeholder, texts_in
 
 HIDDEN = "[hidden]"
 PUBLIC_QUERY_KEYS = ("api-version",)
@@ -23,6 +23,7 @@ _ASSIGNED_KEY = re.compile(
     r"""(?i)((?:api[_-]?key|access[_-]?token|secret|password)["']?(?:=|: ?["']))([^\s"',&\\]{6,})"""
 )
 _RANDOM_WORD = re.compile(r"(?<![^\W_])(?=[a-zA-Z]*[0-9])(?=[0-9]*[a-zA-Z])[a-zA-Z0-9]{20,}")
+_QUANTITY = re.compile(r"[0-9]{0,8}(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?|true|false")
 _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
@@ -34,7 +35,7 @@ def is_credential(name: str) -> bool:
 def is_secret(name: str, value: object) -> bool:
     """Whether the whole of a named value is a secret."""
     if isinstance(value, str):
-        return bool(value) and is_credential(name)
+        return bool(value) and is_credential(name) and not is_placeholder(value)
     return type(value) is int and value >= SHORTEST_NUMERIC_KEY and is_credential(name)
 
 
@@ -43,7 +44,7 @@ def secrets_in(value: Any, name: str = "") -> Iterator[str]:
     if is_secret(name, value):
         yield str(value)
     elif is_credential(name):
-        yield from filter(None, texts_in(value))
+        yield from (text for text in texts_in(value) if is_secret(name, text))
     elif isinstance(value, Mapping):
         for key, each in value.items():
             yield from secrets_in(each, key)
@@ -83,8 +84,7 @@ def without_secrets(text: str, secrets: Iterable[str]) -> str:
 
     def setting(found: re.Match[str]) -> str:
         name, value = found[1], found[2].strip()
-        is_quantity = re.fullmatch(r"[0-9]{1,8}|[0-9]*\.[0-9]+|true|false", value)
-        return f"{name}=..." if is_credential(name) and not is_quantity else found[0]
+        return f"{name}=..." if is_secret(name, value) and not _QUANTITY.fullmatch(value) else found[0]
 
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= SHORTEST_KEY:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from harness.apis.endpoint import Endpoint
 from harness.apis.route import InputChoice, Template
+from harness.apis.secrets import secrets_in, without_secrets
 from harness.endpoints.fingerprint import request_fingerprint
 from harness.endpoints.spec import Spec
 from harness.store.records import TargetInfo
@@ -45,6 +46,23 @@ def test_a_password_in_any_url_is_hidden():
 def test_an_ordinary_message_is_kept():
     message = "Bearer token rejected: the model's context is 2048 tokens"
     assert Endpoint(origin="", headers=HEADERS[0]).redact(message) == message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "continuous:per_token_ms=1e-3,max_num_batched_tokens=2048,token_budget=131072",
+        "t.toml:model=meta-llama/Meta-Llama-3.1-8B-Instruct,tokenizer=fast,author=ann",
+        "t.toml:image=ours@0123456789abcdef0123456789abcdef01234567",
+        "http://[::1]:8000/v2/models/resnet50/versions/3?api-version=2024-10-21",
+    ],
+)
+def test_an_ordinary_target_is_shown_as_it_is(text):
+    assert without_secrets(text, list(secrets_in(text))) == text
+
+
+def test_a_templates_placeholder_is_no_secret():
+    assert Spec(url="http://a", request=Template(body={"max_token": "{max_tokens}"})).secrets() == []
 
 
 BODY = {"chat_template_kwargs": {"enable_thinking": True, "style": SECRET}, "stop": ["a"], "top_k": 5, "api_key": "1"}

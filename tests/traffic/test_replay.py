@@ -115,4 +115,4 @@ def test_a_body_shows_its_api(tmp_path, line, api):
 @pytest.mark.parametrize(("api", "limit"), [("responses", "max_output_tokens"), ("messages", "max_tokens")])
 def test_a_new_length_goes_in_the_apis_own_field(api, limit):
     body = api_for(api).logged_body(json.dumps({"tools": [], limit: 5}).encode(), False, 32)
-    assert json.loads(body) == {"tools": [], limit: 32}
+    assert json.loads(body) == {"tools": [], limit: 32} | ({"store": False} if api == "responses" else {})
