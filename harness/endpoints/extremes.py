@@ -17,11 +17,22 @@ CLOSED_LOOP_ROWS = 1000
 def extreme_requests(
     routes: Sequence[Route], schedule: NDArray[np.void], is_closed_loop: bool
 ) -> Iterator[tuple[Route, Row]]:
-    """Each row is for a plan with only its route. A prompt that the trial sends as it is must not be cached before."""
+    """Each row is for a plan with only its route."""
     for due_s, prompt_tokens, output_tokens, item, length_class, _ in _extreme_rows(schedule, is_closed_loop):
-        prompts = routes[length_class].prompts
-        if not (isinstance(prompts, Bodies) or (isinstance(prompts, Texts) and prompts.verbatim)):
-            yield routes[length_class], (due_s, prompt_tokens, output_tokens, item, 0, 1)
+        route = routes[length_class]
+        if _follows_lengths(route) and not _is_sent_as_it_is(route):
+            yield route, (due_s, prompt_tokens, output_tokens, item, 0, 1)
+
+
+def _follows_lengths(route: Route) -> bool:
+    """A recording, or tensors of fixed shapes, are the same in every request, and so in the first."""
+    is_variable = any(-1 in each.shape or each.datatype == "BYTES" for each in route.tensors)
+    return not route.recording and (is_variable or not route.tensors)
+
+
+def _is_sent_as_it_is(route: Route) -> bool:
+    """The trial would then find the prompt in the server's cache."""
+    return isinstance(route.prompts, Bodies) or (isinstance(route.prompts, Texts) and route.prompts.verbatim)
 
 
 def _extreme_rows(schedule: NDArray[np.void], is_closed_loop: bool) -> list[Row]:

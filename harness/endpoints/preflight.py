@@ -62,7 +62,7 @@ class Preflight:
             return reply
         status = http_cause(fault.cause).removeprefix("http_")
         if status.isdecimal() and is_not_ready(int(status), fault.message):
-            raise NotReady(answer_of(reply, self.endpoint))
+            raise NotReady(self.label, answer_of(reply, self.endpoint))
         if advice := advice_for(reply, self.endpoint, route.model, [model.id for model in listed]):
             place = self.endpoint.redact(route.path.partition("?")[0])
             raise InputError(

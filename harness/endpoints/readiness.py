@@ -22,8 +22,9 @@ class Waiting(NamedTuple):
     say: Callable[[str], None] = lambda _: None
 
 
-class NotReady(Exception):
-    """The message is the server's answer."""
+class NotReady(TargetError):
+    def __init__(self, label: str, answer: str) -> None:
+        super().__init__(f"{label} is not ready, as it answers {answer}")
 
 
 def is_not_ready(status: int, message: str) -> bool:
@@ -37,12 +38,12 @@ def once_ready(label: str, attempt: Callable[[int], ResultT], limit_s: float, wa
         try:
             result = attempt(number)
             break
-        except NotReady as answer:
+        except NotReady as refusal:
             if time.monotonic() - began_s >= limit_s:
-                cause = f"{label} was not ready within {limit_s:g} s, and still answers {answer}"
-                raise TargetError(f"{cause}: run again once it is, or raise --timeout to wait longer") from None
+                remedy = "run again once it is, or raise --timeout to wait longer"
+                raise TargetError(f"{refusal}. It was not ready within {limit_s:g} s: {remedy}") from None
             if not number:
-                waiting.say(f"{label} is not ready, as it answers {answer}: waiting up to {limit_s:g} s (--timeout)")
+                waiting.say(f"{refusal}: waiting up to {limit_s:g} s (--timeout)")
         number += 1
         waiting.tick()
         time.sleep(CHECK_EVERY_S)

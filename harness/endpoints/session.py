@@ -131,11 +131,20 @@ class Session:
 
     def find_routes(self, classes: Sequence[RequestClass], plan: Plan) -> Routing:
         """Classes with the same model and API share one look-up, which may read megabytes of samples."""
-        listed, routes = self._api.list_models(self._server, self._listing()), []
+        listing = self._listing()
+        try:
+            return self._routing(classes, plan, listing)
+        except InputError:
+            if is_not_ready(listing.status, listing.body.decode(errors="replace")):
+                raise NotReady(self._label, self._answer_of(listing)) from None
+            raise
+
+    def _routing(self, classes: Sequence[RequestClass], plan: Plan, listing: Response) -> Routing:
+        listed, routes = self._api.list_models(self._server, listing), []
         encoders = {model.id for model in listed if model.kind == "encoder"}
         route_to = cache(lambda model, name: self._route_to(model, name, plan))
         for each in classes:
-            model = each.model or self._default_model(listed)
+            model = each.model or self._default_model(listed, listing)
             name = self._location.api or each.api or ("embeddings" if model in encoders else DEFAULT_API)
             routes.append(replace(route_to(model, name), length_class=each.name, prompts=each.prompts))
         return Routing(routes, listed)
@@ -172,14 +181,7 @@ class Session:
 
     def _send_first_requests(self, classes: Sequence[RequestClass], plan: Plan, attempt: int) -> list[str]:
         """Return the models in use. Raises `NotReady`."""
-        try:
-            routes, listed = self.find_routes(classes, plan)
-        except InputError:
-            status, body = self._listing()
-            message = self.client.endpoint.excerpt(message_of(error_in(body)))
-            if is_not_ready(status, message):
-                raise NotReady(f"{status} ({message.strip() or 'no message'})") from None
-            raise
+        routes, listed = self.find_routes(classes, plan)
         owner = Routing(routes, listed).models_in_use[0].owned_by
         counts_as = owner if isinstance(owner, str) and owner in RUNNING_COUNT_FIELDS else None
         self._preflight = Preflight(self._label, replace(self.client.endpoint, counts_as=counts_as), plan, attempt)
@@ -239,15 +241,17 @@ class Session:
             advice += "; bench bypasses the proxy in your environment, unless you give it with --proxy"
         return advice
 
-    def _default_model(self, listed: Sequence[ListedModel]) -> str:
+    def _answer_of(self, response: Response) -> str:
+        message = self.client.endpoint.excerpt(message_of(error_in(response.body))).strip()
+        return f"{response.status} ({message or 'no message'})"
+
+    def _default_model(self, listed: Sequence[ListedModel], listing: Response) -> str:
         if model := self._location.model or (listed[0].id if len(listed) == 1 else None):
             return model
         if not self._api.needs_model_name(self.spec.request):
             return UNNAMED
-        status, body = self._listing()
-        if advice := advice_on_access(f"http_{status}", self.client.endpoint):
-            message = self.client.endpoint.excerpt(message_of(error_in(body))).strip() or "no message"
-            raise InputError(f"{self._label} answered {status} ({message}): {advice}")
+        if advice := advice_on_access(f"http_{listing.status}", self.client.endpoint):
+            raise InputError(f"{self._label} answered {self._answer_of(listing)}: {advice}")
         names = ", ".join(model.id for model in listed[:20]) or "no model"
         hint = "" if listed or self._location.api else ", and if it is not OpenAI-compatible, its --api"
         raise InputError(f"{self._label} lists {names}: name one with --model{hint}")

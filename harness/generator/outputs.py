@@ -11,6 +11,7 @@ from msgspec import Struct
 from harness.apis.base import ParsedReply
 
 LONGEST_TOKEN_BYTES = 24
+SHORT_CHARACTERS, MAX_SEARCHED_BYTES = 32, 2048
 _SHORT_TOKEN = re.compile(rb"[A-Za-z]{1,4}|\S")
 
 
@@ -38,7 +39,8 @@ class Outputs:
         """An output of one word is taken to be one token, and is not listed."""
 
     def add(self, parsed: ParsedReply, at_s: float) -> None:
-        size, word_breaks = _measure(parsed.text + parsed.aside)
+        text = parsed.text + parsed.aside
+        size, word_breaks = _measure_short(text) if len(text) <= SHORT_CHARACTERS else _measure(text)
         self.word_breaks += word_breaks
         if size or parsed.has_reasoning or parsed.reported:
             self._note(len(self.times_s), parsed, size)
@@ -76,7 +78,6 @@ class Outputs:
         return Size(least, most)
 
 
-@lru_cache(maxsize=2**14)  # Most chunks are one common token.
 def _measure(text: str) -> tuple[Size | None, int]:
     """The text's size, or None for one word, and its breaks between words."""
     words = text.split()
@@ -85,4 +86,9 @@ def _measure(text: str) -> tuple[Size | None, int]:
         return None, word_breaks
     data = " ".join(words).encode(errors="replace")
     least = max(1, len(words), len(data) // LONGEST_TOKEN_BYTES)
-    return Size(least, max(least, len(_SHORT_TOKEN.findall(data)))), word_breaks
+    most = len(_SHORT_TOKEN.findall(data)) if len(data) <= MAX_SEARCHED_BYTES else len(data)
+    return Size(least, max(least, most)), word_breaks
+
+
+_measure_short = lru_cache(maxsize=2**14)(_measure)
+"""Most chunks are one common token."""

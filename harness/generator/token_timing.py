@@ -35,6 +35,16 @@ class Claims(Struct, frozen=True, gc=False):
     shows_first_token: bool
 
 
+class Spans(Struct, frozen=True, gc=False):
+    """The lengths of the parts of a stream, summed over its choices."""
+
+    head_ms: float
+    seen_ms: float
+    """The tail."""
+    whole_ms: float
+    """The tail and any silence in which tokens may have been made."""
+
+
 class Tpot(Struct, frozen=True, gc=False):
     low_ms: float
     high_ms: float
@@ -112,21 +122,26 @@ def _with_count(stream: Stream, claims: Claims, tokens: int, counted: int | None
         tpot = _tpot_from_text(stream, anchors)
         tpot = tpot and Tpot(min(tpot.low_ms, 1000 * stream.quick_pace_s(anchors)), tpot.high_ms)
     else:
-        # The fewer of the tokens that no text accounts for are the head's, the lower the TPOT.
-        has_silent_tokens = tokens > head.most + tail.most
-        low_ms = (whole_ms if has_silent_tokens else seen_ms) / (tokens - head.least)
         head_s = sum(anchor_s - stream.sent_s for anchor_s in anchors_s)
-        in_time = len(anchors) + 1000 * head_s / low_ms if low_ms else math.inf
-        if not has_silent_tokens:
-            most_in_head = head.most if claims.shows_first_token else max(head.most, in_time)
-            high_ms = whole_ms / max(tail.least, tokens - most_in_head)
-        else:
-            high_ms = max(low_ms, seen_ms / tail.least)
-            most_in_head = max(in_time, head.most + tokens / stream.chunks)
-            if claims.reached_limit and tokens == claims.asked_tokens and most_in_head < tokens:  # The count is sure.
-                high_ms = min(high_ms, whole_ms / (tokens - most_in_head))
-        tpot = Tpot(low_ms, high_ms)
+        tpot = _tpot_from_count(stream, claims, tokens, head, tail, Spans(1000 * head_s, seen_ms, whole_ms))
     return TokenTiming(counted, Size(tokens, tokens), times_s, end_s, tpot)
+
+
+def _tpot_from_count(stream: Stream, claims: Claims, tokens: int, head: Size, tail: Size, spans: Spans) -> Tpot:
+    """The fewer of the tokens are the head's, the lower the TPOT. It cannot have more than there was time for."""
+    fits_the_text = tokens <= head.most + tail.most
+    low_ms = (spans.seen_ms if fits_the_text else spans.whole_ms) / (tokens - head.least)
+    in_time = len(stream.choices) + spans.head_ms / low_ms if low_ms else math.inf
+    if fits_the_text:
+        most_in_head = head.most if claims.shows_first_token else max(head.most, in_time)
+        return Tpot(low_ms, spans.whole_ms / max(tail.least, tokens - most_in_head))
+    # Some tokens had no chunk, or the count is too high. Either way, the chunks that came show the slowest pace.
+    high_ms = max(low_ms, spans.seen_ms / tail.least)
+    is_count_sure = claims.reached_limit and tokens == claims.asked_tokens
+    most_in_head = max(in_time, head.most + tokens / stream.chunks)
+    if is_count_sure and most_in_head < tokens:
+        high_ms = min(high_ms, spans.whole_ms / (tokens - most_in_head))
+    return Tpot(low_ms, high_ms)
 
 
 def _place(

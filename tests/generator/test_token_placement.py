@@ -96,6 +96,21 @@ def test_heartbeats_with_empty_text_do_not_hide_a_stall():
     assert judged(stream_of("chat", chunks, 1.02, Usage(2), 2))[0].itl_ms.max == approx(1000)
 
 
+@pytest.mark.parametrize("api", APIS)
+def test_no_stream_however_inconsistent_gives_a_record_with_impossible_bounds(api):
+    rng = random.Random(api)
+    for _ in range(500):
+        times_s = sorted(rng.choice([0.01, 0.02, rng.random()]) for _ in range(rng.randint(1, 8)))
+        texts = ["", " ", "a", " a b c", "é漢字", "x" * 3000]
+        chunks = [(at_s, rng.choice(texts), rng.random() < 0.2, rng.choice([None, 1, 5])) for at_s in times_s]
+        usage = rng.choice([None, Usage(rng.choice([0, 1, 2, 5, 8, 900]), rng.choice([None, 1, 5, 900]))])
+        end_s, asked = times_s[-1] + rng.choice([0, 1]), rng.choice([None, 1, 5, 8])
+        made = stream_of(api, chunks, end_s, usage, asked, rng.random() < 0.5, ignore_eos=rng.random() < 0.5)
+        assert made.error is None
+        assert 0 <= (made.least_tokens or 0) <= (made.most_tokens or 0)
+        assert 0 <= (made.tpot_low_ms or 0) <= (made.tpot_high_ms or 0) * (1 + 1e-9)
+
+
 @dataclass
 class Story:
     """A reply that is made a token at a time, and what a server shows of it."""
