@@ -84,7 +84,7 @@ class Endpoint(Struct, frozen=True, kw_only=True, dict=True):
         """Whether a proxy reads each request, and passes it on."""
         return bool(self.proxy) and not (self.uses_tls or self.is_grpc)
 
-    @property
+    @cached_property
     def forces_length(self) -> bool:
         return bool(self.extra_body.get("ignore_eos", self.ignore_eos))
 

@@ -106,7 +106,8 @@ class OpenAi(Api):
                 blank.append(choice.index or 0)
             if len(with_output) == 1 and not (text or aside):
                 text = part.content if isinstance(part.content, str) else choice.text or ""
-                aside = "".join(texts_in([reasoning, part.refusal, _arguments_of(part.tool_calls)]))
+                if reasoning or part.refusal or part.tool_calls:
+                    aside = "".join(texts_in([reasoning, part.refusal, _arguments_of(part.tool_calls)]))
             if not finish_reason or is_whole(finish_reason):
                 finish_reason = choice.finish_reason or finish_reason
         return ParsedReply(

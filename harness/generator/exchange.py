@@ -102,7 +102,8 @@ class Exchange:
 
     def record(self, plan: LoadPlan, zero_s: float) -> RequestRecord:
         request, reply = self.request, self.reply
-        timing, fault = self._token_timing(plan), self._fault(plan)
+        timing = self._token_timing(plan) if reply.streamed else None
+        fault = self._fault(plan, reply.fault) if reply.fault else None
         last_output_s: float | None
         if timing:
             counted_tokens, last_output_s = timing.counted_tokens, timing.last_token_s
@@ -152,7 +153,7 @@ class Exchange:
         )
 
     def _token_timing(self, plan: LoadPlan) -> TokenTiming | None:
-        """None unless the reply was a stream with output."""
+        """None if the stream had no output."""
         reply, asked_tokens = self.reply, self.request.output_tokens
         if not (choices := reply.choices):
             return None
@@ -166,11 +167,9 @@ class Exchange:
         )
         return time_tokens(choices, claims, self._sent_s, reply.finished_s)
 
-    def _fault(self, plan: LoadPlan) -> Fault | None:
+    def _fault(self, plan: LoadPlan, fault: Fault) -> Fault | None:
         """The reply's fault, unless what was asked for shows it to be another, or none."""
         reply, asked_tokens = self.reply, self.request.output_tokens
-        if not (fault := reply.fault):
-            return None
         if fault.cause in ENDS_AT_DEADLINE and self._read_s - self._sent_s >= AT_DEADLINE_FRACTION * plan.timeout_s:
             return Fault("timeout", f"no complete reply within --timeout {plan.timeout_s:g}s")
         is_unexplained = (

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import cycle
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 import gevent
 from gevent import socket
+from msgspec import Struct
 
 from harness.apis.endpoint import Endpoint
 from harness.generator.clock import PollClock
@@ -24,7 +25,7 @@ Address = tuple[int, Any]
 """A socket's family and address."""
 
 
-class Idle(NamedTuple):
+class Idle(Struct, frozen=True, gc=False):
     connection: Connection
     since_s: float
     has_answered: bool

@@ -26,11 +26,13 @@ class Reuse:
         self._has_closed_idle = False
 
     def note_round_trip(self, round_trip_s: float) -> None:
-        self._round_trip_s = min(self._round_trip_s, round_trip_s)
+        if round_trip_s < self._round_trip_s:
+            self._round_trip_s = round_trip_s
 
     def note_answer(self, idle_s: float) -> None:
         """The server answered on a connection that had idled this long since its previous reply."""
-        self._longest_kept_s = max(self._longest_kept_s, idle_s)
+        if idle_s > self._longest_kept_s:
+            self._longest_kept_s = idle_s
 
     def note_idle_close(self) -> None:
         self._has_closed_idle = True
