@@ -34,6 +34,8 @@ class Source:
     inside_s: "pd.Series[float]"
     in_flight: "pd.Series[int]"
     """For each row of `inside`, its time and the requests that had been sent and had not ended."""
+    mean_output_tokens: float
+    """That of the trial's measured successes, or NaN if it is not known."""
     unbroken: NDArray[np.bool_]
     """For each step between two rows of `spanning`, whether no counter decreased."""
     is_one_server: bool
@@ -107,6 +109,7 @@ def _source(rows: pd.DataFrame, trial: Trial, scrapes: Scrapes, is_one_missing: 
         inside=wide.iloc[is_inside, kept].set_axis(range(len(kept)), axis=1),
         inside_s=scraped_s[is_inside],
         in_flight=pd.Series(sent - ended, wide.index)[is_inside],
+        mean_output_tokens=float(trial.succeeded.tokens.mean()),
         unbroken=unbroken,
         is_one_server=_is_one_server(counts, unbroken),
         other_models=[] if models & set(named) else sorted(set(filter(None, named))),
@@ -145,6 +148,8 @@ def _applies(formula: Formula, source: Source) -> bool:
     for label in formula.single_labels:
         if len({labels[label] for _, labels in source.series if label in labels}) > 1:
             return False
+    if source.mean_output_tokens < formula.min_output_tokens:
+        return False
     if formula.only_with and not source.is_ever_positive(formula.only_with):
         return False
     if formula.unless and source.is_ever_positive(formula.unless):

@@ -63,6 +63,8 @@ class Formula(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     """The formula applies only if the first of these series is above 0 at some time, and the second never is."""
     unless_shared: str | None = None
     """A counter of each model's requests. The formula does not apply if another model served any."""
+    min_output_tokens: int = 0
+    """The formula does not apply if the replies are shorter than this on average."""
     agrees_with: str | None = None
     """A gauge of the same figure. The formula does not apply if its value is far from that gauge's."""
     running: str | None = None

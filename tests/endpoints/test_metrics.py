@@ -318,7 +318,7 @@ def test_vllm_with_several_engines_does_not_count_each_api_servers_share_as_a_st
         for name, value in (("generation_tokens_total", 320), ("iteration_tokens_total_count", 40))
     }
     gauges = {f'vllm:num_requests_running{{engine="{n}"}}': 32 for n in range(4)}
-    assert result_of(scraped(growing(counters, gauges)))[1].mean_size == 32
+    assert result_of(scraped(growing(counters, gauges), output_tokens=200))[1].mean_size == 32
 
 
 def test_tf_servings_input_size_is_not_a_batch_size(scraped):
@@ -435,7 +435,12 @@ def vllm_scrapes(running, counts_of_a_step, extra=""):
 @pytest.mark.parametrize(("running", "size"), [([16] * 8, 16), ([0, 2, 12, 2, 12, 2, 12, 0], None)])
 def test_four_api_servers_do_not_divide_vllms_batch(scraped, running, size):
     texts = vllm_scrapes(running, lambda batch: min(batch, 4))
-    assert result_of(scraped(texts))[1].mean_size == size
+    assert result_of(scraped(texts, output_tokens=200))[1].mean_size == size
+
+
+def test_vllms_gauge_gives_no_batch_size_for_replies_so_short_that_it_reads_low(scraped):
+    texts = vllm_scrapes([16] * 8, lambda batch: min(batch, 4))
+    assert result_of(scraped(texts, output_tokens=12))[1].mean_size is None
 
 
 def test_one_api_servers_counters_are_exact_whatever_its_gauge_shows(scraped):
