@@ -57,6 +57,8 @@ class Ranking(Struct, kw_only=True):
     """The comparison of the first target in `order` with the second."""
     reason: str | None
     """Why there is no winner."""
+    is_shared: bool = False
+    """Whether the only reason is that the targets of the first group could not be told apart."""
 
 
 class Check(Struct, kw_only=True):
@@ -77,11 +79,47 @@ class Check(Struct, kw_only=True):
     limit: float | None = None
     baseline_value: float | None = None
     candidate_value: float | None = None
+    point: str | None = None
+    """For a tolerance on `cost`, the name of the point of the curve that decided it. The figures are that point's."""
     rounds: int | None = None
     verdict: Verdict
     reason: str | None = None
     needed_rounds: int | None = None
     needed_requests: int | None = None
+
+
+class CostPoint(Struct, kw_only=True):
+    """The time that one target needs for one fixed piece of work."""
+
+    name: str
+    phase: Literal["prefill", "decode", "call"]
+    """The time is that to the first token, that to give every request one more token, or that to answer them all."""
+    requests: int
+    prompt_tokens: int
+    bursts: int
+    time_ms: float
+    ratio: float | None = None
+    """The ratio of `time_ms` to the first target's. It is None for the first target itself."""
+    low: float | None = None
+    high: float | None = None
+    outcome: Literal["better", "worse", "unclear"] = "unclear"
+
+
+class Curve(Struct, kw_only=True):
+    """One target's cost curve, measured with bursts at the lengths of one profile."""
+
+    target: str
+    profile: str
+    streams: bool
+    """Whether its replies came token by token. If not, `step_ms` holds the times of whole calls."""
+    prefill_ms_per_token: float | None
+    step_ms: dict[int, float] | None
+    """The time of one step, by batch size."""
+    max_batch: int | None
+    """The most requests that it runs at once, or None if no burst reached that limit."""
+    largest_burst: int
+    failed_requests: int
+    points: list[CostPoint]
 
 
 class PredictedEffect(Struct, kw_only=True):
@@ -212,12 +250,15 @@ class Probe(Struct, kw_only=True):
 class Summary(Struct, kw_only=True):
     format: int = FORMAT
     verdict: Verdict | None = None
+    earlier_verdict: Verdict | None = None
+    """The verdict that an earlier release gave these trials, if today's rules give another."""
     partial: bool = False
     """Whether the run ended before all that was planned had been measured."""
     results: list[Result]
     comparisons: list[Comparison] = []
     rankings: list[Ranking] = []
     checks: list[Check] = []
+    curves: list[Curve] = []
     not_gated: list[str] = []
     """Each default tolerance that could not apply, and why."""
     findings: list[Finding] = []
