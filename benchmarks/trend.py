@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.analysis.change_points import Shift, find_shifts
+from harness.stats.change_points import Shift, find_shifts
 from harness.studies.trend import RISK
 
 HISTORIES, METRICS = 400, 4

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from harness.studies.budget import Pacing
+from harness.studies.planner import Planner
 from msgspec.structs import replace
 from runs import main, summary
 
@@ -26,9 +28,7 @@ from harness.simulator.search import Simulator
 from harness.simulator.trial import Simulated
 from harness.store.folder import ResultsFolder
 from harness.store.records import CostModel
-from harness.studies.budget import Pacing
 from harness.studies.calibration import calibrate
-from harness.studies.planner import Planner
 from harness.studies.study import Script, Study
 from targets.settings import parse_setup
 from targets.simulator import Arrival, ModelTraits, Shape, simulate

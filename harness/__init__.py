@@ -1,6 +1,6 @@
 """Load testing for batching inference servers."""
 
-from harness.api import capacity, compare, gate, run, sweep, tune
+from harness.api import capacity, compare, gate, probe, run, sweep, tune
 from harness.errors import InputError, StorageError, TargetError
 from harness.keywords import Settings
 from harness.store.outcome import Outcome
@@ -16,6 +16,7 @@ __all__ = [
     "capacity",
     "compare",
     "gate",
+    "probe",
     "run",
     "sweep",
     "tune",

@@ -10,7 +10,7 @@ from os import fspath
 from pathlib import Path
 from typing import Any, Unpack
 
-from harness.cli.commands import CAPACITY, COMPARE, GATE, RUN, SWEEP, TUNE, Command
+from harness.cli.commands import CAPACITY, COMPARE, GATE, PROBE, RUN, SWEEP, TUNE, Command
 from harness.keywords import Settings
 from harness.store.outcome import Outcome
 
@@ -74,6 +74,13 @@ def sweep(
     """Measure every combination of the lists. The other keywords are those of `compare`."""
     lists = {"concurrency": concurrency, "rate": rate, "prompt_tokens": prompt_tokens, "output_tokens": output_tokens}
     return _execute(SWEEP, targets, config, out, lists | settings)
+
+
+def probe(
+    *targets: _Path, config: _Path | None = None, out: _Path | None = None, **settings: Unpack[Settings]
+) -> Outcome:
+    """Measure each target's cost curve."""
+    return _execute(PROBE, targets, config, out, settings)
 
 
 def _execute(

@@ -7,7 +7,6 @@ def stub() -> str: ...
 class Settings(TypedDict, total=False):
     slo: list[str] | str
     tolerance: list[str] | str
-    extend: bool
     budget: str | float
     slo_window: str | float
     abort_early: bool

@@ -63,13 +63,11 @@ class Plan:
         (), parse=values.strings)
     tolerances: tuple[str, ...] = _setting(
         "tolerance", _Strings, VERDICTS,
-        "The largest change that passes, like 'latency.p99=25%'. Repeatable. Replaces all defaults but error_rate=1%.",
+        "The largest change that passes, like cost=5% or latency.p99=25%. Repeatable. Replaces the default checks.",
         (), parse=values.strings)
-    extend: bool = _setting(
-        "extend", bool, VERDICTS, "Run more rounds if the verdict is inconclusive. On by default.", False)
     budget_s: float | None = _setting(
         "budget", _Time, VERDICTS,
-        "The most time to spend under load. The run ends sooner once it knows. Default: 90s for a gate.",
+        "The most time to spend under load. The run ends sooner once it knows. Default: a few minutes.",
         parse=values.seconds)
     slo_window_s: float | None = _setting(
         "slo_window", _Time, VERDICTS, "Also require the SLO in each part of --duration that is this long, like 1m.",
@@ -119,7 +117,7 @@ class Plan:
         is_workload=True)
     rounds: int = _setting(
         "rounds", _whole_number(1, 1000), TRAFFIC,
-        "Trials for each target. Default: until the answer is known, within --budget.", 1)
+        "The most rounds to play. Default: until the answer is known, within --budget.", 1)
     seed: int = _setting(
         "seed", _whole_number(0, 2**63 - 1), TRAFFIC, "Fixes due times, lengths and the order of targets. Default: 0.",
         0)
@@ -287,11 +285,6 @@ class Plan:
 
     def value_of(self, key: str) -> Any:
         return getattr(self, FIELD_NAMES[key])
-
-    @property
-    def analysis_rounds(self) -> list[int]:
-        """The numbers of rounds after which the results are analysed: one final analysis, or an interim one too."""
-        return [self.rounds, 2 * self.rounds] if self.extend else [self.rounds]
 
     @property
     def local_workers(self) -> int:

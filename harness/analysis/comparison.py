@@ -2,86 +2,208 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cmp_to_key
 from itertools import pairwise
+from typing import Literal
 
 import numpy as np
 
+from harness.analysis.curves import curve_of, pieces_of, point_of
 from harness.analysis.digest import Digest
-from harness.analysis.intervals import Risks, finite
 from harness.analysis.metric import THROUGHPUT, Metric
-from harness.analysis.sequential import risk_per_analysis
-from harness.analysis.sides import Sides
-from harness.store.records import Question
+from harness.analysis.pairing import Pairing, Sides
+from harness.analysis.verdicts.doubts import repeat_doubts, shortfall_in_work
+from harness.stats.intervals import Interval, finite
+from harness.stats.pairs import pooled_figure
+from harness.store.records import CurveDesign, Manifest
 from harness.store.result import Result
-from harness.store.summary import Comparison, Ranking
+from harness.store.summary import Comparison, Curve, Ranking
 
 PERCENTILES = [Metric(name, percent) for name in ("latency", "ttft") for percent in (50, 95, 99)]
-COMPARED_METRICS = {str(metric): metric for metric in (*PERCENTILES, THROUGHPUT)}
-TAIL = Metric("latency", 95)
-LEADER_METRICS = [Metric("latency", 50), TAIL, Metric("ttft", 95)]
-RISK = 0.025
+MEDIAN, TAIL, PER_TOKEN = Metric("latency", 50), Metric("latency", 95), Metric("tpot", 50)
+COMPARED_METRICS = {str(metric): metric for metric in (*PERCENTILES, PER_TOKEN, THROUGHPUT)}
+LEADER_METRICS = [MEDIAN, TAIL, Metric("ttft", 95)]
 ERROR_RATE_SLACK = 0.001
 SILENT_SLACK = 0.02
 """A model may end a few replies at once, by chance on either side."""
-CLOSE_RIVAL = 1.3
+CLOSE_RIVAL, GLARING = 1.3, 2
 TIE = 1.1
 """Two targets are known to tie once their ratio is known to lie within this factor of 1."""
 
 
-def compare(
-    baseline: Sequence[Digest], candidate: Sequence[Digest], valid: bool, question: Question
-) -> Iterator[Comparison]:
-    """Compare the candidate with the baseline on each metric. Unless both are `valid`, every outcome is unclear."""
-    # In an open loop, throughput only reflects the offered rate.
-    for metric in [*PERCENTILES, THROUGHPUT] if baseline[0].info.concurrency else PERCENTILES:
-        if comparison := _comparison(metric, baseline, candidate, valid, question):
-            yield comparison
+class Field:
+    """The targets that ran one profile, each with all its finished trials. The first is the baseline."""
 
+    def __init__(self, manifest: Manifest, trials: Mapping[str, list[Digest]]) -> None:
+        self._pairings = {
+            (one, other): Pairing(manifest, Sides(trials[one], trials[other])) for one in trials for other in trials
+        }
+        self._manifest, self._trials = manifest, trials
+        self._comparisons: dict[tuple[Metric, str, str], Comparison | None] = {}
+        self.traffic = {label: self._pairings[label, label].traffic.baseline for label in trials}
+        self.baseline = next(iter(trials))
 
-def ranking_metric(trial: Digest) -> Metric:
-    return THROUGHPUT if trial.info.concurrency else TAIL
+    def comparisons(self) -> Iterator[Comparison]:
+        """Each target against the baseline. In an open loop, throughput only reflects the offered rate."""
+        for label in list(self._trials)[1:]:
+            for metric in COMPARED_METRICS.values():
+                if metric != THROUGHPUT or self._is_closed_loop:
+                    yield from filter(None, [self.compare(metric, self.baseline, label)])
 
+    def compare(self, metric: Metric, baseline: str, candidate: str) -> Comparison | None:
+        if (key := (metric, baseline, candidate)) not in self._comparisons:
+            self._comparisons[key] = _comparison(metric, self._pairings[baseline, candidate])
+        return self._comparisons[key]
 
-def ranking(results: Sequence[Result], trials: Mapping[str, Sequence[Digest]], question: Question) -> Ranking:
-    """Rank the targets on one profile. The leader wins only if it is significantly better than every other target."""
-    metric = ranking_metric(trials[results[0].target][0])
-    valid, by_label = all(result.valid for result in results), {result.target: result for result in results}
-    groups = tied_groups(metric, trials, question, valid)
-    leader, *others = order = [label for group in groups for label in group]
-    margins = [_comparison(metric, trials[other], trials[leader], valid, question) for other in others]
-    more = "--budget" if question.is_adaptive else "--rounds"
-    reason = None
-    if not valid:
-        reason = "a measurement is invalid"
-    elif (by_label[leader].error_rate or 0) > min(
-        by_label[other].error_rate or 0 for other in others
-    ) + ERROR_RATE_SLACK:
-        reason = f"{leader} leads, but failed more requests"
-    elif _silent_fraction(trials[leader]) > min(_silent_fraction(trials[other]) for other in others) + SILENT_SLACK:
-        reason = f"{leader} leads, but more of its replies had no output"
-    elif not all(margins):
-        reason = f"there are too few requests for {metric} (raise --duration)"
-    elif close := [each for each in margins if each and each.outcome != "better"]:
+    def curves(self, design: CurveDesign) -> Iterator[Curve]:
+        for label, trials in self._trials.items():
+            pairing = self._pairings[self.baseline, label]
+            if not pairing.valid("bursts").candidate:
+                continue
+            points = []
+            for piece in pieces_of(design):
+                if point := point_of(piece, pairing.valid("bursts").candidate):
+                    points.append(point)
+                if point and label != self.baseline and (ratio := pairing.cost_ratio(piece)):
+                    point.time_ms, point.outcome = ratio.candidate, _outcome(ratio.log, higher_is_better=False)
+                    point.ratio, point.low, point.high = (finite(each) or None for each in ratio.log.exp())
+            yield curve_of([each for each in trials if each.info.role == "bursts"], design.streams, points)
+
+    def ranking(self, results: Sequence[Result], curves: Sequence[Curve]) -> Ranking:
+        """The leader wins only if it is significantly better than every other target, at the same work."""
+        shortfall = self._shortfall()
+        has_tpot = all(each.tpot_ms for each in results)
+        metric = PER_TOKEN if shortfall and has_tpot else self._ranking_metric
+        groups = self._tied_groups(metric)
+        order = [label for group in groups for label in group]
+        margins = [self.compare(metric, other, order[0]) for other in order[1:]]
+        is_valid = all(result.valid for result in results)
+        flaw = (shortfall or self._flaw_of(order[0], results)) if is_valid else "a measurement is invalid"
+        if not flaw and not all(margins):
+            flaw = f"there are too few requests for {metric} (raise --duration)"
+        close = [each for each in margins if each and each.outcome != "better"]
         close = [each for each in close if each.baseline in groups[0]] or close
-        labels = " and ".join([leader, *(each.baseline for each in close)])
-        reason = (
-            f"{labels} tie, within {TIE - 1:.0%}"
-            if all(map(_is_tie, close))
-            else f"{labels} are within the noise (raise {more})"
+        metrics = [metric] if shortfall else [metric, *LEADER_METRICS]
+        leaders = {str(each): self._tied_groups(each)[0] for each in metrics if is_valid}
+        return Ranking(
+            profile=results[0].profile,
+            metric=str(metric),
+            order=order,
+            winner=None if flaw or close else order[0],
+            groups=groups,
+            leaders={name: labels for name, labels in leaders.items() if len(labels) < len(order)},
+            margin=margins[0],
+            reason=flaw or (self._why_close(close, curves) if close else None),
+            is_shared=not flaw and len(groups) > 1 and len(groups[0]) > 1,
         )
-    metrics = dict.fromkeys([metric, *LEADER_METRICS]) if valid else {}
-    leaders = {str(each): tied_groups(each, trials, question)[0] for each in metrics}
-    return Ranking(
-        profile=results[0].profile,
-        metric=str(metric),
-        order=order,
-        winner=None if reason else leader,
-        groups=groups,
-        leaders={name: labels for name, labels in leaders.items() if len(labels) < len(order)},
-        margin=margins[0],
-        reason=reason,
+
+    def undecided_targets(self) -> list[str]:
+        """The targets to measure next. Two are undecided if they are neither apart nor known to tie.
+
+        The leader's closest undecided rivals come first, and the order of the rest only after the last of those.
+        """
+        order = self._order(self._ranking_metric)
+        rivals = self._undecided((order[0], other) for other in order[1:])
+        close = [pair for pair, distance in rivals.items() if distance < min(rivals.values()) + math.log(CLOSE_RIVAL)]
+        pairs = close or list(self._undecided(pairwise(order)))
+        for label in self._trials:
+            for each in (self.compare(metric, self.baseline, label) for metric in (MEDIAN, TAIL)):
+                if each and each.outcome == "unclear" and not 1 / GLARING < (each.ratio or 1) < GLARING:
+                    pairs.append((self.baseline, label))
+        return [label for label in self._trials if any(label in pair for pair in pairs)]
+
+    @property
+    def _is_closed_loop(self) -> bool:
+        return any(each.info.concurrency for each in self.traffic[self.baseline])
+
+    @property
+    def _ranking_metric(self) -> Metric:
+        return THROUGHPUT if self._is_closed_loop else TAIL
+
+    def _undecided(self, pairs: Iterable[tuple[str, str]]) -> dict[tuple[str, str], float]:
+        found = {pair: self.compare(self._ranking_metric, *pair) for pair in pairs}
+        return {
+            pair: abs(math.log(each.ratio or 1)) if each else 0
+            for pair, each in found.items()
+            if not each or (each.outcome == "unclear" and not _is_tie(each))
+        }
+
+    def _order(self, metric: Metric) -> list[str]:
+        def score(label: str) -> float:
+            units = [unit for trial in self.traffic[label] for unit in metric.units(trial, 1)]
+            figure = pooled_figure(units, metric.percent)
+            return math.inf if math.isnan(figure) else -figure if metric.higher_is_better else figure
+
+        return sorted(self._trials, key=score)
+
+    def _tied_groups(self, metric: Metric) -> list[list[str]]:
+        """Order the targets, best first. One that is significantly worse than its group's first starts a new group."""
+        groups: list[list[str]] = []
+        for label in self._order(metric):
+            against = self.compare(metric, label, groups[-1][0]) if groups else None
+            if not groups or (against and against.outcome == "better"):
+                groups.append([])
+            groups[-1].append(label)
+        return groups
+
+    def _shortfall(self) -> str | None:
+        for label in list(self._trials)[1:]:
+            for one, other in ((self.baseline, label), (label, self.baseline)):
+                if shortfall := shortfall_in_work(self.traffic[one], self.traffic[other]):
+                    return (
+                        f"{one} may have done less work than {other}, as {shortfall}, so only times per token compare"
+                    )
+        return None
+
+    def _flaw_of(self, leader: str, results: Sequence[Result]) -> str | None:
+        error_rates = {each.target: each.error_rate or 0 for each in results}
+        silent = {label: _silent_fraction(trials) for label, trials in self.traffic.items()}
+        if error_rates[leader] > min(error_rates.values()) + ERROR_RATE_SLACK:
+            return f"{leader} leads, but failed more requests"
+        if silent[leader] > min(silent.values()) + SILENT_SLACK:
+            return f"{leader} leads, but more of its replies had no output"
+        return next((f"{leader} leads, but {each}" for each in repeat_doubts(self.traffic[leader])), None)
+
+    def _why_close(self, close: Sequence[Comparison], curves: Sequence[Curve]) -> str:
+        labels = [close[0].candidate, *(each.baseline for each in close)]
+        names = " and ".join(labels)
+        limits = {each.max_batch for each in curves if each.target in labels}
+        lowest = min(filter(None, limits), default=None)
+        if lowest and len(limits) > 1 and all(_usual_peak_in_flight(self.traffic[each]) <= lowest for each in labels):
+            return f"the batch limits of {names} did not come into play, as the load seldom passed {lowest} (raise it)"
+        if all(map(_is_tie, close)):
+            return f"{names} tie, within {TIE - 1:.0%}"
+        return f"{names} are within the noise (raise --{self._manifest.design.limit})"
+
+
+def _comparison(metric: Metric, pairing: Pairing) -> Comparison | None:
+    """Unless all the trials behind it are valid, its outcome is unclear."""
+    trials = [*pairing.traffic.baseline, *pairing.traffic.candidate]
+    if any(map(metric.is_lacking_in, trials)) or not (ratio := pairing.ratio(metric, pairing.traffic)):
+        return None
+    value, low, high = (finite(each) or None for each in ratio.log.exp())
+    is_valid = all(each.is_valid for each in trials) and all(
+        any(len(each.succeeded) for each in side) for side in pairing.traffic
     )
+    return Comparison(
+        baseline=trials[0].info.target,
+        candidate=trials[-1].info.target,
+        profile=trials[0].info.profile,
+        metric=str(metric),
+        ratio=value,
+        low=low,
+        high=high,
+        outcome=_outcome(ratio.log, metric.higher_is_better) if is_valid else "unclear",
+    )
+
+
+def _outcome(log_ratio: Interval, higher_is_better: bool) -> Literal["better", "worse", "unclear"]:
+    if log_ratio.low <= 0 <= log_ratio.high:
+        return "unclear"
+    return "better" if (log_ratio.low > 0) == higher_is_better else "worse"
+
+
+def _is_tie(comparison: Comparison) -> bool:
+    return (comparison.low or 0) > 1 / TIE and (comparison.high or math.inf) < TIE
 
 
 def _silent_fraction(trials: Sequence[Digest]) -> float:
@@ -89,78 +211,8 @@ def _silent_fraction(trials: Sequence[Digest]) -> float:
     return silent / max(1, sum(len(trial.measured) for trial in trials))
 
 
-def tied_groups(
-    metric: Metric, trials: Mapping[str, Sequence[Digest]], question: Question, valid: bool = True
-) -> list[list[str]]:
-    """Order the targets, best first. One that is significantly worse than its group's first starts a new group."""
-    groups: list[list[str]] = []
-    for label in _order(metric, trials, question):
-        against = _comparison(metric, trials[groups[-1][0]], trials[label], valid, question) if groups else None
-        if not groups or (against and against.outcome == "worse"):
-            groups.append([])
-        groups[-1].append(label)
-    return groups
-
-
-def undecided_targets(trials: Mapping[str, Sequence[Digest]], question: Question) -> list[str]:
-    """The targets to measure next. Two are undecided if they are neither apart nor known to tie.
-
-    The leader's closest undecided rivals come first, and the order of the rest only after the last of those.
-    """
-    metric = ranking_metric(next(iter(trials.values()))[0])
-    order = _order(metric, trials, question)
-
-    def undecided(pairs: Iterable[tuple[str, str]]) -> dict[tuple[str, str], float]:
-        found = {pair: _comparison(metric, trials[pair[0]], trials[pair[1]], True, question) for pair in pairs}
-        return {
-            pair: abs(math.log(each.ratio or 1)) if each else 0
-            for pair, each in found.items()
-            if not each or (each.outcome == "unclear" and not _is_tie(each))
-        }
-
-    rivals = undecided((order[0], other) for other in order[1:])
-    close = [pair for pair, distance in rivals.items() if distance < min(rivals.values()) + math.log(CLOSE_RIVAL)]
-    pairs = close or undecided(pairwise(order))
-    return [label for label in trials if any(label in pair for pair in pairs)]
-
-
-def _order(metric: Metric, trials: Mapping[str, Sequence[Digest]], question: Question) -> list[str]:
-    """Two targets are ordered by the samples that they share, since not every target plays every round."""
-
-    def scores(*labels: str) -> list[float]:
-        sides = Sides.of(metric, trials[labels[0]], trials[labels[1]], question.is_adaptive)
-        with np.errstate(divide="ignore"):
-            means = [np.log(each).mean() for each in sides.values(metric)] if sides.units else [0, 0]
-        return [math.inf if np.isnan(each) else float(-each if metric.higher_is_better else each) for each in means]
-
-    def is_worse(first: str, second: str) -> int:
-        one, other = scores(first, second)
-        return (one > other) - (one < other)
-
-    return sorted(trials, key=cmp_to_key(is_worse))
-
-
-def _is_tie(comparison: Comparison) -> bool:
-    return (comparison.low or 0) > 1 / TIE and (comparison.high or math.inf) < TIE
-
-
-def _comparison(
-    metric: Metric, baseline: Sequence[Digest], candidate: Sequence[Digest], valid: bool, question: Question
-) -> Comparison | None:
-    sides = Sides.of(metric, baseline, candidate, question.is_adaptive)
-    if not sides.is_enough_for(metric) or any(map(metric.is_lacking_in, (*baseline, *candidate))):
-        return None
-    risk = risk_per_analysis(RISK, len(question.analysis_rounds)) if question.is_adaptive else RISK
-    ratio, low, high = sides.log_ratio(metric, Risks(risk, risk)).exp()
-    comparison = Comparison(
-        baseline=baseline[0].info.target,
-        candidate=candidate[0].info.target,
-        profile=candidate[0].info.profile,
-        metric=str(metric),
-        ratio=finite(ratio) or None,
-        low=finite(low) or None,
-        high=finite(high) or None,
-    )
-    if valid and (low > 1 or high < 1):
-        comparison.outcome = "better" if (low > 1) == metric.higher_is_better else "worse"
-    return comparison
+def _usual_peak_in_flight(trials: Sequence[Digest]) -> float:
+    """The number in flight, itself included, that all but a twentieth of the first hold's requests stayed within."""
+    requests = trials[0].requests
+    ended = np.searchsorted(np.sort(requests.ended_s), np.sort(requests.due_s))
+    return float(np.quantile(np.arange(1, len(requests) + 1) - ended, 0.95))

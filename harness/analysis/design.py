@@ -1,45 +1,38 @@
-"""Describes the design that a run followed, and what its confidence intervals cover."""
+"""Describes how a run used its time, and what its confidence intervals cover."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from harness.analysis.digest import Digest
-from harness.analysis.sides import PROCESS_SD
-from harness.store.records import DesignKind, Manifest
-from harness.store.summary import Design
+from harness.analysis.pairing import PROCESS_SD
+from harness.store.records import Manifest
+from harness.store.summary import TimeUse
 
 
-def describe_design(manifest: Manifest, digests: Sequence[Digest]) -> Design | None:
-    question = manifest.question
-    if not question.design:
-        return None
+def time_use(manifest: Manifest, digests: Sequence[Digest]) -> TimeUse:
     live = [each for each in digests if not each.info.is_stored]
     slices: Counter[str] = Counter()
     for each in live:
-        slices[each.info.target] += len(each.info.slices)
-    kind: DesignKind = "interleaved" if slices.total() else "fresh" if question.design == "fresh" else "blocked"
-    return Design(
-        kind=kind,
+        if each.info.role != "bursts":
+            slices[each.info.target] += len(each.info.slices)
+    return TimeUse(
+        kind="interleaved" if slices.total() else "fresh" if manifest.design.order == "fresh" else "blocked",
         slices=max(slices.values(), default=0),
         starts=len({(each.info.target, each.info.start) for each in live if each.info.start}),
         stopped_by=manifest.stopped_by,
         load_s=round(sum(each.info.load_s or 0 for each in live), 3),
-        budget_s=question.budget_s,
-        caveats=list(_caveats(manifest, kind, [each for each in live if each.info.role in ("measured", "sliced")])),
+        budget_s=manifest.design.budget_s,
+        caveats=list(_caveats(manifest, [each for each in live if each.info.role in ("measured", "sliced")])),
     )
 
 
-def _caveats(manifest: Manifest, kind: DesignKind, timed: Sequence[Digest]) -> Iterator[str]:
-    question, compares = manifest.question, len(manifest.targets) > 1 and not manifest.question.finds_rate
-    shares_processes = len({(each.info.target, each.info.start) for each in timed}) < len(timed)
+def _caveats(manifest: Manifest, timed: Sequence[Digest]) -> Iterator[str]:
     if differences := {key: None for each in manifest.targets for key in each.request_differences(manifest.targets[0])}:
         yield f"The targets were sent different requests: they differ in {', '.join(differences)}."
-    if kind == "interleaved":
-        yield "Ratios come from the slices, and absolute figures from the unbroken trials."
-    if compares and question.is_adaptive:
+    if any(each.info.slices for each in timed):
+        yield "Latencies and ratios come from all of the traffic, and their causes from the unbroken part of it."
+    if len(manifest.targets) > 1 and not manifest.question.finds_rate:
         yield f"Each ratio's interval allows for processes of the same code differing in speed by {PROCESS_SD:.0%}."
-    if shares_processes and not (compares and question.is_adaptive):
+    elif len({each.info.start for each in timed}) < len(timed):
         remedy = " (see --fresh)" if any(each.info.start for each in timed) else ""
         yield f"The intervals leave out how a new process of the same server would differ{remedy}."
-    if compares and question.runs_in_blocks:
-        yield "The targets could not run side by side, so the intervals leave out drift between their blocks of trials."

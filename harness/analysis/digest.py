@@ -11,9 +11,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from harness.analysis.bursts import BurstTimes, burst_times
 from harness.analysis.join import busy_fractions, split_latencies
 from harness.analysis.overload import backlog_keeps_growing, leaves_backlog, sheds_load
 from harness.analysis.validity import trial_problems
+from harness.stats.pairs import Unit
 from harness.store.result import Problem
 from harness.store.trial import Trial
 
@@ -34,6 +36,8 @@ class Digest(Trial):
     @cached_property
     def is_valid(self) -> bool:
         """Whether the figures describe a running target, and not a crash or the limits of the generator."""
+        if self.info.role == "bursts":  # A burst's requests cannot all be sent on time, and need not be.
+            return not self.crashed and self.info.expected_requests == len(self.records)
         if self.info.fills_queue:
             return not self.crashed and not self.is_generator_bound
         return not any(problem.invalidates for problem in self.problems)
@@ -52,8 +56,12 @@ class Digest(Trial):
         return split_latencies(self)
 
     @cached_property
-    def slice_samples(self) -> dict[Hashable, list[NDArray[np.float64]]]:
-        """Where `Metric.slice_samples` keeps its results, since every interim analysis needs them again."""
+    def bursts(self) -> list[BurstTimes]:
+        return burst_times(self) if self.info.role == "bursts" else []
+
+    @cached_property
+    def units(self) -> dict[Hashable, list[Unit]]:
+        """Where `Metric.units` keeps its results, since every look at the data needs them again."""
         return {}
 
     @cached_property
@@ -112,6 +120,21 @@ def _autocorrelation_steps(series: NDArray[np.intp]) -> float:
     covariances = np.correlate(deviations := series - series.mean(), deviations, "full")[len(series) - 1 :]
     positive = covariances[: np.argmax(np.r_[covariances, 0] <= 0)]
     return float(positive.sum() / positive[0]) if len(positive) else 0
+
+
+def trials_of(digests: Sequence[Digest], target: str, profile: str) -> list[Digest]:
+    return [each for each in digests if (each.info.target, each.info.profile) == (target, profile)]
+
+
+def finished(digests: Sequence[Digest]) -> list[Digest]:
+    """A partial trial counts towards its result, but towards no comparison or verdict."""
+    return [each for each in digests if not each.info.partial]
+
+
+def usable(holds: Sequence[Digest]) -> list[Digest]:
+    """A study replaces a hold that the generator spoiled, so that is left out, unless most are. A crash never is."""
+    kept = [each for each in holds if each.is_valid or each.crashed or each.info.partial]
+    return kept if 2 * len(kept) >= len(holds) else list(holds)
 
 
 def mostly_overloaded(rounds: Sequence[Digest], valid_only: bool = False) -> bool:

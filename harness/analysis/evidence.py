@@ -38,6 +38,12 @@ class Evidence:
     rounds: Sequence[Digest]
     is_estimate: bool = False
     """Whether the rounds' batch logs were rebuilt from the times of replies."""
+    slices: Sequence[Digest] = ()
+    """The trials that were played in turns. They have no telemetry, so they add only their requests' own figures."""
+
+    @property
+    def timed(self) -> list[Digest]:
+        return [*self.rounds, *self.slices]
 
     @cached_property
     def rebuilt(self) -> list[Rebuilt] | NotInSteps | None:
@@ -63,7 +69,9 @@ class Evidence:
     @cached_property
     def with_log(self) -> "Evidence":
         """This evidence or, if only the timing shows its batches, the same with the rebuilt logs."""
-        return Evidence([each.trial for each in self.rebuilt], True) if isinstance(self.rebuilt, list) else self
+        if not isinstance(self.rebuilt, list):
+            return self
+        return Evidence([each.trial for each in self.rebuilt], is_estimate=True, slices=self.slices)
 
     @cached_property
     def offsets_s(self) -> list[float]:

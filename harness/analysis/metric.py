@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from harness.analysis.digest import Digest
 from harness.analysis.groups import By, group_names
-from harness.store.histogram import rank
+from harness.stats.intervals import Sample, figure_of
+from harness.stats.pairs import Unit
 
-Sample = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 STREAM_TIMES = ("ttft", "tpot", "itl")
@@ -56,19 +56,30 @@ class Metric:
         in_block = (at_s // block_s).clip(max=blocks - 1) == block if blocks > 1 else np.ones(len(at_s), bool)
         return self._sample_of(requests, in_block & self._covered(requests, trial), trial, block_s, good)
 
-    def slice_samples(self, trial: Digest) -> list[Sample]:
-        """The sample of each slice of a sliced trial."""
-        if self not in trial.slice_samples:
-            requests = trial.completed_in_window if self.name in RATES else trial.measured
-            at_s = (requests.last_output_s if self.name in RATES else requests.due_s).to_numpy()
-            covered = self._covered(requests, trial)
-            trial.slice_samples[self] = [
-                self._sample_of(
-                    requests, covered & (at_s >= each.start_s) & (at_s < each.end_s), trial, each.end_s - each.start_s
-                )
-                for each in trial.info.slices
+    def units(self, trial: Digest, blocks: int) -> list[Unit]:
+        """One unit for each slice of a sliced trial, or for each of this many blocks of an unbroken one."""
+        key = self, 0 if trial.info.slices else blocks
+        if key not in trial.units:
+            if trial.info.slices:
+                spans_s = [each.end_s - each.start_s for each in trial.info.slices]
+                samples = self._slice_samples(trial)
+            else:
+                spans_s = [trial.info.timing.duration_s / blocks] * blocks
+                samples = [self.sample(trial, block, blocks) for block in range(blocks)]
+            trial.units[key] = [
+                Unit(sample * span_s, span_s) if self.name in RATES else Unit(sample, len(sample))
+                for sample, span_s in zip(samples, spans_s, strict=True)
             ]
-        return trial.slice_samples[self]
+        return trial.units[key]
+
+    def _slice_samples(self, trial: Digest) -> list[Sample]:
+        requests = trial.completed_in_window if self.name in RATES else trial.measured
+        at_s = (requests.last_output_s if self.name in RATES else requests.due_s).to_numpy()
+        covered = self._covered(requests, trial)
+        return [
+            self._sample_of(requests, covered & (at_s >= start_s) & (at_s < end_s), trial, end_s - start_s)
+            for start_s, end_s in ((each.start_s, each.end_s) for each in trial.info.slices)
+        ]
 
     def _covered(self, requests: pd.DataFrame, trial: Digest) -> Mask:
         return self.covers(requests, trial).to_numpy(bool)
@@ -90,12 +101,7 @@ class Metric:
 
     def of(self, sample: Sample) -> float:
         """Compute the statistic, or NaN for an empty sample. A percentile with no sample beyond it is the maximum."""
-        if not len(sample):
-            return math.nan
-        if not self.percent:
-            return float(sample.mean())
-        index = (rank(self.percent, len(sample)) or len(sample)) - 1
-        return float(np.partition(sample, index)[index])
+        return figure_of(sample, self.percent)
 
     def is_lacking_in(self, trial: Digest) -> bool:
         """Whether the trial's successes show that this metric does not apply, such as TTFT without streaming."""
@@ -136,4 +142,6 @@ def _gaps_ms(trial: Digest, rows: pd.Index) -> tuple[Sample, float]:
     return histogram.at_ranks_ms(np.ceil(np.arange(weight / 2, histogram.count, weight)).astype(int)), weight
 
 
-THROUGHPUT = Metric("throughput")
+THROUGHPUT, ERROR_RATE = Metric("throughput"), Metric("error_rate")
+COST = Metric("cost")
+"""It stands for every point of the cost curve, and only a gate can judge it."""

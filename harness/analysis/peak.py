@@ -1,12 +1,10 @@
 """Peak throughput, from probes that keep a target's queue full."""
 
 from collections.abc import Iterator, Sequence
-
-import numpy as np
+from statistics import fmean
 
 from harness.analysis.digest import SATURATED_FRACTION, Digest
 from harness.analysis.join import busy_fractions
-from harness.analysis.metric import THROUGHPUT
 from harness.analysis.overload import is_throttled
 from harness.store.result import Problem
 
@@ -23,29 +21,21 @@ def best_probe(probes: Sequence[Digest]) -> Digest | None:
 
 def overall_peak_rps(probes: Sequence[Digest]) -> float | None:
     """The mean peak throughput of a gate's saturating trials or, without any, that of the best probe."""
-    samples = [
-        sample
-        for probe in probes
-        if probe.info.role == "saturating"
-        for sample in (THROUGHPUT.slice_samples(probe) if probe.info.slices else [THROUGHPUT.sample(probe)])
-    ]
-    if samples:
-        return float(np.mean(samples))
+    if saturating := [probe for probe in probes if probe.info.role == "saturating" and probe.is_valid]:
+        rates_rps = [probe.throughput_rps if probe.info.slices else probe.peak_rps for probe in saturating]
+        return fmean(rates_rps, [probe.info.measured_s for probe in saturating])
     best = best_probe(probes)
-    is_the_targets = best and not best.crashed and not best.is_generator_bound and not is_throttled(best)
-    return best.peak_rps if best and is_the_targets else None
+    return best.peak_rps if best and best.has_steady_throughput and best.is_valid and not is_throttled(best) else None
 
 
 def peak_problems(probes: Sequence[Digest]) -> Iterator[Problem]:
     if fatal := next((probe for probe in probes if probe.crashed), None):
         cause = f"the server crashed when the peak-throughput probe kept {fatal.info.concurrency} requests in flight"
         yield Problem("died_in_probe", f"{cause}, so the peak is unreliable: see that trial's server.log")
-    if not (probe := best_probe(probes)) or probe.crashed:
+    if not (probe := best_probe(probes)) or probe.crashed or not probe.has_steady_throughput:
         return
     busy = max(busy_fractions(probe), default=None)
-    if not probe.has_steady_throughput:
-        yield Problem("rough_peak", "few requests finished during the probe, so the peak is only a rough figure")
-    elif busy is not None:
+    if busy is not None:
         if busy < SATURATED_FRACTION:
             cause = f"the probe kept the device only {busy:.0%} busy"
             yield Problem("peak_is_a_floor", f"{cause}: HTTP, the generator or a queue limit set this peak")

@@ -13,12 +13,12 @@ from harness.analysis.digest import Digest, mostly_overloaded
 from harness.analysis.distributions import counts_of, distribution, summarised
 from harness.analysis.evidence import Evidence
 from harness.analysis.groups import By, group_names
-from harness.analysis.intervals import finite
 from harness.analysis.join import PARTS
 from harness.analysis.lateness import is_moved_by_late_sends
 from harness.analysis.peak import overall_peak_rps, peak_problems
 from harness.analysis.server_metrics import metrics_problems, reported_split, server_statistics
 from harness.analysis.validity import result_problems
+from harness.stats.intervals import finite
 from harness.store.histogram import Histogram
 from harness.store.result import Conversations, Cost, Distribution, Group, Problem, Recovery, Result, Split
 
@@ -42,12 +42,12 @@ MERGED_COLUMNS = [
 
 
 def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
-    rounds, info = evidence.rounds, evidence.rounds[0].info
+    rounds, info = evidence.timed, evidence.rounds[0].info
     measured = pd.concat([trial.measured[MERGED_COLUMNS] for trial in rounds], ignore_index=True)
     succeeded, failed = measured if measured.ok.all() else measured[measured.ok], measured[~measured.ok]
     completed = pd.concat([trial.completed_in_window[["tokens"]] for trial in rounds])
-    seconds = sum(trial.info.timing.duration_s for trial in rounds)
-    problems = [*_problems_by_round(rounds), *result_problems(measured, len(completed), info)]
+    seconds = sum(trial.info.measured_s for trial in rounds)
+    problems = [*_problems_by_round(evidence.rounds), *result_problems(measured, len(completed), info)]
     problems += peak_problems(probes)
     batches = batch_statistics(evidence)
     if batches and batches.joined_fraction is not None and batches.joined_fraction < 1:
@@ -71,7 +71,7 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
         partial=any(trial.info.partial for trial in rounds),
         valid=not any(problem.invalidates for problem in problems),
         problems=problems,
-        overloaded=mostly_overloaded(rounds),
+        overloaded=mostly_overloaded(evidence.rounds),
         requests=counts_of(measured),
         errors={str(cause): count for cause, count in failed.error.value_counts().items()},
         error_samples={str(cause): text for cause, text in failed.groupby("error").error_message.first().items()},
@@ -88,12 +88,12 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
         tpot_ms=None if "tpot" in withheld else distribution(trial.succeeded.tpot_ms for trial in rounds),
         itl_ms=None if "itl" in withheld else summarised(Histogram.merged(trial.itl_histogram for trial in rounds)),
         send_lag_ms=distribution(trial.measured.send_lag_ms for trial in rounds),
-        batches=batches or server_statistics(rounds, succeeded),
+        batches=batches or server_statistics(evidence.rounds, succeeded),
         typical_ms=_mean_split(evidence.typical[PARTS]),
         tail_ms=_mean_split(evidence.slowest[PARTS]),
         reported_tail_ms=reported_split(evidence.slowest),
         groups=list(_groups(rounds[0], measured)),
-        spikes=[each for trial in rounds for each in recoveries(trial)],
+        spikes=[each for trial in evidence.rounds for each in recoveries(trial)],
         conversations=Conversations(int((measured.turn == 1).sum()), len(failed)) if measured.turn.any() else None,
     )
 

@@ -9,10 +9,10 @@ import pandas as pd
 from harness.analysis.digest import Digest
 from harness.analysis.distributions import counts_of, distribution
 from harness.analysis.evidence import Evidence
-from harness.analysis.intervals import finite
 from harness.analysis.timeline import over_the_run
 from harness.analysis.verdicts.rules import Clause
 from harness.analysis.verdicts.windows import missed_windows, window_count
+from harness.stats.intervals import finite
 from harness.store.result import Drift, TimeWindow
 
 MIN_WINDOWS, MIN_Z = 8, 2.4

@@ -1,12 +1,11 @@
 """The parts of a summary that all studies share. Each study's `judge` puts them together."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
-from harness.analysis.comparison import COMPARED_METRICS, compare, ranking
-from harness.analysis.design import describe_design
+from harness.analysis.comparison import COMPARED_METRICS, PER_TOKEN, Field
+from harness.analysis.design import time_use
 from harness.analysis.difference import changed_settings, explain
-from harness.analysis.digest import Digest
+from harness.analysis.digest import Digest, finished, trials_of, usable
 from harness.analysis.estimates import add_estimates
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings import findings
@@ -28,21 +27,23 @@ EvidenceByResult = dict[tuple[str, str], Evidence]
 
 
 def gather_evidence(manifest: Manifest, digests: Sequence[Digest]) -> EvidenceByResult:
-    found, labels = defaultdict(list), {target.label for target in manifest.targets}
-    for each in digests:
-        if each.info.gives_results and each.info.target in labels:
-            found[each.info.target, each.info.profile].append(each)
-    return {key: Evidence(usable(rounds, manifest.question)) for key, rounds in found.items()}
+    evidence = {}
+    for target in manifest.targets:
+        for profile in profile_names(manifest):
+            own = trials_of(digests, target.label, profile)
+            slices = [each for each in finished(own) if each.info.role == "sliced" and each.is_valid]
+            if holds := [each for each in own if each.info.gives_results]:
+                evidence[target.label, profile] = Evidence(usable(holds), slices=slices)
+    return evidence
 
 
 def describe(manifest: Manifest, digests: Sequence[Digest], evidence: EvidenceByResult) -> Summary:
     """Start a summary with the results and findings of every target. It has no verdicts yet."""
-    dropped = dict.fromkeys(each for rules in manifest.question.rules.values() for each in rules.dropped.items())
     summary = Summary(
         partial=bool(manifest.ended_early) or any(each.info.partial for each in digests),
         results=[],
-        design=describe_design(manifest, digests),
-        not_gated=[f"{rule}: not gated, as {cause}" for rule, cause in dropped],
+        design=time_use(manifest, digests),
+        not_gated=[f"{rule}: not gated, as {cause}" for rule, cause in manifest.design.not_gated.items()],
     )
     points = {each.name: each.point for each in manifest.profiles}
     for target in manifest.targets:
@@ -61,10 +62,12 @@ def describe(manifest: Manifest, digests: Sequence[Digest], evidence: EvidenceBy
                 add_estimates(result, own)
                 summary.results.append(result)
                 summary.findings += findings(result, own.with_log, target)
-                result.problems += _spoiled_trials(manifest.question, trials_of(digests, target.label, profile))
+                result.problems += _spoiled_trials(manifest.question, trials_of(digests, target.label, profile), own)
             elif probe := best_probe(
                 [each for each in trials_of(digests, target.label, profile) if each.info.role == "probe"]
             ):
+                if not probe.has_steady_throughput and not probe.info.partial:
+                    continue
                 info = probe.info
                 summary.probes.append(
                     Probe(
@@ -80,12 +83,12 @@ def describe(manifest: Manifest, digests: Sequence[Digest], evidence: EvidenceBy
 
 def check_slos(manifest: Manifest, targets: Sequence[TargetInfo], evidence: EvidenceByResult) -> list[Check]:
     question, checks = manifest.question, []
-    count = len(targets) * sum(len(rules.slos) for rules in question.rules.values())
+    count = len(targets) * sum(map(len, question.slos.values()))
     for target in targets:
         for profile in profile_names(manifest):
             rounds = finished(own.rounds) if (own := evidence.get((target.label, profile))) else []
             clauses = clauses_of(question, profile)
-            own_checks = slo_checks(target.label, profile, clauses, rounds, question, count)
+            own_checks = slo_checks(target.label, profile, clauses, rounds, manifest, count)
             for clause, check in zip(clauses, own_checks[:], strict=False):
                 fail_if_aborted(check, clause, own.rounds if own else [])
                 if question.slo_window_s and (valid := [each for each in rounds if each.is_valid]):
@@ -96,32 +99,43 @@ def check_slos(manifest: Manifest, targets: Sequence[TargetInfo], evidence: Evid
     return checks
 
 
+def is_slo_open(manifest: Manifest, digests: Sequence[Digest], target: str, profile: str) -> bool:
+    """Whether another hold may change the verdict. One that fails may be bad luck, so a second must agree."""
+    holds = [each for each in trials_of(digests, target, profile) if each.info.role == "measured"]
+    count = len(manifest.targets) * sum(map(len, manifest.question.slos.values()))
+    checks = slo_checks(target, profile, clauses_of(manifest.question, profile), holds, manifest, count)
+    verdict = worst(check.verdict for check in checks)
+    if verdict in (None, "pass") or any(each.crashed for each in holds):
+        return False
+    is_settled = verdict == "fail" or all(check.verdict == "pass" or not check.can_pass for check in checks)
+    return not (is_settled and sum(each.is_valid for each in holds) > 1)
+
+
 def add_comparisons(
     summary: Summary, manifest: Manifest, digests: Sequence[Digest], evidence: EvidenceByResult, rank: bool
 ) -> None:
-    """Compare each target with the first. If `rank` is set, also look for the best target on each profile."""
+    """Give each target its curve, and compare it with the first. If `rank` is set, also look for the best target on each profile."""
     for profile in profile_names(manifest):
+        field = field_of(manifest, digests, profile)
+        curves = list(field.curves(design)) if (design := manifest.design.curves.get(profile)) else []
+        summary.curves += curves
         results = [result for result in summary.results if result.profile == profile]
-        rounds = {each.target: compared_trials(manifest.question, digests, each.target, profile) for each in results}
-        if (len(rounds) < len(manifest.targets) and manifest.ended_early) or not all(rounds.values()):
+        if len(field.traffic) < 2 or not all(field.traffic.values()):
             continue
-        results = [
-            merge(Evidence([one for one in rounds[each.target] if one.info.gives_results]), [])
-            if each.partial
-            else each
-            for each in results
-        ]
-        for result in results[1:]:
-            summary.comparisons += compare(
-                rounds[results[0].target], rounds[result.target], results[0].valid and result.valid, manifest.question
-            )
-        if rank and len(results) > 1:
-            summary.rankings.append(ranking(results, rounds, manifest.question))
+        summary.comparisons += field.comparisons()
+        if rank and not (len(field.traffic) < len(manifest.targets) and manifest.ended_early):
+            summary.rankings.append(field.ranking(results, curves))
     targets = {each.label: each for each in manifest.targets}
     for each in [*summary.comparisons, *(ranked.margin for ranked in summary.rankings if ranked.margin)]:
         each.changed_settings = changed_settings(targets[each.baseline], targets[each.candidate])
         sides = evidence[each.baseline, each.profile], evidence[each.candidate, each.profile]
-        explain(each, COMPARED_METRICS[each.metric], *sides)
+        if each.metric != str(PER_TOKEN):
+            explain(each, COMPARED_METRICS[each.metric], *sides)
+
+
+def field_of(manifest: Manifest, digests: Sequence[Digest], profile: str) -> Field:
+    trials = {each.label: finished(trials_of(digests, each.label, profile)) for each in manifest.targets}
+    return Field(manifest, {label: own for label, own in trials.items() if own} or trials)
 
 
 def warn_of_unlike_sides(summary: Summary, manifest: Manifest, evidence: EvidenceByResult) -> None:
@@ -154,36 +168,15 @@ def conclude(summary: Summary, manifest: Manifest) -> None:
 
 def profile_names(manifest: Manifest) -> list[str]:
     """Every profile of the plan, including any that a stopped run never reached."""
-    return list(dict.fromkeys([*manifest.question.rules, *(profile.name for profile in manifest.profiles)]))
+    return list(dict.fromkeys([*manifest.question.slos, *(profile.name for profile in manifest.profiles)]))
 
 
-def trials_of(digests: Sequence[Digest], target: str, profile: str) -> list[Digest]:
-    return [each for each in digests if (each.info.target, each.info.profile) == (target, profile)]
-
-
-def finished(digests: Sequence[Digest]) -> list[Digest]:
-    """A partial trial counts towards its result, but towards no comparison or verdict."""
-    return [each for each in digests if not each.info.partial]
-
-
-def compared_trials(question: Question, digests: Sequence[Digest], target: str, profile: str) -> list[Digest]:
-    own = finished(trials_of(digests, target, profile))
-    sliced = [each for each in own if each.info.role == "sliced" and each.is_valid]
-    return usable([each for each in own if each.info.gives_results], question) + sliced
-
-
-def usable(rounds: list[Digest], question: Question) -> list[Digest]:
-    """An adaptive study replaces a trial that the generator spoiled, so that trial is left out. A crash never is."""
-    kept = [each for each in rounds if each.is_valid or each.crashed or each.info.partial]
-    return kept if question.is_adaptive and len(kept) >= len(rounds) / 3 else rounds
-
-
-def _spoiled_trials(question: Question, own: Sequence[Digest]) -> list[Problem]:
-    timed = [each for each in finished(own) if not each.info.fills_queue]
-    if crashed := next((each for each in timed if each.crashed and each.info.slices), None):
+def _spoiled_trials(question: Question, own: Sequence[Digest], evidence: Evidence) -> list[Problem]:
+    if crashed := next((each for each in own if each.crashed and each.info.slices), None):
         return [problem for problem in crashed.problems if problem.code == "target_died"]
-    spoiled = [each for each in timed if not each.is_valid and not each.crashed]
-    if not question.is_adaptive or question.finds_rate or len(spoiled) in (0, len(timed)):
+    timed = [each for each in finished(own) if each.info.role in ("measured", "sliced")]
+    spoiled = [each for each in timed if not any(each is kept for kept in evidence.timed)]
+    if question.finds_rate or not spoiled:
         return []
     cause = next(problem.message for problem in spoiled[0].problems if problem.invalidates)
     return [Problem("trials_left_out", f"{len(spoiled)} of {len(timed)} trials were left out, because {cause}")]

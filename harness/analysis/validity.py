@@ -145,7 +145,7 @@ def origin_problems(target: TargetInfo, manifest: Manifest) -> Iterator[Problem]
     if not target.origin:
         return
     cause = f"it was measured in a separate run, on {target.origin.created}"
-    yield Problem("stored_side", f"{cause}, so the confidence intervals do not cover changes in the machine since")
+    yield Problem("stored_side", f"{cause}, so each ratio's interval is widened for changes in the machine since")
     others = [
         each.origin.machine if each.origin else manifest.machine for each in manifest.targets if each is not target
     ]

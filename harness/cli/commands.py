@@ -53,9 +53,9 @@ GATE = Command(
     "gate:Gate",
     """Judge whether a change made a server slower.
 
-Exits 0 for a pass, 1 for a fail, 3 if inconclusive and 4 if invalid. The default tolerances are latency.p50=10%, \
-latency.p95=25%, ttft.p95=25%, throughput=10% and error_rate=1%.""",
-    ("load", "concurrency", "tolerance", "extend"),
+Exits 0 for a pass, 1 for a fail, 3 if inconclusive and 4 if invalid. By default it checks the cost curve at 10%, \
+the medians of latency and TPOT at 25%, the tails of latency and TTFT at 50%, and errors.""",
+    ("load", "concurrency", "tolerance"),
     ("baseline", "candidate"),
     "A mode, a URL, a TOML file, or a results FOLDER[:LABEL].",
 )
@@ -63,7 +63,7 @@ CAPACITY = Command(
     "capacity",
     "capacity:CapacitySearch",
     "Find the highest rate that meets --slo, or else the saturation rate.",
-    ("extend", "max_rate", "launch_rate"),
+    ("max_rate", "launch_rate"),
     targets_help="Modes, URLs or TOML files.",
 )
 TUNE = Command(
@@ -72,7 +72,7 @@ TUNE = Command(
     """Search settings in simulation, and confirm the best one live.
 
 With a rate, it finds the setting with the most margin under --slo. Without one, it finds the highest rate.""",
-    ("load", "extend", "vary", "calibration"),
+    ("load", "vary", "calibration"),
     targets_help="Modes or TOML files, each with its starting setting.",
 )
 SWEEP = Command(
@@ -85,6 +85,15 @@ Give lists, as in --concurrency 1,4,16 --prompt-tokens 128,1024. After a stop, r
     targets_help="Modes, URLs or TOML files.",
     lists=("concurrency", "rate", "prompt_tokens", "output_tokens"),
 )
+PROBE = Command(
+    "probe",
+    "probe:Probe",
+    """Measure a server's cost curve: prefill, step time by batch size, and the batch limit.
+
+It briefly fills the server, unless --rate or --concurrency says how much load it is meant for.""",
+    ("concurrency",),
+    targets_help="Modes, URLs or TOML files.",
+)
 COMMANDS = [
     COMPARE,
     RUN,
@@ -92,4 +101,5 @@ COMMANDS = [
     CAPACITY,
     TUNE,
     SWEEP,
+    PROBE,
 ]

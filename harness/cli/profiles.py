@@ -17,8 +17,8 @@ def profiles(
 ) -> int:
     """List the built-in profiles, or preview one's rate and lengths. Sends nothing."""
     from harness.endpoints.samples import sample_warnings
+    from harness.plan.workloads import ProfilePlan, read_traffic
     from harness.report import preview
-    from harness.studies.workloads import ProfilePlan, read_traffic
     from harness.traffic.catalog import built_in_profiles, load_profiles
 
     if name is None and not flags["replay"]:

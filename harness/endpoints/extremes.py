@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.apis.route import Route
-from harness.traffic.rows import Bodies, Row, Texts
+from harness.traffic.rows import RequestClass, Row
 
 RARE_FRACTION = 0.005
 """This many requests may be more extreme. If only they are refused, they count as failures, and the run goes on."""
@@ -20,7 +20,8 @@ def extreme_requests(
     """Each row is for a plan with only its route."""
     for due_s, prompt_tokens, output_tokens, item, length_class, _ in _extreme_rows(schedule, is_closed_loop):
         route = routes[length_class]
-        if _follows_lengths(route) and not _is_sent_as_it_is(route):
+        # The trial would find a prompt that is sent word for word in the server's cache.
+        if _follows_lengths(route) and not RequestClass("", prompts=route.prompts).verbatim_prompts:
             yield route, (due_s, prompt_tokens, output_tokens, item, 0, 1)
 
 
@@ -28,11 +29,6 @@ def _follows_lengths(route: Route) -> bool:
     """A recording, or tensors of fixed shapes, are the same in every request, and so in the first."""
     is_variable = any(-1 in each.shape or each.datatype == "BYTES" for each in route.tensors)
     return not route.recording and (is_variable or not route.tensors)
-
-
-def _is_sent_as_it_is(route: Route) -> bool:
-    """The trial would then find the prompt in the server's cache."""
-    return isinstance(route.prompts, Bodies) or (isinstance(route.prompts, Texts) and route.prompts.verbatim)
 
 
 def _extreme_rows(schedule: NDArray[np.void], is_closed_loop: bool) -> list[Row]:

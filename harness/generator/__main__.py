@@ -42,7 +42,7 @@ from harness.generator.jobs import (
     WorkerJob,
 )
 from harness.generator.master import Master, dismiss
-from harness.generator.user import LEAD_S, Player, TrialUser
+from harness.generator.user import Player, TrialUser
 from harness.generator.worker import Worker
 
 USEFUL_DESCRIPTORS = 2**16
@@ -84,7 +84,7 @@ def play_alone(job: TrialJob, store: Callable[[bytes], object], halt: Event) -> 
     plan = job.plan.with_secrets(os.environ)
     with Path(job.schedule_path).open("rb") as schedule:
         player = Player(plan, schedule, Share(), store)
-        announce(zero_s := monotonic() + LEAD_S + plan.timing.warmup_s)
+        announce(zero_s := monotonic() + job.lead_s + plan.timing.warmup_s)
         return player.play(runner, zero_s, halt)
 
 

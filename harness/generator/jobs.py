@@ -93,6 +93,8 @@ class TrialJob(Struct, frozen=True, kw_only=True, tag=True):
     schedule_path: str
     records_path: str
     workers: Workers
+    lead_s: float = 0.05
+    """The time that a single process is given to get ready, so that its first request is not late."""
 
 
 class WorkerJob(Struct, frozen=True, tag=True):

@@ -20,7 +20,6 @@ from harness.generator.pacer import Pacer
 from harness.store.records import RequestRecord
 from harness.traffic.rows import read_rows
 
-LEAD_S = 0.05
 FLUSH_EVERY_S = 0.1
 ENCODED_AT_ONCE = 16
 

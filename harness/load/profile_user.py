@@ -23,9 +23,9 @@ from harness.endpoints.session import Session
 from harness.errors import InputError, TargetError
 from harness.generator.jobs import LoadPlan, Share
 from harness.generator.pacer import Pacer
+from harness.plan.workloads import ProfilePlan
 from harness.settings import Plan
 from harness.store.records import CANCELLED, RequestRecord
-from harness.studies.workloads import ProfilePlan
 from harness.traffic.catalog import load_profiles
 from harness.traffic.rows import Row
 from harness.traffic.timing import Timing

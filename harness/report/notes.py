@@ -43,8 +43,8 @@ def top_findings(summary: Summary) -> list[Finding]:
 def run_warnings(summary: Summary, manifest: Manifest) -> list[str]:
     """The warnings that concern the whole run, and not a single result."""
     found = [f"PARTIAL: the run ended early ({manifest.ended_early})."] if manifest.ended_early else []
-    planned = len(manifest.targets) * len(manifest.question.rules)
-    rounds = 0 if manifest.question.is_adaptive else manifest.question.analysis_rounds[0]
+    planned = len(manifest.targets) * len(manifest.question.slos)
+    rounds = 0
     is_short = len(summary.results) < planned or any(each.rounds < rounds for each in summary.results)
     if is_short and not (found or manifest.question.finds_rate or summary.sweep):
         found.append("Not all of the trials that were planned are here.")

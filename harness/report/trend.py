@@ -6,13 +6,13 @@ from itertools import pairwise
 from pathlib import Path
 from urllib.parse import quote
 
-from harness.analysis.change_points import MIN_RUNS
 from harness.report import markdown
 from harness.report.causes import CAUSES
 from harness.report.differences import settings_sentences
 from harness.report.html.page import render_page
 from harness.report.html.plotly import INK, Figure, Json, Look, axis, label, look_of
 from harness.report.text import number, printable
+from harness.stats.change_points import MIN_RUNS
 from harness.store.folder import as_json
 from harness.store.history import Change, History, Run, Series
 

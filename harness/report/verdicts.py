@@ -98,7 +98,7 @@ def design_notes(summary: Summary) -> list[str]:
 
 def sides(manifest: Manifest) -> list[str]:
     labels = [target.label for target in manifest.targets]
-    return [f"The candidate is {labels[1]}, and the baseline {labels[0]}"] if manifest.question.has_tolerances else []
+    return [f"The candidate is {labels[1]}, and the baseline {labels[0]}"] if manifest.design.tolerances else []
 
 
 def plain_answers(summary: Summary) -> list[str]:

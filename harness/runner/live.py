@@ -4,10 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Self
 
-import numpy as np
-
 from harness.analysis.digest import Digest
-from harness.analysis.metric import THROUGHPUT
 from harness.analysis.verdicts.rules import clauses_of
 from harness.endpoints.readiness import Waiting
 from harness.errors import TargetError
@@ -21,7 +18,7 @@ from harness.runner.worker_count import given_workers
 from harness.settings import Plan
 from harness.store.folder import ResultsFolder
 from harness.store.outcome import Interrupted
-from harness.store.records import KIND_OF_ROLE, Question
+from harness.store.records import Question
 from harness.studies.study import PlannedTrial, Requirements
 from harness.traffic.rows import Vocabulary
 
@@ -55,17 +52,17 @@ class LivePlayer:
             dismiss_workers(given_workers(self._requirements.plan).master, self._workers_to_dismiss)
 
     def play(self, trials: Sequence[PlannedTrial], results: ResultsFolder) -> list[Digest]:
-        together = [trials] if trials[0].slicing else [[trial] for trial in trials]
+        together = [trials] if trials[0].turns else [[trial] for trial in trials]
         return [digest for group in together for digest in self._play_together(group, results)]
 
     def _play_together(self, trials: Sequence[PlannedTrial], results: ResultsFolder) -> list[Digest]:
         first = trials[0]
         clauses = clauses_of(self._question, first.workload.name)
         self._progress.begin(
-            f"{first.title}  {'in turns' if first.slicing else first.target.label}", first.workload, len(trials)
+            f"{first.title}  {'in turns' if first.turns else first.target.label}", first.workload, len(trials)
         )
         folders = [
-            results.new_trial(each.target.label, each.workload.name, f"{KIND_OF_ROLE[each.role]}{each.round or ''}")
+            results.new_trial(each.target.label, each.workload.name, f"{each.role}{each.round or ''}")
             for each in trials
         ]
         warm = [
@@ -80,7 +77,7 @@ class LivePlayer:
                     Recorder(*each, self._requirements, self._progress, clauses)
                     for each in zip(trials, warm, folders, strict=True)
                 ]
-                if first.slicing:
+                if first.turns:
                     play_in_turns(recorders, self._requirements.plan.seed)
                 else:
                     recorders[0].play_unbroken()
@@ -112,11 +109,12 @@ class LivePlayer:
 
 def _in_brief(digests: Sequence[Digest]) -> str:
     first = digests[0]
-    slices = f"{count} slice{'s' * (count > 1)} each: " if (count := len(first.info.slices)) else ""
+    pieces = "bursts" if first.info.role == "bursts" else "slices"
+    slices = f"{len(first.info.slices)} {pieces} each: " if len(first.info.slices) > 1 else ""
     if first.info.fills_queue and not first.info.slices:
         return f"{first.peak_rps:.1f} requests/s with {first.info.concurrency} in flight"
     if first.info.fills_queue:
-        rates = " and ".join(f"{np.mean(THROUGHPUT.slice_samples(each)):.1f}" for each in digests)
+        rates = " and ".join(f"{each.throughput_rps:.1f}" for each in digests)
         return f"{slices}{rates} requests/s"
     ok, measured = sum(len(each.succeeded) for each in digests), sum(len(each.measured) for each in digests)
     return f"{slices}{ok} ok, {measured - ok} failed"

@@ -23,7 +23,7 @@ from harness.runner.live import LivePlayer
 from harness.runner.progress import Progress
 from harness.runner.resume import finished_trials, was_stopped
 from harness.store.folder import ResultsFolder, writing_in
-from harness.store.outcome import EXIT_CODES, Interrupted, Outcome
+from harness.store.outcome import Interrupted, Outcome
 from harness.store.records import Manifest
 from harness.studies.study import PlannedTrial, Study
 
@@ -91,8 +91,7 @@ def run_live(study: Study, arguments: Sequence[str], out: Path | None, progress:
                 if (outcome := report_so_far(str(error).partition("\n")[0])) is None:
                     write_failure(results, manifest, str(error))
                     raise
-                code = outcome.exit_code if outcome.verdict == "fail" else EXIT_CODES["invalid"]
-                return dataclasses.replace(outcome, exit_code=code, error=str(error))
+                return dataclasses.replace(outcome, error=str(error))
             except (Interrupted, KeyboardInterrupt) as interruption:
                 progress.close()
                 progress.say("stopped: reporting what was measured")
@@ -119,7 +118,12 @@ def report_on(results: ResultsFolder, study_class: type[Study]) -> Outcome:
     by_folder = {folder: Digest.of(trial) for folder, trial in results.read_trials().items()}
     if not study.can_judge(digests := list(by_folder.values())):
         raise NothingMeasured(f"{results.path} holds no measured trial, so there is nothing to report: run it again")
-    return write_outputs(results, study.manifest, by_folder, *study.judge(digests))
+    summary, evidence = study.judge(digests)
+    with writing_in(results):
+        results.keep_earlier_summary(results)
+    if (earlier_verdict := results.earlier_verdict()) != summary.verdict:
+        summary.earlier_verdict = earlier_verdict
+    return write_outputs(results, study.manifest, by_folder, summary, evidence)
 
 
 def _unfinished(manifest: Manifest) -> Manifest:

@@ -15,7 +15,7 @@ from harness.apis.route import Route
 from harness.endpoints.liveness import Liveness
 from harness.endpoints.metrics import Scraper
 from harness.errors import InputError
-from harness.generator.jobs import TRIAL_COMMAND, LoadPlan, LoadTotals, Started, TrialJob
+from harness.generator.jobs import TRIAL_COMMAND, LoadPlan, LoadTotals, Started, TrialJob, Workers
 from harness.processes import cpu_seconds, runs_elsewhere
 from harness.runner.generator_process import Telemetry, Watch, apply_load
 from harness.runner.progress import Progress
@@ -26,7 +26,7 @@ from harness.store.folder import TrialFolder
 from harness.store.records import RECORD_TIMES, RequestRecord, TrialInfo, Window
 from harness.studies.study import PlannedTrial, Requirements
 from harness.traffic.schedule import with_prompts_in_memory
-from harness.traffic.slices import Slice, slices_of, turn_orders
+from harness.traffic.slices import Slice, turn_orders
 from harness.traffic.timing import Timing
 from harness.traffic.workload import Workload
 
@@ -44,13 +44,14 @@ class Recorder:
         self.trial = trial
         self._warm, self._session, self._folder, self._progress = warm, warm.session, folder, progress
         self._plan, self._vocabulary = requirements.plan, warm.vocabulary
-        self._routing = self._session.find_routes(trial.workload.classes, self._plan)
+        self._routing = self._session.find_routes(trial.classes, self._plan)
         if trial.workload.turns and not all(api_class(route.api).converses for route in self._routing.routes):
             raise InputError(f"conversations need replies with a text, which {trial.target.label} does not give")
         if trial.workload.media and not all(map(_takes_media, self._routing.routes)):
             raise InputError(f"--images and --audio go in chat requests, which {trial.target.label} does not take")
         self._routes = self._routing.routes
-        self._clauses, self._workers = clauses, given_workers(self._plan)
+        self._clauses = clauses
+        self._workers = Workers() if trial.turns else given_workers(self._plan)
         self._trial_id = secrets.token_hex(4)
         self._info = self._info_at_start()
         self._records_path = folder.lines_path("requests")
@@ -75,12 +76,14 @@ class Recorder:
         totals = self._apply_load(workload.timing, self._records_path, Telemetry(batch_log, scraper), soak.must_abort)
         info.timing = _timing_as_run(workload, totals)
         info.scheduled_requests = None if totals and totals.halted_s is not None else scheduled
+        info.first_repeat = self._warm.note_repeats(self.trial, self._plan.seed, info.expected_requests or 0)
         info.telemetry_gaps, info.scrapes = batch_log.gaps, scraper.scrapes
         self.finish()
 
     def play_slice(self, piece: Slice) -> bool:
         """Play one slice, and add its records to the trial's. Return False if the trial cannot go on."""
         info, path = self._info, self._folder.lines_path("slice")
+        earlier_s = info.load_s or 0
         self._write_schedule(piece.schedule)
         path.write_bytes(b"")
         try:
@@ -89,12 +92,7 @@ class Recorder:
         finally:
             path.unlink()
         records = msgspec.json.Decoder(RequestRecord).decode_lines(lines[: lines.rfind(b"\n") + 1])
-        # An open loop's slices keep their place in the schedule. A closed loop's are laid end to end.
-        start_s = (
-            (info.load_s or 0) - _load_s(piece.timing, totals) + piece.timing.warmup_s
-            if info.concurrency
-            else piece.start_s
-        )
+        start_s = earlier_s + piece.timing.warmup_s if piece.start_s is None else piece.start_s
         for record in records:
             record.id = f"{record.id}.{len(info.slices)}"
             for name in RECORD_TIMES:
@@ -102,7 +100,7 @@ class Recorder:
                     setattr(record, name, time_s + start_s)
         with self._records_path.open("ab") as file:
             file.write(msgspec.json.Encoder().encode_lines(records))
-        info.slices.append(Window(start_s, start_s + piece.timing.duration_s))
+        info.slices.append(Window(start_s, start_s + piece.timing.duration_s, piece.burst))
         info.timing = Timing(0, info.slices[-1].end_s, 0)
         return bool(totals) and info.target_exit_code is None and not info.target_went_silent
 
@@ -142,6 +140,8 @@ class Recorder:
             records_path=str(records_path),
             workers=self._workers,
         )
+        if self.trial.role == "bursts":  # A burst is timed from its first send, however late that is.
+            job = replace(job, lead_s=0)
         watch = Watch(
             telemetry,
             lambda: session.exit_code is not None or liveness.is_dead() or must_abort(),
@@ -197,7 +197,8 @@ class Recorder:
         workload, target = self.trial.workload, self.trial.target
         endpoint, secret_names = self._session.client.endpoint.without_secrets()
         # The next trial must find the server empty, so it is drained unless it drops the requests, or will be stopped.
-        drains = not (target.cancels_on_disconnect or (target.is_started and self._plan.fresh))
+        is_emptied = target.cancels_on_disconnect or (target.is_started and self._plan.fresh)
+        drains = self.trial.drains and not is_emptied
         return LoadPlan(
             endpoint=endpoint,
             secret_names=secret_names,
@@ -219,12 +220,14 @@ class Recorder:
 
 
 def play_in_turns(recorders: Sequence[Recorder], seed: int) -> None:
-    """Each slice goes to every target, in random order, before the next slice goes to any."""
-    trial = recorders[0].trial
-    assert trial.slicing
-    pieces = slices_of(trial.workload.schedule(seed, trial.round), trial.workload, trial.slicing)
-    for piece, order in zip(pieces, turn_orders(recorders, seed, trial.round), strict=False):
-        outcomes = [recorder.play_slice(piece) for recorder in order]
+    """Each piece goes to every target, in random order, before the next piece goes to any."""
+    number = recorders[0].trial.round
+    pieces = {
+        each: each.trial.turns.pieces(each.trial.workload, seed, number) for each in recorders if each.trial.turns
+    }
+    for turn, order in zip(zip(*pieces.values(), strict=True), turn_orders(recorders, seed, number), strict=False):
+        given = dict(zip(pieces, turn, strict=True))
+        outcomes = [each.play_slice(piece) for each in order if (piece := given[each])]
         if not all(outcomes):
             break
     for recorder in recorders:

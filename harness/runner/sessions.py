@@ -34,6 +34,8 @@ class WarmTarget:
     generator: Child | None = None
     is_paused: bool = False
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    sent_prompts: set[tuple[str, int, int]] = field(default_factory=set)
+    """The prompts that the server was sent word for word, by profile, class and item."""
     _server_stack: ExitStack = field(default_factory=ExitStack)
     _generator_stack: ExitStack = field(default_factory=ExitStack)
 
@@ -44,6 +46,20 @@ class WarmTarget:
                 starting = started(TRIAL_COMMAND, folder / "generator.log", variables)
                 self.generator = self._generator_stack.enter_context(starting)
         return self.generator
+
+    def note_repeats(self, trial: PlannedTrial, seed: int, requests: int) -> int | None:
+        """Return the number of the first of the trial's requests that a prefix cache could have answered."""
+        counts = [each.verbatim_prompts for each in trial.classes]
+        if not any(counts):
+            return None
+        repeats = []
+        for number, row in enumerate(trial.workload.schedule(seed, trial.round)[:requests]):
+            if count := counts[row["length_class"]]:
+                prompt = trial.workload.name, int(row["length_class"]), int(row["item"]) % count
+                if prompt in self.sent_prompts:
+                    repeats.append(number)
+                self.sent_prompts.add(prompt)
+        return min(repeats, default=None)
 
     def stop_generator(self) -> None:
         self.generator = None
@@ -72,9 +88,11 @@ class Sessions:
         plan, targets, classes, _ = self._requirements
         for target in targets:
             target.check(classes, plan)
+        sent_by_url: dict[str, set[tuple[str, int, int]]] = {}
         for target in targets:
             if not target.is_started:
                 self._warm[target.label] = warm = WarmTarget(target, 0, Path(os.devnull))
+                warm.sent_prompts = sent_by_url.setdefault(target.spec.url, set())
                 self._open(warm)
             elif len(targets) > 1:
                 target.check_that_it_starts()
@@ -121,13 +139,16 @@ class Sessions:
         was_lost = trial.info.expected_requests is None
         # A server may still be working on requests that timed out or were abandoned.
         has_leftovers = was_lost or trial.records.error.isin(ABANDONED).any()
-        if warm.target.is_started and (
-            self._requirements.plan.fresh or trial.crashed or (has_leftovers and not warm.target.cancels_on_disconnect)
-        ):
+        is_used_up = self._requirements.plan.fresh and trial.info.role != "bursts"
+        is_busy = has_leftovers and not warm.target.cancels_on_disconnect
+        logs = [generator_log] if was_lost else []
+        if warm.target.is_started and trial.crashed:
+            logs.append(warm.server_log)
+        if warm.target.is_started and (is_used_up or is_busy or trial.crashed):
             self.stop(warm)
         elif was_lost or trial.info.workers:
             warm.stop_generator()
-        for log in [warm.server_log] * (trial.crashed and warm.target.is_started) + [generator_log] * was_lost:
+        for log in logs:
             if log and log.parent != folder:
                 with suppress(OSError):
                     shutil.copy(log, folder)
@@ -148,12 +169,17 @@ class Sessions:
             for each in self._warm.values()
             if each.target.is_started and not each.is_paused and each.target != target
         ]
-        while (
-            target.is_started
-            and running
-            and len(running) >= min(each.max_up for each in [target, *(each.target for each in running)])
-        ):
-            if (oldest := running.pop(0)).target.can_pause and oldest.session.exit_code is None:
+        max_up = (
+            1
+            if self._requirements.plan.fresh
+            else min(each.max_up for each in [target, *(one.target for one in running)])
+        )
+        while target.is_started and len(running) >= max_up:
+            if (
+                (oldest := running.pop(0)).target.can_pause
+                and not self._requirements.plan.fresh
+                and oldest.session.exit_code is None
+            ):
                 oldest.target.pause(oldest.session)
                 oldest.is_paused = True
             else:

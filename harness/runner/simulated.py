@@ -10,19 +10,20 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from harness.analysis.digest import Digest
 from harness.simulator.trial import Simulated
-from harness.store.records import KIND_OF_ROLE, RECORD_TIMES, CostModel, Window
+from harness.store.records import RECORD_TIMES, CostModel, Window
 from harness.studies.study import PlannedTrial
-from harness.traffic.slices import Slicing, slices_of, turn_orders
-from harness.traffic.timing import Timing
+from harness.traffic.slices import BURST_TIMING, Bursts, Slicing, turn_orders
+from harness.traffic.timing import Burst, Timing
 
 SLICE_SPACING_S = 1000
 """The slices of a trial are simulated in one pass, this far apart, so that each finds the server empty."""
-DRIFT_STEP_S = 0.05
+DRIFT_STEP_S, BURST_GAP_S = 0.05, 0.015
 
 
 class Machine(NamedTuple):
@@ -33,6 +34,8 @@ class Machine(NamedTuple):
     """The drift is an Ornstein-Uhlenbeck process with this correlation time."""
     process_sd: float = 0
     """Each start of a server draws a speed of its own, which it keeps."""
+    stall_chance: float = 0
+    """The chance that other work slows a burst or a slice, by a factor with a Pareto tail."""
     slowness: Mapping[str, float] = MappingProxyType({})
     """A factor on the step times of the targets with these labels, to stand for a regression."""
 
@@ -51,14 +54,16 @@ class SimulatedPlayer:
                 self._starts[label] += 1
                 bias = math.exp(self._machine.process_sd * self._rng.standard_normal())
                 self._process_slowness[label] = bias * self._machine.slowness.get(label, 1)
-        if not (slicing := trials[0].slicing):
+        if isinstance(trials[0].turns, Bursts):
+            return self._play_bursts(trials)
+        if not (slicing := trials[0].turns):
             return list(map(self._play_unbroken, trials))
         slowness: list[list[float]] = [[] for _ in trials]
         for (start_s, end_s), order in zip(
             pairwise(slicing.edges_s), turn_orders(slowness, self._seed, trials[0].round), strict=False
         ):
             for own in order:
-                own.append(fmean(self._drift_over(slicing.warmup_s + end_s - start_s)))
+                own.append(self._slowness_over(slicing.warmup_s + end_s - start_s))
         play = self._play_closed_slices if trials[0].workload.concurrency else self._play_open_slices
         return [play(trial, slicing, own) for trial, own in zip(trials, slowness, strict=True)]
 
@@ -73,9 +78,23 @@ class SimulatedPlayer:
         origin_s = 0 if workload.concurrency else -timing.warmup_s
         return self._simulate(trial, schedule, lambda at_s: _at(slowness, (at_s - origin_s) / DRIFT_STEP_S), until_s)
 
+    def _play_bursts(self, trials: Sequence[PlannedTrial]) -> list[Digest]:
+        """Each shape of burst is simulated once, and its times are stretched by the machine's speed at each turn."""
+        pieces = [list(each.turns.pieces(each.workload, self._seed, each.round)) for each in trials if each.turns]
+        unit_trials: list[dict[Burst, Digest]] = [{} for _ in trials]
+        turns: list[list[tuple[Burst, float]]] = [[] for _ in trials]
+        orders = turn_orders(range(len(trials)), self._seed, trials[0].round)
+        for turn, order in zip(zip(*pieces, strict=True), orders, strict=False):
+            for side in order:
+                if (piece := turn[side]) and (burst := piece.burst):
+                    if burst not in unit_trials[side]:
+                        unit_trials[side][burst] = self._simulate(trials[side], piece.schedule, lambda at_s: 1)
+                    turns[side].append((burst, self._slowness_over(unit_trials[side][burst].info.load_s or 0)))
+        return list(map(_laid_end_to_end, unit_trials, turns))
+
     def _play_open_slices(self, trial: PlannedTrial, slicing: Slicing, slowness: Sequence[float]) -> Digest:
         slicing = slicing._replace(cooldown_s=min(slicing.cooldown_s, slicing.warmup_s))
-        pieces = list(slices_of(trial.workload.schedule(self._seed, trial.round), trial.workload, slicing))
+        pieces = list(filter(None, slicing.pieces(trial.workload, self._seed, trial.round)))
         numbers = np.repeat(np.arange(len(pieces)), [len(each.schedule) for each in pieces])
         schedule = np.concatenate([each.schedule for each in pieces])
         phases = [each.timing.phase(due_s) for each in pieces for due_s in each.schedule["due_s"].tolist()]
@@ -123,17 +142,20 @@ class SimulatedPlayer:
             lambda at_s: self._process_slowness[label] * drift(at_s),
             until_s,
         )
-        digest = simulated.trial(with_log=not trial.slicing)
+        digest = simulated.trial(with_log=not trial.turns)
         info = replace(
             digest.info,
             target=label,
             role=trial.role,
-            kind=KIND_OF_ROLE[trial.role],
             round=trial.round,
             seed=self._seed,
             start=self._starts[label],
         )
         return dataclasses.replace(digest, info=info)
+
+    def _slowness_over(self, span_s: float) -> float:
+        stall = 1 + self._rng.pareto(2) if self._rng.random() < self._machine.stall_chance else 1
+        return stall * fmean(self._drift_over(span_s))
 
     def _drift_over(self, span_s: float) -> list[float]:
         """Advance the machine's clock, and return its slowness in each step of that time."""
@@ -142,6 +164,27 @@ class SimulatedPlayer:
             self._drift = kept * self._drift + math.sqrt(1 - kept**2) * shock
             drifts.append(self._drift)
         return [math.exp(self._machine.drift_sd * each) for each in drifts]
+
+
+def _laid_end_to_end(shapes: Mapping[Burst, Digest], turns: Sequence[tuple[Burst, float]]) -> Digest:
+    counts = [len(shapes[burst].records) for burst, _ in turns]
+    firsts = dict(zip(shapes, np.cumsum([0, *(len(each.records) for each in shapes.values())]), strict=False))
+    rows = np.concatenate([firsts[burst] + np.arange(count) for (burst, _), count in zip(turns, counts, strict=True)])
+    records = pd.concat([each.records for each in shapes.values()]).iloc[rows].reset_index(drop=True)
+    spans_s = [(shapes[burst].info.load_s or 0) * slowness + BURST_GAP_S for burst, slowness in turns]
+    starts_s = np.cumsum([0, *spans_s])
+    slowness = np.repeat([each for _, each in turns], counts)
+    times = {name: records[name] * slowness + np.repeat(starts_s[:-1], counts) for name in RECORD_TIMES}
+    info = replace(
+        next(iter(shapes.values())).info,
+        slices=[
+            Window(at_s, at_s + BURST_TIMING.duration_s, burst)
+            for at_s, (burst, _) in zip(starts_s.tolist(), turns, strict=False)
+        ],
+        load_s=float(starts_s[-1]),
+        expected_requests=len(records),
+    )
+    return Digest(info, records.assign(itl_ms=records.itl_ms * slowness, **times))
 
 
 def _at(values: Sequence[float], position: float) -> float:

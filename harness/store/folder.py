@@ -20,8 +20,10 @@ import pandas as pd
 from msgspec import Struct
 
 from harness.errors import InputError, StorageError
+from harness.store.migrations import manifest_in_format_2, trial_in_format_2
 from harness.store.partial import truncated
 from harness.store.records import FORMAT, Manifest, MetricSample, RequestRecord, TrialInfo
+from harness.store.summary import Verdict
 from harness.store.tables import StoredLists, read_table, reading, seal, write_table
 from harness.store.trial import Trial
 from targets.batch_log import Batch, GpuSample, Visit
@@ -36,11 +38,13 @@ TABLES: dict[str, type[Struct]] = {
     "metrics": MetricSample,
 }
 CHECKSUMS = "SHA256SUMS"
+EARLIER_SUMMARY = "summary.format-1.json"
 DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
 class _Versioned(Struct):
     format: int
+    verdict: Verdict | None = None
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ class TrialFolder:
                 raise InputError(f"{cause}: restore it, or move that trial's folder away")
 
     def read_info(self) -> TrialInfo:
-        return _read_json(self.path / "trial.json", TrialInfo, _with_role)
+        return _read_json(self.path / "trial.json", TrialInfo, trial_in_format_2)
 
     def read(self, is_whole: bool = False) -> Trial:
         """Unless `is_whole`, a long trial's columns that have a value for each token stay on disk."""
@@ -163,7 +167,17 @@ class ResultsFolder:
             raise InputError(f"{self.path} has no manifest.json: give a results folder that bench wrote")
         if (version := _read_json(path, _Versioned).format) > FORMAT:
             raise InputError(f"{self.path} has format {version}, newer than this batchlens's {FORMAT}: upgrade it")
-        return _read_json(path, Manifest)
+        return _read_json(path, Manifest, manifest_in_format_2 if version == 1 else dict)
+
+    def keep_earlier_summary(self, source: "ResultsFolder") -> None:
+        """Today's rules cannot rebuild the summary that an earlier release wrote, so it is saved from `source`."""
+        for path in (source.path / EARLIER_SUMMARY, source.path / "summary.json"):
+            if not (self.path / EARLIER_SUMMARY).exists() and _judged_by_earlier_release(path):
+                write_file(self.path / EARLIER_SUMMARY, path.read_bytes())
+
+    def earlier_verdict(self) -> Verdict | None:
+        earlier = _judged_by_earlier_release(self.path / EARLIER_SUMMARY)
+        return earlier.verdict if earlier else None
 
     def new_trial(self, *name_parts: str) -> TrialFolder:
         trials = self.path / "trials"
@@ -176,6 +190,7 @@ class ResultsFolder:
         """Copy the manifest and the trials, but none of the reports that are derived from them."""
         manifest, trials = self.read_manifest(), self.read_trials()
         (copy := self.create(out, manifest.command)).write_run(manifest, trials.values())
+        copy.keep_earlier_summary(self)
         return copy
 
     def write_run(self, manifest: Manifest, earlier_trials: Iterable[Trial]) -> None:
@@ -187,7 +202,7 @@ class ResultsFolder:
 
     def _copy_in(self, trial: Trial) -> None:
         info = trial.info
-        folder = self.new_trial(info.target, info.profile, f"{info.kind}{info.round}")
+        folder = self.new_trial(info.target, info.profile, f"{info.role}{info.round}")
         tables = {
             "requests": trial.records,
             "batches": trial.batches,
@@ -259,18 +274,19 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _judged_by_earlier_release(summary_path: Path) -> _Versioned | None:
+    with suppress(InputError):
+        if not summary_path.is_symlink() and (summary := _read_json(summary_path, _Versioned)).format < FORMAT:
+            return summary
+    return None
+
+
 def _refuse_copies(infos: Mapping[TrialFolder, TrialInfo]) -> None:
     seen: dict[object, TrialFolder] = {}
     for folder, info in infos.items():
         first = seen.setdefault((info.target, info.profile, info.role, info.round, info.started_unix_s), folder)
         if first != folder and info.started_unix_s:
             raise InputError(f"{folder.path} and {first.path} hold the same trial, which would count twice: remove one")
-
-
-def _with_role(info: dict[str, Any]) -> dict[str, Any]:
-    """Trials stored by release 1.0 have a kind and no role. A probe with a round number was a saturating trial."""
-    roles = {"round": "measured", "search": "search", "probe": "saturating" if info.get("round") else "probe"}
-    return {"role": roles.get(str(info.get("kind"))), **info}
 
 
 def _read_json(path: Path, kind: type[StructT], migrate: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> StructT:

@@ -2,32 +2,24 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from harness.apis.secrets import without_secret_values
 from harness.servers.metrics_table import MetricsTable
-from harness.traffic.timing import Spikes, Stage, Timing
+from harness.traffic.timing import Burst, Spikes, Stage, Timing
 
-FORMAT = 1
+FORMAT = 2
 CANCELLED = "cancelled"
 GENERATOR_LIMIT = "generator_limit"
 LATE_READ_MS = 4.5
 
-Role = Literal["probe", "search", "measured", "sliced", "saturating"]
+Role = Literal["probe", "search", "measured", "sliced", "saturating", "bursts"]
 """Why a trial ran.
 
 A `probe` looks for a target's peak throughput. A `search` trial tries one rate, for a capacity search or a
-calibration. Results come from `measured` trials. Targets are compared in `sliced` trials, where they take turns.
-A gate compares throughput in `saturating` trials, which may be played in slices too.
+calibration. A `measured` trial is a hold of the user's traffic, and in `sliced` trials the targets take turns at it.
+A gate compares throughput in `saturating` trials. `bursts` measure the cost curve, or size the run if their round is 0.
 """
-KIND_OF_ROLE: dict[Role, str] = {
-    "probe": "probe",
-    "search": "search",
-    "measured": "round",
-    "sliced": "sliced",
-    "saturating": "probe",
-}
-"""Format 1 stores each trial's `kind`, which is coarser than its role, and names the trial's folder after it."""
 
 
 class RequestRecord(Struct, kw_only=True, gc=False):
@@ -121,6 +113,7 @@ class Window(Struct, frozen=True):
 
     start_s: float
     end_s: float
+    burst: Burst | None = None
 
 
 RECORD_TIMES = ("due_s", "sent_s", "first_output_s", "last_output_s", "ended_s")
@@ -131,8 +124,6 @@ class TrialInfo(Struct, kw_only=True):
     target: str
     profile: str
     role: Role
-    kind: str = ""
-    """Derived from `role`, for programs that read `trial.json`."""
     round: int
     """The round and the seed together determine the schedule."""
     partial: bool = False
@@ -161,6 +152,8 @@ class TrialInfo(Struct, kw_only=True):
     """Which start of the target's server this was, from 1. It is 0 for a server that was already running."""
     is_stored: bool = False
     """Whether it was copied from an earlier run, as a side of a gate."""
+    first_repeat: int | None = None
+    """If prompts were sent word for word, the number of the first request that the server had been sent before."""
     load_s: float | None = None
     """The time under load, from the start of the warm-up to the last reply."""
     rate_rps: float | None
@@ -193,8 +186,9 @@ class TrialInfo(Struct, kw_only=True):
     telemetry_gaps: list[Gap] = []
     scrapes: Scrapes | None = None
 
-    def __post_init__(self) -> None:
-        self.kind = KIND_OF_ROLE[self.role]
+    @property
+    def measured_s(self) -> float:
+        return sum(each.end_s - each.start_s for each in self.slices) or self.timing.duration_s
 
     @property
     def fills_queue(self) -> bool:
@@ -245,46 +239,51 @@ class ProfileInfo(Struct, kw_only=True):
     """In a sweep, the values of the swept settings."""
 
 
-class Rules(Struct):
-    slos: list[str] = []
-    tolerances: list[str] = []
-    defaults: list[str] = []
-    """The tolerances that the user did not choose."""
-    dropped: dict[str, str] = {}
-    """Default tolerances that could not apply, each with the cause."""
+class Question(Struct, frozen=True, kw_only=True):
+    """What the user asks of the targets."""
 
-
-DesignKind = Literal["interleaved", "blocked", "fresh"]
-StoppedBy = Literal["decided", "budget", "rounds"]
-
-
-class Question(Struct, kw_only=True):
-    """What is to be judged, and how. It is fixed before the first trial."""
-
-    rules: dict[str, Rules] = {}
-    """The rules for each profile of the plan."""
-    analysis_rounds: list[int] = field(default_factory=lambda: [1], name="looks")
-    """The numbers of rounds after which a verdict may be given."""
+    slos: dict[str, list[str]] = {}
+    """The clauses of each profile. Every profile of the run is a key."""
     finds_rate: bool = False
-    design: DesignKind | None = None
-    """The design that was planned. It is None in a folder of release 1.0, which is judged by that release's rules."""
-    is_adaptive: bool = False
-    """Whether the user left the number of rounds open. Samples are then pooled, and default tolerances may widen."""
-    budget_s: float | None = None
     slo_window_s: float | None = None
     """If set, the SLO must also hold in each part of a trial that is this long."""
-    planned_starts: int = 1
-    """The processes that an adaptive gate gives a side over all its rounds, if it can restart one quickly."""
-    runs_in_blocks: bool = False
-    """Whether each target ran several rounds in a row, because changing targets took a restart."""
     on_inconclusive: Literal["pass", "fail"] | None = None
     max_rate_rps: float | None = None
     launch_rate_rps: float | None = None
 
-    @property
-    def has_tolerances(self) -> bool:
-        """Whether it judges a candidate against a baseline."""
-        return any(rules.tolerances for rules in self.rules.values())
+
+class CurveDesign(Struct, frozen=True, kw_only=True):
+    bursts: list[Burst]
+    streams: bool
+    """Whether the replies show single steps. If not, the curve is that of whole calls."""
+    largest_burst: dict[str, int] = {}
+    """A target that is named here is not sent larger bursts."""
+
+
+Order = Literal["together", "one_at_a_time", "fresh"]
+StoppedBy = Literal["decided", "budget", "rounds"]
+
+
+class Design(Struct, frozen=True, kw_only=True):
+    """How a run measures and judges. It is chosen once, before the measured load."""
+
+    order: Order = "together"
+    """Whether the targets are up at the same time, or one must stop or pause for another, or each trial starts one."""
+    looks: tuple[int, ...] = (1,)
+    """The rounds after which a verdict may be given. No round follows the last."""
+    limit: Literal["budget", "rounds"] = "rounds"
+    """The flag that would give the run more time."""
+    budget_s: float | None = None
+    round_s: float = 0
+    """The time for one round of slices and bursts, over all targets."""
+    may_slice: bool = False
+    restart_rounds: tuple[int, ...] = ()
+    """The rounds that begin with a new process of each target that restarts quickly."""
+    curves: dict[str, CurveDesign] = {}
+    tolerances: dict[str, list[str]] = {}
+    """What a gate checks on each profile."""
+    not_gated: dict[str, str] = {}
+    """The default tolerances that cannot apply, each with the cause."""
 
 
 TERMS = ("step", "sequence", "prefill", "prompt_token", "context_token", "attention_pair", "wake")
@@ -342,7 +341,8 @@ class Manifest(Struct, kw_only=True):
     created: str
     targets: list[TargetInfo]
     profiles: list[ProfileInfo]
-    question: Question = field(default_factory=Question)
+    question: Question = Question()
+    design: Design = Design()
     settings: dict[str, Any]
     versions: dict[str, str]
     machine: dict[str, Any]
@@ -355,3 +355,8 @@ class Manifest(Struct, kw_only=True):
     remarks: list[str] = []
     """Remarks about the results folders that were combined for a side-by-side report."""
     simulation: Simulation | None = None
+
+    @property
+    def reached_limit(self) -> bool:
+        """Whether no further look at the data could have followed."""
+        return self.stopped_by in ("budget", "rounds")

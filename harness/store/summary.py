@@ -4,17 +4,16 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from harness.store.records import FORMAT, DesignKind, Prediction, StepCost, StoppedBy
+from harness.store.records import FORMAT, Prediction, StepCost, StoppedBy
 from harness.store.result import Cost, Counts, Distribution, PartialSplit, Result
 
 Verdict = Literal["pass", "fail", "inconclusive", "invalid"]
 
-# The `rule` of each health check. Programs match on these values, so they cannot change.
-STAYS_UP, NOT_OVERLOADED, FINISHES, SEARCH_RUNS = "stays up", "keeps up", "the run finishes", "capacity"
-# The values of `Capacity.limited_by` and `CurvePoint.missed` that are not a clause's text. They cannot change either.
+# The `rule` of each health check. Programs match on these values.
+STAYS_UP, NOT_OVERLOADED, FINISHES, SEARCH_RUNS = "no_crash", "no_overload", "run_finished", "capacity"
+# The values of `Capacity.limited_by` and `CurvePoint.missed` that are not a clause's text.
 GENERATOR, SATURATION, MAX_RATE, BUDGET = "generator", "saturation", "--max-rate", "--budget"
-CRASH, NO_REQUESTS, UNFINISHED = "its dying", "too short a --duration", "an unfinished search"
-QUOTA = "a quota"
+CRASH, NO_REQUESTS, UNFINISHED, QUOTA = "crash", "no_requests", "unfinished", "quota"
 
 
 def in_words(stored: str) -> str:
@@ -22,6 +21,9 @@ def in_words(stored: str) -> str:
     return {
         STAYS_UP: "must not crash",
         NOT_OVERLOADED: "must not be overloaded",
+        FINISHES: "the run must finish",
+        UNFINISHED: "an unfinished search",
+        QUOTA: "a quota",
         GENERATOR: "the load generator",
         CRASH: "a crash",
         NO_REQUESTS: "a --duration that is too short",
@@ -84,6 +86,8 @@ class Check(Struct, kw_only=True):
     rounds: int | None = None
     verdict: Verdict
     reason: str | None = None
+    can_pass: bool = True
+    """It is False if no amount of further measurement would let it pass."""
     needed_rounds: int | None = None
     needed_requests: int | None = None
 
@@ -158,7 +162,9 @@ class CurvePoint(Struct, kw_only=True):
     itl_ms: Distribution | None
     output_tokens_per_s: float | None = None
     missed: str | None
-    """Why the rate was missed, with the same values as `Capacity.limited_by`, or None if it was met."""
+    """Why the rate was missed, with the same values as `Capacity.limited_by`, or None if it was not."""
+    unproven: str | None = None
+    """The rule that a confirmation could show neither to hold nor to fail."""
 
 
 class Capacity(Struct, kw_only=True):
@@ -221,10 +227,10 @@ class SweepPoint(Struct, kw_only=True):
     tpot_ms: Distribution | None = None
 
 
-class Design(Struct, kw_only=True):
+class TimeUse(Struct, kw_only=True):
     """How the targets shared the machine's time."""
 
-    kind: DesignKind
+    kind: Literal["interleaved", "blocked", "fresh"]
     slices: int
     """The most slices that any one target played."""
     starts: int
@@ -264,6 +270,6 @@ class Summary(Struct, kw_only=True):
     findings: list[Finding] = []
     capacity: list[Capacity] = []
     tuning: Tuning | None = None
-    design: Design | None = None
+    design: TimeUse | None = None
     probes: list[Probe] = []
     sweep: list[SweepPoint] = []

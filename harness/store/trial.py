@@ -11,7 +11,7 @@ import pyarrow.compute
 from numpy.typing import NDArray
 
 from harness.store.histogram import Histogram
-from harness.store.records import TrialInfo
+from harness.store.records import TrialInfo, Window
 from harness.store.tables import MEMBERS, StoredLists
 from harness.store.token_metrics import TokenMetrics, token_metrics
 
@@ -80,8 +80,13 @@ class Trial:
     def completed_in_window(self) -> pd.DataFrame:
         """The successes that completed inside the window, whenever they were due."""
         requests = self.requests
-        inside = requests.ok & requests.last_output_s.between(0, self.info.timing.duration_s, inclusive="left")
-        return requests.loc[inside, ["due_s", "last_output_s", "tokens", "length_class", "model"]]
+        if self.info.slices and self.info.rate_rps:  # Each slice is drained, and their times overlap.
+            inside = (requests.phase == "measured").to_numpy()
+        else:
+            windows = self.info.slices or [Window(0, self.info.timing.duration_s)]
+            edges_s = [edge_s for each in windows for edge_s in (each.start_s, each.end_s)]
+            inside = np.searchsorted(edges_s, requests.last_output_s, "right") % 2 == 1
+        return requests.loc[requests.ok & inside, ["due_s", "last_output_s", "tokens", "length_class", "model"]]
 
     def gaps_of(self, rows: pd.Index) -> Iterator[tuple[int, NDArray[np.float64]]]:
         """Yield each of these records' rows with the gaps between its outputs, in ms. They may come in any order."""
@@ -108,7 +113,7 @@ class Trial:
 
     @property
     def throughput_rps(self) -> float:
-        return len(self.completed_in_window) / self.info.timing.duration_s
+        return len(self.completed_in_window) / self.info.measured_s
 
     @cached_property
     def request_visits(self) -> pd.DataFrame:

@@ -7,12 +7,12 @@ from pathlib import Path
 from harness.analysis.digest import Digest
 from harness.endpoints.target import Target
 from harness.errors import InputError, TargetError
+from harness.plan.workloads import ProfilePlan
 from harness.simulator.cost_model import MIN_BATCHES, fit
 from harness.store.folder import ResultsFolder
 from harness.store.records import CANCELLED, CostModel
-from harness.studies.planner import Planner
+from harness.studies.experiment import Experiment
 from harness.studies.study import PlannedTrial, Script
-from harness.studies.workloads import ProfilePlan
 from harness.traffic.timing import Timing
 from targets.settings import Deployment
 
@@ -22,18 +22,18 @@ LIGHT_LOAD, LIGHT_WINDOW_LIMITS_S = 0.4, (2, 120)
 STEADY_ERROR, NOISY_PASSES = 0.03, 3
 
 
-def calibrate(planner: Planner, candidates: Mapping[str, Target]) -> Script[CostModel]:
+def calibrate(experiment: Experiment, candidates: Mapping[str, Target]) -> Script[CostModel]:
     """A machine whose speed drifts gets more passes, since one pass may fall within a single slow or fast period."""
-    trials = yield from _one_pass(planner, candidates)
+    trials = yield from _one_pass(experiment, candidates)
     if (cost := fit(trials, _needs_sizes(candidates))).held_out_error < STEADY_ERROR:
         return cost
     for _ in range(NOISY_PASSES - 1):
-        trials += yield from _one_pass(planner, candidates)
+        trials += yield from _one_pass(experiment, candidates)
     return fit(trials, _needs_sizes(candidates))
 
 
-def stored_cost(folder: Path, planner: Planner, candidates: Mapping[str, Target]) -> CostModel:
-    results, target = ResultsFolder(folder), planner.targets[0]
+def stored_cost(folder: Path, experiment: Experiment, candidates: Mapping[str, Target]) -> CostModel:
+    results, target = ResultsFolder(folder), experiment.targets[0]
     manifest, ours = results.read_manifest(), target.info.settings
     # A folder from an earlier release lacks the keys that were added since.
     newer = {key: ours.get(key) for key in ("attention", "cuda_graphs", "kv_memory_fraction")}
@@ -45,40 +45,40 @@ def stored_cost(folder: Path, planner: Planner, candidates: Mapping[str, Target]
     if not alike:
         wanted = ", ".join(f"{key}={ours.get(key)}" for key in target.cost_keys)
         raise InputError(f"{folder} has no target with {wanted}: give --calibration a run of that model")
-    has_lengths = manifest.settings.get("lengths") == planner.manifest.settings["lengths"]
-    if not has_lengths or planner.profiles.keys() - {each.name for each in manifest.profiles}:
+    has_lengths = manifest.settings.get("lengths") == experiment.manifest.settings["lengths"]
+    if not has_lengths or experiment.inputs.profiles.keys() - {each.name for each in manifest.profiles}:
         raise InputError(
             f"{folder} ran other profiles or lengths, whose costs may not carry over: leave out --calibration"
         )
     trials = list(map(Digest.of, results.read_trials({*alike, LABEL}).values()))
     predates_paging = any(trial.info.model_kind == "decoder" and not trial.info.attention for trial in trials)
     if predates_paging and ours.get("attention") in ("auto", "paged"):
-        planner.manifest.remarks.append(
+        experiment.manifest.remarks.append(
             "The calibration was measured before paged attention, so the simulation overstates the cost of long "
             "contexts: leave out --calibration to measure it again."
         )
     return fit(trials, _needs_sizes(candidates))
 
 
-def _one_pass(planner: Planner, candidates: Mapping[str, Target]) -> Script[list[Digest]]:
+def _one_pass(experiment: Experiment, candidates: Mapping[str, Target]) -> Script[list[Digest]]:
     """Saturate each mode's largest setting, to time large batches. Then load it lightly, to time small ones."""
     by_size = sorted(candidates.values(), key=lambda target: _size(target.deployment))
     trials = []
-    for profile in planner.profiles.values():
+    for profile in experiment.inputs.profiles.values():
         for largest in {target.deployment.mode: target for target in by_size}.values():
             target, size = dataclasses.replace(largest, label=LABEL), _size(largest.deployment)[0]
             for users in dict.fromkeys([2 * size, max(2, size // 4)]):
-                trials.append((yield from _saturate(planner, target, profile, users)))
+                trials.append((yield from _saturate(experiment, target, profile, users)))
             rate_rps, (shortest_s, longest_s) = LIGHT_LOAD * trials[-1].peak_rps, LIGHT_WINDOW_LIMITS_S
             timing = Timing(0.5, min(max(shortest_s, 2 * MIN_BATCHES / rate_rps), longest_s), 0)
             light = dataclasses.replace(profile.at_rate(rate_rps), requests=None, timing=timing)
-            trials += yield from planner.run(PlannedTrial("calibrate", target, light, "search"))
+            trials += yield from experiment.play(PlannedTrial("calibrate", target, light, "search"))
     return trials
 
 
-def _saturate(planner: Planner, target: Target, profile: ProfilePlan, users: int) -> Script[Digest]:
+def _saturate(experiment: Experiment, target: Target, profile: ProfilePlan, users: int) -> Script[Digest]:
     for window_s in WINDOWS_S:
-        [trial] = yield from planner.run(
+        [trial] = yield from experiment.play(
             PlannedTrial("calibrate", target, profile.saturating(users, window_s), "probe")
         )
         failures = trial.measured.error_message[trial.measured.error != CANCELLED].dropna()

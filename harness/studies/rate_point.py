@@ -12,7 +12,7 @@ from harness.analysis.overload import filled_s, is_throttled
 from harness.analysis.verdicts.clauses import min_requests, slo_checks
 from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import Clause
-from harness.store.records import Question, Role
+from harness.store.records import Manifest, Role
 from harness.store.summary import CRASH, GENERATOR, NO_REQUESTS, QUOTA, SATURATION, Check, Verdict
 
 
@@ -28,12 +28,12 @@ class Point:
     step: Step
     trials: list[Digest]
     clauses: Sequence[Clause]
-    question: Question
+    manifest: Manifest
 
     @cached_property
     def checks(self) -> list[Check]:
         info = self.trials[0].info
-        return slo_checks(info.target, info.profile, self.clauses, self.trials, self.question, len(self.clauses))
+        return slo_checks(info.target, info.profile, self.clauses, self.trials, self.manifest, len(self.clauses))
 
     @property
     def verdict(self) -> Verdict | None:
@@ -41,8 +41,13 @@ class Point:
 
     @property
     def rounds(self) -> int:
-        """An adaptive search replaces the trials that the generator spoiled, so those do not count."""
-        return sum(trial.is_valid or not self.question.is_adaptive for trial in self.trials)
+        """The trials that the generator spoiled are replaced, so they do not count."""
+        return sum(trial.is_valid for trial in self.trials)
+
+    @property
+    def is_unproven(self) -> bool:
+        """Whether it is a confirmation that only lacks the evidence to pass or fail."""
+        return self.step.role == "measured" and self.verdict == "inconclusive" and self.missed != QUOTA
 
     @cached_property
     def is_saturated(self) -> bool:

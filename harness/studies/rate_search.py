@@ -12,7 +12,7 @@ from itertools import takewhile
 from harness.analysis.digest import Digest
 from harness.analysis.metric import TIMES
 from harness.analysis.verdicts.rules import Clause
-from harness.store.records import Question
+from harness.store.records import Manifest
 from harness.store.summary import BUDGET, GENERATOR, MAX_RATE, NO_REQUESTS, UNFINISHED, Capacity, Verdict
 from harness.studies.rate_limit import Line, tightest_line
 from harness.studies.rate_point import Point, Step
@@ -32,9 +32,9 @@ ROUNDS_TO_RESERVE = 12
 class RateSearch:
     """The state of the search for one target on one profile."""
 
-    def __init__(self, clauses: Sequence[Clause], question: Question, trials: Sequence[Digest] = ()) -> None:
+    def __init__(self, clauses: Sequence[Clause], manifest: Manifest, trials: Sequence[Digest] = ()) -> None:
         self._clauses = clauses
-        self._question = question
+        self._manifest, self._question = manifest, manifest.question
         self._points: dict[Step, Point] = {}
         self.trials: list[Digest] = []
         self._tries: list[Point] = []
@@ -43,10 +43,10 @@ class RateSearch:
             self.add(trial)
 
     def add(self, trial: Digest) -> None:
-        if not trial.info.fills_queue and trial.info.rate_rps:
+        if trial.info.gives_results and trial.info.rate_rps:
             step = Step(trial.info.role, trial.info.rate_rps)
             before = self._points[step].trials if step in self._points and step.role == "measured" else []
-            self._points[step] = Point(step, [*before, trial], self._clauses, self._question)
+            self._points[step] = Point(step, [*before, trial], self._clauses, self._manifest)
             self._tries.append(self._points[step])
             self.trials.append(trial)
 
@@ -161,7 +161,7 @@ class RateSearch:
     def _next_search_rps(self, rounds_left: float) -> float | None:
         point, met, missed = self._tries[-1], *(each and each.step.rate_rps for each in (self._met, self._missed))
         if len(self._tries) >= MAX_STEPS or (
-            met and self._clauses and rounds_left < self._question.analysis_rounds[0] + 1
+            met and self._clauses and rounds_left < self._manifest.design.looks[0] + 1
         ):
             return None
         has_stray_failure = not point.is_saturated and 0 < (~point.trials[0].measured.ok).sum() <= STRAY_FAILURES
@@ -202,23 +202,19 @@ class RateSearch:
     def _next_confirmation_rps(self, rounds_left: float) -> float | None:
         if not self._confirmations:
             return self._rate_to_confirm()
-        last, analysis_rounds = self._tries[-1], self._question.analysis_rounds
-        may_move = rounds_left >= analysis_rounds[0] and len(self._confirmations) < ATTEMPTS
-        has_failed = self._question.is_adaptive and last.verdict in ("fail", "invalid") and len(last.trials) > 2
-        is_last_chance = may_move and rounds_left < analysis_rounds[0] + 1 and not self._confirmed
-        if (
-            is_last_chance
-            and last.rounds >= analysis_rounds[0]
-            and last.needed_rounds > 2 * (last.rounds + rounds_left)
-        ):
+        last, looks = self._tries[-1], self._manifest.design.looks
+        may_move = rounds_left >= looks[0] and len(self._confirmations) < ATTEMPTS
+        has_failed = last.verdict in ("fail", "invalid") and len(last.trials) > 2
+        is_last_chance = may_move and rounds_left < looks[0] + 1 and not self._confirmed
+        if is_last_chance and last.rounds >= looks[0] and last.needed_rounds > 2 * (last.rounds + rounds_left):
             return rounded_rps(min(self._rate_to_confirm(), STEP_DOWN * last.step.rate_rps))
-        if not has_failed and last.rounds not in analysis_rounds:
+        if not has_failed and last.rounds not in looks:
             return last.step.rate_rps
         aim_rps = self._rate_to_confirm()
         if last.verdict == "pass":
             is_worthwhile = aim_rps > WORTH_RISING * last.step.rate_rps and last is self._confirmations[-1]
             return aim_rps if is_worthwhile and may_move else None
-        if last.verdict == "inconclusive" and last.rounds < analysis_rounds[-1]:
+        if last.verdict == "inconclusive" and last.rounds < looks[-1]:
             is_well_aimed = last.step.rate_rps < WORTH_FALLING * aim_rps
             if last.is_hopeful and (is_well_aimed or not may_move):
                 return last.step.rate_rps

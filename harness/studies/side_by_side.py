@@ -11,7 +11,7 @@ from harness.analysis.summary import warn_of_unlike_sides
 from harness.endpoints.parse import unused_name
 from harness.errors import InputError
 from harness.store.folder import ResultsFolder
-from harness.store.records import Origin, ProfileInfo, Question, TargetInfo
+from harness.store.records import Design, Origin, ProfileInfo, Question, TargetInfo
 from harness.studies.stored import workload_differences
 from harness.studies.study import Judgement, Study
 
@@ -51,7 +51,13 @@ def combine_folders(paths: Sequence[Path]) -> SideBySide:
             profiles.setdefault(name, replace(profile, name=name))
         if manifest.ended_early:
             early.append(f"in {stem}, {manifest.ended_early}")
-        if not (found := [each for each in folder.read_trials(labels).values() if each.info.profile in names]):
+        if not (
+            found := [
+                each
+                for each in folder.read_trials(labels).values()
+                if each.info.profile in names and each.info.role != "bursts"
+            ]
+        ):
             raise InputError(f"{folder.path} holds no measured trial, so there is nothing to report: run it again")
         for trial in found:
             info = replace(trial.info, target=labels[trial.info.target], profile=names[trial.info.profile])
@@ -61,6 +67,8 @@ def combine_folders(paths: Sequence[Path]) -> SideBySide:
         targets=list(targets.values()),
         profiles=list(profiles.values()),
         question=Question(),
+        design=Design(),
+        stopped_by="rounds",
         ended_early="; ".join(early) or None,
         remarks=remarks,
         simulation=None,

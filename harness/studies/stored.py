@@ -1,27 +1,33 @@
 """A gate's side that was measured earlier: `FOLDER`, or `FOLDER:LABEL` for one of several targets."""
 
-import itertools
+import dataclasses
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from harness.analysis.digest import Digest
+from harness.analysis.digest import Digest, finished, trials_of
 from harness.analysis.groups import By, group_names
-from harness.endpoints.parse import split_label
+from harness.analysis.metric import Metric
+from harness.endpoints.parse import split_label, unused_name
 from harness.errors import InputError, unknown
+from harness.plan.criteria import Criteria, Groups
+from harness.plan.design import Facts, with_checks
+from harness.plan.inputs import Inputs, Pacing, read_inputs
+from harness.plan.manifest import new_manifest, profile_info
 from harness.settings import WORKLOAD_KEYS, Plan
 from harness.store.folder import ResultsFolder
-from harness.store.records import Manifest, Origin, ProfileInfo, TargetInfo
-from harness.studies.criteria import Groups
+from harness.store.records import Design, Manifest, Origin, ProfileInfo, TargetInfo
+from harness.traffic.catalog import built_in_profiles, expanded
 from harness.traffic.rows import Vocabulary
 from targets.settings import BUILT_IN, MODES, path_from
 
 UNCOMPARED = re.compile(r"description|api|lengths\.\d+\.prompts")
 """These settings may differ between two runs of one workload. A file is identified by its hash, and not its path."""
+TIMING_KEYS = ("duration", "warmup", "cooldown", "timeout")
 
 
 @dataclass(frozen=True)
@@ -43,30 +49,44 @@ class Stored:
 
     @property
     def rounds(self) -> int:
-        """The unbroken rounds of every profile. A fixed gate's extension may have covered only some metrics."""
-        question = self.manifest.question
-        if not (question.is_adaptive and question.budget_s):
-            return question.analysis_rounds[0]
-        first_duration_s = {
-            each.info.profile: each.info.timing.duration_s
-            for each in reversed(self.trials)
-            if each.info.role == "measured"
-        }
-        numbers = [
-            {
-                each.info.round
-                for each in self.trials
-                if (each.info.role, each.info.profile, each.info.timing.duration_s) == ("measured", *profile)
-            }
-            for profile in first_duration_s.items()
-        ]
-        return max(
-            1,
-            next(count for count in itertools.count() if not numbers or any(count + 1 not in each for each in numbers)),
-        )
+        return min(len(self.holds(name)) for name in self.profiles)
+
+    def holds(self, profile: str) -> list[Digest]:
+        return [each for each in trials_of(self.trials, self.target.label, profile) if each.info.role == "measured"]
+
+    def facts(self, profile: str) -> Facts:
+        """The other side repeats those of the stored bursts that this side was sent."""
+        holds = self.holds(profile)
+        shows = {name for name in ("ttft", "tpot") if not any(map(Metric(name).is_lacking_in, holds))}
+        sent = {each.burst for trial in trials_of(self.trials, self.target.label, profile) for each in trial.bursts}
+        curve = self.manifest.design.curves.get(profile) if sent else None
+        if curve:
+            curve = replace(curve, bursts=[each for each in curve.bursts if each in sent], largest_burst={})
+        requests = sum(len(each.measured) for each in holds)
+        return Facts(curve, frozenset(shows), requests, requests)
+
+    def bursts_s(self, profile: str) -> float:
+        bursts = [each for trial in trials_of(self.trials, self.target.label, profile) for each in trial.bursts]
+        return sum({each.burst: each.whole_ms for each in bursts if each.whole_ms > 0}.values()) / 1000
+
+    def inputs_for(self, live: Sequence[str], plan: Plan, pacing: Pacing) -> Inputs:
+        """The inputs with which the live side repeats this side's workload."""
+        if not plan.given & {"profile", "replay"} and (files := self.profiles.keys() - built_in_profiles().keys()):
+            raise InputError(f"{self.name} ran {min(files)}, from a file: give it with --profile or --replay")
+        if plan.load not in (None, self.manifest.settings.get("load")):
+            raise InputError(f"{self.name} has its own rate, which the other side repeats: leave out --load")
+        repeating = dataclasses.replace(plan, load=None, given=plan.given - {"load"}).with_defaults(self.plan())
+        if plan.replay:
+            repeating = dataclasses.replace(repeating, given=repeating.given - {"profile"})
+        inputs = read_inputs(live, repeating, pacing, paces=self.paces())
+        self.require_profiles(inputs.profiles)
+        self.require_requests_like(inputs.targets[0].info)
+        known = {name: profile_info(each, repeating) for name, each in inputs.known_workloads.items() if each}
+        self.require_workload(known)
+        return dataclasses.replace(inputs, vocabulary=self.vocabulary(inputs.vocabulary))
 
     def groups(self, profile: str) -> Groups:
-        trials = [trial for trial in self.trials if trial.info.profile == profile]
+        trials = [trial for trial in self.trials if trial.info.profile == profile and trial.info.role != "bursts"]
         return {
             by: sorted({name for each in trials for name in group_names(by, each.records, each.info).unique()})
             for by in get_args(By)
@@ -105,15 +125,6 @@ class Stored:
                 pace["duration"] = self.manifest.settings.get("duration_s")
             paces[name] = Plan.of(**pace)
         return paces
-
-    def saturating(self, profile: str) -> list[Digest]:
-        return [each for each in self.trials if each.info.profile == profile and each.info.role == "saturating"]
-
-    def require_rounds(self, rounds: int) -> None:
-        if rounds > self.rounds:
-            raise InputError(
-                f"{self.name} has {self.rounds} of the {rounds} rounds needed: store it with --rounds {max(rounds, 5)}"
-            )
 
     def require_profiles(self, names: Iterable[str]) -> None:
         if missing := set(names) - self.profiles.keys():
@@ -157,20 +168,64 @@ def read_stored(text: str) -> Stored | None:
     if not chosen and len(targets) != 1:
         raise InputError(f"{path} holds {', '.join(targets)}: name one, as in {path}:{next(iter(targets), 'LABEL')}")
     target = targets[chosen] if chosen else manifest.targets[0]
-    trials = [
-        Digest.of(trial)
-        for trial in results.read_trials({target.label}).values()
-        if not (trial.info.partial or trial.info.slices)
-    ]
-    if not trials or not manifest.profiles:
+    digests = finished(list(map(Digest.of, results.read_trials({target.label}).values())))
+    # Slices mean something only beside those of the other side, and the trials of round 0 only sized the run.
+    unsliced = [each for each in digests if each.info.role == "bursts" or not each.info.slices]
+    trials = [each for each in unsliced if each.info.round or each.crashed]
+    stored = Stored(text, label, manifest, target, trials)
+    has_crashed = any(trial.crashed for trial in trials)
+    if not manifest.profiles or not (stored.rounds or has_crashed):
         raise InputError(f"{path} holds no finished trial of {target.label}: run it again")
-    ran = Counter(trial.info.profile for trial in trials if trial.info.role == "measured")
-    was_stopped = manifest.question.is_adaptive and manifest.ended_early
-    if (
-        was_stopped or any(ran[name] < manifest.question.analysis_rounds[0] for name in manifest.question.rules)
-    ) and not any(trial.crashed for trial in trials):
+    if manifest.ended_early and not has_crashed:
         raise InputError(f"{path} was stopped before {target.label} had all its rounds: run it again")
-    return Stored(text, label, manifest, target, trials)
+    return stored
+
+
+def from_stored_sides(baseline: Stored, candidate: Stored, plan: Plan) -> tuple[Manifest, list[Digest]]:
+    """A gate of two stored sides sends no load, and needs none of the files that they were run with."""
+    chosen = [Path(each).stem for each in expanded(plan.profiles)] if "profile" in plan.given else []
+    names = chosen or list(baseline.profiles | candidate.profiles)
+    baseline.require_profiles(names)
+    baseline.require_requests_like(candidate.target)
+    candidate.require_workload({name: baseline.profiles[name] for name in names})
+    keys = plan.given & {*WORKLOAD_KEYS, "rate", "concurrency", "arrivals", "burstiness", *TIMING_KEYS}
+    stated = {f"{key}_s" if key in TIMING_KEYS else key: plan.value_of(key) for key in keys}
+    for side in (baseline, candidate):
+        side.require_workload(
+            {name: ProfileInfo(name=name, settings=side.profiles[name].settings | stated) for name in names}
+        )
+    plan = dataclasses.replace(plan, timeout_s=baseline.trials[0].info.timeout_s)
+    criteria = Criteria.of(plan, {name: baseline.groups(name) for name in names})
+    manifest = new_manifest(plan, [], criteria.question)
+    manifest.profiles = [baseline.profiles[name] for name in names]
+    manifest.stopped_by = "rounds"
+    trials = adopt([baseline, candidate], manifest, criteria)
+    facts = {}
+    for name in names:
+        own, other = (side.facts(name) for side in (baseline, candidate))
+        facts[name] = own._replace(curve=own.curve if own.curve == other.curve else None)
+    design = Design(curves={name: each.curve for name, each in facts.items() if each.curve})
+    manifest.design = with_checks(design, criteria, facts, restarts=False, has_stored_side=True)
+    return manifest, trials
+
+
+def adopt(sides: Sequence[Stored | None], manifest: Manifest, criteria: Criteria) -> list[Digest]:
+    """Add the stored sides to the gate's manifest, and return the trials to copy into its folder."""
+    trials = []
+    for position, side in enumerate(sides):
+        if not side:
+            continue
+        label = unused_name(
+            side.label or ("baseline", "candidate")[position], [each.label for each in manifest.targets]
+        )
+        manifest.targets.insert(position, replace(side.target, label=label, origin=side.origin))
+        # These are kept, so that this folder can be the next gate's baseline.
+        manifest.settings |= {key: side.manifest.settings.get(key) for key in ("load", "duration_s")}
+        for trial in side.trials:
+            if trial.info.profile in criteria.groups:
+                trials.append(dataclasses.replace(trial, info=replace(trial.info, target=label, is_stored=True)))
+                criteria.check_against(trials[-1])
+    return trials
 
 
 def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

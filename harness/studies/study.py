@@ -1,7 +1,7 @@
 """The interface between a study and the runner."""
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self, TypeVar
 
 from harness.analysis.digest import Digest
@@ -12,7 +12,7 @@ from harness.store.records import Manifest, Role
 from harness.store.summary import Summary
 from harness.studies.predictions import add_predictions
 from harness.traffic.rows import RequestClass, Vocabulary
-from harness.traffic.slices import Slicing
+from harness.traffic.slices import Bursts, Slicing
 from harness.traffic.workload import Workload
 
 ResultT = TypeVar("ResultT")
@@ -26,16 +26,27 @@ class PlannedTrial:
     workload: Workload
     role: Role
     round: int = 0
-    slicing: Slicing | None = None
-    """If set, the trials of one yield take turns, slice by slice."""
+    turns: Slicing | Bursts | None = None
+    """If set, the trials of one yield take turns, piece by piece."""
     restart: bool = False
     """Whether the target's server should be a new process."""
+    drains: bool = True
+    """Whether to wait for the replies that are not measured, so that the next trial finds the server empty."""
+
+    @property
+    def classes(self) -> list[RequestClass]:
+        """A burst has new prompts of its own lengths, whatever file the traffic's come from."""
+        classes = self.workload.classes
+        return [each._replace(prompts=None) for each in classes] if self.role == "bursts" else classes
+
+    def renewed(self) -> "PlannedTrial":
+        return replace(self, restart=True)
 
 
 Script = Generator[Sequence[PlannedTrial], Sequence[Digest], ResultT]
 """A study's procedure, written as a generator: it yields trials, and receives their digests in the same order.
 
-The runner plays the trials of one yield in order, or in turns if they are sliced.
+The runner plays the trials of one yield in order, or in turns.
 """
 
 
@@ -118,7 +129,10 @@ class Study:
     def can_judge(self, digests: Sequence[Digest]) -> bool:
         """A run that ended during its probes can still report the peaks that they found."""
         has_peak = any(each.info.role == "probe" and each.peak_rps for each in digests)
-        return bool(gather_evidence(self.manifest, digests)) or (has_peak and bool(self.manifest.ended_early))
+        has_curve = any(each.info.role == "bursts" and each.info.round for each in digests)
+        return (
+            bool(gather_evidence(self.manifest, digests)) or has_curve or (has_peak and bool(self.manifest.ended_early))
+        )
 
     def judge(self, digests: Sequence[Digest]) -> Judgement:
         """By default, describe each target, check any SLO, and compare and rank the targets."""

@@ -8,15 +8,19 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from harness.analysis.digest import Digest
+from harness.analysis.digest import Digest, trials_of
 from harness.analysis.summary import describe, gather_evidence
 from harness.analysis.verdicts.sweep_points import is_past_overload, lengths_of, pace_of, sweep_points
+from harness.endpoints.target import Target
 from harness.errors import InputError
+from harness.plan.design import Sized, choose_design
+from harness.plan.inputs import Pacing, read_inputs
+from harness.plan.workloads import long_enough
 from harness.settings import Plan, flag_name
-from harness.studies.budget import Pacing
-from harness.studies.planner import Planner
+from harness.studies.experiment import Experiment
+from harness.studies.rounds import play_rounds
 from harness.studies.study import Judgement, Observer, Script, Study
-from harness.traffic.workload import Workload
+from harness.studies.work import TrafficWork, Work
 
 MAX_POINTS = 256
 DEFAULT_CONCURRENCY = [1, 2, 4, 8, 16, 32]
@@ -38,12 +42,11 @@ class Sweep(Study):
             plan = dataclasses.replace(plan, axes={"concurrency": DEFAULT_CONCURRENCY, **plan.axes})
         points = {_name(each): each for each in _points(plan.axes)}
         plans = {name: Plan.of(**each) for name, each in points.items()}
-        planner = Planner(targets, plan, observer, Pacing(1, False, None, 1), points=plans)
-        for name, workload in planner.known_workloads.items():
-            assert workload
-            planner.record(workload)
-            planner.manifest.profiles[-1].point = points[name]
-        return cls(planner.manifest, _script(planner, points), planner.requirements)
+        experiment = Experiment(read_inputs(targets, plan, Pacing(1), points=plans), observer)
+        for workload in filter(None, experiment.inputs.known_workloads.values()):
+            experiment.record(workload)
+            experiment.manifest.profiles[-1].point = points[workload.name]
+        return cls(experiment.manifest, _script(experiment, points), experiment.requirements)
 
     def judge(self, digests: Sequence[Digest]) -> Judgement:
         summary = describe(self.manifest, digests, evidence := gather_evidence(self.manifest, digests))
@@ -69,38 +72,35 @@ def _name(point: Point) -> str:
     return ", ".join(f"{WORDS[key]} {str(value).removesuffix('.0')}" for key, value in point.items())
 
 
-def _script(planner: Planner, points: Mapping[str, Point]) -> Script[None]:
-    planner.announce()
-    numbers = range(1, planner.plan.rounds + 1)
+def _script(experiment: Experiment, points: Mapping[str, Point]) -> Script[None]:
+    inputs = experiment.inputs
+    sized = [Sized(each) for each in inputs.known_workloads.values() if each]
+    design = replace(choose_design(inputs, experiment.targets, sized), may_slice=False)
+    experiment.adopt(design, sized)
     # Targets that cannot be up together each run the whole sweep, so that each is started once.
-    for targets in [[each] for each in planner.targets] if planner.runs_in_blocks else [planner.targets]:
+    for targets in [[each] for each in experiment.targets] if design.order == "one_at_a_time" else [experiment.targets]:
         for _, names in itertools.groupby(points, lambda name: lengths_of(points[name])):
-            left, previous, latency_s = list(targets), None, 0.0
-            for name in names:
-                workload = planner.known_workloads[name]
-                assert workload
-                if previous and not planner.plan.given & {"duration", "warmup", "requests"}:
-                    workload = _long_enough(workload, latency_s * min(2, pace_of(points[name]) / pace_of(previous)))
-                planner.observer.say(f"{name} (point {[*points].index(name) + 1} of {len(points)})")
-                digests = yield from planner.rounds([workload], numbers, left)
-                stopped = {each.label for each in left if is_past_overload(_of(digests, each.label))}
-                if not (left := [each for each in left if each.label not in stopped]):
-                    break
-                previous = points[name]
-                latency_s = max(_of(digests, each.label)[-1].succeeded.latency_ms.mean() for each in left) / 1000
-    planner.stop("rounds")
+            yield from _rising(experiment, targets, list(names), points)
 
 
-def _of(digests: Sequence[Digest], label: str) -> list[Digest]:
-    return [each for each in digests if each.info.target == label]
-
-
-def _long_enough(workload: Workload, latency_s: float) -> Workload:
-    """Throughput reads low in a window that opens before the first replies, so slow replies get a longer one."""
-    timing = workload.timing
-    if not timing.warmup_s or workload.arrivals.cycle_s or not latency_s > 0:
-        return workload
-    latency_s = min(latency_s, LONGEST_WINDOW_S / WINDOW_LATENCIES)
-    warmup_s = max(timing.warmup_s, math.floor(WARMUP_LATENCIES * latency_s))
-    duration_s = max(timing.duration_s, math.floor(WINDOW_LATENCIES * latency_s))
-    return dataclasses.replace(workload, timing=replace(timing, warmup_s=warmup_s, duration_s=duration_s))
+def _rising(
+    experiment: Experiment, targets: Sequence[Target], names: Sequence[str], points: Mapping[str, Point]
+) -> Script[None]:
+    """Play points of the same lengths. The latency of each says how long the next one's holds must be."""
+    latency_s = 0.0
+    for previous, name in itertools.pairwise([names[0], *names]):
+        workload = experiment.inputs.known_workloads[name]
+        assert workload
+        if latency_s > 0 and not experiment.inputs.plan.given & {"duration", "warmup", "requests"}:
+            growth = min(2, pace_of(points[name]) / pace_of(points[previous]))
+            expected_s = min(growth * latency_s, LONGEST_WINDOW_S / WINDOW_LATENCIES)
+            workload = long_enough(workload, int(WARMUP_LATENCIES * expected_s), int(WINDOW_LATENCIES * expected_s))
+        experiment.observer.say(f"{name} (point {[*points].index(name) + 1} of {len(points)})")
+        work: Work = TrafficWork(experiment, Sized(workload))
+        wanted = {work: targets}
+        yield from play_rounds(experiment, wanted, wanted.copy)
+        holds = {each.label: trials_of(work.played, each.label, name) for each in targets}
+        targets = [each for each in targets if not is_past_overload(holds[each.label])]
+        if not targets:
+            return
+        latency_s = max(holds[each.label][-1].succeeded.latency_ms.mean() for each in targets) / 1000

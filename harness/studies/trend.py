@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from harness.analysis.change_points import MIN_RUNS, Shift, find_shifts
 from harness.analysis.difference import changed_settings
 from harness.analysis.evidence import Evidence
-from harness.analysis.intervals import Risks, finite, sectioned
 from harness.analysis.metric import Metric
 from harness.endpoints.parse import unused_name
+from harness.stats.change_points import MIN_RUNS, Shift, find_shifts
+from harness.stats.intervals import Risks, finite, sectioned
 from harness.store.history import Change, History, Level, Point, Run, Series, Skipped
 from harness.store.records import Manifest, TargetInfo
 from harness.store.result import PartialSplit, Result, Split
@@ -117,8 +117,8 @@ def _workload(result: Result, manifest: Manifest) -> tuple[str, str]:
     settings = {key: value for key, value in profile.settings.items() if key not in NOT_THE_WORKLOAD}
     pace = f"{result.concurrency} in flight" if result.concurrency else f"{result.rate_rps or 0:g}/s"
     if manifest.question.finds_rate:
-        rules = manifest.question.rules.get(result.profile)
-        pace = settings["rate"] = f"capacity under {', '.join(rules.slos if rules else []) or 'no SLO'}"
+        slos = manifest.question.slos.get(result.profile, [])
+        pace = settings["rate"] = f"capacity under {', '.join(slos) or 'no SLO'}"
     elif result.peak_rps and result.rate_rps and not manifest.settings.get("rate_rps"):
         pace = settings["rate"] = (
             f"{load:g} of its peak" if (load := manifest.settings.get("load")) else "its default load"

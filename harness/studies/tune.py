@@ -5,30 +5,32 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from harness.analysis.digest import Digest
-from harness.analysis.summary import add_comparisons, check_slos, conclude, describe, finished, gather_evidence
-from harness.analysis.verdicts.clauses import ANALYSIS_ROUNDS
-from harness.analysis.verdicts.health_checks import worst
+from harness.analysis.digest import Digest, finished
+from harness.analysis.summary import add_comparisons, check_slos, conclude, describe, gather_evidence
 from harness.analysis.verdicts.ranked_settings import by_figures, rank_settings
 from harness.analysis.verdicts.rules import clauses_by_profile
 from harness.endpoints.parse import parse_targets, split_label
 from harness.endpoints.target import Target
 from harness.errors import InputError
+from harness.plan.design import Sized, choose_design
+from harness.plan.inputs import Pacing, read_inputs
+from harness.plan.manifest import target_infos
 from harness.settings import Plan
 from harness.simulator.search import Simulator, distinct
 from harness.store.records import CostModel, Manifest, Simulation
-from harness.studies.adaptive import rounds_that_fit
-from harness.studies.budget import Pacing
 from harness.studies.calibration import calibrate, stored_cost
-from harness.studies.capacity import judge_searches, rate_search_planner, search_profile
-from harness.studies.manifest import target_infos
-from harness.studies.planner import VERDICT_ROUNDS, Planner
+from harness.studies.capacity import judge_searches, search_design, search_inputs, search_profile
+from harness.studies.compare import SLO_ROUNDS
+from harness.studies.experiment import Experiment
 from harness.studies.rate_search import rounded_rps
+from harness.studies.rounds import Wanted, play_rounds
 from harness.studies.search_space import varied
+from harness.studies.sizing import with_rate
 from harness.studies.study import Judgement, Observer, Script, Study
+from harness.studies.work import TrafficWork, Work
 from harness.traffic.workload import Workload
 
-MAX_SETTINGS, FINALISTS, TUNING_ROUNDS = 2000, 3, 3
+MAX_SETTINGS, FINALISTS = 2000, 3
 BUDGET_S, CONTENDERS = 240, 2
 """After two rounds, only this many of the best settings go on."""
 FIRST_OF_PREDICTED = 0.8
@@ -49,18 +51,20 @@ class Tune(Study):
         if plan.max_requests or plan.inputs_per_request > 1:
             raise InputError("tuning takes neither --max-requests nor --inputs-per-request: use bench compare --vary")
         texts = list(dict.fromkeys(split_label(text)[1] for text in targets))
-        pacing = Pacing(TUNING_ROUNDS, True, BUDGET_S, math.ceil(VERDICT_ROUNDS * (1 + FINALISTS / len(texts))))
-        planner = Planner(texts, plan, observer, pacing)
-        if not plan.load and not any(planner.known_workloads.values()):
-            planner = rate_search_planner(texts, plan, observer, len(texts) + FINALISTS)
+        inputs = read_inputs(
+            texts, plan, Pacing(SLO_ROUNDS, BUDGET_S, math.ceil(SLO_ROUNDS * (1 + FINALISTS / len(texts))))
+        )
+        if not plan.load and not any(inputs.known_workloads.values()):
+            inputs = search_inputs(texts, plan, len(texts) + FINALISTS)
+        experiment = Experiment(inputs, observer)
         candidates = {text: parse_targets([text], plan)[0] for text in [*varied(texts, plan, MAX_SETTINGS), *texts]}
         deployments = [target.deployment for target in candidates.values()]
         if len(candidates) < 2:
             raise InputError("there is only one setting to try: give --vary, or another mode")
         if len({repr((each.common.model, each.common.device, each.model_keys)) for each in deployments}) > 1:
             raise InputError("a simulation has one model, on one device: vary those live, with bench compare --vary")
-        cost = stored_cost(Path(plan.calibration), planner, candidates) if plan.calibration else None
-        return cls(planner.manifest, _script(planner, candidates, cost), planner.requirements)
+        cost = stored_cost(Path(plan.calibration), experiment, candidates) if plan.calibration else None
+        return cls(experiment.manifest, _script(experiment, candidates, cost), experiment.requirements)
 
     def judge(self, digests: Sequence[Digest]) -> Judgement:
         return _judge(self.manifest, digests)
@@ -85,39 +89,41 @@ def _judge(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
     return Judgement(summary, evidence)
 
 
-def _script(planner: Planner, candidates: Mapping[str, Target], cost: CostModel | None) -> Script[None]:
-    planner.announce()
+def _script(experiment: Experiment, candidates: Mapping[str, Target], cost: CostModel | None) -> Script[None]:
     workloads = []
-    for name in () if planner.criteria.finds_rate else planner.profiles:
-        workloads.append((yield from planner.settle(name, probe_all=False)))
-    cost = cost or (yield from calibrate(planner, candidates))
-    planner.observer.say(
+    for name in () if experiment.inputs.criteria.finds_rate else experiment.inputs.profiles:
+        workloads.append((yield from with_rate(experiment, name)))
+    cost = cost or (yield from calibrate(experiment, candidates))
+    experiment.observer.say(
         f"the cost model fits {cost.batches:,} batches, with a held-out error of {cost.held_out_error:.1%}; "
         f"simulating {len(candidates):,} settings"
     )
-    simulation = planner.manifest.simulation = _simulate(planner, candidates, cost, workloads)
+    simulation = experiment.manifest.simulation = _simulate(experiment, candidates, cost, workloads)
     finalists = [candidates[each.target] for each in distinct(simulation.predictions)[:FINALISTS]]
-    planner.targets += [each for each in finalists if each not in planner.targets]
-    planner.manifest.targets = target_infos(planner.targets, planner.plan)
-    planner.observer.say(f"simulated in {simulation.simulation_s:.0f} s; running {len(planner.targets)} live")
+    experiment.targets += [each for each in finalists if each not in experiment.targets]
+    experiment.manifest.targets = target_infos(experiment.targets, experiment.inputs.plan)
+    experiment.observer.say(f"simulated in {simulation.simulation_s:.0f} s; running {len(experiment.targets)} live")
     if workloads:
-        is_race = planner.is_adaptive and not planner.runs_in_blocks
-        yield from (_race if is_race else _confirm)(planner, workloads)
+        sized = list(map(Sized, workloads))
+        experiment.adopt(choose_design(experiment.inputs, experiment.targets, sized, experiment.spent_s), sized)
+        works: list[Work] = [TrafficWork(experiment, each) for each in sized]
+        yield from play_rounds(experiment, dict.fromkeys(works, experiment.targets), lambda: _look(experiment, works))
         return
+    experiment.adopt(search_design(experiment.inputs, experiment.targets))
     predicted_rps = {
         each.target: each.rate_rps or (each.figures["peak_rps"] or 1) / 2 for each in simulation.predictions
     }
-    first_rps = {each.label: rounded_rps(FIRST_OF_PREDICTED * predicted_rps[each.label]) for each in planner.targets}
-    for name in planner.profiles:
-        yield from search_profile(planner, name, first_rps)
+    first_rps = {each.label: rounded_rps(FIRST_OF_PREDICTED * predicted_rps[each.label]) for each in experiment.targets}
+    for name in experiment.inputs.profiles:
+        yield from search_profile(experiment, name, first_rps)
 
 
 def _simulate(
-    planner: Planner, candidates: Mapping[str, Target], cost: CostModel, workloads: Sequence[Workload]
+    experiment: Experiment, candidates: Mapping[str, Target], cost: CostModel, workloads: Sequence[Workload]
 ) -> Simulation:
     """Rank the settings on the workloads. Without workloads, rank them by the highest rate that meets the SLO."""
-    began_s, profiles = planner.observer.now_s(), planner.profiles.values()
-    simulator = Simulator(cost, clauses_by_profile(planner.manifest.question), planner.plan.seed)
+    began_s, profiles = experiment.observer.now_s(), experiment.inputs.profiles.values()
+    simulator = Simulator(cost, clauses_by_profile(experiment.manifest.question), experiment.inputs.plan.seed)
     settings = {text: target.deployment for text, target in candidates.items()}
     if workloads:
         predictions = simulator.at_rates(settings, workloads)
@@ -126,42 +132,19 @@ def _simulate(
             settings,
             lambda rate_rps: [each.at_rate(rate_rps) for each in profiles],
             [each.saturating(1, 1) for each in profiles],
-            [target.label for target in planner.targets],
+            [target.label for target in experiment.targets],
         )
-    return Simulation(cost=cost, predictions=predictions, simulation_s=planner.observer.now_s() - began_s)
+    return Simulation(cost=cost, predictions=predictions, simulation_s=experiment.observer.now_s() - began_s)
 
 
-def _race(planner: Planner, workloads: Sequence[Workload]) -> Script[None]:
-    """Run rounds of the best settings until the very best is shown to meet the SLO, or every one has failed."""
-    targets, digests = planner.targets, list[Digest]()
-    for number in range(1, ANALYSIS_ROUNDS[-1] + 1):
-        if number > 1 and not planner.fits(workloads, len(targets)):
-            break
-        digests += yield from planner.rounds(workloads, range(number, number + 1), targets)
-        if number == 1:
-            continue
-        tuning = _judge(planner.manifest, digests).summary.tuning
-        assert tuning
-        open_settings = sorted((each for each in tuning.confirmed if each.verdict != "fail"), key=by_figures)
-        rounds = sum(each.is_valid and each.info.target == tuning.best for each in digests) / len(workloads)
-        if not open_settings or (rounds in ANALYSIS_ROUNDS):
-            return planner.stop("decided")
-        labels = {tuning.confirmed[0].target, *(each.target for each in open_settings[:CONTENDERS])}
-        targets = [each for each in planner.targets if each.label in labels]
-    return planner.stop("budget")
-
-
-def _confirm(planner: Planner, workloads: Sequence[Workload]) -> Script[None]:
-    """Run the planned rounds, and then as many again if no setting has passed and one still may."""
-    if planner.is_adaptive:
-        yield from planner.rounds(workloads, rounds_that_fit(planner, workloads, 1))
-        return planner.stop("budget")
-    first, *extended = planner.plan.analysis_rounds
-    digests = yield from planner.rounds(workloads, range(1, first + 1))
-    manifest = planner.manifest
-    checks = check_slos(manifest, manifest.targets, gather_evidence(manifest, digests))
-    verdicts = {worst(check.verdict for check in checks if check.target == each.label) for each in planner.targets}
-    if extended and "pass" not in verdicts and "inconclusive" in verdicts:
-        planner.observer.say(f"inconclusive after {first} rounds: extending once, to {extended[0]}")
-        yield from planner.rounds(workloads, range(first + 1, extended[0] + 1))
-    return planner.stop("rounds")
+def _look(experiment: Experiment, works: Sequence[Work]) -> Wanted:
+    """The best settings go on, until the very best is shown to meet the SLO or every one has failed."""
+    if max(each.info.round for each in experiment.digests) < 2:
+        return dict.fromkeys(works, experiment.targets)
+    tuning = _judge(experiment.manifest, experiment.digests).summary.tuning
+    assert tuning
+    open_settings = sorted((each for each in tuning.confirmed if each.verdict != "fail"), key=by_figures)
+    if tuning.best or not open_settings:
+        return {}
+    labels = {tuning.confirmed[0].target, *(each.target for each in open_settings[:CONTENDERS])}
+    return {work: [each for each in experiment.targets if each.label in labels] for work in works}

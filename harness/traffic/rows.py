@@ -114,6 +114,13 @@ class RequestClass(NamedTuple):
     api: str | None = None
     """The API that its logged bodies are written for."""
 
+    @property
+    def verbatim_prompts(self) -> int:
+        """The number of its prompts that are sent word for word, so that a cache can know them again."""
+        if isinstance(self.prompts, Texts) and self.prompts.verbatim:
+            return len(self.prompts.prompts) + (self.prompts.spool.count if self.prompts.spool else 0)
+        return self.prompts.spool.count if isinstance(self.prompts, Bodies) else 0
+
 
 class Media(Struct, frozen=True):
     """What is generated for each request, beside its text."""

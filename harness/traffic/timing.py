@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+MAX_DURATION_S = 7 * 86_400
+
 Phase = Literal["warmup", "measured", "cooldown"]
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
 Rate = Annotated[float, Meta(ge=0, le=1e6)]
@@ -23,8 +25,21 @@ class Timing(Struct, frozen=True):
     def longest_s(self) -> float:
         return self.warmup_s + self.duration_s + self.cooldown_s
 
+    @property
+    def load_s(self) -> float:
+        """The time of the warm-up and the window. A window that ends with its last reply is only a limit."""
+        return self.warmup_s + (self.duration_s if self.duration_s < MAX_DURATION_S else 0)
+
     def phase(self, due_s: float) -> Phase:
         return "warmup" if due_s < 0 else "measured" if due_s < self.duration_s else "cooldown"
+
+
+class Burst(Struct, frozen=True, order=True):
+    """A fixed piece of work, which is sent all at once to an idle server."""
+
+    requests: int
+    prompt_tokens: int
+    output_tokens: int
 
 
 class Spikes(Struct, frozen=True, forbid_unknown_fields=True):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from harness.analysis.change_points import find_shifts
+from harness.stats.change_points import find_shifts
 from harness.studies.trend import RISK
 
 METRICS = 4

@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
+from harness.analysis.sequential import risk_per_analysis
+from harness.analysis.sides import Sides
 from pytest import approx
 from scipy import stats
 from scipy.stats import mstats
 
-from harness.analysis.intervals import Interval, Risks, trimmed_mean, with_bias
 from harness.analysis.metric import Metric
-from harness.analysis.sequential import risk_per_analysis
-from harness.analysis.sides import Sides
+from harness.stats.intervals import Interval, Risks, trimmed_mean, with_bias
 
 RISKS, MEDIAN = Risks(0.025, 0.025), Metric("latency", 50)
 

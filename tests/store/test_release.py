@@ -21,10 +21,10 @@ from harness.analysis.findings import RULES
 from harness.cli.main import app
 from harness.cli.report import rebuild
 from harness.endpoints.spec import Spec
+from harness.plan.manifest import profile_info
 from harness.servers.metrics_table import MetricsTable
 from harness.settings import Plan
 from harness.store.folder import TABLES, ResultsFolder
-from harness.studies.manifest import profile_info
 from harness.traffic.catalog import built_in_profiles
 from harness.traffic.profile import ProfileSettings
 from targets.batch_log import Page, Record

@@ -7,9 +7,9 @@ import pytest
 from pytest import approx
 from scipy import stats
 
-from harness.analysis.intervals import Risks, order_bounds, requests_needed
 from harness.analysis.verdicts.clauses import judge
 from harness.analysis.verdicts.rules import parse_clause
+from harness.stats.intervals import Risks, order_bounds, requests_needed
 from harness.traffic.timing import Spikes, Timing
 from tests.support.trials import evenly, queued, record, summary_of, trial
 

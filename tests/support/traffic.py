@@ -14,8 +14,8 @@ from harness.apis.route import Route
 from harness.cli.main import main
 from harness.generator.jobs import LoadPlan, Share
 from harness.generator.requests import Requests
+from harness.plan.workloads import ProfilePlan
 from harness.settings import Plan
-from harness.studies.workloads import ProfilePlan
 from harness.traffic.catalog import SourceOptions, load_profiles
 from harness.traffic.rows import Vocabulary, read_rows
 

@@ -2,9 +2,9 @@
 
 import pytest
 
+from harness.plan.manifest import profile_info
+from harness.plan.workloads import ProfilePlan, read_traffic
 from harness.settings import Plan
-from harness.studies.manifest import profile_info
-from harness.studies.workloads import ProfilePlan, read_traffic
 from tests.support.traffic import saved
 
 CHAT = [{"role": role, "content": f"{role} é {at}"} for at, role in enumerate(["system", *["user", "assistant"] * 2])]

@@ -8,11 +8,11 @@ from msgspec import convert
 from msgspec.structs import asdict
 
 from harness.analysis.digest import Digest
-from harness.analysis.intervals import finite
 from harness.analysis.metric import RATES, Metric
 from harness.analysis.verdicts.clauses import meets_limits
 from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import Clause
+from harness.stats.intervals import finite
 from harness.store.records import Prediction, Simulation, StepCost
 from harness.store.summary import Confirmed, Summary, Tuning, Verdict
 

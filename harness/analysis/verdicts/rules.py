@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import cast, get_args
 
 from harness.analysis.groups import By
-from harness.analysis.metric import RATES, TIMES, Metric
+from harness.analysis.metric import COST, RATES, TIMES, Metric
 from harness.errors import InputError, unknown
-from harness.store.records import Question, Rules
+from harness.store.records import Question
 
 MAX_RULES = 100
 _NUMBER = r"([0-9]{1,12}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})"
@@ -46,6 +46,8 @@ def parse_clause(text: str) -> Clause:
         if not (found := re.fullmatch(rf"{_METRIC}([<>])=?\s*{_NUMBER}\s*([^\s0-9.]*)\s*", text)):
             raise InputError("it needs a metric, < or >, and a limit")
         metric, (relation, number, unit) = _metric(*found.groups()[:4]), found.groups()[4:]
+        if metric == COST:
+            raise InputError("cost is a ratio to a baseline, so it takes a --tolerance of bench gate")
         if (relation == ">") != metric.higher_is_better:
             raise InputError(f"{metric.name} takes {'<' if relation == '>' else '>'}")
         units = _TIME_UNITS_MS if metric.name in TIMES else {"": 1, "/s": 1} if metric.name in RATES else {"%": 0.01}
@@ -61,11 +63,11 @@ def parse_clause(text: str) -> Clause:
 
 
 def clauses_of(question: Question, profile: str) -> list[Clause]:
-    return list(map(parse_clause, question.rules.get(profile, Rules()).slos))
+    return list(map(parse_clause, question.slos.get(profile, [])))
 
 
 def clauses_by_profile(question: Question) -> dict[str, list[Clause]]:
-    return {profile: clauses_of(question, profile) for profile in question.rules}
+    return {profile: clauses_of(question, profile) for profile in question.slos}
 
 
 def parse_tolerance(text: str) -> Tolerance:
@@ -77,16 +79,16 @@ def parse_tolerance(text: str) -> Tolerance:
             raise InputError("it needs the unit %")
         if metric.higher_is_better and metric != Metric("throughput"):
             raise InputError("the only rate that a gate takes is the whole throughput")
-        if not fraction or (metric.name not in TIMES and fraction >= 1):
+        if not fraction or (metric.name not in (*TIMES, COST.name) and fraction >= 1):
             raise InputError("no run can prove a tolerance of 0" if not fraction else "every run meets it")
     except InputError as error:
-        examples = "'latency.p99=25%', 'throughput=10%' or 'error_rate=0.5%'"
+        examples = "'cost=5%', 'latency.p99=25%', 'throughput=10%' or 'error_rate=0.5%'"
         raise InputError(f"--tolerance {text!r}: {error}. Write it like {examples}") from None
     return Tolerance(text.strip(), metric, fraction)
 
 
 def _metric(name: str, statistic: str | None, by: str | None, group: str | None) -> Metric:
-    if (name := name.lower()) not in (known := (*TIMES, *RATES, "error_rate")):
+    if (name := name.lower()) not in (known := (*TIMES, *RATES, "error_rate", COST.name)):
         raise unknown("metric", name, known)
     if by and by not in get_args(By):
         raise unknown("kind of group", by, get_args(By))
@@ -94,6 +96,8 @@ def _metric(name: str, statistic: str | None, by: str | None, group: str | None)
     if name not in TIMES:
         if name in RATES and by == "phase":
             raise InputError("a rate cannot be limited to a phase")
+        if name == COST.name and by:
+            raise InputError("cost cannot be limited to a group")
         if statistic:
             raise InputError(f"{name} takes no .{statistic}")
         return Metric(name, None, scope)

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from harness.analysis.digest import Digest
-from harness.analysis.intervals import finite
 from harness.analysis.verdicts.clauses import meets_limits
 from harness.analysis.verdicts.rules import Clause
+from harness.stats.intervals import finite
 from harness.store.histogram import rank
 from harness.store.records import TrialInfo
 from harness.store.summary import Check

@@ -38,7 +38,7 @@ def by_percentile(targets: Sequence[Series], clauses: Sequence[Clause]) -> Itera
         }
         figure = Figure(TITLES[name], {"xaxis": axis("percentile", type="log", **ticks), "yaxis": log_axis("ms")})
         for result, evidence, look in targets:
-            ordered = np.concatenate([Metric(name, counts_failures=False).sample(trial) for trial in evidence.rounds])
+            ordered = np.concatenate([Metric(name, counts_failures=False).sample(trial) for trial in evidence.timed])
             ordered.sort()
             points = [(percent, at) for percent in sorted({50, *PERCENTS}) if (at := rank(percent, len(ordered)))]
             firm = sum(len(ordered) - at >= FEW_BEYOND for _, at in points)

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.analysis.intervals import Risks, student
+from harness.stats.intervals import Risks, student
 
 Values = NDArray[np.float64]
 RUNS_EACH_SIDE, CREEP_RUNS = 3, 6

@@ -20,7 +20,7 @@ def check_request_budget(workloads: Sequence[Workload | None], plan: Plan, all_t
     if plan.max_requests is None:
         return
     targets, models = len(all_targets), {each.model for workload in workloads if workload for each in workload.classes}
-    rounds = plan.analysis_rounds[-1]
+    rounds = plan.rounds
     starts = sum(rounds * len(workloads) if each.is_started else 1 for each in all_targets if each.sends_first_request)
     requests = starts * len(models)  # each session begins with one request to each model
     for workload in workloads:

@@ -1,5 +1,6 @@
 """Turn a plan and a profile into workloads: choose the rate and timing that the user left open, within limits."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,14 +12,15 @@ from msgspec.structs import replace
 
 from harness.endpoints.target import Target
 from harness.errors import InputError
+from harness.plan.traffic_checks import check_source
 from harness.settings import PACE_KEYS, Plan, flag_name
-from harness.studies.traffic_checks import check_source
 from harness.traffic.catalog import SourceOptions, load_profiles, load_replay, name_of
 from harness.traffic.profile import Profile, RowProfile
 from harness.traffic.rows import AUDIO_BYTES_PER_S, Media, Vocabulary
 from harness.traffic.schedule import LengthOverrides
+from harness.traffic.slices import BURST_TIMING
 from harness.traffic.spread import Spread, TimeSpread, counts_in, mean_of
-from harness.traffic.timing import Timing
+from harness.traffic.timing import MAX_DURATION_S, Timing
 from harness.traffic.tokenizer import Tokenizer
 from harness.traffic.trace import Trace
 from harness.traffic.workload import Workload
@@ -26,7 +28,6 @@ from harness.values import times_in
 
 LONGEST_DEFAULT_WINDOW_S, SHORTEST_DEFAULT_WINDOW_S, DEFAULT_COOLDOWN_S = 30, 5, 10
 MIN_DEFAULT_REQUESTS = 400
-MAX_DURATION_S = 7 * 86_400
 MAX_RPS = 1_000_000
 MAX_TRIAL_INPUTS = 10_000_000
 MAX_MEDIA_BYTES, DEFAULT_IMAGE_SIZE = 48 * 2**20, "512x512"
@@ -135,6 +136,10 @@ class ProfilePlan:
         """A closed loop that keeps the target's queue full, to measure its peak throughput."""
         return self._workload(timing=Timing(window_s / 4, window_s, 0), concurrency=concurrency, fills_queue=True)
 
+    def for_bursts(self) -> Workload:
+        """It has no pace of its own, and only says what kind of requests a burst is made of."""
+        return dataclasses.replace(self._workload(timing=BURST_TIMING), turns=None)
+
     def _workload(self, **pace: Any) -> Workload:
         plan = self.plan
         prompt, output = (counts_in(each) if each else None for each in (plan.prompt_tokens, plan.output_tokens))
@@ -175,6 +180,16 @@ class ProfilePlan:
         if isinstance(self.source, Profile) and (cycle_s := self.source.settings.cycle_s):
             return cycle_s if self.source.settings.stages else max(2, math.ceil(window_s / cycle_s)) * cycle_s
         return window_s
+
+
+def long_enough(workload: Workload, warmup_s: float, duration_s: float) -> Workload:
+    """Lengthen a steady workload's hold, since a window that opens before the server has filled reads low."""
+    timing = workload.timing
+    if not timing.warmup_s or workload.arrivals.cycle_s:
+        return workload
+    warmup_s = max(timing.warmup_s, warmup_s)
+    longer = Timing(warmup_s, max(timing.duration_s, duration_s), max(timing.cooldown_s, 1.5 * warmup_s))
+    return dataclasses.replace(workload, timing=longer)
 
 
 def _replay_timing(trace: Trace, rate_rps: float, plan: Plan) -> Timing:

@@ -18,7 +18,7 @@ from harness.traffic.workload import Workload
 _recorded_fields = msgpack.Decoder(list[Raw]).decode
 
 
-def new_manifest(plan: Plan, targets: Sequence[Target], question: Question) -> Manifest:
+def new_manifest(plan: Plan, targets: Sequence[Target], question: Question, remarks: Sequence[str] = ()) -> Manifest:
     """The runner adds the command, time and machine. The study adds each profile once its rate is settled."""
     keys = ("rate_rps", "load", "concurrency", "duration_s", "requests", "rounds", "seed", "tokenizer")
     settings = {key: getattr(plan, key) for key in (*keys, "arrivals", "burstiness", "model", "device")}
@@ -33,6 +33,7 @@ def new_manifest(plan: Plan, targets: Sequence[Target], question: Question) -> M
         settings=settings,
         versions={},
         machine={},
+        remarks=list(remarks),
     )
 
 

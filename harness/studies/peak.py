@@ -1,23 +1,35 @@
 """Probes a target for its peak throughput, in as little time as will do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from harness.analysis.digest import REQUESTS_PER_USER, Digest
+from harness.analysis.digest import REQUESTS_PER_USER, Digest, trials_of
 from harness.analysis.peak import best_probe
 from harness.endpoints.target import Target
+from harness.errors import TargetError
+from harness.studies.experiment import Experiment
 from harness.studies.study import PlannedTrial, Script
-from harness.studies.workloads import ProfilePlan
 
 PROBE_WINDOWS_S, PROBE_TIME_S = (2, 6), 12
 WORTHWHILE_GAIN = 1.1
 """A probe goes on to a higher concurrency only if the last step raised throughput by this factor."""
 
 
-def probe_peak(
-    target: Target, profile: ProfilePlan, run: Callable[[PlannedTrial], Script[Sequence[Digest]]]
-) -> Script[list[Digest]]:
-    """Raise the concurrency until throughput stops rising, or the next step would take too long."""
-    probes: list[Digest] = []
+def required_probe(experiment: Experiment, target: Target, name: str) -> Script[Digest]:
+    if best := (yield from probe_peak(experiment, target, name)):
+        return best
+    errors = experiment.digests[-1].records.error_message.dropna()
+    raise TargetError(f"{target.label} completed no request in its probe: {next(iter(errors), 'none sent')}")
+
+
+def probe_peak(experiment: Experiment, target: Target, name: str) -> Script[Digest | None]:
+    """Raise the concurrency until throughput stops rising, or the next step would take too long.
+
+    A target is probed only once. Return its best probe, or None if it completed no request.
+    """
+    profile = experiment.inputs.profiles[name]
+    probes = [each for each in trials_of(experiment.digests, target.label, name) if each.info.role == "probe"]
+    if probes:
+        return best_probe(probes)
     for concurrency in target.probe_concurrencies:
         before, spent_s = best_probe(probes), sum(each.info.load_s or 0 for each in probes)
         # If throughput does not rise, each user's requests, and then the drain, take this long.
@@ -27,7 +39,7 @@ def probe_peak(
             break
         for window_s in PROBE_WINDOWS_S:
             while True:
-                [probe] = yield from run(
+                [probe] = yield from experiment.play(
                     PlannedTrial("probe", target, profile.saturating(concurrency, window_s), "probe")
                 )
                 probes.append(probe)
@@ -39,7 +51,7 @@ def probe_peak(
                 break
         if not probe.peak_rps or (before and probe.peak_rps < WORTHWHILE_GAIN * before.peak_rps):
             break
-    return probes
+    return best_probe(probes)
 
 
 def _scales(probes: Sequence[Digest]) -> bool:

@@ -1,0 +1,130 @@
+"""A target's cost curve, from all of its bursts."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import median
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from harness.analysis.bursts import BurstTimes
+from harness.analysis.digest import Digest
+from harness.stats.pairs import typical_value
+from harness.store.records import CurveDesign
+from harness.store.summary import CostPoint, Curve
+from harness.traffic.timing import Burst
+
+
+class Piece(NamedTuple):
+    """The work that one point of the curve times."""
+
+    phase: Literal["prefill", "decode", "call"]
+    burst: Burst
+
+    def __str__(self) -> str:
+        if self.phase == "prefill":
+            return f"prefill of {self.burst.prompt_tokens:,} tokens"
+        return f"{self.phase} of {self.burst.requests:,}"
+
+    def times_ms(self, trials: Sequence[Digest]) -> dict[tuple[int, int], float]:
+        """The time of each burst that showed it, by its round and its number within that."""
+        found = {}
+        for trial in trials:
+            own = [each for each in trial.bursts if each.burst == self.burst]
+            for number, times in enumerate(own):
+                time_ms = {"prefill": times.first_ms, "decode": times.decode_ms, "call": times.whole_ms}[self.phase]
+                if time_ms > 0:
+                    found[trial.info.round, number] = time_ms
+        return found
+
+
+def pieces_of(design: CurveDesign) -> Iterator[Piece]:
+    """Of the single requests, only the one with the longest prompt times a step or a call."""
+    longest = max(each for each in design.bursts if each.requests == 1)
+    for burst in design.bursts:
+        if burst.requests == 1 and design.streams:
+            yield Piece("prefill", burst)
+        if burst.requests > 1 or burst == longest:
+            yield Piece("decode" if design.streams else "call", burst)
+
+
+def point_of(piece: Piece, trials: Sequence[Digest]) -> CostPoint | None:
+    times_ms = list(piece.times_ms(trials).values())
+    if not times_ms:
+        return None
+    return CostPoint(
+        name=str(piece),
+        phase=piece.phase,
+        requests=piece.burst.requests,
+        prompt_tokens=piece.burst.prompt_tokens,
+        bursts=len(times_ms),
+        time_ms=math.exp(typical_value(np.log(times_ms)).value),
+    )
+
+
+def curve_of(trials: Sequence[Digest], streams: bool, points: list[CostPoint]) -> Curve:
+    """`trials` are all of one target's bursts on one profile. Those that sized the run help to show its limit."""
+    answered = [each for trial in trials for each in trial.bursts if each.whole_ms > 0]
+    max_batch = batch_limit(answered, streams)
+    return Curve(
+        target=trials[0].info.target,
+        profile=trials[0].info.profile,
+        streams=streams,
+        prefill_ms_per_token=_prefill_ms_per_token(points),
+        step_ms=(_step_ms(answered, points, max_batch) if streams else _call_ms(answered, points)) or None,
+        max_batch=max_batch,
+        largest_burst=max((each.burst.requests for each in answered), default=0),
+        failed_requests=sum(int((~trial.requests.ok).sum()) for trial in trials),
+        points=points,
+    )
+
+
+def batch_limit(bursts: Sequence[BurstTimes], streams: bool) -> int | None:
+    """The limit that most of the bursts beyond it show. A burst may also be split by the chance of its timing."""
+    limits = Counter(each.slots if streams else each.largest_call for each in bursts)
+    for limit, count in limits.most_common():
+        beyond = sum(each.burst.requests > (limit or 0) * (1 if streams else 2) for each in bursts)
+        if limit and 2 * count > beyond:
+            return limit
+    return None
+
+
+def _prefill_ms_per_token(points: Sequence[CostPoint]) -> float | None:
+    """The slope between two lengths leaves out the network, and what else every request pays."""
+    prefills = [each for each in points if each.phase == "prefill"]
+    if len(prefills) < 2 or prefills[-1].time_ms <= prefills[0].time_ms:
+        return None
+    short, long = prefills[0], prefills[-1]
+    return (long.time_ms - short.time_ms) / (long.prompt_tokens - short.prompt_tokens)
+
+
+def _step_ms(bursts: Sequence[BurstTimes], points: Sequence[CostPoint], limit: int | None) -> dict[int, float]:
+    """A size that has a point takes that point's time, so that a report has one figure for it."""
+    found = _medians((each.streams, each.step_ms) for each in bursts if each.slots and each.slots == limit)
+    for point in points:
+        if point.phase == "decode" and _ran_at_once(point, bursts):
+            found[point.requests] = point.time_ms
+    return dict(sorted(found.items()))
+
+
+def _call_ms(bursts: Sequence[BurstTimes], points: Sequence[CostPoint]) -> dict[int, float]:
+    """A burst's first call also holds the time to send it and to fill the batch, so later calls are preferred."""
+    shapes = {(each.requests, each.prompt_tokens) for each in points}
+    calls = [each.calls for each in bursts if (each.burst.requests, each.burst.prompt_tokens) in shapes]
+    found = _medians(each[0] for each in calls if len(each) == 1) | _medians(
+        call for each in calls for call in each[1:]
+    )
+    found |= {1: each.time_ms for each in points if each.requests == 1}
+    return dict(sorted(found.items()))
+
+
+def _ran_at_once(point: CostPoint, bursts: Sequence[BurstTimes]) -> bool:
+    return median(each.streams for each in bursts if each.burst.requests == point.requests) == point.requests
+
+
+def _medians(values: Iterable[tuple[int, float]]) -> dict[int, float]:
+    by_size = defaultdict(list)
+    for size, time_ms in values:
+        by_size[size].append(time_ms)
+    return {size: median(times_ms) for size, times_ms in by_size.items()}

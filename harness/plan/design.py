@@ -1,0 +1,166 @@
+"""Chooses a run's design: its rounds, its looks at the data, its restarts and, for a gate, its checks.
+
+It depends on what the user asked for and on how long the work takes, and never on the noise or on a result.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from harness.analysis.metric import COST, ERROR_RATE, Metric
+from harness.analysis.pairing import FALSE_PASS_RISK
+from harness.analysis.verdicts.rules import parse_tolerance
+from harness.analysis.verdicts.tolerances import samples_to_pass
+from harness.endpoints.target import Target
+from harness.errors import InputError
+from harness.plan.criteria import Criteria
+from harness.plan.inputs import COUNTING_KEYS, Inputs, order_of, require_room
+from harness.stats.spending import risk_at_look
+from harness.store.records import CurveDesign, Design
+from harness.traffic.workload import Workload
+
+MAX_ROUNDS, SLICED_ROUNDS, ROUNDS_WITH_STARTS = 1000, 8, 3
+"""The second limits a run whose rounds can be of any length, and the third one that starts a server for each."""
+EVERY_LOOK_UP_TO, LOOK_GROWTH = 6, 1.5
+RESTART_ROUNDS = (2, 3, 4, 5)
+MIN_BURSTS = 5
+LONG_LATENCY_S = 1
+"""From this latency on, a hold is too long to repeat within minutes."""
+
+COST_TOLERANCE, MEDIAN_TOLERANCE, TAIL_TOLERANCE = "10%", "25%", "50%"
+TAIL_PERCENTS, ERROR_PERCENTS = (95, 90, 75), (1, 2, 3, 5, 10, 20)
+ERRORS_AT_TOLERANCE = 6
+"""An error tolerance can be shown if the planned requests would hold this many errors at that rate."""
+TRAFFIC_SHARE = 0.35
+"""About this much of a sliced run's time is the measured part of its traffic."""
+
+
+class Sized(NamedTuple):
+    """What is known of one profile before the measured load."""
+
+    workload: Workload
+    curve: CurveDesign | None = None
+    bursts_s: float = 0
+    """The time that one target takes for each of the curve's bursts once."""
+    latency_s: float = 0
+    """The expected latency under the workload, or 0 if it is not known."""
+    shows: frozenset[str] = frozenset({"ttft", "tpot"})
+    """Which of these two metrics the first target's replies have."""
+
+
+class Facts(NamedTuple):
+    """All that a gate's default checks on one profile may depend on."""
+
+    curve: CurveDesign | None
+    shows: frozenset[str]
+    measured_requests: float
+    sent_requests: float
+    """These two are planned, for one side over all rounds."""
+
+
+def choose_design(inputs: Inputs, targets: Sequence[Target], sized: Sequence[Sized], spent_s: float = 0) -> Design:
+    plan, order = inputs.plan, order_of(targets, inputs.plan)
+    holds_s = len(targets) * sum(each.workload.timing.load_s + each.latency_s for each in sized)
+    round_s = holds_s + len(targets) * MIN_BURSTS * sum(each.bursts_s for each in sized)
+    is_long = max(each.latency_s for each in sized) >= LONG_LATENCY_S
+    if is_long:
+        require_room(spent_s + round_s, plan)
+    is_one_process = plan.local_workers == 1 and not plan.remote_workers
+    may_slice = len(targets) > 1 and order == "together" and is_one_process
+    may_slice = may_slice and not (plan.slos or plan.fresh or plan.given & COUNTING_KEYS)
+    budget_s = plan.budget_s
+    if inputs.max_rounds:
+        rounds = inputs.max_rounds
+    else:
+        fewest = 1 if is_long and not plan.slos else inputs.pacing.rounds
+        budget_s = budget_s or max(inputs.default_budget_s, math.ceil(spent_s + fewest * round_s))
+        rounds = max(1, min(MAX_ROUNDS, math.floor((budget_s - spent_s) / max(round_s, 1))))
+        if may_slice and not is_long:
+            rounds = min(rounds, SLICED_ROUNDS)
+        if order == "one_at_a_time" and not plan.budget_s and not all(each.can_pause for each in targets):
+            rounds = min(rounds, max(ROUNDS_WITH_STARTS, fewest))
+    is_limited_by_rounds = inputs.max_rounds and rounds * round_s <= (budget_s or math.inf)
+    return Design(
+        order=order,
+        looks=looks_up_to(rounds),
+        limit="rounds" if is_limited_by_rounds else "budget",
+        budget_s=budget_s,
+        round_s=budget_s / rounds if budget_s else inputs.default_budget_s / SLICED_ROUNDS,
+        may_slice=may_slice,
+        restart_rounds=tuple(range(2, rounds + 1)) if order == "fresh" else (),
+        curves={each.workload.name: each.curve for each in sized if each.curve},
+    )
+
+
+def looks_up_to(rounds: int) -> tuple[int, ...]:
+    """A look costs a share of the risk, and one more round adds little to many, so later looks are further apart."""
+    looks = [1]
+    while looks[-1] < rounds:
+        following = looks[-1] + 1 if looks[-1] < EVERY_LOOK_UP_TO else round(LOOK_GROWTH * looks[-1])
+        looks.append(min(rounds, following))
+    return tuple(looks)
+
+
+def with_checks(
+    design: Design, criteria: Criteria, facts: Mapping[str, Facts], restarts: bool, has_stored_side: bool
+) -> Design:
+    """Make it the design of a gate."""
+    tolerances = {}
+    not_gated: dict[str, str] = {}
+    for name, each in facts.items():
+        own = [tolerance.text for tolerance in criteria.tolerances_of(name)]
+        if not criteria.tolerances:
+            defaults = _default_tolerances(design, each, has_stored_side)
+            own = [text for text, cause in defaults.items() if not cause]
+            not_gated |= {text: cause for text, cause in defaults.items() if cause}
+        metrics = [parse_tolerance(text).metric for text in own]
+        if COST in metrics and not each.curve:
+            raise InputError(f"cost cannot be judged, as {_why_no_curve(has_stored_side)}: leave it out")
+        if ERROR_RATE not in metrics:
+            provable = [one for one in ERROR_PERCENTS if each.sent_requests * one / 100 >= ERRORS_AT_TOLERANCE]
+            own.append(f"error_rate={min(provable, default=ERROR_PERCENTS[-1])}%")
+        tolerances[name] = own
+    planned = tuple(each for each in RESTART_ROUNDS if restarts and each <= design.looks[-1])
+    return replace(design, tolerances=tolerances, not_gated=not_gated, restart_rounds=design.restart_rounds or planned)
+
+
+def _default_tolerances(design: Design, facts: Facts, has_stored_side: bool) -> dict[str, str | None]:
+    """Each default, with the cause if it cannot apply. The drift since a stored run leaves room only for the widest."""
+    cost, median = (TAIL_TOLERANCE,) * 2 if has_stored_side else (COST_TOLERANCE, MEDIAN_TOLERANCE)
+    risk = risk_at_look(FALSE_PASS_RISK, design.looks, design.looks[-1], True)
+    provable = [
+        each for each in TAIL_PERCENTS if samples_to_pass(Metric("latency", each), risk) <= facts.measured_requests
+    ]
+    tail = f"p{max(provable, default=TAIL_PERCENTS[-1])}={TAIL_TOLERANCE}"
+    lacks = {
+        name: None if name in facts.shows else f"the baseline's replies have no {name}" for name in ("ttft", "tpot")
+    }
+    return {
+        f"cost={cost}": None if facts.curve else _why_no_curve(has_stored_side),
+        f"tpot.p50={median}": lacks["tpot"],
+        f"latency.p50={median}": None,
+        f"latency.{tail}": None,
+        f"ttft.{tail}": lacks["ttft"],
+    }
+
+
+def _why_no_curve(has_stored_side: bool) -> str:
+    if has_stored_side:
+        return "the stored results have no bursts, or different ones"
+    return "bursts are not sent with --max-requests or remote workers"
+
+
+def planned_facts(design: Design, sized: Sized, profiles: int) -> Facts:
+    workload, rounds = sized.workload, design.looks[-1]
+    timing = workload.timing
+    rate_rps = workload.rate_rps or (workload.concurrency or 1) / max(sized.latency_s, 0.001)
+    window_s = rounds * timing.duration_s
+    if design.may_slice and sized.latency_s < LONG_LATENCY_S:
+        window_s = timing.duration_s + (rounds - 1) * min(
+            timing.duration_s, TRAFFIC_SHARE * design.round_s / 2 / profiles
+        )
+    measured = rounds * workload.requests if workload.requests else rate_rps * window_s
+    in_bursts = MIN_BURSTS * sum(each.requests for each in sized.curve.bursts) if sized.curve else 0
+    return Facts(sized.curve, sized.shows, measured, measured + rate_rps * timing.warmup_s + in_bursts)

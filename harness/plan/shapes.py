@@ -1,0 +1,136 @@
+"""Chooses the shapes of bursts, from the traffic's lengths and from how long smaller bursts took."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.analysis.bursts import BurstTimes
+from harness.analysis.curves import batch_limit
+from harness.traffic.timing import Burst
+from harness.traffic.workload import Workload
+
+SAMPLED_ROWS = 4096
+OUTPUT_TOKENS, MAX_OUTPUT_TOKENS = 16, 64
+SHORT_PROMPT_FRACTION, MIN_PROMPT_TOKENS = 1 / 8, 8
+QUICK_GROWTH, SLOW_GROWTH, SLOW_BURST_S = 4, 2, 1.5
+WORTHWHILE_GAIN = 1.15
+"""Whole replies go on to a larger burst only if the last one raised the throughput by this factor."""
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """No burst has a longer prompt or output than the traffic does, so none is refused for its lengths."""
+
+    length_class: int
+    mean_prompt_tokens: int
+    long_prompt_tokens: int
+    mean_output_tokens: int
+    long_output_tokens: int
+
+    @classmethod
+    def of(cls, workload: Workload) -> "Shapes":
+        """The bursts go to the model that gets the most requests."""
+        rng = np.random.default_rng(0)
+        rows = workload.overridden(workload.source.draw_lengths(SAMPLED_ROWS, 1, rng), rng)
+        commonest = int(np.bincount(rows.length_class).argmax())
+        is_alike = np.array([each.model == workload.classes[commonest].model for each in workload.classes])
+        rows = rows.take(np.flatnonzero(is_alike[rows.length_class]))
+        prompts, outputs = rows.prompt_tokens.clip(1), rows.output_tokens.clip(1)
+        long_prompt, long_output = (int(np.quantile(each, 0.95, method="lower")) for each in (prompts, outputs))
+        return cls(commonest, min(round(prompts.mean()), long_prompt), long_prompt, round(outputs.mean()), long_output)
+
+    @property
+    def singles(self) -> list[Burst]:
+        """Two lengths of prompt give the slope of the prefill. The last of them is the long one."""
+        lengths = [round(SHORT_PROMPT_FRACTION * self.long_prompt_tokens), self.long_prompt_tokens]
+        usable = lengths if lengths[0] >= MIN_PROMPT_TOKENS else lengths[1:]
+        return [Burst(1, each, min(OUTPUT_TOKENS, self.long_output_tokens)) for each in usable]
+
+    @property
+    def typical(self) -> Burst:
+        return Burst(1, self.mean_prompt_tokens, self.mean_output_tokens)
+
+    def burst(self, requests: int, speed: "Speed", prefill_s: float) -> Burst:
+        """Its prompts are cut to about `prefill_s` in all. More streams need longer replies, to overlap."""
+        affordable = round(1000 * prefill_s / speed.prefill_ms_per_token / requests) if speed.streams else math.inf
+        prompt_tokens = int(min(self.mean_prompt_tokens, max(MIN_PROMPT_TOKENS, affordable)))
+        output_tokens = min(OUTPUT_TOKENS + requests // 2, MAX_OUTPUT_TOKENS) if speed.streams else OUTPUT_TOKENS
+        return Burst(requests, prompt_tokens, min(output_tokens, self.long_output_tokens))
+
+
+@dataclass(frozen=True)
+class Speed:
+    """A rough picture of one target from a few bursts. It sizes the run, and decides nothing."""
+
+    shapes: Shapes
+    bursts: Sequence[BurstTimes]
+    """Those that were answered in full."""
+
+    @property
+    def streams(self) -> bool:
+        return any(each.step_ms > 0 for each in self.bursts if each.burst.requests == 1)
+
+    @property
+    def prefill_ms_per_token(self) -> float:
+        long = self.shapes.singles[-1]
+        return min(each.first_ms for each in self.bursts if each.burst == long) / long.prompt_tokens
+
+    @property
+    def largest(self) -> int:
+        """The most requests worth sending at once. Streams beyond the limit would only wait."""
+        limit = batch_limit(self.bursts, streams=True) if self.streams else None
+        return limit or max(each.burst.requests for each in self.bursts)
+
+    def time_s(self, burst: Burst) -> float:
+        """About how long a burst takes."""
+        alike = [each for each in self.bursts if each.burst.requests > 1 or each.burst == self.shapes.singles[-1]]
+        return self._at(burst.requests, [(each.burst.requests, each.whole_ms / 1000) for each in alike])
+
+    def next_size(self, most: float, longest_s: float) -> int | None:
+        """The size of the next burst in the search for the batch limit, or None if that has ended."""
+        sizes = sorted({each.burst.requests for each in self.bursts})
+        times_s = [self.time_s(Burst(each, 0, 0)) for each in sizes[-2:]]
+        if self.largest < sizes[-1] or times_s[-1] > longest_s:
+            return None
+        if not self.streams and len(sizes) > 1 and sizes[-1] / times_s[1] < WORTHWHILE_GAIN * sizes[-2] / times_s[0]:
+            return None
+        size = math.floor(min(most, sizes[-1] * (SLOW_GROWTH if times_s[-1] > SLOW_BURST_S else QUICK_GROWTH)))
+        return size if size > WORTHWHILE_GAIN * sizes[-1] else None
+
+    def latency_s(self, in_flight: float, rate_rps: float = 0) -> float:
+        """The mean latency with this many in flight. Beyond the sizes that were tried, it is too low."""
+        if not self.streams:
+            typical = [each.whole_ms for each in self.bursts if each.burst == self.shapes.typical]
+            growth = self.time_s(Burst(round(in_flight), 0, 0)) / self.time_s(self.shapes.singles[-1])
+            return min(typical) / 1000 * max(1, growth)
+        left_to_decode = max(0.2, 1 - rate_rps * self._prefill_s)
+        return self._prefill_s + self.shapes.mean_output_tokens * self._step_s(in_flight) / left_to_decode
+
+    def in_flight(self, rate_rps: float) -> float:
+        """The mean number of requests in flight at this rate, by Little's law."""
+        count = 1.0
+        for _ in range(20):
+            count = rate_rps * self.latency_s(count, rate_rps)
+        return count
+
+    @property
+    def peak_rps(self) -> float:
+        if not self.streams:
+            return self.largest / self.latency_s(self.largest)
+        return 1 / (self._prefill_s + self.shapes.mean_output_tokens * self._step_s(self.largest) / self.largest)
+
+    @property
+    def _prefill_s(self) -> float:
+        return self.prefill_ms_per_token * self.shapes.mean_prompt_tokens / 1000
+
+    def _step_s(self, streams: float) -> float:
+        return self._at(streams, [(each.streams, each.step_ms / 1000) for each in self.bursts if each.step_ms > 0])
+
+    @staticmethod
+    def _at(size: float, times_s: Sequence[tuple[int, float]]) -> float:
+        """Interpolate between the quickest time of each size, since a server's first requests are slow."""
+        quickest_s = dict(sorted(times_s, reverse=True))
+        sizes = sorted(quickest_s)
+        return float(np.interp(size, sizes, [quickest_s[each] for each in sizes]))

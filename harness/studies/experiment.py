@@ -1,0 +1,120 @@
+"""What a study has played and settled so far."""
+
+import math
+import random
+from collections.abc import Sequence
+from typing import TypeVar
+
+from harness.analysis.digest import Digest
+from harness.analysis.verdicts.clauses import min_requests
+from harness.analysis.verdicts.rules import clauses_of
+from harness.plan.design import Sized
+from harness.plan.inputs import TRIAL_TIME_PER_WINDOW, Inputs
+from harness.plan.manifest import new_manifest, profile_info
+from harness.store.records import Design, StoppedBy
+from harness.studies.study import Observer, PlannedTrial, Requirements, Script
+from harness.traffic.workload import Workload
+from harness.values import as_flag_value, span
+
+ItemT = TypeVar("ItemT")
+
+
+class Experiment:
+    def __init__(self, inputs: Inputs, observer: Observer) -> None:
+        self.inputs, self.observer = inputs, observer
+        self.targets = list(inputs.targets)
+        self.manifest = new_manifest(inputs.plan, inputs.targets, inputs.criteria.question, inputs.warnings)
+        self.digests: list[Digest] = []
+        self._order = random.Random(inputs.plan.seed)
+
+    @property
+    def requirements(self) -> Requirements:
+        inputs = self.inputs
+        classes = [each for profile in inputs.profiles.values() for each in profile.source.classes]
+        return Requirements(inputs.plan, inputs.targets, classes, inputs.vocabulary)
+
+    @property
+    def design(self) -> Design:
+        return self.manifest.design
+
+    @property
+    def spent_s(self) -> float:
+        return sum(each.info.load_s or 0 for each in self.digests if not each.info.is_stored)
+
+    @property
+    def left_s(self) -> float:
+        return (self.design.budget_s or math.inf) - self.spent_s
+
+    def play(self, *trials: PlannedTrial) -> Script[Sequence[Digest]]:
+        """Play trials, and check that their replies hold what the user's rules need."""
+        if self.design.budget_s:
+            self.observer.limit(self.left_s)
+        digests = yield trials
+        self.digests += digests
+        for each in digests:
+            self.inputs.criteria.check_against(each)
+        return digests
+
+    def shuffled(self, items: Sequence[ItemT]) -> list[ItemT]:
+        return self._order.sample(items, len(items))
+
+    def record(self, workload: Workload) -> None:
+        self.manifest.profiles.append(profile_info(workload, self.inputs.profiles[workload.name].plan))
+
+    def stop(self, cause: StoppedBy) -> None:
+        """Record why the study, or one of its searches, ended. Running out of budget outranks the other causes."""
+        if self.manifest.stopped_by != "budget":
+            self.manifest.stopped_by = cause
+
+    def adopt(self, design: Design, sized: Sequence[Sized] = ()) -> None:
+        """Fix the design, and tell the user what it is and what it has too little time to show."""
+        self.manifest.design = design
+        say = self.observer.say
+        for each in sized:
+            if all(known.name != each.workload.name for known in self.manifest.profiles):
+                self.record(each.workload)
+                say(f"{each.workload.name}: {_in_words(each.workload)}")
+        for name, tolerances in design.tolerances.items():
+            say(f"{name}: a pass needs {', '.join(tolerances)}")
+        say(self._time_notice(sized))
+        for warning in self.inputs.warnings:
+            say(f"warning: {warning}")
+        for each in sized:
+            self._warn_of_undecidable(each.workload)
+
+    def _time_notice(self, sized: Sequence[Sized]) -> str:
+        design, rounds = self.design, self.design.looks[-1]
+        starts = ", plus the time to start servers" if any(each.is_started for each in self.targets) else ""
+        if design.budget_s:
+            limit = f"at most {span(design.budget_s)} under load{starts}"
+            return f"this takes {limit}, and stops as soon as it knows (--budget)"
+        workloads = [each.workload for each in sized]
+        if not workloads or any(each.requests and (each.concurrency or each.turns) for each in workloads):
+            return "the time that this takes depends on the targets"
+        round_s = len(self.targets) * sum(each.workload.timing.load_s + each.latency_s for each in sized)
+        size = "up to about" if design.tolerances or self.inputs.plan.slos or design.may_slice else "about"
+        return f"this takes {size} {span(self.spent_s + rounds * round_s)} under load{starts}"
+
+    def _warn_of_undecidable(self, workload: Workload) -> None:
+        rounds, rate_rps = self.design.looks[-1], workload.rate_rps or math.inf
+        requests = rate_rps * rounds * workload.timing.duration_s
+        for clause in clauses_of(self.manifest.question, workload.name):
+            needed = min_requests(clause)
+            if clause.metric.higher_is_better or clause.metric.name == "itl" or needed <= requests:
+                continue
+            needed_s = 1.2 * needed / rate_rps
+            remedy = f"--duration {as_flag_value(needed_s / rounds)}"
+            if self.design.limit == "budget":
+                holds = len(self.targets) * len(self.inputs.profiles)
+                remedy = f"--budget {as_flag_value(needed_s * holds * TRIAL_TIME_PER_WINDOW)}"
+            self.observer.say(
+                f"warning: {clause.text} can fail but cannot pass, as that needs {needed:,} requests and this run "
+                f"has time for about {requests:,.0f}: give {remedy}, or a higher rate"
+            )
+
+
+def _in_words(workload: Workload) -> str:
+    unit = "conversations" if workload.turns else "requests"
+    pace = f"{workload.rate_rps:.4g} {unit}/s" if workload.rate_rps else f"{workload.concurrency} in flight"
+    extent = f"{workload.requests:,} requests" if workload.requests else f"{workload.timing.duration_s:.4g} s"
+    return f"{pace}, in holds of {extent}"

@@ -1,0 +1,54 @@
+"""Probe: measure each target's cost curve, in under a minute."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from msgspec.structs import replace
+
+from harness.errors import InputError
+from harness.plan.design import Sized
+from harness.plan.inputs import Pacing, order_of, read_inputs
+from harness.settings import Plan, flag_name
+from harness.store.records import Design
+from harness.studies.experiment import Experiment
+from harness.studies.rounds import play_rounds
+from harness.studies.sizing import FOR_A_CURVE, climb, curve_design
+from harness.studies.study import Observer, Script, Study
+from harness.studies.work import BurstWork, Work
+
+BUDGET_S, QUICK_S = 50, 8
+"""For each target: the most time under load, and the time after which a quick server has shown enough."""
+NOT_FOR_BURSTS = {"slo", "requests", "max_requests", "remote_workers", "rounds", "duration", "warmup", "cooldown"}
+
+
+class Probe(Study):
+    @classmethod
+    def prepare(cls, targets: Sequence[str], plan: Plan, observer: Observer) -> Self:
+        if unusable := sorted(plan.given & NOT_FOR_BURSTS):
+            raise InputError(f"bench probe sends only bursts, from this machine: leave out {flag_name(unusable[0])}")
+        has_load = bool(plan.rate_rps or plan.concurrency)
+        paced = plan if has_load else plan.with_defaults(Plan.of(concurrency=FOR_A_CURVE.requests))
+        experiment = Experiment(read_inputs(targets, paced, Pacing(1)), observer)
+        return cls(experiment.manifest, _script(experiment), experiment.requirements)
+
+
+def _script(experiment: Experiment) -> Script[None]:
+    inputs, targets = experiment.inputs, experiment.targets
+    sized = []
+    for name, workload in inputs.known_workloads.items():
+        assert workload
+        speeds = {}
+        for target in targets:
+            speeds[target.label] = yield from climb(experiment, target, name, FOR_A_CURVE, workload)
+        largest = [each.largest for each in speeds.values()]
+        powers = [2**each for each in range(max(largest).bit_length())]
+        sized.append(Sized(workload, *curve_design(speeds, powers + largest, FOR_A_CURVE, spares_each=True)))
+        experiment.record(workload)
+    curves = len(targets) * len(sized)
+    design = Design(order=order_of(targets, inputs.plan), budget_s=inputs.plan.budget_s or BUDGET_S * curves)
+    enough_s = max(QUICK_S * curves, 3.5 * len(targets) * sum(each.bursts_s for each in sized))
+    design = replace(design, round_s=inputs.plan.budget_s or experiment.spent_s + enough_s)
+    experiment.adopt(replace(design, curves={each.workload.name: each.curve for each in sized if each.curve}))
+    works: list[Work] = [BurstWork(experiment, each, weight=1, least_sets=1) for each in sized]
+    wanted = dict.fromkeys(works, targets)
+    yield from play_rounds(experiment, wanted, lambda: {each: targets for each in works if not each.played})
