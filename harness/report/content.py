@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from msgspec.structs import asdict
 
 from harness.report.causes import CAUSES, REPORTED_CAUSES, known_parts, main_cause, names_of, tail_split
+from harness.report.checks import is_tolerance
 from harness.report.notes import coded_notes, once_each
 from harness.report.text import (
     ESTIMATED,
     FEW,
     FEW_BEYOND,
     MISSING,
+    Exhibit,
     Table,
     number,
     percent,
@@ -38,8 +40,6 @@ TERMS = {
     MISSING: "not measured, too few requests, or not exposed by the server",
 }
 MAX_TRIGGERS, MAX_SPIKES, MAX_TURNS, MAX_SWEEP_SECTIONS = 8, 50, 12, 12
-WIDEST_INTERVAL = 100
-"""An interval of a ratio that includes 1, and whose ends are further apart than this factor, is not worth reading."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,13 @@ class Section:
         if any(each.partial for each in self.results):
             extent = f"{_span(round(each.rounds * each.duration_s, 1) for each in self.results)} s in all"
         return f"{', '.join(models)}; {pace}; {extent}"
+
+    @property
+    def exhibit(self) -> Exhibit:
+        tables = [self.overview, self.turns]
+        if self.is_ranked:
+            tables.append(self.brief_ratios)
+        return Exhibit(f"{self.profile}: {self.setting}", tables, self.notes)
 
     @property
     def overview(self) -> Table:
@@ -291,12 +298,13 @@ def _ratio_text(each: Comparison) -> str:
         return f"{each.outcome}: failures"
     if not (each.low and each.high):
         return f"{ratio(each.ratio)}× (unknown)"
-    is_meaningless = each.low < 1 < each.high and each.high > WIDEST_INTERVAL * each.low
-    return f"{ratio(each.ratio)}× ({'too noisy' if is_meaningless else f'{ratio(each.low)} to {ratio(each.high)}'})"
+    return f"{ratio(each.ratio)}× ({ratio(each.low)} to {ratio(each.high)})"
 
 
 def sections(summary: Summary) -> list[Section]:
-    """A large sweep has sections only for its most useful points."""
+    """A large sweep has sections only for its most useful points. A gated metric has only its check."""
+    checked = {(each.profile, each.metric) for each in summary.checks if is_tolerance(each)}
+    comparisons = [each for each in summary.comparisons if (each.profile, each.metric) not in checked]
     profiles = list(dict.fromkeys(result.profile for result in summary.results))
     if summary.sweep:
         ranked = sorted(summary.sweep, key=lambda each: (not each.is_best, not each.on_frontier))
@@ -306,21 +314,11 @@ def sections(summary: Summary) -> list[Section]:
         Section(
             profile,
             [result for result in summary.results if result.profile == profile],
-            [comparison for comparison in summary.comparisons if comparison.profile == profile],
+            [comparison for comparison in comparisons if comparison.profile == profile],
             any(ranking.profile == profile for ranking in summary.rankings),
         )
         for profile in profiles
     ]
-
-
-def terms(parts: list[Section]) -> dict[str, str]:
-    """Return the meaning of each term that the overview tables use."""
-    tables = [section.overview for section in parts]
-    shown = " ".join(cell for table in tables for row in (table.headers, *table.rows) for cell in row).replace(
-        "\n", " "
-    )
-    used = {name: meaning for name, meaning in TERMS.items() if name in shown}
-    return used | {name: meaning for section in parts for name, meaning in section.causes if name not in used}
 
 
 def command_line(manifest: Manifest) -> str:

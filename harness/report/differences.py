@@ -1,8 +1,14 @@
 """Says what changed between two targets: the part of the latency where the difference arose, and the settings."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from harness.analysis.difference import NOT_SETTINGS, changed_settings
+from harness.report import checks, curves
 from harness.report.causes import CAUSES, known_parts
-from harness.report.text import number, setting_text
+from harness.report.text import MISSING, Table, number, setting_text
 from harness.store.history import Change
+from harness.store.records import Manifest
 from harness.store.result import Result
 from harness.store.summary import Check, Comparison, Summary
 
@@ -11,10 +17,34 @@ SECOND_PART = 0.3
 """A second part is named if it changed by at least this fraction of the first."""
 
 
-def comparison_behind(check: Check, summary: Summary) -> Comparison | None:
+def differing_settings(manifest: Manifest) -> Table:
+    """The settings in which the targets differ. One that only some targets have is left blank for the others."""
+    targets = manifest.targets
+    keys = dict.fromkeys(key for each in targets for key in each.settings if key == "url" or key not in NOT_SETTINGS)
+    rows = [
+        [key, *(MISSING if (value := each.settings.get(key)) is None else setting_text(value) for each in targets)]
+        for key in keys
+    ]
+    return Table(["setting", *(each.label for each in targets)], [row for row in rows if len(set(row[1:])) > 1])
+
+
+def failure_cause(check: Check, summary: Summary, manifest: Manifest) -> list[str]:
+    """The sentences that explain a failed check of a gate."""
+    if not checks.is_gate(summary):
+        return []
+    sentences = curves.change_sentences(summary, check.profile, manifest.targets[1].label)
+    comparison = _comparison_behind(check, summary)
+    if comparison and check.unit == "ratio" and (check.metric == comparison.metric or check.metric != "throughput"):
+        sentences += _part_sentences(comparison, summary, is_slower=True)
+    return sentences + _changes_sentences(changed_by_candidate(manifest))
+
+
+def changed_by_candidate(manifest: Manifest) -> dict[str, tuple[Any, Any]]:
+    return changed_settings(manifest.targets[0], manifest.targets[1])
+
+
+def _comparison_behind(check: Check, summary: Summary) -> Comparison | None:
     """The comparison that best explains a tolerance: that of its metric, or else that of the median."""
-    if check.unit not in ("ratio", "points", None):
-        return None
     own = {
         each.metric: each
         for each in summary.comparisons
@@ -25,24 +55,20 @@ def comparison_behind(check: Check, summary: Summary) -> Comparison | None:
     return own.get(check.metric or "") or own.get(nearest) or own.get("latency.p50") or next(iter(own.values()), None)
 
 
-def failure_cause(check: Check, summary: Summary) -> list[str]:
-    """The sentences that explain a failed check of a gate."""
-    if not (comparison := comparison_behind(check, summary)):
-        return []
-    is_about_latency = check.unit == "ratio" and (check.metric == comparison.metric or check.metric != "throughput")
-    return explanation(comparison, summary, is_slower=True) if is_about_latency else settings_sentences(comparison)
-
-
 def explanation(comparison: Comparison, summary: Summary, is_slower: bool) -> list[str]:
     return [*_part_sentences(comparison, summary, is_slower), *settings_sentences(comparison)]
 
 
 def settings_sentences(comparison: Comparison | Change) -> list[str]:
+    return _changes_sentences(comparison.changed_settings)
+
+
+def _changes_sentences(changed: Mapping[str, tuple[Any, Any]]) -> list[str]:
     changes = [
         f"{key} {setting_text(old)[:MAX_SETTING_LENGTH]} → {setting_text(new)[:MAX_SETTING_LENGTH]}"
-        for key, (old, new) in comparison.changed_settings.items()
+        for key, (old, new) in changed.items()
     ]
-    more = f", and {len(changes) - MAX_SETTINGS} more" * (len(changes) > MAX_SETTINGS)
+    more = f", and {len(changes) - MAX_SETTINGS} more" if len(changes) > MAX_SETTINGS else ""
     return [f"Settings that differ: {', '.join(changes[:MAX_SETTINGS])}{more}."] if changes else []
 
 
@@ -52,7 +78,7 @@ def _part_sentences(comparison: Comparison, summary: Summary, is_slower: bool) -
         changes_ms = {CAUSES[part][0]: value for part, value in known_parts(comparison.split_ms).items()}
     else:
         results = {each.target: each for each in summary.results if each.profile == comparison.profile}
-        changes_ms = _coarse_changes_ms(results[comparison.baseline], results[comparison.candidate])
+        changes_ms = _coarse_changes_ms(results.get(comparison.baseline), results.get(comparison.candidate))
     sign = 1 if is_slower else -1
     if sign * sum(changes_ms.values()) <= 0:
         return []
@@ -62,8 +88,10 @@ def _part_sentences(comparison: Comparison, summary: Summary, is_slower: bool) -
     return [f"The difference is mostly in {parts}{', estimated from timing' * (comparison.split_source == 'timing')}."]
 
 
-def _coarse_changes_ms(baseline: Result, candidate: Result) -> dict[str, float]:
+def _coarse_changes_ms(baseline: Result | None, candidate: Result | None) -> dict[str, float]:
     """Without a split of single requests, compare the means that the server or the stream gives."""
+    if not (baseline and candidate):
+        return {}
 
     def means_ms(result: Result) -> dict[str, float]:
         if (each := result.batches) and each.queue_ms is not None and each.compute_ms is not None:

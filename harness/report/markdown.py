@@ -4,18 +4,16 @@ import re
 
 import jinja2
 
-from harness.report import content, notes, sweep, tuning, verdicts
-from harness.report.causes import CAUSES
+from harness.report import causes, checks, content, exhibits, notes, tuning
+from harness.report.answer import Answer
 from harness.report.text import Table, listing, printable
-from harness.store.records import Manifest
-from harness.store.summary import Summary
 
 
 class _Markdown(str):
     """Text that is already escaped."""
 
 
-def render(name: str, summary: Summary, manifest: Manifest) -> str:
+def render(name: str, answer: Answer) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("harness.report"),
         finalize=_escape,  # Jinja applies this to every value that the template prints.
@@ -24,18 +22,11 @@ def render(name: str, summary: Summary, manifest: Manifest) -> str:
         keep_trailing_newline=True,
     )
     environment.filters |= {"table": _table, "code": _code, "settings": listing}
+    environment.globals |= {"causes": causes, "checks": checks, "content": content, "exhibits": exhibits}
+    environment.globals |= {"notes": notes, "tuning": tuning}
     template = environment.get_template(f"{name}.j2")
-    return template.render(
-        summary=summary,
-        verdicts=verdicts,
-        notes=notes,
-        sweep=sweep,
-        tuning=tuning,
-        content=content,
-        causes=CAUSES,
-        sections=content.sections(summary),
-        manifest=manifest,
-    )
+    sections = content.sections(answer.summary)
+    return template.render(answer=answer, summary=answer.summary, manifest=answer.manifest, sections=sections)
 
 
 def paragraphs(heading: str, texts: list[str]) -> str:

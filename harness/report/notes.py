@@ -8,6 +8,7 @@ from harness.report.text import MISSING, money, number, percent
 from harness.store.records import Manifest
 from harness.store.result import Problem, Recovery, Result
 from harness.store.summary import Finding, Summary
+from harness.values import span
 
 TOP_FINDINGS = 4
 SERIOUS_CAVEATS = (
@@ -42,18 +43,37 @@ def top_findings(summary: Summary) -> list[Finding]:
 
 def run_warnings(summary: Summary, manifest: Manifest) -> list[str]:
     """The warnings that concern the whole run, and not a single result."""
-    found = [f"PARTIAL: the run ended early ({manifest.ended_early})."] if manifest.ended_early else []
-    planned = len(manifest.targets) * len(manifest.question.rules)
-    rounds = 0 if manifest.question.is_adaptive else manifest.question.analysis_rounds[0]
-    is_short = len(summary.results) < planned or any(each.rounds < rounds for each in summary.results)
-    if is_short and not (found or manifest.question.finds_rate or summary.sweep):
-        found.append("Not all of the trials that were planned are here.")
-    return found + manifest.remarks
+    if manifest.ended_early:
+        return [f"PARTIAL: the run ended early ({manifest.ended_early}).", *manifest.remarks]
+    has_failed = any(check.verdict == "fail" for check in summary.checks)
+    is_only_bursts = bool(summary.curves) and not summary.results
+    may_be_short = has_failed or is_only_bursts or summary.capacity or summary.sweep
+    if len(summary.results) < len(manifest.targets) * len(manifest.question.rules) and not may_be_short:
+        return ["Not all of the trials that were planned are here.", *manifest.remarks]
+    return manifest.remarks
 
 
-def warnings(summary: Summary, manifest: Manifest) -> list[str]:
-    """What a reader must know before trusting any figure."""
-    return run_warnings(summary, manifest) + once_each(
+def design_notes(summary: Summary) -> list[str]:
+    """How the time was spent, and what the confidence intervals cover."""
+    design = summary.design
+    if not design or not (summary.checks or summary.comparisons or summary.capacity):
+        return []
+    sentences = []
+    if design.load_s:
+        turns = f", in which the targets took turns over {design.slices} slices" if design.slices else ""
+        starts = f", with {design.starts} server {'starts' if design.starts > 1 else 'start'}" if design.starts else ""
+        sentences.append(f"The run spent {span(design.load_s)} under load{turns}{starts}.")
+        if design.stopped_by == "budget":
+            sentences.append("It stopped at its --budget.")
+        if design.stopped_by == "decided" and summary.verdict not in ("inconclusive", "invalid"):
+            sentences.append("It stopped once the answer was known.")
+    sentences += design.caveats
+    return [" ".join(sentences)] if sentences else []
+
+
+def result_warnings(summary: Summary) -> list[str]:
+    """What a reader must know before trusting a result's figures."""
+    return once_each(
         (f"{result.target} on {result.profile}{' is INVALID' * problem.invalidates}", _key(problem), problem.message)
         for result in summary.results
         for problem in result.problems

@@ -7,12 +7,11 @@ from pathlib import Path
 from harness.analysis.digest import Digest
 from harness.analysis.summary import EvidenceByResult
 from harness.report import junit, markdown, spreadsheets, terminal
+from harness.report.answer import answer_of
 from harness.report.html import page
-from harness.report.notes import run_warnings
-from harness.report.tuning import configs_of_best
 from harness.store.folder import ResultsFolder, TrialFolder, as_json, write_file, writing_in
 from harness.store.histogram import interval_log
-from harness.store.outcome import Outcome, exit_code
+from harness.store.outcome import Outcome
 from harness.store.records import Manifest
 from harness.store.summary import Summary
 
@@ -26,26 +25,20 @@ def write_outputs(
     summary: Summary,
     evidence: EvidenceByResult,
 ) -> Outcome:
+    answer = answer_of(summary, manifest)
     with writing_in(results):
         write_file(results.path / "summary.json", as_json(summary))
-        write_file(results.path / "junit.xml", junit.render(summary, manifest))
+        write_file(results.path / "junit.xml", junit.render(answer))
         for name in ("summary.md", "report.md"):
-            write_file(results.path / name, markdown.render(name, summary, manifest).encode())
+            write_file(results.path / name, markdown.render(name, answer).encode())
         for name, data in spreadsheets.render(summary):
             write_file(results.path / name, data)
         for path, data in _trial_files(digests):
             write_file(path, data)
-        write_file(results.path / "report.html", page.render(summary, manifest, evidence).encode())
+        write_file(results.path / "report.html", page.render(answer, evidence).encode())
     width = max(MIN_WIDTH, min(shutil.get_terminal_size((DEFAULT_WIDTH, 0)).columns, MAX_WIDTH))
-    code = exit_code(summary, manifest.question.on_inconclusive)
-    text = terminal.render(
-        summary,
-        results.path / "report.html",
-        width,
-        run_warnings(summary, manifest),
-        configs_of_best(summary, manifest),
-    )
-    return Outcome(results.path, code, summary, text, manifest.ended_early)
+    text = terminal.render(answer, results.path / "report.html", width)
+    return Outcome(results.path, answer.exit_code, summary, text, manifest.ended_early)
 
 
 def _trial_files(digests: Mapping[TrialFolder, Digest]) -> Iterator[tuple[Path, bytes]]:

@@ -10,16 +10,23 @@ from harness.report.text import printable, setting_text
 from harness.store.summary import Summary
 
 FORMULA_STARTS = tuple("=+-@＝＋－＠")  # noqa: RUF001
-NESTED = ("groups", "spikes", "curve", "size_counts", "error_samples", "step_ms")
+TABLES = ("results", "comparisons", "checks", "curves", "findings", "capacity", "sweep")
+INNER_TABLES = {
+    "groups": ("results", "groups"),
+    "spikes": ("results", "spikes"),
+    "curve": ("capacity", "curve"),
+    "cost_points": ("curves", "points"),
+}
+NESTED = ("groups", "spikes", "curve", "size_counts", "error_samples", "step_ms", "points")
 
 
 def render(summary: Summary) -> Iterator[tuple[str, bytes]]:
     """Yield the file name and content of each table that has rows."""
     plain = to_builtins(summary)
-    tables = {name: plain[name] for name in ("results", "comparisons", "checks", "findings", "capacity", "sweep")}
-    for parent, name in (("results", "groups"), ("results", "spikes"), ("capacity", "curve")):
+    tables = {name: plain[name] for name in TABLES}
+    for name, (parent, field) in INNER_TABLES.items():
         tables[name] = [
-            {key: row[key] for key in ("target", "profile")} | each for row in plain[parent] for each in row[name]
+            {key: row[key] for key in ("target", "profile")} | each for row in plain[parent] for each in row[field]
         ]
     for name, rows in tables.items():
         if rows:

@@ -48,13 +48,7 @@ def table(points: Sequence[SweepPoint]) -> Table:
 
 def setting(summary: Summary) -> str:
     targets = dict.fromkeys(f"{each.target}: {content.model_on_device(each)}" for each in summary.results)
-    return "; ".join(targets)
-
-
-def terms(points: Sequence[SweepPoint]) -> dict[str, str]:
-    whole = table(points)
-    shown = " ".join(cell for row in (whole.headers, *whole.rows) for cell in row).replace("\n", " ")
-    return {name: meaning for name, meaning in TERMS.items() if name in shown}
+    return "; ".join(targets) or "The sweep"
 
 
 def answers(points: Sequence[SweepPoint]) -> list[str]:

@@ -1,63 +1,52 @@
 """The summary for a terminal. Plain text: nothing in a label or a message can become markup."""
 
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from harness.report import sweep, tuning, verdicts
-from harness.report.content import Section, sections, terms
-from harness.report.notes import top_findings
-from harness.report.text import Table, inert, printable
-from harness.report.tuning import EquivalentConfig
-from harness.store.summary import Summary
+from harness.report import checks, exhibits, notes, tuning
+from harness.report.answer import Answer
+from harness.report.text import Exhibit, Table, inert, printable
+from harness.store.summary import Check, Summary
 
 
-def render(
-    summary: Summary,
-    report_path: Path,
-    width: int,
-    warnings: Sequence[str] = (),
-    equivalent_configs: Sequence[EquivalentConfig] = (),
-) -> str:
-    parts = sections(summary)
-    if summary.sweep:
-        legend, notes = _legend(sweep.terms(summary.sweep), width), _wrap(sweep.notes(summary), width)
-        paragraphs = [legend, _wrap([sweep.setting(summary)], width), *_table(sweep.table(summary.sweep), width), notes]
-    else:
-        paragraphs = [_legend(terms(parts), width), *(lines for each in parts for lines in _section(each, width))]
-    top = top_findings(summary)
-    findings = [f"- {each.target}{f' on {each.profile}' * (len(parts) > 1)}: {each.message}" for each in top]
-    lines = ["Findings"] * bool(top)
-    for finding, text in zip(top, findings, strict=True):
-        lines += _wrap([text], width)
-        if finding.prediction:  # A command stays on one line, so that it can be copied.
-            lines.append(f"  To confirm: {printable(finding.prediction.command)}")
-    if top and (more := len(summary.findings) - len(top)):
-        lines.append(f"- and {more} more, in the report")
-    paragraphs.append(lines)
-    for capacity in summary.capacity:
-        paragraphs.append(_wrap([f"{capacity.target} on {capacity.profile}, by rate:"], width))
-        paragraphs += _table(verdicts.curve_table(capacity), width)
-    if summary.tuning:
-        for title, table in tuning.tables(summary.tuning).items():
-            paragraphs += [[f"{title}:"], *_table(table, width)] if table.rows else []
-        paragraphs.append(_wrap(tuning.notes(summary.tuning), width))
-    for each in equivalent_configs:
-        paragraphs.append(
-            [
-                *_wrap([f"For {each.server}. {each.difference}"], width),
-                *(f"    {printable(line)}" for line in each.lines),
-            ]
-        )
-    if summary.checks:
-        paragraphs += [
-            *_table(verdicts.checks_table(summary.checks), width),
-            _wrap(verdicts.check_reasons(summary), width),
-        ]
-    paragraphs.append(_wrap(verdicts.design_notes(summary), width))
-    paragraphs.append(_wrap([*warnings, *verdicts.answers(summary), verdicts.verdict_line(summary) or ""], width))
-    paragraphs.append([f"Report: {printable(str(report_path))}"])
+def render(answer: Answer, report_path: Path, width: int) -> str:
+    summary = answer.summary
+    paragraphs = [_legend(exhibits.terms(summary), width)]
+    paragraphs += _exhibits(exhibits.of_results(summary), width)
+    paragraphs.append(list(_findings(summary, width)))
+    paragraphs += _exhibits(exhibits.of_curves(summary) + exhibits.of_capacities(summary), width)
+    paragraphs += _exhibits(tuning.exhibits(summary), width)
+    for each in tuning.configs_of_best(summary, answer.manifest):
+        lines = [f"    {printable(line)}" for line in each.lines]
+        paragraphs.append(_wrap([f"For {each.server}. {each.difference}"], width) + lines)
+    paragraphs += _exhibits(checks.exhibits(_worth_listing(summary.checks), summary.not_gated), width)
+    paragraphs.append(_wrap(notes.design_notes(summary), width))
+    paragraphs.append(_wrap([*answer.warnings, f"{answer.headline}.", *answer.reasons], width))
+    paragraphs.append([*_wrap([f"Next: {answer.next_step}"], width), f"Report: {printable(str(report_path))}"])
     return inert("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
+
+
+def _worth_listing(all_checks: list[Check]) -> list[Check]:
+    """A failure ends a run, and the checks that it left unmeasured would only bury it."""
+    if all(check.verdict != "fail" for check in all_checks):
+        return all_checks
+    return [check for check in all_checks if check.verdict == "fail" or check.value is not None]
+
+
+def _findings(summary: Summary, width: int) -> Iterator[str]:
+    top = notes.top_findings(summary)
+    if not top:
+        return
+    yield "Findings"
+    names_profile = len({result.profile for result in summary.results}) > 1
+    for each in top:
+        subject = f"{each.target} on {each.profile}" if names_profile else each.target
+        yield from _wrap([f"- {subject}: {each.message}"], width)
+        if each.prediction:  # A command stays on one line, so that it can be copied.
+            yield f"  To confirm: {printable(each.prediction.command)}"
+    if len(summary.findings) > len(top):
+        yield f"- and {len(summary.findings) - len(top)} more, in the report"
 
 
 def _legend(meanings: Mapping[str, str], width: int) -> list[str]:
@@ -68,14 +57,13 @@ def _legend(meanings: Mapping[str, str], width: int) -> list[str]:
     return [line for wrapped in lines for line in wrapped]
 
 
-def _section(section: Section, width: int) -> Iterator[list[str]]:
-    yield _wrap([f"{section.profile}: {section.setting}"], width)
-    yield from _table(section.overview, width)
-    if section.turns.rows:
-        yield from _table(section.turns, width)
-    if section.is_ranked and section.brief_ratios.rows:
-        yield from _table(section.brief_ratios, width)
-    yield _wrap(section.notes, width)
+def _exhibits(shown: list[Exhibit], width: int) -> Iterator[list[str]]:
+    for exhibit in shown:
+        yield _wrap([exhibit.title], width)
+        for table in exhibit.tables:
+            if table.rows:
+                yield from _table(table, width)
+        yield _wrap(exhibit.notes, width)
 
 
 def _wrap(texts: list[str], width: int) -> list[str]:
@@ -107,7 +95,7 @@ def _lines(
     widths = [max(map(len, column)) for column in columns]
     for number, (label, *cells) in enumerate(zip(labels, *columns, strict=True)):
         if number == 0:  # A heading that spans several columns is written once.
-            cells = [top * (top != left) for top, left in zip(cells, ["", *cells], strict=False)]
+            cells = ["" if top == left else top for top, left in zip(cells, ["", *cells], strict=False)]
         if len(label) > label_width:
             yield from _wrap([label], width)
             label = ""

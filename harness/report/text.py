@@ -1,9 +1,10 @@
 """Formats figures and tables as text, and makes text from users and servers safe to show."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import NamedTuple
 
 from harness.store.result import Distribution
 
@@ -27,6 +28,26 @@ class Table:
     def without_empty_columns(self) -> "Table":
         kept = [n for n in range(len(self.headers)) if not n or any(row[n] != MISSING for row in self.rows)]
         return Table([self.headers[n] for n in kept], [[row[n] for n in kept] for row in self.rows])
+
+    def terms_used(self, meanings: Mapping[str, str]) -> dict[str, str]:
+        shown = " ".join(cell for row in (self.headers, *self.rows) for cell in row).replace("\n", " ")
+        return {name: meaning for name, meaning in meanings.items() if name in shown}
+
+
+class Exhibit(NamedTuple):
+    """Tables under one title, and the notes that go below them."""
+
+    title: str
+    tables: list[Table]
+    notes: list[str]
+
+
+def in_series(items: Iterable[str]) -> str:
+    """Join the distinct items as in "a, b and c"."""
+    distinct = list(dict.fromkeys(items))
+    if len(distinct) < 2:
+        return "".join(distinct)
+    return f"{', '.join(distinct[:-1])} and {distinct[-1]}"
 
 
 def printable(text: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from harness.analysis.verdicts.rules import parse_clause
-from harness.report.text import MISSING, Table, number, percent
+from harness.report.text import MISSING, Exhibit, Table, number, percent
 from harness.store.records import Manifest, TargetInfo
 from harness.store.summary import Summary, Tuning, in_words
 
@@ -25,7 +25,7 @@ class EquivalentConfig(NamedTuple):
     difference: str
 
 
-def answer(summary: Summary) -> str:
+def answers(summary: Summary) -> list[str]:
     assert summary.tuning
     first = summary.tuning.confirmed[0]
     tried = f"{summary.tuning.simulated:,} settings were simulated, and {len(summary.tuning.confirmed)} run live."
@@ -34,11 +34,13 @@ def answer(summary: Summary) -> str:
             tried += f" The load generator saturated after {each.target} held {number(each.at_least_rps)} a second."
     passed = sum(each.verdict == "pass" for each in summary.tuning.confirmed)
     most = f", the most of the {passed} that passed" if passed > 1 else ", and no other was shown to"
-    most *= len(summary.tuning.confirmed) > 1
-    if rate_rps := summary.tuning.best and first.measured.get("max_rps"):
-        return f"Use {first.target}. Live, it held the SLO up to {number(rate_rps)} requests a second{most}. {tried}"
+    if len(summary.tuning.confirmed) == 1:
+        most = ""
     if summary.tuning.best:
-        return f"Use {first.target}. Live, it met the SLO with {percent(first.margin)} to spare{most}. {tried}"
+        rate_rps = first.measured.get("max_rps")
+        held = f"held the SLO up to {number(rate_rps)} requests a second"
+        met = f"met the SLO with {percent(first.margin)} to spare"
+        return [f"Use {first.target}.", f"Live, it {held if rate_rps else met}{most}.", tried]
     gap = f" by {percent(-first.margin)}" if first.margin and first.margin < 0 else ""
     misses = [
         f"{check.rule} by {percent(abs(check.value / check.limit - 1))}"
@@ -52,27 +54,33 @@ def answer(summary: Summary) -> str:
         if each.target == first.target and each.verdict == "fail"
     ]
     if misses:
-        return f"No setting met the SLO. The nearest, {first.target}, missed {' and '.join(misses)}. {tried}"
-    return f"No setting was shown to meet the SLO. The nearest was {first.target}. {tried}"
+        return [f"No setting met the SLO. The nearest, {first.target}, missed {' and '.join(misses)}.", tried]
+    return [f"No setting was shown to meet the SLO. The nearest was {first.target}.", tried]
 
 
-def tables(tuning: Tuning) -> dict[str, Table]:
-    return {
-        "Simulated and measured figures": _confirmed(tuning),
-        "The frontier of latency and throughput, simulated": _frontier(tuning),
-    }
+def exhibits(summary: Summary) -> list[Exhibit]:
+    tuning = summary.tuning
+    if not tuning:
+        return []
+    confirmed = _confirmed(tuning)
+    frontier = _frontier(tuning)
+    marks = {BEYOND: f"{BEYOND} marks a simulated figure whose batches were larger than those in the calibration."}
+    used = confirmed.terms_used(marks) | frontier.terms_used(marks)
+    found = [Exhibit("Simulated and measured figures", [confirmed], [_cost_note(tuning), *used.values()])]
+    if frontier.rows:
+        found.append(Exhibit("The frontier of latency and throughput, simulated", [frontier], []))
+    return found
 
 
-def notes(tuning: Tuning) -> list[str]:
+def _cost_note(tuning: Tuning) -> str:
     cost = tuning.cost
     terms = [f"{value:.3g} for each {name.replace('_', ' ')}" for name, value in cost.cost_ms.items() if value > 1e-9]
     curve = f", with sequences to the power {cost.exponent:g}" if cost.exponent != 1 else ""
-    return [
+    return (
         f"The simulated cost, in ms: {', '.join(terms)}{curve}. It was fitted to {cost.batches:,} batches of up to "
         f"{cost.fitted_up_to['sequences']:.0f} sequences, with a median error of "
-        f"{cost.held_out_error:.1%} on those held out.",
-        f"{BEYOND} marks a simulated figure whose batches were larger than those in the calibration.",
-    ][: 1 + any(BEYOND in cell for table in tables(tuning).values() for row in table.rows for cell in row)]
+        f"{cost.held_out_error:.1%} on those held out."
+    )
 
 
 def configs_of_best(summary: Summary, manifest: Manifest) -> list[EquivalentConfig]:

@@ -39,10 +39,19 @@ class Interrupted(BaseException):
         """The report on what was measured before the signal, if anything was."""
 
 
-def exit_code(summary: Summary, on_inconclusive: Verdict | None) -> int:
+def overall_verdict(summary: Summary, ended_early: str | None) -> Verdict | None:
+    """A failure stands, whatever else happened. Otherwise a run that is unfinished or spoiled is invalid."""
+    if summary.verdict == "fail":
+        return "fail"
+    is_unfinished = bool(ended_early) or (summary.partial and not summary.verdict)
     # Tuning judges only the chosen setting.
-    is_valid = bool(summary.tuning) or all(result.valid for result in summary.results)
-    if summary.verdict != "fail" and not is_valid:
-        return EXIT_CODES["invalid"]
-    verdict = summary.verdict or "pass"
-    return EXIT_CODES[on_inconclusive or verdict if verdict == "inconclusive" else verdict]
+    is_spoiled = not summary.tuning and not all(result.valid for result in summary.results)
+    lacks_curve = not (summary.results or summary.checks) and not all(curve.points for curve in summary.curves)
+    return "invalid" if is_unfinished or is_spoiled or lacks_curve else summary.verdict
+
+
+def exit_code(summary: Summary, on_inconclusive: Verdict | None, ended_early: str | None = None) -> int:
+    verdict = overall_verdict(summary, ended_early)
+    if verdict == "inconclusive" and on_inconclusive:
+        return EXIT_CODES[on_inconclusive]
+    return EXIT_CODES[verdict or "pass"]

@@ -7,7 +7,8 @@ import pytest
 from msgspec.structs import asdict
 from pytest import approx
 
-from harness.report import junit, markdown, verdicts
+from harness.report import junit, markdown, statements
+from harness.report.answer import answer_of
 from harness.report.html import page
 from harness.studies.compare import Compare
 from harness.studies.gate import Gate
@@ -50,10 +51,11 @@ def test_a_change_of_ttft_leaves_out_the_decode_time():
 def test_every_output_of_a_failed_gate_gives_the_size_the_part_and_the_setting():
     modes = f"dynamic:{ONE_STEP}", f"dynamic:{ONE_STEP},max_wait_ms=20"
     manifest, summary, evidence = judged(Gate, *modes, tolerances=["latency.p50=10%"])
-    failure = ElementTree.fromstring(junit.render(summary, manifest)).find(".//failure").get("message")
-    comment = markdown.render("summary.md", summary, manifest).splitlines()[0]
-    header = page.render(summary, manifest, evidence).partition("</header>")[0]
-    for text in (verdicts.verdict_line(summary), comment, failure, header):
+    answer = answer_of(summary, manifest)
+    failure = ElementTree.fromstring(junit.render(answer)).find(".//failure").get("message")
+    comment = markdown.render("summary.md", answer).partition("###")[0]
+    header = page.render(answer, evidence).partition("</header>")[0]
+    for text in (" ".join([answer.headline, *answer.reasons]), comment, failure, header):
         assert f"{summary.checks[0].value - 1:+.1%}" in text
         assert f"filling batch (+{summary.comparisons[0].split_ms.fill_wait:.1f} ms)" in text
         assert "max_wait_ms 5 → 20" in text
@@ -61,8 +63,8 @@ def test_every_output_of_a_failed_gate_gives_the_size_the_part_and_the_setting()
 
 def test_the_winner_of_a_comparison_comes_with_its_reason():
     _, summary, _ = judged(Compare, f"dynamic:{ONE_STEP},max_wait_ms=20", f"dynamic:{ONE_STEP}")
-    assert "mostly in filling batch (−1" in verdicts.answers(summary)[0]
-    assert "max_wait_ms 20 → 5" in verdicts.answers(summary)[0]
+    assert "mostly in filling batch (−1" in " ".join(statements.of_summary(summary))
+    assert "max_wait_ms 20 → 5" in " ".join(statements.of_summary(summary))
 
 
 def findings_of(mode, profile, rate_rps):

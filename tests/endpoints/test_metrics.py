@@ -18,13 +18,14 @@ from harness.endpoints.client import ControlClient
 from harness.endpoints.metrics import find_metrics
 from harness.errors import InputError, NoResponse
 from harness.report import terminal
+from harness.report.answer import answer_of
 from harness.servers.catalog import built_in_tables, read_metrics_table, usual_metrics_paths
 from harness.store.folder import ResultsFolder
 from harness.store.records import Scrapes
 from harness.traffic.timing import Timing
 from tests.support.commands import bench, serving
 from tests.support.replies import vllm
-from tests.support.trials import evenly, summary_of, trial
+from tests.support.trials import evenly, manifest_of, summary_of, trial
 
 
 class Scripted(ControlClient):
@@ -111,7 +112,7 @@ def test_llama_cpp_as_recorded_and_the_report_says_what_it_lacks(shared_data, sc
     assert batches.queue_depth_mean == 4
     assert batches.preemptions is None
     assert "Not exposed: queue wait, compute time, KV use, preemptions" in " ".join(
-        terminal.render(summary, Path(), 80).split()
+        terminal.render(answer_of(summary, manifest_of("run")), Path(), 80).split()
     )
 
 
@@ -405,7 +406,9 @@ def test_three_tokens_a_step_for_one_request_are_a_batch_of_one(scraped, server)
     _, batches, _ = result_of(summary)
     assert batches.mean_size == approx(1)
     assert batches.acceptance_length == approx(3)
-    assert "acceptance length 3.0 tokens" in " ".join(terminal.render(summary, Path(), 80).split())
+    assert "acceptance length 3.0 tokens" in " ".join(
+        terminal.render(answer_of(summary, manifest_of("run")), Path(), 80).split()
+    )
 
 
 def test_a_server_that_does_not_speculate_has_no_acceptance_length(shared_data, scraped):

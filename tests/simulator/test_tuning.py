@@ -11,8 +11,7 @@ from pytest import approx
 from harness import InputError
 from harness.analysis.evidence import Evidence
 from harness.analysis.verdicts.rules import parse_clause
-from harness.report.tuning import equivalent_configs
-from harness.report.verdicts import answers
+from harness.report.tuning import answers, equivalent_configs
 from harness.settings import Plan
 from harness.simulator.cost_model import fit
 from harness.simulator.search import Simulator
@@ -178,7 +177,7 @@ def test_the_pick_rests_on_the_live_trials_whatever_was_predicted(latencies_s, v
     )
     summary = Tune(manifest).judge(trials).summary
     assert summary.verdict == verdict
-    assert words in answers(summary)[0]
+    assert words in " ".join(answers(summary))
     assert summary.tuning.confirmed[1].predicted["latency.p95"] == 1
 
 

@@ -8,6 +8,7 @@ from pytest import approx
 from scipy import stats
 
 from harness.report import junit
+from harness.report.answer import answer_of
 from harness.store.outcome import exit_code
 from tests.support.trials import evenly, manifest_of, queued, summary_of, trial
 
@@ -139,7 +140,7 @@ def test_two_overloaded_sides_settle_nothing():
 )
 def test_inconclusive_in_the_exit_code_and_in_junit(override, code, tag):
     summary, manifest = gated(BASE, rounds_at(0.11 * NOISE)), manifest_of(command="gate", on_inconclusive=override)
-    case = fromstring(junit.render(summary, manifest)).find("*/testcase[@name='latency.p50=10%']")
+    case = fromstring(junit.render(answer_of(summary, manifest))).find("*/testcase[@name='latency.p50=10%']")
     assert exit_code(summary, override) == code
     assert case[0].tag == tag
 

@@ -9,7 +9,7 @@ from pytest import approx
 
 import harness
 from harness.errors import InputError
-from harness.report import verdicts
+from harness.report import statements
 from harness.runner.loop import run_study
 from harness.runner.simulated import Machine, SimulatedPlayer
 from harness.settings import Plan
@@ -45,7 +45,7 @@ def test_every_combination_is_measured_and_matches_the_formula():
 def test_the_best_point_is_the_busiest_that_meets_the_slo():
     summary = swept({"concurrency": [1, 4, 16]}, slo="tpot.p95<10ms")
     assert [(each.meets_slo, each.is_best) for each in summary.sweep] == [(True, False), (True, True), (False, False)]
-    assert "concurrency 4" in verdicts.answers(summary)[0]
+    assert "concurrency 4" in statements.of_summary(summary)[0]
     assert summary.verdict is None
     assert swept({"concurrency": [1, 4]}, slo="tpot.p95<1ms").verdict == "fail"
 
@@ -59,7 +59,7 @@ def test_points_past_an_overload_are_skipped_for_that_target_alone():
     summary = swept({"rate": [5, 30, 40]}, f"wide={DECODER}", f"narrow={DECODER},max_num_seqs=1")
     assert [each.status for each in summary.sweep] == [*["measured"] * 4, "overloaded", "skipped"]
     assert len(summary.results) == 5
-    assert "Skipped 1 of 6 points" in verdicts.answers(summary)[-1]
+    assert "Skipped 1 of 6 points" in statements.of_summary(summary)[-1]
 
 
 def test_slow_replies_get_a_window_that_does_not_understate_throughput():

@@ -1,6 +1,6 @@
 """The charts of distributions on one profile: latency, batches and groups."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from harness.report.html.plotly import INK, Figure, Json, Look, axis, label, log
 from harness.report.text import FEW_BEYOND, number
 from harness.store.histogram import rank
 from harness.store.result import Result
+from harness.store.summary import Curve
 
 TITLES = {
     "latency": "Latency",
@@ -97,6 +98,22 @@ def by_batch_size(targets: Sequence[Series]) -> Iterator[Figure]:
                 error_y=bars | {"color": look.colour, "thickness": 1, "width": 0},
             )
     return (figure for figure in (sizes, times) if figure.traces)
+
+
+def by_cost(curves: Sequence[Curve], looks: Mapping[str, Look]) -> Iterator[Figure]:
+    """Steps and whole calls are different work, so they never share a chart."""
+    for streams, title in ((True, "Step time by batch size"), (False, "Call time by batch size")):
+        drawn = {each.target: each.step_ms for each in curves if each.step_ms and each.streams == streams}
+        if not drawn:
+            continue
+        largest = max(max(step_ms) for step_ms in drawn.values())
+        ticks = [2**power for power in range(largest.bit_length() + 1)]
+        size_axis = log_axis("batch size, requests", tickvals=ticks, ticktext=list(map(str, ticks)))
+        figure = Figure(title, {"xaxis": size_axis, "yaxis": axis("ms", rangemode="tozero")})
+        for target, step_ms in drawn.items():
+            sizes = sorted(step_ms)
+            figure.add(target, looks[target], sizes, [step_ms[size] for size in sizes], hoverinfo="name+x+y")
+        yield figure
 
 
 def by_group(targets: Sequence[Series]) -> Iterator[Figure]:

@@ -29,6 +29,8 @@ MEANINGS = {
     "token efficiency": "the share of a decoder's slots that gave a token that was wanted",
     "KV use": "how full the cache of attention keys and values was",
     "prefill": "reading the prompt, before the first token",
+    "burst": "a fixed piece of work, sent at once to an idle server",
+    "cost curve": "the time that a server needs for prompts and batches of each size",
     "frontier": "the choices that no other beats on both axes",
     "headroom": "how far the capacity is above the launch rate",
 }

@@ -1,4 +1,4 @@
-"""Renders the HTML page from a summary and the evidence behind it."""
+"""Renders the HTML page from an answer and the evidence behind it."""
 
 from collections.abc import Mapping
 from importlib.resources import files
@@ -8,13 +8,12 @@ from markupsafe import Markup
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.verdicts.rules import clauses_by_profile
-from harness.report import causes, content, notes, sweep, text, tuning, verdicts
-from harness.report.decision import decision_of, differing_settings
+from harness.report import causes, checks, content, curves, exhibits, notes, text, tuning
+from harness.report.answer import Answer
+from harness.report.differences import differing_settings
 from harness.report.html import bars, charts, rate_charts, sweep_chart, time_chart
 from harness.report.html.glossary import Glossary
 from harness.report.html.plotly import PART_COLOURS, label, look_of
-from harness.store.records import Manifest
-from harness.store.summary import Summary
 
 SLOWEST, ALL_SLOWEST = 5, 120
 
@@ -33,12 +32,14 @@ def render_page(template: str, **values: object) -> str:
     return environment.get_template(template).render(**shared, **values)
 
 
-def render(summary: Summary, manifest: Manifest, evidence: Mapping[tuple[str, str], Evidence]) -> str:
+def render(answer: Answer, evidence: Mapping[tuple[str, str], Evidence]) -> str:
+    summary = answer.summary
+    manifest = answer.manifest
     looks = {target.label: look_of(number) for number, target in enumerate(manifest.targets)}
     sections = content.sections(summary)
     return render_page(
         "report.html.j2",
-        decision=decision_of(summary, manifest),
+        answer=answer,
         differing=differing_settings(manifest),
         summary=summary,
         manifest=manifest,
@@ -66,9 +67,10 @@ def render(summary: Summary, manifest: Manifest, evidence: Mapping[tuple[str, st
         causes=causes,
         content=content,
         notes=notes,
-        sweep=sweep,
+        curves=curves,
+        exhibits=exhibits,
         sweep_chart=sweep_chart,
         rate_charts=rate_charts,
         tuning=tuning,
-        verdicts=verdicts,
+        checks=checks,
     )

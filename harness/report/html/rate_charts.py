@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from harness.analysis.metric import TIMES, Metric
 from harness.analysis.verdicts.rules import Clause
 from harness.report.html.plotly import INK, Figure, Look, axis, label, log_axis
+from harness.report.statements import was_met
 from harness.report.text import number, percentile
 from harness.store.records import Prediction
 from harness.store.summary import Capacity
@@ -26,7 +27,7 @@ def by_rate(searches: Sequence[tuple[Capacity, Look]], clauses: Sequence[Clause]
                     if point.stage == stage and (value_ms := getattr(getattr(point, field), statistic, None))
                 ]
                 if points := sorted(points, key=lambda each: each[0].rate_rps):
-                    symbols = [look.symbol + "-open" * bool(point.missed) for point, _ in points]
+                    symbols = [look.symbol if was_met(point) else f"{look.symbol}-open" for point, _ in points]
                     figure.add(
                         capacity.target,
                         look,

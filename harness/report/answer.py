@@ -1,0 +1,113 @@
+"""What a command has to say. Every output and the exit code are made from one `Answer`, so they cannot disagree."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from harness.report import checks, curves, differences, notes, statements
+from harness.report.headline import headline_and_reasons
+from harness.report.text import number
+from harness.store.outcome import exit_code, overall_verdict
+from harness.store.records import Manifest
+from harness.store.summary import Summary, Verdict
+
+
+class Case(NamedTuple):
+    """One thing that was judged, as CI lists it."""
+
+    subject: str
+    name: str
+    verdict: Verdict
+    detail: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    verdict: Verdict | None
+    """The summary's verdict, or `invalid` if the run was unfinished or spoiled and nothing failed."""
+    exit_code: int
+    headline: str
+    reasons: list[str]
+    warnings: list[str]
+    next_step: str
+    cases: list[Case]
+    """The last one is the verdict itself."""
+    summary: Summary
+    manifest: Manifest
+
+
+def answer_of(summary: Summary, manifest: Manifest) -> Answer:
+    verdict = overall_verdict(summary, manifest.ended_early)
+    headline, reasons = headline_and_reasons(verdict, summary, manifest)
+    warnings = notes.run_warnings(summary, manifest)
+    whole = Case("the run", "verdict", verdict or "pass", " ".join([f"{headline}.", *reasons, *warnings]))
+    return Answer(
+        verdict=verdict,
+        exit_code=exit_code(summary, manifest.question.on_inconclusive, manifest.ended_early),
+        headline=headline,
+        reasons=reasons,
+        warnings=warnings,
+        next_step=_next_step(verdict, summary, manifest),
+        cases=[*_cases(summary, manifest), whole],
+        summary=summary,
+        manifest=manifest,
+    )
+
+
+def _cases(summary: Summary, manifest: Manifest) -> Iterator[Case]:
+    for check in summary.checks:
+        measured = None if check.value is None else f"{checks.value_of(check)} ({checks.interval(check)})"
+        causes = differences.failure_cause(check, summary, manifest) if check.verdict == "fail" else []
+        detail = "; ".join(filter(None, [check.point, measured, check.reason, " ".join(causes)]))
+        yield Case(f"{check.target} on {check.profile}", check.rule, check.verdict, detail)
+    for ranking in summary.rankings:
+        yield Case(ranking.profile, "best target", "pass", " ".join(statements.of_ranking(ranking, summary)))
+    if summary.tuning:  # Only the chosen setting is judged.
+        return
+    for each in summary.capacity:
+        detail = " ".join(statements.of_capacity(each))
+        yield Case(f"{each.target} on {each.profile}", "highest rate", each.verdict or "pass", detail)
+    for result in summary.results:
+        detail = "; ".join(problem.message for problem in result.problems)
+        verdict: Verdict = "pass" if result.valid else "invalid"
+        yield Case(f"{result.target} on {result.profile}", "valid measurement", verdict, detail)
+
+
+def _next_step(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> str:
+    problems = [each for result in summary.results for each in result.problems if each.invalidates]
+    deciding = next((each for each in summary.checks if each.verdict == verdict), None)
+    if problems and verdict != "fail" and not summary.tuning:
+        return f"Measure again, once this is put right: {problems[0].message}."
+    if verdict in ("invalid", "inconclusive") and deciding and deciding.reason:
+        return f"Do not decide on this run. For {deciding.rule}, {deciding.reason}."
+    if verdict == "invalid":
+        return "Do not decide on this run: measure again."
+    if summary.tuning and summary.tuning.best:
+        return f"Set your server like {summary.tuning.best}, and confirm it there with bench run --slo."
+    if summary.sweep and verdict != "fail":
+        return "Choose the point of the chart that suits your users, and check it against your SLO."
+    if any(each.at_least_rps for each in summary.capacity):
+        return "The true limit is higher. To find it, lift what ended the search."
+    if rate_rps := next((each.max_rps for each in summary.capacity if each.max_rps), None):
+        return f"Plan for at most {number(rate_rps)} requests a second on each replica, and soak-test that rate."
+    if verdict == "inconclusive":
+        return "Do not decide on this run: measure for longer."
+    if verdict == "pass" and checks.is_gate(summary):
+        return "Merge the change: it is within every tolerance."
+    if verdict == "pass":
+        return "Find the headroom with bench capacity."
+    if deciding and checks.is_tolerance(deciding):
+        changed = differences.changed_by_candidate(manifest)
+        cause = f"change of {' and '.join(changed)}" if changed else "change"
+        return f"Undo or fix the {cause}. If the slowdown is intended, raise the --tolerance."
+    if curves.stand_alone(summary):
+        return "Bursts show no queue. To see the latency of your traffic, use bench run."
+    winners = list(dict.fromkeys(each.winner for each in summary.rankings if each.winner))
+    if len(winners) > 1 and not verdict:
+        return "Choose by the profile that is most like your traffic."
+    if winners and not verdict:
+        return f"Use {winners[0]} for traffic like this, and check it against your SLO with bench run --slo."
+    for finding in notes.top_findings(summary):
+        if not deciding or finding.target == deciding.target:
+            return f"For {finding.target}: {finding.advice}" if len(summary.results) > 1 else finding.advice
+    return "Lower the rate, or add replicas." if verdict else "Give an --slo to get a verdict."

@@ -1,0 +1,126 @@
+"""What a run found, as a list of sentences: a capacity, the best target, a cost curve or a plain result."""
+
+from collections.abc import Iterator
+
+from harness.report import curves, differences, sweep, tuning
+from harness.report.text import MISSING, number, percent, percentile, ratio
+from harness.store.summary import (
+    BUDGET,
+    GENERATOR,
+    MAX_RATE,
+    SATURATION,
+    UNFINISHED,
+    Capacity,
+    CurvePoint,
+    Ranking,
+    Summary,
+    in_words,
+)
+
+
+def of_summary(summary: Summary) -> list[str]:
+    if summary.tuning:
+        return tuning.answers(summary)
+    if summary.sweep:
+        return sweep.answers(summary.sweep)
+    sentences: list[str] = []
+    if curves.stand_alone(summary):
+        sentences.append(" ".join(map(curves.description, summary.curves)))
+        for curve in summary.curves:
+            sentences += curves.change_sentences(summary, curve.profile, curve.target)
+    for capacity in summary.capacity:
+        sentences += of_capacity(capacity)
+    for ranking in summary.rankings:
+        sentences += of_ranking(ranking, summary)
+    for probe in summary.probes:
+        so_far = ", in a probe that was cut short" if probe.partial else ""
+        peak = f"{number(probe.peak_rps)} requests a second with {probe.concurrency} in flight"
+        sentences.append(f"{probe.target} on {probe.profile} reached {peak}{so_far}.")
+    return sentences
+
+
+def of_results(summary: Summary) -> list[str]:
+    """For runs in which nothing was judged or compared."""
+    sentences = []
+    for each in summary.results:
+        sentences.append(f"{each.target} served {number(each.throughput_rps)} requests a second on {each.profile}.")
+        times = {name: percentile(each.latency_ms, name) for name in ("p50", "p99")}
+        figures = ", ".join(f"{name} {time} ms" for name, time in times.items() if time != MISSING)
+        failed = f"{each.requests.failed:,} of {each.requests.scheduled:,} requests failed."
+        sentences.append(f"Latency: {figures}. {failed}" if figures else failed)
+    return sentences
+
+
+def was_met(point: CurvePoint) -> bool:
+    return not point.missed and not getattr(point, "unproven", None)
+
+
+def of_capacity(each: Capacity) -> Iterator[str]:
+    subject = f"{each.target} on {each.profile}"
+    rate = f"{number(each.max_rps or each.at_least_rps)} requests a second"
+    if each.limited_by == GENERATOR:
+        yield f"{subject}: the load generator saturated first, so capacity is unknown."
+        yield (
+            f"It holds at least {rate}: add --workers."
+            if each.at_least_rps
+            else "No rate was confirmed: add --workers."
+        )
+        return
+    if each.limited_by == UNFINISHED:
+        yield f"{subject}: the search was stopped before its end."
+        if met_rps := [point.rate_rps for point in each.curve if was_met(point)]:
+            yield f"The highest met so far, but not confirmed, was {max(met_rps):g} a second."
+        return
+    if not each.max_rps:
+        confirmations = [point for point in each.curve if point.stage == "confirmation"]
+        is_inconclusive = each.verdict == "inconclusive"
+        found = "no rate was confirmed" if confirmations or is_inconclusive else "no rate was met"
+        limit = "in doubt" if confirmations and is_inconclusive else "the limit"
+        cause = "" if each.limited_by in (MAX_RATE, BUDGET) else f"; {limit} is {in_words(each.limited_by)}"
+        yield f"{subject}: {found}, down to {(confirmations or each.curve)[0].rate_rps:g} a second{cause}."
+        return
+    if each.limited_by in (MAX_RATE, BUDGET):
+        yield f"{subject} holds at least {rate}: the search ended at {each.limited_by}."
+    elif each.verdict:
+        yield f"{subject} holds the SLO up to {rate}; the limit is {in_words(each.limited_by)}."
+        if each.estimated_rps and each.upper_rps:
+            bracket = f"between {number(each.max_rps)} and {number(each.upper_rps)}"
+            yield f"The true limit lies {bracket}, probably near {number(each.estimated_rps)}."
+    else:
+        yield f"{subject} reaches {SATURATION} at about {rate}."
+    if each.headroom is None:
+        return
+    launch = f"For {number(each.launch_rate_rps)} a second"
+    if each.headroom >= 0:
+        at_least = "at least " if each.at_least_rps else ""
+        yield f"{launch}, that leaves {at_least}{percent(each.headroom)} headroom."
+    else:
+        at_most = "at most " if each.at_least_rps else ""
+        yield f"{launch}, it takes {at_most}{each.replicas} replicas, if load splits evenly."
+
+
+def of_ranking(each: Ranking, summary: Summary) -> Iterator[str]:
+    if each.winner:
+        yield f"Best on {each.profile}: {each.winner}."
+    else:
+        yield f"{'Joint best' if each.is_shared else 'No clear winner'} on {each.profile}: {each.reason}."
+    margin = each.margin
+    if margin and margin.ratio:
+        bounds = f" (95% interval {ratio(margin.low)} to {ratio(margin.high)})" if margin.low and margin.high else ""
+        yield f"The {each.metric} of {margin.candidate} is {ratio(margin.ratio)}× that of {margin.baseline}{bounds}."
+    elif each.winner:
+        yield f"The others failed too many requests to have a {each.metric}."
+    if each.winner and margin:
+        # The first target's curve has no ratios, so if it won, the runner-up's says where the two differ.
+        own = curves.change_sentences(summary, each.profile, each.winner)
+        yield from own or curves.change_sentences(summary, each.profile, each.order[1])
+        yield from differences.explanation(margin, summary, is_slower=False)
+    if len(each.order) > 2 and len(each.groups) > 1:
+        order = ", then ".join(" ≈ ".join(group) for group in each.groups)
+        ties = " (≈ joins targets that are within the noise)" if len(each.groups) < len(each.order) else ""
+        yield f"By {each.metric}, from best to worst: {order}{ties}."
+    metrics: dict[str, list[str]] = {}
+    for metric, labels in each.leaders.items():
+        metrics.setdefault(" ≈ ".join(labels), []).append(metric)
+    if each.leaders.keys() - {each.metric}:
+        yield "Leaders: " + "; ".join(f"{labels} on {' and '.join(own)}" for labels, own in metrics.items()) + "."
