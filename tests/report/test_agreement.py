@@ -11,9 +11,7 @@ from msgspec.structs import asdict, replace
 
 from harness.report import exhibits
 from harness.report.answer import answer_of
-from harness.report.outputs import write_outputs
-from harness.store.folder import ResultsFolder
-from tests.support.answers import OUTCOMES, hand_made
+from tests.support.answers import OUTCOMES, hand_made, written
 
 CASES = [
     (command, outcome, override)
@@ -32,10 +30,6 @@ EXPECTED = {
     "interrupted": ("INVALID", 4),
 }
 VERDICT = "pass|fail|inconclusive|invalid"
-
-
-def written(path, summary, manifest, evidence):
-    return write_outputs(ResultsFolder.create(path, manifest.command), manifest, {}, summary, evidence)
 
 
 def first(tag, page):

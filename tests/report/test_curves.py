@@ -6,10 +6,8 @@ import pytest
 
 from harness.report import curves, statements
 from harness.report.answer import answer_of
-from harness.report.outputs import write_outputs
-from harness.store.folder import ResultsFolder
 from harness.store.summary import Summary
-from tests.support.answers import curve_of, hand_made
+from tests.support.answers import curve_of, hand_made, written
 
 
 @pytest.mark.parametrize(
@@ -45,8 +43,7 @@ def test_a_winner_comes_with_the_curve_whichever_target_it_is(order):
 
 
 def test_a_gate_that_fails_in_its_bursts_says_where_in_every_output(tmp_path):
-    summary, manifest, evidence = hand_made("gate", "fail in bursts")
-    run = write_outputs(ResultsFolder.create(tmp_path, "gate"), manifest, {}, summary, evidence)
+    run = written(tmp_path, *hand_made("gate", "fail in bursts"))
     files = [(run.folder / name).read_text() for name in ("summary.md", "report.html", "junit.xml")]
     for text in (" ".join(run.text.split()), *files):
         assert "cost (prefill of 1,950 tokens) changed by +25.0%, from 160 ms to 200 ms" in text

@@ -8,6 +8,7 @@ from pytest import approx
 from harness.cli.report import rebuild
 from harness.store.folder import ResultsFolder
 from harness.store.records import ProfileInfo
+from tests.support.answers import hand_made, written
 from tests.support.commands import bench
 from tests.support.history import store_night
 from tests.support.paths import ROOT
@@ -114,6 +115,7 @@ PAGES = {
     "capacity": lambda tmp_path: released("capacity", tmp_path),
     "soak": lambda tmp_path: stored(tmp_path, [soak()], command="run", slos=["latency.p99<1s"], slo_window_s=60).folder,
     "comparison": lambda tmp_path: nasty_report(tmp_path).folder,
+    "curves": lambda tmp_path: written(tmp_path, *hand_made("gate", "fail in bursts")).folder,
     "trend": trend,
 }
 

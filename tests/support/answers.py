@@ -4,6 +4,8 @@ from msgspec.structs import replace
 
 from harness.analysis.evidence import Evidence
 from harness.analysis.result import merge
+from harness.report.outputs import write_outputs
+from harness.store.folder import ResultsFolder
 from harness.store.records import Prediction, Simulation
 from harness.store.result import Problem
 from harness.store.summary import (
@@ -85,6 +87,10 @@ def hand_made(command, outcome):
         summary.checks.append(Check(target="a", profile="p", rule=FINISHES, verdict="invalid", reason="interrupted"))
         summary.verdict = "fail" if verdict == "fail" else "invalid"
     return summary, manifest, evidence
+
+
+def written(path, summary, manifest, evidence):
+    return write_outputs(ResultsFolder.create(path, manifest.command), manifest, {}, summary, evidence)
 
 
 def _compare(summary, manifest, verdict):
