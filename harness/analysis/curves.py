@@ -115,7 +115,7 @@ def _call_ms(bursts: Sequence[BurstTimes], points: Sequence[CostPoint]) -> dict[
     found = _medians(each[0] for each in calls if len(each) == 1) | _medians(
         call for each in calls for call in each[1:]
     )
-    found |= {1: each.time_ms for each in points if each.requests == 1}
+    found |= {each.requests: each.time_ms for each in points if each.requests == 1}
     return dict(sorted(found.items()))
 
 

@@ -114,7 +114,7 @@ def is_slo_open(manifest: Manifest, digests: Sequence[Digest], target: str, prof
 def add_comparisons(
     summary: Summary, manifest: Manifest, digests: Sequence[Digest], evidence: EvidenceByResult, rank: bool
 ) -> None:
-    """Give each target its curve, and compare it with the first. If `rank` is set, also look for the best target on each profile."""
+    """Give each target its curve, and compare it with the first. With `rank`, also look for the best target."""
     for profile in profile_names(manifest):
         field = field_of(manifest, digests, profile)
         curves = list(field.curves(design)) if (design := manifest.design.curves.get(profile)) else []
