@@ -2,6 +2,7 @@ import shlex
 import sys
 import textwrap
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,10 +17,10 @@ from harness.store.history import History, Skipped
 from harness.store.outcome import EXIT_CODES
 
 if TYPE_CHECKING:
-    from harness.studies.trend import Reading
+    from harness.studies.trend import Miss, Reading
 
 NAME = "trend"
-FAIL = "Exit with 1 if a metric has become worse and stayed so, or with 3 if there are too few runs to tell."
+FAIL = "Exit with 1 if a metric has become worse and stayed so, 3 if runs are too few, or 4 if the latest is unusable."
 
 
 def trend(
@@ -34,7 +35,9 @@ def trend(
     from harness.store.folder import ResultsFolder, write_file, writing_in
 
     history = read_history(folders, fail_on_change)
-    command = shlex.join(["bench", NAME, *map(str, folders), *["--fail-on-change"] * fail_on_change])
+    command = shlex.join(["bench", NAME, *map(str, folders)])
+    if fail_on_change:
+        command += " --fail-on-change"
     results = ResultsFolder.create(out, NAME)
     with writing_in(results):
         for name, data in outputs.files(history, command, results.path).items():
@@ -63,6 +66,7 @@ def read_history(folders: Sequence[Path], judges: bool = False) -> History:
 
     readings: list[Reading] = []
     skipped = []
+    unread: list[Miss] = []
     if missing := next((each for each in folders if not each.exists()), None):
         raise InputError(f"{missing} does not exist: give results folders, or a folder that holds them")
     paths = {path.resolve(): path for each in folders if each.is_dir() for path in _runs_in(each) or [each]}
@@ -71,6 +75,7 @@ def read_history(folders: Sequence[Path], judges: bool = False) -> History:
             reading = _read(path)
         except InputError as error:
             skipped.append(Skipped(str(path), str(error)))
+            unread += _misses(path, skipped[-1])
             continue
         if twin := next((each for each in readings if each.started == reading.started and all(each.started)), None):
             skipped.append(Skipped(str(path), f"it is a copy of {twin.run.folder}"))
@@ -78,13 +83,33 @@ def read_history(folders: Sequence[Path], judges: bool = False) -> History:
             readings.append(reading)
     if not readings:
         raise InputError(f"no run could be read{f': {skipped[0].reason}' if skipped else ''}")
-    return history_of(readings, skipped, judges)
+    return history_of(readings, skipped, unread, judges)
 
 
 def _runs_in(folder: Path) -> list[Path]:
     if not folder.is_dir() or (folder / "manifest.json").exists():
         return []
-    return sorted({each.parent for name in ("manifest.json", "trials") for each in folder.glob(f"*/{name}")})
+    return sorted(filter(_is_run, folder.glob("*/")))
+
+
+def _is_run(folder: Path) -> bool:
+    """A run whose server never came up leaves a junit.xml and no summary.json. A trend's own folder has both."""
+    names = {each.name for each in folder.glob("*")}
+    return bool(names & {"manifest.json", "trials"}) or ("junit.xml" in names and "summary.json" not in names)
+
+
+def _misses(path: Path, skipped: Skipped) -> list["Miss"]:
+    """What a folder that cannot be judged was to measure. Without a manifest, only the folder's own date is known."""
+    from harness.store.folder import ResultsFolder
+    from harness.studies.trend import Miss, misses_of
+
+    if not _is_run(path):
+        return []
+    try:
+        manifest = ResultsFolder(path).read_manifest()
+    except InputError:
+        return [Miss(skipped, datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat(timespec="seconds"))]
+    return misses_of(skipped, manifest) if any(each.name == manifest.command for each in COMMANDS) else []
 
 
 def _read(path: Path) -> "Reading":
@@ -98,4 +123,5 @@ def _read(path: Path) -> "Reading":
     study = command.study_class(manifest)
     if not study.can_judge(digests := list(map(Digest.of, results.read_trials().values()))):
         raise InputError("it holds no measured trial")
-    return read_run(str(path), manifest, study.judge(digests))
+    probed = {each.info.profile for each in digests if each.info.role == "probe"}
+    return read_run(str(path), manifest, study.judge(digests), probed)

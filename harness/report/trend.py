@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from urllib.parse import quote
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from harness.analysis.change_points import MIN_RUNS
 from harness.report import markdown
@@ -25,7 +26,23 @@ def files(history: History, command: str, folder: Path) -> dict[str, bytes]:
         "summary.json": as_json(history),
         "summary.md": summary.encode(),
         "report.html": page(history, command, folder),
+        "junit.xml": junit(history),
     }
+
+
+def junit(history: History) -> bytes:
+    """One case holds the verdict, so it is red exactly when the exit code is not 0."""
+    verdict = history.verdict or "pass"
+    root = Element("testsuites")
+    suite = SubElement(root, "testsuite", name="bench trend", tests="1", failures="0", errors="0", skipped="0")
+    case = SubElement(suite, "testcase", classname="trend", name="no lasting change for the worse")
+    if verdict != "pass":
+        tag = "error" if verdict == "invalid" else "failure"
+        SubElement(case, tag, type=verdict, message=printable(heading(history)))
+        suite.set(f"{tag}s", "1")
+    SubElement(case, "system-out").text = "\n".join(as_text(history))
+    indent(root)
+    return bytes(tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
 
 
 def page(history: History, command: str, folder: Path) -> bytes:
@@ -50,8 +67,10 @@ def as_text(history: History) -> list[str]:
 
 def heading(history: History) -> str:
     word = f"{history.verdict.upper()}: " if history.verdict else ""
-    worse = [each for each in history.changes if each.is_worse and each.persists]
-    if change := next(iter(worse or history.changes), None):
+    if history.verdict == "invalid":
+        return f"{word}A series has had no usable run since {Path(history.unmeasured[0].folder).name} was skipped"
+    if history.changes:
+        change = max(history.changes, key=lambda each: (each.fails, each.is_worse and each.persists))
         since = "since" if change.persists else "for a time, from"
         return f"{word}{change.metric} has changed by {change.ratio - 1:+.1%} {since} {Path(change.folder).name}"
     if all(len(each.points) < MIN_RUNS for each in history.series):

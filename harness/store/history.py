@@ -69,6 +69,10 @@ class Change(Struct, kw_only=True):
     changed_settings: dict[str, tuple[Any, Any]] = {}
     machine_changed: bool = False
 
+    @property
+    def fails(self) -> bool:
+        return self.is_worse and self.persists and not self.machine_changed
+
 
 class Skipped(Struct):
     folder: str
@@ -83,3 +87,5 @@ class History(Struct, kw_only=True):
     runs: list[Run]
     series: list[Series]
     skipped: list[Skipped]
+    unmeasured: list[Skipped] = []
+    """Those of `skipped` whose series has not been measured since, oldest first. They rule out a pass."""

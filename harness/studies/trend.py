@@ -1,7 +1,7 @@
 """Trend: stored runs in the order in which they ran, grouped by workload, and the lasting changes in each group."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -26,6 +26,24 @@ LEAST_CHANGE = {"latency.p95": 0.1, "ttft.p95": 0.1, "success_rate": 0.01}
 USUAL_LEAST_CHANGE = 0.05
 NEARBY_RUNS = 5
 NOT_THE_WORKLOAD = {"description", "warmup_s", "duration_s", "cooldown_s", "requests", "timeout_s"}
+GATE_LOAD_OF_OLD_RUNS, LOAD_OF_OLD_RUNS = 0.2, 0.8
+"""The default fractions of the peak, in the releases that did not store them."""
+
+
+class Workload(NamedTuple):
+    name: str
+    key: str
+    """Only like traffic shares it."""
+    model: str | None = None
+
+
+class Miss(NamedTuple):
+    """A measurement that a run was to make and did not. What cannot be read about it is None."""
+
+    skipped: Skipped
+    created: str
+    target: str | None = None
+    key: str | None = None
 
 
 class Reading(NamedTuple):
@@ -33,12 +51,12 @@ class Reading(NamedTuple):
 
     run: Run
     started: tuple[str, float]
-    points: list[tuple[str, str, Point]]
-    """Each point follows the name of its workload, and a key that only like workloads share."""
-    skipped: list[Skipped]
+    points: list[tuple[Workload, Point]]
+    misses: list[Miss]
 
 
-def read_run(folder: str, manifest: Manifest, judgement: Judgement) -> Reading:
+def read_run(folder: str, manifest: Manifest, judgement: Judgement, probed: Collection[str]) -> Reading:
+    """`probed` names the profiles on which the run looked for a peak."""
     summary, evidence = judgement
     machine = f"{manifest.machine.get('processor')}, {manifest.machine.get('cores')} cores"
     run = Run(
@@ -55,13 +73,21 @@ def read_run(folder: str, manifest: Manifest, judgement: Judgement) -> Reading:
     reading = Reading(run, (manifest.created, max(starts_s, default=0)), [], [])
     targets = {each.label: each for each in manifest.targets if not each.origin}  # A stored side is an earlier run.
     capacities = {(each.target, each.profile): each for each in summary.capacity}
-    for result in (each for each in summary.results if each.target in targets and not summary.tuning):
-        if not result.valid or result.partial:
-            cause = "was stopped early" if result.partial else "is invalid"
-            reading.skipped.append(Skipped(folder, f"{result.target} on {result.profile} {cause}"))
+    if summary.tuning:
+        return reading
+    for label in targets:
+        if manifest.ended_early and all(each.target != label for each in summary.results):
+            reading.misses.append(Miss(Skipped(folder, f"{label} was not measured"), manifest.created, label))
+    for result in (each for each in summary.results if each.target in targets):
+        workload = _workload(result.profile, manifest, result.profile in probed)._replace(model=result.model)
+        found = capacities.get((result.target, result.profile))
+        fault = _fault(result, has_no_rate=bool(found and not found.max_rps))
+        if fault:
+            skipped = Skipped(folder, f"{result.target} on {result.profile} {fault}")
+            reading.misses.append(Miss(skipped, manifest.created, result.target, workload.key))
             continue
-        if found := capacities.get((result.target, result.profile)):
-            metrics = {"capacity": Level(found.max_rps, found.max_rps, found.upper_rps)} if found.max_rps else {}
+        if found and found.max_rps:
+            metrics = {"capacity": Level(found.max_rps, found.max_rps, found.upper_rps)}
         else:
             metrics = dict(_levels(result, evidence[result.target, result.profile]))
         point = Point(
@@ -72,13 +98,27 @@ def read_run(folder: str, manifest: Manifest, judgement: Judgement) -> Reading:
             typical_ms=_parts_ms(result.typical_ms or result.estimated_typical_ms),
             tail_ms=_parts_ms(result.tail_ms or result.estimated_tail_ms),
         )
-        reading.points.append((*_workload(result, manifest), point))
+        reading.points.append((workload, point))
     return reading
 
 
-def history_of(readings: Sequence[Reading], skipped: Sequence[Skipped], judges: bool) -> History:
+def misses_of(skipped: Skipped, manifest: Manifest) -> list[Miss]:
+    """What a run was to measure, by its manifest alone."""
+    keys = [_workload(each.name, manifest, was_probed=False).key for each in manifest.profiles]
+    labels = [each.label for each in manifest.targets if not each.origin]
+    if not keys:
+        return [Miss(skipped, manifest.created, label) for label in labels]
+    return [Miss(skipped, manifest.created, label, key) for label in labels for key in keys]
+
+
+def history_of(
+    readings: Sequence[Reading], skipped: Sequence[Skipped], unread: Sequence[Miss], judges: bool
+) -> History:
     readings = sorted(readings, key=lambda each: each.started)
-    runs, series = {each.run.folder: each.run for each in readings}, _group(readings)
+    runs = {each.run.folder: each.run for each in readings}
+    groups = _group(readings)
+    series = [each for _, each in groups]
+    misses = [each for reading in readings for each in reading.misses]
     tests = [(each, name) for each in series for name in each.metric_names if len(_having(each, name)) >= MIN_RUNS]
     changes = [change for each, name in tests for change in _changes(each, name, RISK / len(tests), runs)]
     changes.sort(key=lambda each: list(runs).index(each.folder))
@@ -86,12 +126,43 @@ def history_of(readings: Sequence[Reading], skipped: Sequence[Skipped], judges: 
         changes=changes,
         runs=list(runs.values()),
         series=series,
-        skipped=[*skipped, *(each for reading in readings for each in reading.skipped)],
+        skipped=[*skipped, *(each.skipped for each in misses)],
     )
-    if judges:
-        fails = any(each.is_worse and each.persists and not each.machine_changed for each in changes)
-        history.verdict = "fail" if fails else "pass" if tests else "inconclusive"
+    for miss in sorted([*unread, *misses], key=lambda each: each.created):
+        if miss.skipped not in history.unmeasured and not _was_measured_later(miss, groups, runs):
+            history.unmeasured.append(miss.skipped)
+    if not judges:
+        return history
+    if any(each.fails for each in changes):
+        history.verdict = "fail"
+    elif history.unmeasured:
+        history.verdict = "invalid"
+    else:
+        history.verdict = "pass" if tests else "inconclusive"
     return history
+
+
+def _fault(result: Result, has_no_rate: bool) -> str | None:
+    if result.partial:
+        return "was stopped early"
+    if result.error_rate == 1:
+        return "failed every request"
+    if not result.valid:
+        return "is invalid"
+    return "held no rate" if has_no_rate else None
+
+
+def _was_measured_later(miss: Miss, groups: Sequence[tuple[Workload, Series]], runs: Mapping[str, Run]) -> bool:
+    """A miss belongs to the series that is most like it, by traffic and then by label, and else to the latest one."""
+    ranks = [
+        (
+            workload.key == miss.key,
+            any(each.target == miss.target for each in series.points),
+            runs[series.points[-1].folder].created,
+        )
+        for workload, series in groups
+    ]
+    return bool(ranks) and max(ranks)[-1] > miss.created
 
 
 def _levels(result: Result, evidence: Evidence) -> Iterator[tuple[str, Level]]:
@@ -111,20 +182,34 @@ def _parts_ms(split: Split | PartialSplit | None) -> dict[str, float]:
     return {part: value for part, value in msgspec.structs.asdict(split).items() if value is not None} if split else {}
 
 
-def _workload(result: Result, manifest: Manifest) -> tuple[str, str]:
+def _workload(name: str, manifest: Manifest, was_probed: bool) -> Workload:
     """A rate that was found by a probe or a search differs from run to run, so what the user asked for counts."""
-    [profile] = (each for each in manifest.profiles if each.name == result.profile)
+    [profile] = (each for each in manifest.profiles if each.name == name)
     settings = {key: value for key, value in profile.settings.items() if key not in NOT_THE_WORKLOAD}
-    pace = f"{result.concurrency} in flight" if result.concurrency else f"{result.rate_rps or 0:g}/s"
+    load = _load(settings, manifest, was_probed)
     if manifest.question.finds_rate:
-        rules = manifest.question.rules.get(result.profile)
+        rules = manifest.question.rules.get(name)
         pace = settings["rate"] = f"capacity under {', '.join(rules.slos if rules else []) or 'no SLO'}"
-    elif result.peak_rps and result.rate_rps and not manifest.settings.get("rate_rps"):
-        pace = settings["rate"] = (
-            f"{load:g} of its peak" if (load := manifest.settings.get("load")) else "its default load"
-        )
-    key = msgspec.json.encode([result.model, _without_blanks(settings)], order="sorted").decode()
-    return f"{result.profile} ({pace})", key
+    elif settings.get("concurrency"):
+        pace = f"{settings['concurrency']} in flight"
+    elif load:
+        pace = settings["rate"] = f"{load:g} of its peak"
+    else:
+        pace = f"{settings.get('rate') or 0:g}/s"
+    return Workload(f"{name} ({pace})", msgspec.json.encode(_without_blanks(settings), order="sorted").decode())
+
+
+def _load(profile: Mapping[str, Any], manifest: Manifest, was_probed: bool) -> float | None:
+    """The fraction of a peak that gave this profile its rate, if one did."""
+    is_trace = profile.get("file_digest") and "lengths" not in profile
+    keeps_own_rate = (is_trace or profile.get("stages")) and "--load" not in manifest.arguments
+    if manifest.settings.get("rate_rps") or keeps_own_rate:
+        return None
+    if manifest.settings.get("load"):
+        return float(manifest.settings["load"])
+    if not was_probed or any(each.origin for each in manifest.targets):  # A stored side gives a gate its rate.
+        return None
+    return GATE_LOAD_OF_OLD_RUNS if manifest.command == "gate" else LOAD_OF_OLD_RUNS
 
 
 def _without_blanks(value: Any) -> Any:
@@ -134,27 +219,31 @@ def _without_blanks(value: Any) -> Any:
     return list(map(_without_blanks, value)) if isinstance(value, list) else value
 
 
-def _group(readings: Sequence[Reading]) -> list[Series]:
+def _group(readings: Sequence[Reading]) -> list[tuple[Workload, Series]]:
     """A target goes on from one with the same label, or else from the only one that its workload has lost for good.
 
     A label often holds the settings or the port, and so changes with them.
     """
-    last_seen = {(key, point.target): n for n, each in enumerate(readings) for _, key, point in each.points}
-    groups: list[tuple[str, str, list[Point]]] = []
+    last_seen = {
+        (workload.key, workload.model, point.target): number
+        for number, reading in enumerate(readings)
+        for workload, point in reading.points
+    }
+    groups: list[tuple[Workload, list[Point]]] = []
     for number, reading in enumerate(readings):
-        for name, key, point in reading.points:
-            alike = [points for _, other, points in groups if other == key]
+        for workload, point in reading.points:
+            alike = [points for other, points in groups if (other.key, other.model) == (workload.key, workload.model)]
             same = [points for points in alike if points[-1].target == point.target]
-            ended = [points for points in alike if last_seen[key, points[-1].target] < number]
+            ended = [points for points in alike if last_seen[workload.key, workload.model, points[-1].target] < number]
             if same or len(ended) == 1:
                 (same or ended)[0].append(point)
             else:
-                groups.append((name, key, [point]))
-    series: list[Series] = []
-    for name, _, points in groups:
-        name = unused_name(f"{points[-1].target} on {name}", [each.name for each in series])
-        series.append(Series(name=name, points=points))
-    return series
+                groups.append((workload, [point]))
+    named: list[tuple[Workload, Series]] = []
+    for workload, points in groups:
+        name = unused_name(f"{points[-1].target} on {workload.name}", [each.name for _, each in named])
+        named.append((workload, Series(name=name, points=points)))
+    return named
 
 
 def _having(series: Series, metric: str) -> list[Point]:
