@@ -18,6 +18,7 @@ from harness.apis.endpoint import Endpoint
 from harness.apis.placeholders import as_string, names_in
 from harness.apis.route import Scalar
 from harness.apis.secrets import is_credential, url_passwords
+from harness.endpoints.fingerprint import start_fingerprint
 from harness.endpoints.guard import GuardJob
 from harness.endpoints.readiness import Waiting
 from harness.endpoints.reference import only_deployment
@@ -56,7 +57,8 @@ class CommandTarget(Target):
     def info(self) -> TargetInfo:
         """Only the program's name is stored, since its arguments and environment may hold keys."""
         info = super().info
-        return replace(info, settings=info.settings | {"program": Path(str(self._start.command[0])).name})
+        settings = info.settings | {"program": Path(str(self._start.command[0])).name}
+        return replace(info, settings=settings, start=start_fingerprint(self.label, self.spec))
 
     @property
     def max_up(self) -> int:

@@ -1,6 +1,7 @@
 """Takes up a run that was stopped, in its own results folder."""
 
 import msgspec
+from msgspec.structs import replace
 
 from harness.analysis.digest import Digest
 from harness.errors import InputError
@@ -17,11 +18,24 @@ def was_stopped(results: ResultsFolder, manifest: Manifest) -> bool:
         return False
     if (stored := results.read_manifest()).command != manifest.command or not stored.ended_early:
         return False
-    for name, field in (("flags", "arguments"), ("targets", "targets"), ("traffic", "profiles")):
-        if msgspec.json.encode(getattr(stored, field)) != msgspec.json.encode(getattr(manifest, field)):
-            cause = f"{results.path} holds an unfinished {stored.command} with other {name}"
-            raise InputError(f"{cause}: repeat its command to go on with it, or give --out a new folder")
+    difference = _difference(stored, manifest)
+    if difference:
+        cause = f"{results.path} holds an unfinished {stored.command} with {difference}"
+        raise InputError(f"{cause}: repeat it as it was to go on with it, or give --out a new folder")
     return True
+
+
+def _difference(stored: Manifest, manifest: Manifest) -> str | None:
+    encode = msgspec.json.encode
+    if stored.arguments != manifest.arguments:
+        return "other flags"
+    before, now = ([replace(each, start=None) for each in side.targets] for side in (stored, manifest))
+    if encode(before) != encode(now):
+        return "other targets"
+    for old, new in zip(stored.targets, manifest.targets, strict=True):
+        if old.start not in (None, new.start):  # An earlier release did not store it.
+            return f"another start command, environment or model for {new.label}"
+    return "other traffic" if encode(stored.profiles) != encode(manifest.profiles) else None
 
 
 def finished_trials(results: ResultsFolder) -> FinishedTrials:

@@ -221,6 +221,8 @@ class TargetInfo(Struct, kw_only=True):
     request: dict[str, bool | str] | None = None
     """The settings that shape its requests, mostly as hashes. It is None in a folder of release 1.0."""
     cost_per_hour: float | None = None
+    start: str | None = None
+    """A hash of how a target file starts its server, without its secrets. It is None in older folders."""
 
     def __post_init__(self) -> None:
         self.settings = without_secret_values(self.settings)  # Release 1.0 stored them, and they must not be shown.
