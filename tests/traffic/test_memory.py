@@ -2,9 +2,12 @@
 
 import gzip
 import json
+import select
+import shlex
+import subprocess
+import sys
 import zipfile
 from contextlib import suppress
-from subprocess import TimeoutExpired
 
 import numpy as np
 import psutil
@@ -12,8 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from tests.support.commands import running
 from tests.support.mock_server import mock_server
+from tests.support.paths import ROOT
 from tests.support.replies import CHAT
 
 pytestmark = pytest.mark.load
@@ -22,19 +25,38 @@ MIB = 2**20
 CAP_BYTES = 1024 * MIB
 
 
-def measured(line, cwd):
-    """Return the exit code, the errors, and the most that `bench` and its children held. It is ended at the cap."""
-    peak_bytes = 0
-    with running(line, cwd) as process:
-        watched = psutil.Process(process.pid)
-        while True:
+@pytest.fixture(scope="module")
+def launcher():
+    """Most of the time of a refusal goes on imports, so they are done once."""
+    command = [sys.executable, "-m", "tests.support.launcher"]
+    with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        yield process
+
+
+@pytest.fixture
+def measured(launcher, tmp_path):
+    """Gives a line's exit code, its errors, and the most that `bench` and its children held. It is ended at the cap.
+
+    The launcher's libraries are added, since a forked process is charged only for those that it has touched.
+    """
+    watched = psutil.Process(launcher.pid)
+
+    def measure(line):
+        errors_path = tmp_path / "errors"
+        print(json.dumps([shlex.split(line), str(tmp_path), str(errors_path)]), file=launcher.stdin, flush=True)
+        peak_bytes = 0
+        while not select.select([launcher.stdout], [], [], 0.01)[0]:
             with suppress(psutil.Error):
-                held_bytes = sum(each.memory_info().rss for each in [watched, *watched.children(recursive=True)])
+                children = watched.children(recursive=True)
+                held_bytes = watched.memory_info().shared + sum(each.memory_info().rss for each in children)
                 peak_bytes = max(peak_bytes, held_bytes)
-            assert peak_bytes < CAP_BYTES, "it passed the cap on memory"
-            with suppress(TimeoutExpired):
-                _, errors = process.communicate(timeout=0.01)
-                return process.returncode, errors, peak_bytes
+                if peak_bytes >= CAP_BYTES and children:
+                    children[0].kill()
+        exit_code = int(launcher.stdout.readline())
+        assert peak_bytes < CAP_BYTES, "it passed the cap on memory"
+        return exit_code, errors_path.read_text(), peak_bytes
+
+    return measure
 
 
 def packed(start, piece, total_mib, end=""):
@@ -101,48 +123,48 @@ TABLES = {
 READERS = ["steady --prompts {}", "{} --rate 1", "--replay {} --rate 1"]
 
 
-def assert_refused(line, cwd):
-    exit_code, errors, _ = measured(line, cwd)
+def assert_refused(line, measured):
+    exit_code, errors, _ = measured(line)
     assert exit_code == 2, errors
     assert "over the limit" in errors
 
 
 @pytest.mark.parametrize("kind", TABLES)
-def test_a_small_file_that_expands_is_refused_by_every_reader(tmp_path, kind):
+def test_a_small_file_that_expands_is_refused_by_every_reader(tmp_path, measured, kind):
     name = kind.replace(" ", "_")
     TABLES[kind]()(tmp_path / name)
     assert (tmp_path / name).stat().st_size < 4 * MIB
     for reader in READERS[:2] if ".csv" in name else READERS:
-        assert_refused(f"profiles {reader.format(name)}", tmp_path)
+        assert_refused(f"profiles {reader.format(name)}", measured)
 
 
 @pytest.mark.parametrize(
     ("piece", "total_mib"), [("a", 2000), ("a", 120), ("a\n", 50), ("a" * 9999 + "\n", 1900)], ids=range(4)
 )
-def test_a_small_text_file_that_expands_is_refused(tmp_path, piece, total_mib):
+def test_a_small_text_file_that_expands_is_refused(tmp_path, measured, piece, total_mib):
     packed("", piece, total_mib)(tmp_path / "p.txt.gz")
-    assert_refused("profiles steady --prompts p.txt.gz", tmp_path)
+    assert_refused("profiles steady --prompts p.txt.gz", measured)
 
 
 @pytest.mark.parametrize("count", [10_000, 900_000])
-def test_a_small_file_with_millions_of_messages_is_refused(tmp_path, count):
+def test_a_small_file_with_millions_of_messages_is_refused(tmp_path, measured, count):
     packed("", json.dumps({"turns": ["a"] * count}) + "\n", 120)(tmp_path / "p.jsonl.gz")
-    assert_refused("profiles steady --turns 2 --prompts p.jsonl.gz", tmp_path)
+    assert_refused("profiles steady --turns 2 --prompts p.jsonl.gz", measured)
 
 
-def test_a_small_trace_with_millions_of_blocks_is_refused(tmp_path):
+def test_a_small_trace_with_millions_of_blocks_is_refused(tmp_path, measured):
     row = json.dumps({"prompt": 1, "output": 1, "hash_ids": [0] * 300_000}, separators=",:") + "\n"
     packed("", row, 120)(tmp_path / "t.jsonl.gz")
-    assert_refused("profiles t.jsonl.gz --rate 1", tmp_path)
+    assert_refused("profiles t.jsonl.gz --rate 1", measured)
 
 
 @pytest.mark.parametrize(
     ("shape", "kind"), [((60 * MIB,), "i1"), ((10**12, 0), "f4"), ((1, 60 * MIB), "S1"), ((1, 500 * MIB), "i1")]
 )
-def test_small_arrays_that_expand_are_refused(tmp_path, shape, kind):
+def test_small_arrays_that_expand_are_refused(tmp_path, measured, shape, kind):
     with zipfile.ZipFile(tmp_path / "s.npz", "w", zipfile.ZIP_DEFLATED) as file, file.open("x.npy", "w") as member:
         np.lib.format.write_array(member, np.zeros(shape, kind))
-    assert_refused("run http://127.0.0.1:1/v2/models/m --rate 1 --samples s.npz", tmp_path)
+    assert_refused("run http://127.0.0.1:1/v2/models/m --rate 1 --samples s.npz", measured)
 
 
 @pytest.mark.parametrize(
@@ -155,28 +177,36 @@ def test_small_arrays_that_expand_are_refused(tmp_path, shape, kind):
     ],
     ids=["dotted key", "table", "arrays", "inline table"],
 )
-def test_deep_toml_is_refused(tmp_path, text):
+def test_deep_toml_is_refused(tmp_path, measured, text):
     (tmp_path / "a.toml").write_text(text)
     for line in ("profiles a.toml", "run a.toml --rate 1", "run none --config a.toml"):
-        assert_refused(line, tmp_path)
+        assert_refused(line, measured)
+
+
+def write_prompts(path, prompts):
+    """No prompt needs quoting or escaping."""
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pa.table({"prompt": prompts}), path)
+        return
+    start, between, end = {
+        ".jsonl": ('{"prompt":"', '"}\n{"prompt":"', '"}\n'),
+        ".json": ('[{"prompt":"', '"},{"prompt":"', '"}]'),
+    }.get(path.suffix, ("prompt\n", "\n", "\n"))
+    with path.open("w") as file:
+        file.write(start + prompts[0])
+        file.writelines(between + each for each in prompts[1:])
+        file.write(end)
 
 
 @pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p.csv", "p.txt", "p.parquet"])
-def test_300_000_prompts_take_about_the_memory_of_those_that_are_used(tmp_path, name):
+def test_300_000_prompts_take_about_the_memory_of_those_that_are_used(tmp_path, measured, name):
     noise = np.random.default_rng(0).bytes(10**6).hex()
 
     def peak_bytes_for(count):
-        prompts = pa.table({"prompt": [f"{number} {noise[number : number + 1000]}" for number in range(count)]})
-        frame = prompts.to_pandas()
-        if name == "p.parquet":
-            frame.to_parquet(tmp_path / name)
-        elif "json" in name:
-            frame.to_json(tmp_path / name, orient="records", lines=name == "p.jsonl")
-        else:
-            frame.to_csv(tmp_path / name, index=False)
+        write_prompts(tmp_path / name, [f"{number} {noise[number : number + 1000]}" for number in range(count)])
         with mock_server({"/v1/chat/completions": CHAT}) as (url, seen):
             line = f"run {url} --model m --prompts {name} --concurrency 2 --requests 20 --out out{count}"
-            _, errors, peak_bytes = measured(line, tmp_path)
+            _, errors, peak_bytes = measured(line)
         (tmp_path / name).unlink()
         assert len({each.body.split(b" ", 4)[4] for each in seen if each.method == "POST"}) >= 20, errors
         return peak_bytes
