@@ -40,18 +40,23 @@ def status_of(url, parts):
     return CLOSED
 
 
+def assert_one_reply_to_a_request_and_a_half(url):
+    with socket.create_connection(("127.0.0.1", httpx.URL(url).port), 30) as connection, suppress(ConnectionError):
+        connection.sendall(GOOD + GOOD[:-3])
+        assert connection.makefile("rb").read().count(b"HTTP/1.1 ") == 1
+
+
 def test_bad_and_slow_requests_are_rejected_but_a_slow_response_is_not_cut_off():
     with (
         serving("dynamic:model=synthetic,max_wait_ms=0") as url,
         serving("none:model=synthetic,fixed_ms=17000") as slow,
     ):
-        with ThreadPoolExecutor(len(CASES) + 1) as pool:
+        with ThreadPoolExecutor(len(CASES) + 2) as pool:
+            pipelined = pool.submit(assert_one_reply_to_a_request_and_a_half, url)
             patient = pool.submit(status_of, slow, [GOOD])
             statuses = dict(zip(CASES, pool.map(lambda case: status_of(url, case[0]), CASES.values()), strict=True))
         assert statuses == {name: status for name, (_, status) in CASES.items()}
-        with socket.create_connection(("127.0.0.1", httpx.URL(url).port), 30) as connection, suppress(ConnectionError):
-            connection.sendall(GOOD + GOOD[:-3])
-            assert connection.makefile("rb").read().count(b"HTTP/1.1 ") == 1
+        pipelined.result()
         assert patient.result() == 200
         assert status_of(url, [GOOD]) == 200
 
