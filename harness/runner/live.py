@@ -59,7 +59,7 @@ class LivePlayer:
         first = trials[0]
         clauses = clauses_of(self._question, first.workload.name)
         self._progress.begin(
-            f"{first.title}  {'in turns' if first.turns else first.target.label}", first.workload, len(trials)
+            f"{first.title}  {'in turns' if len(trials) > 1 else first.target.label}", first.workload, len(trials)
         )
         folders = [
             results.new_trial(each.target.label, each.workload.name, f"{each.role}{each.round or ''}")

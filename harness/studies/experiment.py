@@ -5,6 +5,8 @@ import random
 from collections.abc import Sequence
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from harness.analysis.digest import Digest
 from harness.analysis.verdicts.clauses import min_requests
 from harness.analysis.verdicts.rules import clauses_of
@@ -25,6 +27,8 @@ class Experiment:
         self.targets = list(inputs.targets)
         self.manifest = new_manifest(inputs.plan, inputs.targets, inputs.criteria.question, inputs.warnings)
         self.digests: list[Digest] = []
+        self.loads: dict[str, float | None] = {}
+        """The fraction of a peak that gave each profile its rate, where one did."""
         self._order = random.Random(inputs.plan.seed)
 
     @property
@@ -59,7 +63,8 @@ class Experiment:
         return self._order.sample(items, len(items))
 
     def record(self, workload: Workload) -> None:
-        self.manifest.profiles.append(profile_info(workload, self.inputs.profiles[workload.name].plan))
+        info = profile_info(workload, self.inputs.profiles[workload.name].plan)
+        self.manifest.profiles.append(replace(info, load=self.loads.get(workload.name)))
 
     def stop(self, cause: StoppedBy) -> None:
         """Record why the study, or one of its searches, ended. Running out of budget outranks the other causes."""

@@ -93,6 +93,7 @@ def _script(experiment: Experiment, stored: Stored | None) -> Script[None]:
         if stored:
             workload, known = inputs.known_workloads[name], stored.facts(name)
             assert workload
+            experiment.loads[name] = stored.profiles[name].load
             curve = known.curve if inputs.may_send_bursts else None
             sized.append(Sized(workload, curve, stored.bursts_s(name), shows=known.shows))
         else:

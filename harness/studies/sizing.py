@@ -44,7 +44,7 @@ def with_rate(experiment: Experiment, name: str, default_load: float = DEFAULT_L
         return workload
     profile = experiment.inputs.profiles[name]
     load = experiment.inputs.plan.load or default_load
-    experiment.manifest.settings["load"] = load
+    experiment.loads[name] = load
     experiment.observer.say(f"{name}: finding peak throughput")
     peak_rps = yield from rough_peak_rps(experiment, experiment.targets[0], name)
     return profile.at_rate(load * peak_rps / mean_of(profile.turns or 1))

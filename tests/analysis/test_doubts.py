@@ -19,7 +19,7 @@ def rounds_of(latency_s=0.05, target="a", **fields):
 
 
 def slo_summary(rounds, *slos):
-    return summary_of(*rounds, command="run", slos=slos, analysis_rounds=[5])
+    return summary_of(*rounds, command="run", slos=slos, rounds=5)
 
 
 @pytest.mark.parametrize("fields", [{}, EMPTY, SOME_EMPTY, FORCED_BUT_SHORT, TRUNCATED, THROTTLED])
@@ -37,12 +37,12 @@ def test_empty_replies_are_no_goodput_and_no_measurement():
 @pytest.mark.parametrize("fields", [SOME_EMPTY, TRUNCATED])
 def test_a_candidate_that_does_less_work_passes_no_gate(fields):
     rounds = [*rounds_of(), *rounds_of(0.04, "b", **fields)]
-    summary = summary_of(*rounds, command="gate", tolerances=["latency.p95=10%"], analysis_rounds=[5])
+    summary = summary_of(*rounds, command="gate", tolerances=["latency.p95=10%"], rounds=5)
     assert summary.verdict == "inconclusive"
 
 
 def test_a_target_with_empty_replies_wins_no_comparison():
-    [ranking] = summary_of(*rounds_of(), *rounds_of(0.01, "b", **SOME_EMPTY), analysis_rounds=[5]).rankings
+    [ranking] = summary_of(*rounds_of(), *rounds_of(0.01, "b", **SOME_EMPTY), rounds=5).rankings
     assert (ranking.order, ranking.winner) == (["b", "a"], None)
 
 
@@ -55,7 +55,7 @@ def test_a_tail_that_the_generators_pauses_made_is_not_given_and_fails_nothing()
 
 @pytest.mark.parametrize(("processor", "verdict"), [("the same", "fail"), ("another", "inconclusive")])
 def test_sides_from_different_kinds_of_machine_decide_no_gate(processor, verdict):
-    manifest = manifest_of("gate", tolerances=["latency.p50=10%"], analysis_rounds=[5])
+    manifest = manifest_of("gate", tolerances=["latency.p50=10%"], rounds=5)
     manifest.machine = {"processor": "the same"}
     manifest.targets[0].origin = Origin("", {"processor": processor})
     assert Gate(manifest).judge([*rounds_of(), *rounds_of(0.1, "b")]).summary.verdict == verdict

@@ -20,7 +20,7 @@ ONE_STEP, DECODER = "model=synthetic", "model=synthetic-decoder"
 
 
 def judged(study, baseline, candidate, seen=lambda made: made, rate_rps=20, **asked):
-    manifest = manifest_of(study.__name__.lower(), analysis_rounds=[5], **asked)
+    manifest = manifest_of(study.__name__.lower(), rounds=5, **asked)
     trials = []
     for target, mode in zip(manifest.targets, (baseline, candidate), strict=True):
         target.settings = settings_of(mode)

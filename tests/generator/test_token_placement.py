@@ -24,7 +24,7 @@ def stream_of(api, chunks, end_s, usage, asked, at_limit=True, **endpoint):
 def judged(made, slo="tpot.p50<10s"):
     """The result and the check of five rounds, each of which has twenty replies like this one."""
     rounds = [trial([made] * 20, round=number) for number in range(1, 6)]
-    summary = summary_of(*rounds, command="run", slos=[slo], analysis_rounds=[5])
+    summary = summary_of(*rounds, command="run", slos=[slo], rounds=5)
     return summary.results[0], summary.checks[0]
 
 

@@ -101,7 +101,7 @@ def test_replies_with_no_output_are_over_any_limit_on_ttft(every):
         return evenly(0.05, chunks=lambda n: n % every, first_output_s=lambda n: n / 100 + 0.01 if n % every else None)
 
     rounds = [trial(records(), round=number) for number in range(1, 6)]
-    summary = summary_of(*rounds, command="run", slos=["ttft.p90<200ms", "goodput>1"], analysis_rounds=[5])
+    summary = summary_of(*rounds, command="run", slos=["ttft.p90<200ms", "goodput>1"], rounds=5)
     assert summary.checks[0].verdict == "fail"
     assert summary.results[0].goodput_rps == approx(100 - 100 / every, abs=1)
     assert "no_output" in {problem.code for problem in summary.results[0].problems}

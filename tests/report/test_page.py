@@ -100,7 +100,7 @@ def failed_gate(tmp_path):
     trials = [
         queued(20, service_s, n, target=label) for label, service_s in (("a", 0.01), ("b", 0.02)) for n in range(1, 6)
     ]
-    return stored(tmp_path / "gate", trials, command="gate", tolerances=["latency.p50=5%"], analysis_rounds=[5]).folder
+    return stored(tmp_path / "gate", trials, command="gate", tolerances=["latency.p50=5%"], rounds=5).folder
 
 
 def trend(tmp_path):

@@ -172,9 +172,7 @@ def test_the_pick_rests_on_the_live_trials_whatever_was_predicted(latencies_s, v
         peak_extrapolated=False,
     )
     simulation = Simulation(cost=formula(), predictions=[flattering], simulation_s=0)
-    manifest = replace(
-        manifest_of("tune", ["latency.p95<40ms"], labels="ab", analysis_rounds=[5]), simulation=simulation
-    )
+    manifest = replace(manifest_of("tune", ["latency.p95<40ms"], labels="ab", rounds=5), simulation=simulation)
     summary = Tune(manifest).judge(trials).summary
     assert summary.verdict == verdict
     assert words in " ".join(answers(summary))
@@ -185,7 +183,7 @@ def test_the_pick_is_never_beaten_on_every_figure_by_another_setting_that_ran():
     """b is faster in every figure, but has too few rounds for a verdict of its own."""
     trials = [trial(evenly(0.03, 200), target="a", round=n) for n in range(5)] + [trial(evenly(0.02, 200), target="b")]
     simulation = Simulation(cost=formula(), predictions=[], simulation_s=0)
-    manifest = manifest_of("tune", ["latency.p95<40ms"], labels="ab", analysis_rounds=[5])
+    manifest = manifest_of("tune", ["latency.p95<40ms"], labels="ab", rounds=5)
     confirmed = Tune(replace(manifest, simulation=simulation)).judge(trials).summary.tuning.confirmed
     assert [(each.target, each.verdict) for each in confirmed] == [("b", "inconclusive"), ("a", "pass")]
 

@@ -79,7 +79,7 @@ def test_too_few_rounds_are_not_taken_for_too_high_a_rate():
     def slow(step, number):
         return trial(evenly(0.3, round(step.rate_rps * 10)), role=step.role, round=number, rate_rps=step.rate_rps)
 
-    summary, found = searched("latency.p50<9s", run=slow, analysis_rounds=[2], max_rate_rps=40)
+    summary, found = searched("latency.p50<9s", run=slow, rounds=2, max_rate_rps=40)
     assert summary.verdict == "inconclusive"
     assert [each.rate_rps for each in found.curve if each.rounds == 2] == [40]
     assert "raise --rounds" in summary.checks[0].reason

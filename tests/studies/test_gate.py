@@ -52,7 +52,7 @@ def test_the_bounds_are_scipys_with_the_risk_of_a_fail_shared_by_metrics_and_ana
 
 def test_sides_with_other_seeds_get_welchs_interval():
     before, after = 0.1 * NOISE, 0.1 * NOISE[::-1] ** 3
-    check = gated(rounds_at(before), rounds_at(after), analysis_rounds=[5], seed=1).checks[0]
+    check = gated(rounds_at(before), rounds_at(after), rounds=5, seed=1).checks[0]
     welch = stats.ttest_ind(np.log(after), np.log(before), equal_var=False, alternative="less")
     assert check.high == approx(np.exp(welch.confidence_interval(0.95).high))
 
@@ -122,17 +122,14 @@ def test_throughput_comes_from_the_saturating_trials(count, verdict):
         for label, total in (("a", 1000), ("b", count))
         for n in range(1, 6)
     ]
-    summary = summary_of(*trials, command="gate", tolerances=["throughput=10%"], analysis_rounds=[5])
+    summary = summary_of(*trials, command="gate", tolerances=["throughput=10%"], rounds=5)
     assert summary.checks[0].value == approx(count / 1000, rel=0.01)
     assert summary.verdict == verdict
 
 
 def test_two_overloaded_sides_settle_nothing():
     trials = [queued(130, 0.01, n, target=label) for label in "ab" for n in range(1, 6)]
-    assert (
-        summary_of(*trials, command="gate", tolerances=["latency.p50=10%"], analysis_rounds=[5]).verdict
-        == "inconclusive"
-    )
+    assert summary_of(*trials, command="gate", tolerances=["latency.p50=10%"], rounds=5).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tests.support.trials import evenly, queued, record, summary_of, trial
 
 def judged(rounds, *slos, **fields):
     trials = [trial(records, round=number, **fields) for number, records in enumerate(rounds, 1)]
-    return summary_of(*trials, command="run", slos=slos, analysis_rounds=[len(rounds)])
+    return summary_of(*trials, command="run", slos=slos, rounds=len(rounds))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_all_failing_is_a_fail_and_no_requests_is_no_pass():
 
 def test_an_overloaded_target_cannot_pass_a_loose_limit():
     summary = summary_of(
-        *(queued(130, 0.01, n) for n in range(1, 6)), command="run", slos=["latency.p50<100s"], analysis_rounds=[5]
+        *(queued(130, 0.01, n) for n in range(1, 6)), command="run", slos=["latency.p50<100s"], rounds=5
     )
     assert [(each.rule, each.verdict) for each in summary.checks] == [
         ("latency.p50<100s", "inconclusive"),
@@ -99,10 +99,7 @@ def test_a_late_generator_neither_passes_nor_fails_the_target():
 
 def test_a_target_that_crashes_fails_and_a_stopped_run_does_not_pass():
     assert judged([evenly(0.01)] * 5, "latency.p50<1s", target_exit_code=-9).verdict == "fail"
-    assert (
-        summary_of(trial(evenly(0.01)), command="run", slos=["latency.p50<1s"], analysis_rounds=[5]).verdict
-        == "inconclusive"
-    )
+    assert summary_of(trial(evenly(0.01)), command="run", slos=["latency.p50<1s"], rounds=5).verdict == "inconclusive"
 
 
 def test_a_clause_can_be_limited_to_a_group_and_goodput_follows_each_requests_own_limits():
@@ -143,7 +140,7 @@ def test_recovery_from_a_spike_is_the_backlog_over_the_spare_capacity(service_s,
 
 def test_an_overload_too_slight_for_one_round_shows_over_five_and_a_slow_server_is_not_overloaded():
     slight = [queued(105, 0.01, number, duration_s=5) for number in range(1, 6)]
-    assert summary_of(*slight, command="run", slos=["latency.p50<100s"], analysis_rounds=[5]).verdict != "pass"
+    assert summary_of(*slight, command="run", slos=["latency.p50<100s"], rounds=5).verdict != "pass"
     assert judged([evenly(4)] * 5, "latency.p50<100s", timing=Timing(0, 10, 0)).verdict == "pass"
 
 

@@ -33,5 +33,5 @@ def nasty_report(folder):
         trials,
         labels=[NASTY, "b"],
         slos=["latency.p90<200ms"],
-        analysis_rounds=[2],
+        rounds=2,
     )

@@ -6,14 +6,15 @@ import pyarrow as pa
 
 from harness.analysis.digest import Digest
 from harness.cli.commands import COMMANDS
+from harness.plan.design import looks_up_to
 from harness.store.records import (
     TERMS,
     CostModel,
+    Design,
     Manifest,
     ProfileInfo,
     Question,
     RequestRecord,
-    Rules,
     TargetInfo,
     TrialInfo,
 )
@@ -98,16 +99,18 @@ def queued(rate_rps, service_s, number, duration_s=10, **fields):
     return trial(records, round=number, rate_rps=rate_rps, timing=timing, **fields)
 
 
-def manifest_of(command="compare", slos=(), tolerances=(), labels=None, settings=None, ended_early=None, **question):
+def manifest_of(
+    command="compare", slos=(), tolerances=(), labels=None, settings=None, ended_early=None, rounds=1, **question
+):
+    """The manifest of a run that looked at its data after each of at most this many rounds."""
     labels = labels or ("ab" if command in ("compare", "gate") else "a")
     return Manifest(
         command=command,
         created="",
         targets=[TargetInfo(label=label, settings=settings or {}) for label in labels],
         profiles=[ProfileInfo(name="p", settings={})],
-        question=Question(
-            rules={"p": Rules(list(slos), list(tolerances))}, finds_rate=command == "capacity", **question
-        ),
+        question=Question(slos={"p": list(slos)}, finds_rate=command == "capacity", **question),
+        design=Design(looks=looks_up_to(rounds), tolerances={"p": list(tolerances)} if tolerances else {}),
         settings={},
         versions={},
         machine={},

@@ -1,5 +1,6 @@
 """All the checks of a gate: each tolerance on the trials that suit it, and the conditions for trusting them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -82,7 +83,10 @@ def _cost_check(tolerance: Tolerance, pairing: Pairing, profile: str) -> Check:
     for piece in pieces_of(pairing.manifest.design.curves[profile]):
         checks.append(ratio_check(tolerance, pairing.cost_ratio(piece), rounds))
         checks[-1].point = str(piece)
-    return min(checks, key=lambda each: (PRECEDENCE.index(each.verdict), -(each.value or 0)))
+    failed = [each for each in checks if each.verdict == "fail"]
+    if failed:
+        return max(failed, key=lambda each: each.value or 0)
+    return min(checks, key=lambda each: (PRECEDENCE.index(each.verdict), -(each.high or math.inf)))
 
 
 def _error_check(tolerance: Tolerance, pairing: Pairing) -> Check:
