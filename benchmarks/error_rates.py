@@ -34,6 +34,11 @@ from harness.studies.study import Observer, Study
 ResultT = TypeVar("ResultT")
 SEEDS, SERVICE_MS, GATE_RATE_RPS = range(1000), 10, 40
 NOISY = Machine(drift_sd=0.1, drift_memory_s=3, process_sd=0.02)
+MACHINES = {
+    "steady": Machine(),
+    "10% drift, 2% bias": NOISY,
+    "30% drift, heavy tails, 4% bias": Machine(drift_sd=0.3, process_sd=0.04, stall_chance=0.1),
+}
 
 
 class Server(NamedTuple):
@@ -80,10 +85,10 @@ def shares(verdicts: Iterable[str | None]) -> str:
     return " | ".join(f"{counts[verdict] / counts.total():.1%}" for verdict in ("pass", "inconclusive", "fail"))
 
 
-def gate_verdict(slowness: float, settings: dict[str, Any], seed: int) -> str | None:
-    machine = NOISY._replace(slowness={"b": slowness})
-    study, digests = played(Gate, ["a=none", "b=none"], BY_LENGTH, machine, seed, **settings)
-    return worst(check.verdict for check in gate_checks(study.manifest, digests).checks)
+def gate_verdict(machine: Machine, slowness: float, settings: dict[str, Any], seed: int) -> str | None:
+    machine = machine._replace(slowness={"b": slowness})
+    study, digests = played(Gate, ["a=none", "b=none"], BY_LENGTH, machine, seed, rate=GATE_RATE_RPS, **settings)
+    return worst(check.verdict for check in gate_checks(study.manifest, digests))
 
 
 def slowness_for(ratio: float) -> float:
@@ -98,11 +103,14 @@ def slowness_for(ratio: float) -> float:
     return float(brentq(lambda slowness: median_ms(slowness) - wanted_ms, 1, ratio + 0.05, xtol=5e-4))
 
 
-def gates() -> None:
-    print("\n| median latency | pass | inconclusive | fail |\n|---|---|---|---|")
-    print(f"| unchanged | {shares(over_seeds(partial(gate_verdict, 1, {'load': 0.4})))} |", flush=True)
-    settings = {"rate": GATE_RATE_RPS, "tolerance": "latency.p50=10%"}
-    print(f"| +10% | {shares(over_seeds(partial(gate_verdict, slowness_for(1.1), settings)))} |", flush=True)
+def gates(name: str, slowness: float) -> None:
+    """Every step of the candidate is slower by this factor, and so is every point of its cost curve."""
+    print(f"pass | inconclusive | fail: {shares(over_seeds(partial(gate_verdict, MACHINES[name], slowness, {})))}")
+
+
+def gates_on_the_median() -> None:
+    verdicts = over_seeds(partial(gate_verdict, NOISY, slowness_for(1.1), {"tolerance": "latency.p50=10%"}))
+    print(f"pass | inconclusive | fail: {shares(verdicts)}")
 
 
 def true_ms(utilisation: float, percent: float) -> float:
@@ -113,7 +121,7 @@ def true_ms(utilisation: float, percent: float) -> float:
 def slo_verdict(utilisation: float, slo: str, seed: int) -> str | None:
     rate_rps = 1000 * utilisation / SERVICE_MS
     study, digests = played(Measure, ["none"], MM1, Machine(), seed, rate=rate_rps, slo=slo)
-    checks = clauses.slo_checks("none", "steady", [parse_clause(slo)], digests, study.manifest.question, 1)
+    checks = clauses.slo_checks("none", "steady", [parse_clause(slo)], digests, study.manifest, 1)
     return worst(check.verdict for check in checks)
 
 
@@ -121,24 +129,6 @@ def slos() -> None:
     """The machine is steady here, so that the true percentile is known."""
     verdicts = over_seeds(partial(slo_verdict, 0.9, f"latency.p99<{true_ms(0.9, 99):.4f}ms"), SEEDS[:100])
     print(f"pass | inconclusive | fail at 90% load, with the limit at the true p99: {shares(verdicts)}")
-
-
-def fixed_slos() -> None:
-    """Judge five rounds of an M/M/1 queue, which Lindley's recursion gives without the simulator."""
-
-    def rounds_ms(utilisation: float, requests: int, seed: int) -> list[np.ndarray]:
-        rng, shape = np.random.default_rng(seed), (5, round(1.1 * requests))
-        gaps_ms, work_ms = rng.exponential(SERVICE_MS / utilisation, shape), rng.exponential(SERVICE_MS, shape)
-        walk_ms = np.pad(np.cumsum(work_ms[:, :-1] - gaps_ms[:, 1:], axis=1), ((0, 0), (1, 0)))
-        return list((walk_ms - np.minimum.accumulate(walk_ms, axis=1) + work_ms)[:, -requests:])
-
-    print("\n| load | requests a round | percentile | limit over truth | pass | inconclusive | fail |")
-    print("|---" * 7 + "|")
-    for utilisation, requests, percent in ((0.5, 400, 99), (0.9, 400, 99), (0.9, 400, 95), (0.9, 5000, 99)):
-        for factor in (1, 1.5):
-            clause = parse_clause(f"latency.p{percent}<{factor * true_ms(utilisation, percent):.4f}ms")
-            verdicts = (clauses.judge(clause, rounds_ms(utilisation, requests, seed)).verdict for seed in SEEDS)
-            print(f"| {utilisation:.0%} | {requests:,} | p{percent} | {factor} | {shares(verdicts)} |", flush=True)
 
 
 def found_capacity(seed: int) -> Capacity:
@@ -160,9 +150,10 @@ def capacity() -> None:
 if __name__ == "__main__":
     main(
         {
-            "gates": gates,
+            **{f"unchanged, {name}": partial(gates, name, 1) for name in MACHINES},
+            **{f"at the tolerance, {name}": partial(gates, name, 1.1) for name in MACHINES},
+            "median at its tolerance": gates_on_the_median,
             "slos": slos,
-            "fixed-slos": fixed_slos,
             "capacity": capacity,
         }
     )

@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness.studies.budget import Pacing
-from harness.studies.planner import Planner
 from msgspec.structs import replace
 from runs import main, summary
 
@@ -19,6 +17,7 @@ import harness
 from harness.analysis.digest import Digest
 from harness.analysis.verdicts.ranked_settings import SHOWN, figures_of
 from harness.endpoints.parse import parse_targets
+from harness.plan.inputs import Pacing, read_inputs
 from harness.runner.live import LivePlayer
 from harness.runner.loop import run_study
 from harness.runner.progress import Progress
@@ -29,6 +28,7 @@ from harness.simulator.trial import Simulated
 from harness.store.folder import ResultsFolder
 from harness.store.records import CostModel
 from harness.studies.calibration import calibrate
+from harness.studies.experiment import Experiment
 from harness.studies.study import Script, Study
 from targets.settings import parse_setup
 from targets.simulator import Arrival, ModelTraits, Shape, simulate
@@ -75,10 +75,10 @@ def accuracy() -> None:
         for number, (setting, load) in enumerate(zip(settings, loads, strict=False)):
             mode, _, keys = setting.partition(":")
             asked: Any = {"model": model, "profile": profile, "load": load}
-            planner = Planner([mode], Plan.of(**asked), Progress(), Pacing(1, False, None, 1))
+            experiment = Experiment(read_inputs([mode], Plan.of(**asked), Pacing(1)), Progress())
             with tempfile.TemporaryDirectory() as folder:
                 if number % (len(settings) // 2) == 0:
-                    cost = calibrated(planner, f"{mode}:{keys.partition('=')[0]}=32", Path(folder, "calibration"))
+                    cost = calibrated(experiment, f"{mode}:{keys.partition('=')[0]}=32", Path(folder, "calibration"))
                 live = harness.compare(
                     *[setting] * 3, rounds=1, duration=4, warmup=0.5, out=Path(folder, "live"), **asked
                 )
@@ -90,12 +90,14 @@ def accuracy() -> None:
             seen = np.array(
                 [[*figures_of(SHOWN, [run["measured"]], []).values(), run["probe"].peak_rps] for run in runs]
             )
-            blind = simulated(planner, setting, cost, runs[0]["measured"])
+            blind = simulated(experiment, setting, cost, runs[0]["measured"])
             found["blind"].append(blind / np.median(seen, axis=0) - 1)
             found["live against live"] += [one / other - 1 for one, other in itertools.permutations(seen, 2)]
             for run, figures in zip(runs, seen, strict=True):
                 calm, full = (drift(cost, run[kind]) for kind in ("measured", "probe"))
-                known = [simulated(planner, setting, scaled(cost, factor), run["measured"]) for factor in (calm, full)]
+                known = [
+                    simulated(experiment, setting, scaled(cost, factor), run["measured"]) for factor in (calm, full)
+                ]
                 found["with the drift known"].append(np.r_[known[0][:2], known[1][2]] / figures - 1)
                 found["drift"].append([calm - 1, calm - 1, full - 1])
             print(f"{model} {setting} at {load:.0%}: {blind.round(1)}, live {seen.round(1).tolist()}", flush=True)
@@ -105,22 +107,22 @@ def accuracy() -> None:
         print(f"| {name} | {' | '.join(f'{np.median(each):.1%}, {each.max():.0%}' for each in np.abs(values).T)} |")
 
 
-def calibrated(planner: Planner, largest: str, out: Path) -> CostModel:
+def calibrated(experiment: Experiment, largest: str, out: Path) -> CostModel:
     """Run only the calibration of `bench tune`."""
     found = []
 
     def script() -> Script[None]:
-        found.append((yield from calibrate(planner, {largest: parse_targets([largest], planner.plan)[0]})))
+        found.append((yield from calibrate(experiment, {largest: parse_targets([largest], experiment.inputs.plan)[0]})))
 
     results = ResultsFolder.create(out, "")
-    with LivePlayer(planner.requirements, Progress()) as player:
-        run_study(Study(planner.manifest, script()), lambda trials: player.play(trials, results))
+    with LivePlayer(experiment.requirements, experiment.manifest.question, Progress()) as player:
+        run_study(Study(experiment.manifest, script()), lambda trials: player.play(trials, results))
     return found[0]
 
 
-def simulated(planner: Planner, setting: str, cost: CostModel, like: Digest) -> np.ndarray:
+def simulated(experiment: Experiment, setting: str, cost: CostModel, like: Digest) -> np.ndarray:
     [deployment] = parse_setup(setting, like.info.model).models.values()
-    workload = planner.profiles[like.info.profile].at_rate(like.info.rate_rps)
+    workload = experiment.inputs.profiles[like.info.profile].at_rate(like.info.rate_rps)
     workload = dataclasses.replace(workload, timing=like.info.timing)
     latencies = figures_of(SHOWN, [Simulated(deployment, cost, workload, workload.schedule(0, 1), 0).trial()], [])
     return np.array([*latencies.values(), Simulator(cost, {}, 0).peak(setting, deployment, workload)[0]], float)

@@ -1,16 +1,15 @@
 """Measure how often the gate and the capacity search decide, and how long they take, on live servers."""
 
 import json
-import random
 import shlex
 import socket
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from multiprocessing import Process
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +24,19 @@ from harness.store.folder import ResultsFolder
 SLOW = f"{Path(__file__).with_name('slow_policy.py')}:Slow:extra="
 SERVERS, MAKE_GGUF = (Path(__file__).parent.parent / each for each in (".servers", "tests/servers/make_gguf.py"))
 LLAMA_FLAGS = "--model {model} --host 127.0.0.1 --port {port} --threads 1 --parallel 4 --ctx-size 8192 --cache-ram 0"
+PRODUCTION = {"fixed_ms": 20, "per_item_ms": 0.25, "per_token_ms": 0.08}
+PRODUCTION_TRAFFIC = "--prompt-tokens 1000-2000 --output-tokens 200-400"
+CHANGES = {
+    "the same": {},
+    "steps 20% slower": {"fixed_ms": 24, "per_item_ms": 0.3},
+    "prefill 30% slower": {"per_token_ms": 0.104},
+    "slower only in large batches": {"fixed_ms": 19.75, "per_item_ms": 0.5},
+    "too few slots": {"max_num_seqs": 12},
+}
 SERVER, LIMIT_MS = "none:model=synthetic,fixed_ms=10,per_item_ms=0", 20
 
 
-def live(line: str, seed: int) -> tuple[dict[str, Any], Path]:
+def live(line: str, seed: int, title: str = "") -> tuple[dict[str, Any], Path]:
     began_s, out = time.monotonic(), Path(tempfile.mkdtemp(prefix="verdicts-"))
     command = [BENCH, *shlex.split(line), "--seed", str(seed), "--json", "--out", str(out)]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -37,38 +45,14 @@ def live(line: str, seed: int) -> tuple[dict[str, Any], Path]:
         f"{each['rule']} {each['verdict']} " + " ".join(f"{each[key] or 0:.3f}" for key in ("value", "low", "high"))
         for each in summary.get("checks", [])
     )
-    print(f"{summary.get('verdict') or done.stderr}, {time.monotonic() - began_s:.0f} s, {out}: {checks}", flush=True)
+    took_s = time.monotonic() - began_s
+    print(f"{title}{summary.get('verdict') or done.stderr}, {took_s:.0f} s, {out}: {checks}", flush=True)
     return summary, out
 
 
 def gates(extra: float, repeats: int, flags: str = "") -> None:
-    """One gate in five runs beside a busy process."""
     for seed in range(1, repeats + 1):
-        line = f"gate {SLOW}0 {SLOW}{extra} {flags}"
-        if seed % 5:
-            live(line, seed)
-        else:
-            print("beside a busy process: ", end="")
-            with busy_on_and_off(seed):
-                live(line, seed)
-
-
-@contextmanager
-def busy_on_and_off(seed: int) -> Iterator[None]:
-    (process := Process(target=_spin_and_sleep, args=[seed], daemon=True)).start()
-    try:
-        yield
-    finally:
-        process.terminate()
-
-
-def _spin_and_sleep(seed: int) -> None:
-    rng = random.Random(seed)
-    while True:
-        until_s = time.monotonic() + rng.uniform(1, 5)
-        while time.monotonic() < until_s:
-            pass
-        time.sleep(rng.uniform(1, 5))
+        live(f"gate {SLOW}0 {SLOW}{extra} {flags}", seed)
 
 
 @contextmanager
@@ -87,12 +71,35 @@ def llama_server(layers: int) -> Iterator[str]:
                 server.terminate()
 
 
-def llama() -> None:
-    for layers in (4, 6):
-        with llama_server(4) as baseline, llama_server(layers) as candidate:
-            for seed in (1, 2):
-                print(f"{layers} layers against 4: ", end="")
-                live(f"gate {baseline} {candidate} --rate 5", seed)
+def llama(layers: int) -> None:
+    """Each gate gets new processes, so that their own speeds are part of the noise."""
+    for seed in range(1, 11):
+        with llama_server(5) as baseline, llama_server(layers) as candidate:
+            live(f"gate {baseline} {candidate} --rate 8", seed)
+
+
+@contextmanager
+def production_server(changes: dict[str, float]) -> Iterator[str]:
+    keys = ",".join(f"{key}={value}" for key, value in (PRODUCTION | changes).items())
+    command = [BENCH, "serve", f"continuous:model=synthetic-decoder,{keys}", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout
+            yield server.stdout.readline().split()[-1]
+        finally:
+            server.terminate()
+
+
+def production() -> None:
+    """These servers only sleep, so the gates run side by side."""
+
+    def gate(change: str) -> None:
+        with production_server({}) as baseline, production_server(CHANGES[change]) as candidate:
+            _, folder = live(f"gate {baseline} {candidate} --rate 2 {PRODUCTION_TRAFFIC}", 1, f"{change}: ")
+        print(f"    {(folder / 'summary.md').read_text().partition('|')[0]}", flush=True)
+
+    with ThreadPoolExecutor(len(CHANGES)) as pool:
+        list(pool.map(gate, CHANGES))
 
 
 def slow_start() -> None:
@@ -131,8 +138,10 @@ if __name__ == "__main__":
         {
             "unchanged": partial(gates, 0, 20),
             "slower": partial(gates, 0.25, 10),
-            "slightly-slower": partial(gates, 0.1, 10, "--tolerance latency.p50=5%"),
-            "llama": llama,
+            "slightly-slower": partial(gates, 0.1, 10, "--tolerance cost=5%"),
+            "llama-unchanged": partial(llama, 5),
+            "llama-slower": partial(llama, 6),
+            "production": production,
             "slow-start": slow_start,
             "capacity": capacity,
         }

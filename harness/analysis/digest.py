@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from harness.analysis.bursts import BurstTimes, burst_times
 from harness.analysis.join import busy_fractions, split_latencies
 from harness.analysis.overload import backlog_keeps_growing, leaves_backlog, sheds_load
+from harness.analysis.reply_problems import WorkDone
 from harness.analysis.validity import trial_problems
 from harness.stats.pairs import Unit
+from harness.store.records import CANCELLED
 from harness.store.result import Problem
 from harness.store.trial import Trial
 
@@ -54,6 +56,16 @@ class Digest(Trial):
     def split(self) -> pd.DataFrame:
         """Each request's latency, split into its causes by the batch log."""
         return split_latencies(self)
+
+    @cached_property
+    def work_done(self) -> WorkDone:
+        return WorkDone.of(self.succeeded)
+
+    @cached_property
+    def has_failed(self) -> "pd.Series[bool]":
+        """For every request of any phase, unless the generator itself gave it up."""
+        errors = self.records.error
+        return errors[~errors.isin([CANCELLED])].notna()
 
     @cached_property
     def bursts(self) -> list[BurstTimes]:

@@ -1,8 +1,10 @@
 """The problems in what a server's replies held: other lengths than were asked for, no output, or no streaming."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from harness.store.records import TrialInfo
@@ -14,20 +16,54 @@ LENGTH_SLACK = 0.05
 SHORTEST_CONTEXT = 128
 
 
+class Tokens(NamedTuple):
+    given: float
+    asked: float
+
+
+class WorkDone(NamedTuple):
+    """What the measured successes of a trial held, against what was asked of them."""
+
+    silent: int
+    outputs: Tokens
+    forced_outputs: Tokens
+    prompts: Tokens
+    truncated_at: int | None
+
+    @classmethod
+    def of(cls, succeeded: pd.DataFrame) -> "WorkDone":
+        return cls(
+            silent=int((succeeded.chunks == 0).sum()),
+            outputs=_tokens(succeeded.tokens, succeeded.requested_output_tokens.fillna(1)),
+            forced_outputs=_forced_tokens(succeeded),
+            prompts=_tokens(succeeded.prompt_tokens, succeeded.requested_prompt_tokens),
+            truncated_at=_truncated_at(succeeded),
+        )
+
+
+def share_given(counts: Iterable[Tokens]) -> float:
+    """It is NaN if no tokens were counted."""
+    given, asked = np.sum([Tokens(0, 0), *counts], axis=0)
+    return float(given / asked) if asked else math.nan
+
+
 def reply_problems(succeeded: pd.DataFrame, info: TrialInfo) -> Iterator[Problem]:
     yield from _length_problems(succeeded, info)
     yield from _stream_problems(succeeded)
     yield from _output_problems(succeeded)
 
 
-def forced_share(succeeded: pd.DataFrame) -> float:
-    """The share of the tokens that were forced that the replies had. It is 1 if none were forced."""
-    forced = succeeded[succeeded.is_length_forced].dropna(subset=["tokens", "requested_output_tokens"])
-    asked = (forced.requested_output_tokens * forced.choices.fillna(1).clip(1)).sum()
-    return float(forced.tokens.sum() / asked) if asked else 1
+def _tokens(given: "pd.Series[float]", asked: "pd.Series[float]") -> Tokens:
+    is_counted = given.notna() & asked.notna()
+    return Tokens(float(given[is_counted].sum()), float(asked[is_counted].sum()))
 
 
-def truncated_at(succeeded: pd.DataFrame) -> int | None:
+def _forced_tokens(succeeded: pd.DataFrame) -> Tokens:
+    asked = succeeded.requested_output_tokens * succeeded.choices.fillna(1).clip(1)
+    return _tokens(succeeded.tokens, asked.where(succeeded.is_length_forced))
+
+
+def _truncated_at(succeeded: pd.DataFrame) -> int | None:
     """The context length to which the server cut longer prompts. A lower ceiling is a count that means nothing."""
     counted = succeeded[["prompt_tokens", "requested_prompt_tokens"]].dropna()
     ceiling = _ceiling(counted.prompt_tokens, counted.requested_prompt_tokens)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from statistics import fmean
 from types import MappingProxyType
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from harness.analysis.digest import Digest
 from harness.simulator.trial import Simulated
 from harness.store.records import RECORD_TIMES, CostModel, Window
 from harness.studies.study import PlannedTrial
-from harness.traffic.slices import BURST_TIMING, Bursts, Slicing, turn_orders
+from harness.traffic.slices import BURST_TIMING, Bursts, Slice, Slicing, turn_orders
 from harness.traffic.timing import Burst, Timing
 
 SLICE_SPACING_S = 1000
@@ -40,12 +40,19 @@ class Machine(NamedTuple):
     """A factor on the step times of the targets with these labels, to stand for a regression."""
 
 
+class Turn(NamedTuple):
+    burst: Burst
+    simulated: Digest
+    slowness: float
+
+
 class SimulatedPlayer:
     def __init__(self, cost: CostModel, seed: int = 0, machine: Machine = Machine()) -> None:  # noqa: B008
         self._cost, self._seed, self._machine = cost, seed, machine
         self._rng = np.random.default_rng([seed, 1])
         self._starts: Counter[str] = Counter()
         self._process_slowness: dict[str, float] = {}
+        self._bursts: dict[tuple[str, Burst], Digest] = {}
         self._drift = self._rng.standard_normal()
 
     def __call__(self, trials: Sequence[PlannedTrial]) -> list[Digest]:
@@ -79,18 +86,26 @@ class SimulatedPlayer:
         return self._simulate(trial, schedule, lambda at_s: _at(slowness, (at_s - origin_s) / DRIFT_STEP_S), until_s)
 
     def _play_bursts(self, trials: Sequence[PlannedTrial]) -> list[Digest]:
-        """Each shape of burst is simulated once, and its times are stretched by the machine's speed at each turn."""
+        """Each shape of burst is simulated once, and its times are stretched by the noise at each of its turns."""
         pieces = [list(each.turns.pieces(each.workload, self._seed, each.round)) for each in trials if each.turns]
-        unit_trials: list[dict[Burst, Digest]] = [{} for _ in trials]
-        turns: list[list[tuple[Burst, float]]] = [[] for _ in trials]
+        turns: list[list[Turn]] = [[] for _ in trials]
         orders = turn_orders(range(len(trials)), self._seed, trials[0].round)
-        for turn, order in zip(zip(*pieces, strict=True), orders, strict=False):
+        for given, order in zip(zip(*pieces, strict=True), orders, strict=False):
             for side in order:
-                if (piece := turn[side]) and (burst := piece.burst):
-                    if burst not in unit_trials[side]:
-                        unit_trials[side][burst] = self._simulate(trials[side], piece.schedule, lambda at_s: 1)
-                    turns[side].append((burst, self._slowness_over(unit_trials[side][burst].info.load_s or 0)))
-        return list(map(_laid_end_to_end, unit_trials, turns))
+                if piece := given[side]:
+                    turns[side].append(self._turn(trials[side], piece))
+        return [self._labelled(_laid_end_to_end(own), trial) for own, trial in zip(turns, trials, strict=True)]
+
+    def _turn(self, trial: PlannedTrial, piece: Slice) -> Turn:
+        assert piece.burst
+        if (key := (trial.target.label, piece.burst)) not in self._bursts:
+            cost = replace(self._cost, noise=[1])
+            self._bursts[key] = Simulated(
+                trial.target.deployment, cost, trial.workload, piece.schedule, 0, math.inf
+            ).trial()
+        noise = self._cost.noise[self._rng.integers(len(self._cost.noise))]
+        machine = self._slowness_over(self._bursts[key].info.load_s or 0)
+        return Turn(piece.burst, self._bursts[key], noise * machine * self._process_slowness[trial.target.label])
 
     def _play_open_slices(self, trial: PlannedTrial, slicing: Slicing, slowness: Sequence[float]) -> Digest:
         slicing = slicing._replace(cooldown_s=min(slicing.cooldown_s, slicing.warmup_s))
@@ -142,16 +157,14 @@ class SimulatedPlayer:
             lambda at_s: self._process_slowness[label] * drift(at_s),
             until_s,
         )
-        digest = simulated.trial(with_log=not trial.turns)
-        info = replace(
-            digest.info,
-            target=label,
-            role=trial.role,
-            round=trial.round,
-            seed=self._seed,
-            start=self._starts[label],
+        return self._labelled(simulated.trial(with_log=not trial.turns), trial)
+
+    def _labelled(self, digest: Digest, trial: PlannedTrial) -> Digest:
+        label = trial.target.label
+        names = {"target": label, "profile": trial.workload.name, "role": trial.role, "round": trial.round}
+        return dataclasses.replace(
+            digest, info=replace(digest.info, **names, seed=self._seed, start=self._starts[label])
         )
-        return dataclasses.replace(digest, info=info)
 
     def _slowness_over(self, span_s: float) -> float:
         stall = 1 + self._rng.pareto(2) if self._rng.random() < self._machine.stall_chance else 1
@@ -166,24 +179,20 @@ class SimulatedPlayer:
         return [math.exp(self._machine.drift_sd * each) for each in drifts]
 
 
-def _laid_end_to_end(shapes: Mapping[Burst, Digest], turns: Sequence[tuple[Burst, float]]) -> Digest:
-    counts = [len(shapes[burst].records) for burst, _ in turns]
-    firsts = dict(zip(shapes, np.cumsum([0, *(len(each.records) for each in shapes.values())]), strict=False))
-    rows = np.concatenate([firsts[burst] + np.arange(count) for (burst, _), count in zip(turns, counts, strict=True)])
-    records = pd.concat([each.records for each in shapes.values()]).iloc[rows].reset_index(drop=True)
-    spans_s = [(shapes[burst].info.load_s or 0) * slowness + BURST_GAP_S for burst, slowness in turns]
-    starts_s = np.cumsum([0, *spans_s])
-    slowness = np.repeat([each for _, each in turns], counts)
-    times = {name: records[name] * slowness + np.repeat(starts_s[:-1], counts) for name in RECORD_TIMES}
-    info = replace(
-        next(iter(shapes.values())).info,
-        slices=[
-            Window(at_s, at_s + BURST_TIMING.duration_s, burst)
-            for at_s, (burst, _) in zip(starts_s.tolist(), turns, strict=False)
-        ],
-        load_s=float(starts_s[-1]),
-        expected_requests=len(records),
-    )
+def _laid_end_to_end(turns: Sequence[Turn]) -> Digest:
+    shapes = {each.burst: each.simulated.records for each in turns}
+    firsts = dict(zip(shapes, accumulate(map(len, shapes.values()), initial=0), strict=False))
+    counts = [len(shapes[each.burst]) for each in turns]
+    rows = np.concatenate([firsts[each.burst] + np.arange(len(shapes[each.burst])) for each in turns])
+    records = pd.concat(shapes.values()).iloc[rows].reset_index(drop=True)
+    spans_s = [(each.simulated.info.load_s or 0) * each.slowness + BURST_GAP_S for each in turns]
+    *starts_s, load_s = accumulate(spans_s, initial=0.0)
+    slowness = np.repeat([each.slowness for each in turns], counts)
+    times = {name: records[name] * slowness + np.repeat(starts_s, counts) for name in RECORD_TIMES}
+    windows = [
+        Window(at_s, at_s + BURST_TIMING.duration_s, each.burst) for at_s, each in zip(starts_s, turns, strict=True)
+    ]
+    info = replace(turns[0].simulated.info, slices=windows, load_s=load_s, expected_requests=len(records))
     return Digest(info, records.assign(itl_ms=records.itl_ms * slowness, **times))
 
 

@@ -9,7 +9,6 @@ from harness.analysis.pairing import MIN_UNITS, Ratio, Sides
 from harness.analysis.verdicts.rules import Tolerance
 from harness.stats.intervals import Risks, finite, requests_needed, rounds_needed
 from harness.stats.pairs import added_share
-from harness.store.records import CANCELLED
 from harness.store.summary import Check
 
 MIN_UNITS_FOR_A_VERDICT = 3
@@ -60,7 +59,6 @@ def samples_to_pass(metric: Metric, risk: float) -> int:
 
 
 def error_check(tolerance: Tolerance, trials: Sides, risks: Risks, rounds: int) -> Check:
-    """Every request counts, whether or not it was measured, unless the generator itself gave it up."""
     check = _unjudged(tolerance, "points")
     baseline, candidate = (_failures(tolerance.metric, side) for side in trials)
     if not (baseline[1] and candidate[1]):
@@ -84,10 +82,11 @@ def error_check(tolerance: Tolerance, trials: Sides, risks: Risks, rounds: int) 
 def _failures(metric: Metric, trials: Sequence[Digest]) -> tuple[int, int]:
     failed = count = 0
     for trial in trials:
-        requests = trial.requests
-        counted = requests.ok[metric.covers(requests, trial) & ~requests.error.isin([CANCELLED])]
-        failed += int((~counted).sum())
-        count += len(counted)
+        has_failed = trial.has_failed
+        if metric.group:
+            has_failed = has_failed[metric.covers(trial.requests, trial)]
+        failed += int(has_failed.to_numpy().sum())
+        count += len(has_failed)
     return failed, count
 
 
