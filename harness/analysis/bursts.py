@@ -67,7 +67,8 @@ def burst_times(trial: Trial) -> list[BurstTimes]:
             continue
         start_s = sent_s[rows].min()
         ends_ms = np.sort(last_s[rows] - start_s) * 1000
-        times = BurstTimes(window.burst, (first_s[rows].min() - start_s) * 1000, ends_ms[-1], calls=_calls(ends_ms))
+        first_ms = float(first_s[rows].min() - start_s) * 1000
+        times = BurstTimes(window.burst, first_ms, float(ends_ms[-1]), calls=_calls(ends_ms))
         streams = [
             _Stream(first_s[row] * 1000 + np.append(0, gaps_ms[row].cumsum()), tpot_ms[row])
             for row in rows.tolist()
@@ -109,7 +110,9 @@ def _with_steps(times: BurstTimes, streams: list[_Stream]) -> BurstTimes:
     life_ms = float(np.median([each.outputs_ms[-1] - each.outputs_ms[0] for each in streams]))
     has_paused = most < len(streams) and firsts_ms[most] - firsts_ms[most - 1] > life_ms / 4
     is_complete = len(streams) == times.burst.requests
-    return times._replace(step_ms=span_ms / tokens, streams=most, slots=most if has_paused and is_complete else None)
+    return times._replace(
+        step_ms=float(span_ms / tokens), streams=most, slots=most if has_paused and is_complete else None
+    )
 
 
 def _calls(ends_ms: Sample) -> tuple[tuple[int, float], ...]:

@@ -17,6 +17,7 @@ from harness.endpoints.target import Target
 from harness.errors import InputError
 from harness.plan.criteria import Criteria
 from harness.plan.inputs import COUNTING_KEYS, Inputs, order_of, require_room
+from harness.stats.intervals import requests_needed
 from harness.stats.spending import risk_at_look
 from harness.store.records import CurveDesign, Design
 from harness.traffic.workload import Workload
@@ -31,8 +32,8 @@ LONG_LATENCY_S = 1
 
 COST_TOLERANCE, MEDIAN_TOLERANCE, TAIL_TOLERANCE = "10%", "25%", "50%"
 TAIL_PERCENTS, ERROR_PERCENTS = (95, 90, 75), (1, 2, 3, 5, 10, 20)
-ERRORS_AT_TOLERANCE = 6
-"""An error tolerance can be shown if the planned requests would hold this many errors at that rate."""
+SPARE_REQUESTS = 1.2
+"""An error tolerance is chosen only if the plan has this many times the requests that could show it."""
 TRAFFIC_SHARE = 0.35
 """About this much of a sliced run's time is the measured part of its traffic."""
 
@@ -119,8 +120,7 @@ def with_checks(
         if COST in metrics and not each.curve:
             raise InputError(f"cost cannot be judged, as {_why_no_curve(has_stored_side)}: leave it out")
         if ERROR_RATE not in metrics:
-            provable = [one for one in ERROR_PERCENTS if each.sent_requests * one / 100 >= ERRORS_AT_TOLERANCE]
-            own.append(f"error_rate={min(provable, default=ERROR_PERCENTS[-1])}%")
+            own.append(_error_tolerance(design, each))
         tolerances[name] = own
     planned = tuple(each for each in RESTART_ROUNDS if restarts and each <= design.looks[-1])
     return replace(design, tolerances=tolerances, not_gated=not_gated, restart_rounds=design.restart_rounds or planned)
@@ -129,7 +129,7 @@ def with_checks(
 def _default_tolerances(design: Design, facts: Facts, has_stored_side: bool) -> dict[str, str | None]:
     """Each default, with the cause if it cannot apply. The drift since a stored run leaves room only for the widest."""
     cost, median = (TAIL_TOLERANCE,) * 2 if has_stored_side else (COST_TOLERANCE, MEDIAN_TOLERANCE)
-    risk = risk_at_look(FALSE_PASS_RISK, design.looks, design.looks[-1], True)
+    risk = _last_risk(design)
     provable = [
         each for each in TAIL_PERCENTS if samples_to_pass(Metric("latency", each), risk) <= facts.measured_requests
     ]
@@ -144,6 +144,16 @@ def _default_tolerances(design: Design, facts: Facts, has_stored_side: bool) -> 
         f"latency.{tail}": None,
         f"ttft.{tail}": lacks["ttft"],
     }
+
+
+def _error_tolerance(design: Design, facts: Facts) -> str:
+    needed = {each: requests_needed(0, each / 100, _last_risk(design)) or 0 for each in ERROR_PERCENTS}
+    provable = [each for each in ERROR_PERCENTS if SPARE_REQUESTS * needed[each] <= facts.sent_requests]
+    return f"error_rate={min(provable, default=ERROR_PERCENTS[-1])}%"
+
+
+def _last_risk(design: Design) -> float:
+    return risk_at_look(FALSE_PASS_RISK, design.looks, design.looks[-1], True)
 
 
 def _why_no_curve(has_stored_side: bool) -> str:

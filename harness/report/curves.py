@@ -83,7 +83,7 @@ def change_sentences(summary: Summary, profile: str, target: str) -> list[str]:
         return []
     baseline = curves[0]
     by_phase: dict[str, list[CostPoint]] = {}
-    for point in sorted(candidate.points, key=_prominence, reverse=True):
+    for point in sorted(_telling(candidate.points), key=_prominence, reverse=True):
         if point.ratio:
             by_phase.setdefault(point.phase, []).append(point)
     phases = [_phase_change(points) for points in by_phase.values()]
@@ -93,6 +93,13 @@ def change_sentences(summary: Summary, profile: str, target: str) -> list[str]:
     if candidate.max_batch and candidate.max_batch < baseline_ran:
         facts.append(f"it runs at most {candidate.max_batch} requests at once, and the baseline ran {baseline_ran}")
     return [f"The cost curve of {target}, against the baseline {baseline.target}: {'; '.join(facts)}."] if facts else []
+
+
+def _telling(points: Sequence[CostPoint]) -> Sequence[CostPoint]:
+    """A short prompt's time is mostly that of one step, so it tells something only if no other point has moved."""
+    shorter = [each for each in points if each.phase == "prefill"][:-1]
+    others = [each for each in points if each not in shorter]
+    return points if all(each.outcome == "unclear" for each in others) else others
 
 
 def _prominence(point: CostPoint) -> tuple[bool, float]:
