@@ -82,16 +82,18 @@ def change_sentences(summary: Summary, profile: str, target: str) -> list[str]:
     if not candidate:
         return []
     baseline = curves[0]
-    by_phase: dict[str, list[CostPoint]] = {}
-    for point in sorted(_telling(candidate.points), key=_prominence, reverse=True):
-        if point.ratio:
-            by_phase.setdefault(point.phase, []).append(point)
-    phases = [_phase_change(points) for points in by_phase.values()]
-    separator = ", " if all(map(_move_alike, by_phase.values())) else "; "
-    facts = [separator.join(phases)] if phases else []
     baseline_ran = baseline.max_batch or baseline.largest_burst
+    points, facts = candidate.points, []
     if candidate.max_batch and candidate.max_batch < baseline_ran:
         facts.append(f"it runs at most {candidate.max_batch} requests at once, and the baseline ran {baseline_ran}")
+        points = [each for each in points if each.requests <= candidate.max_batch]  # The others only repeat that.
+    by_phase: dict[str, list[CostPoint]] = {}
+    for point in sorted(_telling(points), key=_prominence, reverse=True):
+        if point.ratio:
+            by_phase.setdefault(point.phase, []).append(point)
+    if by_phase:
+        separator = ", " if all(map(_move_alike, by_phase.values())) else "; "
+        facts.append(separator.join(map(_phase_change, by_phase.values())))
     return [f"The cost curve of {target}, against the baseline {baseline.target}: {'; '.join(facts)}."] if facts else []
 
 
