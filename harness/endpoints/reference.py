@@ -25,6 +25,7 @@ from targets.settings import Deployment, Launch, Setup
 START_TIMEOUT_S = 900
 """This leaves time to download a model."""
 MAX_PROBE_CONCURRENCY = 2048
+LONG_WAIT_MS = 1000
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,12 @@ class ReferenceTarget(Target):
     @property
     def restarts_quickly(self) -> bool:
         return not self.setup.may_not_load
+
+    @property
+    def awaits_full_batches(self) -> bool:
+        settings = [each.policy_arguments for each in self.setup.models.values()]
+        waits_ms = [each.get(key) for each in settings for key in ("flush_after_ms", "max_wait_ms")]
+        return any(isinstance(each, int | float) and each >= LONG_WAIT_MS for each in waits_ms)
 
     @property
     def cores(self) -> Cores:

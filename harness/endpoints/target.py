@@ -93,6 +93,11 @@ class Target(ABC):
     def restarts_quickly(self) -> bool:
         return False
 
+    @property
+    def awaits_full_batches(self) -> bool:
+        """Whether it is known to hold a small burst for seconds, so that bursts would time only that wait."""
+        return False
+
     def pause(self, session: Session) -> None:
         """Make the server free its device. This needs `can_pause`."""
         raise NotImplementedError

@@ -32,8 +32,9 @@ LONG_LATENCY_S = 1
 
 COST_TOLERANCE, MEDIAN_TOLERANCE, TAIL_TOLERANCE = "10%", "25%", "50%"
 TAIL_PERCENTS, ERROR_PERCENTS = (95, 90, 75), (1, 2, 3, 5, 10, 20)
-SPARE_REQUESTS = 1.2
-"""An error tolerance is chosen only if the plan has this many times the requests that could show it."""
+SURE_SHARE = 0.8
+"""Arrivals are random, so a plan counts on only this share of those that it expects."""
+NO_STORED_CURVE = "the stored results have no bursts, or different ones"
 TRAFFIC_SHARE = 0.35
 """About this much of a sliced run's time is the measured part of its traffic."""
 
@@ -54,7 +55,7 @@ class Sized(NamedTuple):
 class Facts(NamedTuple):
     """All that a gate's default checks on one profile may depend on."""
 
-    curve: CurveDesign | None
+    why_no_curve: str | None
     shows: frozenset[str]
     measured_requests: float
     sent_requests: float
@@ -117,8 +118,8 @@ def with_checks(
             own = [text for text, cause in defaults.items() if not cause]
             not_gated |= {text: cause for text, cause in defaults.items() if cause}
         metrics = [parse_tolerance(text).metric for text in own]
-        if COST in metrics and not each.curve:
-            raise InputError(f"cost cannot be judged, as {_why_no_curve(has_stored_side)}: leave it out")
+        if COST in metrics and each.why_no_curve:
+            raise InputError(f"cost cannot be judged, as {each.why_no_curve}: leave it out")
         if ERROR_RATE not in metrics:
             own.append(_error_tolerance(design, each))
         tolerances[name] = own
@@ -138,7 +139,7 @@ def _default_tolerances(design: Design, facts: Facts, has_stored_side: bool) -> 
         name: None if name in facts.shows else f"the baseline's replies have no {name}" for name in ("ttft", "tpot")
     }
     return {
-        f"cost={cost}": None if facts.curve else _why_no_curve(has_stored_side),
+        f"cost={cost}": facts.why_no_curve,
         f"tpot.p50={median}": lacks["tpot"],
         f"latency.p50={median}": None,
         f"latency.{tail}": None,
@@ -148,7 +149,7 @@ def _default_tolerances(design: Design, facts: Facts, has_stored_side: bool) -> 
 
 def _error_tolerance(design: Design, facts: Facts) -> str:
     needed = {each: requests_needed(0, each / 100, _last_risk(design)) or 0 for each in ERROR_PERCENTS}
-    provable = [each for each in ERROR_PERCENTS if SPARE_REQUESTS * needed[each] <= facts.sent_requests]
+    provable = [each for each in ERROR_PERCENTS if needed[each] <= facts.sent_requests]
     return f"error_rate={min(provable, default=ERROR_PERCENTS[-1])}%"
 
 
@@ -156,16 +157,10 @@ def _last_risk(design: Design) -> float:
     return risk_at_look(FALSE_PASS_RISK, design.looks, design.looks[-1], True)
 
 
-def _why_no_curve(has_stored_side: bool) -> str:
-    if has_stored_side:
-        return "the stored results have no bursts, or different ones"
-    return "bursts are not sent with --max-requests or remote workers"
-
-
-def planned_facts(design: Design, sized: Sized, profiles: int) -> Facts:
+def planned_facts(design: Design, sized: Sized, profiles: int, why_no_bursts: str | None) -> Facts:
     workload, rounds = sized.workload, design.looks[-1]
     timing = workload.timing
-    rate_rps = workload.rate_rps or (workload.concurrency or 1) / max(sized.latency_s, 0.001)
+    rate_rps = SURE_SHARE * (workload.rate_rps or (workload.concurrency or 1) / max(sized.latency_s, 0.001))
     window_s = rounds * timing.duration_s
     if design.may_slice and sized.latency_s < LONG_LATENCY_S:
         window_s = timing.duration_s + (rounds - 1) * min(
@@ -173,4 +168,5 @@ def planned_facts(design: Design, sized: Sized, profiles: int) -> Facts:
         )
     measured = rounds * workload.requests if workload.requests else rate_rps * window_s
     in_bursts = MIN_BURSTS * sum(each.requests for each in sized.curve.bursts) if sized.curve else 0
-    return Facts(sized.curve, sized.shows, measured, measured + rate_rps * timing.warmup_s + in_bursts)
+    sent = measured + rate_rps * timing.warmup_s + in_bursts
+    return Facts(None if sized.curve else why_no_bursts or NO_STORED_CURVE, sized.shows, measured, sent)

@@ -53,10 +53,11 @@ class Inputs:
     def default_budget_s(self) -> float:
         return (self.pacing.budget_s or 0) * len(self.profiles)
 
-    @property
-    def may_send_bursts(self) -> bool:
+    def why_no_bursts(self, targets: Sequence[Target]) -> str | None:
         """Bursts come from this machine, and their number is not known beforehand."""
-        return not (self.plan.remote_workers or self.plan.max_requests)
+        if self.plan.remote_workers or self.plan.max_requests:
+            return "bursts are not sent with --max-requests or remote workers"
+        return next((f"{each.label} waits for full batches" for each in targets if each.awaits_full_batches), None)
 
 
 def read_inputs(

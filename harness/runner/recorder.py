@@ -1,5 +1,6 @@
 """Sends one trial's load through its generator, unbroken or slice by slice, and writes down what happened."""
 
+import math
 import secrets
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -26,7 +27,7 @@ from harness.store.folder import TrialFolder
 from harness.store.records import RECORD_TIMES, RequestRecord, TrialInfo, Window
 from harness.studies.study import PlannedTrial, Requirements
 from harness.traffic.schedule import with_prompts_in_memory
-from harness.traffic.slices import Slice, turn_orders
+from harness.traffic.slices import Bursts, Slice, turn_orders
 from harness.traffic.timing import Timing
 from harness.traffic.workload import Workload
 
@@ -58,6 +59,10 @@ class Recorder:
         self._records_path.touch()
         self._cpu_before_s = cpu_seconds()
 
+    @property
+    def load_s(self) -> float:
+        return self._info.load_s or 0
+
     def play_unbroken(self) -> None:
         workload, session, folder, info = self.trial.workload, self._session, self._folder, self._info
         schedule = workload.schedule(self._plan.seed, self.trial.round)
@@ -83,7 +88,7 @@ class Recorder:
     def play_slice(self, piece: Slice) -> bool:
         """Play one slice, and add its records to the trial's. Return False if the trial cannot go on."""
         info, path = self._info, self._folder.lines_path("slice")
-        earlier_s = info.load_s or 0
+        earlier_s = self.load_s
         self._write_schedule(piece.schedule)
         path.write_bytes(b"")
         try:
@@ -221,14 +226,15 @@ class Recorder:
 
 def play_in_turns(recorders: Sequence[Recorder], seed: int) -> None:
     """Each piece goes to every target, in random order, before the next piece goes to any."""
-    number = recorders[0].trial.round
+    number, turns = recorders[0].trial.round, recorders[0].trial.turns
+    limit_s = turns.limit_s if isinstance(turns, Bursts) else math.inf
     pieces = {
         each: each.trial.turns.pieces(each.trial.workload, seed, number) for each in recorders if each.trial.turns
     }
     for turn, order in zip(zip(*pieces.values(), strict=True), turn_orders(recorders, seed, number), strict=False):
         given = dict(zip(pieces, turn, strict=True))
         outcomes = [each.play_slice(piece) for each in order if (piece := given[each])]
-        if not all(outcomes):
+        if not all(outcomes) or sum(each.load_s for each in recorders) > limit_s:
             break
     for recorder in recorders:
         recorder.finish()

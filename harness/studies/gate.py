@@ -88,14 +88,15 @@ def _pacing(texts: Sequence[str], plan: Plan) -> Pacing:
 
 def _script(experiment: Experiment, stored: Stored | None) -> Script[None]:
     inputs, targets = experiment.inputs, experiment.targets
+    why_no_bursts = inputs.why_no_bursts(targets)
     sized = []
     for name in inputs.profiles:
         if stored:
-            workload, known = inputs.known_workloads[name], stored.facts(name)
+            workload = inputs.known_workloads[name]
             assert workload
             experiment.loads[name] = stored.profiles[name].load
-            curve = known.curve if inputs.may_send_bursts else None
-            sized.append(Sized(workload, curve, stored.bursts_s(name), shows=known.shows))
+            curve = None if why_no_bursts else stored.curve(name)
+            sized.append(Sized(workload, curve, stored.bursts_s(name), shows=stored.shows(name)))
         else:
             sized.append((yield from for_pairs(experiment, name, GATE_LOAD, sizes_all=False)))
     works: list[Work] = [BurstWork(experiment, each, BURST_WEIGHT, MIN_BURSTS) for each in sized if each.curve]
@@ -105,7 +106,7 @@ def _script(experiment: Experiment, stored: Stored | None) -> Script[None]:
             works.append((yield from _saturating_work(experiment, stored, each.workload.name)))
     restarts = not stored and all(each.restarts_quickly for each in targets)
     design = choose_design(inputs, targets, sized, experiment.spent_s)
-    facts = {each.workload.name: planned_facts(design, each, len(sized)) for each in sized}
+    facts = {each.workload.name: planned_facts(design, each, len(sized), why_no_bursts) for each in sized}
     experiment.adopt(with_checks(design, inputs.criteria, facts, restarts, has_stored_side=bool(stored)), sized)
     _warn_of_narrow_tolerances(experiment, bool(stored))
     yield from play_rounds(experiment, dict.fromkeys(works, targets), lambda: _look(experiment, works, sized))

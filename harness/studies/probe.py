@@ -29,6 +29,8 @@ class Probe(Study):
         has_load = bool(plan.rate_rps or plan.concurrency)
         paced = plan if has_load else plan.with_defaults(Plan.of(concurrency=FOR_A_CURVE.requests))
         experiment = Experiment(read_inputs(targets, paced, Pacing(1)), observer)
+        if cause := experiment.inputs.why_no_bursts(experiment.targets):
+            raise InputError(f"bursts would time only a wait, as {cause}: give it a shorter one")
         return cls(experiment.manifest, _script(experiment), experiment.requirements)
 
 

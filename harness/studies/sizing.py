@@ -1,5 +1,6 @@
 """Finds out how long a profile's work takes, which settles its rate, its holds and its bursts."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -52,26 +53,33 @@ def with_rate(experiment: Experiment, name: str, default_load: float = DEFAULT_L
 
 def rough_peak_rps(experiment: Experiment, target: Target, name: str) -> Script[float]:
     """A closed loop measures it best, but with long requests it takes minutes to settle. Then bursts estimate it."""
-    if experiment.inputs.may_send_bursts:
-        speed = yield from _alone(experiment, target, name)
-        if speed.latency_s(1) >= LONG_LATENCY_S:
-            return (yield from climb(experiment, target, name, FOR_PAIRS, None)).peak_rps
-    return (yield from required_probe(experiment, target, name)).peak_rps
+    if (yield from _is_quick(experiment, target, name)):
+        return (yield from required_probe(experiment, target, name)).peak_rps
+    return (yield from climb(experiment, target, name, FOR_PAIRS, None)).peak_rps
+
+
+def _is_quick(experiment: Experiment, target: Target, name: str) -> Script[bool]:
+    if experiment.inputs.why_no_bursts([target]):
+        return True
+    return (yield from _alone(experiment, target, name)).latency_s(1) < LONG_LATENCY_S
 
 
 def for_pairs(experiment: Experiment, name: str, default_load: float, sizes_all: bool) -> Script[Sized]:
     """Size a gate or a comparison. With `sizes_all`, each target that is up gets bursts only up to its own limit."""
     inputs = experiment.inputs
     workload = yield from with_rate(experiment, name, default_load)
-    if not inputs.may_send_bursts:
+    targets = experiment.targets
+    if sizes_all and not inputs.known_workloads[name] and order_of(targets, inputs.plan) == "together":
+        for target in targets[1:]:  # Only the report needs these peaks, so a URL is spared.
+            if target.may_be_saturated and (yield from _is_quick(experiment, target, name)):
+                yield from probe_peak(experiment, target, name)
+    able = [each for each in targets if not inputs.why_no_bursts([each])]
+    if not able or (len(able) < len(targets) and not sizes_all):
         return Sized(workload, shows=_expected_metrics(experiment, workload))
-    is_together = order_of(experiment.targets, inputs.plan) == "together"
-    spares_urls = not (inputs.plan.load or all(each.may_be_saturated for each in experiment.targets))
+    spares_urls = not (inputs.plan.load or all(each.may_be_saturated for each in targets))
     speeds = {}
-    for target in experiment.targets if sizes_all and is_together else experiment.targets[:1]:
+    for target in able if sizes_all and order_of(targets, inputs.plan) == "together" else able[:1]:
         speeds[target.label] = yield from climb(experiment, target, name, FOR_PAIRS, workload if spares_urls else None)
-        if sizes_all and not inputs.known_workloads[name] and speeds[target.label].latency_s(1) < LONG_LATENCY_S:
-            yield from probe_peak(experiment, target, name)
     speed = next(iter(speeds.values()))
     largest = max(each.largest for each in speeds.values())
     middle = [round(math.sqrt(largest))] if speed.streams and largest >= MIN_LARGEST_FOR_A_MIDDLE else []
@@ -82,12 +90,21 @@ def for_pairs(experiment: Experiment, name: str, default_load: float, sizes_all:
     rate_rps = _requests_per_s(workload)
     latency_s = speed.latency_s(workload.concurrency or speed.in_flight(rate_rps), rate_rps)
     if latency_s >= LONG_LATENCY_S and not inputs.plan.given & {"duration", "warmup", "requests"}:
-        window_s = max(WINDOW_LATENCIES * latency_s, TAIL_REQUESTS / rate_rps if rate_rps else 0)
-        workload = long_enough(workload, math.ceil(WARMUP_LATENCIES * latency_s), math.ceil(window_s))
+        workload = _for_long_requests(workload, latency_s)
     shows = {"ttft"} if any(each.first_ms > 0 for each in speed.bursts) else set()
-    if any(each.requests.tpot_ms.notna().any() for each in _sizing_trials(experiment, experiment.targets[0], name)):
+    if any(each.requests.tpot_ms.notna().any() for each in _sizing_trials(experiment, able[0], name)):
         shows.add("tpot")
     return Sized(workload, curve, bursts_s, latency_s, frozenset(shows))
+
+
+def _for_long_requests(workload: Workload, latency_s: float) -> Workload:
+    """There may be time for only one hold, so chance must not leave it too few requests for a tail."""
+    warmup_s = math.ceil(WARMUP_LATENCIES * latency_s)
+    window_s = max(workload.timing.duration_s, math.ceil(WINDOW_LATENCIES * latency_s))
+    if not workload.rate_rps or not workload.timing.warmup_s or workload.turns or workload.arrivals.cycle_s:
+        return long_enough(workload, warmup_s, window_s)
+    requests = max(TAIL_REQUESTS, math.ceil(workload.rate_rps * window_s))
+    return dataclasses.replace(long_enough(workload, warmup_s, requests / workload.rate_rps), requests=requests)
 
 
 def curve_design(

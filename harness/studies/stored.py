@@ -15,12 +15,12 @@ from harness.analysis.metric import Metric
 from harness.endpoints.parse import split_label, unused_name
 from harness.errors import InputError, unknown
 from harness.plan.criteria import Criteria, Groups
-from harness.plan.design import Facts, with_checks
+from harness.plan.design import NO_STORED_CURVE, Facts, with_checks
 from harness.plan.inputs import Inputs, Pacing, read_inputs
 from harness.plan.manifest import new_manifest, profile_info
 from harness.settings import WORKLOAD_KEYS, Plan
 from harness.store.folder import ResultsFolder
-from harness.store.records import Design, Manifest, Origin, ProfileInfo, TargetInfo
+from harness.store.records import CurveDesign, Design, Manifest, Origin, ProfileInfo, TargetInfo
 from harness.traffic.catalog import built_in_profiles, expanded
 from harness.traffic.rows import Vocabulary
 from targets.settings import BUILT_IN, MODES, path_from
@@ -54,16 +54,17 @@ class Stored:
     def holds(self, profile: str) -> list[Digest]:
         return [each for each in trials_of(self.trials, self.target.label, profile) if each.info.role == "measured"]
 
-    def facts(self, profile: str) -> Facts:
-        """The other side repeats those of the stored bursts that this side was sent."""
-        holds = self.holds(profile)
-        shows = {name for name in ("ttft", "tpot") if not any(map(Metric(name).is_lacking_in, holds))}
+    def curve(self, profile: str) -> CurveDesign | None:
+        """Those of the stored run's bursts that this side was sent."""
         sent = {each.burst for trial in trials_of(self.trials, self.target.label, profile) for each in trial.bursts}
-        curve = self.manifest.design.curves.get(profile) if sent else None
-        if curve:
-            curve = replace(curve, bursts=[each for each in curve.bursts if each in sent], largest_burst={})
-        requests = sum(len(each.measured) for each in holds)
-        return Facts(curve, frozenset(shows), requests, requests)
+        if not sent:
+            return None
+        curve = self.manifest.design.curves[profile]
+        return replace(curve, bursts=[each for each in curve.bursts if each in sent], largest_burst={})
+
+    def shows(self, profile: str) -> frozenset[str]:
+        holds = self.holds(profile)
+        return frozenset(name for name in ("ttft", "tpot") if not any(map(Metric(name).is_lacking_in, holds)))
 
     def bursts_s(self, profile: str) -> float:
         bursts = [each for trial in trials_of(self.trials, self.target.label, profile) for each in trial.bursts]
@@ -200,11 +201,12 @@ def from_stored_sides(baseline: Stored, candidate: Stored, plan: Plan) -> tuple[
     manifest.profiles = [baseline.profiles[name] for name in names]
     manifest.stopped_by = "rounds"
     trials = adopt([baseline, candidate], manifest, criteria)
+    curves = {name: curve for name in names if (curve := baseline.curve(name)) and curve == candidate.curve(name)}
     facts = {}
     for name in names:
-        own, other = (side.facts(name) for side in (baseline, candidate))
-        facts[name] = own._replace(curve=own.curve if own.curve == other.curve else None)
-    design = Design(curves={name: each.curve for name, each in facts.items() if each.curve})
+        requests = min(sum(len(each.measured) for each in side.holds(name)) for side in (baseline, candidate))
+        facts[name] = Facts(None if name in curves else NO_STORED_CURVE, baseline.shows(name), requests, requests)
+    design = Design(curves=curves)
     manifest.design = with_checks(design, criteria, facts, restarts=False, has_stored_side=True)
     return manifest, trials
 

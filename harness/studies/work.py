@@ -77,8 +77,9 @@ class BurstWork(Work):
         curve, set_s = self._experiment.design.curves[self.name], self._sized.bursts_s
         sets = max(self._least_sets, math.floor(self._at_most(min(time_s, left_s), targets) / set_s))
         trials = []
-        for target in targets:
-            bursts = Bursts(curve.bursts * sets, self._length_class, curve.largest_burst.get(target.label, math.inf))
+        for target in (each for each in targets if not each.awaits_full_batches):
+            largest = curve.largest_burst.get(target.label, math.inf)
+            bursts = Bursts(curve.bursts * sets, self._length_class, largest, max(left_s, self.least_s))
             trials.append(PlannedTrial(f"bursts {number}", target, self.workload, "bursts", number, bursts))
         return self._planned(trials, sets * set_s, left_s)
 

@@ -63,6 +63,8 @@ class Bursts(NamedTuple):
     """The class of the workload whose model and API they go to."""
     largest: float = math.inf
     """The target sits out any burst of more requests."""
+    limit_s: float = math.inf
+    """The turns end early once they have taken this long over all targets, since one may be far slower than planned."""
 
     def pieces(self, workload: Workload, seed: int, round_number: int) -> Iterator[Slice | None]:
         for burst in self.bursts:
