@@ -111,9 +111,11 @@ def of_ranking(each: Ranking, summary: Summary) -> Iterator[str]:
     elif each.winner:
         yield f"The others failed too many requests to have a {each.metric}."
     if each.winner and margin:
-        # The first target's curve has no ratios, so if it won, the runner-up's says where the two differ.
-        own = curves.change_sentences(summary, each.profile, each.winner)
-        yield from own or curves.change_sentences(summary, each.profile, each.order[1])
+        # Curves are compared with the first one, so they explain only a margin between that target and another.
+        first = next((curve.target for curve in curves.on_profile(summary, each.profile)), None)
+        if first in each.order[:2]:
+            other = each.order[1] if first == each.winner else each.winner
+            yield from curves.change_sentences(summary, each.profile, other)
         yield from differences.explanation(margin, summary, is_slower=False)
     if len(each.order) > 2 and len(each.groups) > 1:
         order = ", then ".join(" ≈ ".join(group) for group in each.groups)
