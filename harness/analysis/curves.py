@@ -110,13 +110,22 @@ def _step_ms(bursts: Sequence[BurstTimes], points: Sequence[CostPoint], limit: i
 
 def _call_ms(bursts: Sequence[BurstTimes], points: Sequence[CostPoint]) -> dict[int, float]:
     """A burst's first call also holds the time to send it and to fill the batch, so later calls are preferred."""
-    shapes = {(each.requests, each.prompt_tokens) for each in points}
-    calls = [each.calls for each in bursts if (each.burst.requests, each.burst.prompt_tokens) in shapes]
-    found = _medians(each[0] for each in calls if len(each) == 1) | _medians(
-        call for each in calls for call in each[1:]
-    )
+    firsts: list[tuple[int, float]] = []
+    later: list[tuple[int, float]] = []
+    for point in points:
+        own = [each.calls for each in bursts if _is_of(each.burst, point)]
+        # A size that only some of the bursts show is an accident of their timing.
+        seen = Counter(size for calls in own for size in dict(calls))
+        usual = {size for size, count in seen.items() if 2 * count > len(own)}
+        firsts += [calls[0] for calls in own if len(calls) == 1 and calls[0][0] in usual]
+        later += [call for calls in own for call in calls[1:] if call[0] in usual]
+    found = _medians(firsts) | _medians(later)
     found |= {each.requests: each.time_ms for each in points if each.requests == 1}
     return dict(sorted(found.items()))
+
+
+def _is_of(burst: Burst, point: CostPoint) -> bool:
+    return (burst.requests, burst.prompt_tokens) == (point.requests, point.prompt_tokens)
 
 
 def _ran_at_once(point: CostPoint, bursts: Sequence[BurstTimes]) -> bool:

@@ -36,7 +36,7 @@ def _curves_table(curves: Sequence[Curve]) -> Table:
     for each in curves:
         times_ms = {(not each.streams, size): time_ms for size, time_ms in (each.step_ms or {}).items()}
         prefill = f"{each.prefill_ms_per_token:.3g}" if each.prefill_ms_per_token else MISSING
-        limit = str(each.max_batch or f"{each.largest_burst} or more") if each.points else "not measured"
+        limit = str(each.max_batch or f"{_seen_at_once(each)} or more") if each.points else "not measured"
         rows.append([each.target, prefill, *(number(times_ms.get(column)) for column in columns), limit])
     times = [f"{'call' if is_call else 'step'} ms\nat {size}" for is_call, size in columns]
     return Table(["target", "prefill ms\nper token", *times, "batch\nlimit"], rows).without_empty_columns()
@@ -70,7 +70,7 @@ def description(curve: Curve) -> str:
         sizes = min(curve.step_ms), max(curve.step_ms)
         times = in_series(f"{number(curve.step_ms[size])} ms for {size}" for size in sizes)
         facts.append(f"a {'step' if curve.streams else 'call'} takes {times}")
-    limit = f"at most {curve.max_batch}" if curve.max_batch else f"at least {curve.largest_burst}"
+    limit = f"at most {curve.max_batch}" if curve.max_batch else f"at least {_seen_at_once(curve)}"
     facts.append(f"it runs {limit} at once")
     return f"{subject}: {'; '.join(facts)}."
 
@@ -82,7 +82,7 @@ def change_sentences(summary: Summary, profile: str, target: str) -> list[str]:
     if not candidate:
         return []
     baseline = curves[0]
-    baseline_ran = baseline.max_batch or baseline.largest_burst
+    baseline_ran = baseline.max_batch or _seen_at_once(baseline)
     points, facts = candidate.points, []
     if candidate.max_batch and candidate.max_batch < baseline_ran:
         facts.append(f"it runs at most {candidate.max_batch} requests at once, and the baseline ran {baseline_ran}")
@@ -95,6 +95,11 @@ def change_sentences(summary: Summary, profile: str, target: str) -> list[str]:
         separator = ", " if all(map(_move_alike, by_phase.values())) else "; "
         facts.append(separator.join(map(_phase_change, by_phase.values())))
     return [f"The cost curve of {target}, against the baseline {baseline.target}: {'; '.join(facts)}."] if facts else []
+
+
+def _seen_at_once(curve: Curve) -> int:
+    """A server may have answered a larger burst, and yet in several batches."""
+    return max(curve.step_ms or [1])
 
 
 def _telling(points: Sequence[CostPoint]) -> Sequence[CostPoint]:

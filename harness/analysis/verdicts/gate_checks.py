@@ -59,6 +59,8 @@ def _check(tolerance: Tolerance, pairing: Pairing, profile: str) -> Check:
     else:
         check = _traffic_check(tolerance, pairing, pairing.valid(*roles))
     advise(check, pairing.manifest.design, pairing.trials.baseline + pairing.trials.candidate)
+    if check.verdict == "inconclusive" and check.value and pairing.manifest.design.order == "one_at_a_time":
+        check.reason = f"{check.reason}. If both servers fit at once, coexist = true cancels most of the noise"
     if roles == TRAFFIC and mostly_overloaded(holds.candidate):
         deny_pass(check, "the candidate was overloaded, so its figures are not comparable")
     for doubt in _doubts(tolerance, holds):
