@@ -35,8 +35,8 @@ class BurstTimes(NamedTuple):
     streams: int = 0
     slots: int | None = None
     """The most streams that ran at once, if others clearly had to wait for one of them to end."""
-    calls: tuple[tuple[int, float], ...] = ()
-    """The size and the time of each group of replies that ended together."""
+    calls: tuple[int, ...] = ()
+    """The size of each group of replies that ended together."""
 
     @property
     def decode_ms(self) -> float:
@@ -46,7 +46,7 @@ class BurstTimes(NamedTuple):
     @property
     def largest_call(self) -> int | None:
         """The size of the largest call, if it shows a limit by being repeated."""
-        sizes = Counter(size for size, _ in self.calls)
+        sizes = Counter(self.calls)
         return max(sizes) if sizes and sizes[max(sizes)] > 1 else None
 
 
@@ -115,10 +115,10 @@ def _with_steps(times: BurstTimes, streams: list[_Stream]) -> BurstTimes:
     )
 
 
-def _calls(ends_ms: Sample) -> tuple[tuple[int, float], ...]:
+def _calls(ends_ms: Sample) -> tuple[int, ...]:
     """It is empty if the replies do not fall into clear groups."""
     groups = np.split(ends_ms, np.flatnonzero(np.diff(ends_ms) > CALL_GAP * ends_ms[0]) + 1)
     times_ms = np.diff([each[0] for each in groups], prepend=0)
     if any(each[-1] - each[0] > time_ms / 2 for each, time_ms in zip(groups, times_ms, strict=True)):
         return ()
-    return tuple(zip(map(len, groups), times_ms.tolist(), strict=True))
+    return tuple(map(len, groups))

@@ -1,8 +1,8 @@
 """A target's cost curve, from all of its bursts."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import Literal, NamedTuple
 
@@ -101,7 +101,8 @@ def _prefill_ms_per_token(points: Sequence[CostPoint]) -> float | None:
 
 def _step_ms(bursts: Sequence[BurstTimes], points: Sequence[CostPoint], limit: int | None) -> dict[int, float]:
     """A size that has a point takes that point's time, so that a report has one figure for it."""
-    found = _medians((each.streams, each.step_ms) for each in bursts if each.slots and each.slots == limit)
+    at_limit_ms = [each.step_ms for each in bursts if limit and each.slots == limit]
+    found = {limit: median(at_limit_ms)} if limit else {}
     for point in points:
         if point.phase == "decode" and _ran_at_once(point, bursts):
             found[point.requests] = point.time_ms
@@ -109,31 +110,14 @@ def _step_ms(bursts: Sequence[BurstTimes], points: Sequence[CostPoint], limit: i
 
 
 def _call_ms(bursts: Sequence[BurstTimes], points: Sequence[CostPoint]) -> dict[int, float]:
-    """A burst's first call also holds the time to send it and to fill the batch, so later calls are preferred."""
-    firsts: list[tuple[int, float]] = []
-    later: list[tuple[int, float]] = []
+    """The times of the bursts that were usually answered in one call. They hold any wait for the batch to fill."""
+    found = {}
     for point in points:
-        own = [each.calls for each in bursts if _is_of(each.burst, point)]
-        # A size that only some of the bursts show is an accident of their timing.
-        seen = Counter(size for calls in own for size in dict(calls))
-        usual = {size for size, count in seen.items() if 2 * count > len(own)}
-        firsts += [calls[0] for calls in own if len(calls) == 1 and calls[0][0] in usual]
-        later += [call for calls in own for call in calls[1:] if call[0] in usual]
-    found = _medians(firsts) | _medians(later)
-    found |= {each.requests: each.time_ms for each in points if each.requests == 1}
-    return dict(sorted(found.items()))
-
-
-def _is_of(burst: Burst, point: CostPoint) -> bool:
-    return (burst.requests, burst.prompt_tokens) == (point.requests, point.prompt_tokens)
+        own = [each for each in bursts if each.burst.requests == point.requests]
+        if 2 * sum(len(each.calls) == 1 for each in own) > len(own):
+            found[point.requests] = point.time_ms
+    return found
 
 
 def _ran_at_once(point: CostPoint, bursts: Sequence[BurstTimes]) -> bool:
     return median(each.streams for each in bursts if each.burst.requests == point.requests) == point.requests
-
-
-def _medians(values: Iterable[tuple[int, float]]) -> dict[int, float]:
-    by_size = defaultdict(list)
-    for size, time_ms in values:
-        by_size[size].append(time_ms)
-    return {size: median(times_ms) for size, times_ms in by_size.items()}

@@ -80,8 +80,11 @@ class Speed:
     @property
     def largest(self) -> int:
         """The most requests worth sending at once. Streams beyond the limit would only wait."""
-        limit = batch_limit(self.bursts, streams=True) if self.streams else None
-        return limit or max(each.burst.requests for each in self.bursts)
+        return self.limit if self.streams and self.limit else max(each.burst.requests for each in self.bursts)
+
+    @property
+    def limit(self) -> int | None:
+        return batch_limit(self.bursts, self.streams)
 
     def time_s(self, burst: Burst) -> float:
         """About how long a burst takes."""

@@ -36,7 +36,8 @@ def _curves_table(curves: Sequence[Curve]) -> Table:
     for each in curves:
         times_ms = {(not each.streams, size): time_ms for size, time_ms in (each.step_ms or {}).items()}
         prefill = f"{each.prefill_ms_per_token:.3g}" if each.prefill_ms_per_token else MISSING
-        limit = str(each.max_batch or f"{_seen_at_once(each)} or more") if each.points else "not measured"
+        at_least = f"{_seen_at_once(each)} or more" if _seen_at_once(each) > 1 else MISSING
+        limit = str(each.max_batch or at_least) if each.points else "not measured"
         rows.append([each.target, prefill, *(number(times_ms.get(column)) for column in columns), limit])
     times = [f"{'call' if is_call else 'step'} ms\nat {size}" for is_call, size in columns]
     return Table(["target", "prefill ms\nper token", *times, "batch\nlimit"], rows).without_empty_columns()

@@ -43,8 +43,9 @@ def _script(experiment: Experiment) -> Script[None]:
         for target in targets:
             speeds[target.label] = yield from climb(experiment, target, name, FOR_A_CURVE, workload)
         largest = [each.largest for each in speeds.values()]
+        limits = [each.limit for each in speeds.values() if each.limit]
         powers = [2**each for each in range(max(largest).bit_length())]
-        sized.append(Sized(workload, *curve_design(speeds, powers + largest, FOR_A_CURVE, spares_each=True)))
+        sized.append(Sized(workload, *curve_design(speeds, powers + limits + largest, FOR_A_CURVE, spares_each=True)))
         experiment.record(workload)
     curves = len(targets) * len(sized)
     design = Design(order=order_of(targets, inputs.plan), budget_s=inputs.plan.budget_s or BUDGET_S * curves)

@@ -112,9 +112,9 @@ def curve_design(
 ) -> tuple[CurveDesign, float]:
     """Return the bursts, and about how long one target takes for them."""
     first = next(iter(speeds.values()))
-    bursts = first.shapes.singles + [
-        first.shapes.burst(each, first, reach.prefill_s) for each in sorted({*sizes} - {1})
-    ]
+    streams = all(each.streams for each in speeds.values())
+    singles = first.shapes.singles if streams else [first.shapes.burst(1, first, reach.prefill_s)]
+    bursts = singles + [first.shapes.burst(each, first, reach.prefill_s) for each in sorted({*sizes} - {1})]
     largest = {label: each.largest for label, each in speeds.items()} if spares_each else {}
     times_s = [
         speed.time_s(burst) + BURST_OVERHEAD_S
@@ -122,7 +122,6 @@ def curve_design(
         for burst in bursts
         if burst.requests <= speed.largest
     ]
-    streams = all(each.streams for each in speeds.values())
     return CurveDesign(bursts=bursts, streams=streams, largest_burst=largest), sum(times_s) / len(speeds)
 
 
