@@ -76,10 +76,12 @@ class BurstWork(Work):
     def plan(self, number: int, targets: Sequence[Target], time_s: float, left_s: float) -> Planned:
         curve, set_s = self._experiment.design.curves[self.name], self._sized.bursts_s
         sets = max(self._least_sets, math.floor(self._at_most(min(time_s, left_s), targets) / set_s))
+        # A server tidies up after a large burst, which would slow a small one that came straight after it.
+        up_and_down = [each for count in range(sets) for each in sorted(curve.bursts, reverse=count % 2 == 1)]
         trials = []
         for target in (each for each in targets if not each.awaits_full_batches):
             largest = curve.largest_burst.get(target.label, math.inf)
-            bursts = Bursts(curve.bursts * sets, self._length_class, largest, max(left_s, self.least_s))
+            bursts = Bursts(up_and_down, self._length_class, largest, max(left_s, self.least_s))
             trials.append(PlannedTrial(f"bursts {number}", target, self.workload, "bursts", number, bursts))
         return self._planned(trials, sets * set_s, left_s)
 
