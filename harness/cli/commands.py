@@ -22,6 +22,8 @@ class Command(NamedTuple):
     default_targets: tuple[str, ...] = ()
     lists: tuple[str, ...] = ()
     """The settings for which it takes several values."""
+    without: tuple[str, ...] = ()
+    """The settings that other commands all take, and that mean nothing to it."""
 
     @property
     def study_class(self) -> type["Study"]:
@@ -30,7 +32,8 @@ class Command(NamedTuple):
     @property
     def settings(self) -> list[str]:
         restricted = {key for command in COMMANDS for key in command.own_settings}
-        return [key for key in SETTINGS if key in self.own_settings or key not in restricted]
+        taken = [key for key in SETTINGS if key in self.own_settings or key not in restricted]
+        return [key for key in taken if key not in self.without]
 
 
 COMPARE = Command(
@@ -93,6 +96,10 @@ PROBE = Command(
 It briefly fills the server, unless --rate or --concurrency says how much load it is meant for.""",
     ("concurrency",),
     targets_help="Modes, URLs or TOML files.",
+    without=(
+        *("slo", "on_inconclusive", "cost_per_hour", "requests", "max_requests", "rounds"),
+        *("duration", "warmup", "cooldown", "workers", "remote_workers", "master", "join_timeout"),
+    ),
 )
 COMMANDS = [
     COMPARE,

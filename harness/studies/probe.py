@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from harness.errors import InputError
 from harness.plan.design import Sized
 from harness.plan.inputs import Pacing, order_of, read_inputs
-from harness.settings import Plan, flag_name
+from harness.settings import Plan
 from harness.store.records import Design
 from harness.studies.experiment import Experiment
 from harness.studies.rounds import play_rounds
@@ -18,14 +18,11 @@ from harness.studies.work import BurstWork, Work
 
 BUDGET_S, QUICK_S = 50, 8
 """For each target: the most time under load, and the time after which a quick server has shown enough."""
-NOT_FOR_BURSTS = {"slo", "requests", "max_requests", "remote_workers", "rounds", "duration", "warmup", "cooldown"}
 
 
 class Probe(Study):
     @classmethod
     def prepare(cls, targets: Sequence[str], plan: Plan, observer: Observer) -> Self:
-        if unusable := sorted(plan.given & NOT_FOR_BURSTS):
-            raise InputError(f"bench probe sends only bursts, from this machine: leave out {flag_name(unusable[0])}")
         has_load = bool(plan.rate_rps or plan.concurrency)
         paced = plan if has_load else plan.with_defaults(Plan.of(concurrency=FOR_A_CURVE.requests))
         experiment = Experiment(read_inputs(targets, paced, Pacing(1)), observer)

@@ -22,6 +22,8 @@ from harness.traffic.timing import Burst
 from harness.traffic.workload import Workload
 
 DEFAULT_LOAD = 0.8
+SIZING_SHARE = 0.3
+"""The search for a batch limit ends once this much of a --budget is spent."""
 BURST_OVERHEAD_S = 0.015
 MIN_LARGEST_FOR_A_MIDDLE = 12
 WARMUP_LATENCIES, WINDOW_LATENCIES, TAIL_REQUESTS = 1, 3, 76
@@ -131,7 +133,8 @@ def climb(experiment: Experiment, target: Target, name: str, reach: Reach, load:
     while size := speed.next_size(min(reach.requests, _most_in_flight(speed, load)), reach.longest_s):
         answered = len(speed.bursts)
         speed = yield from _send(experiment, target, name, [speed.shapes.burst(size, speed, reach.prefill_s)])
-        if len(speed.bursts) == answered:  # It refuses that many, so a larger burst would show nothing.
+        was_refused = len(speed.bursts) == answered
+        if was_refused or experiment.spent_s > SIZING_SHARE * (experiment.inputs.plan.budget_s or math.inf):
             break
     return speed
 

@@ -176,7 +176,7 @@ def read_stored(text: str) -> Stored | None:
     stored = Stored(text, label, manifest, target, trials)
     has_crashed = any(trial.crashed for trial in trials)
     if not manifest.profiles or not (stored.rounds or has_crashed):
-        raise InputError(f"{path} holds no finished trial of {target.label}: run it again")
+        raise InputError(f"{path} holds no finished trial of traffic for {target.label}: store one with bench run")
     if manifest.ended_early and not has_crashed:
         raise InputError(f"{path} was stopped before {target.label} had all its rounds: run it again")
     return stored
