@@ -42,6 +42,14 @@ MESSAGES = ("message", "advice", "reason")
 CORRECTED = ("queue_depth_mean", "queue_depth_p99", "queue_depth_max")
 """Release 1.0 read the queue just after each batch had emptied it."""
 NEWER_FINDINGS = ("largest_part", "long_requests")
+INTERVALS = ("low", "high", "needed_rounds", "needed_requests")
+FROM_PAIRS = ("ratio", "outcome", "winner", "groups", "leaders", "is_shared")
+TOLERANCE_FIGURES = ("value", "baseline_value", "candidate_value", "verdict")
+"""Format 1 averaged the rounds' own ratios, and format 2 divides the figures of all rounds together."""
+POOLED_WITH_SLICES = (
+    *("duration_s", "rounds", "requests", "offered_rps", "throughput_rps", "inputs_per_s", "output_tokens"),
+    *("output_tokens_per_s", "latency_ms", "ttft_ms", "send_lag_ms"),
+)
 
 
 def paths_in(kind, prefix=""):
@@ -105,13 +113,19 @@ def test_a_file_keeps_the_digest_that_stored_baselines_know_it_by(tmp_path):
     assert digests == ["69f350630465cbc7", "69d87d56215343f1"]
 
 
-def holds(new, old):
-    """Whether `new` has every field of `old` with the same value. Messages may be reworded."""
+def holds(new, old, changed=()):
+    """Whether `new` has every field of `old` with the same value, but for `changed`. Messages may be reworded."""
     if isinstance(old, dict):
-        return all(key in new and (key in (*MESSAGES, *CORRECTED) or holds(new[key], old[key])) for key in old)
+        free = (*MESSAGES, *CORRECTED, *changed)
+        return all(key in new and (key in free or holds(new[key], old[key], changed)) for key in old)
     if isinstance(old, list):
-        return len(new) == len(old) and all(map(holds, new, old))
+        return len(new) == len(old) and all(holds(*pair, changed) for pair in zip(new, old, strict=True))
     return new == approx(old) if isinstance(old, float) else new == old
+
+
+def counterpart(old, among, *keys):
+    [found] = (each for each in among if all(each[key] == old[key] for key in keys))
+    return found
 
 
 @pytest.fixture
@@ -125,7 +139,52 @@ def test_a_released_folder_opens_whole(folder, tmp_path):
     new, old = (json.loads((each / "summary.json").read_text()) for each in (copy, folder))
     unknown_then = {*NEWER_FINDINGS} - {each["code"] for each in old["findings"]}
     new["findings"] = [each for each in new["findings"] if each["code"] not in unknown_then]
-    assert holds(new, old)
+    is_sliced = folder.name == "sliced-gate"
+    assert (old.pop("format"), new["format"]) == (1, 2)
+    assert old.pop("verdict") == (new["earlier_verdict"] if is_sliced else new["verdict"])
+    assert is_sliced or new["earlier_verdict"] is None
+    assert holds(new["results"], old.pop("results"), POOLED_WITH_SLICES if is_sliced else ())
+    assert holds(new["rankings"], old.pop("rankings"), INTERVALS + FROM_PAIRS)
+    for each in old.pop("comparisons"):
+        today = counterpart(each, new["comparisons"], "candidate", "profile", "metric")
+        assert holds(today, each, INTERVALS + FROM_PAIRS)
+        assert today["ratio"] == approx(each["ratio"], rel=0.1)
+    for each in old.pop("checks"):
+        today = counterpart(each, new["checks"], "target", "profile", "rule")
+        assert holds(today, each, INTERVALS + (TOLERANCE_FIGURES if each["unit"] in ("ratio", "points") else ()))
+    for capacity in new["capacity"]:
+        for point in capacity["curve"]:
+            point["missed"] = point["missed"] or point["unproven"]
+    if is_sliced:  # Noise no longer drops a check.
+        assert {each.partition(":")[0] for each in old.pop("not_gated")} < {each["rule"] for each in new["checks"]}
+    assert holds(new, old, ["caveats"])
+
+
+def test_the_results_of_a_sliced_gate_are_those_of_its_holds_and_slices_together(stored):
+    folder = stored("sliced-gate")
+    for result in rebuild([folder]).summary.results:
+        paths = [
+            path
+            for kind in ("round", "sliced")
+            for path in folder.glob(f"trials/*-{result.target}-*{kind}*/requests.parquet")
+        ]
+        measured = pd.concat(map(pd.read_parquet, paths)).query("phase == 'measured'")
+        latencies_ms = (measured.last_output_s - measured.due_s) * 1000
+        assert (result.rounds, result.requests.ok) == (len(paths), len(measured))
+        assert result.output_tokens == measured.output_tokens.sum()
+        assert result.latency_ms.mean == approx(latencies_ms.mean())
+        assert result.latency_ms.p50 == approx(latencies_ms.quantile(0.5, "lower"), rel=0.002)
+
+
+def test_a_folder_that_is_judged_differently_today_gives_both_verdicts_and_keeps_its_summary(stored, tmp_path):
+    folder = stored("sliced-gate")
+    earlier = (folder / "summary.json").read_bytes()
+    for out in (tmp_path / "before", None, None, tmp_path / "after"):
+        outcome = rebuild([folder], out)
+        assert (outcome.summary.earlier_verdict, outcome.verdict, outcome.exit_code) == ("inconclusive", "fail", 1)
+        assert (outcome.folder / "summary.format-1.json").read_bytes() == earlier
+        for text in (outcome.text, *((outcome.folder / name).read_text() for name in ("report.md", "report.html"))):
+            assert "An earlier release gave these trials INCONCLUSIVE" in " ".join(text.split())
 
 
 def test_a_released_summary_is_that_of_its_records():
@@ -168,9 +227,10 @@ def test_a_strangers_folder_runs_nothing_and_writes_nowhere_else(stored, tmp_pat
 
 
 def test_trials_stored_without_a_role_get_theirs_from_their_kind_and_round():
-    trials = ResultsFolder(RELEASED / "format-1/saturating").read_trials().values()
-    roles = {(each.info.kind, each.info.round > 0): each.info.role for each in trials}
-    assert roles == {("probe", False): "probe", ("probe", True): "saturating", ("round", True): "measured"}
+    trials = ResultsFolder(RELEASED / "format-1/saturating").read_trials()
+    roles = {folder.path.name.rpartition("-")[2]: each.info.role for folder, each in trials.items()}
+    saturating, measured = dict.fromkeys(["probe1", "probe2"], "saturating"), dict.fromkeys(["round1", "round2"], "measured")
+    assert roles == {"probe": "probe", **saturating, **measured}
 
 
 def test_a_folder_of_an_unknown_command_asks_for_an_upgrade(stored):

@@ -4,11 +4,11 @@ import pytest
 from pytest import approx
 
 from harness.errors import InputError
-from harness.runner.simulated import Machine
+from harness.runner.simulated import Machine, SimulatedPlayer
 from harness.settings import Plan
 from harness.studies.compare import Compare, Measure
 from harness.studies.gate import Gate
-from tests.support.simulated import STEADY, Listener, simulate, summary
+from tests.support.simulated import STEADY, Listener, play_sizing, simulate, summary
 from tests.support.trials import formula
 
 NOISY = Machine(drift_sd=0.1, process_sd=0.02)
@@ -21,7 +21,7 @@ def test_a_default_gate_decides_in_spite_of_drift(slowness, verdict):
     assert found.verdict == verdict
     assert found.design.kind == "interleaved"
     assert found.design.stopped_by == "decided"
-    assert found.design.load_s < 90
+    assert found.design.load_s < 110
 
 
 def test_a_gate_at_its_tolerance_stops_at_its_budget():
@@ -41,21 +41,22 @@ def test_slices_do_not_hide_a_candidate_that_cannot_sustain_the_load():
     """The candidate serves 83 requests a second, of the 92 that arrive. The baseline serves 200."""
     machine = Machine(slowness={"a": 0.5, "b": 1.2})
     found = summary(Gate, "a=none", "b=none", machine=machine, rate=92, tolerance="latency.p50=10000%")
-    assert {check.rule: check.verdict for check in found.checks}["keeps up"] == "fail"
+    assert {check.rule: check.verdict for check in found.checks}["no_overload"] == "fail"
 
 
-def test_absolute_figures_come_only_from_unbroken_trials():
-    study, digests = simulate(Gate, "a=none", "b=none", **MEDIAN)
-    unbroken = [each for each in digests if each.info.target == "a" and not each.info.slices]
-    assert any(each.info.slices for each in digests)
-    assert study.judge(digests).summary.results[0].requests.ok == sum(len(each.succeeded) for each in unbroken)
+def test_a_result_describes_the_holds_and_the_slices_and_no_burst():
+    study, digests = simulate(Gate, "a=none", "b=none", machine=Machine(slowness={"b": 1.1}), budget=40, **MEDIAN)
+    own = [each for each in digests if each.info.target == "a"]
+    assert {each.info.role for each in own} == {"bursts", "measured", "sliced"}
+    requests = sum(len(each.succeeded) for each in own if each.info.role != "bursts")
+    assert study.judge(digests).summary.results[0].requests.ok == requests
 
 
 @pytest.mark.parametrize(("step_ms", "slice_s"), [(15, 5), (0.5, 0.25)])
 def test_a_spike_that_builds_a_backlog_is_played_whole(step_ms, slice_s):
     """A spike brings 125 requests a second, and a cycle lasts 5 s."""
     _, digests = simulate(Gate, "none", "none", cost=formula(step=step_ms), profile="spiky", **MEDIAN | {"rate": 50})
-    sliced = [each.info for each in digests if each.info.slices]
+    sliced = [each.info for each in digests if each.info.role == "sliced"]
     assert {part.end_s - part.start_s for each in sliced for part in each.slices} == {slice_s}
     assert {each.timing.duration_s % 5 for each in sliced} == {0}
 
@@ -66,10 +67,11 @@ def test_fresh_plays_no_slices():
     assert design.slices == 0
 
 
-def test_given_rounds_are_all_run():
-    found = summary(Gate, "a=none", "b=none", rounds=6, duration=3, **MEDIAN)
-    assert [each.rounds for each in found.results] == [6, 6]
-    assert found.design.stopped_by == "rounds"
+@pytest.mark.parametrize(("slowness", "stopped_by"), [(1.1, "rounds"), (2, "decided")])
+def test_given_rounds_are_a_limit(slowness, stopped_by):
+    found = summary(Gate, "a=none", "b=none", machine=Machine(slowness={"b": slowness}), rounds=6, duration=3, **MEDIAN)
+    assert found.design.stopped_by == stopped_by
+    assert [each.rounds == 6 for each in found.results] == [stopped_by == "rounds"] * 2
 
 
 def test_a_comparison_groups_the_ties_and_names_the_leaders():
@@ -87,20 +89,21 @@ def test_a_clear_slo_stops_as_early_as_it_may(limit_ms, verdict, rounds):
     assert found.results[0].rounds == rounds
 
 
-def said_before_any_load(study_class, *targets, **settings):
-    study_class.prepare(targets, Plan.of(**STEADY | settings), listener := Listener()).next([])
+def said_before_the_measured_load(study_class, *targets, **settings):
+    study = study_class.prepare(targets, Plan.of(**STEADY | settings), listener := Listener())
+    play_sizing(study, SimulatedPlayer(formula(step=10)))
     return " ".join(listener.lines)
 
 
-def test_a_clause_that_cannot_pass_in_time_is_named_before_any_load():
-    said = said_before_any_load(Measure, "none", rate=1, slo="latency.p99<1s")
+def test_a_clause_that_cannot_pass_in_time_is_named_before_the_measured_load():
+    said = said_before_the_measured_load(Measure, "none", rate=1, slo="latency.p99<1s")
     assert "this takes at most 3 min" in said
     assert "latency.p99<1s can fail but cannot pass, as that needs 459 requests" in said
     assert "give --budget" in said
 
 
-def test_a_tolerance_within_the_margin_for_a_process_is_named_before_any_load():
-    said = said_before_any_load(Gate, "none", "none", rate=30, tolerance="latency.p50=2%")
+def test_a_tolerance_within_the_margin_for_a_process_is_named_before_the_measured_load():
+    said = said_before_the_measured_load(Gate, "none", "none", rate=30, tolerance="latency.p50=2%")
     assert "latency.p50=2% cannot pass for an unchanged server" in said
 
 

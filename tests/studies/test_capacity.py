@@ -16,9 +16,9 @@ def md1(step, number):
 
 
 def searched(*slos, run=md1, first_rps=30, stop_after=100, **question):
-    asked = {"command": "capacity", "slos": slos, "analysis_rounds": [5, 10], **question}
+    asked = {"command": "capacity", "slos": slos, "rounds": 10, **question}
     search, step, trials = (
-        RateSearch(list(map(parse_clause, slos)), manifest_of(**asked).question),
+        RateSearch(list(map(parse_clause, slos)), manifest_of(**asked)),
         Step("search", first_rps),
         [],
     )
@@ -130,3 +130,12 @@ def test_one_spoiled_trial_does_not_end_the_search_low():
 
     _, found = searched("latency.mean<20ms", run=run)
     assert 0.85 * 66.7 < found.max_rps < 66.7 < found.upper_rps
+
+
+def test_a_rate_that_is_only_unproven_is_not_called_missed():
+    def slow(step, number):
+        return trial(evenly(0.3, round(step.rate_rps * 10)), role=step.role, round=number, rate_rps=step.rate_rps)
+
+    _, found = searched("latency.p50<9s", run=slow, rounds=2, max_rate_rps=40)
+    [point] = (each for each in found.curve if each.stage == "confirmation")
+    assert (point.missed, point.unproven) == (None, "latency.p50<9s")

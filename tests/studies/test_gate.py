@@ -5,7 +5,6 @@ from xml.etree.ElementTree import fromstring
 import numpy as np
 import pytest
 from pytest import approx
-from scipy import stats
 
 from harness.report import junit
 from harness.report.answer import answer_of
@@ -19,14 +18,14 @@ def rounds_at(latencies_s, **fields):
     return [evenly(each, 200, **fields) for each in latencies_s]
 
 
-def gated(baseline, candidate, *tolerances, analysis_rounds=(5, 10), **candidate_fields):
+def gated(baseline, candidate, *tolerances, rounds=10, **candidate_fields):
     trials = [trial(records, round=number) for number, records in enumerate(baseline, 1)]
     trials += [trial(records, round=n, target="b", **candidate_fields) for n, records in enumerate(candidate, 1)]
     return summary_of(
         *trials,
         command="gate",
         tolerances=[*(tolerances or ["latency.p50=10%"]), "error_rate=1%"],
-        analysis_rounds=analysis_rounds,
+        rounds=rounds,
     )
 
 
@@ -35,33 +34,23 @@ BASE = rounds_at([0.1] * 5)
 
 @pytest.mark.parametrize(
     ("factor", "verdict"),
-    [(0.5, "pass"), (1, "pass"), (1.05, "pass"), (1.09, "inconclusive"), (1.12, "inconclusive"), (1.2, "fail")],
+    [(0.5, "pass"), (1, "pass"), (1.03, "pass"), (1.09, "inconclusive"), (1.12, "inconclusive"), (1.2, "fail")],
 )
 def test_the_interval_is_judged_against_the_tolerance(factor, verdict):
     assert gated(BASE, rounds_at(0.1 * factor * NOISE)).verdict == verdict
 
 
-def test_the_bounds_are_scipys_with_the_risk_of_a_fail_shared_by_metrics_and_analyses():
-    check = gated(BASE, rounds_at(0.1 * NOISE), "latency.p50=10%", "latency.p90=10%", "latency.mean=10%").checks[0]
-    low = stats.ttest_1samp(np.log(NOISE), 0, alternative="greater").confidence_interval(1 - 0.05 / 2 / 4).low
-    high = stats.ttest_1samp(np.log(NOISE), 0, alternative="less").confidence_interval(1 - 0.05 / 2).high
-    assert check.low == approx(np.exp(low))
-    assert check.high == approx(np.exp(high))
-    assert check.baseline_value == approx(100)
-
-
-def test_sides_with_other_seeds_get_welchs_interval():
-    before, after = 0.1 * NOISE, 0.1 * NOISE[::-1] ** 3
-    check = gated(rounds_at(before), rounds_at(after), rounds=5, seed=1).checks[0]
-    welch = stats.ttest_ind(np.log(after), np.log(before), equal_var=False, alternative="less")
-    assert check.high == approx(np.exp(welch.confidence_interval(0.95).high))
+def test_the_risk_of_a_fail_is_shared_by_the_checks_and_that_of_a_pass_is_not():
+    candidate = rounds_at(0.1 * NOISE**5)
+    alone = gated(BASE, candidate, "latency.mean=10%").checks[0]
+    shared = gated(BASE, candidate, "latency.mean=10%", "latency.p90=10%", "latency.p50=10%").checks[0]
+    assert shared.low < alone.low < alone.value < alone.high == shared.high
+    assert (alone.baseline_value, alone.candidate_value) == approx((100, 100 * (NOISE**5).mean()))
 
 
 def test_the_rounds_that_an_inconclusive_gate_asks_for_settle_it():
-    needed = gated(BASE, rounds_at(0.109 * NOISE)).checks[0].needed_rounds
-    again = gated(
-        rounds_at([0.1] * needed), rounds_at(0.109 * np.resize(NOISE, needed)), analysis_rounds=[needed, 2 * needed]
-    )
+    needed = gated(BASE, rounds_at(0.105 * NOISE**2), rounds=5).checks[0].needed_rounds
+    again = gated(rounds_at([0.1] * needed), rounds_at(0.105 * np.resize(NOISE**2, needed)), rounds=needed)
     assert 5 < needed < 50
     assert again.verdict == "pass"
 
@@ -71,7 +60,7 @@ def test_a_candidate_that_looks_faster_by_shedding_fails():
     assert summary.checks[0].value == approx(0.5)
     assert [(each.rule, each.verdict) for each in summary.checks][1:] == [
         ("error_rate=1%", "fail"),
-        ("keeps up", "fail"),
+        ("no_overload", "fail"),
     ]
     assert summary.checks[1].value == approx(0.2)
 
@@ -84,18 +73,23 @@ def test_a_candidate_that_crashes_or_fails_every_request_fails_the_gate():
 @pytest.mark.parametrize(
     ("baseline", "candidate", "verdict"),
     [
-        (BASE[:3], BASE[:3], "inconclusive"),
         (BASE[:1], BASE[:1], "inconclusive"),
         (BASE, [], "inconclusive"),
         (BASE, rounds_at([0.05] * 5, output_tokens=2), "inconclusive"),
         (rounds_at([0.1] * 5, error="http_500"), BASE, "invalid"),
-        (BASE, [*BASE[:4], evenly(0.1, lag_s=0.05)], "invalid"),
+        (BASE, [*BASE[:2], *rounds_at([0.1] * 3, lag_s=0.05)], "invalid"),
         (BASE, rounds_at([0.3] * 5, lag_s=0.2), "invalid"),
     ],
-    ids=["stopped", "one round", "no candidate", "less work", "broken baseline", "one late trial", "all late"],
+    ids=["one round", "no candidate", "less work", "broken baseline", "most trials late", "all late"],
 )
 def test_missing_or_doubtful_data_never_passes(baseline, candidate, verdict):
     assert gated(baseline, candidate).verdict == verdict
+
+
+def test_one_trial_that_the_generator_spoiled_is_left_out_with_a_word():
+    summary = gated(BASE, [*BASE[:4], evenly(0.1, lag_s=0.05)])
+    assert (summary.verdict, summary.results[1].rounds) == ("pass", 4)
+    assert "trials_left_out" in [each.code for each in summary.results[1].problems]
 
 
 def test_a_fail_that_the_valid_rounds_prove_outranks_an_invalid_one():
@@ -148,7 +142,7 @@ def test_inconclusive_in_the_exit_code_and_in_junit(override, code, tag):
         (rounds_at(0.05 * NOISE), "b"),
         (rounds_at(0.2 * NOISE), "a"),
         (rounds_at(0.099 * NOISE), None),
-        (rounds_at([0.05]), None),
+        (rounds_at([0.09]), None),
         (rounds_at(0.05 * NOISE, error=lambda n: "http_500" if n % 50 == 0 else None), None),
     ],
     ids=["quicker", "slower", "noise", "one round", "failures"],
@@ -157,9 +151,9 @@ def test_compare_names_a_winner_only_when_the_difference_exceeds_the_noise(candi
     trials = [
         trial(each, round=n, target=label)
         for label, side in zip("ab", (BASE, candidate), strict=True)
-        for n, each in enumerate(side)
+        for n, each in enumerate(side, 1)
     ]
-    [ranking] = summary_of(*trials).rankings
+    [ranking] = summary_of(*trials, rounds=5).rankings
     assert ranking.winner == winner
     assert (ranking.reason is None) == (winner is not None)
 

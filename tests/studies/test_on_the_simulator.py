@@ -40,8 +40,9 @@ def test_a_gate_passes_the_same_setting_and_fails_a_slower_one(candidate, verdic
 
 
 def test_every_trial_of_a_gate_has_its_role():
-    _, digests = simulate(Gate, "none", "none", rounds=2, extend=False, duration=5)
-    assert [each.info.role for each in digests] == 2 * ["probe"] + 2 * (2 * ["measured"] + 2 * ["saturating"])
+    _, digests = simulate(Gate, "none", "none", rate=30, rounds=2, duration=5, tolerance="throughput=10%")
+    assert {each.info.role for each in digests if not each.info.round} == {"bursts", "probe"}
+    assert {each.info.role for each in digests if each.info.round == 1} == {"bursts", "measured", "saturating"}
 
 
 def test_a_capacity_search_stays_below_the_rate_of_the_formula():
@@ -67,8 +68,7 @@ def test_a_study_asks_only_for_the_trials_that_it_has_no_digest_of():
     first, digests = simulate(Compare, "none", "static", rate=20, rounds=2)
     again = Compare.prepare(["none", "static"], Plan.of(**STEADY, rate=20, rounds=2), Observer())
     for _ in range(2):
-        [last] = again.next(digests[:3])
-        assert last.target.label == digests[3].info.target
-        assert last.round == 2
+        [last] = again.next(digests[:-1])
+        assert (last.target.label, last.round) == (digests[-1].info.target, digests[-1].info.round)
     assert again.next(digests) == []
     assert Compare(replace(first.manifest)).judge(digests).summary == first.judge(digests).summary

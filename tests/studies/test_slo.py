@@ -9,7 +9,8 @@ from scipy import stats
 
 from harness.analysis.verdicts.clauses import judge
 from harness.analysis.verdicts.rules import parse_clause
-from harness.stats.intervals import Risks, order_bounds, requests_needed
+from harness.stats.blocks import order_bounds
+from harness.stats.intervals import Risks, requests_needed
 from harness.traffic.timing import Spikes, Timing
 from tests.support.trials import evenly, queued, record, summary_of, trial
 
@@ -87,7 +88,7 @@ def test_an_overloaded_target_cannot_pass_a_loose_limit():
     )
     assert [(each.rule, each.verdict) for each in summary.checks] == [
         ("latency.p50<100s", "inconclusive"),
-        ("keeps up", "fail"),
+        ("no_overload", "fail"),
     ]
 
 

@@ -7,6 +7,9 @@ from harness.studies.study import Observer
 from tests.support.trials import formula
 
 STEADY = {"model": "synthetic", "profile": "steady", "stream": False}
+DECODER = "continuous:model=synthetic-decoder"
+PRODUCTION = {"model": None, "stream": None, "prompt_tokens": "1000-2000", "output_tokens": "200-400", "rate": 2}
+PRODUCTION_COST = formula("decoder", step=20, sequence=0.25, prompt_token=0.08)
 
 
 class Listener(Observer):
@@ -21,6 +24,14 @@ def simulate(study_class, *targets, cost=None, machine=None, **settings):
     """Each step takes 10 ms, whatever its size, and the network takes 0.2 ms."""
     study = study_class.prepare(targets, Plan.of(**STEADY | settings), Observer())
     return study, run_study(study, SimulatedPlayer(cost or formula(step=10), machine=machine or Machine()))
+
+
+def play_sizing(study, player):
+    """Play all that comes before the measured load."""
+    digests = []
+    while not (trials := study.next(digests))[0].round:
+        digests += player(trials)
+    return digests
 
 
 def summary(*arguments, **settings):
