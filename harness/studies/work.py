@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from harness.analysis.digest import Digest
+from harness.analysis.digest import Digest, mostly_overloaded
+from harness.analysis.overload import leaves_backlog
 from harness.endpoints.target import Target
 from harness.plan.design import LONG_LATENCY_S, Sized
 from harness.plan.inputs import TRIAL_TIME_PER_WINDOW
@@ -102,12 +103,19 @@ class TrafficWork(Work):
     def _hold_s(self) -> float:
         return self.workload.timing.load_s + self._sized.latency_s
 
+    def _seems_overloaded(self, target: Target) -> bool:
+        """Slices drain the queue, so only another hold can confirm an overload, or clear the target of it."""
+        own = [each for each in self.played if each.info.target == target.label]
+        holds = [each for each in own if each.info.role == "measured" and each.info.rate_rps and each.is_valid]
+        return bool(holds) and (mostly_overloaded(holds) or leaves_backlog(holds))
+
     def plan(self, number: int, targets: Sequence[Target], time_s: float, left_s: float) -> Planned:
         design = self._experiment.design
         title = f"{'peak' if self.workload.fills_queue else 'round'} {number}"
         holds = [self._holds[each.label] for each in targets if each.label in self._holds]
         # Slices are sent by one process, which may not keep up where a hold needed several.
-        if design.may_slice and len(holds) == len(targets) and not any(each.info.workers for each in holds):
+        may_slice = design.may_slice and len(holds) == len(targets) and not any(each.info.workers for each in holds)
+        if may_slice and not any(map(self._seems_overloaded, targets)):
             longest_s = min(MAX_ROUND_GROWTH * design.round_s, left_s) / len(targets) / self._time_ratio
             if choice := sliced(self.workload, holds, min(self._at_most(time_s, targets), longest_s), longest_s):
                 workload, slicing = choice
