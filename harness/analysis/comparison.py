@@ -109,7 +109,15 @@ class Field:
             for each in (self.compare(metric, self.baseline, label) for metric in (MEDIAN, TAIL)):
                 if each and each.outcome == "unclear" and not 1 / GLARING < (each.ratio or 1) < GLARING:
                     pairs.append((self.baseline, label))
-        return [label for label in self._trials if any(label in pair for pair in pairs)]
+        playing = {label for pair in pairs for label in pair}
+        # A round that only one of two tied targets played would part them by the machine's drift.
+        return [label for label in self._trials if any(self._is_or_ties_with(label, other) for other in playing)]
+
+    def _is_or_ties_with(self, label: str, other: str) -> bool:
+        if label == other:
+            return True
+        comparison = self.compare(self._ranking_metric, label, other)
+        return comparison is not None and _is_tie(comparison)
 
     @property
     def _is_closed_loop(self) -> bool:
