@@ -44,7 +44,7 @@ CORRECTED = ("queue_depth_mean", "queue_depth_p99", "queue_depth_max")
 NEWER_FINDINGS = ("largest_part", "long_requests")
 INTERVALS = ("low", "high", "needed_rounds", "needed_requests")
 FROM_PAIRS = ("ratio", "outcome", "winner", "groups", "leaders", "is_shared")
-TOLERANCE_FIGURES = ("value", "baseline_value", "candidate_value", "verdict")
+TOLERANCE_FIGURES = ("value", "baseline_value", "candidate_value", "verdict", "rounds")
 """Format 1 averaged the rounds' own ratios, and format 2 divides the figures of all rounds together."""
 POOLED_WITH_SLICES = (
     *("duration_s", "rounds", "requests", "offered_rps", "throughput_rps", "inputs_per_s", "output_tokens"),
@@ -123,6 +123,13 @@ def holds(new, old, changed=()):
     return new == approx(old) if isinstance(old, float) else new == old
 
 
+def is_ratio_of_results(comparison, results):
+    name, _, percentile = comparison["metric"].partition(".")
+    own = {each["target"]: each[f"{name}_ms"] for each in results if each["profile"] == comparison["profile"]}
+    before, after = (own[comparison[side]][percentile] for side in ("baseline", "candidate"))
+    return comparison["ratio"] == approx(after / before, rel=0.003)
+
+
 def counterpart(old, among, *keys):
     [found] = (each for each in among if all(each[key] == old[key] for key in keys))
     return found
@@ -148,7 +155,7 @@ def test_a_released_folder_opens_whole(folder, tmp_path):
     for each in old.pop("comparisons"):
         today = counterpart(each, new["comparisons"], "candidate", "profile", "metric")
         assert holds(today, each, INTERVALS + FROM_PAIRS)
-        assert today["ratio"] == approx(each["ratio"], rel=0.1)
+        assert is_ratio_of_results(today, new["results"])
     for each in old.pop("checks"):
         today = counterpart(each, new["checks"], "target", "profile", "rule")
         assert holds(today, each, INTERVALS + (TOLERANCE_FIGURES if each["unit"] in ("ratio", "points") else ()))
@@ -229,7 +236,10 @@ def test_a_strangers_folder_runs_nothing_and_writes_nowhere_else(stored, tmp_pat
 def test_trials_stored_without_a_role_get_theirs_from_their_kind_and_round():
     trials = ResultsFolder(RELEASED / "format-1/saturating").read_trials()
     roles = {folder.path.name.rpartition("-")[2]: each.info.role for folder, each in trials.items()}
-    saturating, measured = dict.fromkeys(["probe1", "probe2"], "saturating"), dict.fromkeys(["round1", "round2"], "measured")
+    saturating, measured = (
+        dict.fromkeys(["probe1", "probe2"], "saturating"),
+        dict.fromkeys(["round1", "round2"], "measured"),
+    )
     assert roles == {"probe": "probe", **saturating, **measured}
 
 

@@ -19,7 +19,7 @@ MEDIAN = {"rate": 30, "tolerance": "latency.p50=10%"}
 def test_a_default_gate_decides_in_spite_of_drift(slowness, verdict):
     found = summary(Gate, "a=none", "b=none", machine=NOISY._replace(slowness={"b": slowness}))
     assert found.verdict == verdict
-    assert found.design.kind == "interleaved"
+    assert found.checks[0].verdict == verdict
     assert found.design.stopped_by == "decided"
     assert found.design.load_s < 110
 

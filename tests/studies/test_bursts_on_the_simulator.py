@@ -52,7 +52,7 @@ def test_too_few_slots_fail_and_are_named():
     answer, _ = gated(f"{DECODER},max_num_seqs=8")
     assert answer.verdict == "fail"
     assert answer.summary.curves[1].max_batch == 8
-    assert "8 at once" in " ".join(answer.reasons)
+    assert "at most 8 requests at once" in " ".join([answer.headline, *answer.reasons])
 
 
 def test_a_url_passes_with_no_more_at_once_than_its_load_brings(running_servers):

@@ -5,6 +5,7 @@ import math
 import pytest
 
 from harness.analysis.verdicts.rules import parse_clause
+from harness.studies.capacity import LOOKS
 from harness.studies.rate_point import Step
 from harness.studies.rate_search import RateSearch
 from harness.traffic.timing import Timing
@@ -16,7 +17,7 @@ def md1(step, number):
 
 
 def searched(*slos, run=md1, first_rps=30, stop_after=100, **question):
-    asked = {"command": "capacity", "slos": slos, "rounds": 10, **question}
+    asked = {"command": "capacity", "slos": slos, "looks": LOOKS, **question}
     search, step, trials = (
         RateSearch(list(map(parse_clause, slos)), manifest_of(**asked)),
         Step("search", first_rps),
@@ -79,10 +80,10 @@ def test_too_few_rounds_are_not_taken_for_too_high_a_rate():
     def slow(step, number):
         return trial(evenly(0.3, round(step.rate_rps * 10)), role=step.role, round=number, rate_rps=step.rate_rps)
 
-    summary, found = searched("latency.p50<9s", run=slow, rounds=2, max_rate_rps=40)
+    summary, found = searched("latency.p50<9s", run=slow, looks=(2,), max_rate_rps=40)
     assert summary.verdict == "inconclusive"
     assert [each.rate_rps for each in found.curve if each.rounds == 2] == [40]
-    assert "raise --rounds" in summary.checks[0].reason
+    assert "with --rounds 5" in summary.checks[0].reason
 
 
 def test_an_slo_that_no_rate_meets_fails():
@@ -136,6 +137,6 @@ def test_a_rate_that_is_only_unproven_is_not_called_missed():
     def slow(step, number):
         return trial(evenly(0.3, round(step.rate_rps * 10)), role=step.role, round=number, rate_rps=step.rate_rps)
 
-    _, found = searched("latency.p50<9s", run=slow, rounds=2, max_rate_rps=40)
+    _, found = searched("latency.p50<9s", run=slow, looks=(2,), max_rate_rps=40)
     [point] = (each for each in found.curve if each.stage == "confirmation")
     assert (point.missed, point.unproven) == (None, "latency.p50<9s")

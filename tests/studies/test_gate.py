@@ -99,7 +99,7 @@ def test_a_fail_that_the_valid_rounds_prove_outranks_an_invalid_one():
 def test_a_percentile_with_nothing_beyond_it_says_how_many_requests_it_needs():
     check = gated(BASE, BASE, "latency.p99.9=10%").checks[0]
     assert check.verdict == "inconclusive"
-    assert check.needed_requests == 1000
+    assert 0.999**check.needed_requests < 0.025 < 0.999 ** (check.needed_requests / 2)
 
 
 @pytest.mark.parametrize(("count", "verdict"), [(1000, "pass"), (950, "pass"), (800, "fail")])

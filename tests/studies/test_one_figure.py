@@ -30,7 +30,9 @@ def test_dividing_a_gates_medians_gives_the_ratio_of_its_check(gate):
     before, after = (each.latency_ms.p50 for each in gate.results)
     check = gate.checks[0]
     assert gate.design.slices
-    assert (check.baseline_value, check.candidate_value, check.value) == approx((before, after, after / before), rel=0.002)
+    assert (check.baseline_value, check.candidate_value, check.value) == approx(
+        (before, after, after / before), rel=0.002
+    )
 
 
 def test_a_gate_has_one_interval_for_a_metric(gate):
@@ -60,11 +62,11 @@ def test_a_sixfold_difference_is_never_unclear(seed):
     assert {each.outcome for each in found.comparisons if each.metric in ("latency.p50", "latency.p95")} == {"better"}
 
 
-def test_an_slo_at_its_limit_uses_its_whole_budget_and_then_asks_for_more():
+def test_an_slo_at_its_limit_uses_its_whole_budget_and_blames_no_round_limit():
     """The mean of this M/D/1 queue is 10.76 ms, with the network."""
     found = summary(Measure, "none", rate=10, slo="latency.mean<10.756ms", budget="1h", duration=60)
     assert (found.verdict, found.design.stopped_by) == ("inconclusive", "budget")
-    assert found.results[0].rounds > 50
+    assert found.results[0].rounds >= 50
     assert 3400 < found.design.load_s <= 3600
     assert "--rounds" not in found.checks[0].reason
 

@@ -14,7 +14,7 @@ from harness.studies.gate import Gate
 from tests.support.simulated import DECODER, PRODUCTION, PRODUCTION_COST, Listener, play_sizing
 from tests.support.trials import formula
 
-SMALL = {"prompt_tokens": "1000", "output_tokens": "8", "rate": 4}
+SMALL = {"profile": "steady", "prompt_tokens": "1000", "output_tokens": "8", "rate": 10}
 SMALL_COST = formula("decoder", step=2, sequence=0.1, prompt_token=0.02)
 
 
@@ -79,7 +79,13 @@ def test_a_pass_names_the_very_checks_that_were_printed():
     answer = answer_of(study.judge(digests).summary, study.manifest)
     [printed] = (line.partition("a pass needs ")[2].split(", ") for line in lines if "a pass needs" in line)
     assert [(each.rule, each.verdict) for each in answer.summary.checks] == [(each, "pass") for each in printed]
-    assert {each.partition("=")[0].partition(".")[0] for each in printed} == {"cost", "tpot", "latency", "ttft", "error_rate"}
+    assert {each.partition("=")[0].partition(".")[0] for each in printed} == {
+        "cost",
+        "tpot",
+        "latency",
+        "ttft",
+        "error_rate",
+    }
     assert all(each in answer.headline for each in printed)
 
 

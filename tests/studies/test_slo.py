@@ -11,6 +11,7 @@ from harness.analysis.verdicts.clauses import judge
 from harness.analysis.verdicts.rules import parse_clause
 from harness.stats.blocks import order_bounds
 from harness.stats.intervals import Risks, requests_needed
+from harness.stats.spending import risk_at_look
 from harness.traffic.timing import Spikes, Timing
 from tests.support.trials import evenly, queued, record, summary_of, trial
 
@@ -74,7 +75,8 @@ def test_failures_count_as_over_the_limit():
     checks = judged([failing] * 5, "latency.p99<1s", "latency.p90<1s", "latency.mean<1s", "error_rate<1%").checks
     assert [check.verdict for check in checks] == ["fail", "pass", "fail", "fail"]
     assert checks[3].value == approx(0.05)
-    assert checks[3].low == approx(stats.beta.ppf(0.01, 250, 4751))
+    risk = risk_at_look(0.05 / len(checks), (1, 2, 3, 4, 5), 5, True)
+    assert checks[3].low == approx(stats.beta.ppf(risk, 250, 4751))
 
 
 def test_all_failing_is_a_fail_and_no_requests_is_no_pass():

@@ -22,7 +22,10 @@ def streamed(target, tokens, tpot_s, **fields):
 
 @pytest.mark.parametrize("is_forced", [False, True])
 def test_a_side_that_stops_early_wins_nothing_and_is_ranked_per_token(is_forced):
-    sides = [*streamed("a", 3, 0.004, is_length_forced=is_forced), *streamed("b", 24, 0.002, is_length_forced=is_forced)]
+    sides = [
+        *streamed("a", 3, 0.004, is_length_forced=is_forced),
+        *streamed("b", 24, 0.002, is_length_forced=is_forced),
+    ]
     [ranking] = summary_of(*sides, rounds=5).rankings
     assert (ranking.winner, ranking.metric, ranking.order) == (None, "tpot.p50", ["b", "a"])
     assert ranking.margin.ratio == approx(0.5)

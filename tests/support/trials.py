@@ -100,9 +100,17 @@ def queued(rate_rps, service_s, number, duration_s=10, **fields):
 
 
 def manifest_of(
-    command="compare", slos=(), tolerances=(), labels=None, settings=None, ended_early=None, rounds=1, **question
+    command="compare",
+    slos=(),
+    tolerances=(),
+    labels=None,
+    settings=None,
+    ended_early=None,
+    rounds=1,
+    looks=None,
+    **question,
 ):
-    """The manifest of a run that looked at its data after each of at most this many rounds."""
+    """The manifest of a run that looked at its data after each of at most this many rounds, or at `looks`."""
     labels = labels or ("ab" if command in ("compare", "gate") else "a")
     return Manifest(
         command=command,
@@ -110,7 +118,7 @@ def manifest_of(
         targets=[TargetInfo(label=label, settings=settings or {}) for label in labels],
         profiles=[ProfileInfo(name="p", settings={})],
         question=Question(slos={"p": list(slos)}, finds_rate=command == "capacity", **question),
-        design=Design(looks=looks_up_to(rounds), tolerances={"p": list(tolerances)} if tolerances else {}),
+        design=Design(looks=looks or looks_up_to(rounds), tolerances={"p": list(tolerances)} if tolerances else {}),
         settings={},
         versions={},
         machine={},
