@@ -83,7 +83,12 @@ class SimulatedPlayer:
         if not workload.concurrency:
             schedule = schedule[schedule["due_s"] < timing.duration_s + min(timing.cooldown_s, timing.warmup_s)]
         origin_s = 0 if workload.concurrency else -timing.warmup_s
-        return self._simulate(trial, schedule, lambda at_s: _at(slowness, (at_s - origin_s) / DRIFT_STEP_S), until_s)
+        digest = self._simulate(trial, schedule, lambda at_s: _at(slowness, (at_s - origin_s) / DRIFT_STEP_S), until_s)
+        if trial.drains:
+            return digest
+        # As in a live trial, the load then ends with the last reply that is measured.
+        end_s = max([digest.info.timing.duration_s, *digest.measured.ended_s])
+        return dataclasses.replace(digest, info=replace(digest.info, load_s=digest.info.timing.warmup_s + end_s))
 
     def _play_bursts(self, trials: Sequence[PlannedTrial]) -> list[Digest]:
         """Each shape of burst is simulated once, and its times are stretched by the noise at each of its turns."""
