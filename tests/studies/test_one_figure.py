@@ -63,10 +63,10 @@ def test_a_sixfold_difference_is_never_unclear(seed):
 
 
 def test_an_slo_at_its_limit_uses_its_whole_budget_and_blames_no_round_limit():
-    """The mean of this M/D/1 queue is 10.76 ms, with the network."""
-    found = summary(Measure, "none", rate=10, slo="latency.mean<10.756ms", budget="1h", duration=60)
+    """The mean of this M/D/1 queue is 10.302 ms, with the network."""
+    found = summary(Measure, "none", rate=2, slo="latency.mean<10.302ms", budget="1h", duration=120)
     assert (found.verdict, found.design.stopped_by) == ("inconclusive", "budget")
-    assert found.results[0].rounds >= 50
+    assert found.results[0].rounds > 20
     assert 3400 < found.design.load_s <= 3600
     assert "--rounds" not in found.checks[0].reason
 

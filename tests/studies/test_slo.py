@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from pytest import approx
 from scipy import stats
 
@@ -12,8 +13,9 @@ from harness.analysis.verdicts.rules import parse_clause
 from harness.stats.blocks import order_bounds
 from harness.stats.intervals import Risks, requests_needed
 from harness.stats.spending import risk_at_look
+from harness.studies.compare import Measure
 from harness.traffic.timing import Spikes, Timing
-from tests.support.trials import evenly, queued, record, summary_of, trial
+from tests.support.trials import evenly, manifest_of, queued, record, summary_of, trial
 
 
 def judged(rounds, *slos, **fields):
@@ -48,6 +50,16 @@ def test_the_whole_interval_decides(limit, verdict):
     summary = judged([evenly(each) for each in (0.1, 0.11, 0.09, 0.105, 0.095)], f"latency.p50<{limit}")
     assert summary.verdict == verdict
     assert bool(summary.checks[0].needed_rounds) == (verdict == "inconclusive")
+
+
+@pytest.mark.parametrize(("limit", "flag"), [("budget", "--budget"), ("rounds", "--rounds")])
+def test_an_undecided_slo_asks_for_more_of_what_ended_it(limit, flag):
+    manifest = manifest_of("run", ["latency.p50<105ms"], rounds=5)
+    manifest.design, manifest.stopped_by = replace(manifest.design, limit=limit, budget_s=55), limit
+    rounds = [trial(evenly(each), round=n) for n, each in enumerate((0.1, 0.11, 0.09, 0.105, 0.095), 1)]
+    [check] = Measure(manifest).judge(rounds).summary.checks
+    assert check.verdict == "inconclusive"
+    assert f"measure again with {flag} " in check.reason
 
 
 def test_too_few_requests_is_inconclusive_with_the_number_needed_unless_they_prove_a_fail():

@@ -17,10 +17,10 @@ from harness.store.summary import (
     CostPoint,
     Curve,
     CurvePoint,
-    Design,
     Ranking,
     Summary,
     SweepPoint,
+    TimeUse,
     Tuning,
 )
 from tests.support.trials import evenly, formula, manifest_of, trial
@@ -70,7 +70,7 @@ def hand_made(command, outcome):
     manifest = manifest_of(command, ended_early="it was interrupted" if "interrupted" in outcome else None)
     evidence = {(each.label, "p"): Evidence([trial(evenly(0.05, 50), target=each.label)]) for each in manifest.targets}
     summary = Summary(results=[merge(each, []) for each in evidence.values()], partial=bool(manifest.ended_early))
-    summary.design = Design(
+    summary.design = TimeUse(
         kind="fresh", slices=0, starts=1, stopped_by="decided", load_s=10, budget_s=None, caveats=[]
     )
     if outcome == "invalid":

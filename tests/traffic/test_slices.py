@@ -9,14 +9,14 @@ from pytest import approx
 from harness.settings import Plan
 from harness.studies.compare import Measure
 from harness.studies.study import Observer
-from harness.traffic.slices import Slicing, slices_of, turn_orders
+from harness.traffic.slices import Slicing, turn_orders
 
 
 def test_the_windows_hold_each_request_once_and_a_warm_up_replays_the_traffic_before_it():
     [trial] = Measure.prepare(["none"], Plan.of(rate=200, duration=2), Observer()).next([])
     schedule = trial.workload.schedule(0, 1)
     due_s, windows = schedule["due_s"], []
-    for piece in slices_of(schedule, trial.workload, Slicing([0, 0.5, 1, 2], 0.25, 0.1)):
+    for piece in Slicing([0, 0.5, 1, 2], 0.25, 0.1).pieces(trial.workload, 0, 1):
         own_s = piece.schedule["due_s"]
         windows.append(own_s[(own_s >= 0) & (own_s < piece.timing.duration_s)] + piece.start_s)
         replayed_s = due_s[(due_s >= piece.start_s - 0.25) & (due_s < piece.start_s)]
