@@ -77,7 +77,7 @@ class Field:
         order = [label for group in groups for label in group]
         margins = [self.compare(metric, other, order[0]) for other in order[1:]]
         is_valid = all(result.valid for result in results)
-        flaw = (shortfall or self._flaw_of(order[0], results)) if is_valid else "a measurement is invalid"
+        flaw = (shortfall or self._flaw_of(order[0])) if is_valid else "a measurement is invalid"
         if not flaw and not all(margins):
             flaw = f"there are too few requests for {metric} (raise --duration)"
         close = [each for each in margins if each and each.outcome != "better"]
@@ -162,8 +162,8 @@ class Field:
                     )
         return None
 
-    def _flaw_of(self, leader: str, results: Sequence[Result]) -> str | None:
-        error_rates = {each.target: each.error_rate or 0 for each in results}
+    def _flaw_of(self, leader: str) -> str | None:
+        error_rates = {label: _failed_fraction(trials) for label, trials in self.traffic.items()}
         silent = {label: _silent_fraction(trials) for label, trials in self.traffic.items()}
         if error_rates[leader] > min(error_rates.values()) + ERROR_RATE_SLACK:
             return f"{leader} leads, but failed more requests"
@@ -212,6 +212,11 @@ def _outcome(log_ratio: Interval, higher_is_better: bool) -> Literal["better", "
 
 def _is_tie(comparison: Comparison) -> bool:
     return (comparison.low or 0) > 1 / TIE and (comparison.high or math.inf) < TIE
+
+
+def _failed_fraction(trials: Sequence[Digest]) -> float:
+    failed = sum(len(trial.measured) - len(trial.succeeded) for trial in trials)
+    return failed / max(1, sum(len(trial.measured) for trial in trials))
 
 
 def _silent_fraction(trials: Sequence[Digest]) -> float:
