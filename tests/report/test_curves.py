@@ -29,8 +29,8 @@ def test_a_sentence_says_where_the_curve_moved(ratios, words):
 def test_a_lower_batch_limit_is_named(before, after, ran):
     sides = [curve_of("a", max_batch=before), curve_of("b", (1, 1, 1), max_batch=after)]
     [sentence] = curves.change_sentences(Summary(results=[], curves=sides), "p", "b")
-    limit = f"; it runs at most 8 requests at once, and the baseline ran {ran}" if ran else ""
-    assert sentence.endswith(f"unchanged{limit}.")
+    limit = f"it runs at most 8 requests at once, and the baseline ran {ran}; " if ran else ""
+    assert sentence.endswith(f": {limit}prefill unchanged, decode unchanged.")
 
 
 @pytest.mark.parametrize("order", [["a", "b"], ["b", "a"]])
@@ -65,4 +65,4 @@ def test_whole_replies_are_tabled_as_calls():
     curve = curve_of("a", streams=False, prefill_ms_per_token=None)
     [table] = curves.exhibit([curve]).tables
     assert table.headers == ["target", "call ms\nat 1", "call ms\nat 26", "batch\nlimit"]
-    assert table.rows == [["a", "20.0", "26.0", "over 26"]]
+    assert table.rows == [["a", "20.0", "26.0", "26 or more"]]

@@ -31,5 +31,5 @@ def test_any_flipped_bit_of_a_table_is_found(results):
 def test_a_copy_of_a_trial_is_refused_by_name(results):
     [folder] = results.trial_folders()
     shutil.copytree(folder.path, f"{folder.path} copy")
-    with pytest.raises(InputError, match=r"round1 copy.* hold the same trial"):
+    with pytest.raises(InputError, match=r"measured1 copy.* hold the same trial"):
         results.read_trials()
