@@ -72,11 +72,10 @@ def test_gates_and_runs_at_their_default_loads_are_two_series_which_old_and_new_
     assert (history.verdict, history.changes) == ("pass", [])
 
 
-@pytest.mark.parametrize(("arguments", "pace"), [([], "20/s"), (["--load", "0.8"], "0.8 of its peak")])
-def test_a_profile_keeps_its_own_rate_unless_a_load_is_given(tmp_path, arguments, pace):
-    folder = ResultsFolder(store_plain_night(tmp_path, 1, settings={"load": 0.8}))
+@pytest.mark.parametrize(("load", "pace"), [(None, "20/s"), (0.8, "0.8 of its peak")])
+def test_a_profile_keeps_its_own_rate_unless_a_load_is_given(tmp_path, load, pace):
+    folder = ResultsFolder(store_plain_night(tmp_path, 1, settings={"load": load}, probes=True))
     manifest = folder.read_manifest()
-    manifest.arguments = arguments
     manifest.profiles[0].settings["stages"] = [{"duration_s": 10, "rate": 20}]
     folder.write_manifest(manifest)
     assert sizes(read_history([tmp_path])) == {f"main on p ({pace})": 1}
