@@ -92,9 +92,10 @@ def test_a_burst_with_a_failed_request_shows_no_time_and_the_others_still_do():
     assert whole.step_ms == approx(step_ms(4))
 
 
-def test_whole_replies_in_waves_show_the_size_and_time_of_each_call():
+def test_whole_replies_in_waves_show_the_size_of_each_call():
     [times] = played([Burst(10, 100, 1)], waves, size=4).bursts
-    assert times.calls == ((4, approx(28)), (4, approx(28)), (2, approx(24)))
+    assert times.calls == (4, 4, 2)
+    assert times.whole_ms == approx(28 + 28 + 24)
     assert times.largest_call == 4
 
 
@@ -109,6 +110,6 @@ def test_the_curve_of_streams_is_the_formula(slots, largest):
 
 
 def test_the_curve_of_whole_replies_is_the_formula():
-    found = curve([Burst(each, 100, 1) for each in (1, 4, 32)], waves, size=8)
+    found = curve([Burst(each, 100, 1) for each in (1, 4, 8, 32)], waves, size=8)
     assert found.step_ms == approx({1: 22, 4: 28, 8: 36})
     assert (found.max_batch, found.prefill_ms_per_token) == (8, None)

@@ -3,7 +3,6 @@ import pytest
 from hdrh.histogram import HdrHistogram
 from hdrh.log import HistogramLogReader
 from pytest import approx
-from scipy import stats
 
 from harness.store.histogram import HIGHEST_US, Histogram, interval_log
 from harness.traffic.timing import Spikes
@@ -152,24 +151,23 @@ def compared(baseline, candidate, metric="latency.p50"):
     trials = [
         trial(records, target=target, round=number)
         for target, rounds in (("a", baseline), ("b", candidate))
-        for number, records in enumerate(rounds)
+        for number, records in enumerate(rounds, 1)
     ]
     return next(each for each in summary_of(*trials).comparisons if each.metric == metric)
 
 
-def test_the_interval_is_scipys_paired_t_on_logarithms():
-    baseline_s, candidate_s = [0.1, 0.2, 0.15], [0.052, 0.09, 0.08]
+def test_the_ratio_is_that_of_the_pooled_medians_and_its_interval_holds_every_rounds_own():
+    baseline_s, candidate_s = np.array([0.1, 0.2, 0.15]), np.array([0.052, 0.09, 0.08])
     found = compared([evenly(each) for each in baseline_s], [evenly(each) for each in candidate_s])
-    interval = stats.ttest_rel(np.log(candidate_s), np.log(baseline_s)).confidence_interval()
-    assert (found.low, found.high) == approx(np.exp(interval))
+    assert found.ratio == approx(0.08 / 0.15)
+    assert found.low < min(candidate_s / baseline_s) < max(candidate_s / baseline_s) < found.high
     assert found.outcome == "better"
 
 
-def test_no_winner_is_named_from_one_round_or_from_noise():
-    single = compared([evenly(0.1)], [evenly(0.01)])
-    assert single.ratio == approx(0.1)
-    assert single.low is None
-    assert single.outcome == "unclear"
+def test_one_round_shows_only_a_difference_beyond_the_machines_drift_and_noise_shows_none():
+    tenfold = compared([evenly(0.1)], [evenly(0.01)])
+    assert (tenfold.ratio, tenfold.outcome) == (approx(0.1), "better")
+    assert compared([evenly(0.1)], [evenly(0.08)]).outcome == "unclear"
     assert compared([evenly(0.1)] * 3, [evenly(0.08), evenly(0.11), evenly(0.09)]).outcome == "unclear"
 
 
