@@ -4,14 +4,18 @@ import math
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from pytest import approx
 from scipy import stats
 
 from harness.analysis.verdicts.clauses import judge
 from harness.analysis.verdicts.rules import parse_clause
-from harness.stats.intervals import Risks, order_bounds, requests_needed
+from harness.stats.blocks import order_bounds
+from harness.stats.intervals import Risks, requests_needed
+from harness.stats.spending import risk_at_look
+from harness.studies.compare import Measure
 from harness.traffic.timing import Spikes, Timing
-from tests.support.trials import evenly, queued, record, summary_of, trial
+from tests.support.trials import evenly, manifest_of, queued, record, summary_of, trial
 
 
 def judged(rounds, *slos, **fields):
@@ -48,6 +52,16 @@ def test_the_whole_interval_decides(limit, verdict):
     assert bool(summary.checks[0].needed_rounds) == (verdict == "inconclusive")
 
 
+@pytest.mark.parametrize(("limit", "flag"), [("budget", "--budget"), ("rounds", "--rounds")])
+def test_an_undecided_slo_asks_for_more_of_what_ended_it(limit, flag):
+    manifest = manifest_of("run", ["latency.p50<105ms"], rounds=5)
+    manifest.design, manifest.stopped_by = replace(manifest.design, limit=limit, budget_s=55), limit
+    rounds = [trial(evenly(each), round=n) for n, each in enumerate((0.1, 0.11, 0.09, 0.105, 0.095), 1)]
+    [check] = Measure(manifest).judge(rounds).summary.checks
+    assert check.verdict == "inconclusive"
+    assert f"measure again with {flag} " in check.reason
+
+
 def test_too_few_requests_is_inconclusive_with_the_number_needed_unless_they_prove_a_fail():
     quick, slow, errors = judged(
         [evenly(0.01, 50)] * 5, "latency.p99<1s", "latency.p99.9<1ms", "error_rate<0.1%"
@@ -73,7 +87,8 @@ def test_failures_count_as_over_the_limit():
     checks = judged([failing] * 5, "latency.p99<1s", "latency.p90<1s", "latency.mean<1s", "error_rate<1%").checks
     assert [check.verdict for check in checks] == ["fail", "pass", "fail", "fail"]
     assert checks[3].value == approx(0.05)
-    assert checks[3].low == approx(stats.beta.ppf(0.01, 250, 4751))
+    risk = risk_at_look(0.05 / len(checks), (1, 2, 3, 4, 5), 5, True)
+    assert checks[3].low == approx(stats.beta.ppf(risk, 250, 4751))
 
 
 def test_all_failing_is_a_fail_and_no_requests_is_no_pass():
@@ -87,7 +102,7 @@ def test_an_overloaded_target_cannot_pass_a_loose_limit():
     )
     assert [(each.rule, each.verdict) for each in summary.checks] == [
         ("latency.p50<100s", "inconclusive"),
-        ("keeps up", "fail"),
+        ("no_overload", "fail"),
     ]
 
 
