@@ -125,15 +125,17 @@ class Pairing:
         """The machine's speed differs between trials that do not take turns, and between runs."""
         if any(each.origin for each in self.manifest.targets):
             return Spread(math.sqrt(2) * DRIFT_SD, math.inf).margin(1)
-        if not units_share_a_trial:
-            return 0
+        shared = set.intersection(*({each.info.round for each in side} for side in trials))
         are_bursts = trials.baseline[0].info.role == "bursts"
-        shares = [
-            each.info.measured_s / sum(one.info.measured_s for one in side)
-            for side in trials
-            for each in side
-            if are_bursts or not each.info.slices
-        ]
+        shares = []
+        for side in trials:
+            for info in (each.info for each in side):
+                is_sliced = bool(info.slices) and not are_bursts
+                is_exposed = (info.round not in shared) if is_sliced else units_share_a_trial
+                if is_exposed:
+                    shares.append(info.measured_s / sum(each.info.measured_s for each in side))
+        if not shares:
+            return 0
         drift = self._drift if are_bursts else self._drift_under_traffic
         return Spread(drift.sd, math.inf).margin(1 / sum(each**2 for each in shares))
 

@@ -35,8 +35,8 @@ TAIL_PERCENTS, ERROR_PERCENTS = (95, 90, 75), (1, 2, 3, 5, 10, 20)
 SURE_SHARE = 0.8
 """Arrivals are random, so a plan counts on only this share of those that it expects."""
 NO_STORED_CURVE = "the stored results have no bursts, or different ones"
-TRAFFIC_SHARE = 0.35
-"""About this much of a sliced run's time is the measured part of its traffic."""
+TRAFFIC_SHARE, BURST_SHARE = 0.35, 0.4
+"""About this much of a round's time is the measured part of its slices, and its bursts."""
 
 
 class Sized(NamedTuple):
@@ -167,6 +167,10 @@ def planned_facts(design: Design, sized: Sized, profiles: int, why_no_bursts: st
             timing.duration_s, TRAFFIC_SHARE * design.round_s / 2 / profiles
         )
     measured = rounds * workload.requests if workload.requests else rate_rps * window_s
-    in_bursts = MIN_BURSTS * sum(each.requests for each in sized.curve.bursts) if sized.curve else 0
+    in_bursts = 0.0
+    if sized.curve:
+        burst_s = min(timing.duration_s, BURST_SHARE * design.round_s / 2 / profiles)
+        sets = MIN_BURSTS if sized.latency_s >= LONG_LATENCY_S else max(MIN_BURSTS, burst_s / sized.bursts_s)
+        in_bursts = rounds * sets * sum(each.requests for each in sized.curve.bursts)
     sent = measured + rate_rps * timing.warmup_s + in_bursts
     return Facts(None if sized.curve else why_no_bursts or NO_STORED_CURVE, sized.shows, measured, sent)

@@ -132,15 +132,12 @@ def test_errors_that_come_only_while_it_is_busy_fail():
     assert verdicts(gated(change))["error_rate"] == "fail"
 
 
-FEW_REQUESTS = pytest.mark.xfail(strict=True, reason="so few planned requests get a default of error_rate=5%")
-
-
 @pytest.mark.parametrize(
     ("settings", "cost"),
     [
         (SMALL, SMALL_COST),
         (PRODUCTION, PRODUCTION_COST),
-        pytest.param(SMALL | {"rate": 4}, SMALL_COST, marks=FEW_REQUESTS),
+        (SMALL | {"rate": 4}, SMALL_COST),
     ],
 )
 def test_failing_three_requests_in_a_hundred_does_not_pass(settings, cost):
