@@ -36,8 +36,8 @@ SEEDS, SERVICE_MS, GATE_RATE_RPS = range(1000), 10, 40
 NOISY = Machine(drift_sd=0.1, drift_memory_s=3, process_sd=0.02)
 MACHINES = {
     "steady": Machine(),
-    "10% drift, 2% bias": NOISY,
-    "30% drift, heavy tails, 4% bias": Machine(drift_sd=0.3, process_sd=0.04, stall_chance=0.1),
+    "noisy": NOISY,
+    "harsh": Machine(drift_sd=0.3, process_sd=0.04, stall_chance=0.1),
 }
 
 
@@ -103,14 +103,13 @@ def slowness_for(ratio: float) -> float:
     return float(brentq(lambda slowness: median_ms(slowness) - wanted_ms, 1, ratio + 0.05, xtol=5e-4))
 
 
-def gates(name: str, slowness: float) -> None:
+def gates(machine: Machine, slowness: float, settings: dict[str, Any]) -> None:
     """Every step of the candidate is slower by this factor, and so is every point of its cost curve."""
-    print(f"pass | inconclusive | fail: {shares(over_seeds(partial(gate_verdict, MACHINES[name], slowness, {})))}")
+    print(f"pass | inconclusive | fail: {shares(over_seeds(partial(gate_verdict, machine, slowness, settings)))}")
 
 
 def gates_on_the_median() -> None:
-    verdicts = over_seeds(partial(gate_verdict, NOISY, slowness_for(1.1), {"tolerance": "latency.p50=10%"}))
-    print(f"pass | inconclusive | fail: {shares(verdicts)}")
+    gates(NOISY, slowness_for(1.1), {"tolerance": "latency.p50=10%"})
 
 
 def true_ms(utilisation: float, percent: float) -> float:
@@ -150,9 +149,9 @@ def capacity() -> None:
 if __name__ == "__main__":
     main(
         {
-            **{f"unchanged, {name}": partial(gates, name, 1) for name in MACHINES},
-            **{f"at the tolerance, {name}": partial(gates, name, 1.1) for name in MACHINES},
-            "median at its tolerance": gates_on_the_median,
+            **{f"unchanged-{name}": partial(gates, each, 1, {}) for name, each in MACHINES.items()},
+            **{f"cost-{name}": partial(gates, each, 1.1, {"tolerance": "cost=10%"}) for name, each in MACHINES.items()},
+            "median-noisy": gates_on_the_median,
             "slos": slos,
             "capacity": capacity,
         }
