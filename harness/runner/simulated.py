@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from statistics import fmean
-from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +35,7 @@ class Machine(NamedTuple):
     """Each start of a server draws a speed of its own, which it keeps."""
     stall_chance: float = 0
     """The chance that other work slows a burst or a slice, by a factor with a Pareto tail."""
-    slowness: Mapping[str, float] = MappingProxyType({})
+    slowness: Mapping[str, float] = {}
     """A factor on the step times of the targets with these labels, to stand for a regression."""
 
 
