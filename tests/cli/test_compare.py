@@ -33,13 +33,14 @@ def assert_split_adds_up(run):
     assert parts.min().min() >= 0
 
 
-def test_targets_get_the_same_traffic_and_each_round_is_new(run):
+def test_targets_get_the_same_traffic_and_a_clear_difference_ends_the_rounds(run):
     def traffic(trials):
         requests = run.table("requests", trials).query("phase == 'measured'").sort_values("due_s")
         return requests[["due_s", "requested_prompt_tokens", "requested_output_tokens"]].to_numpy().tolist()
 
-    assert traffic("*none*round1") == traffic("*dynamic*round1") != traffic("*none*round2")
-    assert [(each["target"], each["rounds"]) for each in run.summary["results"]] == [("none", 2), (WAITING, 2)]
+    assert traffic("*none*measured1") == traffic("*dynamic*measured1")
+    assert [(each["target"], each["rounds"]) for each in run.summary["results"]] == [("none", 1), (WAITING, 1)]
+    assert run.summary["design"]["stopped_by"] == "decided"
 
 
 def test_every_latency_is_the_sum_of_its_parts(run):
@@ -62,13 +63,14 @@ def test_the_tail_is_blamed_on_the_wait_that_was_planted(run):
 def test_the_table_fits_80_columns_and_names_the_model(run):
     assert max(map(len, run.stdout.splitlines())) <= 80
     assert all(words in run.stdout for words in (WAITING, "synthetic on cpu", "filling batch"))
-    assert run.stderr.count("round") == 4
+    assert run.stderr.count("round") == 2
 
 
 def test_the_summary_has_the_documented_keys(run):
     assert set(run.summary) == {
         "format",
         "verdict",
+        "earlier_verdict",
         "partial",
         "results",
         "comparisons",
@@ -77,6 +79,7 @@ def test_the_summary_has_the_documented_keys(run):
         "design",
         "probes",
         "checks",
+        "curves",
         "not_gated",
         "findings",
         "capacity",

@@ -109,12 +109,14 @@ def test_a_failing_gate_shows_and_stores_none_of_the_keys_in_any_place(tmp_path)
     assert "http_500" in gate.summary["results"][0]["errors"]
     lines = [
         "compare t.toml --vary gateway=planted29a,planted30b --header 'X-Key: planted31' --rate 40 --requests 12",
+        "probe t.toml --concurrency 2 --budget 2",
         "report outputs/gate",
         "trend outputs/gate",
         "run t.toml:delay_s=sk-planted32Mistaken --rate 1",
         "run t.toml --rate 1 --remote-workers 1",
     ]
     others = [bench(f"{each} --out outputs/{n}", tmp_path, env=environment) for n, each in enumerate(lines)]
+    assert others[1].summary["curves"]
     assert [each.exit_code for each in others[-2:]] == [2, 2]
     assert planted_in(outputs, gate, *others) == set()
 

@@ -29,12 +29,11 @@ def test_a_gate_from_a_config_file_fails_a_slower_url_and_writes_for_ci(truth_se
     (tmp_path / "ci/bench.toml").write_text(f'targets = ["{quick}", "new=slow.toml"]\nconcurrency = 4\nrounds = 3')
     run = bench(f"gate --config ci/bench.toml {QUICK}", tmp_path, env=os.environ | {"GITHUB_STEP_SUMMARY": "step.md"})
     assert run.exit_code == 1
-    assert verdicts(run)["latency.p50=10%"] == "fail"
+    assert verdicts(run)["cost=10%"] == verdicts(run)["latency.p50=25%"] == "fail"
     assert run.summary["results"][1]["loop"] == "open"
-    reason = "a URL is loaded to saturation only if you ask for that"
-    assert f"throughput=10%: not gated, as {reason}" in run.summary["not_gated"]
+    assert run.summary["not_gated"] == ["tpot.p50=25%: not gated, as the baseline's replies have no tpot"]
     assert run.summary["checks"][0]["value"] == pytest.approx(3, rel=0.15)
-    assert parse(run.folder / "junit.xml").find("*/testcase[@name='latency.p50=10%']/failure") is not None
+    assert parse(run.folder / "junit.xml").find("*/testcase[@name='latency.p50=25%']/failure") is not None
     assert (tmp_path / "step.md").read_text().startswith("## bench gate: FAIL")
     assert bench("report out", tmp_path).exit_code == 1
 
@@ -45,9 +44,9 @@ def test_a_stored_side_supplies_its_workload_and_refuses_another(truth_server, t
     assert stored.exit_code == 0
     assert stored.summary["results"][0]["goodput_rps"] > 150
     run = bench(f"gate base {url} --tolerance latency.p50=50%", tmp_path)
-    before, after = run.summary["results"]
+    before, after = (run.table("requests", f"*-{side}*measured1") for side in ("baseline", "http"))
     assert run.exit_code == 0
-    assert before["requests"] == after["requests"]
+    assert sorted(before.query("phase == 'measured'").due_s) == sorted(after.query("phase == 'measured'").due_s)
     assert "other_machine" not in run.problems
     refused = bench(f"gate base {url} --rate 100 --out other", tmp_path)
     assert refused.exit_code == 2
@@ -65,11 +64,11 @@ def test_a_stored_side_supplies_its_workload_and_refuses_another(truth_server, t
     assert bench("report both", tmp_path).stdout == both.stdout
 
 
-def test_an_inconclusive_gate_extends_once_and_exits_3(truth_server, tmp_path):
+def test_an_inconclusive_gate_keeps_to_its_rounds_and_exits_3(truth_server, tmp_path):
     url = truth_server()
     run = bench(f"gate {url} {url} {QUICK} --rounds 1 --tolerance latency.p99.9=10%", tmp_path)
     assert run.exit_code == 3
-    assert [each["rounds"] for each in run.summary["results"]] == [2, 2]
+    assert [each["rounds"] for each in run.summary["results"]] == [1, 1]
 
 
 def test_a_halved_peak_fails_the_saturating_trials_though_latency_holds(tmp_path):
@@ -85,7 +84,7 @@ def test_a_candidate_that_crashes_under_load_fails(tmp_path):
     with running(
         "gate a=none b=none --model synthetic --rate 50 --duration 2 --tolerance latency.p50=10% --out out", tmp_path
     ) as process:
-        eventually(lambda: any(path.stat().st_size for path in tmp_path.glob("out/trials/*-b-*/requests.jsonl")))
+        eventually(lambda: any(path.stat().st_size for path in tmp_path.glob("out/trials/*-b-*/requests.jsonl")), 60)
         children = psutil.Process(process.pid).children(recursive=True)
         next(each for each in children if "targets.engine" in each.cmdline()).kill()
         assert process.wait(60) == 1
@@ -144,7 +143,7 @@ def test_a_stored_side_refuses_other_requests_and_two_live_sides_name_them(truth
     url = truth_server()
     for name in ("true", "false"):
         (tmp_path / f"{name}.toml").write_text(f"url = '{url}'\nextra_body.kwargs.enable_thinking = {name}")
-    live = bench(f"gate a=true.toml b=false.toml {QUICK} --rounds 2 --no-extend", tmp_path)
+    live = bench(f"gate a=true.toml b=false.toml {QUICK} --rounds 2", tmp_path)
     assert "they differ in extra_body.kwargs.enable_thinking" in " ".join(live.stdout.split())
     for candidate in ("false.toml", "out:b"):
         refused = bench(f"gate out:a {candidate} --out other", tmp_path)

@@ -24,8 +24,10 @@ def test_the_server_gets_exactly_the_requested_count(truth_server, tmp_path, pac
     url = truth_server("--ttft-ms=50", "--itl-ms=0")
     run = bench(f"run {url} {pace} --requests 50 --rounds 2 --max-requests 101", tmp_path)
     assert len(truth(url)["arrivals_s"]) == run.result["requests"]["ok"] == 100
+    first, second = (sorted(run.table("requests", f"*measured{number}").requested_prompt_tokens) for number in (1, 2))
+    assert first != second
     if "concurrency" in pace:
-        windows_s = [run.table("requests", f"*round{number}").ended_s.max() for number in (1, 2)]
+        windows_s = [run.table("requests", f"*measured{number}").ended_s.max() for number in (1, 2)]
         assert run.result["throughput_rps"] == approx(100 / sum(windows_s), rel=1e-3)
 
 

@@ -165,13 +165,13 @@ def test_other_machines_with_other_clocks_play_one_schedule_until_one_is_unplugg
         )
         with running(line, tmp_path, prefix=here) as process:
             eventually(
-                lambda: any(path.stat().st_size for path in tmp_path.glob("out/trials/*round3/requests.jsonl")), 60
+                lambda: any(path.stat().st_size for path in tmp_path.glob("out/trials/*measured3/requests.jsonl")), 60
             )
             subprocess.run([*second, "ip", "link", "set", "wire", "down"], check=True)
             run = finished(process, tmp_path)
         fetch = f"import httpx; print(httpx.get('{url}/truth', trust_env=False).text)"
         seen = json.loads(subprocess.check_output([*here, sys.executable, "-c", fetch]))
-    requests = run.table("requests", "*round1").sort_values("due_s")
+    requests = run.table("requests", "*measured1").sort_values("due_s")
     offsets_s = np.array(seen["arrivals_s"][:100]) - requests.due_s
     assert np.percentile(np.abs(offsets_s - offsets_s.median()), 75) < 0.005
     assert requests.error.isna().sum() == 100

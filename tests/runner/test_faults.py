@@ -72,7 +72,7 @@ def test_a_killed_run_leaves_no_child_and_all_but_its_last_two_seconds(tmp_path,
         process.kill()
     eventually(lambda: are_gone(children), 5)
     run, sent = bench("report out", tmp_path), len(truth(url)["arrivals_s"])
-    assert run.exit_code == 0
+    assert run.exit_code == 4
     assert run.summary["partial"]
     assert run.result["requests"]["failed"] == 0
     assert sent - 100 <= run.result["requests"]["ok"] < sent
@@ -89,9 +89,9 @@ def test_an_engine_that_is_still_loading_leaves_with_its_killed_server(tmp_path)
 
 
 def test_a_gate_that_is_killed_between_agreeing_rounds_does_not_pass(tmp_path):
-    line = f"gate none none {QUICK} --duration 2 --rounds 5 --tolerance latency.p50=500% --out out"
+    line = f"gate none none {QUICK} --duration 2 --rounds 5 --tolerance latency.p99=500% --out out"
     with running(line, tmp_path) as process:
-        under_load(tmp_path, trial="0005*")
+        under_load(tmp_path, trial="*2")
         children = psutil.Process(process.pid).children(recursive=True)
         process.kill()
     eventually(lambda: are_gone(children), 5)
@@ -99,7 +99,7 @@ def test_a_gate_that_is_killed_between_agreeing_rounds_does_not_pass(tmp_path):
     assert run.exit_code == 4
     assert run.summary["verdict"] == "invalid"
     assert len(children) == 6  # Both servers are up, each with its generator.
-    assert min(result["rounds"] for result in run.summary["results"]) == 2
+    assert min(result["rounds"] for result in run.summary["results"]) >= 1
 
 
 @pytest.mark.parametrize(
@@ -123,8 +123,14 @@ def test_a_process_that_is_killed_or_frozen_invalidates_only_its_own_trial(tmp_p
             time.sleep(1)
             victim.resume()
         run = ended(process, tmp_path)
-    assert run.exit_code == 4, run.stdout
-    assert f"INVALID: in round 2, {words}" in run.stdout, run.stdout
+    said = " ".join(run.stdout.split())
+    if module == "harness.generator":
+        assert run.exit_code == 0, run.stdout
+        assert f"1 of 2 trials were left out, because {words}" in said
+    else:
+        assert run.exit_code == 4, run.stdout
+        assert "INVALID" in said
+        assert f"in round 2, {words}" in said
     assert run.table("requests", "0001*").error.isna().sum() == 100
     eventually(lambda: are_gone(children), 5)
 

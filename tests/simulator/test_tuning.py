@@ -225,7 +225,7 @@ def test_a_calibration_from_before_paged_attention_is_accepted_with_a_warning(tm
             for key in new_keys:
                 keys.pop(key, None)
         path.write_text(json.dumps(record))
-    done = bench(f"tune continuous {flags} --slo 'latency.p50<5s' --no-extend --calibration old", tmp_path)
+    done = bench(f"tune continuous {flags} --slo 'latency.p50<5s' --calibration old", tmp_path)
     assert done.summary["tuning"]["simulated"] >= 2
     assert "measured before paged attention" in " ".join(done.stdout.split())
 

@@ -37,7 +37,7 @@ class Run:
     def problems(self):
         return {problem["code"] for result in self.summary["results"] for problem in result["problems"]}
 
-    def table(self, name, trials="*round*"):
+    def table(self, name, trials="*measured*"):
         return pd.concat(map(pd.read_parquet, sorted(self.folder.glob(f"trials/{trials}/{name}.parquet"))))
 
 

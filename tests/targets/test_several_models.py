@@ -65,7 +65,7 @@ def test_a_slow_model_blocks_a_fast_one_unless_it_has_its_own_worker(tmp_path):
     assert [group["name"] for group in run.summary["results"][0]["groups"]] == ["fast", "slow"]
     shared, pools = (
         run.table("requests", trials).merge(run.table("split", trials)).query("model == 'fast'").busy_wait_ms
-        for trials in ("*-shared-*", "*-pools-*")
+        for trials in ("*-shared-*measured1", "*-pools-*measured1")
     )
     assert pools.quantile(0.9) < 50
     assert shared.quantile(0.9) > 100
