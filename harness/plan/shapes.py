@@ -97,6 +97,8 @@ class Speed:
         times_s = [self.time_s(Burst(each, 0, 0)) for each in sizes[-2:]]
         if self.largest < sizes[-1] or times_s[-1] > longest_s:
             return None
+        if not self.streams and batch_limit(self.bursts, streams=False):
+            return None
         if not self.streams and len(sizes) > 1 and sizes[-1] / times_s[1] < WORTHWHILE_GAIN * sizes[-2] / times_s[0]:
             return None
         size = math.floor(min(most, sizes[-1] * (SLOW_GROWTH if times_s[-1] > SLOW_BURST_S else QUICK_GROWTH)))
