@@ -139,7 +139,7 @@ def test_a_password_in_a_url_is_refused_without_being_shown(refusal):
 
 
 def test_a_folder_in_use_or_from_a_newer_release_is_refused(refusal, tmp_path):
-    (tmp_path / "manifest.json").write_text('{"format": 2}')
+    (tmp_path / "manifest.json").write_text('{"format": 99}')
     assert "not empty" in refusal("run none --out .")
     assert "upgrade" in refusal("report .")
     assert "cannot create" in refusal("run none --out manifest.json/below")

@@ -21,7 +21,7 @@ def test_a_decoders_curve_gives_its_prefill_its_steps_and_its_slots(tmp_path):
 
 
 def test_from_python_whole_replies_give_their_call_times_and_their_batch_limit(tmp_path):
-    mode = "dynamic:model=synthetic,fixed_ms=40,per_item_ms=5,per_token_ms=0,max_batch_size=8,max_wait_ms=2"
+    mode = "dynamic:model=synthetic,fixed_ms=40,per_item_ms=5,max_batch_size=8,max_wait_ms=2"
     outcome = harness.probe(mode, budget=6, out=tmp_path / "out")
     [curve] = outcome.summary.curves
     assert outcome.exit_code == 0

@@ -101,7 +101,7 @@ def test_a_failing_gate_shows_and_stores_none_of_the_keys_in_any_place(tmp_path)
     (outputs := tmp_path / "outputs").mkdir()
     job = {"GITHUB_STEP_SUMMARY": str(outputs / "step.md"), "CI_JOB_URL": "https://ci:planted25@ci.test/1?planted26"}
     environment = os.environ | ENVIRONMENT | job | {"BATCHLENS_WORKER_TOKEN": "planted27worker"}
-    flags = """--extra-body '{"user": "planted28flag"}' --tolerance latency.p50=10% --rate 40 --requests 40"""
+    flags = """--extra-body '{"user": "planted28flag"}' --tolerance latency.p50=10% --rate 40 --duration 1 --warmup 0"""
     line = f"gate t.toml t.toml:delay_s=0.1,{OVERRIDES} --config bench.toml -p steady {flags}"
     gate = bench(f"{line} --rounds 5 --out outputs/gate", tmp_path, env=environment)
     assert gate.exit_code == 1

@@ -59,12 +59,11 @@ def test_two_commands_never_run_at_once_and_a_gate_starts_at_most_four(tmp_path)
     assert most_running(tmp_path) == 1
 
 
-def test_commands_that_coexist_take_turns_in_slices(tmp_path):
+def test_commands_that_coexist_start_once_and_are_up_together(tmp_path):
     write_target(tmp_path, "coexist = true")
     run = bench(f"gate a=t.toml b=t.toml {QUICK} --tolerance latency.p50=25%", tmp_path)
     assert run.exit_code == 0
-    assert run.summary["design"]["kind"] == "interleaved"
-    assert events(tmp_path).count("start") == 2
+    assert events(tmp_path).count("start") == most_running(tmp_path) == 2
     assert bench("report out", tmp_path).stdout == run.stdout
 
 
@@ -86,8 +85,8 @@ def test_a_pause_that_fails_ends_the_run_and_names_the_key(tmp_path):
 
 def test_two_urls_get_the_same_requests_and_no_prompt_twice(truth_server, tmp_path):
     urls = truth_server(), truth_server()
-    run = bench(f"gate {' '.join(urls)} {QUICK} --tolerance latency.p50=25%", tmp_path)
-    assert run.summary["design"]["slices"] > 0
+    run = bench(f"gate {' '.join(urls)} {QUICK} --tolerance latency.p99=100% --rounds 2", tmp_path)
+    assert run.summary["design"]["kind"] == "interleaved"
     measured = [
         run.table("requests", f"*{url.rpartition(':')[2]}*sliced*").query("phase == 'measured'").sort_values("due_s")
         for url in urls
