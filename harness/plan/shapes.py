@@ -69,6 +69,12 @@ class Speed:
     """Those that were answered in full."""
 
     @property
+    def is_known(self) -> bool:
+        """Whether the single requests that every estimate starts from were answered."""
+        answered = {each.burst for each in self.bursts}
+        return self.shapes.singles[-1] in answered and (self.streams or self.shapes.typical in answered)
+
+    @property
     def streams(self) -> bool:
         return any(each.step_ms > 0 for each in self.bursts if each.burst.requests == 1)
 

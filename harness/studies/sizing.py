@@ -61,7 +61,8 @@ def rough_peak_rps(experiment: Experiment, target: Target, name: str) -> Script[
 def _is_quick(experiment: Experiment, target: Target, name: str) -> Script[bool]:
     if experiment.inputs.why_no_bursts([target]):
         return True
-    return (yield from _alone(experiment, target, name)).latency_s(1) < LONG_LATENCY_S
+    speed = yield from _alone(experiment, target, name)
+    return not speed.is_known or speed.latency_s(1) < LONG_LATENCY_S
 
 
 def for_pairs(experiment: Experiment, name: str, default_load: float, sizes_all: bool) -> Script[Sized]:
@@ -79,7 +80,11 @@ def for_pairs(experiment: Experiment, name: str, default_load: float, sizes_all:
     spares_urls = not (inputs.plan.load or all(each.may_be_saturated for each in targets))
     speeds = {}
     for target in able if sizes_all and order_of(targets, inputs.plan) == "together" else able[:1]:
+        if sizes_all and not (yield from _alone(experiment, target, name)).is_known:
+            continue  # A comparison goes on, and reports its failures.
         speeds[target.label] = yield from climb(experiment, target, name, FOR_PAIRS, workload if spares_urls else None)
+    if not speeds:
+        return Sized(workload, shows=_expected_metrics(experiment, workload))
     speed = next(iter(speeds.values()))
     largest = max(each.largest for each in speeds.values())
     middle = [round(math.sqrt(largest))] if speed.streams and largest >= MIN_LARGEST_FOR_A_MIDDLE else []
@@ -128,6 +133,9 @@ def curve_design(
 def climb(experiment: Experiment, target: Target, name: str, reach: Reach, load: Workload | None) -> Script[Speed]:
     """Send larger and larger bursts, until one shows the batch limit. None is larger than `load` would bring."""
     speed = yield from _alone(experiment, target, name)
+    if not speed.is_known:
+        errors = _sizing_trials(experiment, target, name)[-1].records.error_message.dropna()
+        raise TargetError(f"{target.label} completed no request in its probe: {next(iter(errors), 'none sent')}")
     while size := speed.next_size(min(reach.requests, _most_in_flight(speed, load)), reach.longest_s):
         answered = len(speed.bursts)
         speed = yield from _send(experiment, target, name, [speed.shapes.burst(size, speed, reach.prefill_s)])
@@ -157,10 +165,6 @@ def _alone(experiment: Experiment, target: Target, name: str) -> Script[Speed]:
     speed = yield from _send(experiment, target, name, [shapes.singles[-1]] * 3)
     if speed.bursts and not speed.streams:
         speed = yield from _send(experiment, target, name, [shapes.typical] * 2)
-    answered = {each.burst for each in speed.bursts}
-    if shapes.singles[-1] not in answered or not (speed.streams or shapes.typical in answered):
-        errors = _sizing_trials(experiment, target, name)[-1].records.error_message.dropna()
-        raise TargetError(f"{target.label} completed no request in its probe: {next(iter(errors), 'none sent')}")
     return speed
 
 
