@@ -176,6 +176,7 @@ def test_other_machines_with_other_clocks_play_one_schedule_until_one_is_unplugg
     assert np.percentile(np.abs(offsets_s - offsets_s.median()), 75) < 0.005
     assert requests.error.isna().sum() == 100
     assert set(seen["peers"]) == {"10.77.1.1", "10.77.1.2", "10.77.2.2"}
-    [lost] = (each["message"] for each in run.result["problems"] if each["code"] == "worker_lost")
-    assert run.exit_code == 4
-    assert lost.startswith("in round 3,")
+    [lost] = (each["message"] for each in run.result["problems"] if each["code"] == "trials_left_out")
+    assert run.exit_code == 0
+    assert run.result["requests"]["ok"] == 200
+    assert lost.startswith("1 of 3 trials were left out, because the worker")
