@@ -19,7 +19,7 @@ def risk_at_look(risk: float, looks: tuple[int, ...], rounds: int, is_last: bool
     from scipy.special import ndtr
 
     if is_last or rounds >= looks[-1]:
-        taken = [*(each for each in looks if each < rounds), max(1, rounds)]
+        taken = [*(each for each in looks[:-1] if each < rounds), max(1, rounds)]
         shares = [1 / len(looks)] * (len(taken) - 1)
         shares.append(1 - sum(shares))
     else:
