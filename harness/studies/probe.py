@@ -28,6 +28,8 @@ class Probe(Study):
             raise InputError(f"bench probe sends only bursts, from this machine: leave out {flag_name(unusable[0])}")
         has_load = bool(plan.rate_rps or plan.concurrency)
         paced = plan if has_load else plan.with_defaults(Plan.of(concurrency=FOR_A_CURVE.requests))
+        # No hold is played, so the budget need not have room for the ends of one.
+        paced = paced.with_defaults(Plan.of(warmup=0, cooldown=0))
         experiment = Experiment(read_inputs(targets, paced, Pacing(1)), observer)
         if cause := experiment.inputs.why_no_bursts(experiment.targets):
             raise InputError(f"bursts would time only a wait, as {cause}: give it a shorter one")
