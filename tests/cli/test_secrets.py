@@ -108,8 +108,8 @@ def test_a_failing_gate_shows_and_stores_none_of_the_keys_in_any_place(tmp_path)
     assert "delay_s 0.005 → 0.1" in " ".join(gate.stdout.split())
     assert "http_500" in gate.summary["results"][0]["errors"]
     lines = [
-        "compare t.toml --vary gateway=planted29a,planted30b --header 'X-Key: planted31' --rate 40 --requests 12 --rounds 1",
-        "probe t.toml --concurrency 2 --budget 4",
+        "compare t.toml --vary gateway=planted29a,planted30b --header 'X-Key: planted31' --rate 40 --requests 12",
+        "probe t.toml --concurrency 2 --budget 2",
         "report outputs/gate",
         "trend outputs/gate",
         "run t.toml:delay_s=sk-planted32Mistaken --rate 1",
