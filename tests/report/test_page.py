@@ -7,7 +7,7 @@ from pytest import approx
 
 from harness.cli.report import rebuild
 from harness.store.folder import ResultsFolder
-from harness.store.records import ProfileInfo
+from harness.store.records import ProfileInfo, Question
 from tests.support.answers import hand_made, written
 from tests.support.commands import bench
 from tests.support.history import store_night
@@ -237,7 +237,8 @@ def test_the_page_claims_nothing_that_was_not_so(browser, tmp_path, truth_server
 def test_many_profiles_leave_the_decision_on_the_first_screen(browser, tmp_path, width):
     names = [f"concurrency {users}, prompt 1024" for users in range(12)]
     manifest = manifest_of("run")
-    manifest.profiles, manifest.question.rules = [ProfileInfo(name=name, settings={}) for name in names], {}
+    manifest.profiles = [ProfileInfo(name=name, settings={}) for name in names]
+    manifest.question = Question()
     trials = [simulated("none:model=synthetic", "steady", 20, 2, target="a") for _ in names]
     for each, name in zip(trials, names, strict=True):
         each.info.profile = name
