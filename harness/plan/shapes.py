@@ -69,6 +69,12 @@ class Speed:
     """Those that were answered in full."""
 
     @property
+    def is_known(self) -> bool:
+        """Whether the single requests that every estimate starts from were answered."""
+        answered = {each.burst for each in self.bursts}
+        return self.shapes.singles[-1] in answered and (self.streams or self.shapes.typical in answered)
+
+    @property
     def streams(self) -> bool:
         return any(each.step_ms > 0 for each in self.bursts if each.burst.requests == 1)
 
@@ -96,6 +102,8 @@ class Speed:
         sizes = sorted({each.burst.requests for each in self.bursts})
         times_s = [self.time_s(Burst(each, 0, 0)) for each in sizes[-2:]]
         if self.largest < sizes[-1] or times_s[-1] > longest_s:
+            return None
+        if not self.streams and batch_limit(self.bursts, streams=False):
             return None
         if not self.streams and len(sizes) > 1 and sizes[-1] / times_s[1] < WORTHWHILE_GAIN * sizes[-2] / times_s[0]:
             return None
