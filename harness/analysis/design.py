@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from harness.analysis.digest import Digest
-from harness.analysis.pairing import PROCESS_SD
+from harness.analysis.pairing import DRIFT_SD, PROCESS_SD
 from harness.store.records import Manifest
 from harness.store.summary import TimeUse
 
@@ -33,6 +33,8 @@ def _caveats(manifest: Manifest, timed: Sequence[Digest]) -> Iterator[str]:
         yield "Latencies and ratios come from all of the traffic, and their causes from the unbroken part of it."
     if len(manifest.targets) > 1 and not manifest.question.finds_rate:
         yield f"Each ratio's interval allows for processes of the same code differing in speed by {PROCESS_SD:.0%}."
+        if any(each.origin for each in manifest.targets):
+            yield f"It also allows for the machine's speed differing by {DRIFT_SD:.0%} from one run to another."
     elif len({each.info.start for each in timed}) < len(timed):
         remedy = " (see --fresh)" if any(each.info.start for each in timed) else ""
         yield f"The intervals leave out how a new process of the same server would differ{remedy}."

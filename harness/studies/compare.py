@@ -22,7 +22,9 @@ SLO_ROUNDS = 5
 SLO_BUDGET_S, COMPARISON_BUDGET_S = 180, 25
 """Both are for each target."""
 MIN_COMPARISON_BUDGET_S = 90
-BURST_WEIGHT, BURST_SETS = 0.3, 3
+BURST_SETS = 3
+EXPLAINING_WEIGHT = 0.3
+"""The time for bursts that decide nothing, relative to the time for traffic."""
 
 
 class Compare(Study):
@@ -62,7 +64,7 @@ def _script(experiment: Experiment) -> Script[None]:
         else:
             sized.append(Sized((yield from with_rate(experiment, name))))
     experiment.adopt(choose_design(experiment.inputs, experiment.targets, sized, experiment.spent_s), sized)
-    works: list[Work] = [BurstWork(experiment, each, BURST_WEIGHT, BURST_SETS) for each in sized if each.curve]
+    works: list[Work] = [BurstWork(experiment, each, EXPLAINING_WEIGHT, BURST_SETS) for each in sized if each.curve]
     works += [TrafficWork(experiment, each) for each in sized]
     yield from play_rounds(experiment, dict.fromkeys(works, experiment.targets), lambda: _look(experiment, works))
 

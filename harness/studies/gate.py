@@ -26,7 +26,7 @@ from harness.plan.inputs import Pacing, order_of, read_inputs
 from harness.settings import Plan
 from harness.stats.pairs import Spread
 from harness.store.summary import STAYS_UP, Check
-from harness.studies.compare import SLO_BUDGET_S, SLO_ROUNDS
+from harness.studies.compare import EXPLAINING_WEIGHT, SLO_BUDGET_S, SLO_ROUNDS
 from harness.studies.experiment import Experiment
 from harness.studies.peak import probe_peak, required_probe
 from harness.studies.predictions import add_predictions
@@ -39,7 +39,6 @@ from harness.studies.work import BurstWork, TrafficWork, Work
 GATE_LOAD = 0.2
 """A queue magnifies the machine's noise, so the traffic is light. The bursts cover full batches."""
 BUDGET_S, BUDGET_WITH_RESTARTS_S = 165, 110
-BURST_WEIGHT = 1
 
 
 class Gate(Study):
@@ -99,7 +98,9 @@ def _script(experiment: Experiment, stored: Stored | None) -> Script[None]:
             sized.append(Sized(workload, curve, stored.bursts_s(name), shows=stored.shows(name)))
         else:
             sized.append((yield from for_pairs(experiment, name, GATE_LOAD, sizes_all=False)))
-    works: list[Work] = [BurstWork(experiment, each, BURST_WEIGHT, MIN_BURSTS) for each in sized if each.curve]
+    metrics = [each.metric for each in inputs.criteria.tolerances]
+    weight = 1 if COST in metrics or not metrics else EXPLAINING_WEIGHT
+    works: list[Work] = [BurstWork(experiment, each, weight, MIN_BURSTS) for each in sized if each.curve]
     works += [TrafficWork(experiment, each) for each in sized]
     for each in sized:
         if _gates_peak(inputs.criteria.tolerances_of(each.workload.name)) and not each.workload.concurrency:

@@ -38,6 +38,9 @@ def gate_checks(manifest: Manifest, digests: Sequence[Digest]) -> list[Check]:
         for check in checks:
             check.target, check.profile = manifest.targets[1].label, profile
         found += checks
+    if any(each.verdict == "fail" for each in found):
+        for check in (each for each in found if each.verdict == "inconclusive" and each.can_pass):
+            check.reason = "the gate had failed before this was decided"
     return found
 
 
