@@ -30,6 +30,8 @@ class BurstTimes(NamedTuple):
     """The time to the first token."""
     whole_ms: float = math.nan
     """The time to the last reply."""
+    output_tokens: float = math.nan
+    """The mean length of its replies."""
     step_ms: float = math.nan
     """The time from one token to the next, while `streams` were running."""
     streams: int = 0
@@ -57,6 +59,7 @@ def burst_times(trial: Trial) -> list[BurstTimes]:
     sent_s, first_s, last_s, tpot_ms = (
         requests[["sent_s", "first_output_s", "last_output_s", "tpot_ms"]].to_numpy(float).T
     )
+    tokens = requests.tokens.to_numpy(float, na_value=np.nan)
     gaps_ms = dict(trial.gaps_of(requests.index))
     found = []
     for number, window in enumerate(trial.info.slices):
@@ -68,7 +71,9 @@ def burst_times(trial: Trial) -> list[BurstTimes]:
         start_s = sent_s[rows].min()
         ends_ms = np.sort(last_s[rows] - start_s) * 1000
         first_ms = float(first_s[rows].min() - start_s) * 1000
-        times = BurstTimes(window.burst, first_ms, float(ends_ms[-1]), calls=_calls(ends_ms))
+        times = BurstTimes(
+            window.burst, first_ms, float(ends_ms[-1]), float(tokens[rows].mean()), calls=_calls(ends_ms)
+        )
         streams = [
             _Stream(first_s[row] * 1000 + np.append(0, gaps_ms[row].cumsum()), tpot_ms[row])
             for row in rows.tolist()

@@ -25,7 +25,7 @@ class Piece(NamedTuple):
     def __str__(self) -> str:
         if self.phase == "prefill":
             return f"prefill of {self.burst.prompt_tokens:,} tokens"
-        return f"{self.phase} of {self.burst.requests:,}"
+        return f"{'decode' if self.phase == 'decode' else 'burst'} of {self.burst.requests:,}"
 
     def times_ms(self, trials: Sequence[Digest]) -> dict[tuple[int, int], float]:
         """The time of each burst that showed it, by its round and its number within that."""
@@ -40,13 +40,18 @@ class Piece(NamedTuple):
 
 
 def pieces_of(design: CurveDesign) -> Iterator[Piece]:
-    """Of the single requests, only the one with the longest prompt times a step or a call."""
+    """Of the single requests, only the one with the longest prompt times a step or a call.
+
+    The largest burst of streams is also timed whole, which covers how its requests are admitted and prefilled together.
+    """
     longest = max(each for each in design.bursts if each.requests == 1)
     for burst in design.bursts:
         if burst.requests == 1 and design.streams:
             yield Piece("prefill", burst)
         if burst.requests > 1 or burst == longest:
             yield Piece("decode" if design.streams else "call", burst)
+    if design.streams and max(design.bursts).requests > 1:
+        yield Piece("call", max(design.bursts))
 
 
 def point_of(piece: Piece, trials: Sequence[Digest]) -> CostPoint | None:

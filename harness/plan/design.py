@@ -3,6 +3,7 @@
 It depends on what the user asked for and on how long the work takes, and never on the noise or on a result.
 """
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -35,8 +36,9 @@ TAIL_PERCENTS, ERROR_PERCENTS = (95, 90, 75), (1, 2, 3, 5, 10, 20)
 SURE_SHARE = 0.8
 """Arrivals are random, so a plan counts on only this share of those that it expects."""
 NO_STORED_CURVE = "the stored results have no bursts, or different ones"
-TRAFFIC_SHARE, BURST_SHARE = 0.35, 0.4
-"""About this much of a round's time is the measured part of its slices, and its bursts."""
+TRAFFIC_SHARE, BURST_SHARE = 0.6, 0.4
+"""About this much of the rounds' time goes to slices, and to bursts."""
+SHORTEST_SLICE_S, SLICE_REQUESTS, SLICE_OVERHEAD_S = 0.25, 3, 0.06
 
 
 class Sized(NamedTuple):
@@ -50,6 +52,15 @@ class Sized(NamedTuple):
     """The expected latency under the workload, or 0 if it is not known."""
     shows: frozenset[str] = frozenset({"ttft", "tpot"})
     """Which of these two metrics the first target's replies have."""
+    spares_targets: bool = False
+    """Whether a round's bursts may hold no more requests than the workload would bring in that time."""
+
+    def most_sets(self, round_s: float) -> float:
+        """How often a round may repeat the curve's bursts."""
+        if not (self.curve and self.spares_targets and self.workload.rate_rps):
+            return math.inf
+        requests = min(self.workload.requests or math.inf, self.workload.requests_per_s * round_s)
+        return requests / sum(each.requests for each in self.curve.bursts)
 
 
 class Facts(NamedTuple):
@@ -105,6 +116,18 @@ def looks_up_to(rounds: int) -> tuple[int, ...]:
     return tuple(looks)
 
 
+def gate_design(inputs: Inputs, sized: Sequence[Sized], spent_s: float, has_stored_side: bool) -> Design:
+    """At a low rate, the default budget is doubled, so that the tail can be gated at a higher percentile."""
+    for budget_s in (inputs.pacing.budget_s or 0, 2 * (inputs.pacing.budget_s or 0)):
+        paced = dataclasses.replace(inputs, pacing=inputs.pacing._replace(budget_s=budget_s))
+        design = choose_design(paced, inputs.targets, sized, spent_s)
+        facts = {each.workload.name: planned_facts(design, each, inputs) for each in sized}
+        if inputs.max_rounds or all(_tail_percent(design, each) == TAIL_PERCENTS[0] for each in facts.values()):
+            break
+    restarts = not has_stored_side and all(each.restarts_quickly for each in inputs.targets)
+    return with_checks(design, inputs.criteria, facts, restarts, has_stored_side)
+
+
 def with_checks(
     design: Design, criteria: Criteria, facts: Mapping[str, Facts], restarts: bool, has_stored_side: bool
 ) -> Design:
@@ -130,11 +153,7 @@ def with_checks(
 def _default_tolerances(design: Design, facts: Facts, has_stored_side: bool) -> dict[str, str | None]:
     """Each default, with the cause if it cannot apply. The drift since a stored run leaves room only for the widest."""
     cost, median = (TAIL_TOLERANCE,) * 2 if has_stored_side else (COST_TOLERANCE, MEDIAN_TOLERANCE)
-    risk = _last_risk(design)
-    provable = [
-        each for each in TAIL_PERCENTS if samples_to_pass(Metric("latency", each), risk) <= facts.measured_requests
-    ]
-    tail = f"p{max(provable, default=TAIL_PERCENTS[-1])}={TAIL_TOLERANCE}"
+    tail = f"p{_tail_percent(design, facts)}={TAIL_TOLERANCE}"
     lacks = {
         name: None if name in facts.shows else f"the baseline's replies have no {name}" for name in ("ttft", "tpot")
     }
@@ -147,6 +166,11 @@ def _default_tolerances(design: Design, facts: Facts, has_stored_side: bool) -> 
     }
 
 
+def _tail_percent(design: Design, facts: Facts) -> int:
+    needed = {each: samples_to_pass(Metric("latency", each), _last_risk(design)) for each in TAIL_PERCENTS}
+    return max((each for each in TAIL_PERCENTS if needed[each] <= facts.measured_requests), default=TAIL_PERCENTS[-1])
+
+
 def _error_tolerance(design: Design, facts: Facts) -> str:
     needed = {each: requests_needed(0, each / 100, _last_risk(design)) or 0 for each in ERROR_PERCENTS}
     provable = [each for each in ERROR_PERCENTS if needed[each] <= facts.sent_requests]
@@ -157,20 +181,24 @@ def _last_risk(design: Design) -> float:
     return risk_at_look(FALSE_PASS_RISK, design.looks, design.looks[-1], True)
 
 
-def planned_facts(design: Design, sized: Sized, profiles: int, why_no_bursts: str | None) -> Facts:
+def planned_facts(design: Design, sized: Sized, inputs: Inputs) -> Facts:
+    profiles, longest_s = len(inputs.profiles), inputs.plan.duration_s or math.inf
     workload, rounds = sized.workload, design.looks[-1]
     timing = workload.timing
     rate_rps = SURE_SHARE * (workload.rate_rps or (workload.concurrency or 1) / max(sized.latency_s, 0.001))
     window_s = rounds * timing.duration_s
     if design.may_slice and sized.latency_s < LONG_LATENCY_S:
-        window_s = timing.duration_s + (rounds - 1) * min(
-            timing.duration_s, TRAFFIC_SHARE * design.round_s / 2 / profiles
-        )
+        slice_s = max(SHORTEST_SLICE_S, 2 * sized.latency_s, SLICE_REQUESTS / rate_rps)
+        measured_share = slice_s / (slice_s + 2 * sized.latency_s + SLICE_OVERHEAD_S)
+        sliced_s = min(longest_s, TRAFFIC_SHARE * design.round_s / 2 / profiles) * measured_share
+        window_s = timing.duration_s + (rounds - 1) * sliced_s
     measured = rounds * workload.requests if workload.requests else rate_rps * window_s
     in_bursts = 0.0
     if sized.curve:
-        burst_s = min(timing.duration_s, BURST_SHARE * design.round_s / 2 / profiles)
-        sets = MIN_BURSTS if sized.latency_s >= LONG_LATENCY_S else max(MIN_BURSTS, burst_s / sized.bursts_s)
+        burst_s = min(longest_s, BURST_SHARE * design.round_s / 2 / profiles)
+        fitting = min(burst_s / sized.bursts_s, sized.most_sets(design.round_s))
+        sets = MIN_BURSTS if sized.latency_s >= LONG_LATENCY_S else max(MIN_BURSTS, fitting)
         in_bursts = rounds * sets * sum(each.requests for each in sized.curve.bursts)
     sent = measured + rate_rps * timing.warmup_s + in_bursts
-    return Facts(None if sized.curve else why_no_bursts or NO_STORED_CURVE, sized.shows, measured, sent)
+    why_no_curve = None if sized.curve else inputs.why_no_bursts(inputs.targets) or NO_STORED_CURVE
+    return Facts(why_no_curve, sized.shows, measured, sent)

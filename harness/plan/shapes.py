@@ -8,6 +8,7 @@ import numpy as np
 
 from harness.analysis.bursts import BurstTimes
 from harness.analysis.curves import batch_limit
+from harness.traffic.rows import Bodies
 from harness.traffic.timing import Burst
 from harness.traffic.workload import Workload
 
@@ -38,6 +39,8 @@ class Shapes:
         is_alike = np.array([each.model == workload.classes[commonest].model for each in workload.classes])
         rows = rows.take(np.flatnonzero(is_alike[rows.length_class]))
         prompts, outputs = rows.prompt_tokens.clip(1), rows.output_tokens.clip(1)
+        if isinstance(workload.classes[commonest].prompts, Bodies):  # A body that sets no limit is listed with 1.
+            outputs = np.where(outputs > 1, outputs, MAX_OUTPUT_TOKENS)
         long_prompt, long_output = (int(np.quantile(each, 0.95, method="lower")) for each in (prompts, outputs))
         return cls(commonest, min(round(prompts.mean()), long_prompt), long_prompt, round(outputs.mean()), long_output)
 
@@ -117,7 +120,7 @@ class Speed:
             growth = self.time_s(Burst(round(in_flight), 0, 0)) / self.time_s(self.shapes.singles[-1])
             return min(typical) / 1000 * max(1, growth)
         left_to_decode = max(0.2, 1 - rate_rps * self._prefill_s)
-        return self._prefill_s + self.shapes.mean_output_tokens * self._step_s(in_flight) / left_to_decode
+        return self._prefill_s + self._output_tokens * self._step_s(in_flight) / left_to_decode
 
     def in_flight(self, rate_rps: float) -> float:
         """The mean number of requests in flight at this rate, by Little's law."""
@@ -130,7 +133,13 @@ class Speed:
     def peak_rps(self) -> float:
         if not self.streams:
             return self.largest / self.latency_s(self.largest)
-        return 1 / (self._prefill_s + self.shapes.mean_output_tokens * self._step_s(self.largest) / self.largest)
+        return 1 / (self._prefill_s + self._output_tokens * self._step_s(self.largest) / self.largest)
+
+    @property
+    def _output_tokens(self) -> float:
+        """A model may end its replies long before the limit that the requests set."""
+        given = [each.output_tokens for each in self.bursts if each.burst == self.shapes.typical]
+        return max((each for each in given if each > 0), default=self.shapes.mean_output_tokens)
 
     @property
     def _prefill_s(self) -> float:
@@ -145,3 +154,8 @@ class Speed:
         quickest_s = dict(sorted(times_s, reverse=True))
         sizes = sorted(quickest_s)
         return float(np.interp(size, sizes, [quickest_s[each] for each in sizes]))
+
+
+def usual_most(mean_in_flight: float) -> int:
+    """In an open loop, the number in flight is within two standard deviations of its mean nearly all the time."""
+    return math.ceil(mean_in_flight + 2 * math.sqrt(mean_in_flight))

@@ -104,10 +104,13 @@ def _seen_at_once(curve: Curve) -> int:
 
 
 def _telling(points: Sequence[CostPoint]) -> Sequence[CostPoint]:
-    """A short prompt's time is mostly that of one step, so it tells something only if no other point has moved."""
-    shorter = [each for each in points if each.phase == "prefill"][:-1]
-    others = [each for each in points if each not in shorter]
-    return points if all(each.outcome == "unclear" for each in others) else others
+    """A short prompt and a whole burst take both prefill and steps, so they matter only if neither has moved."""
+    prefills = [each for each in points if each.phase == "prefill"]
+    if not prefills:
+        return points
+    others = [prefills[-1], *(each for each in points if each.phase == "decode")]
+    moved = [each for each in points if each.outcome != "unclear"]
+    return others if not moved or any(each in others for each in moved) else points
 
 
 def _prominence(point: CostPoint) -> tuple[bool, float]:
@@ -132,14 +135,15 @@ def _move_alike(points: Sequence[CostPoint]) -> bool:
 
 def _phase_change(points: Sequence[CostPoint]) -> str:
     first = points[0]
+    phase = "whole bursts" if first.phase == "call" else first.phase
     if _move_alike(points):
-        return f"{first.phase} {_change(first)}"
+        return f"{phase} {_change(first)}"
     other = max(points[1:], key=lambda each: _gap(each, first))
     if first.phase == "prefill":
         sizes = f"{first.prompt_tokens:,} tokens", f"{other.prompt_tokens:,}"
     else:
         sizes = "1 request" if first.requests == 1 else f"{first.requests:,} requests", f"{other.requests:,}"
-    return f"{first.phase} {_change(first)} at {sizes[0]}, and {_change(other)} at {sizes[1]}"
+    return f"{phase} {_change(first)} at {sizes[0]}, and {_change(other)} at {sizes[1]}"
 
 
 def _change(point: CostPoint) -> str:

@@ -12,7 +12,7 @@ from harness.settings import Plan
 from harness.studies.experiment import Experiment
 from harness.studies.rounds import Wanted, play_rounds
 from harness.studies.search_space import varied
-from harness.studies.sizing import DEFAULT_LOAD, for_pairs, with_rate
+from harness.studies.sizing import for_a_comparison, with_rate
 from harness.studies.study import Observer, Script, Study
 from harness.studies.work import BurstWork, TrafficWork, Work
 
@@ -59,10 +59,9 @@ class Measure(Compare):
 def _script(experiment: Experiment) -> Script[None]:
     sized = []
     for name in experiment.inputs.profiles:
-        if len(experiment.targets) > 1:
-            sized.append((yield from for_pairs(experiment, name, DEFAULT_LOAD, sizes_all=True)))
-        else:
-            sized.append(Sized((yield from with_rate(experiment, name))))
+        workload = yield from with_rate(experiment, name)
+        is_alone = len(experiment.targets) == 1
+        sized.append(Sized(workload) if is_alone else (yield from for_a_comparison(experiment, workload)))
     experiment.adopt(choose_design(experiment.inputs, experiment.targets, sized, experiment.spent_s), sized)
     works: list[Work] = [BurstWork(experiment, each, EXPLAINING_WEIGHT, BURST_SETS) for each in sized if each.curve]
     works += [TrafficWork(experiment, each) for each in sized]

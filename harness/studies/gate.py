@@ -21,7 +21,7 @@ from harness.analysis.verdicts.gate_checks import gate_checks
 from harness.analysis.verdicts.rules import Tolerance, parse_tolerance
 from harness.endpoints.parse import parse_targets
 from harness.errors import InputError
-from harness.plan.design import LONG_LATENCY_S, MIN_BURSTS, Sized, choose_design, planned_facts, with_checks
+from harness.plan.design import LONG_LATENCY_S, MIN_BURSTS, Sized, gate_design
 from harness.plan.inputs import Pacing, order_of, read_inputs
 from harness.settings import Plan
 from harness.stats.pairs import Spread
@@ -31,7 +31,7 @@ from harness.studies.experiment import Experiment
 from harness.studies.peak import probe_peak, required_probe
 from harness.studies.predictions import add_predictions
 from harness.studies.rounds import Wanted, play_rounds
-from harness.studies.sizing import for_pairs
+from harness.studies.sizing import for_a_gate, like_stored, with_rate
 from harness.studies.stored import Stored, adopt, from_stored_sides, read_stored
 from harness.studies.study import Judgement, Observer, Script, Study
 from harness.studies.work import BurstWork, TrafficWork, Work
@@ -87,17 +87,16 @@ def _pacing(texts: Sequence[str], plan: Plan) -> Pacing:
 
 def _script(experiment: Experiment, stored: Stored | None) -> Script[None]:
     inputs, targets = experiment.inputs, experiment.targets
-    why_no_bursts = inputs.why_no_bursts(targets)
     sized = []
     for name in inputs.profiles:
         if stored:
             workload = inputs.known_workloads[name]
             assert workload
             experiment.loads[name] = stored.profiles[name].load
-            curve = None if why_no_bursts else stored.curve(name)
-            sized.append(Sized(workload, curve, stored.bursts_s(name), shows=stored.shows(name)))
+            sized.append(like_stored(experiment, workload, stored))
         else:
-            sized.append((yield from for_pairs(experiment, name, GATE_LOAD, sizes_all=False)))
+            workload = yield from with_rate(experiment, name, GATE_LOAD)
+            sized.append((yield from for_a_gate(experiment, workload)))
     metrics = [each.metric for each in inputs.criteria.tolerances]
     weight = 1 if COST in metrics or not metrics else EXPLAINING_WEIGHT
     works: list[Work] = [BurstWork(experiment, each, weight, MIN_BURSTS) for each in sized if each.curve]
@@ -105,10 +104,7 @@ def _script(experiment: Experiment, stored: Stored | None) -> Script[None]:
     for each in sized:
         if _gates_peak(inputs.criteria.tolerances_of(each.workload.name)) and not each.workload.concurrency:
             works.append((yield from _saturating_work(experiment, stored, each.workload.name)))
-    restarts = not stored and all(each.restarts_quickly for each in targets)
-    design = choose_design(inputs, targets, sized, experiment.spent_s)
-    facts = {each.workload.name: planned_facts(design, each, len(sized), why_no_bursts) for each in sized}
-    experiment.adopt(with_checks(design, inputs.criteria, facts, restarts, has_stored_side=bool(stored)), sized)
+    experiment.adopt(gate_design(inputs, sized, experiment.spent_s, has_stored_side=bool(stored)), sized)
     _warn_of_narrow_tolerances(experiment, bool(stored))
     yield from play_rounds(experiment, dict.fromkeys(works, targets), lambda: _look(experiment, works, sized))
 
@@ -120,7 +116,7 @@ def _look(experiment: Experiment, works: Sequence[Work], sized: Sequence[Sized])
     slos = check_slos(manifest, manifest.targets[1:], gather_evidence(manifest, digests))
     open_slos = {name for name in manifest.question.slos if is_slo_open(manifest, digests, candidate, name)}
     has_failed_slo = any(each.verdict == "fail" and each.profile not in open_slos for each in slos)
-    if any(each.crashed for each in digests):
+    if any(each.crashed and each.info.round for each in digests):  # A crash while sizing only limited the bursts.
         return {}
     if has_failed_slo or any(each.verdict == "fail" for each in checks):
         # A short hold is still worth its time, since it shows what the change does to the traffic, and why.

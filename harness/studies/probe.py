@@ -10,9 +10,9 @@ from harness.plan.design import Sized
 from harness.plan.inputs import Pacing, order_of, read_inputs
 from harness.settings import Plan
 from harness.store.records import Design
+from harness.studies.climb import FOR_A_CURVE, climb, curve_design
 from harness.studies.experiment import Experiment
 from harness.studies.rounds import play_rounds
-from harness.studies.sizing import FOR_A_CURVE, climb, curve_design
 from harness.studies.study import Observer, Script, Study
 from harness.studies.work import BurstWork, Work
 

@@ -11,14 +11,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from harness.analysis.digest import Digest, falls_behind
+from harness.plan.design import SHORTEST_SLICE_S, SLICE_REQUESTS
 from harness.traffic.profile import Profile
 from harness.traffic.slices import Slicing
 from harness.traffic.timing import Spikes, Timing
 from harness.traffic.trace import Trace
 from harness.traffic.workload import Workload
 
-SHORTEST_S = 0.25
-SETTLING_TIMES, MIN_REQUESTS = 2, 3
+SETTLING_TIMES = 2
 MIN_SLICES = 3
 """A round that has no room for this many slices for each target is played unbroken."""
 CLOSED_LOOP_LATENCIES = 2
@@ -39,7 +39,7 @@ def sliced(
     latency_s = float(max(each.succeeded.latency_ms.mean() for each in unbroken)) / 1000
     if workload.concurrency:
         # A closed loop has settled once every user has had a reply.
-        length_s = max(SHORTEST_S, CLOSED_LOOP_LATENCIES * latency_s)
+        length_s = max(SHORTEST_SLICE_S, CLOSED_LOOP_LATENCIES * latency_s)
         return _evenly(workload, latency_s, length_s, latency_s, time_s, max_s)
     assert workload.rate_rps
     if isinstance(workload.source, Trace):
@@ -49,7 +49,7 @@ def sliced(
     if spikes := workload.arrivals.spikes:
         return _whole_cycles(workload, spikes, unbroken, time_s, latency_s)
     settling_s = max(latency_s, *(each.settling_s for each in unbroken))
-    length_s = max(SHORTEST_S, SETTLING_TIMES * settling_s, MIN_REQUESTS / workload.rate_rps)
+    length_s = max(SHORTEST_SLICE_S, SETTLING_TIMES * settling_s, SLICE_REQUESTS / workload.rate_rps)
     return _evenly(workload, settling_s, length_s, latency_s, time_s, max_s)
 
 
@@ -59,7 +59,7 @@ def _whole_cycles(
     """A spike that builds a backlog keeps its shape only if it is played whole, so each slice is then one cycle."""
     assert workload.rate_rps
     memory_s = float(max(each.succeeded.latency_ms.quantile(0.99) for each in unbroken)) / 1000
-    length_s = max(SHORTEST_S, SETTLING_TIMES * memory_s, MIN_REQUESTS / workload.rate_rps)
+    length_s = max(SHORTEST_SLICE_S, SETTLING_TIMES * memory_s, SLICE_REQUESTS / workload.rate_rps)
     per_cycle, warmup_s = math.floor(spikes.every_s / length_s), 2 * memory_s
     if per_cycle < MIN_SLICES or any(_builds_backlog(each, spikes) for each in unbroken):
         per_cycle, warmup_s = 1, min(spikes.every_s, 3 * latency_s)
@@ -101,7 +101,7 @@ def _at_idle_moments(workload: Workload, unbroken: Sequence[Digest]) -> tuple[Wo
         )
     edges_s, end_s = [0.0], workload.timing.duration_s
     for at_s in due_s[is_idle].tolist():
-        if at_s - edges_s[-1] >= SHORTEST_S and end_s - at_s >= SHORTEST_S:
+        if at_s - edges_s[-1] >= SHORTEST_SLICE_S and end_s - at_s >= SHORTEST_SLICE_S:
             edges_s.append(at_s)
     return (workload, Slicing([*edges_s, end_s], 0, 0)) if len(edges_s) >= MIN_SLICES else None
 

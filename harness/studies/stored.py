@@ -23,6 +23,7 @@ from harness.store.folder import ResultsFolder
 from harness.store.records import CurveDesign, Design, Manifest, Origin, ProfileInfo, TargetInfo
 from harness.traffic.catalog import built_in_profiles, expanded
 from harness.traffic.rows import Vocabulary
+from harness.traffic.timing import Burst
 from targets.settings import BUILT_IN, MODES, path_from
 
 UNCOMPARED = re.compile(r"description|api|lengths\.\d+\.prompts")
@@ -55,9 +56,9 @@ class Stored:
         return [each for each in trials_of(self.trials, self.target.label, profile) if each.info.role == "measured"]
 
     def curve(self, profile: str) -> CurveDesign | None:
-        """Those of the stored run's bursts that this side was sent."""
-        sent = {each.burst for trial in trials_of(self.trials, self.target.label, profile) for each in trial.bursts}
-        if not sent:
+        """Those of the stored run's bursts that this side answered."""
+        sent = self._burst_times_ms(profile)
+        if not any(each.requests == 1 for each in sent):
             return None
         curve = self.manifest.design.curves[profile]
         return replace(curve, bursts=[each for each in curve.bursts if each in sent], largest_burst={})
@@ -67,8 +68,11 @@ class Stored:
         return frozenset(name for name in ("ttft", "tpot") if not any(map(Metric(name).is_lacking_in, holds)))
 
     def bursts_s(self, profile: str) -> float:
+        return sum(self._burst_times_ms(profile).values()) / 1000
+
+    def _burst_times_ms(self, profile: str) -> dict[Burst, float]:
         bursts = [each for trial in trials_of(self.trials, self.target.label, profile) for each in trial.bursts]
-        return sum({each.burst: each.whole_ms for each in bursts if each.whole_ms > 0}.values()) / 1000
+        return {each.burst: each.whole_ms for each in bursts if each.whole_ms > 0}
 
     def inputs_for(self, live: Sequence[str], plan: Plan, pacing: Pacing) -> Inputs:
         """The inputs with which the live side repeats this side's workload."""

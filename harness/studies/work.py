@@ -76,7 +76,8 @@ class BurstWork(Work):
 
     def plan(self, number: int, targets: Sequence[Target], time_s: float, left_s: float) -> Planned:
         curve, set_s = self._experiment.design.curves[self.name], self._sized.bursts_s
-        sets = max(self._least_sets, math.floor(self._at_most(min(time_s, left_s), targets) / set_s))
+        fitting = self._at_most(min(time_s, left_s), targets) / set_s
+        sets = max(self._least_sets, math.floor(min(fitting, self._sized.most_sets(self._experiment.design.round_s))))
         # A server tidies up after a large burst, which would slow a small one that came straight after it.
         up_and_down = [each for count in range(sets) for each in sorted(curve.bursts, reverse=count % 2 == 1)]
         trials = []
@@ -129,9 +130,8 @@ class TrafficWork(Work):
             self.workload = longer_if_unsettled(self.workload, holds, left_s / len(targets) / TRIAL_TIME_PER_WINDOW)
         role = "saturating" if self.workload.fills_queue else "measured"
         # What a server still does after the last round falls into the next target's warm-up.
-        drains = (
-            number < design.looks[-1] or not LONG_LATENCY_S <= self._sized.latency_s <= self.workload.timing.warmup_s
-        )
+        has_long_warmup = LONG_LATENCY_S <= self._sized.latency_s <= self.workload.timing.warmup_s
+        drains = number < design.looks[-1] or not has_long_warmup
         trials = [PlannedTrial(title, each, self.workload, role, number, drains=drains) for each in targets]
         self._experiment.observer.expect([self.workload] * len(targets) * (design.looks[-1] - number + 1))
         return self._planned(trials, self._hold_s, left_s)

@@ -11,7 +11,7 @@ from harness.traffic.lengths import tokens_at
 from harness.traffic.profile import Profile
 from harness.traffic.rows import Bodies, Media, Prefixes, PromptSource, RequestClass, Texts
 from harness.traffic.schedule import LengthOverrides, Lengths, as_schedule, stratified
-from harness.traffic.spread import MAX_TURNS, Spread, TimeSpread
+from harness.traffic.spread import MAX_TURNS, Spread, TimeSpread, mean_of
 from harness.traffic.timing import Timing
 from harness.traffic.trace import Trace
 
@@ -35,6 +35,11 @@ class Workload:
     """If set, each row of the schedule starts a conversation. `rate_rps` and `concurrency` then count those."""
     think_s: float | TimeSpread = 0
     media: Media | None = None
+
+    @property
+    def requests_per_s(self) -> float:
+        """It counts every turn of a conversation, and is 0 in a closed loop."""
+        return (self.rate_rps or 0) * mean_of(self.turns or 1)
 
     @property
     def arrivals(self) -> Arrivals:

@@ -107,7 +107,7 @@ def clause_doubts(clause: Clause, clauses: Sequence[Clause], trials: Sequence[Di
     """Why the clause cannot pass, whatever its figure. Goodput rests on all the other clauses."""
     rested_on = clauses if clause.metric.name == "goodput" else [clause]
     yield from withheld_doubts([each.metric for each in rested_on], trials)
-    yield from work_doubts(clause.metric, clause.limit, trials)
+    yield from work_doubts(clause.metric, clause.limit, trials).values()
     yield from repeat_doubts(trials)
 
 

@@ -1,7 +1,7 @@
 """Why a figure that lies within its limit may still not pass: the replies were not the work that was asked for."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import pandas as pd
 
@@ -33,6 +33,8 @@ def shortfall_in_work(side: Sequence[Digest], other: Sequence[Digest]) -> str | 
     if math.isnan(own) and others > 0 and any(len(trial.succeeded) for trial in side):
         return "only the other side's replies show how many tokens they hold"
     own, others = (share_given(each.work_done.prompts for each in trials) for trials in (side, other))
+    if math.isnan(own) and others > 0 and any(len(trial.succeeded) for trial in side):
+        return "only the other side's replies show how much of each prompt was read"
     if own < LEAST_PROMPT * min(1, others) and others > 0:
         return f"it read {1 - own / others:.0%} fewer prompt tokens"
     return None
@@ -56,18 +58,23 @@ def repeat_doubts(trials: Sequence[Digest]) -> Iterator[str]:
         yield "prompts were repeated, and a cache may have answered them: send each once, or turn the cache off"
 
 
-def work_doubts(metric: Metric, limit: float, trials: Sequence[Digest]) -> Iterator[str]:
-    """`limit` is the clause's or tolerance's, which for an error rate is the share of requests that may go wrong."""
+def work_doubts(metric: Metric, limit: float, trials: Sequence[Digest]) -> dict[Hashable, str]:
+    """Each doubt, by its kind.
+
+    `limit` is the clause's or tolerance's, which for an error rate is the share of requests that may go wrong.
+    """
+    doubts: dict[Hashable, str] = {}
     measured = sum(len(trial.measured) for trial in trials)
     silent = sum(trial.work_done.silent for trial in trials)
     bearable = (1 - metric.percent / 100 if metric.percent else SILENT_FRACTION) * measured
     if metric.name == "error_rate":
         bearable = limit * measured - sum(len(trial.measured) - len(trial.succeeded) for trial in trials)
     if silent and silent >= bearable:
-        yield f"{silent:,} of {measured:,} replies had no output"
+        doubts["silent"] = f"{silent:,} of {measured:,} replies had no output"
     if share_given(trial.work_done.forced_outputs for trial in trials) < 1 - LENGTH_SLACK:
-        yield "the replies were shorter than --ignore-eos forces, so the server did less work than was asked for"
+        doubts["short"] = "the replies were shorter than --ignore-eos forces, so the server did less work"
     if ceiling := max((trial.work_done.truncated_at or 0 for trial in trials), default=0):
-        yield f"the server cut prompts to {ceiling:,} tokens, so it did less work than was asked for"
+        doubts["cut", ceiling] = f"the server cut prompts to {ceiling:,} tokens, so it did less work than was asked for"
     if any(map(is_throttled, trials)):
-        yield "a quota held requests back, so the server did not get this load"
+        doubts["quota"] = "a quota held requests back, so the server did not get this load"
+    return doubts

@@ -95,14 +95,14 @@ def _cost_check(tolerance: Tolerance, pairing: Pairing, profile: str) -> Check:
 
 
 def _error_check(tolerance: Tolerance, pairing: Pairing) -> Check:
-    """All trials count together. So that one kind cannot dilute the errors of another, each is also judged alone."""
+    """All trials count together. So that none dilutes the errors of another, a kind that has more must pass alone."""
     kinds: list[tuple[Role, ...]] = [TRAFFIC] if tolerance.metric.group else [TRAFFIC, ("bursts",), ("saturating",)]
     trials = pairing.valid(*(role for roles in kinds for role in roles))
     risks, rounds = pairing.risks(trials), _rounds(trials)
     check = error_check(tolerance, trials, risks, rounds)
     for roles in kinds:
         own = error_check(tolerance, pairing.valid(*roles), risks, rounds)
-        if (own.value or 0) > tolerance.limit and check.verdict != "fail":
+        if (own.value or 0) > 0 and PRECEDENCE.index(own.verdict) < PRECEDENCE.index(check.verdict):
             check = own
     if not all(pairing.valid(*TRAFFIC)):
         deny_pass(check, "the traffic was not played")
@@ -136,8 +136,8 @@ def _doubts(tolerance: Tolerance, holds: Sides) -> Iterator[str]:
     """Two sides that fall short of the work in the same way can still be compared."""
     metric = tolerance.metric
     yield from withheld_doubts([metric], [*holds.baseline, *holds.candidate])
-    if not any(work_doubts(metric, tolerance.limit, holds.baseline)):
-        yield from work_doubts(metric, tolerance.limit, holds.candidate)
+    before, after = (work_doubts(metric, tolerance.limit, side) for side in holds)
+    yield from (doubt for kind, doubt in after.items() if kind not in before)
     yield from repeat_doubts(holds.candidate)
     if metric.name != "error_rate" and (shortfall := shortfall_in_work(holds.candidate, holds.baseline)):
         yield f"the candidate may have done less work, as {shortfall}"

@@ -1,0 +1,109 @@
+"""Learns a target's rough speed and its batch limit, from bursts that grow."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from harness.analysis.digest import Digest
+from harness.endpoints.target import Target
+from harness.errors import TargetError
+from harness.plan.shapes import Shapes, Speed, usual_most
+from harness.store.records import CurveDesign
+from harness.studies.experiment import Experiment
+from harness.studies.study import PlannedTrial, Script
+from harness.traffic.slices import Bursts
+from harness.traffic.timing import Burst
+from harness.traffic.workload import Workload
+
+SIZING_SHARE = 0.3
+"""The search for a batch limit ends once this much of a --budget is spent."""
+SELDOM_REACHED_TOKENS = 500
+"""A limit this high says little of how long replies are, so one reply is waited for."""
+BURST_OVERHEAD_S = 0.015
+
+
+class Reach(NamedTuple):
+    """The limits of the search for a batch limit."""
+
+    requests: int
+    longest_s: float
+    prefill_s: float
+    """About how long the prompts of one burst may take."""
+
+
+FOR_PAIRS, FOR_A_CURVE = Reach(256, 3, 0.4), Reach(1024, 5, 1.5)
+
+
+def climb(experiment: Experiment, target: Target, name: str, reach: Reach, load: Workload | None) -> Script[Speed]:
+    """Send larger and larger bursts, until one shows the batch limit. None is larger than `load` would bring."""
+    speed = yield from alone(experiment, target, name)
+    if not speed.is_known:
+        errors = sizing_trials(experiment, target, name)[-1].records.error_message.dropna()
+        raise TargetError(f"{target.label} completed no request in its probe: {next(iter(errors), 'none sent')}")
+    while size := speed.next_size(min(reach.requests, _most_in_flight(speed, load)), reach.longest_s):
+        answered = len(speed.bursts)
+        speed = yield from _send(experiment, target, name, [speed.shapes.burst(size, speed, reach.prefill_s)])
+        was_refused = len(speed.bursts) == answered
+        if was_refused or experiment.spent_s > SIZING_SHARE * (experiment.inputs.plan.budget_s or math.inf):
+            break
+    return speed
+
+
+def _most_in_flight(speed: Speed, load: Workload | None) -> float:
+    if not load:
+        return math.inf
+    if load.concurrency:
+        return load.concurrency
+    mean = speed.in_flight(load.requests_per_s)
+    return usual_most(mean)
+
+
+def alone(experiment: Experiment, target: Target, name: str) -> Script[Speed]:
+    """Time single requests, once. A server's first ones are slow, so the long one is repeated."""
+    speed = _speed(experiment, target, name)
+    if speed.bursts:
+        return speed
+    shapes = speed.shapes
+    speed = yield from _send(experiment, target, name, [shapes.singles[-1]] * 3)
+    if speed.bursts and not speed.streams:
+        speed = yield from _send(experiment, target, name, [shapes.typical] * 2)
+    elif speed.bursts and shapes.mean_output_tokens > SELDOM_REACHED_TOKENS:
+        speed = yield from _send(experiment, target, name, [shapes.typical])
+    return speed
+
+
+def _send(experiment: Experiment, target: Target, name: str, bursts: list[Burst]) -> Script[Speed]:
+    workload = experiment.inputs.profiles[name].for_bursts()
+    turns = Bursts(bursts, Shapes.of(workload).length_class)
+    [trial] = yield from experiment.play(PlannedTrial("sizing", target, workload, "bursts", 0, turns))
+    if trial.crashed:
+        experiment.observer.say(f"warning: {target.label} crashed with {bursts[-1].requests} requests at once")
+    return _speed(experiment, target, name)
+
+
+def _speed(experiment: Experiment, target: Target, name: str) -> Speed:
+    bursts = [each for trial in sizing_trials(experiment, target, name) for each in trial.bursts if each.whole_ms > 0]
+    return Speed(Shapes.of(experiment.inputs.profiles[name].for_bursts()), bursts)
+
+
+def sizing_trials(experiment: Experiment, target: Target, name: str) -> list[Digest]:
+    own = [each for each in experiment.digests if (each.info.target, each.info.profile) == (target.label, name)]
+    return [each for each in own if each.info.role == "bursts" and not each.info.round]
+
+
+def curve_design(
+    speeds: dict[str, Speed], sizes: Sequence[int], reach: Reach, spares_each: bool
+) -> tuple[CurveDesign, float]:
+    """Return the bursts, and about how long one target takes for them."""
+    first = next(iter(speeds.values()))
+    streams = all(each.streams for each in speeds.values())
+    singles = first.shapes.singles if streams else [first.shapes.burst(1, first, reach.prefill_s)]
+    bursts = singles + [first.shapes.burst(each, first, reach.prefill_s) for each in sorted({*sizes} - {1})]
+    largest = {label: each.largest for label, each in speeds.items()} if spares_each else {}
+    times_s = [
+        speed.time_s(burst) + BURST_OVERHEAD_S
+        for speed in speeds.values()
+        for burst in bursts
+        if burst.requests <= speed.largest
+    ]
+    return CurveDesign(bursts=bursts, streams=streams, largest_burst=largest), sum(times_s) / len(speeds)
