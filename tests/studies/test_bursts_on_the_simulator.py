@@ -1,9 +1,14 @@
 """Probes, and gates at production size, against the simulator's cost formula."""
 
+import json
+
 import pytest
 from pytest import approx
 
 from harness.endpoints.reference import ReferenceTarget
+from harness.plan.inputs import Pacing, read_inputs
+from harness.plan.shapes import Shapes
+from harness.settings import Plan
 from harness.report.answer import answer_of
 from harness.runner.simulated import Machine
 from harness.studies.compare import Compare
@@ -78,3 +83,16 @@ def test_a_comparison_says_when_the_batch_limits_did_not_come_into_play():
     [ranking] = summary(Compare, *targets, cost=cost, model=None, stream=None, rate=5).rankings
     assert ranking.winner is None
     assert "did not come into play" in ranking.reason
+
+
+def test_the_bursts_of_a_round_hold_no_more_requests_than_a_urls_rate_would_bring(running_servers):
+    study, digests = simulate(Gate, "a=none", "b=none", rate=2, tolerance="cost=10%")
+    sent = [len(each.records) for each in digests if each.info.role == "bursts" and each.info.round]
+    assert 0 < max(sent) <= 2 * study.manifest.design.round_s
+
+
+@pytest.mark.parametrize(("lengths", "expected"), [({}, 16), ({"max_tokens": 8}, 8)])
+def test_logged_bodies_with_no_limit_on_their_replies_still_get_bursts_that_decode(tmp_path, lengths, expected):
+    (log := tmp_path / "log.jsonl").write_text(json.dumps({"model": "m", "prompt": "Hello there"} | lengths))
+    [profile] = read_inputs(["none"], Plan.of(replay=str(log), rate=1), Pacing(1)).profiles.values()
+    assert Shapes.of(profile.for_bursts()).singles[-1].output_tokens == expected

@@ -161,3 +161,32 @@ def test_a_candidate_that_does_less_work_passes_nothing_on_speed(change):
     summary = gated(change)
     assert summary.verdict != "pass"
     assert "pass" not in [each.verdict for each in summary.checks if each.unit == "ratio"]
+
+
+def test_a_candidate_that_does_not_say_how_much_it_read_passes_nothing_on_speed():
+    def change(records, info, rng):
+        records["prompt_tokens"] = np.nan
+
+    assert verdicts(gated(change))["cost"] == "inconclusive"
+
+
+def test_clean_bursts_do_not_dilute_the_errors_of_the_traffic():
+    def change(records, info, rng):
+        fail(records, (records.index == 30) & (info.role == "measured"))
+
+    assert verdicts(gated(change, PRODUCTION, PRODUCTION_COST))["error_rate"] == "inconclusive"
+
+
+def test_a_burst_that_is_admitted_slowly_fails_though_each_step_is_as_quick():
+    def change(records, info, rng):
+        delay(records, 0.1 * (records.groupby("due_s").due_s.transform("size") > 4))
+
+    cost = gated(change).checks[0]
+    assert (cost.verdict, cost.point.split()[0]) == ("fail", "burst")
+
+
+def test_a_low_rate_gets_more_time_in_place_of_a_lower_percentile():
+    study, _ = prepared(SMALL | {"rate": 2})
+    play_sizing(study, SimulatedPlayer(SMALL_COST))
+    assert "latency.p95=50%" in study.manifest.design.tolerances["steady"]
+    assert study.manifest.design.budget_s == 220

@@ -60,3 +60,12 @@ def test_two_runs_that_replaced_spoiled_trials_are_valid_side_by_side(tmp_path):
     outcome = rebuild([tmp_path / "a", tmp_path / "b"], tmp_path / "both")
     assert outcome.exit_code == 0
     assert [(each.valid, each.rounds) for each in outcome.summary.results] == [(True, 5)] * 2
+
+
+def test_one_shortfall_of_the_baseline_does_not_excuse_another_of_the_candidate():
+    asked = {"is_length_forced": True, "requested_prompt_tokens": lambda n: 1000 + 5 * n}
+    baseline = streamed("a", 12, 0.002, prompt_tokens=lambda n: 1000 + 5 * n, **asked)
+    candidate = streamed("b", 12, 0.002, prompt_tokens=lambda n: min(1200, 1000 + 5 * n), **asked)
+    [check] = summary_of(*baseline, *candidate, command="gate", tolerances=["latency.p50=25%"], rounds=5).checks
+    assert check.verdict == "inconclusive"
+    assert "cut prompts to 1,200" in check.reason
