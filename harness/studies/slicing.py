@@ -82,7 +82,8 @@ def _evenly(
     each_s = warmup_s + length_s + drain_s
     if MIN_SLICES * each_s > max_s:
         return None
-    return _cut(workload, warmup_s, length_s, drain_s, max(MIN_SLICES, round(time_s / each_s)))
+    count = min(max(MIN_SLICES, round(time_s / each_s)), math.floor(max_s / each_s))
+    return _cut(workload, warmup_s, length_s, drain_s, count)
 
 
 def _cut(workload: Workload, warmup_s: float, length_s: float, drain_s: float, count: int) -> tuple[Workload, Slicing]:
