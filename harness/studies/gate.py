@@ -123,6 +123,10 @@ def _look(experiment: Experiment, works: Sequence[Work], sized: Sequence[Sized])
         short = {each.workload.name for each in sized if each.latency_s < LONG_LATENCY_S}
         return {each: experiment.targets for each in works if not each.played and each.name in short}
     undecided = [each for each in checks if each.verdict != "pass" and each.can_pass]
+    # Any work adds requests to the count of errors, so that check gets work of its own only when time runs short.
+    others = [each for each in undecided if each.metric != str(ERROR_RATE)]
+    if others and max(each.info.round for each in digests if not each.info.is_stored) < manifest.design.looks[-1] - 2:
+        undecided = others
     return {
         work: experiment.targets
         for work in works

@@ -8,9 +8,9 @@ from pytest import approx
 from harness.endpoints.reference import ReferenceTarget
 from harness.plan.inputs import Pacing, read_inputs
 from harness.plan.shapes import Shapes
-from harness.settings import Plan
 from harness.report.answer import answer_of
 from harness.runner.simulated import Machine
+from harness.settings import Plan
 from harness.studies.compare import Compare
 from harness.studies.gate import Gate
 from harness.studies.probe import Probe
