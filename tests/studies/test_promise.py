@@ -186,7 +186,7 @@ def test_a_burst_that_is_admitted_slowly_fails_though_each_step_is_as_quick():
 
 
 def test_a_low_rate_gets_more_time_in_place_of_a_lower_percentile():
-    study, _ = prepared(SMALL | {"rate": 2})
+    study, _ = prepared(SMALL | {"rate": 2.5})
     play_sizing(study, SimulatedPlayer(SMALL_COST))
     assert "latency.p95=50%" in study.manifest.design.tolerances["steady"]
     assert study.manifest.design.budget_s == 220
