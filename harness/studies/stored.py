@@ -179,10 +179,10 @@ def read_stored(text: str) -> Stored | None:
     trials = [each for each in unsliced if each.info.round or each.crashed]
     stored = Stored(text, label, manifest, target, trials)
     has_crashed = any(trial.crashed for trial in trials)
-    if not manifest.profiles or not (stored.rounds or has_crashed):
-        raise InputError(f"{path} holds no finished trial of traffic for {target.label}: store one with bench run")
     if manifest.ended_early and not has_crashed:
         raise InputError(f"{path} was stopped before {target.label} had all its rounds: run it again")
+    if not manifest.profiles or not (stored.rounds or has_crashed):
+        raise InputError(f"{path} holds no finished trial of traffic for {target.label}: store one with bench run")
     return stored
 
 
