@@ -10,7 +10,7 @@ import sys
 
 from harness.cli.main import main
 
-for name in ("harness.cli.execute", "harness.report.preview", "harness.studies.workloads"):
+for name in ("harness.cli.execute", "harness.report.preview", "harness.plan.workloads"):
     importlib.import_module(name)
 
 for line in sys.stdin:
