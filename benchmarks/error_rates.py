@@ -130,6 +130,24 @@ def slos() -> None:
     print(f"pass | inconclusive | fail at 90% load, with the limit at the true p99: {shares(verdicts)}")
 
 
+def five_rounds() -> None:
+    """Judge five rounds of an M/M/1 queue, which Lindley's recursion gives without the simulator."""
+
+    def rounds_ms(utilisation: float, requests: int, seed: int) -> list[np.ndarray]:
+        rng, shape = np.random.default_rng(seed), (5, round(1.1 * requests))
+        gaps_ms, work_ms = rng.exponential(SERVICE_MS / utilisation, shape), rng.exponential(SERVICE_MS, shape)
+        walk_ms = np.pad(np.cumsum(work_ms[:, :-1] - gaps_ms[:, 1:], axis=1), ((0, 0), (1, 0)))
+        return list((walk_ms - np.minimum.accumulate(walk_ms, axis=1) + work_ms)[:, -requests:])
+
+    print("\n| load | requests a round | percentile | limit over truth | pass | inconclusive | fail |")
+    print("|---" * 7 + "|")
+    for utilisation, requests, percent in ((0.5, 400, 99), (0.9, 400, 99), (0.9, 400, 95), (0.9, 5000, 99)):
+        for factor in (1, 1.5):
+            clause = parse_clause(f"latency.p{percent}<{factor * true_ms(utilisation, percent):.4f}ms")
+            verdicts = (clauses.judge(clause, rounds_ms(utilisation, requests, seed)).verdict for seed in SEEDS)
+            print(f"| {utilisation:.0%} | {requests:,} | p{percent} | {factor} | {shares(verdicts)} |", flush=True)
+
+
 def found_capacity(seed: int) -> Capacity:
     study, digests = played(CapacitySearch, ["none"], MD1, Machine(), seed, slo="latency.mean<20ms")
     return study.judge(digests).summary.capacity[0]
@@ -153,6 +171,7 @@ if __name__ == "__main__":
             **{f"cost-{name}": partial(gates, each, 1.1, {"tolerance": "cost=10%"}) for name, each in MACHINES.items()},
             "median-noisy": gates_on_the_median,
             "slos": slos,
+            "five-rounds": five_rounds,
             "capacity": capacity,
         }
     )
