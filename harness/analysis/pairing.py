@@ -25,6 +25,9 @@ DRIFT_SD, DRIFT_SD_WITH_BURSTS = 0.1, 0.04
 """The assumed standard deviation of the machine's speed between trials, and where bursts begin to measure it from."""
 QUEUE_GAIN = 1.5
 """A queue magnifies a change of speed by about this much."""
+BETWEEN_PROCESSES = Spread(math.sqrt(2) * PROCESS_SD, math.inf)
+BETWEEN_RUNS = Spread(math.sqrt(2) * DRIFT_SD, math.inf)
+"""These two are the assumed spreads of a log ratio, to which both sides add."""
 COMPARISON_RISK, FALSE_PASS_RISK, FALSE_FAIL_RISK = 0.025, 0.025, 0.05
 
 
@@ -114,7 +117,7 @@ class Pairing:
     def _process_margin(self, trials: Sides, groups: Sequence[Sequence[float]] = ()) -> float:
         """`groups` are the log ratios from each pair of processes, which test the assumed spread."""
         processes = 2 / sum(1 / _processes_behind(side) for side in trials)
-        spread = Spread(math.sqrt(2) * PROCESS_SD, math.inf)
+        spread = BETWEEN_PROCESSES
         if groups and self.manifest.design.restart_rounds:
             estimates = [typical_value(np.array(each)) for each in groups]
             sampling_variance = float(np.mean([each.low_error**2 for each in estimates]))
@@ -124,7 +127,7 @@ class Pairing:
     def _drift_margin(self, trials: Sides, units_share_a_trial: bool) -> float:
         """The machine's speed differs between trials that do not take turns, and between runs."""
         if any(each.origin for each in self.manifest.targets):
-            return Spread(math.sqrt(2) * DRIFT_SD, math.inf).margin(1)
+            return BETWEEN_RUNS.margin(1)
         shared = set.intersection(*({each.info.round for each in side} for side in trials))
         are_bursts = trials.baseline[0].info.role == "bursts"
         shares = []

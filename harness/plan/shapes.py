@@ -95,18 +95,18 @@ class Speed:
     def limit(self) -> int | None:
         return batch_limit(self.bursts, self.streams)
 
-    def time_s(self, burst: Burst) -> float:
-        """About how long a burst takes."""
+    def time_s(self, requests: int) -> float:
+        """About how long a burst of this many takes."""
         alike = [each for each in self.bursts if each.burst.requests > 1 or each.burst == self.shapes.singles[-1]]
-        return self._at(burst.requests, [(each.burst.requests, each.whole_ms / 1000) for each in alike])
+        return self._at(requests, [(each.burst.requests, each.whole_ms / 1000) for each in alike])
 
     def next_size(self, most: float, longest_s: float) -> int | None:
         """The size of the next burst in the search for the batch limit, or None if that has ended."""
         sizes = sorted({each.burst.requests for each in self.bursts})
-        times_s = [self.time_s(Burst(each, 0, 0)) for each in sizes[-2:]]
+        times_s = [self.time_s(each) for each in sizes[-2:]]
         if self.largest < sizes[-1] or times_s[-1] > longest_s:
             return None
-        if not self.streams and batch_limit(self.bursts, streams=False):
+        if not self.streams and self.limit:
             return None
         if not self.streams and len(sizes) > 1 and sizes[-1] / times_s[1] < WORTHWHILE_GAIN * sizes[-2] / times_s[0]:
             return None
@@ -117,7 +117,7 @@ class Speed:
         """The mean latency with this many in flight. Beyond the sizes that were tried, it is too low."""
         if not self.streams:
             typical = [each.whole_ms for each in self.bursts if each.burst == self.shapes.typical]
-            growth = self.time_s(Burst(round(in_flight), 0, 0)) / self.time_s(self.shapes.singles[-1])
+            growth = self.time_s(round(in_flight)) / self.time_s(1)
             return min(typical) / 1000 * max(1, growth)
         left_to_decode = max(0.2, 1 - rate_rps * self._prefill_s)
         return self._prefill_s + self._output_tokens * self._step_s(in_flight) / left_to_decode

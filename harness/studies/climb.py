@@ -101,7 +101,7 @@ def curve_design(
     bursts = singles + [first.shapes.burst(each, first, reach.prefill_s) for each in sorted({*sizes} - {1})]
     largest = {label: each.largest for label, each in speeds.items()} if spares_each else {}
     times_s = [
-        speed.time_s(burst) + BURST_OVERHEAD_S
+        speed.time_s(burst.requests) + BURST_OVERHEAD_S
         for speed in speeds.values()
         for burst in bursts
         if burst.requests <= speed.largest

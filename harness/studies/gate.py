@@ -7,7 +7,7 @@ from typing import Self
 
 from harness.analysis.digest import Digest, trials_of
 from harness.analysis.metric import COST, ERROR_RATE, THROUGHPUT
-from harness.analysis.pairing import DRIFT_SD, PROCESS_SD
+from harness.analysis.pairing import BETWEEN_PROCESSES, BETWEEN_RUNS
 from harness.analysis.summary import (
     add_comparisons,
     check_slos,
@@ -24,7 +24,6 @@ from harness.errors import InputError
 from harness.plan.design import LONG_LATENCY_S, MIN_BURSTS, Sized, gate_design
 from harness.plan.inputs import Pacing, order_of, read_inputs
 from harness.settings import Plan
-from harness.stats.pairs import Spread
 from harness.store.summary import STAYS_UP, Check
 from harness.studies.compare import EXPLAINING_WEIGHT, SLO_BUDGET_S, SLO_ROUNDS
 from harness.studies.experiment import Experiment
@@ -170,7 +169,7 @@ def _saturating_work(experiment: Experiment, stored: Stored | None, name: str) -
 def _warn_of_narrow_tolerances(experiment: Experiment, has_stored_side: bool) -> None:
     design = experiment.design
     processes = 1 + len(design.restart_rounds)
-    margin = Spread(math.sqrt(2) * (DRIFT_SD if has_stored_side else PROCESS_SD), math.inf).margin(processes)
+    margin = (BETWEEN_RUNS if has_stored_side else BETWEEN_PROCESSES).margin(processes)
     cause = "two processes of the same code may differ by"
     remedy = "give a wider tolerance, or --fresh with --rounds"
     if has_stored_side:
