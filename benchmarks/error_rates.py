@@ -4,10 +4,12 @@ Each study is the one that `bench` runs. The simulated machine drifts, and each 
 """
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from multiprocessing import Pool
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -22,7 +24,6 @@ from harness.analysis.verdicts.gate_checks import gate_checks
 from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import parse_clause
 from harness.runner.loop import run_study
-from harness.runner.simulated import Machine, SimulatedPlayer
 from harness.settings import Plan
 from harness.store.records import TERMS, CostModel
 from harness.store.summary import Capacity
@@ -30,6 +31,9 @@ from harness.studies.capacity import CapacitySearch
 from harness.studies.compare import Measure
 from harness.studies.gate import Gate
 from harness.studies.study import Observer, Study
+
+sys.path.append(str(Path(__file__).parent.parent))
+from tests.support.simulated_machine import Machine, SimulatedPlayer
 
 ResultT = TypeVar("ResultT")
 SEEDS, SERVICE_MS, GATE_RATE_RPS = range(1000), 10, 40

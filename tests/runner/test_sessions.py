@@ -72,7 +72,9 @@ def test_pause_and_resume_take_the_place_of_a_restart(tmp_path):
     run = bench(f"compare a=t.toml b=t.toml {QUICK} --rounds 3", tmp_path)
     assert run.exit_code == 0
     assert events(tmp_path).count("start") == 2
-    assert events(tmp_path).count("resume") >= 2
+    # The order is A B, B A, so each round after the first resumes one server. The run may know its answer after two.
+    rounds = max(result["rounds"] for result in run.summary["results"])
+    assert events(tmp_path).count("resume") == rounds - 1 >= 1
     assert most_running(tmp_path) == 1
 
 

@@ -4,11 +4,11 @@ import pytest
 from pytest import approx
 
 from harness.errors import InputError
-from harness.runner.simulated import Machine, SimulatedPlayer
 from harness.settings import Plan
 from harness.studies.compare import Compare, Measure
 from harness.studies.gate import Gate
 from tests.support.simulated import STEADY, Listener, play_sizing, simulate, summary
+from tests.support.simulated_machine import Machine, SimulatedPlayer
 from tests.support.trials import formula
 
 NOISY = Machine(drift_sd=0.1, process_sd=0.02)

@@ -9,12 +9,12 @@ from harness.endpoints.reference import ReferenceTarget
 from harness.plan.inputs import Pacing, read_inputs
 from harness.plan.shapes import Shapes
 from harness.report.answer import answer_of
-from harness.runner.simulated import Machine
 from harness.settings import Plan
 from harness.studies.compare import Compare
 from harness.studies.gate import Gate
 from harness.studies.probe import Probe
 from tests.support.simulated import DECODER, PRODUCTION, PRODUCTION_COST, simulate, summary
+from tests.support.simulated_machine import Machine
 from tests.support.trials import formula
 
 

@@ -8,13 +8,13 @@ from pytest import approx
 
 from harness.endpoints.reference import ReferenceTarget
 from harness.runner.loop import run_study
-from harness.runner.simulated import Machine, SimulatedPlayer
 from harness.settings import Plan
 from harness.store.records import WorkerInfo
 from harness.studies.compare import Compare, Measure
 from harness.studies.gate import Gate
 from harness.studies.study import Observer
 from tests.support.simulated import STEADY, summary
+from tests.support.simulated_machine import Machine, SimulatedPlayer
 from tests.support.trials import formula
 
 NOISY = Machine(drift_sd=0.15, process_sd=0.02)

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from harness.report.answer import answer_of
 from harness.runner.loop import run_study
-from harness.runner.simulated import Machine, SimulatedPlayer
 from harness.settings import Plan
 from harness.studies.gate import Gate
 from tests.support.simulated import DECODER, PRODUCTION, PRODUCTION_COST, Listener, play_sizing
+from tests.support.simulated_machine import Machine, SimulatedPlayer
 from tests.support.trials import formula
 
 SMALL = {"profile": "steady", "prompt_tokens": "1000", "output_tokens": "8", "rate": 10}

@@ -11,11 +11,11 @@ import harness
 from harness.errors import InputError
 from harness.report import statements
 from harness.runner.loop import run_study
-from harness.runner.simulated import Machine, SimulatedPlayer
 from harness.settings import Plan
 from harness.studies.study import Observer
 from harness.studies.sweep import Sweep
 from tests.support.commands import bench, eventually, running
+from tests.support.simulated_machine import Machine, SimulatedPlayer
 from tests.support.trials import formula
 
 DECODER = "continuous:model=synthetic-decoder,fixed_ms=4,per_item_ms=1,per_token_ms=0"

@@ -1,9 +1,9 @@
 """Whole studies, run by the runner's own loop on the simulator."""
 
 from harness.runner.loop import run_study
-from harness.runner.simulated import Machine, SimulatedPlayer
 from harness.settings import Plan
 from harness.studies.study import Observer
+from tests.support.simulated_machine import Machine, SimulatedPlayer
 from tests.support.trials import formula
 
 STEADY = {"model": "synthetic", "profile": "steady", "stream": False}
