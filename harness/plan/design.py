@@ -3,7 +3,6 @@
 It depends on what the user asked for and on how long the work takes, and never on the noise or on a result.
 """
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -24,7 +23,7 @@ from harness.store.records import CurveDesign, Design
 from harness.traffic.workload import Workload
 
 MAX_ROUNDS, SLICED_ROUNDS, ROUNDS_WITH_STARTS = 1000, 8, 3
-"""The second limits a run whose rounds can be of any length, and the third one that starts a server for each."""
+"""A default budget has the second if rounds can be of any length, and the third if each starts a server."""
 EVERY_LOOK_UP_TO, LOOK_GROWTH = 6, 1.5
 RESTART_ROUNDS = (2, 3, 4, 5)
 MIN_BURSTS = 5
@@ -73,7 +72,10 @@ class Facts(NamedTuple):
     """These two are planned, for one side over all rounds."""
 
 
-def choose_design(inputs: Inputs, targets: Sequence[Target], sized: Sequence[Sized], spent_s: float = 0) -> Design:
+def choose_design(
+    inputs: Inputs, targets: Sequence[Target], sized: Sequence[Sized], spent_s: float = 0, growth: int = 1
+) -> Design:
+    """`growth` multiplies the default budget."""
     plan, order = inputs.plan, order_of(targets, inputs.plan)
     holds_s = len(targets) * sum(each.workload.timing.load_s + each.latency_s for each in sized)
     round_s = holds_s + len(targets) * MIN_BURSTS * sum(each.bursts_s for each in sized)
@@ -88,10 +90,10 @@ def choose_design(inputs: Inputs, targets: Sequence[Target], sized: Sequence[Siz
         rounds = inputs.max_rounds
     else:
         fewest = 1 if is_long and not plan.slos else inputs.pacing.rounds
-        budget_s = budget_s or max(inputs.default_budget_s, math.ceil(spent_s + fewest * round_s))
+        budget_s = budget_s or max(growth * inputs.default_budget_s, math.ceil(spent_s + fewest * round_s))
         rounds = max(1, min(MAX_ROUNDS, math.floor((budget_s - spent_s) / max(round_s, 1))))
-        if may_slice and not is_long:
-            rounds = min(rounds, SLICED_ROUNDS)
+        if may_slice and not is_long:  # A larger budget adds rounds, so that an early answer comes no later.
+            rounds = min(rounds, math.floor(SLICED_ROUNDS * max(1, budget_s / inputs.default_budget_s)))
         if order == "one_at_a_time" and not plan.budget_s and not all(each.can_pause for each in targets):
             rounds = min(rounds, max(ROUNDS_WITH_STARTS, fewest))
     is_limited_by_rounds = inputs.max_rounds and rounds * round_s <= (budget_s or math.inf)
@@ -117,14 +119,18 @@ def looks_up_to(rounds: int) -> tuple[int, ...]:
 
 
 def gate_design(inputs: Inputs, sized: Sequence[Sized], spent_s: float, has_stored_side: bool) -> Design:
-    """At a low rate, the default budget is doubled, so that the tail can be gated at a higher percentile."""
-    for budget_s in (inputs.pacing.budget_s or 0, 2 * (inputs.pacing.budget_s or 0)):
-        paced = dataclasses.replace(inputs, pacing=inputs.pacing._replace(budget_s=budget_s))
-        design = choose_design(paced, inputs.targets, sized, spent_s)
-        facts = {each.workload.name: planned_facts(design, each, inputs) for each in sized}
-        if inputs.max_rounds or all(_tail_percent(design, each) == TAIL_PERCENTS[0] for each in facts.values()):
-            break
+    """The default budget is doubled if it holds too few requests for the highest percentile.
+
+    So it is for short requests to one process a side, whose margin leaves less of each tolerance to the noise.
+    """
     restarts = not has_stored_side and all(each.restarts_quickly for each in inputs.targets)
+    for growth in (1, 2):
+        design = choose_design(inputs, inputs.targets, sized, spent_s, growth)
+        facts = {each.workload.name: planned_facts(design, each, inputs) for each in sized}
+        has_tail = all(_tail_percent(design, each) == TAIL_PERCENTS[0] for each in facts.values())
+        is_sliced = design.may_slice and all(each.latency_s < LONG_LATENCY_S for each in sized)
+        if has_tail and (restarts or not is_sliced):
+            break
     return with_checks(design, inputs.criteria, facts, restarts, has_stored_side)
 
 
