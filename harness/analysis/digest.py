@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from harness.analysis.bursts import BurstTimes, burst_times
 from harness.analysis.join import busy_fractions, split_latencies
 from harness.analysis.overload import backlog_keeps_growing, leaves_backlog, sheds_load
+from harness.analysis.queue_fit import QueueFit, fit_queue
 from harness.analysis.reply_problems import WorkDone
 from harness.analysis.validity import trial_problems
 from harness.stats.pairs import Unit
@@ -70,6 +71,10 @@ class Digest(Trial):
     @cached_property
     def bursts(self) -> list[BurstTimes]:
         return burst_times(self) if self.info.role == "bursts" else []
+
+    @cached_property
+    def queue_fit(self) -> QueueFit | None:
+        return fit_queue(self)
 
     @cached_property
     def units(self) -> dict[Hashable, list[Unit]]:

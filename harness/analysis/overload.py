@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from harness.analysis.conversations import by_conversation
 from harness.store.trial import Trial
 
 SHEDDING_CAUSES = (
@@ -36,6 +37,21 @@ def filled_s(trial: Trial) -> float:
     earliest = succeeded.nsmallest(max(1, len(succeeded) // 20), "due_s")
     filling_s = (earliest.latency_ms / 1000 - timing.warmup_s).clip(0).mean() if len(earliest) else 0
     return float(max(0, timing.duration_s - filling_s))
+
+
+def unfilled_fraction(trial: Trial) -> float:
+    """About how much of the window passed before the load was steady. A trace or stages never aim to be.
+
+    A request, or a later turn of a conversation, can only be there once the load has run for as long as its age.
+    """
+    succeeded, timing = trial.succeeded, trial.info.timing
+    if succeeded.empty or (trial.info.gap_cv is None and not trial.info.concurrency):
+        return 0
+    began_s = succeeded.due_s
+    if succeeded.turn.any():
+        began_s = by_conversation(trial.requests).began_s[succeeded.index]
+    oldest_s = (succeeded.last_output_s - began_s).groupby(succeeded.turn.fillna(1)).mean().max()
+    return float(max(0, oldest_s - timing.warmup_s) / timing.duration_s)
 
 
 def leaves_backlog(trials: Sequence[Trial]) -> bool:

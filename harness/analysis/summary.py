@@ -100,7 +100,10 @@ def check_slos(manifest: Manifest, targets: Sequence[TargetInfo], evidence: Evid
 
 
 def is_slo_open(manifest: Manifest, digests: Sequence[Digest], target: str, profile: str) -> bool:
-    """Whether another hold may change the verdict. One that fails may be bad luck, so a second must agree."""
+    """Whether another hold may change the verdict.
+
+    One that fails may be bad luck, so a second must agree, unless the queue model took the luck out of it.
+    """
     holds = [each for each in trials_of(digests, target, profile) if each.info.role == "measured"]
     count = len(manifest.targets) * sum(map(len, manifest.question.slos.values()))
     checks = slo_checks(target, profile, clauses_of(manifest.question, profile), holds, manifest, count)
@@ -108,7 +111,8 @@ def is_slo_open(manifest: Manifest, digests: Sequence[Digest], target: str, prof
     if verdict in (None, "pass") or any(each.crashed for each in holds):
         return False
     is_settled = verdict == "fail" or all(check.verdict == "pass" or not check.can_pass for check in checks)
-    return not (is_settled and sum(each.is_valid for each in holds) > 1)
+    valid = [each for each in holds if each.is_valid]
+    return not (is_settled and (len(valid) > 1 or any(each.queue_fit for each in valid)))
 
 
 def add_comparisons(

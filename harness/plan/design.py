@@ -4,13 +4,14 @@ It depends on what the user asked for and on how long the work takes, and never 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from harness.analysis.metric import COST, ERROR_RATE, Metric
 from harness.analysis.pairing import FALSE_PASS_RISK
+from harness.analysis.queue_fit import LONG_LATENCY_S
 from harness.analysis.verdicts.rules import parse_tolerance
 from harness.analysis.verdicts.tolerances import samples_to_pass
 from harness.endpoints.target import Target
@@ -20,6 +21,7 @@ from harness.plan.inputs import COUNTING_KEYS, Inputs, order_of, require_room
 from harness.stats.intervals import requests_needed
 from harness.stats.spending import risk_at_look
 from harness.store.records import CurveDesign, Design
+from harness.traffic.timing import Timing
 from harness.traffic.workload import Workload
 
 MAX_ROUNDS, SLICED_ROUNDS, ROUNDS_WITH_STARTS = 1000, 8, 3
@@ -27,8 +29,8 @@ MAX_ROUNDS, SLICED_ROUNDS, ROUNDS_WITH_STARTS = 1000, 8, 3
 EVERY_LOOK_UP_TO, LOOK_GROWTH = 6, 1.5
 RESTART_ROUNDS = (2, 3, 4, 5)
 MIN_BURSTS = 5
-LONG_LATENCY_S = 1
-"""From this latency on, a hold is too long to repeat within minutes."""
+SLO_ROUNDS, ENOUGH_TO_PASS_S = 5, 150
+"""An SLO can pass after this many rounds, or once its holds have lasted this long."""
 
 COST_TOLERANCE, MEDIAN_TOLERANCE, TAIL_TOLERANCE = "10%", "25%", "50%"
 TAIL_PERCENTS, ERROR_PERCENTS = (95, 90, 75), (1, 2, 3, 5, 10, 20)
@@ -53,6 +55,13 @@ class Sized(NamedTuple):
     """Which of these two metrics the first target's replies have."""
     spares_targets: bool = False
     """Whether a round's bursts may hold no more requests than the workload would bring in that time."""
+    seed_of: Callable[[int], int | None] = lambda round_number: None
+    """The seed of each round's holds, if it is not the plan's."""
+
+    @property
+    def hold_s(self) -> float:
+        """The time of one hold, to its last reply."""
+        return self.workload.timing.load_s + self.latency_s
 
     def most_sets(self, round_s: float) -> float:
         """How often a round may repeat the curve's bursts."""
@@ -77,7 +86,7 @@ def choose_design(
 ) -> Design:
     """`growth` multiplies the default budget."""
     plan, order = inputs.plan, order_of(targets, inputs.plan)
-    holds_s = len(targets) * sum(each.workload.timing.load_s + each.latency_s for each in sized)
+    holds_s = len(targets) * sum(each.hold_s for each in sized)
     round_s = holds_s + len(targets) * MIN_BURSTS * sum(each.bursts_s for each in sized)
     is_long = max(each.latency_s for each in sized) >= LONG_LATENCY_S
     if is_long:
@@ -100,6 +109,7 @@ def choose_design(
     return Design(
         order=order,
         looks=looks_up_to(rounds),
+        first_pass=1 if is_long else first_pass_of([each.workload.timing for each in sized]),
         limit="rounds" if is_limited_by_rounds else "budget",
         budget_s=budget_s,
         round_s=budget_s / rounds if budget_s else inputs.default_budget_s / SLICED_ROUNDS,
@@ -107,6 +117,10 @@ def choose_design(
         restart_rounds=tuple(range(2, rounds + 1)) if order == "fresh" else (),
         curves={each.workload.name: each.curve for each in sized if each.curve},
     )
+
+
+def first_pass_of(timings: Sequence[Timing]) -> int:
+    return min(SLO_ROUNDS, math.ceil(ENOUGH_TO_PASS_S / max(1, min(each.duration_s for each in timings))))
 
 
 def looks_up_to(rounds: int) -> tuple[int, ...]:

@@ -91,8 +91,6 @@ def read_inputs(
     for name, source in sources.items():
         own_plan = plan.with_defaults(paces[name]) if paces and name in paces else plan
         profiles[name] = ProfilePlan(name, source, own_plan, targets, criteria.wanted_requests, max_window_s)
-    if finds_rate and any(each.turns for each in profiles.values()):
-        raise InputError("a search for a rate does not take conversations: give bench sweep a list for --rate")
     known = {name: None if finds_rate else each.known_workload() for name, each in profiles.items()}
     check_request_budget(list(known.values()), plan, targets)
     timings = [each.timing if (each := known[name]) else profiles[name].timing_at(None) for name in profiles]

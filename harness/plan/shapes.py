@@ -8,6 +8,7 @@ import numpy as np
 
 from harness.analysis.bursts import BurstTimes
 from harness.analysis.curves import batch_limit
+from harness.analysis.queue_model import QueueModel
 from harness.traffic.rows import Bodies
 from harness.traffic.timing import Burst
 from harness.traffic.workload import Workload
@@ -134,6 +135,24 @@ class Speed:
         if not self.streams:
             return self.largest / self.latency_s(self.largest)
         return 1 / (self._prefill_s + self._output_tokens * self._step_s(self.largest) / self.largest)
+
+    @property
+    def model(self) -> QueueModel | None:
+        """There is none for whole replies, or if the bursts had only one size."""
+        sizes = sorted({each.streams for each in self.bursts if each.step_ms > 0})
+        if len(sizes) < 2:
+            return None
+        steps_s = np.array([self._step_s(each) for each in sizes])
+        stream_s = max(0, float(np.polyfit(sizes, steps_s, 1, w=1 / steps_s)[0]))
+        long_prompt_tokens = self.shapes.singles[-1].prompt_tokens
+        prompt_token_s = max(0, self.prefill_ms_per_token / 1000 - steps_s[0] / long_prompt_tokens)
+        step_s = max(1e-9, steps_s[-1] - stream_s * sizes[-1])
+        return QueueModel(step_s, stream_s, prompt_token_s, self.limit or math.inf)
+
+    @property
+    def generated_fraction(self) -> float:
+        """How much of the output that a request allows the target generates."""
+        return self._output_tokens / self.shapes.mean_output_tokens
 
     @property
     def _output_tokens(self) -> float:

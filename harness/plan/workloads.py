@@ -19,7 +19,7 @@ from harness.traffic.profile import Profile, RowProfile
 from harness.traffic.rows import AUDIO_BYTES_PER_S, Media, Vocabulary
 from harness.traffic.schedule import LengthOverrides
 from harness.traffic.slices import BURST_TIMING
-from harness.traffic.spread import Spread, TimeSpread, counts_in, mean_of
+from harness.traffic.spread import Spread, TimeSpread, counts_in
 from harness.traffic.timing import MAX_DURATION_S, Timing
 from harness.traffic.tokenizer import Tokenizer
 from harness.traffic.trace import Trace
@@ -162,7 +162,9 @@ class ProfilePlan:
             return Timing(plan.warmup_s or 0, min(needed_s, plan.duration_s or needed_s), plan.cooldown_s or 0)
         duration_s = plan.duration_s or self._default_window_s(rate_rps)
         # The load is steady only once the first conversations have reached their last turn.
-        thinking_s = min(LONGEST_DEFAULT_WINDOW_S, (mean_of(self.turns or 1) - 1) * mean_of(self.think_s))
+        thinking_s = self._workload(timing=BURST_TIMING, think_s=self.think_s).life_s(latency_s=0)
+        if not plan.duration_s and not (isinstance(self.source, Profile) and self.source.settings.cycle_s):
+            duration_s = max(duration_s, thinking_s)
         return Timing(
             warmup_s=max(1, duration_s / 10, thinking_s) if plan.warmup_s is None else plan.warmup_s,
             duration_s=duration_s,
@@ -182,11 +184,16 @@ class ProfilePlan:
         return window_s
 
 
+def can_be_lengthened(workload: Workload) -> bool:
+    """A trace, a counted trial and a cycle of rates each have a length of their own."""
+    return bool(workload.timing.warmup_s) and not workload.arrivals.cycle_s
+
+
 def long_enough(workload: Workload, warmup_s: float, duration_s: float) -> Workload:
     """Lengthen a steady workload's hold, since a window that opens before the server has filled reads low."""
-    timing = workload.timing
-    if not timing.warmup_s or workload.arrivals.cycle_s:
+    if not can_be_lengthened(workload):
         return workload
+    timing = workload.timing
     warmup_s = max(timing.warmup_s, warmup_s)
     longer = Timing(warmup_s, max(timing.duration_s, duration_s), max(timing.cooldown_s, 1.5 * warmup_s))
     return dataclasses.replace(workload, timing=longer)

@@ -58,6 +58,9 @@ def was_met(point: CurvePoint) -> bool:
 def of_capacity(each: Capacity) -> Iterator[str]:
     subject = f"{each.target} on {each.profile}"
     rate = f"{number(each.max_rps or each.at_least_rps)} requests a second"
+    if load := each.conversations:
+        turns = f"{number(load.requests_per_s)} turns a second, from {number(load.users)} users at once"
+        rate = f"{number(each.max_rps)} conversations a second ({turns})"
     if each.limited_by == GENERATOR:
         yield f"{subject}: the load generator saturated first, so capacity is unknown."
         yield (
@@ -86,6 +89,8 @@ def of_capacity(each: Capacity) -> Iterator[str]:
         if each.estimated_rps and each.upper_rps:
             bracket = f"between {number(each.max_rps)} and {number(each.upper_rps)}"
             yield f"The true limit lies {bracket}, probably near {number(each.estimated_rps)}."
+        if each.predicted_rps:
+            yield f"A limit of {number(each.predicted_rps)} was predicted before the search."
     else:
         yield f"{subject} reaches {SATURATION} at about {rate}."
     if each.headroom is None:

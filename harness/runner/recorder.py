@@ -65,7 +65,7 @@ class Recorder:
 
     def play_unbroken(self) -> None:
         workload, session, folder, info = self.trial.workload, self._session, self._folder, self._info
-        schedule = workload.schedule(self._plan.seed, self.trial.round)
+        schedule = workload.schedule(info.seed, self.trial.round)
         self._write_schedule(schedule)
         due_s = schedule["due_s"][:: workload.inputs_per_request]
         is_known = workload.rate_rps and not workload.turns
@@ -81,7 +81,7 @@ class Recorder:
         totals = self._apply_load(workload.timing, self._records_path, Telemetry(batch_log, scraper), soak.must_abort)
         info.timing = _timing_as_run(workload, totals)
         info.scheduled_requests = None if totals and totals.halted_s is not None else scheduled
-        info.first_repeat = self._warm.note_repeats(self.trial, self._plan.seed, info.expected_requests or 0)
+        info.first_repeat = self._warm.note_repeats(self.trial, info.seed, info.expected_requests or 0)
         info.telemetry_gaps, info.scrapes = batch_log.gaps, scraper.scrapes
         self.finish()
 
@@ -174,7 +174,7 @@ class Recorder:
             round=trial.round,
             start=self._warm.start,
             partial=True,
-            seed=self._plan.seed,
+            seed=self._plan.seed if trial.seed is None else trial.seed,
             timeout_s=self._plan.timeout_s,
             model=routing.model_names,
             device=None,
@@ -191,6 +191,7 @@ class Recorder:
             concurrency=workload.concurrency,
             spikes=workload.arrivals.spikes,
             stages=workload.arrivals.stages,
+            gap_cv=workload.gap_cv,
             inputs_per_request=workload.inputs_per_request,
             tokens_per_word=self._vocabulary.tokens_per_word,
             added_tokens=self._vocabulary.added_tokens,

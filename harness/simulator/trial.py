@@ -139,6 +139,7 @@ class Simulated:
             concurrency=workload.concurrency,
             spikes=workload.arrivals.spikes,
             stages=workload.arrivals.stages,
+            gap_cv=workload.gap_cv,
             load_s=timing.warmup_s + max(timing.duration_s, float(records.ended_s.max()) if count else 0),
             expected_requests=count,
             generator_cpu_fraction=0,

@@ -160,6 +160,8 @@ class TrialInfo(Struct, kw_only=True):
     concurrency: int | None
     spikes: Spikes | None
     stages: list[Stage] = []
+    gap_cv: float | None = None
+    """For arrivals that were drawn at a steady rate, the coefficient of variation of their gaps. Poisson has 1."""
     inputs_per_request: int = 1
     audio_s: float | None = None
     """The length of the recording in each request, for transcriptions."""
@@ -275,6 +277,8 @@ class Design(Struct, frozen=True, kw_only=True):
     """Whether the targets are up at the same time, or one must stop or pause for another, or each trial starts one."""
     looks: tuple[int, ...] = (1,)
     """The rounds after which a verdict may be given. No round follows the last."""
+    first_pass: int = 5
+    """The first round after which an SLO can pass, unless a limit ends the run before."""
     limit: Literal["budget", "rounds"] = "rounds"
     """The flag that would give the run more time."""
     budget_s: float | None = None
@@ -288,6 +292,8 @@ class Design(Struct, frozen=True, kw_only=True):
     """What a gate checks on each profile."""
     not_gated: dict[str, str] = {}
     """The default tolerances that cannot apply, each with the cause."""
+    predicted_rps: dict[str, dict[str, float]] = {}
+    """The capacity that was predicted before a search, by profile and target."""
 
 
 TERMS = ("step", "sequence", "prefill", "prompt_token", "context_token", "attention_pair", "wake")

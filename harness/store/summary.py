@@ -167,12 +167,22 @@ class CurvePoint(Struct, kw_only=True):
     """The rule that a confirmation could show neither to hold nor to fail."""
 
 
+class ConversationLoad(Struct, kw_only=True):
+    """What a rate of conversations amounts to."""
+
+    requests_per_s: float
+    users: float
+    """The mean number of conversations that are under way."""
+
+
 class Capacity(Struct, kw_only=True):
     target: str
     profile: str
     max_rps: float | None
     at_least_rps: float | None
     """A lower bound on the capacity, set if the search ended before it reached the target's own limit."""
+    predicted_rps: float | None = None
+    """What a model of the target predicted before the search. It decides nothing."""
     estimated_rps: float | None = None
     """The best estimate of the true limit, which is above the confirmed `max_rps`."""
     upper_rps: float | None = None
@@ -182,6 +192,8 @@ class Capacity(Struct, kw_only=True):
     launch_rate_rps: float | None
     headroom: float | None
     replicas: int | None
+    conversations: ConversationLoad | None = None
+    """It is set if the rates count conversations, and describes `max_rps`."""
     curve: list[CurvePoint] = []
 
 

@@ -1,33 +1,41 @@
 """Find each target's highest rate. The searches take turns in shuffled order, so that drift favours no target."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Self
 
+import numpy as np
+
+from harness.analysis.conversations import whole_conversations
 from harness.analysis.digest import Digest, finished, trials_of, usable
 from harness.analysis.evidence import Evidence
 from harness.analysis.result import merge
 from harness.analysis.summary import conclude, describe, profile_names
 from harness.analysis.verdicts.health_checks import deny_pass
 from harness.analysis.verdicts.rules import clauses_of
-from harness.endpoints.parse import parse_targets
 from harness.endpoints.target import Target
 from harness.errors import InputError
-from harness.plan.inputs import TRIAL_TIME_PER_WINDOW, Inputs, Pacing, order_of, read_inputs
+from harness.plan.holds import LongHolds
+from harness.plan.inputs import order_of
+from harness.plan.workloads import ProfilePlan
 from harness.settings import Plan
-from harness.store.records import Design, Manifest
-from harness.store.summary import SEARCH_RUNS, UNFINISHED, Check, CurvePoint, in_words
+from harness.store.records import Manifest
+from harness.store.summary import SEARCH_RUNS, UNFINISHED, Check, ConversationLoad, CurvePoint, in_words
 from harness.studies.experiment import Experiment
 from harness.studies.rate_point import Point, Step
 from harness.studies.rate_search import RateSearch, rounded_rps
+from harness.studies.search_plan import (
+    FIRST_OF_MAX_RATE,
+    FIRST_OF_PEAK,
+    Start,
+    Starts,
+    long_holds_s,
+    search_design,
+    search_inputs,
+    start_of,
+)
 from harness.studies.sizing import rough_peak_rps
 from harness.studies.study import Judgement, Observer, PlannedTrial, Script, Study
-
-FIRST_OF_PEAK, FIRST_OF_MAX_RATE = 0.5, 0.3
-"""A search starts at this fraction of the peak throughput, or of `--max-rate`."""
-LOOKS = (5, 8, 12, 20)
-WINDOWS_PER_SEARCH = 21
-"""The default budget of one search holds this many trials of the shortest default length."""
+from harness.traffic.spread import mean_of
 
 
 class CapacitySearch(Study):
@@ -52,48 +60,33 @@ class CapacitySearch(Study):
         return Judgement(summary, evidence)
 
 
-def search_inputs(texts: Sequence[str], plan: Plan, searches: int) -> Inputs:
-    """`searches` is the number of targets that will be searched on each profile."""
-    window_s = max(each.shortest_default_window_s for each in parse_targets(texts, plan))
-    windows = WINDOWS_PER_SEARCH * searches
-    pacing = Pacing(LOOKS[0], math.ceil(windows * window_s * TRIAL_TIME_PER_WINDOW), windows // len(texts))
-    return read_inputs(texts, plan, pacing, finds_rate=True)
-
-
-def search_design(inputs: Inputs, targets: Sequence[Target]) -> Design:
-    """The looks are those of each confirmation. The default budget grows to hold the user's own window."""
-    order = order_of(targets, inputs.plan)
-    if inputs.max_rounds:
-        looks = (*(each for each in LOOKS if each < inputs.max_rounds), inputs.max_rounds)
-        return Design(order=order, looks=looks, budget_s=inputs.plan.budget_s)
-    holds_s = sum(each.timing_at(each.source.own_rps).load_s for each in inputs.profiles.values())
-    needed_s = inputs.pacing.holds * len(inputs.targets) * holds_s
-    budget_s = inputs.plan.budget_s or max(inputs.default_budget_s, needed_s)
-    return Design(order=order, looks=LOOKS, limit="budget", budget_s=budget_s)
-
-
 def _script(experiment: Experiment, given_rps: Mapping[str, float]) -> Script[None]:
-    experiment.adopt(search_design(experiment.inputs, experiment.targets))
+    """Targets that cannot be up together are all sized by the first, so that each is started once."""
+    starts: dict[str, dict[str, Start]] = {}
+    is_together = order_of(experiment.targets, experiment.inputs.plan) == "together"
     for name in experiment.inputs.profiles:
-        yield from search_profile(
-            experiment, name, dict.fromkeys((each.label for each in experiment.targets), given_rps.get(name))
-        )
+        first = yield from start_of(experiment, experiment.targets[0], name, given_rps.get(name))
+        starts[name] = {each.label: first._replace(predicted_rps=None) for each in experiment.targets}
+        starts[name][experiment.targets[0].label] = first
+        for target in experiment.targets[1:] if is_together else ():
+            starts[name][target.label] = yield from start_of(experiment, target, name, given_rps.get(name))
+    yield from search(experiment, starts)
 
 
-def search_profile(experiment: Experiment, name: str, first_rps: Mapping[str, float | None]) -> Script[None]:
-    """Run every target's search on one profile. A target with no first rate is probed for one."""
-    confirming = ", and then confirming it" * bool(clauses_of(experiment.manifest.question, name))
-    experiment.observer.say(f"{name}: searching for the highest rate{confirming}")
-    profiles_left = len(experiment.inputs.profiles) - list(experiment.inputs.profiles).index(name)
-    share_s = experiment.left_s / profiles_left / len(experiment.targets)
-    for together in (
-        [[each] for each in experiment.targets] if experiment.design.order == "one_at_a_time" else [experiment.targets]
-    ):
-        yield from _search_in_turns(experiment, name, together, first_rps, share_s)
+def search(experiment: Experiment, starts: Starts) -> Script[None]:
+    inputs, targets = experiment.inputs, experiment.targets
+    design = search_design(inputs, targets, starts, experiment.spent_s)
+    experiment.adopt(design, soonest_s=long_holds_s(inputs, starts) if all(design.predicted_rps.values()) else 0)
+    for number, name in enumerate(inputs.profiles):
+        confirming = ", and then confirming it" * bool(clauses_of(experiment.manifest.question, name))
+        experiment.observer.say(f"{name}: searching for the highest rate{confirming}")
+        share_s = experiment.left_s / (len(inputs.profiles) - number) / len(targets)
+        for together in [[each] for each in targets] if design.order == "one_at_a_time" else [targets]:
+            yield from _search_in_turns(experiment, name, together, starts[name], share_s)
 
 
 def _search_in_turns(
-    experiment: Experiment, name: str, targets: Sequence[Target], first_rps: Mapping[str, float | None], share_s: float
+    experiment: Experiment, name: str, targets: Sequence[Target], starts: Mapping[str, Start], share_s: float
 ) -> Script[None]:
     question, profile = experiment.manifest.question, experiment.inputs.profiles[name]
     searches = {each.label: RateSearch(clauses_of(question, name), experiment.manifest) for each in targets}
@@ -101,32 +94,37 @@ def _search_in_turns(
     left_s = {}
     for target in targets:
         spent_s = experiment.spent_s
-        rate_rps = first_rps[target.label] or rounded_rps(
-            FIRST_OF_PEAK * (yield from rough_peak_rps(experiment, target, name))
-        )
-        steps[target.label], left_s[target.label] = (
-            Step("search", rate_rps),
-            share_s - (experiment.spent_s - spent_s),
-        )
+        if not (rate_rps := starts[target.label].rate_rps):
+            peak_rps = yield from rough_peak_rps(experiment, target, name)
+            rate_rps = rounded_rps(FIRST_OF_PEAK * peak_rps / mean_of(profile.turns or 1))
+        steps[target.label] = Step("search", rate_rps)
+        left_s[target.label] = share_s - (experiment.spent_s - spent_s)
         if all(each.name != name for each in experiment.manifest.profiles):
             experiment.record(profile.at_rate(rate_rps))
     while any(steps.values()):
         for target in experiment.shuffled(targets):
             if not (step := steps[target.label]):
                 continue
-            search, confirms = searches[target.label], step.role == "measured"
-            title = f"{'confirm' if confirms else 'try'} {step.rate_rps:g}/s"
-            [trial] = yield from experiment.play(
-                PlannedTrial(title, target, profile.at_rate(step.rate_rps), step.role, len(search.trials) + 1)
-            )
-            search.add(trial)
+            own = searches[target.label]
+            planned = _planned(target, profile, step, len(own.trials) + 1, starts[target.label].holds)
+            [trial] = yield from experiment.play(planned)
+            own.add(trial)
             left_s[target.label] -= trial.info.load_s or 0
-            if not confirms:
-                missed = next(point.missed for point in search.points if point.step == step)
+            if step.role == "search":
+                missed = next(point.missed for point in own.points if point.step == step)
                 experiment.observer.say(f"    missed: {in_words(missed)}" if missed else "    met")
-            steps[target.label] = search.next_step(left_s[target.label])
-    for search in searches.values():
-        experiment.stop("budget" if search.next_step() else "decided")
+            steps[target.label] = own.next_step(left_s[target.label])
+    for own in searches.values():
+        experiment.stop("budget" if own.next_step() else "decided")
+
+
+def _planned(target: Target, profile: ProfilePlan, step: Step, number: int, holds: LongHolds | None) -> PlannedTrial:
+    title = f"{'try' if step.role == 'search' else 'confirm'} {step.rate_rps:g}/s"
+    workload = profile.at_rate(step.rate_rps)
+    if not holds:
+        return PlannedTrial(title, target, workload, step.role, number)
+    workload = holds.fitted(workload, is_search=step.role == "search")
+    return PlannedTrial(title, target, workload, step.role, number, seed=holds.typical_seed(workload, number))
 
 
 def judge_searches(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
@@ -139,22 +137,36 @@ def judge_searches(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
         for target in manifest.targets
         for profile in profile_names(manifest)
     }
-    evidence = {key: Evidence(usable(search.reported.trials)) for key, search in searches.items() if search.points}
+    evidence = {key: Evidence(usable(own.reported.trials)) for key, own in searches.items() if own.points}
     summary = describe(manifest, digests, evidence)
-    for (target, profile), search in searches.items():
-        if not search.points:
+    for (target, profile), own in searches.items():
+        if not own.points:
             reason = "the run was stopped before its search"
             summary.checks.append(
                 Check(target=target, profile=profile, rule=SEARCH_RUNS, verdict="inconclusive", reason=reason)
             )
             continue
-        summary.capacity.append(capacity := search.conclusion(was_interrupted=bool(manifest.ended_early)))
-        capacity.curve = list(map(_curve_point, search.points))
-        if search.reported.step.role == "measured":
-            summary.checks += (checks := search.reported.checks)
+        summary.capacity.append(capacity := own.conclusion(was_interrupted=bool(manifest.ended_early)))
+        capacity.curve = list(map(_curve_point, own.points))
+        capacity.predicted_rps = manifest.design.predicted_rps.get(profile, {}).get(target)
+        capacity.conversations = _conversation_load(own.reported) if capacity.max_rps else None
+        if own.reported.step.role == "measured":
+            summary.checks += (checks := own.reported.checks)
             for check in checks if capacity.limited_by == UNFINISHED else ():
                 deny_pass(check, "the search was stopped before its end")
     return Judgement(summary, evidence)
+
+
+def _conversation_load(point: Point) -> ConversationLoad | None:
+    """The users at once follow from Little's law: each stays for the whole life of a conversation."""
+    if not all(trial.measured.turn.any() for trial in point.trials):
+        return None
+    played = [whole_conversations(each.requests, each.info.timing.duration_s) for each in point.trials]
+    conversations = [each.groupby("conversation") for each in played]
+    turns = np.concatenate([each.size() for each in conversations])
+    lives_s = np.concatenate([each.ended_s.max() - each.due_s.min() for each in conversations])
+    rate_rps = point.step.rate_rps
+    return ConversationLoad(requests_per_s=rate_rps * float(turns.mean()), users=rate_rps * float(lives_s.mean()))
 
 
 def _curve_point(point: Point) -> CurvePoint:

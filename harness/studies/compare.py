@@ -6,19 +6,19 @@ from typing import Self
 from harness.analysis.summary import field_of, is_slo_open
 from harness.analysis.verdicts.windows import allowed_fraction
 from harness.errors import InputError
-from harness.plan.design import Sized, choose_design
+from harness.plan.design import SLO_ROUNDS, choose_design
 from harness.plan.inputs import Pacing, read_inputs
 from harness.settings import Plan
 from harness.studies.experiment import Experiment
 from harness.studies.rounds import Wanted, play_rounds
 from harness.studies.search_space import varied
-from harness.studies.sizing import for_a_comparison, with_rate
+from harness.studies.sizing import for_a_comparison, for_one_target, with_rate
 from harness.studies.study import Observer, Script, Study
 from harness.studies.work import BurstWork, TrafficWork, Work
 
 MAX_VARIED = 64
 SOAK_S = 600
-SLO_ROUNDS = 5
+"""With --duration, an SLO gets only as many holds as last about this long together."""
 SLO_BUDGET_S, COMPARISON_BUDGET_S = 180, 25
 """Both are for each target."""
 MIN_COMPARISON_BUDGET_S = 90
@@ -52,17 +52,22 @@ class Measure(Compare):
     @staticmethod
     def pacing(plan: Plan, targets: int) -> Pacing:
         """A soak is one long trial, whose parts take the place of rounds."""
-        is_soak = plan.slo_window_s or plan.abort_early or ((plan.duration_s or 0) >= SOAK_S and not plan.budget_s)
-        return Compare.pacing(plan, targets) if plan.slos and not is_soak else Pacing(1)
+        rounds = (
+            SLO_ROUNDS if plan.budget_s or not plan.duration_s else min(SLO_ROUNDS, round(SOAK_S / plan.duration_s))
+        )
+        is_soak = plan.slo_window_s or plan.abort_early or rounds <= 1
+        return Pacing(rounds, SLO_BUDGET_S, rounds) if plan.slos and not is_soak else Pacing(1)
 
 
 def _script(experiment: Experiment) -> Script[None]:
     sized = []
     for name in experiment.inputs.profiles:
         workload = yield from with_rate(experiment, name)
-        is_alone = len(experiment.targets) == 1
-        sized.append(Sized(workload) if is_alone else (yield from for_a_comparison(experiment, workload)))
-    experiment.adopt(choose_design(experiment.inputs, experiment.targets, sized, experiment.spent_s), sized)
+        size = for_one_target if len(experiment.targets) == 1 else for_a_comparison
+        sized.append((yield from size(experiment, workload)))
+    design = choose_design(experiment.inputs, experiment.targets, sized, experiment.spent_s)
+    may_end_early = len(experiment.targets) == 1 and design.first_pass == 1 < design.looks[-1]
+    experiment.adopt(design, sized, sum(each.hold_s for each in sized) if may_end_early else 0)
     works: list[Work] = [BurstWork(experiment, each, EXPLAINING_WEIGHT, BURST_SETS) for each in sized if each.curve]
     works += [TrafficWork(experiment, each) for each in sized]
     yield from play_rounds(experiment, dict.fromkeys(works, experiment.targets), lambda: _look(experiment, works))

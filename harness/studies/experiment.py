@@ -71,8 +71,11 @@ class Experiment:
         if self.manifest.stopped_by != "budget":
             self.manifest.stopped_by = cause
 
-    def adopt(self, design: Design, sized: Sequence[Sized] = ()) -> None:
-        """Fix the design, and tell the user what it is and what it has too little time to show."""
+    def adopt(self, design: Design, sized: Sequence[Sized] = (), soonest_s: float = 0) -> None:
+        """Fix the design, and tell the user what it is and what it has too little time to show.
+
+        `soonest_s` is the time that the rest of a study of long holds takes if the first of them decide it.
+        """
         self.manifest.design = design
         say = self.observer.say
         for each in sized:
@@ -82,6 +85,8 @@ class Experiment:
         for name, tolerances in design.tolerances.items():
             say(f"{name}: a pass needs {', '.join(tolerances)}")
         say(self._time_notice(sized))
+        if soonest_s:
+            say(f"it will probably know after about {span(self.spent_s + soonest_s)}")
         for warning in self.inputs.warnings:
             say(f"warning: {warning}")
         for each in sized:
@@ -96,12 +101,12 @@ class Experiment:
         workloads = [each.workload for each in sized]
         if not workloads or any(each.requests and (each.concurrency or each.turns) for each in workloads):
             return "the time that this takes depends on the targets"
-        round_s = len(self.targets) * sum(each.workload.timing.load_s + each.latency_s for each in sized)
+        round_s = len(self.targets) * sum(each.hold_s for each in sized)
         size = "up to about" if design.tolerances or self.inputs.plan.slos or design.may_slice else "about"
         return f"this takes {size} {span(self.spent_s + rounds * round_s)} under load{starts}"
 
     def _warn_of_undecidable(self, workload: Workload) -> None:
-        rounds, rate_rps = self.design.looks[-1], workload.rate_rps or math.inf
+        rounds, rate_rps = self.design.looks[-1], workload.requests_per_s or math.inf
         requests = rate_rps * rounds * workload.timing.duration_s
         for clause in clauses_of(self.manifest.question, workload.name):
             needed = min_requests(clause)

@@ -8,6 +8,7 @@ from typing import Self
 from harness.analysis.digest import Digest, trials_of
 from harness.analysis.metric import COST, ERROR_RATE, THROUGHPUT
 from harness.analysis.pairing import BETWEEN_PROCESSES, BETWEEN_RUNS
+from harness.analysis.queue_fit import LONG_LATENCY_S
 from harness.analysis.summary import (
     add_comparisons,
     check_slos,
@@ -21,11 +22,11 @@ from harness.analysis.verdicts.gate_checks import gate_checks
 from harness.analysis.verdicts.rules import Tolerance, parse_tolerance
 from harness.endpoints.parse import parse_targets
 from harness.errors import InputError
-from harness.plan.design import LONG_LATENCY_S, MIN_BURSTS, Sized, gate_design
+from harness.plan.design import MIN_BURSTS, SLO_ROUNDS, Sized, gate_design
 from harness.plan.inputs import Pacing, order_of, read_inputs
 from harness.settings import Plan
 from harness.store.summary import STAYS_UP, Check
-from harness.studies.compare import EXPLAINING_WEIGHT, SLO_BUDGET_S, SLO_ROUNDS
+from harness.studies.compare import EXPLAINING_WEIGHT, SLO_BUDGET_S
 from harness.studies.experiment import Experiment
 from harness.studies.peak import probe_peak, required_probe
 from harness.studies.predictions import add_predictions

@@ -2,7 +2,8 @@
 
 One short trial is too noisy to place the limit. A trial's headroom, the limit divided by the measured value, falls
 almost linearly with the rate: for an M/M/1 queue it does so exactly. The line through the headrooms is a robust fit, so
-a trial that other work on the machine spoiled moves it little.
+a trial that other work on the machine spoiled moves it little. Long holds are too few for a line, so there the queue
+model places the limit.
 """
 
 import math
@@ -14,13 +15,17 @@ import numpy as np
 
 from harness.analysis.digest import Digest
 from harness.analysis.metric import TIMES
+from harness.analysis.steady import is_modelled, long_run_figure, replayed_units
 from harness.analysis.verdicts.rules import Clause
+from harness.plan.holds import highest_rps
 
 NEARBY = 1.7
 """Trials count if their rate is within this factor of the expected limit."""
 MIN_TRIALS, MIN_SPAN = 4, 1.1
 MAX_HEADROOM = 3
 STANDARD_ERRORS = 2.5
+MODEL_ERROR, SLOPE_ERROR = 0.02, 0.3
+"""The slope is known only roughly, which matters in proportion to the distance that it is extended over."""
 MAX_STRAY = 0.1
 """No one trial's estimate of the limit counts as further than this fraction from their median."""
 
@@ -32,6 +37,7 @@ class Line(NamedTuple):
     """The rate at which the headroom is 1."""
     error_rps: float
     """The standard error of `limit_rps`."""
+    clause: str
 
     @property
     def upper_rps(self) -> float:
@@ -47,6 +53,28 @@ def tightest_line(clauses: Sequence[Clause], trials: Sequence[Digest], near_rps:
     ]
     lines = [_line(clause, nearby) for clause in clauses if clause.metric.name in TIMES]
     return min((each for each in lines if each and 1 / NEARBY < each.limit_rps / near_rps < NEARBY), default=None)
+
+
+def modelled_line(clauses: Sequence[Clause], hold: Digest) -> Line | None:
+    """The limit by the queue model of one hold, with each figure scaled to what the hold measured."""
+    modelled = [each for each in clauses if is_modelled(each.metric, [hold])]
+    if not modelled or not (fit := hold.queue_fit):
+        return None
+    scales = {
+        each: each.metric.of(each.metric.sample(hold)) / each.metric.of(replayed_units(each.metric, hold, 1)[0].sample)
+        for each in modelled
+    }
+
+    def excess(rate_rps: float) -> dict[str, float]:
+        run = fit.model.long_run(fit.conversations, rate_rps, fit.gap_cv)
+        return {each.text: scales[each] * long_run_figure(each.metric, hold, run) / each.limit for each in modelled}
+
+    peak_rps = min(fit.model.peak_rps(fit.conversations), MAX_HEADROOM * fit.rate_rps)
+    if not (limit_rps := highest_rps(lambda rate_rps: all(each < 1 for each in excess(rate_rps).values()), peak_rps)):
+        return None
+    at_limit = excess(limit_rps)
+    error_rps = math.hypot(MODEL_ERROR * limit_rps, SLOPE_ERROR * (limit_rps - fit.rate_rps))
+    return Line(limit_rps, error_rps, max(at_limit, key=at_limit.__getitem__))
 
 
 def _line(clause: Clause, trials: Sequence[Digest]) -> Line | None:
@@ -72,5 +100,5 @@ def _line(clause: Clause, trials: Sequence[Digest]) -> Line | None:
         np.average(crossings_rps.clip(*median_rps * (1 + MAX_STRAY * np.array([-1, 1]))), weights=weights)
     )
     scatter_rps = float(crossings_rps.std(ddof=1)) / math.sqrt(len(nearest))
-    # The slope is known only roughly, which matters in proportion to the distance that it is extended over.
-    return Line(limit_rps, math.hypot(scatter_rps, 0.3 * (limit_rps - float(np.median(rates_rps[nearest])))))
+    extended_rps = limit_rps - float(np.median(rates_rps[nearest]))
+    return Line(limit_rps, math.hypot(scatter_rps, SLOPE_ERROR * extended_rps), clause.text)

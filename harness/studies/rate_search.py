@@ -3,6 +3,7 @@
 The search raises the rate until a trial misses, and then closes in on the limit with single trials and point
 estimates. A rate somewhat below the estimated limit is then confirmed on new schedules, with confidence intervals. If
 that confirmation does not pass, a lower rate is tried. If it shows that the estimate was too low, a higher one is.
+Where the queue model explains the holds, it estimates the limit from one trial near it, and no miss is needed.
 """
 
 import math
@@ -11,10 +12,11 @@ from itertools import takewhile
 
 from harness.analysis.digest import Digest
 from harness.analysis.metric import TIMES
+from harness.analysis.queue_model import MODELLED_TIMES
 from harness.analysis.verdicts.rules import Clause
 from harness.store.records import Manifest
-from harness.store.summary import BUDGET, GENERATOR, MAX_RATE, NO_REQUESTS, UNFINISHED, Capacity, Verdict
-from harness.studies.rate_limit import Line, tightest_line
+from harness.store.summary import BUDGET, GENERATOR, MAX_RATE, NO_REQUESTS, SATURATION, UNFINISHED, Capacity, Verdict
+from harness.studies.rate_limit import Line, modelled_line, tightest_line
 from harness.studies.rate_point import Point, Step
 
 CLIMB, PRECISION, HALVINGS = 1.5, 1.06, 4
@@ -25,6 +27,8 @@ WORTH_RISING, WORTH_FALLING = 1.015, 1.03
 """A confirmation moves to another rate only if the estimate calls for one that differs by such a factor."""
 BELOW_LIMIT, BELOW_LIMIT_OF_TAIL, TAIL_PERCENT = 0.9, 0.85, 90
 """The fraction of the estimated limit to confirm. A high percentile is noisier, so it needs more room."""
+MODEL_REACH, MODELLED_TRIES, WORTH_A_LONG_HOLD = 1.3, 3, 1.05
+"""The model is trusted within the first factor of the rate that it was fitted at."""
 ROUNDS_TO_RESERVE = 12
 """The search stops refining its estimate when the time left would hold only this many rounds of confirmation."""
 
@@ -39,6 +43,7 @@ class RateSearch:
         self.trials: list[Digest] = []
         self._tries: list[Point] = []
         """The point as it stood after each trial."""
+        self._modelled: Line | None = None
         for trial in trials:
             self.add(trial)
 
@@ -49,6 +54,7 @@ class RateSearch:
             self._points[step] = Point(step, [*before, trial], self._clauses, self._manifest)
             self._tries.append(self._points[step])
             self.trials.append(trial)
+            self._modelled = self._latest_model()
 
     @property
     def points(self) -> list[Point]:
@@ -66,7 +72,9 @@ class RateSearch:
             return None
         if not self._confirmations and (rate_rps := self._next_search_rps(rounds_left)):
             return Step("search", rate_rps)
-        if not (self._clauses and self._met) or not (rate_rps := self._next_confirmation_rps(rounds_left)):
+        if not (self._clauses and (self._met or self._modelled)) or not (
+            rate_rps := self._next_confirmation_rps(rounds_left)
+        ):
             return None
         return Step("measured", rate_rps)
 
@@ -76,6 +84,8 @@ class RateSearch:
         above = [point.missed for point in (*higher, self._missed) if point and point.missed]
         is_at_max = not self._met or self._met.step.rate_rps >= (self._question.max_rate_rps or math.inf)
         limited_by = next((each for each in above if each != GENERATOR), MAX_RATE if is_at_max else BUDGET)
+        if self._modelled and not above:
+            limited_by = MAX_RATE if reported.step.rate_rps == self._question.max_rate_rps else self._modelled.clause
         # One invalid confirmation is treated as transient if the search had valid trials at a higher rate.
         if GENERATOR in above and (above[-1] == GENERATOR or above.count(GENERATOR) > 1):
             limited_by = GENERATOR
@@ -95,9 +105,10 @@ class RateSearch:
         max_rps, launch_rps = None if limited_by == GENERATOR else found_rps, self._question.launch_rate_rps
         is_floor = limited_by in (GENERATOR, MAX_RATE, BUDGET)
         estimated_rps = upper_rps = None
-        if self._met and self._missed and not is_floor:
+        above_rps = line.upper_rps if line else self._met and self._missed and self._missed.step.rate_rps
+        if above_rps and not is_floor:
             estimated_rps = max(self._estimated_rps, found_rps or 0)
-            upper_rps = max(estimated_rps, line.upper_rps if line else self._missed.step.rate_rps)
+            upper_rps = max(estimated_rps, above_rps)
         return Capacity(
             target=reported.trials[0].info.target,
             profile=reported.trials[0].info.profile,
@@ -142,9 +153,20 @@ class RateSearch:
             return self._met.step.rate_rps
         return min(self._met.step.rate_rps, max(point.served_rps for point in valid) or math.inf)
 
+    def _latest_model(self) -> Line | None:
+        """The latest hold's estimate. There is none once a rate was missed for a cause that the model lacks."""
+        times = [each.text for each in self._clauses if each.metric.name in MODELLED_TIMES]
+        known = {None, SATURATION, GENERATOR, *times}
+        holds = [each for each in self.trials if each.is_valid]
+        if not holds or any(each.missed not in known and not each.is_unproven for each in self.points):
+            return None
+        return modelled_line(self._clauses, holds[-1])
+
     @property
     def _line(self) -> Line | None:
         """The fit of a latency clause, if the limit is one that latency approaches gradually."""
+        if self._modelled:
+            return self._modelled
         if not (self._met and self._missed) or self._missed.missed == GENERATOR:
             return None
         line = tightest_line(self._clauses, self.trials, self._met.step.rate_rps)
@@ -155,6 +177,8 @@ class RateSearch:
     def _estimated_rps(self) -> float:
         if not (line := self._line):
             return self._found_rps
+        if self._modelled:
+            return line.limit_rps
         saturated_rps = [point.served_rps for point in self._searched if point.is_saturated and point.served_rps]
         return min(line.limit_rps, max(*saturated_rps, self._found_rps) if saturated_rps else math.inf)
 
@@ -168,6 +192,10 @@ class RateSearch:
         is_first_try = sum(each.step == point.step for each in self._tries) == 1
         if is_first_try and (point.missed == GENERATOR or (point.missed and has_stray_failure)):
             return point.step.rate_rps  # Retry once, because the problem may have been transient.
+        if self._modelled:
+            aim_rps = self._rate_to_confirm()
+            is_near = 1 / MODEL_REACH < aim_rps / point.step.rate_rps < MODEL_REACH
+            return None if is_near or len(self._tries) >= MODELLED_TRIES else aim_rps
         if met and missed:
             return self._closer_rps(met, missed, is_hurried=bool(self._clauses) and rounds_left < ROUNDS_TO_RESERVE + 1)
         if missed:
@@ -212,7 +240,8 @@ class RateSearch:
             return last.step.rate_rps
         aim_rps = self._rate_to_confirm()
         if last.verdict == "pass":
-            is_worthwhile = aim_rps > WORTH_RISING * last.step.rate_rps and last is self._confirmations[-1]
+            gain = WORTH_A_LONG_HOLD if self._modelled else WORTH_RISING
+            is_worthwhile = aim_rps > gain * last.step.rate_rps and last is self._confirmations[-1]
             return aim_rps if is_worthwhile and may_move else None
         if last.verdict == "inconclusive" and last.rounds < looks[-1]:
             is_well_aimed = last.step.rate_rps < WORTH_FALLING * aim_rps
@@ -223,6 +252,8 @@ class RateSearch:
         return self._lower_rps(last, aim_rps)
 
     def _rate_to_confirm(self) -> float:
+        if self._modelled:
+            return rounded_rps(min(BELOW_LIMIT * self._modelled.limit_rps, self._question.max_rate_rps or math.inf))
         if not self._missed:
             return rounded_rps(self._found_rps)
         has_tail = any((each.metric.percent or 0) >= TAIL_PERCENT for each in self._clauses)

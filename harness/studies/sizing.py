@@ -2,15 +2,19 @@
 
 import dataclasses
 import math
+from functools import partial
 from statistics import fmean
 
 from msgspec.structs import replace
 
+from harness.analysis.queue_fit import LONG_LATENCY_S
+from harness.analysis.verdicts.rules import clauses_of
 from harness.endpoints.target import Target
-from harness.plan.design import LONG_LATENCY_S, Sized
+from harness.plan.design import Sized
+from harness.plan.holds import LongHolds
 from harness.plan.inputs import order_of
 from harness.plan.shapes import Shapes, Speed, usual_most
-from harness.plan.workloads import long_enough
+from harness.plan.workloads import can_be_lengthened, long_enough
 from harness.settings import Plan
 from harness.studies.climb import FOR_PAIRS, alone, climb, curve_design, sizing_trials
 from harness.studies.experiment import Experiment
@@ -21,6 +25,7 @@ from harness.traffic.spread import mean_of
 from harness.traffic.workload import Workload
 
 DEFAULT_LOAD = 0.8
+OWN_TIMING = frozenset({"warmup", "requests"})
 MIN_LARGEST_FOR_A_MIDDLE = 12
 WARMUP_LATENCIES, WINDOW_LATENCIES, TAIL_REQUESTS = 1, 3, 76
 LONGEST_WINDOW_FOR_A_TAIL_S = 120
@@ -52,6 +57,28 @@ def _is_quick(experiment: Experiment, target: Target, name: str) -> Script[bool]
     return not speed.is_known or speed.latency_s(1) < LONG_LATENCY_S
 
 
+def long_holds(experiment: Experiment, target: Target, name: str, most: Workload | None) -> Script[LongHolds | None]:
+    """There are none for quick requests, or if the user set the timing. No burst is larger than `most` would bring."""
+    plan = experiment.inputs.profiles[name].plan
+    if plan.given & OWN_TIMING or (yield from _is_quick(experiment, target, name)):
+        return None
+    speed = yield from climb(experiment, target, name, FOR_PAIRS, most)
+    return LongHolds(speed, plan, clauses_of(experiment.manifest.question, name))
+
+
+def for_one_target(experiment: Experiment, workload: Workload) -> Script[Sized]:
+    if not can_be_lengthened(workload):
+        return Sized(workload)
+    holds = yield from long_holds(experiment, experiment.targets[0], workload.name, workload)
+    return _with_long_holds(Sized(workload), holds) if holds else Sized(workload)
+
+
+def _with_long_holds(sized: Sized, holds: LongHolds) -> Sized:
+    workload = holds.fitted(sized.workload)
+    seed_of = partial(holds.typical_seed, workload)
+    return sized._replace(workload=workload, latency_s=holds.latency_s(workload), seed_of=seed_of)
+
+
 def for_a_gate(experiment: Experiment, workload: Workload) -> Script[Sized]:
     """The bursts are sized by the baseline, and the candidate must take them all."""
     if experiment.inputs.why_no_bursts(experiment.targets):
@@ -77,7 +104,8 @@ def like_stored(experiment: Experiment, workload: Workload, stored: Stored) -> S
         curve = replace(curve, bursts=[each for each in curve.bursts if each.requests <= most])
     is_baseline = experiment.manifest.targets[0].origin is not None
     shows = stored.shows(name) if is_baseline else _expected_metrics(experiment, workload)
-    return Sized(workload, curve, stored.bursts_s(name), latency_s, shows, spares_targets)
+    seeds = {each.info.round: each.info.seed for each in stored.holds(name)}
+    return Sized(workload, curve, stored.bursts_s(name), latency_s, shows, spares_targets, seeds.get)
 
 
 def for_a_comparison(experiment: Experiment, workload: Workload) -> Script[Sized]:
@@ -110,18 +138,20 @@ def _sized(experiment: Experiment, workload: Workload, speeds: dict[str, Speed],
     if speed.streams and max(sizes) >= MIN_LARGEST_FOR_A_MIDDLE:
         sizes.append(round(math.sqrt(max(sizes))))
     curve, bursts_s = curve_design(speeds, sizes, FOR_PAIRS, spares_each)
-    in_flight = workload.concurrency or speed.in_flight(workload.requests_per_s)
-    latency_s = speed.latency_s(in_flight, workload.requests_per_s)
-    if latency_s >= LONG_LATENCY_S:
-        workload = _for_long_requests(workload, latency_s, experiment.inputs.plan)
-    return Sized(workload, curve, bursts_s, latency_s, spares_targets=bool(_most_load(experiment, workload)))
+    plan = experiment.inputs.plan
+    holds = LongHolds(speed, plan, clauses_of(experiment.manifest.question, workload.name))
+    latency_s = holds.latency_s(workload)
+    sized = Sized(workload, curve, bursts_s, latency_s, spares_targets=bool(_most_load(experiment, workload)))
+    if latency_s < LONG_LATENCY_S or plan.given & OWN_TIMING:
+        return sized
+    if holds.clauses:
+        return _with_long_holds(sized, holds)
+    return sized._replace(workload=_for_a_ratio(workload, latency_s, plan))
 
 
-def _for_long_requests(workload: Workload, latency_s: float, plan: Plan) -> Workload:
-    """There may be time for only one hold, so chance must not leave it too few requests for a tail."""
-    if plan.given & {"warmup", "requests"}:
-        return workload
-    warmup_s = math.ceil(WARMUP_LATENCIES * latency_s)
+def _for_a_ratio(workload: Workload, latency_s: float, plan: Plan) -> Workload:
+    """Both sides share the luck of a hold, so it can be short. Chance must not leave it too few requests for a tail."""
+    warmup_s = math.ceil(WARMUP_LATENCIES * latency_s + workload.life_s(latency_s))
     if plan.duration_s:
         return long_enough(workload, warmup_s, 0)
     window_s = max(workload.timing.duration_s, math.ceil(WINDOW_LATENCIES * latency_s))

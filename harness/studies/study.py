@@ -32,6 +32,8 @@ class PlannedTrial:
     """Whether the target's server should be a new process."""
     drains: bool = True
     """Whether to wait for the replies that are not measured, so that the next trial finds the server empty."""
+    seed: int | None = None
+    """The seed of a hold's schedule, if it is not the plan's."""
 
     @property
     def classes(self) -> list[RequestClass]:

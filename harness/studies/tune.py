@@ -12,18 +12,18 @@ from harness.analysis.verdicts.rules import clauses_by_profile
 from harness.endpoints.parse import parse_targets, split_label
 from harness.endpoints.target import Target
 from harness.errors import InputError
-from harness.plan.design import Sized, choose_design
+from harness.plan.design import SLO_ROUNDS, Sized, choose_design
 from harness.plan.inputs import Pacing, read_inputs
 from harness.plan.manifest import target_infos
 from harness.settings import Plan
 from harness.simulator.search import Simulator, distinct
 from harness.store.records import CostModel, Manifest, Simulation
 from harness.studies.calibration import calibrate, stored_cost
-from harness.studies.capacity import judge_searches, search_design, search_inputs, search_profile
-from harness.studies.compare import SLO_ROUNDS
+from harness.studies.capacity import judge_searches, search
 from harness.studies.experiment import Experiment
 from harness.studies.rate_search import rounded_rps
 from harness.studies.rounds import Wanted, play_rounds
+from harness.studies.search_plan import Start, search_inputs
 from harness.studies.search_space import varied
 from harness.studies.sizing import with_rate
 from harness.studies.study import Judgement, Observer, Script, Study
@@ -56,6 +56,8 @@ class Tune(Study):
         )
         if not plan.load and not any(inputs.known_workloads.values()):
             inputs = search_inputs(texts, plan, len(texts) + FINALISTS)
+        if any(each.turns for each in inputs.profiles.values()):
+            raise InputError("the simulator runs no conversations: try the settings live with bench compare --vary")
         experiment = Experiment(inputs, observer)
         candidates = {text: parse_targets([text], plan)[0] for text in [*varied(texts, plan, MAX_SETTINGS), *texts]}
         deployments = [target.deployment for target in candidates.values()]
@@ -109,13 +111,14 @@ def _script(experiment: Experiment, candidates: Mapping[str, Target], cost: Cost
         works: list[Work] = [TrafficWork(experiment, each) for each in sized]
         yield from play_rounds(experiment, dict.fromkeys(works, experiment.targets), lambda: _look(experiment, works))
         return
-    experiment.adopt(search_design(experiment.inputs, experiment.targets))
     predicted_rps = {
         each.target: each.rate_rps or (each.figures["peak_rps"] or 1) / 2 for each in simulation.predictions
     }
-    first_rps = {each.label: rounded_rps(FIRST_OF_PREDICTED * predicted_rps[each.label]) for each in experiment.targets}
-    for name in experiment.inputs.profiles:
-        yield from search_profile(experiment, name, first_rps)
+    starts = {
+        each.label: Start(rounded_rps(FIRST_OF_PREDICTED * predicted_rps[each.label]), predicted_rps[each.label])
+        for each in experiment.targets
+    }
+    yield from search(experiment, dict.fromkeys(experiment.inputs.profiles, starts))
 
 
 def _simulate(

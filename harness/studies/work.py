@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from harness.analysis.digest import Digest, mostly_overloaded
 from harness.analysis.overload import leaves_backlog
+from harness.analysis.queue_fit import LONG_LATENCY_S
 from harness.endpoints.target import Target
-from harness.plan.design import LONG_LATENCY_S, Sized
+from harness.plan.design import Sized
 from harness.plan.inputs import TRIAL_TIME_PER_WINDOW
 from harness.plan.shapes import Shapes
 from harness.store.records import Role
@@ -132,7 +133,8 @@ class TrafficWork(Work):
         # What a server still does after the last round falls into the next target's warm-up.
         has_long_warmup = LONG_LATENCY_S <= self._sized.latency_s <= self.workload.timing.warmup_s
         drains = number < design.looks[-1] or not has_long_warmup
-        trials = [PlannedTrial(title, each, self.workload, role, number, drains=drains) for each in targets]
+        seed = self._sized.seed_of(number)
+        trials = [PlannedTrial(title, each, self.workload, role, number, drains=drains, seed=seed) for each in targets]
         self._experiment.observer.expect([self.workload] * len(targets) * (design.looks[-1] - number + 1))
         return self._planned(trials, self._hold_s, left_s)
 

@@ -16,6 +16,8 @@ from harness.traffic.timing import Timing
 from harness.traffic.trace import Trace
 
 CLOSED_LOOP_INPUTS = 2**16
+LONG_CONVERSATION = 0.9
+"""A long conversation has at least as many turns as this fraction of all."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,19 @@ class Workload:
     def requests_per_s(self) -> float:
         """It counts every turn of a conversation, and is 0 in a closed loop."""
         return (self.rate_rps or 0) * mean_of(self.turns or 1)
+
+    def life_s(self, latency_s: float) -> float:
+        """The time from the start of a long conversation until its last turn is due."""
+        turns = tokens_at(np.array([LONG_CONVERSATION]), self.turns or 1).clip(max=MAX_TURNS)
+        return float(turns[0] - 1) * (latency_s + mean_of(self.think_s))
+
+    @property
+    def gap_cv(self) -> float | None:
+        """The coefficient of variation of the gaps between arrivals, if they are drawn at a steady rate."""
+        arrivals = self.arrivals
+        if not (isinstance(self.source, Profile) and self.rate_rps) or arrivals.cycle_s:
+            return None
+        return 0 if arrivals.arrivals == "even" else float((arrivals.burstiness or 1) ** -0.5)
 
     @property
     def arrivals(self) -> Arrivals:

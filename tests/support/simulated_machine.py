@@ -75,7 +75,8 @@ class SimulatedPlayer:
 
     def _play_unbroken(self, trial: PlannedTrial) -> Digest:
         workload, timing = trial.workload, trial.workload.timing
-        schedule = workload.schedule(self._seed, trial.round)[: workload.requests if workload.concurrency else None]
+        seed = self._seed if trial.seed is None else trial.seed
+        schedule = workload.schedule(seed, trial.round)[: workload.requests if workload.concurrency else None]
         span_s = 1 if workload.concurrency and workload.requests else timing.warmup_s + timing.duration_s
         slowness = self._drift_over(span_s)
         until_s = span_s if workload.concurrency and not workload.requests else math.inf

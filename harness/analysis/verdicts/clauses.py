@@ -9,6 +9,8 @@ import pandas as pd
 
 from harness.analysis.digest import Digest, falls_behind, mostly_overloaded
 from harness.analysis.metric import TIMES, Metric
+from harness.analysis.overload import unfilled_fraction
+from harness.analysis.steady import is_modelled, steady_interval
 from harness.analysis.verdicts.doubts import repeat_doubts, withheld_doubts, work_doubts
 from harness.analysis.verdicts.health_checks import advise, crash_check, deny_pass, mark_invalid, rule_out_pass
 from harness.analysis.verdicts.rules import Clause
@@ -36,6 +38,7 @@ wrong for it to report too high a rate, so the confirmation alone may take more 
 ERROR_BURST_FACTOR = 2
 BLOCK_LATENCIES = 20
 """A block of a trial can replace a round only if it lasts this many times the mean latency."""
+STILL_FILLING = 0.25
 
 
 def slo_checks(
@@ -58,7 +61,7 @@ def slo_checks(
             for trial, good in zip(rounds, goods, strict=True)
             for block in range(blocks)
         ]
-        return judge(clause, parts, risk, is_steady, pass_risk)
+        return judge(clause, parts, risk, is_steady, pass_risk, rounds)
 
     for clause in clauses:
         check = judged(clause)
@@ -95,7 +98,7 @@ def slo_checks(
 def _risks(manifest: Manifest, rounds: int, clauses: int) -> tuple[float, float]:
     """The risks of a false fail and of a false pass at this look. The earliest looks cannot pass, and spend none."""
     looks = manifest.design.looks
-    passing_looks = tuple(each for each in looks if each >= min(SECTIONS, looks[-1]))
+    passing_looks = tuple(each for each in looks if each >= min(manifest.design.first_pass, looks[-1]))
     if manifest.question.finds_rate:  # Each confirmation has its own looks, so the end of the search says nothing.
         fail_risk = risk_at_look(ALL_FALSE_FAILS / clauses, looks, rounds, False)
         return min(RISK, fail_risk), risk_at_look(CONFIRMATION_RISK, passing_looks, rounds, False)
@@ -117,10 +120,12 @@ def judge(
     false_fail_risk: float = RISK,
     is_steady: bool = True,
     false_pass_risk: float = RISK,
+    holds: Sequence[Digest] = (),
 ) -> Check:
     """Judge one clause. `parts` are the samples of independent rounds, each in time order.
 
     Pass `is_steady=False` if the rate varies, because that would be mistaken for autocorrelation in the queue.
+    If the queue model explains the `holds` that the parts came from, it takes their luck out of the interval.
     """
     metric = clause.metric
     unit = "ms" if metric.name in TIMES else "per_s" if metric.higher_is_better else "fraction"
@@ -132,7 +137,10 @@ def judge(
     risks = (
         Risks(false_pass_risk, false_fail_risk) if metric.higher_is_better else Risks(false_fail_risk, false_pass_risk)
     )
-    interval = _interval(metric, filled, risks, is_steady)
+    if is_modelled(metric, holds) and all(math.isfinite(metric.of(part)) for part in filled):
+        interval = steady_interval(metric, holds, len(parts) // len(holds), risks)
+    else:
+        interval = _interval(metric, filled, risks, is_steady)
     check.value, check.low, check.high = map(finite, interval)
     best, worst = (interval.high, interval.low) if metric.higher_is_better else (interval.low, interval.high)
     if not clause.is_met_by(best):
@@ -166,9 +174,11 @@ def meets_limits(clauses: Sequence[Clause], trial: Digest) -> "pd.Series[bool]":
 def _reasons_not_to_pass(rounds: Sequence[Digest], manifest: Manifest) -> Iterator[str]:
     if falls_behind(rounds):
         yield "the target fell behind, so a longer run would be worse"
-    first_look = min(SECTIONS, manifest.design.looks[-1])
+    first_look = min(manifest.design.first_pass, manifest.design.looks[-1])
     if len(rounds) < first_look and not (manifest.reached_limit or manifest.question.finds_rate):
         yield f"only {len(rounds)} of {first_look} rounds were run"
+    if any(unfilled_fraction(each) > STILL_FILLING and not each.queue_fit for each in rounds):
+        yield "the server was still filling for much of the window, so its figures read low: raise --warmup"
     if any(each.info.spikes and each.info.timing.duration_s < each.info.spikes.every_s for each in rounds):
         yield "the window is not a whole cycle of spikes: raise --duration"
 
@@ -238,7 +248,8 @@ def _qualify_blocks(check: Check, rounds: Sequence[Digest], blocks: int) -> None
     block_ms = min(trial.info.timing.duration_s for trial in rounds) / blocks * 1000
     if check.verdict != "pass":
         return
-    if any(BLOCK_LATENCIES * trial.succeeded.latency_ms.mean() > block_ms for trial in rounds):
+    unexplained = [trial for trial in rounds if not trial.queue_fit]
+    if any(BLOCK_LATENCIES * trial.succeeded.latency_ms.mean() > block_ms for trial in unexplained):
         deny_pass(check, f"it needs {SECTIONS} rounds or longer ones, and has {len(rounds)}")
         check.needed_rounds = SECTIONS
     else:

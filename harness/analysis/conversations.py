@@ -1,0 +1,18 @@
+"""Finds the conversations in a trial's records. A single request is a conversation of one turn."""
+
+import pandas as pd
+
+
+def by_conversation(requests: pd.DataFrame) -> pd.DataFrame:
+    """Sort the requests by conversation and turn, and add each one's `conversation` and when that `began_s`."""
+    is_later_turn = requests.turn.fillna(1) > 1
+    names = requests.id.mask(is_later_turn, requests.id.str.rpartition("_")[0]) if is_later_turn.any() else requests.id
+    ordered = requests.assign(conversation=names).sort_values(["conversation", "due_s"])
+    return ordered.assign(began_s=ordered.groupby("conversation").due_s.transform("min"))
+
+
+def whole_conversations(requests: pd.DataFrame, duration_s: float) -> pd.DataFrame:
+    """A conversation that began late may have been cut short by the end of the load, so it is left out."""
+    ordered = by_conversation(requests)
+    longest_s = (ordered.due_s - ordered.began_s).max()
+    return ordered[ordered.began_s < duration_s - longest_s]

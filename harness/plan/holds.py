@@ -1,0 +1,130 @@
+"""Fits a hold to requests that take seconds: how long it warms up and measures, and which schedule it plays."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from harness.analysis.queue_model import MODELLED_TIMES, TimesMs, Traffic
+from harness.analysis.verdicts.clauses import min_requests
+from harness.analysis.verdicts.rules import Clause
+from harness.plan.shapes import Speed
+from harness.plan.workloads import long_enough
+from harness.settings import Plan
+from harness.stats.intervals import figure_of
+from harness.traffic.spread import mean_of
+from harness.traffic.timing import Timing
+from harness.traffic.workload import Workload
+
+WARMUP_LATENCIES, WINDOW_LATENCIES, SEARCH_LATENCIES = 2, 8, 4
+LONGEST_WINDOW_FOR_A_TAIL_S = 300
+SPARE_FOR_A_TIME, SPARE_FOR_ERRORS = 2.2, 1.15
+"""The requests to plan for a clause, as a multiple of the fewest that could pass it."""
+SEEDS, SEED_SPACING = 24, 2**20
+TYPICAL_PERCENTS = (50, 95, 99)
+SAMPLED_CONVERSATIONS = 2000
+BISECTIONS, RATE_RANGE = 9, 32
+
+
+@dataclass(frozen=True)
+class LongHolds:
+    """The holds of one target on one profile."""
+
+    speed: Speed
+    plan: Plan
+    clauses: Sequence[Clause]
+
+    def latency_s(self, workload: Workload) -> float:
+        in_flight = workload.concurrency or self.speed.in_flight(workload.requests_per_s)
+        return self.speed.latency_s(in_flight, workload.requests_per_s)
+
+    def fitted(self, workload: Workload, is_search: bool = False) -> Workload:
+        """A step of a search has no interval, so it can be shorter. The user's own timing stays as it is."""
+        latency_s = self.latency_s(workload)
+        warmup_s = math.ceil(WARMUP_LATENCIES * latency_s + workload.life_s(latency_s))
+        if self.plan.duration_s:
+            return long_enough(workload, warmup_s, 0)
+        if is_search:
+            return long_enough(workload, warmup_s, math.ceil(SEARCH_LATENCIES * latency_s))
+        longest_s = min(LONGEST_WINDOW_FOR_A_TAIL_S, (self.plan.budget_s or math.inf) / 2 - warmup_s)
+        requests_per_s = workload.requests_per_s or (workload.concurrency or 1) / latency_s
+        tail_s = min(longest_s, self._wanted_requests / requests_per_s)
+        return long_enough(workload, warmup_s, math.ceil(max(WINDOW_LATENCIES * latency_s, tail_s)))
+
+    @property
+    def _wanted_requests(self) -> float:
+        counted = [each for each in self.clauses if not each.metric.higher_is_better and each.metric.name != "itl"]
+        spares = [SPARE_FOR_ERRORS if each.metric.name == "error_rate" else SPARE_FOR_A_TIME for each in counted]
+        return max((spare * min_requests(each) for spare, each in zip(spares, counted, strict=True)), default=0)
+
+    def typical_seed(self, workload: Workload, round_number: int) -> int:
+        """Of several seeds, the one whose schedule the model finds most like the traffic's long run.
+
+        A hold of minutes has only a few independent busy periods, so its tail would otherwise be largely luck.
+        """
+        model, gap_cv = self.speed.model, workload.gap_cv
+        if not model or gap_cv is None or not workload.rate_rps:
+            return self.plan.seed
+        sample = self._sample(workload)
+        if workload.rate_rps >= model.peak_rps(sample):
+            return self.plan.seed
+        wanted = _outline(model.long_run(sample, workload.rate_rps, gap_cv).times_ms, workload.requests_per_s)
+
+        def distance(seed: int) -> float:
+            times_ms = model.play(self._traffic(workload, workload.schedule(seed, round_number)))
+            is_measured = (times_ms["due"] >= 0) & (times_ms["due"] < 1000 * workload.timing.duration_s)
+            measured_ms = {name: each[is_measured] for name, each in times_ms.items()}
+            found = _outline(measured_ms, is_measured.sum() / workload.timing.duration_s)
+            return float(np.nan_to_num(np.linalg.norm(found - wanted), nan=math.inf))
+
+        return min((self.plan.seed + each * SEED_SPACING for each in range(SEEDS)), key=distance)
+
+    def predicted_rps(self, workload: Workload) -> float | None:
+        """The highest rate at which the model of the cost curve meets the SLO."""
+        model, gap_cv = self.speed.model, workload.gap_cv
+        clauses = [each for each in self.clauses if each.metric.name in MODELLED_TIMES and not each.metric.group]
+        if not model or gap_cv is None or not clauses:
+            return None
+        sample = self._sample(workload)
+
+        def is_met(rate_rps: float) -> bool:
+            times_ms = model.long_run(sample, rate_rps, gap_cv).times_ms
+            return all(each.is_met_by(_figure(times_ms[each.metric.name], each.metric.percent)) for each in clauses)
+
+        return highest_rps(is_met, model.peak_rps(sample))
+
+    def _sample(self, workload: Workload) -> Traffic:
+        many = replace(workload, rate_rps=1, timing=Timing(0, SAMPLED_CONVERSATIONS, 0))
+        return self._traffic(workload, many.schedule(self.plan.seed, 0))
+
+    def _traffic(self, workload: Workload, schedule: np.ndarray) -> Traffic:
+        """A later turn carries all the earlier ones. Nothing is known of a prefix cache yet, so none is assumed."""
+        rows = np.repeat(np.arange(len(schedule)), schedule["turns"])
+        earlier = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        output_tokens = np.ceil(self.speed.generated_fraction * schedule["output_tokens"][rows])
+        prompt_tokens = schedule["prompt_tokens"][rows] * (earlier + 1.0) + output_tokens * earlier
+        wait_s = np.where(earlier, mean_of(workload.think_s), schedule["due_s"][rows])
+        return Traffic(wait_s, earlier > 0, prompt_tokens, output_tokens, rows)
+
+
+def highest_rps(is_met: Callable[[float], bool], peak_rps: float) -> float | None:
+    """Bisect below the peak. Return None if no rate near it is met."""
+    if math.isinf(peak_rps):
+        return None
+    low_rps = lowest_rps = peak_rps / RATE_RANGE
+    for _ in range(BISECTIONS):
+        middle_rps = math.sqrt(low_rps * peak_rps)
+        low_rps, peak_rps = (middle_rps, peak_rps) if is_met(middle_rps) else (low_rps, middle_rps)
+    return low_rps if low_rps > lowest_rps else None
+
+
+def _outline(times_ms: TimesMs, rate_rps: float) -> np.ndarray:
+    """The logarithms of the figures that make a schedule typical. TTFT has far more luck, so it counts for less."""
+    weights = {"tpot": 1, "latency": 1, "ttft": 0.3}
+    figures = [(weights[name], _figure(times_ms[name], each)) for name in MODELLED_TIMES for each in TYPICAL_PERCENTS]
+    return np.array([weight * math.log(value or math.nan) for weight, value in [*figures, (1, rate_rps)]])
+
+
+def _figure(times_ms: np.ndarray, percent: float | None) -> float:
+    return figure_of(times_ms[~np.isnan(times_ms)], percent)
