@@ -15,4 +15,4 @@ def whole_conversations(requests: pd.DataFrame, duration_s: float) -> pd.DataFra
     """A conversation that began late may have been cut short by the end of the load, so it is left out."""
     ordered = by_conversation(requests)
     longest_s = (ordered.due_s - ordered.began_s).max()
-    return ordered[ordered.began_s < duration_s - longest_s]
+    return ordered.loc[ordered.began_s.lt(duration_s - longest_s)]

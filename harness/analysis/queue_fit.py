@@ -124,7 +124,10 @@ def _conversations(streams: pd.DataFrame, duration_s: float) -> Traffic:
 
 
 def _traffic(streams: pd.DataFrame, wait_s: "pd.Series[float]", is_later_turn: np.ndarray) -> Traffic:
-    columns = (streams.prompt_tokens, streams.tokens)
     return Traffic(
-        wait_s.to_numpy(float), is_later_turn, *(each.to_numpy(float) for each in columns), streams.index.values
+        wait_s=np.asarray(wait_s, np.float64),
+        is_later_turn=is_later_turn,
+        prompt_tokens=np.asarray(streams.prompt_tokens, np.float64),
+        output_tokens=np.asarray(streams.tokens, np.float64),
+        origin=np.asarray(streams.index),
     )

@@ -47,7 +47,7 @@ class Traffic(NamedTuple):
         gaps = rng.gamma(gap_cv**-2, size=len(chosen)) if gap_cv else np.ones(len(chosen))
         wait_s = self.wait_s[rows]
         wait_s[~self.is_later_turn[rows]] = gaps.cumsum() / gaps.mean() / rate_rps
-        return Traffic(wait_s, *(column[rows] for column in self[1:]))  # type: ignore[arg-type]
+        return Traffic(wait_s, *(column[rows] for column in self[1:]))
 
 
 class LongRun(NamedTuple):
@@ -89,7 +89,8 @@ class QueueModel(NamedTuple):
 
     def _events(self, traffic: Traffic) -> tuple[Sample, Sample, Sample]:
         """When each request is due, and when it gets its first and its last token."""
-        waits_s, prompts, outputs = (each.tolist() for each in (traffic.wait_s, *traffic[2:4]))
+        waits_s, prompts = traffic.wait_s.tolist(), traffic.prompt_tokens.tolist()
+        outputs = traffic.output_tokens.astype(int).tolist()
         goes_on = [*traffic.is_later_turn[1:].tolist(), False]
         waiting = sorted((waits_s[row], row) for row in traffic.first_turns.tolist())
         running: list[tuple[int, int]] = []  # a heap, by the step that ends each stream
@@ -99,7 +100,7 @@ class QueueModel(NamedTuple):
             joins_s = waiting[0][0] if waiting and len(running) < self.slots else math.inf
             if joins_s <= now_s or not running:
                 row = heapq.heappop(waiting)[1]
-                heapq.heappush(running, (steps + int(outputs[row]), row))
+                heapq.heappush(running, (steps + outputs[row], row))
                 now_s = max(now_s, joins_s) + self.prompt_token_s * prompts[row]
                 now_s += self.step_s + self.stream_s * len(running)
                 steps += 1

@@ -53,6 +53,6 @@ def replayed_units(metric: Metric, hold: Digest, blocks: int) -> list[Unit]:
 
 
 def long_run_figure(metric: Metric, hold: Digest, run: LongRun) -> float:
-    is_covered = metric.covers(hold.requests, hold).loc[run.origin].to_numpy(bool)
+    is_covered = metric.covers(hold.requests, hold).reindex(run.origin).to_numpy(bool)
     times_ms = run.times_ms[metric.name][is_covered]
     return metric.of(times_ms[~np.isnan(times_ms)])

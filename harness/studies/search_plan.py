@@ -55,7 +55,7 @@ def search_inputs(texts: Sequence[str], plan: Plan, searches: int) -> Inputs:
 def search_design(inputs: Inputs, targets: Sequence[Target], starts: Starts, spent_s: float) -> Design:
     """The looks are those of each confirmation. The default budget grows with the length of the holds."""
     long_s = long_holds_s(inputs, starts)
-    looks = LONG_LOOKS if long_s else LOOKS
+    looks: tuple[int, ...] = LONG_LOOKS if long_s else LOOKS
     predicted_rps = {
         name: {label: each.predicted_rps for label, each in own.items() if each.predicted_rps}
         for name, own in starts.items()
