@@ -110,3 +110,4 @@ COMMANDS = [
     SWEEP,
     PROBE,
 ]
+BY_NAME = {command.name: command for command in COMMANDS}

@@ -24,18 +24,17 @@ def read_config(path: Path, command: Command) -> tuple[list[str], dict[str, Any]
         for key in keys.keys() - {"targets", *SETTINGS}:
             raise unknown("key", key, ["targets", *SETTINGS])
         targets = strings("targets", msgspec.convert(keys.pop("targets", []), list[str] | str))
-        settings: dict[str, Any] = {
-            key: value for key, value in checked(keys, command.lists).items() if key in command.settings
-        }
+        given = checked(keys, command.lists)
     except msgspec.ValidationError:
         raise InputError(f'{path}: targets must be a list of strings, like ["none", "dynamic"]') from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    settings: dict[str, Any] = {key: value for key, value in given.items() if key in command.settings}
     for key, value in settings.items():
-        if SETTINGS[key].is_path:
-            settings[key] = (
-                _resolve(path, value) if isinstance(value, str) else [_resolve(path, each) for each in value]
-            )
+        if SETTINGS[key].is_path and isinstance(value, str):
+            settings[key] = _resolve(path, value)
+        elif SETTINGS[key].is_path:
+            settings[key] = [_resolve(path, each) for each in value]
     return [_resolve_target(path, text) for text in targets], settings
 
 

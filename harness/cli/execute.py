@@ -31,10 +31,8 @@ def execute(
     if config:
         named, defaults = read_config(config, command)
         overridden = overridden_by(frozenset(settings))
-        targets, settings = (
-            targets or named,
-            {key: each for key, each in defaults.items() if key not in overridden} | settings,
-        )
+        targets = targets or named
+        settings = {key: each for key, each in defaults.items() if key not in overridden} | settings
     targets = targets or command.default_targets
     if not targets or (command.targets and len(targets) != len(command.targets)):
         wanted = " and ".join(f"a {name}" for name in command.targets) if command.targets else "one or more targets"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable
 from inspect import Parameter, Signature, signature
+from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, get_args, get_origin
 
@@ -9,6 +10,7 @@ from typer import Option
 
 from harness.settings import SETTINGS, flag_name
 
+OutFlag = Annotated[Path | None, Option(help="A new or empty folder. Default: reports/<time>-<command>.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print only summary.json on standard output.")]
 
 

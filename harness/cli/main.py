@@ -17,11 +17,7 @@ from harness.cli.commands import COMMANDS
 from harness.cli.flags import add_flags
 from harness.cli.measure import typer_function
 from harness.cli.printing import print_error
-from harness.cli.profiles import PREVIEW_SETTINGS, profiles
-from harness.cli.report import report
-from harness.cli.serve import serve
-from harness.cli.trend import trend
-from harness.cli.worker import worker
+from harness.cli.tools import PREVIEW_SETTINGS, profiles, report, serve, trend, worker
 from harness.errors import InputError, StorageError, TargetError
 from harness.store.outcome import Interrupted
 

@@ -1,8 +1,6 @@
 """The command-line form of every command in `COMMANDS`: its arguments, its output and its exit code."""
 
 import dataclasses
-import os
-import sys
 from collections.abc import Callable
 from inspect import Parameter
 from pathlib import Path
@@ -11,12 +9,11 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from harness.cli.commands import Command
-from harness.cli.flags import JsonFlag, add_flags
-from harness.cli.printing import print_error, print_json
+from harness.cli.flags import JsonFlag, OutFlag, add_flags
+from harness.cli.printing import add_to_step_summary, print_error, show
 from harness.errors import TargetError
-from harness.store.outcome import Interrupted, Outcome
+from harness.store.outcome import Interrupted
 
-OutFlag = Annotated[Path | None, Option(help="A new or empty folder. Default: reports/<time>-<command>.")]
 ConfigFlag = Annotated[Path | None, Option(help="A TOML file of targets and flags. Those given here override it.")]
 
 
@@ -56,19 +53,3 @@ def _measure(
     if outcome.error:
         print_error(outcome.error.splitlines())
     return outcome.exit_code
-
-
-def add_to_step_summary(folder: Path) -> None:
-    if step_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-        try:
-            with Path(step_summary).open("ab") as page:
-                page.write((folder / "summary.md").read_bytes() + b"\n")
-        except OSError as error:  # the exit code must still give the verdict
-            print(f"warning: cannot write $GITHUB_STEP_SUMMARY: {error.strerror}", file=sys.stderr)
-
-
-def show(outcome: Outcome, as_json: bool) -> None:
-    if as_json:
-        print_json((outcome.folder / "summary.json").read_bytes())
-    else:
-        print(f"\n{outcome}")

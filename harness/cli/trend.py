@@ -1,69 +1,39 @@
+"""`bench trend`: finds the stored runs, judges each again, and writes the trend's own folder."""
+
 import shlex
 import sys
-import textwrap
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
-
-from harness.cli.commands import COMMANDS
-from harness.cli.flags import JsonFlag
-from harness.cli.measure import OutFlag, add_to_step_summary
-from harness.cli.printing import print_json, print_text
+from harness.analysis.digest import Digest
+from harness.cli.commands import BY_NAME
 from harness.errors import InputError
+from harness.report import trend as outputs
+from harness.report.text import printable
+from harness.store.folder import ResultsFolder, write_file, writing_in
 from harness.store.history import History, Skipped
-from harness.store.outcome import EXIT_CODES
-
-if TYPE_CHECKING:
-    from harness.studies.trend import Miss, Reading
-
-NAME = "trend"
-FAIL = "Exit with 1 if a metric has become worse and stayed so, 3 if runs are too few, or 4 if the latest is unusable."
+from harness.studies.trend import Miss, Reading, history_of, misses_of, read_run
 
 
-def trend(
-    folders: Annotated[list[Path], Argument(help="Results folders, or folders that hold them.")],
-    fail_on_change: Annotated[bool, Option("--fail-on-change", help=FAIL)] = False,
-    out: OutFlag = None,
-    as_json: JsonFlag = False,
-) -> int:
-    """Plot stored runs over time, and name the run in which a lasting change began."""
-    from harness.report import trend as outputs
-    from harness.report.text import printable
-    from harness.store.folder import ResultsFolder, write_file, writing_in
-
-    history = read_history(folders, fail_on_change)
-    command = shlex.join(["bench", NAME, *map(str, folders)])
-    if fail_on_change:
-        command += " --fail-on-change"
-    results = ResultsFolder.create(out, NAME)
+def write_trend(history: History, folders: Sequence[Path], judges: bool, out: Path | None) -> Path:
+    """Each of the folders that holds runs also gets the page, as its index."""
+    command = shlex.join(["bench", "trend", *map(str, folders)]) + (" --fail-on-change" if judges else "")
+    results = ResultsFolder.create(out, "trend")
     with writing_in(results):
         for name, data in outputs.files(history, command, results.path).items():
             write_file(results.path / name, data)
         (results.path / "trials").rmdir()
-    for parent in (each for each in folders if _runs_in(each)):
+    for parent in filter(_runs_in, folders):
         try:
             write_file(parent / "index.html", outputs.page(history, command, parent))
         except OSError as error:
             print(printable(f"warning: cannot write {parent / 'index.html'}: {error.strerror}"), file=sys.stderr)
-    if as_json:
-        print_json((results.path / "summary.json").read_bytes())
-    else:
-        lines = [
-            textwrap.fill(each, 100, break_long_words=False, break_on_hyphens=False)
-            for each in outputs.as_text(history)
-        ]
-        print_text("\n\n".join([*lines, printable(f"Report: {results.path / 'report.html'}")]))
-    add_to_step_summary(results.path)
-    return EXIT_CODES[history.verdict or "pass"]
+    return results.path
 
 
 def read_history(folders: Sequence[Path], judges: bool = False) -> History:
     """Each run is judged again from its records, so that old runs get today's corrections."""
-    from harness.studies.trend import history_of
-
     readings: list[Reading] = []
     skipped = []
     unread: list[Miss] = []
@@ -98,29 +68,23 @@ def _is_run(folder: Path) -> bool:
     return bool(names & {"manifest.json", "trials"}) or ("junit.xml" in names and "summary.json" not in names)
 
 
-def _misses(path: Path, skipped: Skipped) -> list["Miss"]:
+def _misses(path: Path, skipped: Skipped) -> list[Miss]:
     """What a folder that cannot be judged was to measure. Without a manifest, only the folder's own date is known."""
-    from harness.store.folder import ResultsFolder
-    from harness.studies.trend import Miss, misses_of
-
     if not _is_run(path):
         return []
     try:
         manifest = ResultsFolder(path).read_manifest()
     except InputError:
         return [Miss(skipped, datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat(timespec="seconds"))]
-    return misses_of(skipped, manifest) if any(each.name == manifest.command for each in COMMANDS) else []
+    return misses_of(skipped, manifest) if manifest.command in BY_NAME else []
 
 
-def _read(path: Path) -> "Reading":
-    from harness.analysis.digest import Digest
-    from harness.store.folder import ResultsFolder
-    from harness.studies.trend import read_run
-
-    manifest = (results := ResultsFolder(path)).read_manifest()
-    if not (command := next((each for each in COMMANDS if each.name == manifest.command), None)):
+def _read(path: Path) -> Reading:
+    results = ResultsFolder(path)
+    manifest = results.read_manifest()
+    if manifest.command not in BY_NAME:
         raise InputError(f"it was made by bench {manifest.command}, and is not a run of its own")
-    study = command.study_class(manifest)
+    study = BY_NAME[manifest.command].study_class(manifest)
     if not study.can_judge(digests := list(map(Digest.of, results.read_trials().values()))):
         raise InputError("it holds no measured trial")
     probed = {each.info.profile for each in digests if each.info.role == "probe"}

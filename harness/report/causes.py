@@ -4,6 +4,7 @@ from msgspec.structs import asdict
 
 from harness.store.result import PartialSplit, ReportedSplit, Result, Split
 
+AnySplit = Split | PartialSplit | ReportedSplit
 CAUSES = {
     "send_lag": ("late sending", "the load generator sent the request late"),
     "transport": ("network, HTTP", "outside the batcher: connecting, sending and parsing"),
@@ -26,18 +27,18 @@ PHASES = {
 }
 
 
-def tail_split(result: Result) -> Split | PartialSplit | ReportedSplit | None:
+def tail_split(result: Result) -> AnySplit | None:
     """The best split of the slowest 5%. Replies that give both their queue and compute times beat an estimate."""
     reported = result.reported_tail_ms
     is_whole = reported and reported.queue is not None and reported.compute is not None
     return result.tail_ms or (reported if is_whole else result.estimated_tail_ms or reported)
 
 
-def names_of(split: Split | PartialSplit | ReportedSplit) -> dict[str, tuple[str, str]]:
+def names_of(split: AnySplit) -> dict[str, tuple[str, str]]:
     return REPORTED_CAUSES if isinstance(split, ReportedSplit) else CAUSES
 
 
-def known_parts(split: Split | PartialSplit | ReportedSplit) -> dict[str, float]:
+def known_parts(split: AnySplit) -> dict[str, float]:
     return {part: value for part, value in asdict(split).items() if value is not None}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from harness.report.text import MISSING, Exhibit, Table, number
-from harness.store.summary import Check, Summary, in_words
+from harness.store.summary import Check, CostPoint, Summary, in_words
 
 
 def is_tolerance(check: Check) -> bool:
@@ -17,18 +17,19 @@ def is_gate(summary: Summary) -> bool:
 def exhibits(checks: Sequence[Check], not_gated: Sequence[str]) -> list[Exhibit]:
     """Each check is named by its rule, after its target and profile where those differ between checks."""
     differing = [key for key in ("target", "profile") if len({getattr(check, key) for check in checks}) > 1]
+    value = "change" if all(is_tolerance(check) for check in checks if check.unit) else "value"
     rows = []
     names_by_reason: dict[str, list[str]] = {}
     for check in checks:
         name = " ".join([*(getattr(check, key) for key in differing), in_words(check.rule)])
         label = f"{name} ({check.point})" if check.point else name
-        rows.append([label, *sides_of(check), value_of(check), interval(check), check.verdict])
+        before, after = sides_of(check)
+        figures = {"baseline": before, "candidate": after, value: value_of(check), "interval": interval(check)}
+        rows.append({"rule": label, **figures, "verdict": check.verdict})
         if check.reason:
             names_by_reason.setdefault(check.reason, []).append(name)
-    value = "change" if all(is_tolerance(check) for check in checks if check.unit) else "value"
-    table = Table(["rule", "baseline", "candidate", value, "interval", "verdict"], rows).without_empty_columns()
     reasons = [f"{', '.join(names)}: {reason}" for reason, names in names_by_reason.items()]
-    return [Exhibit("Checks", [table], [*reasons, *not_gated])] if checks else []
+    return [Exhibit("Checks", [Table.of(rows)], [*reasons, *not_gated])] if checks else []
 
 
 def figure(value: float | None, unit: str | None) -> str:
@@ -51,13 +52,11 @@ def sides_of(check: Check) -> tuple[str, str]:
     return figure(check.baseline_value, unit), figure(check.candidate_value, unit)
 
 
-def interval(check: Check) -> str:
-    return bounds(check.low, check.high, check.unit)
-
-
-def bounds(low: float | None, high: float | None, unit: str | None) -> str:
-    if low is None:
-        return MISSING if high is None else f"under {figure(high, unit)}"
-    if high is None:
-        return f"over {figure(low, unit)}"
-    return f"{figure(low, unit).removesuffix(' ms').removesuffix(' pt').removesuffix('/s')} to {figure(high, unit)}"
+def interval(found: Check | CostPoint) -> str:
+    unit = found.unit if isinstance(found, Check) else "ratio"
+    low, high = figure(found.low, unit), figure(found.high, unit)
+    if found.low is None:
+        return MISSING if found.high is None else f"under {high}"
+    if found.high is None:
+        return f"over {low}"
+    return f"{low.removesuffix(' ms').removesuffix(' pt').removesuffix('/s')} to {high}"

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from msgspec.structs import asdict
+from msgspec.structs import astuple
 
 from harness.report.causes import CAUSES, REPORTED_CAUSES, known_parts, main_cause, names_of, tail_split
 from harness.report.checks import is_tolerance
@@ -16,15 +16,17 @@ from harness.report.text import (
     FEW_BEYOND,
     MISSING,
     Exhibit,
+    Row,
     Table,
     number,
     percent,
     percentile,
+    percentile_cells,
     printable,
     ratio,
 )
 from harness.store.records import Manifest
-from harness.store.result import BatchStatistics, Distribution, PartialSplit, Result
+from harness.store.result import BatchStatistics, Counts, Distribution, PartialSplit, Result
 from harness.store.summary import Comparison, Summary
 
 TERMS = {
@@ -78,17 +80,7 @@ class Section:
 
     @property
     def overview(self) -> Table:
-        headers = [
-            *("target", "peak\nreq/s", "served\nreq/s", "output\ntok/s"),
-            *("latency\np50 ms", "latency\np95 ms", "latency\np99 ms", "TTFT\np50 ms", "TTFT\np99 ms", "TPOT\np50 ms"),
-            *("failed", "mean\nbatch", "padding", "main cause of\nthe slowest 5%"),
-        ]
-        return Table(headers, [_overview_row(result) for result in self.results]).without_empty_columns()
-
-    @property
-    def causes(self) -> list[tuple[str, str]]:
-        """The name and meaning of each main cause in the overview."""
-        return list(dict.fromkeys(found[0] for result in self.results if (found := main_cause(result))))
+        return Table.of(map(_overview_row, self.results))
 
     @property
     def notes(self) -> list[str]:
@@ -96,20 +88,17 @@ class Section:
 
     @property
     def tail(self) -> Table:
-        rows = [
-            [
-                result.target + f" {ESTIMATED}" * (not result.tail_ms),
-                *map(number, [sum(known_parts(split).values()), *asdict(split).values()]),
-            ]
-            for result in self.results
-            if (split := result.tail_ms or result.estimated_tail_ms)
-        ]
+        rows = []
+        for result in self.results:
+            if split := result.tail_ms or result.estimated_tail_ms:
+                label = result.target if result.tail_ms else f"{result.target} {ESTIMATED}"
+                rows.append([label, number(sum(known_parts(split).values())), *map(number, astuple(split))])
         return Table(["target", "mean latency", *(name for name, _ in CAUSES.values())], rows)
 
     @property
     def reported_tail(self) -> Table:
         rows = [
-            [result.target, *map(number, asdict(result.reported_tail_ms).values())]
+            [result.target, *map(number, astuple(result.reported_tail_ms))]
             for result in self.results
             if result.reported_tail_ms and not result.tail_ms
         ]
@@ -149,127 +138,75 @@ class Section:
 
     @property
     def batching(self) -> Table:
-        headers = [
-            "target",
-            "mean\nsize",
-            "median\nsize",
-            "queue p99,\nrequests",
-            "full",
-            "preferred\nsize",
-            "single",
-            "padding",
-        ]
-        rows = [
-            [
-                result.target + f" {ESTIMATED}" * (each.source == "timing"),
-                *map(number, [each.mean_size, each.median_size, each.queue_depth_p99]),
-                *map(percent, [each.full_fraction, each.preferred_fraction, each.single_fraction, each.padding_ratio]),
-                *map(
-                    percent,
-                    [each.token_efficiency, each.busy_fraction, each.kv_used_max_fraction, each.joined_fraction],
-                ),
-                *map(percent, [each.graph_padding_ratio, each.device_time_fraction]),
-            ]
-            for result in self.results
-            if (each := result.batches) and each.mean_size
-        ]
-        headers += ["token\nefficiency", "device\nutilisation", "KV use,\nat most", "requests\njoined"]
-        return Table([*headers, "CUDA graph\npadding", "step time\non the GPU"], rows).without_empty_columns()
+        known = [(result.target, each) for result in self.results if (each := result.batches) and each.mean_size]
+        return Table.of(_batching_row(target, batches) for target, batches in known)
 
     @property
     def triggers(self) -> Table:
-        counts = {
-            each.target: Counter(each.batches.triggers)
-            for each in self.results
-            if each.batches and each.batches.triggers
-        }
-        for own in counts.values():
-            if len(own) > 1:
-                del own["continue"]  # These are the later decode steps of a static batch.
+        counts = {}
+        for result in self.results:
+            if result.batches and result.batches.triggers:
+                counts[result.target] = Counter(result.batches.triggers)
+                if len(result.batches.triggers) > 1:
+                    del counts[result.target]["continue"]  # These are the later decode steps of a static batch.
         names = [name for name, _ in sum(counts.values(), Counter()).most_common(MAX_TRIGGERS)]
         rows = [[target, *(percent(own[name] / own.total()) for name in names)] for target, own in counts.items()]
         return Table(["target", *map(printable, names)], rows)
 
     @property
     def spikes(self) -> Table:
-        rows = [
-            [
-                result.target,
-                str(sorted({spike.round for spike in result.spikes}).index(each.round) + 1),
-                f"{each.start_s:g}",
-                number(each.worst_latency_ms),
-                f"{each.failed:,}",
-                f"> {each.watched_s:.2f}" if each.recovery_s is None else f"{each.recovery_s:.2f}",
-            ]
-            for result in self.results
-            for each in result.spikes[:MAX_SPIKES]
-        ]
+        rows = []
+        for result in self.results:
+            rounds = sorted({spike.round for spike in result.spikes})
+            for each in result.spikes[:MAX_SPIKES]:
+                when = str(rounds.index(each.round) + 1), f"{each.start_s:g}"
+                recovery = f"> {each.watched_s:.2f}" if each.recovery_s is None else f"{each.recovery_s:.2f}"
+                rows.append([result.target, *when, number(each.worst_latency_ms), f"{each.failed:,}", recovery])
         return Table(["target", "round", "start, s", "worst latency, ms", "failed", "recovery, s"], rows)
 
     @property
     def windows(self) -> Table:
-        rows = [
-            [
-                *(result.target, f"{each.start_s:,.0f}", f"{each.requests.ok:,}", f"{each.requests.failed:,}"),
-                *_percentiles(each.latency_ms, "p50", "p99"),
-                *_percentiles(each.ttft_ms, "p50", "p99"),
-                percent(each.kv_used_fraction),
-                number(each.server_memory_bytes and each.server_memory_bytes / 2**20),
-                ", ".join(each.missed) or MISSING,
-            ]
+        return Table.of(
+            {"target": result.target, "from, s": f"{each.start_s:,.0f}"}
+            | _counts(each.requests)
+            | percentile_cells("latency", each.latency_ms, "p50", "p99")
+            | percentile_cells("TTFT", each.ttft_ms, "p50", "p99")
+            | {"KV use": percent(each.kv_used_fraction)}
+            | {"server\nMiB": number(each.server_memory_bytes and each.server_memory_bytes / 2**20)}
+            | {"missed": ", ".join(each.missed) or MISSING}
             for result in self.results
             for each in result.windows
-        ]
-        times = [f"{metric}\n{name} ms" for metric in ("latency", "TTFT") for name in ("p50", "p99")]
-        headers = ["target", "from, s", "ok", "failed", *times, "KV use", "server\nMiB", "missed"]
-        return Table(headers, rows).without_empty_columns()
+        )
 
     @property
     def groups(self) -> Table:
-        rows = [
-            [
-                result.target,
-                f"{group.by}: {group.name}",
-                f"{group.requests.ok:,}",
-                f"{group.requests.failed:,}",
-                *_percentiles(group.latency_ms, "p50", "p90", "p99"),
-            ]
-            for result in self.results
-            for group in result.groups
-            if group.by != "turn"
-        ]
+        rows = []
+        for result in self.results:
+            for each in result.groups:
+                if each.by != "turn":
+                    times = _percentiles(each.latency_ms, "p50", "p90", "p99")
+                    rows.append([result.target, f"{each.by}: {each.name}", *_counts(each.requests).values(), *times])
         return Table(["target", "group", "ok", "failed", "p50 ms", "p90 ms", "p99 ms"], rows)
 
     @property
     def turns(self) -> Table:
-        rows = [
-            [
-                *(result.target, group.name, f"{group.requests.ok:,}", f"{group.requests.failed:,}"),
-                *(number(group.prompt_tokens), percent(group.cached_fraction)),
-                *_percentiles(group.ttft_ms, "p50", "p90"),
-                *_percentiles(group.latency_ms, "p50", "p90"),
-            ]
+        return Table.of(
+            {"target": result.target, "turn": each.name}
+            | _counts(each.requests)
+            | {"prompt\ntokens": number(each.prompt_tokens), "cached": percent(each.cached_fraction)}
+            | percentile_cells("TTFT", each.ttft_ms, "p50", "p90")
+            | percentile_cells("latency", each.latency_ms, "p50", "p90")
             for result in self.results
-            for group in result.groups
-            if group.by == "turn" and int(group.name) <= MAX_TURNS
-        ]
-        times = [f"{metric}\n{name} ms" for metric in ("TTFT", "latency") for name in ("p50", "p90")]
-        return Table(
-            ["target", "turn", "ok", "failed", "prompt\ntokens", "cached", *times], rows
-        ).without_empty_columns()
+            for each in result.groups
+            if each.by == "turn" and int(each.name) <= MAX_TURNS
+        )
 
     @property
     def ratios(self) -> Table:
-        rows = [
-            [
-                each.candidate,
-                each.metric,
-                f"{ratio(each.ratio)}×" if each.ratio else MISSING,
-                f"{ratio(each.low)} to {ratio(each.high)}" if each.low and each.high else MISSING,
-                each.outcome,
-            ]
-            for each in self.comparisons
-        ]
+        rows = []
+        for each in self.comparisons:
+            value = f"{ratio(each.ratio)}×" if each.ratio else MISSING
+            rows.append([each.candidate, each.metric, value, ratio_interval(each) or MISSING, each.outcome])
         return Table(["target", "metric", "ratio", "95% interval", "outcome"], rows)
 
     @property
@@ -277,15 +214,11 @@ class Section:
         """The main ratios to the baseline, with one row per target."""
         metrics = ("latency.p50", "latency.p95", "throughput")
         found = {(each.candidate, each.metric): _ratio_text(each) for each in self.comparisons}
-        targets = dict.fromkeys(each.candidate for each in self.comparisons if each.metric in metrics)
-        rows = [[target, *(found.get((target, metric), MISSING) for metric in metrics)] for target in targets]
-        return Table(
-            [
-                f"over\n{self.results[0].target[:24]}",
-                *(f"{metric}\nratio (95% interval)" for metric in metrics),
-            ],
-            rows,
-        ).without_empty_columns()
+        return Table.of(
+            {f"over\n{self.results[0].target[:24]}": target}
+            | {f"{metric}\nratio (95% interval)": found.get((target, metric), MISSING) for metric in metrics}
+            for target in dict.fromkeys(each.candidate for each in self.comparisons if each.metric in metrics)
+        )
 
 
 def _span(values: Iterable[float]) -> str:
@@ -293,12 +226,12 @@ def _span(values: Iterable[float]) -> str:
     return " to ".join(f"{value:,.10g}" for value in dict.fromkeys([ordered[0], ordered[-1]]))
 
 
+def ratio_interval(each: Comparison) -> str | None:
+    return f"{ratio(each.low)} to {ratio(each.high)}" if each.low and each.high else None
+
+
 def _ratio_text(each: Comparison) -> str:
-    if not each.ratio:
-        return f"{each.outcome}: failures"
-    if not (each.low and each.high):
-        return f"{ratio(each.ratio)}× (unknown)"
-    return f"{ratio(each.ratio)}× ({ratio(each.low)} to {ratio(each.high)})"
+    return f"{ratio(each.ratio)}× ({ratio_interval(each) or 'unknown'})" if each.ratio else f"{each.outcome}: failures"
 
 
 def sections(summary: Summary) -> list[Section]:
@@ -331,25 +264,48 @@ def model_on_device(result: Result) -> str:
     return f"{result.model}{place}{attention}"
 
 
-def _overview_row(result: Result) -> list[str]:
+def _overview_row(result: Result) -> Row:
     batches = result.batches or BatchStatistics()
-    mark = ESTIMATED * isinstance(tail_split(result), PartialSplit)
-    cause = f"{found[0][0]} {mark}{percent(found[1])}" if (found := main_cause(result)) else MISSING
     size = batches.mean_size or (result.timing.mean_size if result.timing else None)
-    size_mark = ESTIMATED * (bool(size) and (batches.source == "timing" or not batches.mean_size))
-    return [
-        result.target + ("" if result.valid and not result.overloaded else " !"),
-        number(result.peak_rps),
-        number(result.throughput_rps),
-        number(result.output_tokens_per_s or None),
-        *_percentiles(result.latency_ms, "p50", "p95", "p99"),
-        *_percentiles(result.ttft_ms, "p50", "p99"),
-        percentile(result.tpot_ms, "p50"),
-        f"{result.requests.failed:,}",
-        size_mark + number(size),
-        percent(batches.padding_ratio),
-        cause,
-    ]
+    size_mark = ESTIMATED if size and (batches.source == "timing" or not batches.mean_size) else ""
+    cause = main_cause(result)
+    cause_mark = ESTIMATED if isinstance(tail_split(result), PartialSplit) else ""
+    return {
+        "target": result.target + ("" if result.valid and not result.overloaded else " !"),
+        "peak\nreq/s": number(result.peak_rps),
+        "served\nreq/s": number(result.throughput_rps),
+        "output\ntok/s": number(result.output_tokens_per_s or None),
+        **percentile_cells("latency", result.latency_ms, "p50", "p95", "p99"),
+        **percentile_cells("TTFT", result.ttft_ms, "p50", "p99"),
+        **percentile_cells("TPOT", result.tpot_ms, "p50"),
+        "failed": f"{result.requests.failed:,}",
+        "mean\nbatch": size_mark + number(size),
+        "padding": percent(batches.padding_ratio),
+        "main cause of\nthe slowest 5%": f"{cause[0][0]} {cause_mark}{percent(cause[1])}" if cause else MISSING,
+    }
+
+
+def _batching_row(target: str, batches: BatchStatistics) -> Row:
+    return {
+        "target": f"{target} {ESTIMATED}" if batches.source == "timing" else target,
+        "mean\nsize": number(batches.mean_size),
+        "median\nsize": number(batches.median_size),
+        "queue p99,\nrequests": number(batches.queue_depth_p99),
+        "full": percent(batches.full_fraction),
+        "preferred\nsize": percent(batches.preferred_fraction),
+        "single": percent(batches.single_fraction),
+        "padding": percent(batches.padding_ratio),
+        "token\nefficiency": percent(batches.token_efficiency),
+        "device\nutilisation": percent(batches.busy_fraction),
+        "KV use,\nat most": percent(batches.kv_used_max_fraction),
+        "requests\njoined": percent(batches.joined_fraction),
+        "CUDA graph\npadding": percent(batches.graph_padding_ratio),
+        "step time\non the GPU": percent(batches.device_time_fraction),
+    }
+
+
+def _counts(requests: Counts) -> Row:
+    return {"ok": f"{requests.ok:,}", "failed": f"{requests.failed:,}"}
 
 
 def _percentiles(distribution: Distribution | None, *names: str) -> list[str]:

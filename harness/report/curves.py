@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.report.checks import bounds, figure
+from harness.report.checks import figure, interval
 from harness.report.text import MISSING, Exhibit, Table, in_series, number
 from harness.store.summary import CostPoint, Curve, Summary
 
@@ -22,10 +22,7 @@ def on_profile(summary: Summary, profile: str) -> list[Curve]:
 
 def exhibit(curves: Sequence[Curve]) -> Exhibit:
     """The curves of one profile."""
-    compared = [(curve, point) for curve in curves for point in curve.points if point.ratio]
-    tables = [_curves_table(curves)]
-    if compared:
-        tables.append(_points_table(curves[0], compared))
+    tables = [table for table in (_curves_table(curves), _points_table(curves)) if table.rows]
     notes = [f"{each.target}: {each.failed_requests:,} requests failed" for each in curves if each.failed_requests]
     return Exhibit(f"Cost curve on {curves[0].profile}", tables, notes)
 
@@ -34,29 +31,26 @@ def _curves_table(curves: Sequence[Curve]) -> Table:
     columns = sorted({(not each.streams, size) for each in curves for size in each.step_ms or {}})
     rows = []
     for each in curves:
-        times_ms = {(not each.streams, size): time_ms for size, time_ms in (each.step_ms or {}).items()}
         prefill = f"{each.prefill_ms_per_token:.3g}" if each.prefill_ms_per_token else MISSING
+        row = {"target": each.target, "prefill ms\nper token": prefill}
+        times_ms = {(not each.streams, size): time_ms for size, time_ms in (each.step_ms or {}).items()}
+        for is_call, size in columns:
+            row[f"{'call' if is_call else 'step'} ms\nat {size}"] = number(times_ms.get((is_call, size)))
         at_least = f"{_seen_at_once(each)} or more" if _seen_at_once(each) > 1 else MISSING
-        limit = str(each.max_batch or at_least) if each.points else "not measured"
-        rows.append([each.target, prefill, *(number(times_ms.get(column)) for column in columns), limit])
-    times = [f"{'call' if is_call else 'step'} ms\nat {size}" for is_call, size in columns]
-    return Table(["target", "prefill ms\nper token", *times, "batch\nlimit"], rows).without_empty_columns()
+        rows.append(row | {"batch\nlimit": str(each.max_batch or at_least) if each.points else "not measured"})
+    return Table.of(rows)
 
 
-def _points_table(baseline: Curve, compared: Sequence[tuple[Curve, CostPoint]]) -> Table:
-    baseline_ms = {point.name: point.time_ms for point in baseline.points}
-    rows = [
-        [
-            f"{curve.target}: {point.name}",
-            number(baseline_ms.get(point.name)),
-            number(point.time_ms),
-            figure(point.ratio, "ratio"),
-            bounds(point.low, point.high, "ratio"),
-            point.outcome,
-        ]
-        for curve, point in compared
-    ]
-    headers = [f"against\n{baseline.target[:24]}", "baseline\nms", "target\nms", "change", "interval", "outcome"]
+def _points_table(curves: Sequence[Curve]) -> Table:
+    baseline_ms = {point.name: point.time_ms for point in curves[0].points}
+    rows = []
+    for curve in curves:
+        for point in curve.points:
+            if point.ratio:
+                times = number(baseline_ms.get(point.name)), number(point.time_ms)
+                change = figure(point.ratio, "ratio"), interval(point)
+                rows.append([f"{curve.target}: {point.name}", *times, *change, point.outcome])
+    headers = [f"against\n{curves[0].target[:24]}", "baseline\nms", "target\nms", "change", "interval", "outcome"]
     return Table(headers, rows)
 
 

@@ -7,7 +7,6 @@ from harness.analysis.difference import NOT_SETTINGS, changed_settings
 from harness.report import checks, curves
 from harness.report.causes import CAUSES, known_parts
 from harness.report.text import MISSING, Table, number, setting_text
-from harness.store.history import Change
 from harness.store.records import Manifest
 from harness.store.result import Result
 from harness.store.summary import Check, Comparison, Summary
@@ -35,8 +34,8 @@ def failure_cause(check: Check, summary: Summary, manifest: Manifest) -> list[st
     sentences = curves.change_sentences(summary, check.profile, manifest.targets[1].label)
     comparison = _comparison_behind(check, summary)
     if comparison and check.unit == "ratio" and (check.metric == comparison.metric or check.metric != "throughput"):
-        sentences += _part_sentences(comparison, summary, is_slower=True)
-    return sentences + _changes_sentences(changed_by_candidate(manifest))
+        sentences += part_sentences(comparison, summary, is_slower=True)
+    return sentences + settings_sentences(changed_by_candidate(manifest))
 
 
 def changed_by_candidate(manifest: Manifest) -> dict[str, tuple[Any, Any]]:
@@ -55,15 +54,7 @@ def _comparison_behind(check: Check, summary: Summary) -> Comparison | None:
     return own.get(check.metric or "") or own.get(nearest) or own.get("latency.p50") or next(iter(own.values()), None)
 
 
-def explanation(comparison: Comparison, summary: Summary, is_slower: bool) -> list[str]:
-    return [*_part_sentences(comparison, summary, is_slower), *settings_sentences(comparison)]
-
-
-def settings_sentences(comparison: Comparison | Change) -> list[str]:
-    return _changes_sentences(comparison.changed_settings)
-
-
-def _changes_sentences(changed: Mapping[str, tuple[Any, Any]]) -> list[str]:
+def settings_sentences(changed: Mapping[str, tuple[Any, Any]]) -> list[str]:
     changes = [
         f"{key} {setting_text(old)[:MAX_SETTING_LENGTH]} → {setting_text(new)[:MAX_SETTING_LENGTH]}"
         for key, (old, new) in changed.items()
@@ -72,7 +63,7 @@ def _changes_sentences(changed: Mapping[str, tuple[Any, Any]]) -> list[str]:
     return [f"Settings that differ: {', '.join(changes[:MAX_SETTINGS])}{more}."] if changes else []
 
 
-def _part_sentences(comparison: Comparison, summary: Summary, is_slower: bool) -> list[str]:
+def part_sentences(comparison: Comparison, summary: Summary, is_slower: bool) -> list[str]:
     """The split comes from other trials than the ratio, so it is given only if it points the same way."""
     if comparison.split_ms:
         changes_ms = {CAUSES[part][0]: value for part, value in known_parts(comparison.split_ms).items()}

@@ -1,8 +1,8 @@
 """The tables behind an answer, which every format lays out alike."""
 
 from harness.report import content, curves, sweep
-from harness.report.statements import was_met
-from harness.report.text import Exhibit, Table, number, percentile
+from harness.report.causes import main_cause
+from harness.report.text import Exhibit, Row, Table, number, percentile_cells
 from harness.store.summary import Capacity, CurvePoint, Summary, in_words
 
 
@@ -23,7 +23,8 @@ def terms(summary: Summary) -> dict[str, str]:
         return sweep.table(summary.sweep).terms_used(sweep.TERMS)
     used: dict[str, str] = {}
     for section in content.sections(summary):
-        used = dict(section.causes) | used | section.overview.terms_used(content.TERMS)
+        causes = dict(found[0] for found in map(main_cause, section.results) if found)
+        used = causes | used | section.overview.terms_used(content.TERMS)
     return dict(sorted(used.items(), key=lambda term: term[0] not in content.TERMS))
 
 
@@ -32,26 +33,23 @@ def of_capacities(summary: Summary) -> list[Exhibit]:
 
 
 def of_capacity(capacity: Capacity) -> Exhibit:
-    rows = [
-        [
-            f"{point.rate_rps:g}" + (f" × {point.rounds} rounds" if point.stage == "confirmation" else ""),
-            number(point.throughput_rps),
-            number(point.output_tokens_per_s or None),
-            *(percentile(point.latency_ms, name) for name in ("mean", "p50", "p99")),
-            percentile(point.ttft_ms, "p99"),
-            percentile(point.tpot_ms, "p50"),
-            f"{point.requests.failed:,}",
-            _outcome(point),
-        ]
-        for point in capacity.curve
-    ]
-    latencies = [f"latency\n{name} ms" for name in ("mean", "p50", "p99")]
-    headers = ["rate\nreq/s", "served\nreq/s", "output\ntok/s", *latencies, "TTFT\np99 ms", "TPOT\np50 ms"]
-    table = Table([*headers, "failed", "outcome"], rows).without_empty_columns()
-    return Exhibit(f"{capacity.target} on {capacity.profile}, by rate", [table], [])
+    return Exhibit(f"{capacity.target} on {capacity.profile}, by rate", [Table.of(map(_rate_row, capacity.curve))], [])
+
+
+def _rate_row(point: CurvePoint) -> Row:
+    return {
+        "rate\nreq/s": f"{point.rate_rps:g}" + (f" × {point.rounds} rounds" if point.stage == "confirmation" else ""),
+        "served\nreq/s": number(point.throughput_rps),
+        "output\ntok/s": number(point.output_tokens_per_s or None),
+        **percentile_cells("latency", point.latency_ms, "mean", "p50", "p99"),
+        **percentile_cells("TTFT", point.ttft_ms, "p99"),
+        **percentile_cells("TPOT", point.tpot_ms, "p50"),
+        "failed": f"{point.requests.failed:,}",
+        "outcome": _outcome(point),
+    }
 
 
 def _outcome(point: CurvePoint) -> str:
     if point.missed:
         return f"missed: {in_words(point.missed)}"
-    return "met" if was_met(point) else f"unproven: {in_words(point.unproven or '')}"
+    return f"unproven: {in_words(point.unproven)}" if point.unproven else "met"

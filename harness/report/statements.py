@@ -60,11 +60,8 @@ def of_capacity(each: Capacity) -> Iterator[str]:
     rate = f"{number(each.max_rps or each.at_least_rps)} requests a second"
     if each.limited_by == GENERATOR:
         yield f"{subject}: the load generator saturated first, so capacity is unknown."
-        yield (
-            f"It holds at least {rate}: add --workers."
-            if each.at_least_rps
-            else "No rate was confirmed: add --workers."
-        )
+        held = f"It holds at least {rate}" if each.at_least_rps else "No rate was confirmed"
+        yield f"{held}: add --workers."
         return
     if each.limited_by == UNFINISHED:
         yield f"{subject}: the search was stopped before its end."
@@ -116,7 +113,8 @@ def of_ranking(each: Ranking, summary: Summary) -> Iterator[str]:
         if first in each.order[:2]:
             other = each.order[1] if first == each.winner else each.winner
             yield from curves.change_sentences(summary, each.profile, other)
-        yield from differences.explanation(margin, summary, is_slower=False)
+        yield from differences.part_sentences(margin, summary, is_slower=False)
+        yield from differences.settings_sentences(margin.changed_settings)
     if len(each.order) > 2 and len(each.groups) > 1:
         order = ", then ".join(" ≈ ".join(group) for group in each.groups)
         ties = " (≈ joins targets that are within the noise)" if len(each.groups) < len(each.order) else ""

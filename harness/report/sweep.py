@@ -1,10 +1,10 @@
 """What a report says about a sweep: its one table, its best points, and the caveats of its points."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from harness.analysis.verdicts.sweep_points import lengths_of
 from harness.report import content
-from harness.report.text import FEW, MISSING, Table, money, number, percent, percentile, setting_text
+from harness.report.text import FEW, MISSING, Table, money, number, percent, percentile, percentile_cells, setting_text
 from harness.store.summary import Summary, SweepPoint
 
 AXES = {"prompt_tokens": "prompt\ntokens", "output_tokens": "reply\ntokens", "concurrency": "users", "rate": "rate"}
@@ -19,31 +19,41 @@ MAX_NAMED = 3
 
 
 def table(points: Sequence[SweepPoint]) -> Table:
-    headers = [
-        *("target", *AXES.values(), "served\nreq/s", "output\ntok/s", "tok/s\nper user"),
-        *("TTFT\np50 ms", "TTFT\np95 ms", "TPOT\np50 ms", "latency\np50 ms", "latency\np95 ms", "failed"),
-        *("cost per\n1M tok", "cost per\n1k req", "note"),
-    ]
-    rows = [
-        [
-            each.target,
-            *(setting_text(each.point.get(key, MISSING)) for key in AXES),
-            *map(number, [each.throughput_rps, each.output_tokens_per_s, each.tokens_per_s_per_user]),
-            *(percentile(each.ttft_ms, name) for name in ("p50", "p95")),
-            percentile(each.tpot_ms, "p50"),
-            percentile(each.latency_ms, "p50"),
-            MISSING if each.tpot_ms else percentile(each.latency_ms, "p95"),
-            percent(each.error_rate) if any(other.error_rate for other in points) else MISSING,
-            money(each.cost.per_million_output_tokens if each.cost else None),
-            money(each.cost.per_thousand_requests if each.cost else None),
-            _note(each),
-        ]
+    has_failures = any(each.error_rate for each in points)
+    whole = Table.of(
+        {
+            "target": each.target,
+            **{header: setting_text(each.point.get(key, MISSING)) for key, header in AXES.items()},
+            "served\nreq/s": number(each.throughput_rps),
+            "output\ntok/s": number(each.output_tokens_per_s),
+            "tok/s\nper user": number(each.tokens_per_s_per_user),
+            **percentile_cells("TTFT", each.ttft_ms, "p50", "p95"),
+            **percentile_cells("TPOT", each.tpot_ms, "p50"),
+            **percentile_cells("latency", each.latency_ms, "p50"),
+            "latency\np95 ms": MISSING if each.tpot_ms else percentile(each.latency_ms, "p95"),
+            "failed": percent(each.error_rate) if has_failures else MISSING,
+            "cost per\n1M tok": money(each.cost.per_million_output_tokens if each.cost else None),
+            "cost per\n1k req": money(each.cost.per_thousand_requests if each.cost else None),
+            "note": _note(each),
+        }
         for each in points
-    ]
-    whole = Table(headers, rows).without_empty_columns()
+    )
     if len({each.target for each in points}) > 1:
         return whole
     return Table(whole.headers[1:], [row[1:] for row in whole.rows])
+
+
+def by_lengths(points: Iterable[SweepPoint]) -> dict[tuple[str, ...], list[SweepPoint]]:
+    """The points of each combination of lengths, which is named like ("128 prompt", "16 output")."""
+    groups: dict[tuple[str, ...], list[SweepPoint]] = {}
+    for each in points:
+        lengths = zip(lengths_of(each.point), ("prompt", "output"), strict=True)
+        groups.setdefault(tuple(f"{count} {side}" for count, side in lengths if count), []).append(each)
+    return groups
+
+
+def total_speed(point: SweepPoint) -> float:
+    return point.output_tokens_per_s or point.throughput_rps or 0
 
 
 def setting(summary: Summary) -> str:
@@ -53,16 +63,16 @@ def setting(summary: Summary) -> str:
 
 def answers(points: Sequence[SweepPoint]) -> list[str]:
     """For each combination of lengths, the best point under the SLO or, without one, the highest throughput."""
-    sentences, has_slo = [], any(each.meets_slo is not None for each in points)
-    for lengths in dict.fromkeys(lengths_of(each.point) for each in points):
-        own = [each for each in points if lengths_of(each.point) == lengths]
-        if has_slo and not any(each.is_best for each in own):
-            sizes = " and ".join(f"{n} {side}" for n, side in zip(lengths, ("prompt", "output"), strict=True) if n)
-            sentences.append(f"No point{f' with {sizes} tokens' * bool(sizes)} met the SLO.")
-        elif chosen := [each for each in own if (each.is_best if has_slo else each.on_frontier)]:
-            best = max(chosen, key=lambda each: each.output_tokens_per_s or each.throughput_rps or 0)
+    sentences = []
+    has_slo = any(each.meets_slo is not None for each in points)
+    for sizes, own in by_lengths(points).items():
+        if chosen := [each for each in own if (each.is_best if has_slo else each.on_frontier)]:
+            best = max(chosen, key=total_speed)
             lead = "Best under the SLO" if has_slo else "Highest throughput"
             sentences.append(f"{lead}: {best.target} at {best.profile}, with {_speed(best)}.")
+        elif has_slo:
+            subject = f"No point with {' and '.join(sizes)} tokens" if sizes else "No point"
+            sentences.append(f"{subject} met the SLO.")
     if any(each.is_best for each in points):
         sentences.append("That rests on the measured figures, with no interval: confirm it with bench run --slo.")
     if skipped := sum(each.status == "skipped" for each in points):

@@ -1,7 +1,7 @@
 """The summary for a terminal. Plain text: nothing in a label or a message can become markup."""
 
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from harness.report import checks, exhibits, notes, tuning
@@ -12,7 +12,8 @@ from harness.store.summary import Check, Summary
 
 def render(answer: Answer, report_path: Path, width: int) -> str:
     summary = answer.summary
-    paragraphs = [_legend(exhibits.terms(summary), width)]
+    terms = [f"  {name:<14} {meaning}" for name, meaning in exhibits.terms(summary).items()]
+    paragraphs = [[textwrap.fill(each, width, subsequent_indent=" " * 17) for each in terms]]
     paragraphs += _exhibits(exhibits.of_results(summary), width)
     paragraphs.append(list(_findings(summary, width)))
     paragraphs += _exhibits(exhibits.of_curves(summary) + exhibits.of_capacities(summary), width)
@@ -49,14 +50,6 @@ def _findings(summary: Summary, width: int) -> Iterator[str]:
         yield f"- and {len(summary.findings) - len(top)} more, in the report"
 
 
-def _legend(meanings: Mapping[str, str], width: int) -> list[str]:
-    lines = (
-        textwrap.wrap(f"  {name:<14} {meaning}", width, subsequent_indent=" " * 17)
-        for name, meaning in meanings.items()
-    )
-    return [line for wrapped in lines for line in wrapped]
-
-
 def _exhibits(shown: list[Exhibit], width: int) -> Iterator[list[str]]:
     for exhibit in shown:
         yield _wrap([exhibit.title], width)
@@ -67,11 +60,7 @@ def _exhibits(shown: list[Exhibit], width: int) -> Iterator[list[str]]:
 
 
 def _wrap(texts: list[str], width: int) -> list[str]:
-    return [
-        line
-        for text in texts
-        for line in textwrap.wrap(printable(text), width, subsequent_indent="  ", break_on_hyphens=False)
-    ]
+    return [textwrap.fill(printable(text), width, subsequent_indent="  ", break_on_hyphens=False) for text in texts]
 
 
 def _table(table: Table, width: int) -> Iterator[list[str]]:

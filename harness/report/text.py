@@ -12,6 +12,8 @@ MISSING = "–"
 ESTIMATED = "~"
 FEW, FEW_BEYOND = "*", 10
 """`FEW` marks a percentile with fewer than `FEW_BEYOND` samples beyond it."""
+Row = dict[str, str]
+"""The cells of one row of a table, by their headers."""
 
 
 @dataclass(frozen=True)
@@ -21,13 +23,17 @@ class Table:
     rows: list[list[str]]
     """Each row is a label followed by figures."""
 
+    @classmethod
+    def of(cls, rows: Iterable[Row]) -> "Table":
+        """A table of the columns that have a figure in some row. Every row has the same headers."""
+        rows = list(rows)
+        headers = list(rows[0]) if rows else []
+        kept = headers[:1] + [header for header in headers[1:] if any(row[header] != MISSING for row in rows)]
+        return cls(kept, [[row[header] for header in kept] for row in rows])
+
     @property
     def ends_in_words(self) -> bool:
         return any(row[-1][:1].isalpha() for row in self.rows)
-
-    def without_empty_columns(self) -> "Table":
-        kept = [n for n in range(len(self.headers)) if not n or any(row[n] != MISSING for row in self.rows)]
-        return Table([self.headers[n] for n in kept], [[row[n] for n in kept] for row in self.rows])
 
     def terms_used(self, meanings: Mapping[str, str]) -> dict[str, str]:
         shown = " ".join(cell for row in (self.headers, *self.rows) for cell in row).replace("\n", " ")
@@ -93,6 +99,10 @@ def percentile(distribution: Distribution | None, name: str) -> str:
     return number(value) + FEW * (name[0] == "p" and beyond < FEW_BEYOND)
 
 
+def percentile_cells(metric: str, distribution: Distribution | None, *names: str) -> Row:
+    return {f"{metric}\n{name} ms": percentile(distribution, name) for name in names}
+
+
 def listing(settings: Mapping[str, object]) -> str:
     """Format the settings that have a value as `key=value` pairs."""
     return ", ".join(f"{key}={setting_text(value)}" for key, value in settings.items() if value not in (None, [], {}))
@@ -101,6 +111,6 @@ def listing(settings: Mapping[str, object]) -> str:
 def setting_text(value: object) -> str:
     if isinstance(value, list):
         return "+".join(map(setting_text, value))
-    return (
-        f"({listing(value)})" if isinstance(value, dict) else f"{value:g}" if isinstance(value, float) else str(value)
-    )
+    if isinstance(value, dict):
+        return f"({listing(value)})"
+    return f"{value:g}" if isinstance(value, float) else str(value)

@@ -1,17 +1,17 @@
 """The outputs of `bench trend`: its sentences, its charts, and the list of runs."""
 
 import os
+import textwrap
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from urllib.parse import quote
-from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from harness.report import markdown
+from harness.report import junit, markdown
 from harness.report.causes import CAUSES
 from harness.report.differences import settings_sentences
 from harness.report.html.page import render_page
-from harness.report.html.plotly import INK, Figure, Json, Look, axis, label, look_of
+from harness.report.html.plotly import INK, Figure, Look, axis, axis_from_zero, label, look_of
 from harness.report.text import number, printable
 from harness.stats.change_points import MIN_RUNS
 from harness.store.folder import as_json
@@ -21,28 +21,15 @@ COMMIT_CHARACTERS, MAX_TICKS = 8, 6
 
 
 def files(history: History, command: str, folder: Path) -> dict[str, bytes]:
-    summary = markdown.paragraphs(f"bench trend: {heading(history)}", sentences(history))
+    """One JUnit case holds the verdict, so it is red exactly when the exit code is not 0."""
+    verdict = history.verdict or "pass"
+    case = junit.testcase("trend", "no lasting change for the worse", verdict, heading(history), _as_text(history))
     return {
         "summary.json": as_json(history),
-        "summary.md": summary.encode(),
+        "summary.md": markdown.paragraphs(f"bench trend: {heading(history)}", sentences(history)).encode(),
         "report.html": page(history, command, folder),
-        "junit.xml": junit(history),
+        "junit.xml": junit.document("trend", [case]),
     }
-
-
-def junit(history: History) -> bytes:
-    """One case holds the verdict, so it is red exactly when the exit code is not 0."""
-    verdict = history.verdict or "pass"
-    root = Element("testsuites")
-    suite = SubElement(root, "testsuite", name="bench trend", tests="1", failures="0", errors="0", skipped="0")
-    case = SubElement(suite, "testcase", classname="trend", name="no lasting change for the worse")
-    if verdict != "pass":
-        tag = "error" if verdict == "invalid" else "failure"
-        SubElement(case, tag, type=verdict, message=printable(heading(history)))
-        suite.set(f"{tag}s", "1")
-    SubElement(case, "system-out").text = "\n".join(as_text(history))
-    indent(root)
-    return bytes(tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
 
 
 def page(history: History, command: str, folder: Path) -> bytes:
@@ -60,7 +47,12 @@ def page(history: History, command: str, folder: Path) -> bytes:
     ).encode()
 
 
-def as_text(history: History) -> list[str]:
+def for_terminal(history: History, folder: Path) -> str:
+    lines = [textwrap.fill(each, 100, break_long_words=False, break_on_hyphens=False) for each in _as_text(history)]
+    return "\n\n".join([*lines, printable(f"Report: {folder / 'report.html'}")])
+
+
+def _as_text(history: History) -> list[str]:
     runs = f"{len(history.runs)} runs from {history.runs[0].created[:10]} to {history.runs[-1].created[:10]}"
     return list(map(printable, [runs, *sentences(history), heading(history)]))
 
@@ -103,7 +95,7 @@ def _change_sentences(changes: list[Change], run: Run) -> Iterator[str]:
     if first.part and first.part_ms:
         sign = "+" if first.part_ms > 0 else "−"
         yield f"It is mostly in {CAUSES[first.part][0]} ({sign}{number(abs(first.part_ms))} ms)."
-    yield from settings_sentences(first)
+    yield from settings_sentences(first.changed_settings)
     if first.machine_changed:
         yield "The machine changed in that run, which may be the cause."
     if not any(each.persists for each in changes):
@@ -128,29 +120,24 @@ def _figures(history: History, series: Series) -> Iterator[Figure]:
         for each in runs
     ]
     step = len(runs) // MAX_TICKS + 1
-    ticks: Json = {"tickvals": list(places.values())[::step], "ticktext": names[::step], "showgrid": False}
+    run_axis = axis(tickvals=list(places.values())[::step], ticktext=names[::step], showgrid=False)
     for metric in series.metric_names:
-        levels = {places[each.folder]: each.metrics[metric] for each in series.points if metric in each.metrics}
+        levels = {each.folder: each.metrics[metric] for each in series.points if metric in each.metrics}
         if metric == "success_rate" and all(each.value == 1 for each in levels.values()):
             continue
-        figure = Figure(
-            metric, {"xaxis": axis(**ticks), "yaxis": axis(_unit(metric), rangemode="tozero"), "height": 260}
-        )
-        bars = {
-            "array": [(each.high or each.value) - each.value for each in levels.values()],
-            "arrayminus": [each.value - (each.low or each.value) for each in levels.values()],
-        }
-        hover = [
-            f"{label(runs[place - 1].folder)}<br>{names[place - 1]}<br>{each.value:.4g}{_unit(metric)}"
-            for place, each in levels.items()
-        ]
-        look, values = look_of(0), [each.value for each in levels.values()]
-        error_y = bars | {"color": look.colour, "thickness": 1, "width": 2}
-        figure.add(metric, look, levels, values, error_y=error_y, text=hover, hoverinfo="text")
+        points, above, below, hover = [], [], [], []
+        for folder, level in levels.items():
+            points.append((places[folder], level.value))
+            above.append((level.high or level.value) - level.value)
+            below.append(level.value - (level.low or level.value))
+            hover.append(f"{label(folder)}<br>{names[places[folder] - 1]}<br>{level.value:.4g}{_unit(metric)}")
+        bars = {"array": above, "arrayminus": below, "thickness": 1, "width": 2}
+        figure = Figure(metric, run_axis, axis_from_zero(_unit(metric)), height=260)
+        figure.add(metric, look_of(0), points, error_y=bars, text=hover, hoverinfo="text")
         for each in history.changes:
             if (each.series, each.metric) == (series.name, metric):
                 figure.add_mark("change", look_of(5), places[each.folder], f"{each.ratio - 1:+.0%}", 0.3)
         for earlier, run in pairwise(runs):
             if run.machine != earlier.machine:
-                figure.add_mark("machine", Look(INK, "circle", ""), places[run.folder] - 0.5, "new machine", 0.1)
+                figure.add_mark("machine", Look(INK), places[run.folder] - 0.5, "new machine", 0.1)
         yield figure

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from harness.analysis.verdicts.rules import parse_clause
-from harness.report.text import MISSING, Exhibit, Table, number, percent
-from harness.store.records import Manifest, TargetInfo
+from harness.report import checks
+from harness.report.text import Exhibit, Row, Table, number, percent
+from harness.store.records import Manifest, Prediction, TargetInfo
 from harness.store.summary import Summary, Tuning, in_words
 
 BEYOND = "†"
 MAX_ROWS = 12
-
-
 BEST_EFFORT = {
     "bucketed": " It has no buckets: send each range of lengths to a model of its own.",
     "adaptive": " It does not adapt its limit, so this is only the nearest fixed setting.",
@@ -63,7 +62,8 @@ def exhibits(summary: Summary) -> list[Exhibit]:
     if not tuning:
         return []
     confirmed = _confirmed(tuning)
-    frontier = _frontier(tuning)
+    shown = tuning.simulated_frontier[:: len(tuning.simulated_frontier) // MAX_ROWS + 1]
+    frontier = Table.of(map(_frontier_row, shown))
     marks = {BEYOND: f"{BEYOND} marks a simulated figure whose batches were larger than those in the calibration."}
     used = confirmed.terms_used(marks) | frontier.terms_used(marks)
     found = [Exhibit("Simulated and measured figures", [confirmed], [_cost_note(tuning), *used.values()])]
@@ -89,74 +89,55 @@ def configs_of_best(summary: Summary, manifest: Manifest) -> list[EquivalentConf
 
 
 def _confirmed(tuning: Tuning) -> Table:
-    names = list(dict.fromkeys(name for each in tuning.confirmed for name in each.measured))
-    rows = [
-        [
-            each.target,
-            *(
-                cell
-                for name in names
-                for cell in (
-                    _figure(name, each.predicted.get(name)) + BEYOND * each.extrapolated,
-                    _figure(name, each.measured.get(name)),
-                )
-            ),
-            each.verdict,
-        ]
-        for each in tuning.confirmed
-    ]
-    headers = [f"{name}\n{source}" for name in names for source in ("simulated", "measured")]
-    return Table(["setting", *headers, "live"], rows).without_empty_columns()
+    names = dict.fromkeys(name for each in tuning.confirmed for name in each.measured)
+    rows = []
+    for each in tuning.confirmed:
+        row = {"setting": each.target}
+        for name in names:
+            row[f"{name}\nsimulated"] = _marked(_figure(name, each.predicted.get(name)), each.extrapolated)
+            row[f"{name}\nmeasured"] = _figure(name, each.measured.get(name))
+        rows.append(row | {"live": each.verdict})
+    return Table.of(rows)
 
 
-def _frontier(tuning: Tuning) -> Table:
-    shown = tuning.simulated_frontier[:: len(tuning.simulated_frontier) // MAX_ROWS + 1]
-    rows = [
-        [
-            each.target,
-            number(each.rate_rps),
-            *(number(each.figures.get(name)) + BEYOND * each.extrapolated for name in ("latency.p50", "latency.p95")),
-            number(each.figures["peak_rps"]) + BEYOND * each.peak_extrapolated,
-        ]
-        for each in shown
-    ]
-    headers = [f"simulated\n{name}" for name in ("at req/s", "p50 ms", "p95 ms", "peak req/s")]
-    return Table(["setting", *headers], rows).without_empty_columns()
+def _frontier_row(each: Prediction) -> Row:
+    return {
+        "setting": each.target,
+        "simulated\nat req/s": number(each.rate_rps),
+        "simulated\np50 ms": _marked(number(each.figures.get("latency.p50")), each.extrapolated),
+        "simulated\np95 ms": _marked(number(each.figures.get("latency.p95")), each.extrapolated),
+        "simulated\npeak req/s": _marked(number(each.figures["peak_rps"]), each.peak_extrapolated),
+    }
+
+
+def _marked(figure: str, is_extrapolated: bool) -> str:
+    return figure + BEYOND if is_extrapolated else figure
 
 
 def _figure(name: str, value: float | None) -> str:
-    if value is None:
-        return MISSING
-    return (
-        f"{value:.2%}"
-        if name.startswith("error_rate")
-        else f"{number(value)}{' ms' if '.' in name.partition('[')[0] else '/s'}"
-    )
+    if value is not None and name.startswith("error_rate"):
+        return f"{value:.2%}"
+    return checks.figure(value, "ms" if "." in name.partition("[")[0] else "per_s")
 
 
 def equivalent_configs(target: TargetInfo) -> Iterator[EquivalentConfig]:
     """The same setting for other servers. There is none for a user's own policy, or for an external server."""
-    settings, mode = target.settings, target.settings.get("mode") if target.modes else None
+    settings = target.settings
+    mode = settings.get("mode") if target.modes else None
     if mode == "continuous":
-        flags = (
-            f"--max-num-seqs {settings['max_num_seqs']} --max-num-batched-tokens {settings['max_num_batched_tokens']}"
-        )
-        yield EquivalentConfig(
-            "vLLM",
-            [f"{flags} --{'' if settings['chunked_prefill'] else 'no-'}enable-chunked-prefill"],
-            "Without chunked prefill it needs a token budget of at least max_model_len. It also caches prefixes.",
-        )
+        flags = [f"--{key.replace('_', '-')} {settings[key]}" for key in ("max_num_seqs", "max_num_batched_tokens")]
+        flags.append("--enable-chunked-prefill" if settings["chunked_prefill"] else "--no-enable-chunked-prefill")
+        budget = "Without chunked prefill it needs a token budget of at least max_model_len."
+        yield EquivalentConfig("vLLM", [" ".join(flags)], f"{budget} It also caches prefixes.")
     if mode not in ("none", "static", "dynamic", "bucketed", "adaptive"):
         return
     size = settings.get("max_batch_size", settings.get("batch_size", 1))
-    wait_ms, preferred = (
-        settings.get("max_wait_ms", settings.get("flush_after_ms", 0)),
-        settings.get("preferred_batch_sizes"),
-    )
+    wait_ms = settings.get("max_wait_ms", settings.get("flush_after_ms", 0))
     caveat = BEST_EFFORT.get(mode, "")
     queue_size = settings["max_queue_size"]
     batching = [f"  max_queue_delay_microseconds: {round(wait_ms * 1000)}"]
-    batching += [f"  preferred_batch_size: {list(preferred)}"] if preferred else []
+    if preferred := settings.get("preferred_batch_sizes"):
+        batching.append(f"  preferred_batch_size: {list(preferred)}")
     if timeout_ms := settings.get("queue_timeout_ms"):
         batching.append(f"  default_queue_policy {{ default_timeout_microseconds: {round(timeout_ms * 1000)} }}")
     yield EquivalentConfig(

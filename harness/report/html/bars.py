@@ -1,6 +1,6 @@
 """Bars drawn in plain HTML: where the time went, and the timeline around a slow request."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +10,13 @@ from msgspec.structs import asdict
 from harness.analysis.evidence import Evidence
 from harness.analysis.join import PARTS
 from harness.analysis.timeline import Moment, around
-from harness.report.causes import CAUSES, names_of
-from harness.report.html.plotly import PART_COLOURS
+from harness.report.causes import CAUSES, AnySplit, names_of
+from harness.report.html.plotly import GREY, PART_COLOURS
 from harness.report.text import ESTIMATED, number
-from harness.store.result import PartialSplit, ReportedSplit, Split
+from harness.store.result import PartialSplit
 
 MAX_BATCHES = 80
-OWN, OTHERS, WAITING = PART_COLOURS["compute"], "#b8c2cc", "#f3e3c3"
+OWN, OTHERS, WAITING = PART_COLOURS["compute"], GREY, "#f3e3c3"
 
 
 class Piece(NamedTuple):
@@ -43,83 +43,69 @@ class SlowRequest(NamedTuple):
     ticks: list[tuple[float, str]]
 
 
-def split_lane(name: str, split: Split | PartialSplit | ReportedSplit | None) -> Lane | None:
+def split_lane(name: str, split: AnySplit | None) -> Lane | None:
     if not split:
         return None
     parts = {part: value for part, value in asdict(split).items() if value and value > 0}
-    return Lane(
-        name,
-        list(_stacked(parts, names_of(split))),
-        f"{ESTIMATED * isinstance(split, PartialSplit)}{number(sum(parts.values()))} ms",
-    )
+    total_ms = sum(parts.values())
+    pieces = []
+    left = 0.0
+    for part, value_ms in parts.items():
+        width = 100 * value_ms / total_ms
+        cause, _ = names_of(split)[part]
+        text = f"{cause} {number(value_ms)}" if width > 40 else number(value_ms)
+        title = f"{cause}: {number(value_ms)} ms, {width:.0f}%"
+        pieces.append(Piece(round(left, 2), round(width, 2), PART_COLOURS[part], title, text if width > 11 else ""))
+        left += width
+    mark = ESTIMATED if isinstance(split, PartialSplit) else ""
+    return Lane(name, pieces, f"{mark}{number(total_ms)} ms")
 
 
 def slowest(evidence: Evidence, count: int) -> Iterator[SlowRequest]:
     kind = "estimated time" if evidence.is_estimate else "time"
     for found in evidence.succeeded.nlargest(count, "latency_ms").to_dict("records"):
         trial, row = evidence.rounds[found["trial"]], found["row"]
-        request, moment = trial.requests.loc[row], around(trial, trial.split, row)
+        request = trial.requests.loc[row]
+        facts = [f"Request {request.id}, due at {request.due_s:.3f} s of round {found['trial'] + 1}"]
+        for side in ("prompt", "output"):
+            if pd.notna(tokens := request[f"{side}_tokens"]):
+                facts.append(f"{tokens:,.0f} {side} tokens")
         heading = f"{number(found['latency_ms'])} ms, {request.length_class}"
-        parts = {part: found[part] for part in PARTS if found[part] >= 0.005 * found["latency_ms"]}
-        ranked = [
-            f"{CAUSES[part][0]} {number(parts[part])} ms" for part in sorted(parts, key=parts.__getitem__, reverse=True)
-        ]
-        lengths = [
-            f"{tokens:,.0f} {side} tokens"
-            for side in ("prompt", "output")
-            if pd.notna(tokens := request[f"{side}_tokens"])
-        ]
-        facts = [f"Request {request.id}, due at {request.due_s:.3f} s of round {found['trial'] + 1}", *lengths]
-        detail = ", ".join(facts) + "." + (f" Its {kind}: {', '.join(ranked)}." if ranked else "")
-        yield SlowRequest(
-            heading + (f": {ranked[0]}" if ranked else ""), detail, *_timeline(moment, found["latency_ms"])
-        )
-
-
-def _stacked(parts: Mapping[str, float], names: Mapping[str, tuple[str, str]]) -> Iterator[Piece]:
-    left = 0.0
-    for part, value_ms in parts.items():
-        width = 100 * value_ms / sum(parts.values())
-        title = f"{names[part][0]}: {number(value_ms)} ms, {width:.0f}%"
-        yield Piece(
-            round(left, 2),
-            round(width, 2),
-            PART_COLOURS[part],
-            title,
-            f"{names[part][0]} {number(value_ms)}" if width > 40 else number(value_ms) * (width > 11),
-        )
-        left += width
+        detail = f"{', '.join(facts)}."
+        if parts := [part for part in PARTS if found[part] >= 0.005 * found["latency_ms"]]:
+            parts.sort(key=found.__getitem__, reverse=True)
+            ranked = [f"{CAUSES[part][0]} {number(found[part])} ms" for part in parts]
+            heading += f": {ranked[0]}"
+            detail += f" Its {kind}: {', '.join(ranked)}."
+        yield SlowRequest(heading, detail, *_timeline(around(trial, trial.split, row), found["latency_ms"]))
 
 
 def _timeline(moment: Moment, latency_ms: float) -> tuple[list[Lane], list[tuple[float, str]]]:
     from_ms, span_ms = -0.1 * latency_ms, max(1.15 * latency_ms, 1e-6)
 
-    def pieces(*spans: tuple[float, float, str, str]) -> list[Piece]:
-        placed = []
+    def place(at_ms: float) -> float:
+        return min(max((at_ms - from_ms) / span_ms * 100, 0), 100)
+
+    def pieces(*spans: tuple[float, float, str, str]) -> Iterator[Piece]:
         for start_ms, end_ms, colour, what in spans:
-            left, right = (min(max((at_ms - from_ms) / span_ms * 100, 0), 100) for at_ms in (start_ms, end_ms))
+            left, right = place(start_ms), place(end_ms)
             if right > left:
-                placed.append(
-                    Piece(round(left, 2), round(right - left, 2), colour, f"{what}: {number(end_ms - start_ms)} ms")
-                )
-        return placed
+                yield Piece(round(left, 2), round(right - left, 2), colour, f"{what}: {number(end_ms - start_ms)} ms")
 
     lanes = []
     if moment.batches is not None:
-        lanes.append(Lane("device", pieces(*_batch_spans(moment.batches))))
+        lanes.append(Lane("device", list(pieces(*_batch_spans(moment.batches)))))
     waited, served = ("waiting", "from its first batch") if lanes else ("to first token", "the rest")
     for each in moment.requests.to_dict("records"):
         colour = OWN if each["is_self"] or each["shared"] else OTHERS
         started_ms = each["due_ms"] if pd.isna(each["started_ms"]) else each["started_ms"]
-        what = each["error"] if not each["ok"] else "total latency" if pd.isna(each["started_ms"]) else served
-        spans = [(each["due_ms"], started_ms, WAITING, waited), (started_ms, each["ended_ms"], colour, what)]
+        what = "total latency" if pd.isna(each["started_ms"]) else served
+        what = what if each["ok"] else each["error"]
+        own = pieces((each["due_ms"], started_ms, WAITING, waited), (started_ms, each["ended_ms"], colour, what))
         name = "this request" if each["is_self"] else each["length_class"] + ("" if each["ok"] else ", failed")
-        lanes.append(Lane(name, pieces(*spans), f"{number(each['ended_ms'] - each['due_ms'])} ms", each["is_self"]))
-    ticks = [
-        (round((at_ms - from_ms) / span_ms * 100, 2), f"{number(at_ms)} ms" if at_ms else "due")
-        for at_ms in (0, latency_ms / 2, latency_ms)
-    ]
-    return lanes, ticks
+        lanes.append(Lane(name, list(own), f"{number(each['ended_ms'] - each['due_ms'])} ms", each["is_self"]))
+    ticks_ms = (0, latency_ms / 2, latency_ms)
+    return lanes, [(round(place(at_ms), 2), f"{number(at_ms)} ms" if at_ms else "due") for at_ms in ticks_ms]
 
 
 def _batch_spans(batches: pd.DataFrame) -> Iterator[tuple[float, float, str, str]]:
@@ -127,9 +113,6 @@ def _batch_spans(batches: pd.DataFrame) -> Iterator[tuple[float, float, str, str
     changes = (batches.is_own != batches.is_own.shift()).cumsum().to_numpy()
     runs = np.arange(len(batches)) // (len(batches) // MAX_BATCHES + 1)
     for _, run in batches.groupby([runs, changes] if changes.max(initial=0) < MAX_BATCHES else runs):
-        what = (
-            f"a batch of {run.members.iloc[0]}"
-            if len(run) == 1
-            else f"{len(run)} batches of {run.members.mean():.1f} on average"
-        )
+        sizes = run.members
+        what = f"{len(run)} batches of {sizes.mean():.1f} on average" if len(run) > 1 else f"a batch of {sizes.iloc[0]}"
         yield run.start_ms.min(), run.end_ms.max(), OWN if run.is_own.mean() >= 0.5 else OTHERS, what

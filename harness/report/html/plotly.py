@@ -2,7 +2,6 @@
 
 import html
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,24 +10,12 @@ from markupsafe import Markup
 from harness.report.text import printable
 
 Json = dict[str, Any]
-INK, GRID = "#1f2933", "#e8ebee"
-
-
+Point = tuple[Any, float | None]
+INK, GRID, GREY = "#1f2933", "#e8ebee", "#b8c2cc"
 # Palettes that colour-blind readers can tell apart: Okabe and Ito's for targets, and Paul Tol's light one for parts.
 _TARGETS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999")
-
-
-_SYMBOLS = {
-    "circle": "●",
-    "square": "■",
-    "diamond": "◆",
-    "triangle-up": "▲",
-    "triangle-down": "▼",
-    "cross": "✚",
-    "star": "★",
-}
-
-
+_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "star")
+_GLYPHS = "●■◆▲▼✚★"
 PART_COLOURS = {
     "send_lag": "#AAAA00",
     "transport": "#DDDDDD",
@@ -40,67 +27,57 @@ PART_COLOURS = {
     "queue": "#EE8866",
     "other": "#DDDDDD",
 }
+_OVERLAY = {"visible": False, "range": [0, 1], "fixedrange": True}
+"""An unseen axis that spans the plot, whatever the range of the axis below it."""
 
 
 class Look(NamedTuple):
     colour: str
-    symbol: str
-    glyph: str
+    symbol: str = "circle"
+    glyph: str = ""
 
 
 def look_of(number: int) -> Look:
     """Return a target's colour and marker. Eight colours and seven shapes give 56 distinct combinations."""
-    return Look(_TARGETS[number % len(_TARGETS)], *list(_SYMBOLS.items())[number % len(_SYMBOLS)])
+    shape = number % len(_SYMBOLS)
+    return Look(_TARGETS[number % len(_TARGETS)], _SYMBOLS[shape], _GLYPHS[shape])
 
 
-@dataclass
 class Figure:
-    title: str
-    layout: Json
-    traces: list[Json] = field(default_factory=list)
+    def __init__(self, title: str, xaxis: Json, yaxis: Json, height: int = 300, **layout: Any) -> None:
+        self.title = title
+        self.layout: Json = {"xaxis": xaxis, "yaxis": yaxis, "height": height, **layout}
+        self.traces: list[Json] = []
 
-    def add(
-        self, name: str, look: Look, x: Iterable[Any], y: Iterable[float | None], dash: str = "solid", **more: Any
-    ) -> None:
-        self.traces.append(
-            {
-                "name": label(name),
-                "x": [each if isinstance(each, str) else _short(each) for each in x],
-                "y": list(map(_short, y)),
-                "mode": "lines+markers",
-                "cliponaxis": False,
-                "line": {"color": look.colour, "width": 1.75, "dash": dash},
-                "marker": {"color": look.colour, "symbol": look.symbol, "size": 7, "maxdisplayed": 24},
-                **more,
-            }
-        )
+    def add(self, name: str, look: Look, points: Iterable[Point], **style: Any) -> None:
+        """`style` has Plotly's keys of a trace. The look gives the colour of its `line`, `marker` and `error_y`."""
+        points = list(points)
+        trace = {"name": label(name), "mode": "lines+markers", "cliponaxis": False, **style}
+        trace["x"] = [_short(x) for x, _ in points]
+        trace["y"] = [_short(y) for _, y in points]
+        trace["line"] = {"color": look.colour, "width": 1.75, "dash": "solid"} | style.get("line", {})
+        marker = style.get("marker", {"size": 7, "maxdisplayed": 24})
+        trace["marker"] = {"color": look.colour, "symbol": look.symbol} | marker
+        if "error_y" in style:
+            trace["error_y"] = {"color": look.colour} | style["error_y"]
+        self.traces.append(trace)
 
     def add_limit(self, text: str, limit: float) -> None:
         """Draw a horizontal line across the plot. It is a trace, so that the axis range includes it."""
-        self.traces.append(
-            {
-                "name": label(text),
-                "x": [0, 1],
-                "y": [limit] * 2,
-                "xaxis": "x9",
-                "mode": "lines+text",
-                "text": [label(text), ""],
-                "hoverinfo": "skip",
-            }
-            | {"textposition": "top right", "cliponaxis": False, "line": {"color": INK, "width": 1, "dash": "dash"}}
-        )
-        self.layout["xaxis9"] = {"overlaying": "x", "visible": False, "range": [0, 1], "fixedrange": True}
+        shown = {"mode": "lines+text", "text": [label(text), ""], "textposition": "top right", "hoverinfo": "skip"}
+        self.add(text, Look(INK), [(0, limit), (1, limit)], xaxis="x9", line={"width": 1, "dash": "dash"}, **shown)
+        self.layout["xaxis9"] = {"overlaying": "x", **_OVERLAY}
 
     def add_mark(self, name: str, look: Look, x: float, text: str, height: float = 0.5) -> None:
         """Draw an upright line through the plot, with a text at this share of its height."""
-        shown = {"text": ["", label(text), ""], "textposition": "middle left", "marker": {"size": 8}}
-        self.add(name, look, [x] * 3, [0, height, 1], "dot", yaxis="y9", mode="lines+text", hoverinfo="skip", **shown)
-        self.layout["yaxis9"] = {"overlaying": "y", "visible": False, "range": [0, 1], "fixedrange": True}
+        shown = {"mode": "lines+text", "text": ["", label(text), ""], "textposition": "middle left"}
+        points = [(x, 0), (x, height), (x, 1)]
+        self.add(name, look, points, yaxis="y9", line={"dash": "dot"}, marker={"size": 8}, hoverinfo="skip", **shown)
+        self.layout["yaxis9"] = {"overlaying": "y", **_OVERLAY}
 
     @property
     def json(self) -> Markup:
         layout: Json = {
-            "height": 300,
             "margin": {"l": 56, "r": 16, "t": 22, "b": 44},
             "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
             "showlegend": False,
@@ -125,6 +102,10 @@ def axis(title: str = "", **more: Any) -> Json:
         "separatethousands": True,
         **more,
     }
+
+
+def axis_from_zero(title: str = "", **more: Any) -> Json:
+    return axis(title, rangemode="tozero", **more)
 
 
 def log_axis(title: str = "", **more: Any) -> Json:

@@ -1,54 +1,50 @@
-"""The charts of latency against a rate: a capacity search, and the settings that were tuned."""
+"""The charts of speed against a rate: a capacity search, the settings that were tuned, and a sweep."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from harness.analysis.metric import TIMES, Metric
 from harness.analysis.verdicts.rules import Clause
-from harness.report.html.plotly import INK, Figure, Look, axis, label, log_axis
+from harness.analysis.verdicts.sweep_points import pace_of
+from harness.report import sweep
+from harness.report.html.plotly import GREY, INK, Figure, Look, Point, axis_from_zero, label, log_axis
 from harness.report.statements import was_met
 from harness.report.text import number, percentile
 from harness.store.records import Prediction
-from harness.store.summary import Capacity
+from harness.store.summary import Capacity, SweepPoint
+
+MAX_SWEEP_CHARTS = 12
 
 
-def by_rate(searches: Sequence[tuple[Capacity, Look]], clauses: Sequence[Clause]) -> Iterator[Figure]:
+def by_rate(searches: Sequence[Capacity], clauses: Sequence[Clause], looks: Mapping[str, Look]) -> Iterator[Figure]:
     limited = [clause.metric for clause in clauses if clause.metric.name in TIMES and not clause.metric.group]
     for metric in dict.fromkeys([*limited, Metric("latency", 50), Metric("latency", 99)]):
-        field, statistic = f"{metric.name}_ms", str(metric).partition(".")[2].replace(".", "")
-        figure = Figure(
-            str(metric), {"xaxis": axis("offered, requests/s", rangemode="tozero"), "yaxis": log_axis("ms")}
-        )
-        for capacity, look in searches:
-            for stage in ("search", "confirmation"):
-                points = [
-                    (point, value_ms)
-                    for point in capacity.curve
-                    if point.stage == stage and (value_ms := getattr(getattr(point, field), statistic, None))
-                ]
-                if points := sorted(points, key=lambda each: each[0].rate_rps):
-                    symbols = [look.symbol if was_met(point) else f"{look.symbol}-open" for point, _ in points]
-                    figure.add(
-                        capacity.target,
-                        look,
-                        [point.rate_rps for point, _ in points],
-                        [value_ms for _, value_ms in points],
-                        mode="lines+markers" if stage == "search" else "markers",
-                        marker={"color": look.colour, "symbol": symbols, "size": 7 if stage == "search" else 14},
-                        text=[
-                            f"{stage} at {point.rate_rps:g}/s: {percentile(getattr(point, field), statistic)} ms"
-                            for point, _ in points
-                        ],
-                        hoverinfo="name+text",
-                    )
+        figure = Figure(str(metric), axis_from_zero("offered, requests/s"), log_axis("ms"))
+        for capacity in searches:
+            _add_search(figure, capacity, metric, looks[capacity.target])
         if figure.traces:
             for clause in clauses:
                 if clause.metric == metric:
                     figure.add_limit(clause.text, clause.limit)
-            for capacity, look in searches:
+            for capacity in searches:
                 if rate_rps := capacity.max_rps or capacity.at_least_rps:
-                    figure.add_mark(capacity.target, look, rate_rps, f"{number(rate_rps)}/s")
+                    figure.add_mark(capacity.target, looks[capacity.target], rate_rps, f"{number(rate_rps)}/s")
             yield figure
+
+
+def _add_search(figure: Figure, capacity: Capacity, metric: Metric, look: Look) -> None:
+    statistic = str(metric).partition(".")[2].replace(".", "")
+    for stage, mode, size in (("search", "lines+markers", 7), ("confirmation", "markers", 14)):
+        points, symbols, hover = [], [], []
+        for each in sorted(capacity.curve, key=lambda each: each.rate_rps):
+            times = getattr(each, f"{metric.name}_ms")
+            if each.stage == stage and getattr(times, statistic, None):
+                points.append((each.rate_rps, getattr(times, statistic)))
+                symbols.append(look.symbol if was_met(each) else f"{look.symbol}-open")
+                hover.append(f"{stage} at {each.rate_rps:g}/s: {percentile(times, statistic)} ms")
+        if points:
+            marker = {"symbol": symbols, "size": size}
+            figure.add(capacity.target, look, points, mode=mode, marker=marker, text=hover, hoverinfo="name+text")
 
 
 def by_setting(
@@ -58,8 +54,8 @@ def by_setting(
     limited = [each for each in clauses if each.metric.name in TIMES and str(each.metric) in predictions[0].figures]
     metric = str(limited[0].metric) if limited else "latency.p95"
     across = "rate that meets the SLO" if any(each.rate_rps for each in predictions) else "peak"
-    axes = {"xaxis": axis(f"simulated {across}, requests/s", rangemode="tozero"), "yaxis": log_axis(f"{metric}, ms")}
-    figure = Figure("Latency against throughput, simulated", {"height": 380, **axes})
+    rate_axis = axis_from_zero(f"simulated {across}, requests/s")
+    figure = Figure("Latency against throughput, simulated", rate_axis, log_axis(f"{metric}, ms"), height=380)
     places = {
         each.target: (rate_rps, value_ms)
         for each in predictions
@@ -68,37 +64,61 @@ def by_setting(
     }
 
     def add(name: str, look: Look, targets: Sequence[str], size: int) -> None:
-        x, y = ([places[each][side] for each in targets] for side in (0, 1))
-        marker = {"color": look.colour, "symbol": look.symbol, "size": size}
-        figure.add(
-            name, look, x, y, mode="markers", marker=marker, text=list(map(label, targets)), hoverinfo="x+y+text"
-        )
+        shown = {"mode": "markers", "text": list(map(label, targets)), "hoverinfo": "x+y+text"}
+        figure.add(name, look, [places[each] for each in targets], marker={"size": size}, **shown)
 
-    add("simulated", Look("#b8c2cc", "circle", ""), list(places), 5)
-    if steps := _frontier_steps(list(places.values())):
-        figure.add(
-            "frontier",
-            Look(INK, "circle", ""),
-            [x for x, _ in steps],
-            [y for _, y in steps],
-            mode="lines",
-            hoverinfo="skip",
-        )
+    add("simulated", Look(GREY), list(places), 5)
+    if places:
+        figure.add("frontier", Look(INK), _frontier_steps(places.values()), mode="lines", hoverinfo="skip")
     for target in filter(places.__contains__, looks):
         add(target, looks[target], [target], 12)
     if best in places:
-        add("chosen", Look(INK, "circle-open", ""), [best], 22)
+        add("chosen", Look(INK, "circle-open"), [best], 22)
         figure.traces[-1] |= {"mode": "markers+text", "text": ["chosen"], "textposition": "bottom center"}
-    for clause in limited[:1]:
-        figure.add_limit(clause.text, clause.limit)
+    if limited:
+        figure.add_limit(limited[0].text, limited[0].limit)
     return figure
 
 
-def _frontier_steps(places: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+def _frontier_steps(places: Iterable[tuple[float, float]]) -> Iterator[Point]:
     """For each rate from 0, the lowest latency of a setting that reaches it."""
-    corners, lowest_ms = [], math.inf
+    lowest_ms = math.inf
     for rate_rps, value_ms in sorted(places, key=lambda each: (-each[0], each[1])):
         if value_ms < lowest_ms:
-            corners += [(rate_rps, lowest_ms)] * math.isfinite(lowest_ms) + [(rate_rps, value_ms)]
+            if math.isfinite(lowest_ms):
+                yield rate_rps, lowest_ms
+            yield rate_rps, value_ms
             lowest_ms = value_ms
-    return [*corners, (0, lowest_ms)] if corners else []
+    yield 0, lowest_ms
+
+
+def of_sweep(points: Sequence[SweepPoint], looks: Mapping[str, Look]) -> Iterator[Figure]:
+    """Each user's speed against the total throughput, in one chart for each combination of lengths."""
+    drawn = [each for each in points if each.status in ("measured", "overloaded") and each.latency_ms]
+    for sizes, own in list(sweep.by_lengths(drawn).items())[:MAX_SWEEP_CHARTS]:
+        yield _sweep_figure(", ".join(f"{size} tokens" for size in sizes), own, looks)
+
+
+def _sweep_figure(title: str, points: Sequence[SweepPoint], looks: Mapping[str, Look]) -> Figure:
+    """Each point is labelled with its concurrency or rate."""
+    has_tokens = all(each.output_tokens_per_s and each.tokens_per_s_per_user for each in points)
+
+    def places(some: Iterable[SweepPoint]) -> list[Point]:
+        if has_tokens:
+            return [(each.tokens_per_s_per_user, each.output_tokens_per_s) for each in some]
+        return [(each.latency_ms.mean, each.throughput_rps) for each in some if each.latency_ms]
+
+    xaxis = axis_from_zero("tokens a second per user" if has_tokens else "mean latency, ms")
+    yaxis = axis_from_zero("total tokens a second" if has_tokens else "requests a second")
+    figure = Figure(title, xaxis, yaxis, height=360)
+    frontier = sorted((each for each in points if each.on_frontier), key=sweep.total_speed)
+    figure.add("frontier", Look("#C5CBD3"), places(frontier), mode="lines", line={"width": 7}, hoverinfo="skip")
+    for target, look in looks.items():
+        own = [each for each in points if each.target == target]
+        texts = [f"{pace_of(each.point):g}" + (" !" if each.status == "overloaded" else "") for each in own]
+        shown = {"mode": "lines+markers+text", "text": texts, "textposition": "top right"}
+        figure.add(target, look, places(own), marker={"size": 8}, **shown)
+    best = places(each for each in points if each.is_best)
+    ring = {"size": 20, "line": {"width": 2}}
+    figure.add("best under the SLO", Look(INK, "circle-open"), best, mode="markers", marker=ring)
+    return figure

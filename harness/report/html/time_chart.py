@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from harness.analysis.evidence import Evidence
 from harness.analysis.timeline import over_the_run
 from harness.analysis.verdicts.rules import Clause
 from harness.report.html.charts import Series
-from harness.report.html.plotly import INK, Figure, Json, Look, axis, log_axis
+from harness.report.html.plotly import INK, Figure, Json, Look, axis, axis_from_zero, log_axis
 from harness.store.result import TimeWindow
 
 ROWS = {
@@ -29,6 +30,10 @@ WINDOW_FIGURES: dict[str, Callable[[TimeWindow], float | None]] = {
     "The server's memory, MiB": lambda each: each.server_memory_bytes and each.server_memory_bytes / 2**20,
 }
 MAX_SHAPES = 200
+HEADING = {"xref": "paper", "yref": "paper", "x": 0, "xanchor": "left", "yanchor": "bottom", "showarrow": False}
+ACROSS = {"xref": "x", "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
+BOUNDARY = ACROSS | {"type": "line", "line": {"color": "#9aa5b1", "width": 1, "dash": "dot"}}
+SPIKE = ACROSS | {"type": "rect", "fillcolor": "#fdf0d5", "line": {"width": 0}}
 
 
 def by_time(targets: Sequence[Series]) -> tuple[Figure, list[str]]:
@@ -38,65 +43,38 @@ def by_time(targets: Sequence[Series]) -> tuple[Figure, list[str]]:
     ]
     rows = [row for row in ROWS if any(row in table and (row != "failed_rps" or table[row].any()) for table in tables)]
     evidence = max((each.evidence for each in targets), key=lambda each: each.offsets_s[-1])
-    xaxis = axis(
-        "seconds" + ", with the rounds end to end" * (len(evidence.rounds) > 1),
-        anchor=f"y{len(rows)}",
-        range=[0, evidence.offsets_s[-1]],
-        showgrid=False,
-    )
-    layout: Json = {"height": 70 + 125 * len(rows), "xaxis": xaxis, "hovermode": "x", "annotations": []}
-    figure = Figure("", layout | {"shapes": list(_shading([each.evidence for each in targets]))[:MAX_SHAPES]})
+    title = "seconds, with the rounds end to end" if len(evidence.rounds) > 1 else "seconds"
+    xaxis = axis(title, anchor=f"y{len(rows)}", range=[0, evidence.offsets_s[-1]], showgrid=False)
+    shapes = list(_shading([each.evidence for each in targets]))[:MAX_SHAPES]
+    figure = Figure("", xaxis, axis(), height=70 + 125 * len(rows), hovermode="x", annotations=[], shapes=shapes)
     for position, row in enumerate(rows, 1):
-        top, suffix = 1 - (position - 0.8) / len(rows), str(position) * (position > 1)
+        top = 1 - (position - 0.8) / len(rows)
+        suffix = position if position > 1 else ""
         scale: Json = {"tickformat": ".0%", "range": [0, 1.05]} if row.endswith("fraction") else {"rangemode": "tozero"}
         place: Json = {"domain": [1 - position / len(rows), top], "nticks": 4}
         figure.layout[f"yaxis{suffix}"] = log_axis(**place) if row == "latency_ms" else axis(**place, **scale)
-        heading = {
-            "text": f"<b>{ROWS[row]}</b>",
-            "xref": "paper",
-            "yref": "paper",
-            "x": 0,
-            "y": top,
-            "showarrow": False,
-        }
-        figure.layout["annotations"].append(heading | {"xanchor": "left", "yanchor": "bottom"})
+        figure.layout["annotations"].append(HEADING | {"text": f"<b>{ROWS[row]}</b>", "y": top})
         if row == "offered_rps" and all(table[row].equals(tables[0][row]) for table in tables):
-            figure.add(
-                "every target",
-                Look(INK, "circle", ""),
-                tables[0].index,
-                tables[0][row],
-                mode="lines",
-                line={"color": INK, "width": 1},
-            )
+            figure.add("every target", Look(INK), tables[0][row].items(), mode="lines", line={"width": 1})
             continue
         for (result, own, look), table in zip(targets, tables, strict=True):
             if row in table:
                 is_sampled = row == "gpu_fraction" or (own.batches is None and row != "latency_ms")
                 known = table[row].dropna() if is_sampled else table[row]
-                marker = {"color": look.colour, "symbol": look.symbol, "size": 6, "maxdisplayed": 6}
-                figure.add(
-                    result.target,
-                    look,
-                    known.index,
-                    known,
-                    yaxis=f"y{suffix}",
-                    marker=marker,
-                    line={"color": look.colour, "width": 1.25},
-                )
+                style = {"line": {"width": 1.25}, "marker": {"size": 6, "maxdisplayed": 6}}
+                figure.add(result.target, look, known.items(), yaxis=f"y{suffix}", **style)
     return figure, [ROWS[row].partition(",")[0] for row in ROWS if row not in (*rows, "failed_rps", "latency_ms")]
 
 
 def by_window(targets: Sequence[Series], clauses: Sequence[Clause]) -> Iterator[Figure]:
     """A long trial's figures in each of its windows. The rounds are laid end to end."""
     for title, value_of in WINDOW_FIGURES.items():
-        figure = Figure(
-            title, {"xaxis": axis("minutes", rangemode="tozero"), "yaxis": axis(rangemode="tozero"), "height": 240}
-        )
+        figure = Figure(title, axis_from_zero("minutes"), axis_from_zero(), height=240)
         for result, _, look in targets:
             if any(values := list(map(value_of, result.windows))):
                 lengths_s = np.array([each.end_s - each.start_s for each in result.windows])
-                figure.add(result.target, look, (lengths_s.cumsum() - lengths_s / 2) / 60, values)
+                middles_min = (lengths_s.cumsum() - lengths_s / 2) / 60
+                figure.add(result.target, look, zip(middles_min, values, strict=True))
         if figure.traces:
             for clause in (each for each in clauses if title == f"{each.metric}, ms"):
                 figure.add_limit(clause.text, clause.limit)
@@ -105,30 +83,18 @@ def by_window(targets: Sequence[Series], clauses: Sequence[Clause]) -> Iterator[
 
 def _shading(all_evidence: Sequence[Evidence]) -> Iterator[Json]:
     """Yield shapes for the round boundaries and the spikes, where they fall at the same times for all targets."""
-    across = {"xref": "x", "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
     first = max(all_evidence, key=lambda each: len(each.rounds))
-    if not all(np.allclose(each.offsets_s, first.offsets_s[: len(each.offsets_s)]) for each in all_evidence):
+    spikes = first.rounds[0].info.spikes
+    if all(np.allclose(each.offsets_s, first.offsets_s[: len(each.offsets_s)]) for each in all_evidence):
+        spans = list(pairwise(first.offsets_s))
+    elif spikes and not any(round(at_s / spikes.every_s, 6) % 1 for each in all_evidence for at_s in each.offsets_s):
         spans = [(0.0, max(each.offsets_s[-1] for each in all_evidence))]
-        every_s = first.rounds[0].info.spikes and first.rounds[0].info.spikes.every_s
-        if not every_s or any(round(at_s / every_s, 6) % 1 for each in all_evidence for at_s in each.offsets_s):
-            return
     else:
-        spans = list(zip(first.offsets_s, first.offsets_s[1:], strict=False))
+        return
     for start_s, end_s in spans:
         if start_s:
-            yield across | {
-                "type": "line",
-                "x0": start_s,
-                "x1": start_s,
-                "line": {"color": "#9aa5b1", "width": 1, "dash": "dot"},
-            }
-        if spikes := first.rounds[0].info.spikes:
+            yield BOUNDARY | {"x0": start_s, "x1": start_s}
+        if spikes:
             for cycle in range(min(MAX_SHAPES, math.ceil((end_s - start_s - spikes.start_s) / spikes.every_s))):
                 at_s = start_s + spikes.start_s + cycle * spikes.every_s
-                yield across | {
-                    "type": "rect",
-                    "x0": at_s,
-                    "x1": min(end_s, at_s + spikes.length_s),
-                    "fillcolor": "#fdf0d5",
-                    "line": {"width": 0},
-                }
+                yield SPIKE | {"x0": at_s, "x1": min(end_s, at_s + spikes.length_s)}
