@@ -18,7 +18,7 @@ class Command(NamedTuple):
     """The settings that it takes, beyond those that no command lists here and that all therefore take."""
     targets: tuple[str, ...] = ()
     """The names of its positional arguments. If there are none, it takes any number of targets."""
-    targets_help: str = "A mode like dynamic:max_wait_ms=10, a URL or a TOML file."
+    targets_help: str = "Modes, URLs or TOML files."
     default_targets: tuple[str, ...] = ()
     lists: tuple[str, ...] = ()
     """The settings for which it takes several values."""
@@ -50,6 +50,7 @@ RUN = Command(
     "Measure one target. With --slo, also judge it.",
     ("load", "concurrency", "slo_window", "abort_early"),
     ("target",),
+    "A mode like dynamic:max_wait_ms=10, a URL or a TOML file.",
 )
 GATE = Command(
     "gate",
@@ -67,7 +68,6 @@ CAPACITY = Command(
     "capacity:CapacitySearch",
     "Find the highest rate that meets --slo, or else the saturation rate.",
     ("max_rate", "launch_rate"),
-    targets_help="Modes, URLs or TOML files.",
 )
 TUNE = Command(
     "tune",
@@ -85,7 +85,6 @@ SWEEP = Command(
 
 Give lists, as in --concurrency 1,4,16 --prompt-tokens 128,1024. After a stop, repeat it with the same --out.""",
     ("concurrency",),
-    targets_help="Modes, URLs or TOML files.",
     lists=("concurrency", "rate", "prompt_tokens", "output_tokens"),
 )
 PROBE = Command(
@@ -95,7 +94,6 @@ PROBE = Command(
 
 It briefly fills the server, unless --rate or --concurrency says how much load it is meant for.""",
     ("concurrency",),
-    targets_help="Modes, URLs or TOML files.",
     without=(
         *("slo", "on_inconclusive", "cost_per_hour", "requests", "max_requests", "rounds"),
         *("duration", "warmup", "cooldown", "workers", "remote_workers", "master", "join_timeout"),

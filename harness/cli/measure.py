@@ -18,10 +18,28 @@ ConfigFlag = Annotated[Path | None, Option(help="A TOML file of targets and flag
 
 
 def typer_function(command: Command) -> Callable[..., int]:
-    def function(config: ConfigFlag = None, out: OutFlag = None, as_json: JsonFlag = False, **flags: Any) -> int:
-        targets = [flags.pop(name) for name in command.targets] or flags.pop("targets") or []
+    def measure(config: ConfigFlag = None, out: OutFlag = None, as_json: JsonFlag = False, **flags: Any) -> int:
+        from harness.cli.execute import execute
+        from harness.runner.progress import TerminalProgress
+
+        positional = [flags.pop(name) for name in command.targets] or flags.pop("targets") or []
+        targets = [each for each in positional if each is not None]
         given = {key: value for key, value in flags.items() if value != []}
-        return _measure(command, [each for each in targets if each is not None], given, config, out, as_json)
+        try:
+            outcome = execute(command, targets, given, config, out, TerminalProgress())
+        except TargetError:
+            if out and (out / "summary.md").is_file():
+                add_to_step_summary(out)
+            raise
+        except Interrupted as interruption:
+            if interruption.outcome is None:
+                raise
+            outcome = dataclasses.replace(interruption.outcome, exit_code=interruption.exit_code, error=None)
+        show(outcome, as_json)
+        add_to_step_summary(outcome.folder)
+        if outcome.error:
+            print_error(outcome.error.splitlines())
+        return outcome.exit_code
 
     argument = Argument(help=command.targets_help, show_default=" ".join(command.default_targets) or False)
     kind: Any = str if command.targets else list[str]
@@ -29,27 +47,4 @@ def typer_function(command: Command) -> Callable[..., int]:
         Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=Annotated[kind | None, argument])
         for name in command.targets or ["targets"]
     ]
-    return add_flags(function, command.settings, arguments, command.lists)
-
-
-def _measure(
-    command: Command, targets: list[str], given: dict[str, Any], config: Path | None, out: Path | None, as_json: bool
-) -> int:
-    from harness.cli.execute import execute
-    from harness.runner.progress import TerminalProgress
-
-    try:
-        outcome = execute(command, targets, given, config, out, TerminalProgress())
-    except TargetError:
-        if out and (out / "summary.md").is_file():
-            add_to_step_summary(out)
-        raise
-    except Interrupted as interruption:
-        if interruption.outcome is None:
-            raise
-        outcome = dataclasses.replace(interruption.outcome, exit_code=interruption.exit_code, error=None)
-    show(outcome, as_json)
-    add_to_step_summary(outcome.folder)
-    if outcome.error:
-        print_error(outcome.error.splitlines())
-    return outcome.exit_code
+    return add_flags(measure, command.settings, arguments, command.lists)

@@ -1,24 +1,13 @@
 """What a command has to say. Every output and the exit code are made from one `Answer`, so they cannot disagree."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from harness.report import checks, curves, differences, notes, statements
+from harness.report import checks, curves, differences, notes
 from harness.report.headline import headline_and_reasons
 from harness.report.text import number
 from harness.store.outcome import exit_code, overall_verdict
 from harness.store.records import Manifest
 from harness.store.summary import Summary, Verdict
-
-
-class Case(NamedTuple):
-    """One thing that was judged, as CI lists it."""
-
-    subject: str
-    name: str
-    verdict: Verdict
-    detail: str
 
 
 @dataclass(frozen=True)
@@ -30,8 +19,6 @@ class Answer:
     reasons: list[str]
     warnings: list[str]
     next_step: str
-    cases: list[Case]
-    """The last one is the verdict itself."""
     summary: Summary
     manifest: Manifest
 
@@ -39,38 +26,16 @@ class Answer:
 def answer_of(summary: Summary, manifest: Manifest) -> Answer:
     verdict = overall_verdict(summary, manifest.ended_early)
     headline, reasons = headline_and_reasons(verdict, summary, manifest)
-    warnings = notes.run_warnings(summary, manifest)
-    whole = Case("the run", "verdict", verdict or "pass", " ".join([f"{headline}.", *reasons, *warnings]))
     return Answer(
         verdict=verdict,
         exit_code=exit_code(summary, manifest.question.on_inconclusive, manifest.ended_early),
         headline=headline,
         reasons=reasons,
-        warnings=warnings,
+        warnings=notes.run_warnings(summary, manifest),
         next_step=_next_step(verdict, summary, manifest),
-        cases=[*_cases(summary, manifest), whole],
         summary=summary,
         manifest=manifest,
     )
-
-
-def _cases(summary: Summary, manifest: Manifest) -> Iterator[Case]:
-    for check in summary.checks:
-        measured = None if check.value is None else f"{checks.value_of(check)} ({checks.interval(check)})"
-        causes = differences.failure_cause(check, summary, manifest) if check.verdict == "fail" else []
-        detail = "; ".join(filter(None, [check.point, measured, check.reason, " ".join(causes)]))
-        yield Case(f"{check.target} on {check.profile}", check.rule, check.verdict, detail)
-    for ranking in summary.rankings:
-        yield Case(ranking.profile, "best target", "pass", " ".join(statements.of_ranking(ranking, summary)))
-    if summary.tuning:  # Only the chosen setting is judged.
-        return
-    for each in summary.capacity:
-        detail = " ".join(statements.of_capacity(each))
-        yield Case(f"{each.target} on {each.profile}", "highest rate", each.verdict or "pass", detail)
-    for result in summary.results:
-        detail = "; ".join(problem.message for problem in result.problems)
-        verdict: Verdict = "pass" if result.valid else "invalid"
-        yield Case(f"{result.target} on {result.profile}", "valid measurement", verdict, detail)
 
 
 def _next_step(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> str:

@@ -1,5 +1,7 @@
 """The parts of a latency, each with the name and the meaning that reports give it."""
 
+from typing import NamedTuple
+
 from msgspec.structs import asdict
 
 from harness.store.result import PartialSplit, ReportedSplit, Result, Split
@@ -27,6 +29,12 @@ PHASES = {
 }
 
 
+class Cause(NamedTuple):
+    name: str
+    meaning: str
+    fraction: float
+
+
 def tail_split(result: Result) -> AnySplit | None:
     """The best split of the slowest 5%. Replies that give both their queue and compute times beat an estimate."""
     reported = result.reported_tail_ms
@@ -42,10 +50,10 @@ def known_parts(split: AnySplit) -> dict[str, float]:
     return {part: value for part, value in asdict(split).items() if value is not None}
 
 
-def main_cause(result: Result) -> tuple[tuple[str, str], float] | None:
+def main_cause(result: Result) -> Cause | None:
     """Return the name and meaning of the largest part of the tail latency, and its fraction of the total."""
     if not (tail := tail_split(result)):
         return None
     parts = known_parts(tail)
     main = max(parts, key=parts.__getitem__)
-    return names_of(tail)[main], parts[main] / sum(parts.values())
+    return Cause(*names_of(tail)[main], fraction=parts[main] / sum(parts.values()))

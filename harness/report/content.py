@@ -26,7 +26,7 @@ from harness.report.text import (
     ratio,
 )
 from harness.store.records import Manifest
-from harness.store.result import BatchStatistics, Counts, Distribution, PartialSplit, Result
+from harness.store.result import BatchStatistics, Counts, PartialSplit, Result
 from harness.store.summary import Comparison, Summary
 
 TERMS = {
@@ -117,8 +117,9 @@ class Section:
 
     @property
     def times(self) -> Table:
+        names = ("mean", "p50", "p90", "p95", "p99", "p999", "max")
         rows = [
-            [result.target, metric, *_percentiles(distribution, "mean", "p50", "p90", "p95", "p99", "p999", "max")]
+            [result.target, metric, *(percentile(distribution, name) for name in names)]
             for metric in ("latency", "ttft", "tpot", "itl", "send_lag")
             for result in self.results
             if (distribution := getattr(result, f"{metric}_ms"))
@@ -184,7 +185,7 @@ class Section:
         for result in self.results:
             for each in result.groups:
                 if each.by != "turn":
-                    times = _percentiles(each.latency_ms, "p50", "p90", "p99")
+                    times = [percentile(each.latency_ms, name) for name in ("p50", "p90", "p99")]
                     rows.append([result.target, f"{each.by}: {each.name}", *_counts(each.requests).values(), *times])
         return Table(["target", "group", "ok", "failed", "p50 ms", "p90 ms", "p99 ms"], rows)
 
@@ -206,7 +207,7 @@ class Section:
         rows = []
         for each in self.comparisons:
             value = f"{ratio(each.ratio)}×" if each.ratio else MISSING
-            rows.append([each.candidate, each.metric, value, ratio_interval(each) or MISSING, each.outcome])
+            rows.append([each.candidate, each.metric, value, _interval(each) or MISSING, each.outcome])
         return Table(["target", "metric", "ratio", "95% interval", "outcome"], rows)
 
     @property
@@ -226,12 +227,12 @@ def _span(values: Iterable[float]) -> str:
     return " to ".join(f"{value:,.10g}" for value in dict.fromkeys([ordered[0], ordered[-1]]))
 
 
-def ratio_interval(each: Comparison) -> str | None:
+def _interval(each: Comparison) -> str | None:
     return f"{ratio(each.low)} to {ratio(each.high)}" if each.low and each.high else None
 
 
 def _ratio_text(each: Comparison) -> str:
-    return f"{ratio(each.ratio)}× ({ratio_interval(each) or 'unknown'})" if each.ratio else f"{each.outcome}: failures"
+    return f"{ratio(each.ratio)}× ({_interval(each) or 'unknown'})" if each.ratio else f"{each.outcome}: failures"
 
 
 def sections(summary: Summary) -> list[Section]:
@@ -281,7 +282,7 @@ def _overview_row(result: Result) -> Row:
         "failed": f"{result.requests.failed:,}",
         "mean\nbatch": size_mark + number(size),
         "padding": percent(batches.padding_ratio),
-        "main cause of\nthe slowest 5%": f"{cause[0][0]} {cause_mark}{percent(cause[1])}" if cause else MISSING,
+        "main cause of\nthe slowest 5%": f"{cause.name} {cause_mark}{percent(cause.fraction)}" if cause else MISSING,
     }
 
 
@@ -306,7 +307,3 @@ def _batching_row(target: str, batches: BatchStatistics) -> Row:
 
 def _counts(requests: Counts) -> Row:
     return {"ok": f"{requests.ok:,}", "failed": f"{requests.failed:,}"}
-
-
-def _percentiles(distribution: Distribution | None, *names: str) -> list[str]:
-    return [percentile(distribution, name) for name in names]

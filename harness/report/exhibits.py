@@ -23,7 +23,7 @@ def terms(summary: Summary) -> dict[str, str]:
         return sweep.table(summary.sweep).terms_used(sweep.TERMS)
     used: dict[str, str] = {}
     for section in content.sections(summary):
-        causes = dict(found[0] for found in map(main_cause, section.results) if found)
+        causes = {cause.name: cause.meaning for cause in map(main_cause, section.results) if cause}
         used = causes | used | section.overview.terms_used(content.TERMS)
     return dict(sorted(used.items(), key=lambda term: term[0] not in content.TERMS))
 

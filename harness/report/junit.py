@@ -1,18 +1,22 @@
-"""`junit.xml`: the cases of an answer. It is red exactly when the exit code is not 0."""
+"""`junit.xml`: what was judged, and then the verdict itself. It is red exactly when the exit code is not 0."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from harness.report import checks, differences, statements
 from harness.report.answer import Answer
 from harness.report.text import printable
-from harness.store.summary import Verdict
+from harness.store.records import Manifest
+from harness.store.summary import Summary, Verdict
 
 COUNTS = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
 
 
 def render(answer: Answer) -> bytes:
+    said = " ".join([f"{answer.headline}.", *answer.reasons, *answer.warnings])
+    whole: tuple[str, str, Verdict, str] = ("the run", "verdict", answer.verdict or "pass", said)
     cases = []
-    for subject, name, verdict, detail in answer.cases:
+    for subject, name, verdict, detail in [*_judged(answer.summary, answer.manifest), whole]:
         case = testcase(subject, name, verdict, f"{verdict}: {detail}", [detail])
         # CI shows a skipped case as green, so only what the exit code lets through is skipped.
         is_let_through = verdict == "inconclusive" and answer.manifest.question.on_inconclusive == "pass"
@@ -20,6 +24,26 @@ def render(answer: Answer) -> bytes:
             case[0].tag = "skipped"
         cases.append(case)
     return document(answer.manifest.command, cases)
+
+
+def _judged(summary: Summary, manifest: Manifest) -> Iterator[tuple[str, str, Verdict, str]]:
+    """The subject, name, verdict and detail of each thing that was judged."""
+    for check in summary.checks:
+        measured = None if check.value is None else f"{checks.value_of(check)} ({checks.interval(check)})"
+        causes = differences.failure_cause(check, summary, manifest) if check.verdict == "fail" else []
+        detail = "; ".join(filter(None, [check.point, measured, check.reason, " ".join(causes)]))
+        yield f"{check.target} on {check.profile}", check.rule, check.verdict, detail
+    for ranking in summary.rankings:
+        yield ranking.profile, "best target", "pass", " ".join(statements.of_ranking(ranking, summary))
+    if summary.tuning:  # Only the chosen setting is judged.
+        return
+    for each in summary.capacity:
+        detail = " ".join(statements.of_capacity(each))
+        yield f"{each.target} on {each.profile}", "highest rate", each.verdict or "pass", detail
+    for result in summary.results:
+        detail = "; ".join(problem.message for problem in result.problems)
+        verdict: Verdict = "pass" if result.valid else "invalid"
+        yield f"{result.target} on {result.profile}", "valid measurement", verdict, detail
 
 
 def testcase(subject: str, name: str, verdict: Verdict, message: str, lines: Iterable[str]) -> Element:

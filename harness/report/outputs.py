@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from harness.analysis.digest import Digest
@@ -13,7 +14,7 @@ from harness.store.folder import ResultsFolder, TrialFolder, as_json, write_file
 from harness.store.histogram import interval_log
 from harness.store.outcome import Outcome
 from harness.store.records import Manifest
-from harness.store.summary import Summary
+from harness.store.summary import FINISHES, Check, Summary
 
 MIN_WIDTH, DEFAULT_WIDTH, MAX_WIDTH = 60, 100, 120
 
@@ -39,6 +40,16 @@ def write_outputs(
     width = max(MIN_WIDTH, min(shutil.get_terminal_size((DEFAULT_WIDTH, 0)).columns, MAX_WIDTH))
     text = terminal.render(answer, results.path / "report.html", width)
     return Outcome(results.path, answer.exit_code, summary, text, manifest.ended_early)
+
+
+def write_failure(results: ResultsFolder, manifest: Manifest, cause: str) -> None:
+    """What CI is given when a target could not be started or reached, so that nothing was measured."""
+    check = Check(target="the run", profile="every profile", rule=FINISHES, verdict="invalid", reason=cause)
+    answer = answer_of(Summary(verdict="invalid", partial=True, results=[], checks=[check]), manifest)
+    with suppress(OSError):  # The target's error matters more.
+        results.path.mkdir(parents=True, exist_ok=True)
+        write_file(results.path / "junit.xml", junit.render(answer))
+        write_file(results.path / "summary.md", markdown.render("summary.md", answer).encode())
 
 
 def _trial_files(digests: Mapping[TrialFolder, Digest]) -> Iterator[tuple[Path, bytes]]:

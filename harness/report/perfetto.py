@@ -49,8 +49,13 @@ def events(trial: Trial) -> Iterator[Event]:
                 yield _slice(SERVER, batch["worker"], f"batch of {len(batch['requests'])}", start_s, end_s, batch)
                 for counter in batch.keys() & {"queue_depth", "kv_used_fraction"}:
                     name = f"{counter}, worker {batch['worker']}"
-                    value = {"value": batch[counter]}
-                    yield {"ph": "C", "pid": SERVER, "name": name, "ts": round(start_s * 1e6), "args": value}
+                    yield {
+                        "ph": "C",
+                        "pid": SERVER,
+                        "name": name,
+                        "ts": round(start_s * 1e6),
+                        "args": {"value": batch[counter]},
+                    }
     columns = ["id", "due_s", "ended_s", "first_output_s", "length_class", "model", "phase", "error", "latency_ms"]
     requests = trial.requests[columns].join(split_latencies(trial)[PARTS].add_suffix("_ms"))
     lanes: list[tuple[float, int]] = []
@@ -73,6 +78,15 @@ def _rows(frame: pd.DataFrame) -> Iterator[dict[str, Any]]:
 
 
 def _slice(process: int, lane: int, name: str, start_s: float, end_s: float, details: dict[str, Any]) -> Event:
-    start_us, end_us = round(start_s * 1e6), round(end_s * 1e6)
-    place = {"pid": process, "tid": 1000 * process + lane}  # Thread numbers are global to a trace.
-    return {"ph": "X", **place, "name": name, "ts": start_us, "dur": end_us - start_us, "args": details}
+    start_us = round(start_s * 1e6)
+    # Thread numbers are global to a trace.
+    thread = 1000 * process + lane
+    return {
+        "ph": "X",
+        "pid": process,
+        "tid": thread,
+        "name": name,
+        "ts": start_us,
+        "dur": round(end_s * 1e6) - start_us,
+        "args": details,
+    }

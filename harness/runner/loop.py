@@ -16,8 +16,7 @@ import msgspec
 from harness.analysis.digest import Digest
 from harness.errors import InputError, TargetError
 from harness.processes import available_cores
-from harness.report.failure import write_failure
-from harness.report.outputs import write_outputs
+from harness.report.outputs import write_failure, write_outputs
 from harness.runner.ci import ci_job, commit
 from harness.runner.live import LivePlayer
 from harness.runner.progress import Progress

@@ -9,7 +9,7 @@ import pytest
 from pytest import approx
 
 from harness.cli.trend import read_history
-from harness.report.failure import write_failure
+from harness.report.outputs import write_failure
 from harness.runner.ci import ci_job, commit
 from harness.store.folder import ResultsFolder
 from tests.support.commands import bench

@@ -14,8 +14,15 @@ Point = tuple[Any, float | None]
 INK, GRID, GREY = "#1f2933", "#e8ebee", "#b8c2cc"
 # Palettes that colour-blind readers can tell apart: Okabe and Ito's for targets, and Paul Tol's light one for parts.
 _TARGETS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999")
-_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "star")
-_GLYPHS = "●■◆▲▼✚★"
+_SYMBOLS = {
+    "circle": "●",
+    "square": "■",
+    "diamond": "◆",
+    "triangle-up": "▲",
+    "triangle-down": "▼",
+    "cross": "✚",
+    "star": "★",
+}
 PART_COLOURS = {
     "send_lag": "#AAAA00",
     "transport": "#DDDDDD",
@@ -39,8 +46,7 @@ class Look(NamedTuple):
 
 def look_of(number: int) -> Look:
     """Return a target's colour and marker. Eight colours and seven shapes give 56 distinct combinations."""
-    shape = number % len(_SYMBOLS)
-    return Look(_TARGETS[number % len(_TARGETS)], _SYMBOLS[shape], _GLYPHS[shape])
+    return Look(_TARGETS[number % len(_TARGETS)], *list(_SYMBOLS.items())[number % len(_SYMBOLS)])
 
 
 class Figure:
