@@ -1,8 +1,6 @@
 """The command-line form of every command in `COMMANDS`: its arguments, its output and its exit code."""
 
 import dataclasses
-import os
-import sys
 from collections.abc import Callable
 from inspect import Parameter
 from pathlib import Path
@@ -11,20 +9,37 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from harness.cli.commands import Command
-from harness.cli.flags import JsonFlag, add_flags
-from harness.cli.printing import print_error, print_json
+from harness.cli.flags import JsonFlag, OutFlag, add_flags
+from harness.cli.printing import add_to_step_summary, print_error, show
 from harness.errors import TargetError
-from harness.store.outcome import Interrupted, Outcome
+from harness.store.outcome import Interrupted
 
-OutFlag = Annotated[Path | None, Option(help="A new or empty folder. Default: reports/<time>-<command>.")]
 ConfigFlag = Annotated[Path | None, Option(help="A TOML file of targets and flags. Those given here override it.")]
 
 
 def typer_function(command: Command) -> Callable[..., int]:
-    def function(config: ConfigFlag = None, out: OutFlag = None, as_json: JsonFlag = False, **flags: Any) -> int:
-        targets = [flags.pop(name) for name in command.targets] or flags.pop("targets") or []
+    def measure(config: ConfigFlag = None, out: OutFlag = None, as_json: JsonFlag = False, **flags: Any) -> int:
+        from harness.cli.execute import execute
+        from harness.runner.progress import TerminalProgress
+
+        positional = [flags.pop(name) for name in command.targets] or flags.pop("targets") or []
+        targets = [each for each in positional if each is not None]
         given = {key: value for key, value in flags.items() if value != []}
-        return _measure(command, [each for each in targets if each is not None], given, config, out, as_json)
+        try:
+            outcome = execute(command, targets, given, config, out, TerminalProgress())
+        except TargetError:
+            if out and (out / "summary.md").is_file():
+                add_to_step_summary(out)
+            raise
+        except Interrupted as interruption:
+            if interruption.outcome is None:
+                raise
+            outcome = dataclasses.replace(interruption.outcome, exit_code=interruption.exit_code, error=None)
+        show(outcome, as_json)
+        add_to_step_summary(outcome.folder)
+        if outcome.error:
+            print_error(outcome.error.splitlines())
+        return outcome.exit_code
 
     argument = Argument(help=command.targets_help, show_default=" ".join(command.default_targets) or False)
     kind: Any = str if command.targets else list[str]
@@ -32,43 +47,4 @@ def typer_function(command: Command) -> Callable[..., int]:
         Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=Annotated[kind | None, argument])
         for name in command.targets or ["targets"]
     ]
-    return add_flags(function, command.settings, arguments, command.lists)
-
-
-def _measure(
-    command: Command, targets: list[str], given: dict[str, Any], config: Path | None, out: Path | None, as_json: bool
-) -> int:
-    from harness.cli.execute import execute
-    from harness.runner.progress import TerminalProgress
-
-    try:
-        outcome = execute(command, targets, given, config, out, TerminalProgress())
-    except TargetError:
-        if out and (out / "summary.md").is_file():
-            add_to_step_summary(out)
-        raise
-    except Interrupted as interruption:
-        if interruption.outcome is None:
-            raise
-        outcome = dataclasses.replace(interruption.outcome, exit_code=interruption.exit_code, error=None)
-    show(outcome, as_json)
-    add_to_step_summary(outcome.folder)
-    if outcome.error:
-        print_error(outcome.error.splitlines())
-    return outcome.exit_code
-
-
-def add_to_step_summary(folder: Path) -> None:
-    if step_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-        try:
-            with Path(step_summary).open("ab") as page:
-                page.write((folder / "summary.md").read_bytes() + b"\n")
-        except OSError as error:  # the exit code must still give the verdict
-            print(f"warning: cannot write $GITHUB_STEP_SUMMARY: {error.strerror}", file=sys.stderr)
-
-
-def show(outcome: Outcome, as_json: bool) -> None:
-    if as_json:
-        print_json((outcome.folder / "summary.json").read_bytes())
-    else:
-        print(f"\n{outcome}")
+    return add_flags(measure, command.settings, arguments, command.lists)

@@ -1,9 +1,12 @@
 """The parts of a latency, each with the name and the meaning that reports give it."""
 
+from typing import NamedTuple
+
 from msgspec.structs import asdict
 
 from harness.store.result import PartialSplit, ReportedSplit, Result, Split
 
+AnySplit = Split | PartialSplit | ReportedSplit
 CAUSES = {
     "send_lag": ("late sending", "the load generator sent the request late"),
     "transport": ("network, HTTP", "outside the batcher: connecting, sending and parsing"),
@@ -26,25 +29,31 @@ PHASES = {
 }
 
 
-def tail_split(result: Result) -> Split | PartialSplit | ReportedSplit | None:
+class Cause(NamedTuple):
+    name: str
+    meaning: str
+    fraction: float
+
+
+def tail_split(result: Result) -> AnySplit | None:
     """The best split of the slowest 5%. Replies that give both their queue and compute times beat an estimate."""
     reported = result.reported_tail_ms
     is_whole = reported and reported.queue is not None and reported.compute is not None
     return result.tail_ms or (reported if is_whole else result.estimated_tail_ms or reported)
 
 
-def names_of(split: Split | PartialSplit | ReportedSplit) -> dict[str, tuple[str, str]]:
+def names_of(split: AnySplit) -> dict[str, tuple[str, str]]:
     return REPORTED_CAUSES if isinstance(split, ReportedSplit) else CAUSES
 
 
-def known_parts(split: Split | PartialSplit | ReportedSplit) -> dict[str, float]:
+def known_parts(split: AnySplit) -> dict[str, float]:
     return {part: value for part, value in asdict(split).items() if value is not None}
 
 
-def main_cause(result: Result) -> tuple[tuple[str, str], float] | None:
+def main_cause(result: Result) -> Cause | None:
     """Return the name and meaning of the largest part of the tail latency, and its fraction of the total."""
     if not (tail := tail_split(result)):
         return None
     parts = known_parts(tail)
     main = max(parts, key=parts.__getitem__)
-    return names_of(tail)[main], parts[main] / sum(parts.values())
+    return Cause(*names_of(tail)[main], fraction=parts[main] / sum(parts.values()))
