@@ -8,7 +8,6 @@ from harness.analysis.digest import Digest
 from harness.analysis.verdicts.rules import clauses_of
 from harness.endpoints.readiness import Waiting
 from harness.errors import TargetError
-from harness.generator.jobs import Address
 from harness.processes import confined_to
 from harness.runner.progress import Progress
 from harness.runner.recorder import Recorder, play_in_turns
@@ -28,39 +27,36 @@ class LivePlayer:
         """A study that only judges stored trials has no requirements."""
         self._requirements = requirements or Requirements(Plan(), [], [], Vocabulary())
         self._question, self._progress = question, progress
+        self._workers = given_workers(self._requirements.plan)
         self._workers_to_dismiss = 0
         self._sessions = Sessions(self._requirements, Waiting(progress.tick, progress.say))
 
     def __enter__(self) -> Self:
-        plan = self._requirements.plan
-        if plan.remote_workers:
-            require_token(Address(*plan.master))
+        count, master = self._workers.remote, self._workers.master
+        if count:
+            require_token(master)
         with ExitStack() as on_failure:
             on_failure.push(self)
             self._sessions.check_targets()
             on_failure.pop_all()
-        if plan.remote_workers:
-            self._progress.say(
-                f"waiting for {plan.remote_workers} to run: bench worker --master {Address(*plan.master)}"
-            )
+        if count:
+            self._progress.say(f"waiting for {count} to run: bench worker --master {master}")
         return self
 
     def __exit__(self, *_: object) -> None:
         self._progress.close()
         self._sessions.close()
         if self._workers_to_dismiss:
-            dismiss_workers(given_workers(self._requirements.plan).master, self._workers_to_dismiss)
+            dismiss_workers(self._workers.master, self._workers_to_dismiss)
 
     def play(self, trials: Sequence[PlannedTrial], results: ResultsFolder) -> list[Digest]:
         together = [trials] if trials[0].turns else [[trial] for trial in trials]
         return [digest for group in together for digest in self._play_together(group, results)]
 
     def _play_together(self, trials: Sequence[PlannedTrial], results: ResultsFolder) -> list[Digest]:
-        first = trials[0]
-        clauses = clauses_of(self._question, first.workload.name)
-        self._progress.begin(
-            f"{first.title}  {'in turns' if len(trials) > 1 else first.target.label}", first.workload, len(trials)
-        )
+        first, plan = trials[0], self._requirements.plan
+        who = "in turns" if len(trials) > 1 else first.target.label
+        self._progress.begin(f"{first.title}  {who}", first.workload, len(trials))
         folders = [
             results.new_trial(each.target.label, each.workload.name, f"{each.role}{each.round or ''}")
             for each in trials
@@ -73,14 +69,11 @@ class LivePlayer:
             self._sessions.try_extremes(each, trial)
         try:
             with confined_to(first.target.cores.generator):
-                recorders = [
-                    Recorder(*each, self._requirements, self._progress, clauses)
-                    for each in zip(trials, warm, folders, strict=True)
-                ]
+                recorders = [Recorder(*each, plan, self._progress) for each in zip(trials, warm, folders, strict=True)]
                 if first.turns:
-                    play_in_turns(recorders, self._requirements.plan.seed)
+                    play_in_turns(recorders, plan.seed)
                 else:
-                    recorders[0].play_unbroken()
+                    recorders[0].play_unbroken(clauses_of(self._question, first.workload.name))
         except (Interrupted, KeyboardInterrupt):
             with suppress(OSError):  # the JSON Lines files can be read as they are
                 for folder in folders:

@@ -5,7 +5,7 @@ import os
 import platform
 import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
@@ -29,15 +29,13 @@ from harness.studies.study import PlannedTrial, Study
 
 PACKAGES = ("batchlens", "locust", "gevent", "torch", "numpy")
 
-Player = Callable[[Sequence[PlannedTrial]], list[Digest]]
-"""Plays trials, live or on the simulator, and returns their digests in the same order."""
-
 
 class NothingMeasured(InputError):
     pass
 
 
-def run_study(study: Study, play: Player) -> list[Digest]:
+def run_study(study: Study, play: Callable[[Sequence[PlannedTrial]], list[Digest]]) -> list[Digest]:
+    """`play` plays trials, live or on the simulator, and returns their digests in the same order."""
     digests = list(study.stored)
     while trials := study.next(digests):
         digests += play(trials)
@@ -62,7 +60,8 @@ def run_live(study: Study, arguments: Sequence[str], out: Path | None, progress:
             raise
         results = ResultsFolder(out) if out and resumes else ResultsFolder.create(out, manifest.command)
         stack.enter_context(results.locked())
-        if finished := finished_trials(results) if resumes else {}:
+        finished = finished_trials(results) if resumes else {}
+        if finished:
             progress.say(f"going on after the {len(finished)} trials that {results.path} already has")
 
         def play(trials: Sequence[PlannedTrial]) -> list[Digest]:
@@ -136,16 +135,13 @@ def _describe_run(manifest: Manifest, arguments: Sequence[str]) -> None:
     processor = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
     manifest.command, manifest.arguments = arguments[0], list(arguments)
     manifest.created = datetime.now(UTC).isoformat(timespec="seconds")
-    manifest.versions = {"python": platform.python_version(), **dict(_installed_versions())}
+    manifest.versions = {"python": platform.python_version()}
+    for name in PACKAGES:
+        with suppress(PackageNotFoundError):  # The light install has no torch.
+            manifest.versions[name] = version(name)
     manifest.commit, manifest.ci_job = commit(os.environ), ci_job(os.environ)
     manifest.machine = {
         "platform": platform.platform(),
         "processor": processor[1] if processor else platform.processor(),
         "cores": len(available_cores()) or os.cpu_count(),
     }
-
-
-def _installed_versions() -> Iterator[tuple[str, str]]:
-    for name in PACKAGES:
-        with suppress(PackageNotFoundError):  # The light install has no torch.
-            yield name, version(name)

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from harness.report.text import inert, printable
-from harness.runner.live_figures import LiveFigures
+from harness.runner.watch import LiveFigures
 from harness.store.folder import TrialFolder
 from harness.studies.study import Observer
 from harness.traffic.workload import Workload
@@ -88,14 +88,12 @@ class TerminalProgress(Progress):
             self._figures.update()
         elapsed_s, expected_s = now_s - self._began_s, self._trials * self._expected_s(self._workload)
         left_s = max(1, expected_s - elapsed_s) + sum(map(self._expected_s, self._coming))
-        # The length of a closed loop of `--requests` is not known in advance.
-        timing = (
-            f"{elapsed_s:.0f} s"
-            if self._workload.concurrency and self._workload.requests
-            else f"{span(left_s)} left{self._scope}"
-        )
         if self._limit_s is not None:
             timing = f"at most {span(max(1, self._limit_s - elapsed_s))} of load left in all"
+        elif self._workload.concurrency and self._workload.requests:  # Its length is not known in advance.
+            timing = f"{elapsed_s:.0f} s"
+        else:
+            timing = f"{span(left_s)} left{self._scope}"
         figures = str(self._figures or ("starting" if self._trials == 1 else f"{self._trials} targets"))
         if self._is_live:
             line = Table.grid(padding=(0, 2))

@@ -1,7 +1,9 @@
 """Sends one trial's load through its generator, unbroken or slice by slice, and writes down what happened."""
 
 import math
+import os
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -14,45 +16,55 @@ from harness.analysis.verdicts.rules import Clause
 from harness.apis import api_class
 from harness.apis.route import Route
 from harness.endpoints.liveness import Liveness
-from harness.endpoints.metrics import Scraper
-from harness.errors import InputError
-from harness.generator.jobs import TRIAL_COMMAND, LoadPlan, LoadTotals, Started, TrialJob, Workers
-from harness.processes import cpu_seconds, runs_elsewhere
-from harness.runner.generator_process import Telemetry, Watch, apply_load
+from harness.errors import InputError, TargetError
+from harness.generator.jobs import (
+    HALT,
+    TRIAL_COMMAND,
+    LoadPlan,
+    LoadTotals,
+    Refusal,
+    Started,
+    TrialJob,
+    Unstored,
+    Workers,
+)
+from harness.processes import Child, cpu_seconds, runs_elsewhere
 from harness.runner.progress import Progress
 from harness.runner.sessions import WarmTarget
-from harness.runner.soak_watch import SoakWatch
-from harness.runner.worker_count import given_workers, workers_for
+from harness.runner.watch import HoldWatch
+from harness.runner.worker_count import workers_for
+from harness.settings import Plan
 from harness.store.folder import TrialFolder
+from harness.store.outcome import Interrupted
 from harness.store.records import RECORD_TIMES, RequestRecord, TrialInfo, Window
-from harness.studies.study import PlannedTrial, Requirements
+from harness.studies.study import PlannedTrial
 from harness.traffic.schedule import with_prompts_in_memory
 from harness.traffic.slices import Bursts, Slice, turn_orders
 from harness.traffic.timing import Timing
 from harness.traffic.workload import Workload
 
+POLL_S = 0.5
+GRACE_S = 60
+"""How long past its last possible timeout a generator may go on before it counts as lost."""
+HALT_WITHIN_S = 2
+
+_Message = Started | LoadTotals | Refusal | Unstored
+
 
 class Recorder:
     def __init__(
-        self,
-        trial: PlannedTrial,
-        warm: WarmTarget,
-        folder: TrialFolder,
-        requirements: Requirements,
-        progress: Progress,
-        clauses: Sequence[Clause],
+        self, trial: PlannedTrial, warm: WarmTarget, folder: TrialFolder, plan: Plan, progress: Progress
     ) -> None:
         self.trial = trial
         self._warm, self._session, self._folder, self._progress = warm, warm.session, folder, progress
-        self._plan, self._vocabulary = requirements.plan, warm.vocabulary
+        self._plan = plan
         self._routing = self._session.find_routes(trial.classes, self._plan)
         if trial.workload.turns and not all(api_class(route.api).converses for route in self._routing.routes):
             raise InputError(f"conversations need replies with a text, which {trial.target.label} does not give")
         if trial.workload.media and not all(map(_takes_media, self._routing.routes)):
             raise InputError(f"--images and --audio go in chat requests, which {trial.target.label} does not take")
         self._routes = self._routing.routes
-        self._clauses = clauses
-        self._workers = Workers() if trial.turns else given_workers(self._plan)
+        self._workers = Workers()
         self._trial_id = secrets.token_hex(4)
         self._info = self._info_at_start()
         self._records_path = folder.lines_path("requests")
@@ -63,7 +75,8 @@ class Recorder:
     def load_s(self) -> float:
         return self._info.load_s or 0
 
-    def play_unbroken(self) -> None:
+    def play_unbroken(self, clauses: Sequence[Clause]) -> None:
+        """Under `--abort-early`, the trial ends once it can no longer meet one of the clauses."""
         workload, session, folder, info = self.trial.workload, self._session, self._folder, self._info
         schedule = workload.schedule(self._plan.seed, self.trial.round)
         self._write_schedule(schedule)
@@ -72,23 +85,21 @@ class Recorder:
         scheduled = int(((due_s >= 0) & (due_s < workload.timing.duration_s)).sum()) if is_known else None
         self._workers = workers_for(self._plan, workload, schedule, self._session.client.endpoint, self._progress.say)
         del schedule, due_s
-        scraper = Scraper(session.client, session.metrics, folder.lines_path("metrics"))
         batch_log = session.follow_batch_log(folder, self._trial_id, self._plan)
-        info.device, info.scrapes = batch_log.device, scraper.scrapes
+        if not (scheduled and self._plan.abort_early and self.trial.role == "measured"):
+            clauses = []
+        watch = HoldWatch(session, batch_log, folder, info, clauses, (scheduled or 0) * self._plan.rounds)
         self._progress.follow(folder)
-        clauses = self._clauses if scheduled and self._plan.abort_early and self.trial.role == "measured" else []
-        soak = SoakWatch(session, info, self._records_path, clauses, (scheduled or 0) * self._plan.rounds)
-        totals = self._apply_load(workload.timing, self._records_path, Telemetry(batch_log, scraper), soak.must_abort)
+        totals = self._apply_load(workload.timing, self._records_path, watch)
         info.timing = _timing_as_run(workload, totals)
         info.scheduled_requests = None if totals and totals.halted_s is not None else scheduled
         info.first_repeat = self._warm.note_repeats(self.trial, self._plan.seed, info.expected_requests or 0)
-        info.telemetry_gaps, info.scrapes = batch_log.gaps, scraper.scrapes
         self.finish()
 
     def play_slice(self, piece: Slice) -> bool:
         """Play one slice, and add its records to the trial's. Return False if the trial cannot go on."""
         info, path = self._info, self._folder.lines_path("slice")
-        earlier_s = self.load_s
+        start_s = self.load_s + piece.timing.warmup_s if piece.start_s is None else piece.start_s
         self._write_schedule(piece.schedule)
         path.write_bytes(b"")
         try:
@@ -97,7 +108,6 @@ class Recorder:
         finally:
             path.unlink()
         records = msgspec.json.Decoder(RequestRecord).decode_lines(lines[: lines.rfind(b"\n") + 1])
-        start_s = earlier_s + piece.timing.warmup_s if piece.start_s is None else piece.start_s
         for record in records:
             record.id = f"{record.id}.{len(info.slices)}"
             for name in RECORD_TIMES:
@@ -124,21 +134,9 @@ class Recorder:
             self._routes = [replace(route, prompts=source) for route, source in zip(routes, sources, strict=True)]
         self._folder.schedule_path.write_bytes(schedule.data)
 
-    def _apply_load(
-        self,
-        timing: Timing,
-        records_path: Path,
-        telemetry: Telemetry | None,
-        must_abort: Callable[[], bool] = lambda: False,
-    ) -> LoadTotals | None:
+    def _apply_load(self, timing: Timing, records_path: Path, watch: HoldWatch | None) -> LoadTotals | None:
         session, info = self._session, self._info
         liveness = Liveness(session.client, session.health_path, records_path)
-
-        def on_start(started: Started) -> None:
-            if info.started_unix_s is None:
-                info.started_unix_s = started.window_at
-                self._folder.write_info(info)
-
         job = TrialJob(
             plan=self._load_plan(timing),
             schedule_path=str(self._folder.schedule_path),
@@ -147,15 +145,26 @@ class Recorder:
         )
         if self.trial.role == "bursts":  # A burst is timed from its first send, however late that is.
             job = replace(job, lead_s=0)
-        watch = Watch(
-            telemetry,
-            lambda: session.exit_code is not None or liveness.is_dead() or must_abort(),
-            on_start,
-            self._progress.tick,
-        )
-        totals = apply_load(self._warm.start_generator(self._folder.path), job, watch)
+
+        def must_halt() -> bool:
+            """Copy the telemetry and show the progress, unless the load has to stop."""
+            if session.exit_code is not None or liveness.is_dead() or (watch and watch.must_abort()):
+                return True
+            if watch:
+                watch.copy_telemetry(may_end_early=bool(job.plan.requests))
+            self._progress.tick()
+            return False
+
+        generator = self._warm.start_generator(self._folder.path)
+        if watch:
+            watch.scrape()
+        totals = self._run_job(generator, job, must_halt)
+        if watch:
+            watch.finish()
+        else:
+            self._progress.tick()
         info.expected_requests = (info.expected_requests or 0) + totals.requests if totals else None
-        info.load_s = (info.load_s or 0) + _load_s(timing, totals)
+        info.load_s = self.load_s + (totals.load_s if totals else timing.warmup_s + timing.duration_s)
         if totals:
             info.workers = totals.workers
             info.generator_cpu_fraction = max(info.generator_cpu_fraction or 0, totals.cpu_fraction)
@@ -163,6 +172,29 @@ class Recorder:
         was_halted = totals is not None and totals.halted_s is not None and not info.aborted_by
         info.target_went_silent = info.target_exit_code is None and (was_halted or liveness.stays_dead())
         return totals
+
+    def _run_job(self, generator: Child, job: TrialJob, must_halt: Callable[[], bool]) -> LoadTotals | None:
+        """Return the job's totals, or None if the generator crashed or hung."""
+        generator.send_line(msgspec.json.encode(job))
+        longest_s = job.workers.join_timeout_s + job.plan.timing.longest_s + job.plan.timeout_s
+        deadline_s = time.monotonic() + longest_s + GRACE_S
+        message = _next_message(generator, must_halt, deadline_s)
+        if isinstance(message, Started):
+            try:
+                if self._info.started_unix_s is None:
+                    self._info.started_unix_s = message.window_at
+                    self._folder.write_info(self._info)
+                message = _next_message(generator, must_halt, deadline_s)
+            except (Interrupted, KeyboardInterrupt):
+                generator.send_line(HALT)  # This makes it record the requests in flight, and stop its workers.
+                generator.read_line(HALT_WITHIN_S)
+                raise
+        if isinstance(message, Unstored):
+            raise OSError(message.errno, os.strerror(message.errno), job.records_path)
+        if isinstance(message, Refusal):
+            raise InputError(message.message) if message.is_bad_input else TargetError(message.message)
+        assert not isinstance(message, Started)
+        return message
 
     def _info_at_start(self) -> TrialInfo:
         trial, session, routing = self.trial, self._session, self._routing
@@ -192,8 +224,8 @@ class Recorder:
             spikes=workload.arrivals.spikes,
             stages=workload.arrivals.stages,
             inputs_per_request=workload.inputs_per_request,
-            tokens_per_word=self._vocabulary.tokens_per_word,
-            added_tokens=self._vocabulary.added_tokens,
+            tokens_per_word=self._warm.vocabulary.tokens_per_word,
+            added_tokens=self._warm.vocabulary.added_tokens,
             proxy_bypassed=session.bypasses_proxy,
             beside_another_run=runs_elsewhere(TRIAL_COMMAND),
         )
@@ -209,7 +241,7 @@ class Recorder:
             secret_names=secret_names,
             trial_id=self._trial_id,
             routes=self._routes,
-            vocabulary=self._vocabulary,
+            vocabulary=self._warm.vocabulary,
             timing=timing,
             timeout_s=self._plan.timeout_s,
             concurrency=workload.concurrency,
@@ -240,13 +272,18 @@ def play_in_turns(recorders: Sequence[Recorder], seed: int) -> None:
         recorder.finish()
 
 
+def _next_message(generator: Child, must_halt: Callable[[], bool], deadline_s: float) -> _Message | None:
+    is_halting = False
+    while (line := generator.read_line(POLL_S)) is None and time.monotonic() < deadline_s:
+        if not is_halting and must_halt():
+            generator.send_line(HALT)
+            is_halting = True
+    return msgspec.json.decode(line, type=_Message) if line else None
+
+
 def _takes_media(route: Route) -> bool:
     api = api_class(route.api)
     return api.takes_media or api.takes_recording
-
-
-def _load_s(timing: Timing, totals: LoadTotals | None) -> float:
-    return totals.load_s if totals else timing.warmup_s + timing.duration_s
 
 
 def _timing_as_run(workload: Workload, totals: LoadTotals | None) -> Timing:

@@ -164,22 +164,13 @@ class Sessions:
                 stack.callback(self._warm.popitem()[1].close)
 
     def _make_room_for(self, target: Target) -> None:
-        running = [
-            each
-            for each in self._warm.values()
-            if each.target.is_started and not each.is_paused and each.target != target
-        ]
-        max_up = (
-            1
-            if self._requirements.plan.fresh
-            else min(each.max_up for each in [target, *(one.target for one in running)])
-        )
+        is_fresh = self._requirements.plan.fresh
+        others = [each for each in self._warm.values() if each.target != target]
+        running = [each for each in others if each.target.is_started and not each.is_paused]
+        max_up = 1 if is_fresh else min([target.max_up, *(each.target.max_up for each in running)])
         while target.is_started and len(running) >= max_up:
-            if (
-                (oldest := running.pop(0)).target.can_pause
-                and not self._requirements.plan.fresh
-                and oldest.session.exit_code is None
-            ):
+            oldest = running.pop(0)
+            if oldest.target.can_pause and not is_fresh and oldest.session.exit_code is None:
                 oldest.target.pause(oldest.session)
                 oldest.is_paused = True
             else:

@@ -60,7 +60,7 @@ class TrialFolder:
         return self.path / f"{table}.jsonl"
 
     def write_info(self, info: TrialInfo) -> None:
-        write_json(self.path / "trial.json", info)
+        write_file(self.path / "trial.json", as_json(info))
 
     def seal(self) -> None:
         for table, record_type in TABLES.items():
@@ -159,7 +159,7 @@ class ResultsFolder:
         trial.path.replace(tempfile.mkdtemp(prefix=f"{trial.path.name}-", dir=aside))
 
     def write_manifest(self, manifest: Manifest) -> None:
-        write_json(self.path / "manifest.json", manifest)
+        write_file(self.path / "manifest.json", as_json(manifest))
 
     def read_manifest(self) -> Manifest:
         path = self.path / "manifest.json"
@@ -263,10 +263,6 @@ def writing_in(results: ResultsFolder) -> Iterator[None]:
 
 def as_json(value: Struct) -> bytes:
     return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
-
-
-def write_json(path: Path, value: Struct) -> None:
-    write_file(path, as_json(value))
 
 
 def _sha256(path: Path) -> str:

@@ -28,9 +28,8 @@ class Histogram:
             for start in range(0, len(values_ms), AT_ONCE):
                 values_us = np.rint(values_ms[start : start + AT_ONCE] * 1000)
                 shifts = (np.frexp(values_us)[1] - HALF_BITS - 1).clip(0)
-                self._counts += np.bincount(
-                    (shifts << HALF_BITS) + (values_us.astype(np.int64) >> shifts), None, COUNTS
-                )
+                indexes = (shifts << HALF_BITS) + (values_us.astype(np.int64) >> shifts)
+                self._counts += np.bincount(indexes, minlength=COUNTS)
 
     @classmethod
     def merged(cls, parts: Iterable["Histogram"]) -> "Histogram":

@@ -182,6 +182,5 @@ class Trial:
 
     def _rows_of(self, ids: pa.Array) -> NDArray[np.int32]:
         """Return the record row of each id, or -1 for an id that is not among the records."""
-        return np.asarray(
-            pyarrow.compute.index_in(ids, value_set=pa.array(self.records.id).cast(ids.type)).fill_null(-1)
-        )
+        known = pa.array(self.records.id).cast(ids.type)
+        return np.asarray(pyarrow.compute.index_in(ids, value_set=known).fill_null(-1))
