@@ -8,9 +8,6 @@ from harness.errors import InputError
 from harness.store.folder import ResultsFolder
 from harness.store.records import Manifest
 
-FinishedTrials = dict[tuple[str, str, int], Digest]
-"""By target, profile and round."""
-
 
 def was_stopped(results: ResultsFolder, manifest: Manifest) -> bool:
     """Whether the folder holds an unfinished run of this command. Raises if that run measured something else."""
@@ -38,8 +35,8 @@ def _difference(stored: Manifest, manifest: Manifest) -> str | None:
     return "other traffic" if encode(stored.profiles) != encode(manifest.profiles) else None
 
 
-def finished_trials(results: ResultsFolder) -> FinishedTrials:
-    """A trial that was cut short is moved to `interrupted/`, so that its new run takes its place."""
+def finished_trials(results: ResultsFolder) -> dict[tuple[str, str, int], Digest]:
+    """By target, profile and round. One that was cut short moves to `interrupted/`, so that its new run replaces it."""
     finished = {}
     for folder in results.trial_folders():
         if folder.read_info().partial or (trial := Digest.of(folder.read())).crashed:

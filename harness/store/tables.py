@@ -26,6 +26,7 @@ PARSING_THREADS = 4
 VALUES_AT_ONCE, ROWS_AT_ONCE = 2**17, 2**14
 """A column of lists with more values than this stays on disk, and is read in pieces of about this size."""
 MEMBERS = pa.list_(pa.dictionary(pa.int32(), pa.string()))
+"""A decoder's log names a request once for each token. As strings, those would take most of the memory."""
 ADDED_COLUMNS = {
     *("device_ms", "graph_padding_tokens"),
     *("choices", "hidden_tokens", "first_output_tokens", "was_resent", "turn"),
@@ -86,7 +87,8 @@ def read_table(
         rows[order := np.asarray(pyarrow.compute.sort_indices(table["due_s"]))] = np.arange(len(table))
         table = table.take(order)
     if "requests" in table.column_names:
-        table = table.set_column(table.column_names.index("requests"), "requests", _as_members(table["requests"]))
+        members = table["requests"].fill_null([]).cast(MEMBERS).combine_chunks()
+        table = table.set_column(table.column_names.index("requests"), "requests", members)
     frame: pd.DataFrame = table.to_pandas(types_mapper={MEMBERS: pd.ArrowDtype(MEMBERS)}.get, split_blocks=True)
     del table
     pa.default_memory_pool().release_unused()
@@ -104,13 +106,6 @@ def write_table(path: Path, record_type: type[Struct], frame: pd.DataFrame, list
         for rows, values in lists.pieces():
             others = pa.Table.from_pandas(frame.iloc[rows], schema.remove(position), preserve_index=False)
             writer.write_table(others.add_column(position, lists.field, values))
-
-
-def _as_members(lists: pa.ChunkedArray) -> pa.ListArray:
-    """A decoder's log names a request once for each token. As strings, those would take most of the memory."""
-    sizes = pyarrow.compute.list_value_length(lists).fill_null(0)
-    names = pyarrow.compute.list_flatten(lists).dictionary_encode().combine_chunks()
-    return pa.ListArray.from_arrays(np.r_[0, np.cumsum(sizes)].astype(np.int32), names)
 
 
 @dataclass(frozen=True, eq=False)
