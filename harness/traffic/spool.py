@@ -5,7 +5,7 @@ import struct
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
-from tempfile import NamedTemporaryFile, gettempdir
+from tempfile import NamedTemporaryFile, TemporaryFile, gettempdir
 
 from msgspec import Struct
 
@@ -41,8 +41,12 @@ class Spool(Struct, frozen=True):
 
 class SpoolWriter:
     def __init__(self) -> None:
-        self._file = NamedTemporaryFile(prefix="batchlens-")  # noqa: SIM115  Generators read it until `bench` exits.
-        atexit.register(self._file.close)
+        # Where generators can open it through /proc, the file has no name, so a killed `bench` leaves nothing behind.
+        descriptors = Path("/proc/self/fd").resolve()
+        has_proc = descriptors.is_dir()
+        self._file = (TemporaryFile if has_proc else NamedTemporaryFile)(prefix="batchlens-")
+        self._path = f"{descriptors}/{self._file.fileno()}" if has_proc else self._file.name
+        atexit.register(self._file.close)  # Generators read it until `bench` exits.
         self._offsets = array("q", [0])
 
     def add(self, record: bytes) -> None:
@@ -51,7 +55,7 @@ class SpoolWriter:
 
     def finish(self) -> Spool:
         self._write(self._offsets.tobytes(), is_last=True)
-        return Spool(self._file.name, len(self._offsets) - 1, self._offsets[-1])
+        return Spool(self._path, len(self._offsets) - 1, self._offsets[-1])
 
     def _write(self, data: bytes, is_last: bool) -> None:
         try:
