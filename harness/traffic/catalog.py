@@ -7,17 +7,13 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from harness.errors import InputError, unknown
+from harness.errors import InputError, unknown, unreadable
 from harness.traffic import prompt_file, replay, trace
 from harness.traffic.arrivals import BURSTINESS, Gaps
 from harness.traffic.files.columns import MissingColumn, left_out_warnings
 from harness.traffic.profile import Profile, ProfileSettings, RowProfile
-from harness.traffic.prompt_file import has_columns, read_prompt_file
-from harness.traffic.replay import read_log
-from harness.traffic.rows import RequestClass
-from harness.traffic.schedule import Lengths
 from harness.traffic.tokenizer import Tokenizer
-from harness.traffic.trace import Trace, read_lengths, read_trace
+from harness.traffic.trace import FileRequests, Trace, read_lengths, read_trace
 from targets.settings import read_toml
 
 ALL = ("steady", "spiky", "mixed-length")
@@ -79,7 +75,7 @@ def load_profiles(
 def _roles_of(source: Profile | Trace) -> Iterable[str]:
     if isinstance(source, Trace | RowProfile):
         return trace.COLUMNS
-    return prompt_file.COLUMNS if any(has_columns(Path(name)) for name in source.prompt_files) else ()
+    return prompt_file.COLUMNS if any(prompt_file.has_columns(Path(name)) for name in source.prompt_files) else ()
 
 
 def _require_use_of_columns(options: SourceOptions, roles: Sequence[str]) -> None:
@@ -92,15 +88,18 @@ def _require_use_of_columns(options: SourceOptions, roles: Sequence[str]) -> Non
 
 def load_replay(path: Path, options: SourceOptions, sets_model: bool, sets_output_tokens: bool) -> Profile | Trace:
     _require_use_of_columns(options, replay.ROLES)
-    log = read_log(path, options.columns, options.trace_unit, sets_model, sets_output_tokens)
-    advice = "If one is a time, use --columns time=KEY." if log.times_s is None else ""
+    try:
+        log, times_s = replay.read_log(path, options.columns, options.trace_unit, sets_model, sets_output_tokens)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    advice = "If one is a time, use --columns time=KEY." if times_s is None else ""
     warnings = left_out_warnings(path, log.left_out, advice)
-    if log.times_s is None or not log.times_s.any() or options.arrivals or options.burstiness:
+    if times_s is None or not times_s.any() or options.arrivals or options.burstiness:
         if not options.is_paced:
             raise InputError(f"{path} has no times to replay: give --rate or --concurrency, or --columns time=KEY")
-        return _in_order(log.rows, log.classes, options, "logged requests", warnings)
-    order = np.argsort(log.times_s, kind="stable")
-    logged = Trace(log.times_s[order], log.rows.take(order), log.classes, ["its bodies are sent whole"], warnings)
+        return _in_order(log, options, "logged requests", warnings)
+    order = np.argsort(times_s, kind="stable")
+    logged = Trace(times_s[order], log.lengths.take(order), log.classes, ["its bodies are sent whole"], warnings)
     return _sped_up(logged.with_ties_settled(), options)
 
 
@@ -108,19 +107,14 @@ def name_of(path: Path) -> str:
     return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
 
 
-def _in_order(
-    rows: Lengths,
-    classes: list[RequestClass],
-    options: SourceOptions,
-    what: str,
-    remarks: list[str],
-    labels_lengths: bool = False,
-) -> Profile:
-    description = f"{len(rows.item):,} {what}, sent in order"
+def _in_order(file: FileRequests, options: SourceOptions, what: str, warnings: list[str]) -> Profile:
+    description = f"{len(file.lengths.item):,} {what}, sent in order"
     settings = ProfileSettings(
         lengths=[], description=description, arrivals=options.arrivals, burstiness=options.burstiness
     )
-    return RowProfile(settings, rows=rows, row_classes=classes, remarks=remarks, labels_lengths=labels_lengths)
+    return RowProfile(
+        settings, rows=file.lengths, row_classes=file.classes, remarks=warnings, labels_lengths=file.labels_lengths
+    )
 
 
 def _sped_up(source: Trace, options: SourceOptions) -> Trace:
@@ -136,15 +130,10 @@ def _load_profile(path: Path, options: SourceOptions, tokenizer: Tokenizer | Non
     if options.prompts:
         changes = {"prompts": options.prompts, "prompt_tokens": None, "shared_prefix": None}
         settings = replace(settings, lengths=[replace(each, **changes) for each in settings.lengths])
-    count_prompts, count = (tokenizer.count_prompts, tokenizer.count) if tokenizer else (None, None)
     has_turns = options.has_turns or bool(settings.turns)
-    files = {
-        name: read_prompt_file(
-            Path(name) if options.prompts else path.parent / name, count_prompts, count, has_turns, options.columns
-        )
-        for name in {each.prompts for each in settings.lengths}
-        if name
-    }
+    folder = Path() if options.prompts else path.parent
+    names = {each.prompts for each in settings.lengths if each.prompts}
+    files = {name: prompt_file.read_prompt_file(folder / name, options.columns, tokenizer, has_turns) for name in names}
     for each in settings.lengths:
         if each.prompts and not each.output_tokens and np.isnan(files[each.prompts].output_tokens).any():
             raise InputError(f"{path}: {each.prompts} does not give every output's length, so set output_tokens")
@@ -174,5 +163,4 @@ def _trace_or_lengths(path: Path, options: SourceOptions) -> Profile | Trace:
             raise InputError(f"{error}, or give a file with no times a --rate") from None
     file = read_lengths(path, options.columns)
     advice = "The file is read as having no times. If one of these is a time, use --columns time=NAME."
-    warnings = left_out_warnings(path, file.left_out, advice)
-    return _in_order(file.rows, file.classes, options, "pairs of lengths", warnings, file.labels_lengths)
+    return _in_order(file, options, "pairs of lengths", left_out_warnings(path, file.left_out, advice))

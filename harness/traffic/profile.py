@@ -5,16 +5,42 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 import numpy as np
-from msgspec import Meta
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from harness.traffic.arrivals import Arrivals
 from harness.traffic.files.columns import left_out_warnings
-from harness.traffic.lengths import MAX_CLASSES, LengthClass, tokens_at, under_one_label
 from harness.traffic.prompt_file import PromptFile
-from harness.traffic.rows import OPENING_WORDS, Prefixes, RequestClass, Texts
-from harness.traffic.schedule import Lengths
-from harness.traffic.spread import MAX_TURNS, Seconds, Spread, TimeSpread
+from harness.traffic.rows import MAX_CLASSES, OPENING_WORDS, Prefixes, RequestClass, Texts, under_one_label
+from harness.traffic.schedule import Lengths, tokens_at
+from harness.traffic.spread import MAX_TURNS, Seconds, Spread, TimeSpread, Tokens
+from harness.traffic.timing import Positive
+
+
+class SharedPrefix(Struct, frozen=True, forbid_unknown_fields=True):
+    """Each prompt starts with one of `count` shared texts, which counts towards its length."""
+
+    tokens: Tokens
+    count: Annotated[int, Meta(ge=1, le=100_000)] = 1
+
+
+class LengthClass(Struct, frozen=True, forbid_unknown_fields=True):
+    prompt_tokens: Tokens | Spread | None = None
+    output_tokens: Tokens | Spread | None = None
+    name: str = ""
+    weight: Positive = 1
+    model: str | None = None
+    """If this is unset, requests go to the target's only model, or to the one that --model names."""
+    shared_prefix: SharedPrefix | None = None
+    prompts: str | None = None
+    """The path of a prompt file, relative to the profile's folder."""
+    verbatim: bool = False
+
+    def __post_init__(self) -> None:
+        if self.prompts and (self.prompt_tokens or self.shared_prefix):
+            raise ValueError("a prompts file is sent as it is written: leave out prompt_tokens and shared_prefix")
+        if not self.prompts and not (self.prompt_tokens and self.output_tokens):
+            raise ValueError("a class needs prompt_tokens and output_tokens, or a prompts file")
 
 
 class ProfileSettings(Arrivals, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -84,9 +110,8 @@ class Profile:
                 output_tokens[rows] = tokens_at(output[rows], each.output_tokens)
             if each.shared_prefix:
                 items[rows] = prefix[rows] * each.shared_prefix.count
-        for (name, file), own_rng in zip(
-            sorted(self.prompt_files.items()), rng.spawn(len(self.prompt_files)), strict=True
-        ):
+        for name, file in sorted(self.prompt_files.items()):
+            [own_rng] = rng.spawn(1)
             rows = np.flatnonzero(np.array([each.prompts == name for each in self.settings.lengths])[classes])
             passes = np.tile(np.arange(file.spool.count), (len(rows) // file.spool.count + 1, 1))
             chosen = own_rng.permuted(passes, axis=1).ravel()[: len(rows)]
@@ -97,13 +122,15 @@ class Profile:
             output_tokens[rows] = np.where(np.isnan(stated), output_tokens[rows], stated)
         return Lengths(prompt_tokens, output_tokens[::inputs].repeat(inputs), classes, items)
 
-    def recorded_turns(self, number: int, items: NDArray[np.int64]) -> NDArray[np.int64] | None:
-        """The questions of these items of a class, or None unless its file holds conversations."""
-        name = self.settings.lengths[number].prompts if self.prompt_files else None
-        if not name or self.prompt_files[name].turns.max() == 1:
-            return None
-        file = self.prompt_files[name]
-        return file.turns[items - len(file.extremes)]
+    def most_turns(self, schedule: NDArray[np.void]) -> NDArray[np.int64]:
+        """The questions that each row can ask. They run out only if its file holds conversations."""
+        turns = np.full(len(schedule), MAX_TURNS)
+        for number, each in enumerate(self.settings.lengths):
+            file = self.prompt_files.get(each.prompts or "")
+            if file and file.turns.max() > 1:
+                rows = schedule["length_class"] == number
+                turns[rows] = file.turns[schedule["item"][rows] - len(file.extremes)]
+        return turns
 
     def _prompts(self, number: int, each: LengthClass) -> Prefixes | Texts | None:
         if each.prompts:

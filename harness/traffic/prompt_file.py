@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,13 +13,13 @@ from msgspec import Raw
 from numpy.typing import NDArray
 
 from harness.errors import InputError, unreadable
-from harness.traffic.files.columns import Columns, LeftOut, plain
-from harness.traffic.files.limits import Limits
+from harness.traffic.files.columns import Columns, plain
+from harness.traffic.files.limits import Limits, format_suffix, numbered_lines, open_text
 from harness.traffic.files.table import TABLE_SUFFIXES, Cell, RowReader, Table, text_of
-from harness.traffic.files.text import format_suffix, numbered_lines, open_text
 from harness.traffic.messages import Exchange, content_text, read_exchange
 from harness.traffic.rows import MAX_TOKENS, ChatMessage, FollowUp, Recorded, Texts, as_text
 from harness.traffic.spool import Spool, SpoolWriter
+from harness.traffic.tokenizer import Tokenizer
 
 COLUMNS = {
     "prompt": (
@@ -40,8 +40,6 @@ BATCH_CHARACTERS = 2**20
 BATCH_PROMPTS = 1000
 LONGEST_COUNT = 60
 
-CountTokens = Callable[[list[str]], list[int]]
-
 
 @dataclass(frozen=True)
 class PromptFile:
@@ -59,33 +57,27 @@ class PromptFile:
     extremes: list[list[ChatMessage]]
     """The shortest prompt and the longest."""
 
-    @property
-    def prompts(self) -> Iterator[list[ChatMessage]]:
-        return (Recorded.decode(record).prompt for record in self.spool.records())
-
     def texts(self, verbatim: bool) -> Texts:
         """The extremes are in memory, for a run's first requests. The file's rows are the items that follow them."""
         return Texts(self.extremes, verbatim, self.counted, spool=self.spool, has_follow_ups=bool(self.turns.max() > 1))
 
 
 def read_prompt_file(
-    path: Path,
-    count_prompts: CountTokens | None,
-    count_answers: CountTokens | None,
-    as_conversations: bool = False,
-    mapped: Mapping[str, str] | None = None,
+    path: Path, mapped: Mapping[str, str], tokenizer: Tokenizer | None = None, as_conversations: bool = False
 ) -> PromptFile:
     """`mapped` gives the column name for a role, in place of the usual names."""
-    table = _PromptTable(path, mapped or {}, as_conversations) if has_columns(path) else None
+    count = tokenizer.count if tokenizer else _estimate
     writer = SpoolWriter()
     prompt_tokens = array("q")
     answer_tokens = array("q")
     turns = array("q")
     try:
-        for batch in _batches(path, table or _lines(path)):
-            prompt_tokens.extend((count_prompts or _estimate)([as_text(each.prompt) for each in batch]))
-            answer_tokens.extend((count_answers or _estimate)([each.answer for each in batch]))
-            later_tokens = iter((count_answers or _estimate)([answer for each in batch for _, answer in each.later]))
+        limits = Limits(path)
+        table = _PromptTable(limits, mapped, as_conversations) if has_columns(path) else None
+        for batch in _batches(limits, table or _lines(limits)):
+            prompt_tokens.extend(count([as_text(each.prompt) for each in batch]))
+            answer_tokens.extend(count([each.answer for each in batch]))
+            later_tokens = iter(count([answer for each in batch for _, answer in each.later]))
             for each in batch:
                 follow_ups = [FollowUp(text, next(later_tokens) or None) for text, _ in each.later]
                 writer.add(Recorded.of(each.prompt, follow_ups).encode())
@@ -94,7 +86,7 @@ def read_prompt_file(
         raise unreadable(path, error) from None
     if not turns:
         raise InputError(f"{path} holds no prompt")
-    lengths = np.array(prompt_tokens)
+    lengths = np.array(prompt_tokens) + (tokenizer.vocabulary.special_tokens if tokenizer else 0)
     if lengths.max() > MAX_TOKENS:
         raise _too_long(path, int(lengths.argmax()) + 1)
     answered = np.where(answer_tokens, answer_tokens, np.nan)
@@ -105,8 +97,8 @@ def read_prompt_file(
         prompt_tokens=lengths,
         output_tokens=np.where(np.isnan(stated), answered, stated),
         turns=np.array(turns),
-        counted=count_prompts is not None,
-        left_out=list(table.left_out) if table else [],
+        counted=tokenizer is not None,
+        left_out=list(table.rows.left_out) if table else [],
         extremes=[Recorded.decode(spool.read(int(at))).prompt for at in (lengths.argmin(), lengths.argmax())],
     )
 
@@ -115,18 +107,17 @@ def has_columns(path: Path) -> bool:
     return format_suffix(path) in TABLE_SUFFIXES
 
 
-def _batches(path: Path, exchanges: Iterable[Exchange]) -> Iterator[list[Exchange]]:
+def _batches(limits: Limits, exchanges: Iterable[Exchange]) -> Iterator[list[Exchange]]:
     """A tokenizer is quick only on many texts at once, and takes far more memory than they do."""
     batch: list[Exchange] = []
     characters = 0
     messages = 0
-    limits = Limits.of(path)
     for number, each in enumerate(exchanges, 1):
         messages += each.messages
         limits.check_rows(messages, "messages")
         sizes = [len(as_text(each.prompt)), len(each.answer), *(len(text) for turn in each.later for text in turn)]
         if max(sizes) > MAX_TOKENS * CHARACTERS_PER_TOKEN:
-            raise _too_long(path, number)
+            raise _too_long(limits.path, number)
         batch.append(each)
         characters += sum(sizes)
         if characters >= BATCH_CHARACTERS or len(batch) == BATCH_PROMPTS:
@@ -140,36 +131,33 @@ def _too_long(path: Path, number: int) -> InputError:
     return InputError(f"{path}: prompt {number} is over the limit of {MAX_TOKENS:,} tokens")
 
 
-def _lines(path: Path) -> Iterator[Exchange]:
-    with open_text(path) as file:
-        for number, line in numbered_lines(path, file):
+def _lines(limits: Limits) -> Iterator[Exchange]:
+    with open_text(limits) as file:
+        for number, line in numbered_lines(limits, file):
             text = line.strip()
             if number == 1 and ROW_AS_TEXT.fullmatch(text[:10_000]):
-                raise InputError(f"{path} holds JSON Lines, which would be sent as plain text: end its name in .jsonl")
+                cause = f"{limits.path} holds JSON Lines, which would be sent as plain text"
+                raise InputError(f"{cause}: end its name in .jsonl")
             if text:
                 yield Exchange([ChatMessage("user", text)])
 
 
 class _PromptTable:
-    def __init__(self, path: Path, mapped: Mapping[str, str], as_conversations: bool) -> None:
+    def __init__(self, limits: Limits, mapped: Mapping[str, str], as_conversations: bool) -> None:
         # A column that the user gave a role has no other. The prompt's may also be its instruction or its input.
         taken = {plain(name) for role, name in mapped.items() if role in COLUMNS and role != "prompt"}
         usual = {role: [name for name in names if plain(name) not in taken] for role, names in COLUMNS.items()}
-        self._rows = RowReader(path, Columns(usual, ["prompt"], mapped), is_prose=True)
+        self.rows = RowReader(limits, Columns(usual, ["prompt"], mapped), is_prose=True)
         self._as_conversations = as_conversations
         self._numbers = array("q")
         self._output_cells: list[str] = []
 
-    @property
-    def left_out(self) -> LeftOut:
-        return self._rows.left_out
-
     def __iter__(self) -> Iterator[Exchange]:
-        for number, cells, names in self._rows:
+        for number, cells, names in self.rows:
             try:
                 exchange = self._exchange(cells, names)
             except (ValueError, RecursionError) as error:
-                raise self._rows.fault(number, str(error)) from None
+                raise self.rows.fault(number, str(error)) from None
             if exchange:
                 self._numbers.append(number)
                 self._output_cells.append(text_of(cells.get("output", ""))[:LONGEST_COUNT])
@@ -177,7 +165,7 @@ class _PromptTable:
 
     def stated_output_tokens(self) -> NDArray[np.float64]:
         """How a count is written can depend on the whole column, so they are parsed together at the end."""
-        rows = self._rows
+        rows = self.rows
         cells = pd.DataFrame({"output": self._output_cells}, np.array(self._numbers), dtype=str)
         try:
             return Table(rows.path, cells, rows.spellings, rows.counted_in, []).tokens("output", may_be_empty=True)
@@ -190,8 +178,8 @@ class _PromptTable:
             exchange: Exchange | None = Exchange([ChatMessage("user", _whole_question(cell, cells))])
         else:
             parts = [names[role] for role in ("instruction", "input") if role in names]
-            self.left_out.update(name for name in parts if name != names["prompt"])
-            exchange = read_exchange(cell, names["prompt"], self._as_conversations, self.left_out)
+            self.rows.left_out.update(name for name in parts if name != names["prompt"])
+            exchange = read_exchange(cell, names["prompt"], self._as_conversations, self.rows.left_out)
         if not exchange:
             return None
         if system := self._content(cells.get("system", "")):
@@ -201,7 +189,7 @@ class _PromptTable:
         return exchange
 
     def _content(self, cell: Cell) -> str:
-        return content_text(msgspec.json.decode(cell) if isinstance(cell, Raw) else cell, self.left_out).strip()
+        return content_text(msgspec.json.decode(cell) if isinstance(cell, Raw) else cell, self.rows.left_out).strip()
 
 
 def _is_list(text: str, column: str) -> bool:

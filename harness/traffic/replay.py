@@ -3,7 +3,6 @@
 import hashlib
 from array import array
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,18 +13,16 @@ import pandas as pd
 from msgspec import Raw
 from numpy.typing import NDArray
 
-from harness.errors import InputError, unreadable
+from harness.errors import InputError
 from harness.traffic.files.columns import LeftOut, plain
-from harness.traffic.files.json_rows import Fields, decode_fields, json_rows
-from harness.traffic.files.limits import MAX_COLUMNS
+from harness.traffic.files.json_rows import Fields, decode_fields, json_rows, opening
+from harness.traffic.files.limits import MAX_COLUMNS, Limits, format_suffix
 from harness.traffic.files.table import Table
-from harness.traffic.files.text import format_suffix
-from harness.traffic.lengths import MAX_CLASSES
 from harness.traffic.prompt_file import CHARACTERS_PER_TOKEN
-from harness.traffic.rows import MAX_TOKENS, Bodies, RequestClass
+from harness.traffic.rows import MAX_CLASSES, MAX_TOKENS, Bodies, RequestClass
 from harness.traffic.schedule import Lengths
 from harness.traffic.spool import SpoolWriter
-from harness.traffic.trace import COLUMNS, read_times_s
+from harness.traffic.trace import COLUMNS, FileRequests, read_times_s
 
 API_OF_KEY = {"messages": "chat", "prompt": "completions", "input": "embeddings", "documents": "rerank"}
 OWN_KEYS = {
@@ -45,16 +42,6 @@ Place = tuple[str, ...]
 """The keys that lead to a value in a line."""
 
 
-@dataclass(frozen=True)
-class Log:
-    rows: Lengths
-    """The lengths are only estimates, for a preview."""
-    classes: list[RequestClass]
-    times_s: NDArray[np.float64] | None
-    left_out: list[str]
-    """The keys of its lines that are neither the body nor the time."""
-
-
 class _Line(NamedTuple):
     body: bytes
     api: str
@@ -67,17 +54,13 @@ class _Line(NamedTuple):
 
 def read_log(
     path: Path, mapped: Mapping[str, str], unit: str | None, sets_model: bool, sets_output_tokens: bool
-) -> Log:
-    """`mapped` may give the dotted path of the `body` or the `time` in each line."""
+) -> tuple[FileRequests, NDArray[np.float64] | None]:
+    """Return the requests, whose lengths are only estimates for a preview, and their times if the log has any.
+
+    `mapped` may give the dotted path of the `body` or the `time` in each line. Any other key is left out.
+    """
     if format_suffix(path) in (".csv", ".tsv"):
         raise InputError(f"{path} is a table, and --replay takes JSON Lines of request bodies: see --prompts and -p")
-    try:
-        return _read(path, mapped, unit, sets_model, sets_output_tokens)
-    except OSError as error:
-        raise unreadable(path, error) from None
-
-
-def _read(path: Path, mapped: Mapping[str, str], unit: str | None, sets_model: bool, sets_output_tokens: bool) -> Log:
     writer = SpoolWriter()
     digest = hashlib.sha256()
     left_out = LeftOut()
@@ -86,12 +69,13 @@ def _read(path: Path, mapped: Mapping[str, str], unit: str | None, sets_model: b
     times: dict[int, str] = {}
     time_key = None
     first_untimed = None
-    with json_rows(path, partial(_holds_body, mapped), left_out, max_row_bytes=MAX_BODY_BYTES) as (rows, counted_in):
+    with json_rows(Limits(path, MAX_BODY_BYTES), partial(_holds_body, mapped), left_out) as (rows, counted_in):
+        where = f"{path}, {counted_in}"
         for number, text in rows:
             try:
                 line = _parse(text, mapped, is_table=counted_in == "row")
             except (ValueError, RecursionError) as error:
-                raise InputError(f"{path}, {counted_in} {number}: {error}") from None
+                raise InputError(f"{where} {number}: {error}") from None
             digest.update(line.body)
             digest.update(b"\n")
             writer.add(line.body)
@@ -100,36 +84,25 @@ def _read(path: Path, mapped: Mapping[str, str], unit: str | None, sets_model: b
             outputs.append(line.output_tokens)
             kinds.append(classes.setdefault((line.api, None if sets_model else line.model), len(classes)))
             if len(classes) > MAX_CLASSES:
-                raise InputError(
-                    f"{path}, {counted_in} {number}: the log names over {MAX_CLASSES} models: give --model"
-                )
+                raise InputError(f"{where} {number}: the log names over {MAX_CLASSES} models: give --model")
             if line.time:
                 time_key = time_key or line.time[0]
                 times[number] = line.time[1]
             else:
                 first_untimed = first_untimed or number
             if time_key and first_untimed:
-                raise InputError(
-                    f"{path}, {counted_in} {first_untimed}: it has no {time_key}, and other lines have one"
-                )
+                raise InputError(f"{where} {first_untimed}: it has no {time_key}, and other lines have one")
     if not kinds:
         raise InputError(f"{path} holds no request")
     spool = writer.finish()
     estimates = (np.array(sizes_bytes) // CHARACTERS_PER_TOKEN).clip(1, MAX_TOKENS)
-    return Log(
-        Lengths(estimates, np.array(outputs), np.array(kinds), np.arange(len(kinds))),
-        [
-            RequestClass(
-                name=" ".join(filter(None, [model, api])),
-                model=model,
-                prompts=Bodies(spool, digest.hexdigest(), sets_model=not model, sets_output_tokens=sets_output_tokens),
-                api=api,
-            )
-            for api, model in classes
-        ],
-        _times_s(path, time_key, times, counted_in, unit) if time_key else None,
-        list(left_out),
-    )
+    lengths = Lengths(estimates, np.array(outputs), np.array(kinds), np.arange(len(kinds)))
+    request_classes = []
+    for api, model in classes:
+        bodies = Bodies(spool, digest.hexdigest(), sets_model=not model, sets_output_tokens=sets_output_tokens)
+        request_classes.append(RequestClass(f"{model} {api}" if model else api, model, bodies, api))
+    times_s = _times_s(path, time_key, times, counted_in, unit) if time_key else None
+    return FileRequests(lengths, request_classes, list(left_out)), times_s
 
 
 def _holds_body(mapped: Mapping[str, str], fields: Fields) -> bool:
@@ -157,11 +130,11 @@ def _parse(entry: bytes, mapped: Mapping[str, str], is_table: bool) -> _Line:
     else:
         whole_line = {key: value for key, value in fields.items() if key != time_key}
         place, body = _nested_body(fields, MAX_DEPTH) or ((), whole_line)
-    if not body or not (api := next((api for key, api in API_OF_KEY.items() if key in body), None)):
-        cause = (
-            f"no request body, which has {' or '.join(API_OF_KEY)}, is among its keys {', '.join(list(fields)[:20])}"
-        )
-        raise ValueError(f"{cause}: give the body's place, as in --columns body=request.json")
+    api = next((api for key, api in API_OF_KEY.items() if key in body), None)
+    if not api:
+        cause = f"no request body, which has {' or '.join(API_OF_KEY)}, is among its keys"
+        fix = "give the body's place, as in --columns body=request.json"
+        raise ValueError(f"{cause} {', '.join(list(fields)[:20])}: {fix}")
     api = next((own for own, (other, keys) in OWN_KEYS.items() if api == other and keys & body.keys()), api)
     api = "responses" if str(_value(fields.get("url"))).endswith("/responses") else api
     model = _value(body.get("model"))
@@ -183,7 +156,7 @@ def _keys_beside(fields: Fields, used_paths: list[str], prefix: str = "") -> Ite
         if path in used_paths:
             continue
         if any(used.startswith(f"{path}.") for used in used_paths):
-            yield from _keys_beside(_as_fields(value) or {}, used_paths, f"{path}.")
+            yield from _keys_beside(_as_fields(value), used_paths, f"{path}.")
         else:
             yield path
 
@@ -192,8 +165,7 @@ def _nested_body(fields: Fields, depth: int) -> tuple[Place, Fields] | None:
     """Find a body under a key, as an object or as a string of JSON. What a body itself holds is not searched."""
     if "model" in fields and API_OF_KEY.keys() & fields and not {"body", "request"} & fields.keys():
         return None
-    candidates = {key: _as_fields(value) for key, value in fields.items() if key not in API_OF_KEY}
-    nested = {key: inner for key, inner in candidates.items() if inner}
+    nested = {key: _as_fields(value) for key, value in fields.items() if key not in API_OF_KEY}
     bodies: dict[Place, Fields] = {
         (key,): inner
         for key, inner in nested.items()
@@ -211,17 +183,21 @@ def _nested_body(fields: Fields, depth: int) -> tuple[Place, Fields] | None:
     return first
 
 
-def _as_fields(value: Raw | None) -> Fields | None:
+def _as_fields(value: Raw | None) -> Fields:
+    """The fields of an object, or of a string of JSON that holds one. Anything else has none."""
+    if value is None:
+        return {}
     try:
-        is_text = value is not None and bytes(memoryview(value)[:1]) == b'"'
-        return None if value is None else decode_fields(_value(value) if is_text else value)
+        return decode_fields(_value(value) if opening(value) == b'"' else value)
     except msgspec.DecodeError:
-        return None
+        return {}
 
 
 def _at(fields: Fields, path: str) -> Raw | None:
     key, _, rest = path.partition(".")
-    return fields.get(path) or (_at(inner, rest) if rest and (inner := _as_fields(fields.get(key))) else None)
+    if path in fields or not rest or key not in fields:
+        return fields.get(path)
+    return _at(_as_fields(fields[key]), rest)
 
 
 def _value(value: Raw | None) -> Any:
@@ -230,7 +206,7 @@ def _value(value: Raw | None) -> Any:
 
 def _times_s(path: Path, name: str, times: Mapping[int, str], counted_in: str, unit: str | None) -> NDArray[np.float64]:
     cells = pd.DataFrame({"time": [value.strip() for value in times.values()]}, list(times), dtype=str)
-    first = cells.time.iloc[0]
-    whole = first.partition(".")[0]
-    unit = unit or ("ms" if plain(name).endswith("ms") else UNIT_OF_DIGITS.get(len(whole) * whole.isdecimal()))
+    whole = cells.time.iloc[0].partition(".")[0]
+    unix_unit = UNIT_OF_DIGITS.get(len(whole)) if whole.isdecimal() else None
+    unit = unit or ("ms" if plain(name).endswith("ms") else unix_unit)
     return read_times_s(Table(path, cells, {"time": name}, counted_in, []), unit)

@@ -7,17 +7,19 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from harness.traffic.lengths import tokens_at
 from harness.traffic.rows import MAX_TOKENS, ROW_FIELDS, PromptSource, Texts
 from harness.traffic.spread import Spread
 
 SCHEDULE_ROW = np.dtype([(name, f"<{code}") for name, code in ROW_FIELDS.items()])
+STRATA = 64
+
+Counts = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Lengths:
-    prompt_tokens: NDArray[np.int64]
-    output_tokens: NDArray[np.int64]
+    prompt_tokens: Counts
+    output_tokens: Counts
     length_class: NDArray[np.int64]
     item: NDArray[np.int64]
 
@@ -29,6 +31,19 @@ class Lengths:
         return prompts or (outputs and bool(np.ptp(self.prompt_tokens) == 0))
 
 
+def tokens_at(quantiles: NDArray[np.float64], tokens: int | Spread) -> Counts:
+    if isinstance(tokens, int):
+        return np.full(len(quantiles), tokens)
+    low, high = tokens.min or 1, tokens.max or MAX_TOKENS
+    if not (tokens.median and tokens.sigma):
+        return np.asarray(low + np.floor(quantiles * (high - low + 1)), dtype=np.int64)
+    from scipy.special import ndtr, ndtri  # SciPy is slow to import.
+
+    below, within = ndtr(np.log(np.array([low - 0.5, high + 0.5]) / tokens.median) / tokens.sigma)
+    drawn = tokens.median * np.exp(tokens.sigma * ndtri(below + quantiles * (within - below)))
+    return np.asarray(np.rint(drawn).clip(low, high), dtype=np.int64)
+
+
 class LengthOverrides(Struct, frozen=True):
     """Overrides for prompt and output lengths. `scale` does not apply to a length that is set explicitly."""
 
@@ -38,21 +53,15 @@ class LengthOverrides(Struct, frozen=True):
 
     def apply(self, lengths: Lengths, written: NDArray[np.bool_], inputs: int, rng: np.random.Generator) -> Lengths:
         """Apply the overrides. `written` marks the prompts that come from a file, which keep their length."""
-        prompt, output = rng.random((len(written), 2)).T
+        prompt_draws, output_draws = rng.random((len(written), 2)).T
+        prompts = self._adjusted(lengths.prompt_tokens, self.prompt_tokens, prompt_draws)
+        outputs = self._adjusted(lengths.output_tokens, self.output_tokens, output_draws[::inputs].repeat(inputs))
+        return replace(lengths, prompt_tokens=np.where(written, lengths.prompt_tokens, prompts), output_tokens=outputs)
 
-        def adjust(
-            tokens: NDArray[np.int64], given: int | Spread | None, draws: NDArray[np.float64]
-        ) -> NDArray[np.int64]:
-            if given:
-                return tokens_at(draws, given)
-            return np.asarray(np.rint(tokens * self.scale).clip(1, MAX_TOKENS), dtype=np.int64)
-
-        prompt_tokens = adjust(lengths.prompt_tokens, self.prompt_tokens, prompt)
-        return replace(
-            lengths,
-            prompt_tokens=np.where(written, lengths.prompt_tokens, prompt_tokens),
-            output_tokens=adjust(lengths.output_tokens, self.output_tokens, output[::inputs].repeat(inputs)),
-        )
+    def _adjusted(self, tokens: Counts, given: int | Spread | None, draws: NDArray[np.float64]) -> Counts:
+        if given:
+            return tokens_at(draws, given)
+        return np.asarray(np.rint(tokens * self.scale).clip(1, MAX_TOKENS), dtype=np.int64)
 
 
 def as_schedule(due_s: NDArray[np.float64], lengths: Lengths) -> NDArray[np.void]:
@@ -87,11 +96,11 @@ def share_of(schedule: bytes, inputs: int, concurrency: int | None, worker: int,
     return bytes(requests[turns % workers == worker].tobytes())
 
 
-def stratified(lengths: Lengths, inputs: int, rng: np.random.Generator, strata: int = 64) -> Lengths:
-    """Reorder the requests so that each run of `strata` requests holds the whole mix of lengths, in random order.
+def stratified(lengths: Lengths, inputs: int, rng: np.random.Generator) -> Lengths:
+    """Reorder the requests so that each run of `STRATA` requests holds the whole mix of lengths, in random order.
 
     A short probe's throughput then does not depend on how many long requests it happened to draw.
     """
-    by_size = np.lexsort((lengths.prompt_tokens[::inputs], lengths.output_tokens[::inputs])).reshape(strata, -1)
+    by_size = np.lexsort((lengths.prompt_tokens[::inputs], lengths.output_tokens[::inputs])).reshape(STRATA, -1)
     runs = rng.permuted(by_size, axis=1).T
     return lengths.take((rng.permuted(runs, axis=1).reshape(-1, 1) * inputs + np.arange(inputs)).ravel())

@@ -33,9 +33,6 @@ class Tokenizer:
             len(each) for batch in batches for each in self._tokenizer.encode_batch(batch, add_special_tokens=False)
         ]
 
-    def count_prompts(self, texts: list[str]) -> list[int]:
-        return [count + self.vocabulary.special_tokens for count in self.count(texts)]
-
     def _exact_vocabulary(self, name: str) -> Vocabulary:
         """The words that are one token both at the start of a text and after a space."""
         words = tuple(word for word in Vocabulary().words if self.count([word, f"{word} {word}"]) == [1, 2])

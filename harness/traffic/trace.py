@@ -17,9 +17,8 @@ from harness.traffic.dates import seconds_since_earliest
 from harness.traffic.files.columns import Columns, left_out_warnings, plain
 from harness.traffic.files.limits import Limits
 from harness.traffic.files.table import Table, read_table
-from harness.traffic.lengths import MAX_CLASSES, ONE_LABEL, under_one_label
-from harness.traffic.rows import Prefixes, RequestClass
-from harness.traffic.schedule import Lengths
+from harness.traffic.rows import MAX_CLASSES, ONE_LABEL, Prefixes, RequestClass, under_one_label
+from harness.traffic.schedule import Counts, Lengths
 
 COLUMNS = {
     "time": ("timestamp", "time", "time_s", "time_ms", "timestamp_ms", "datetime", "arrived_at"),
@@ -36,7 +35,6 @@ COLUMNS = {
     "model": (),
     "blocks": ("hash_ids",),
 }
-REQUIRED = ("time", "prompt", "output")
 UNITS_S = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 GROUP_SPACES = " \u00a0\u202f"
 BLOCK_TOKENS = 512
@@ -82,9 +80,8 @@ class Trace:
             # Shared prefixes and logged bodies depend on their order.
             lengths = self.lengths if self.own_classes[0].prompts else self.lengths.take(_shuffled_ties(self.times_s))
             notes = [*self.notes, "spread within its ticks of 1 s"]
-            return replace(
-                self, times_s=_spread(self.times_s, ticks_s, 1), lengths=lengths, notes=notes, as_logged=self
-            )
+            times_s = _spread(self.times_s, ticks_s, 1)
+            return replace(self, times_s=times_s, lengths=lengths, notes=notes, as_logged=self)
         if tied > CLUMPED:
             note = f"{tied:.0%} have the time of the one before, so they are sent in clumps"
             return replace(self, notes=[*self.notes, note])
@@ -130,23 +127,19 @@ class Trace:
         return self.lengths_of(rows.repeat(inputs))
 
 
-class LengthsFile(NamedTuple):
-    rows: Lengths
+class FileRequests(NamedTuple):
+    """The requests of a table or a log, apart from their times."""
+
+    lengths: Lengths
     classes: list[RequestClass]
-    labels_lengths: bool
     left_out: list[str]
+    labels_lengths: bool = False
 
 
 def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace:
     """Read a trace. `mapped` gives the column name for a role, in place of the usual names."""
-    table = _read_columns(path, mapped, REQUIRED)
-    is_mooncake = _has(table, time="timestamp", prompt="input_length")
-    # Qwen's traces have the same columns, but their times are in seconds.
-    is_mooncake &= bool(table.text("time").str.fullmatch(r"[0-9]+(\.0+)?").all())
-    if is_mooncake and "blocks" not in table.names:  # Unix times in seconds also fit these column names.
-        is_mooncake = (
-            _has(table, output="output_length") and not table.text("time").str.fullmatch(r"[12][0-9]{9}").all()
-        )
+    table = _read_columns(path, mapped, ("time", "prompt", "output"))
+    is_mooncake = _is_mooncake(table)
     is_burstgpt = _has(table, prompt="Request tokens", output="Response tokens") and "class" in table.names
     notes = []
     if is_burstgpt and (failed := table.tokens("output") == 0).any():
@@ -160,9 +153,9 @@ def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace
     times_s = read_times_s(table, unit)
     if not times_s.any():
         raise InputError(f"{path}: every row has the same time, so there is no pace to replay")
-    prompt_tokens, output_tokens = (table.tokens(role).astype(np.int64) for role in ("prompt", "output"))
+    tokens = _token_counts(table)
     # Break ties by length, so that the file's order does not matter. With prefixes, which grow in file order, keep it.
-    order = np.lexsort((times_s,) if "blocks" in table.names else (output_tokens, prompt_tokens, times_s))
+    order = np.lexsort((times_s,) if "blocks" in table.names else (tokens["output"], tokens["prompt"], times_s))
     times_s = times_s[order]
     if (is_mooncake or is_burstgpt) and len(ticks_s := np.unique(times_s)) < len(times_s):
         tick_s = 1 if is_burstgpt else float(np.median(np.diff(ticks_s)))
@@ -170,30 +163,20 @@ def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace
             order = order[_shuffled_ties(times_s)]
         times_s = _spread(times_s, ticks_s, tick_s)
         notes.append(f"spread within its ticks of {tick_s:.3g} s")
-    prefixes = _prefixes(table, order, prompt_tokens[order]) if "blocks" in table.names else None
-    if prefixes and prefixes.block_tokens != BLOCK_TOKENS:
+    file = _requests(table, tokens, order, ["time", "date"] if _needs_date(table) else ["time"])
+    prefixes = file.classes[0].prompts
+    if isinstance(prefixes, Prefixes) and prefixes.block_tokens != BLOCK_TOKENS:
         notes.append(f"blocks read as {prefixes.block_tokens:g} tokens")
-    label_role = _label_role(table)
-    numbers, classes = _classes(table, label_role, prefixes)
-    lengths = Lengths(prompt_tokens[order], output_tokens[order], numbers[order], np.arange(len(order)))
-    used = ["time", "date" if _needs_date(table) else None, "prompt", "output", "blocks", label_role]
-    warnings = left_out_warnings(path, _left_out(table, used))
-    return Trace(times_s, lengths, classes, notes, warnings, _labels_lengths(table, label_role)).with_ties_settled()
+    warnings = left_out_warnings(path, file.left_out)
+    return Trace(times_s, file.lengths, file.classes, notes, warnings, file.labels_lengths).with_ties_settled()
 
 
-def read_lengths(path: Path, mapped: Mapping[str, str]) -> LengthsFile:
+def read_lengths(path: Path, mapped: Mapping[str, str]) -> FileRequests:
     """Read a file that has lengths but no times."""
     table = _read_columns(path, mapped, ("prompt", "output"))
     if table.cells.empty:
         raise InputError(f"{path} has no rows of data")
-    prompt_tokens, output_tokens = (table.tokens(role).astype(np.int64) for role in ("prompt", "output"))
-    order = np.arange(len(prompt_tokens))
-    prefixes = _prefixes(table, order, prompt_tokens) if "blocks" in table.names else None
-    label_role = _label_role(table)
-    numbers, classes = _classes(table, label_role, prefixes)
-    left_out = _left_out(table, ["prompt", "output", "blocks", label_role])
-    rows = Lengths(prompt_tokens, output_tokens, numbers, order)
-    return LengthsFile(rows, classes, _labels_lengths(table, label_role), left_out)
+    return _requests(table, _token_counts(table), np.arange(len(table.cells)), [])
 
 
 def _read_columns(path: Path, mapped: Mapping[str, str], required: Sequence[str]) -> Table:
@@ -201,14 +184,34 @@ def _read_columns(path: Path, mapped: Mapping[str, str], required: Sequence[str]
     return read_table(path, Columns(COLUMNS, [*required, *own_mapped], mapped), list_roles=["blocks"])
 
 
-def _left_out(table: Table, used_roles: Sequence[str | None]) -> list[str]:
-    """A column may have a role's name and still go unused, like a date beside times that have their own."""
-    used = {name for role, name in table.spellings.items() if role in used_roles}
-    return [*table.unread, *dict.fromkeys(name for name in table.spellings.values() if name not in used)]
+def _token_counts(table: Table) -> dict[str, Counts]:
+    return {role: table.tokens(role).astype(np.int64) for role in ("prompt", "output")}
+
+
+def _requests(table: Table, tokens: dict[str, Counts], order: NDArray[np.intp], time_roles: list[str]) -> FileRequests:
+    prefixes = _prefixes(table, order, tokens["prompt"][order]) if "blocks" in table.names else None
+    label_role = _label_role(table)
+    numbers, classes = _classes(table, label_role, prefixes)
+    lengths = Lengths(tokens["prompt"][order], tokens["output"][order], numbers[order], np.arange(len(order)))
+    # A column may have a role's name and still go unused, like a date beside times that have their own.
+    used = {name for role, name in table.spellings.items() if role in (*time_roles, *tokens, "blocks", label_role)}
+    unused = dict.fromkeys(name for name in table.spellings.values() if name not in used)
+    labels_lengths = label_role == "class" and table.names["class"] != "model"
+    return FileRequests(lengths, classes, [*table.unread, *unused], labels_lengths)
+
+
+def _is_mooncake(table: Table) -> bool:
+    """Qwen's traces have the same columns, but their times are in seconds. Unix times also fit these column names."""
+    times = table.cells["time"]
+    if not _has(table, time="timestamp", prompt="input_length") or not times.str.fullmatch(r"[0-9]+(\.0+)?").all():
+        return False
+    if "blocks" in table.names:
+        return True
+    return _has(table, output="output_length") and not times.str.fullmatch(r"[12][0-9]{9}").all()
 
 
 def _needs_date(table: Table) -> bool:
-    return "date" in table.names and bool(re.match(r"\d\d?:", table.text("time").iloc[0]))
+    return "date" in table.names and bool(re.match(r"\d\d?:", table.cells["time"].iloc[0]))
 
 
 def _has(table: Table, **names: str) -> bool:
@@ -217,7 +220,7 @@ def _has(table: Table, **names: str) -> bool:
 
 def read_times_s(table: Table, unit: str | None) -> NDArray[np.float64]:
     """Return seconds since the earliest row. The first row decides whether the column holds numbers or dates."""
-    cells = table.text("time")
+    cells = table.cells["time"]
     if re.fullmatch(rf"[-+\d.,eE{GROUP_SPACES}]+", cells.iloc[0]) and not re.match(r"\d+-", cells.iloc[0]):
         values = pd.to_numeric(_with_decimal_points(cells), errors="coerce").to_numpy(float)
         table.require(cells, np.isfinite(values), f"a number of {unit or 'seconds'}, such as 12.5")
@@ -225,12 +228,11 @@ def read_times_s(table: Table, unit: str | None) -> NDArray[np.float64]:
             table.require(cells, values < LATEST_UNIX_S, "a time in seconds: give its unit with --trace-unit")
             _refuse_spreadsheet_days(table, values)
         elif unit != "s" and _has_thousands_points(cells):
-            table.require(
-                cells, ~cells.str.contains(".", regex=False).to_numpy(), "clear: drop its thousands separator"
-            )
+            has_point = cells.str.contains(".", regex=False).to_numpy()
+            table.require(cells, ~has_point, "clear: drop its thousands separator")
         return np.asarray((values - values.min()) * UNITS_S[unit or "s"])
     if _needs_date(table):
-        cells = table.text("date") + " " + cells
+        cells = table.cells["date"] + " " + cells
     return seconds_since_earliest(table, cells)
 
 
@@ -239,7 +241,7 @@ def _refuse_spreadsheet_days(table: Table, values: NDArray[np.float64]) -> None:
     first_day, last_day = SPREADSHEET_DAYS
     has_unit = table.names["time"] in ("times", "arrivedat")
     if not has_unit and first_day <= values.min() and values.max() <= last_day and (values % 1).any():
-        cause = f"{table.text('time').iloc[0]!r} may be a spreadsheet's count of days"
+        cause = f"{table.cells['time'].iloc[0]!r} may be a spreadsheet's count of days"
         fix = "format the column as a date and time with seconds, or give --trace-unit s"
         raise table.fault(table.cells.index[0], f"{cause}: {fix}")
 
@@ -283,21 +285,17 @@ def _spread(times_s: NDArray[np.float64], ticks_s: NDArray[np.float64], tick_s: 
 def _label_role(table: Table) -> str | None:
     """The role that labels the requests, if any. A column with too many values to be classes labels nothing."""
     role = next((role for role in ("model", "class") if role in table.names), None)
-    count = table.text(role).nunique() if role else 0
+    count = table.cells[role].nunique() if role else 0
     if role == "model" and count > MAX_CLASSES:
         raise InputError(f"{table.path} names {count:,} models, over the limit of {MAX_CLASSES}")
     return role if count <= MAX_CLASSES else None
-
-
-def _labels_lengths(table: Table, label_role: str | None) -> bool:
-    return label_role == "class" and table.names["class"] != "model"
 
 
 def _classes(table: Table, role: str | None, prefixes: Prefixes | None) -> tuple[NDArray[np.int64], list[RequestClass]]:
     """Return each row's class, and the classes. A model column only labels requests, unless it is mapped as `model`."""
     if not role:
         return np.zeros(len(table.cells), np.int64), [RequestClass(ONE_LABEL, None, prefixes)]
-    numbers, names = pd.factorize(table.text(role), sort=True)
+    numbers, names = pd.factorize(table.cells[role], sort=True)
     return numbers, [
         RequestClass(name or "unnamed", name if role == "model" and name else None, prefixes) for name in names
     ]
@@ -310,7 +308,7 @@ def _prefixes(table: Table, order: NDArray[np.intp], prompt_tokens: NDArray[np.i
     for its last block.
     """
     decode = msgspec.json.Decoder(list[int], strict=False).decode
-    limits = Limits.of(table.path)
+    limits = Limits(table.path)
     offsets, ids = array("q", [0]), array("q")
     for line, cell in zip(table.cells.index[order].tolist(), table.cells.blocks.to_numpy()[order], strict=True):
         try:

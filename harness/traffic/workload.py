@@ -7,10 +7,9 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from harness.traffic.arrivals import Arrivals
-from harness.traffic.lengths import tokens_at
 from harness.traffic.profile import Profile
 from harness.traffic.rows import Bodies, Media, Prefixes, PromptSource, RequestClass, Texts
-from harness.traffic.schedule import LengthOverrides, Lengths, as_schedule, stratified
+from harness.traffic.schedule import STRATA, LengthOverrides, Lengths, as_schedule, stratified, tokens_at
 from harness.traffic.spread import MAX_TURNS, Spread, TimeSpread, mean_of
 from harness.traffic.timing import Timing
 from harness.traffic.trace import Trace
@@ -86,11 +85,7 @@ class Workload:
         """A recorded conversation ends with its last question. An open loop of `requests` is cut to that many turns."""
         counts = tokens_at(rng.random(len(schedule)), turns).clip(max=MAX_TURNS)
         if isinstance(self.source, Profile):
-            for number in range(len(self.source.classes)):
-                rows = schedule["length_class"] == number
-                recorded = self.source.recorded_turns(number, schedule["item"][rows])
-                if recorded is not None:
-                    counts[rows] = np.minimum(counts[rows], recorded)
+            counts = np.minimum(counts, self.source.most_turns(schedule))
         if self.rate_rps and self.requests:
             counts = np.diff(counts.cumsum().clip(max=self.requests), prepend=0)
         schedule["turns"] = counts
@@ -100,7 +95,7 @@ class Workload:
     def closed_loop_requests(self) -> int:
         """The length of a closed loop's schedule: at least one request per user, rounded up to whole strata."""
         wanted = max(CLOSED_LOOP_INPUTS // self.inputs_per_request, self.concurrency or 0, self.requests or 0)
-        return -(-wanted // 64) * 64
+        return -(-wanted // STRATA) * STRATA
 
     def overridden(self, lengths: Lengths, rng: np.random.Generator) -> Lengths:
         written = np.array([isinstance(each.prompts, Texts | Bodies) for each in self.source.classes])

@@ -6,13 +6,14 @@ from pytest import approx
 from harness.errors import InputError
 from harness.traffic.files import limits
 from harness.traffic.prompt_file import read_prompt_file
+from harness.traffic.rows import Recorded
 from harness.traffic.trace import read_trace
 from tests.support.traffic import saved
 
 
 def prompts_in(path):
-    file = read_prompt_file(path, None, None)
-    return [[(each.role, each.content) for each in prompt] for prompt in file.prompts], file.left_out
+    file = read_prompt_file(path, {})
+    return [Recorded.decode(record).messages for record in file.spool.records()], file.left_out
 
 
 ASKED = [{"role": "user", "content": "hello"}]
@@ -93,7 +94,7 @@ def test_times_with_both_thousands_and_decimal_marks(tmp_path, times):
 def test_a_file_with_no_prompt_is_refused(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match="holds no prompt"):
-        read_prompt_file(tmp_path / name, None, None)
+        read_prompt_file(tmp_path / name, {})
 
 
 @pytest.mark.parametrize(
@@ -109,6 +110,6 @@ def test_a_file_with_no_prompt_is_refused(tmp_path, name, text):
 )
 def test_a_row_that_holds_no_prompt_is_left_out_by_name(tmp_path, name, text, named):
     (tmp_path / name).write_text(text)
-    file = read_prompt_file(tmp_path / name, None, None)
-    assert [prompt[0].content for prompt in file.prompts] == ["Hello"]
+    file = read_prompt_file(tmp_path / name, {})
+    assert [Recorded.decode(record).messages for record in file.spool.records()] == [[("user", "Hello")]]
     assert file.left_out == [named]

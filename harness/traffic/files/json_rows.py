@@ -9,99 +9,87 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
-from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import TextIO
 
 import msgspec
 from msgspec import Raw
 
 from harness.errors import InputError
 from harness.traffic.files.columns import LeftOut
-from harness.traffic.files.limits import MAX_ROW_BYTES, MAX_ROW_VALUES, Limits, oversized_row
+from harness.traffic.files.limits import MAX_ROW_VALUES, Limits, format_suffix, is_gzip, numbered_lines, open_text
 from harness.traffic.files.parquet_rows import parquet_rows
-from harness.traffic.files.text import format_suffix, is_gzip, numbered_lines, open_text
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 BLOCK_CHARACTERS = 2**18
 LONGEST_TOKEN = 16
 """An error this near the end of what has been read may only mean that the rest has not been read yet."""
 
+Rows = Iterator[tuple[int, bytes]]
 Fields = dict[str, Raw]
 decode_fields = msgspec.json.Decoder(Fields).decode
+_decode_items = msgspec.json.Decoder(list[Raw]).decode
 
 _SPACE = re.compile(r"\s*")
 
 
-class JsonRows(NamedTuple):
-    rows: Iterator[tuple[int, bytes]]
-    counted_in: str
-    """What the number beside each row counts."""
-
-
 @contextmanager
 def json_rows(
-    path: Path,
-    is_row: Callable[[Fields], bool],
-    left_out: LeftOut,
-    errors: str = "strict",
-    max_row_bytes: int = MAX_ROW_BYTES,
-) -> Iterator[JsonRows]:
-    """`is_row` tells a file of one row from an object that wraps the rows, whose other keys go to `left_out`."""
-    if format_suffix(path) == ".parquet":
-        yield JsonRows(enumerate(parquet_rows(path, max_row_bytes), 1), "row")
+    limits: Limits, is_row: Callable[[Fields], bool], left_out: LeftOut, errors: str = "strict"
+) -> Iterator[tuple[Rows, str]]:
+    """Give the numbered rows, and the word for what their numbers count.
+
+    `is_row` tells a file of one row from an object that wraps the rows, whose other keys go to `left_out`.
+    """
+    if format_suffix(limits.path) == ".parquet":
+        yield enumerate(parquet_rows(limits), 1), "row"
         return
-    with open_text(path, errors) as file:
-        if _Scanner(path, file, max_row_bytes).next_character() == "[":
-            if is_gzip(path):  # Counting first is quick, so a file of too many items is refused before any is used.
-                limits = Limits.of(path)
-                for number, _ in _Scanner(path, file, max_row_bytes).items():
+    with open_text(limits, errors) as file:
+        if _Scanner(limits, file).next_character() == "[":
+            # Counting first is quick, so a file of too many items is refused before any is used.
+            if is_gzip(limits.path):
+                for number, _ in _Scanner(limits, file).items():
                     limits.check_rows(number, "items")
-            yield JsonRows(_Scanner(path, file, max_row_bytes).items(), "item")
+            yield _Scanner(limits, file).items(), "item"
             return
-        if _starts_with_a_whole_row(path, file, max_row_bytes):
-            rows = _lines(path, file, max_row_bytes)
-        else:
-            rows = _Scanner(path, file, max_row_bytes).values()
+        rows = _lines(limits, file) if _starts_with_a_whole_row(limits, file) else _Scanner(limits, file).values()
         first = list(islice(rows, 2))
         wrapped = _wrapped_rows(first[0][1], is_row, left_out) if len(first) == 1 else None
         if wrapped is None:
-            yield JsonRows(chain(first, rows), "line")
+            yield chain(first, rows), "line"
         else:
-            yield JsonRows(enumerate(map(bytes, wrapped), 1), "item")
+            yield enumerate(map(bytes, wrapped), 1), "item"
 
 
-def _starts_with_a_whole_row(path: Path, file: TextIO, max_row_bytes: int) -> bool:
+def _starts_with_a_whole_row(limits: Limits, file: TextIO) -> bool:
     try:
-        for _, line in islice(_lines(path, file, max_row_bytes), 1):
+        for _, line in islice(_lines(limits, file), 1):
             msgspec.json.decode(line, type=Raw)
     except (msgspec.DecodeError, RecursionError):
         return False
     return True
 
 
-def _lines(path: Path, file: TextIO, max_row_bytes: int) -> Iterator[tuple[int, bytes]]:
-    file.seek(0)
-    for number, line in numbered_lines(path, file, max_row_bytes):
-        if _is_oversized(line, max_row_bytes):
-            raise oversized_row(f"{path}, line {number}", max_row_bytes)
+def _lines(limits: Limits, file: TextIO) -> Rows:
+    for number, line in numbered_lines(limits, file):
+        _check_size(limits, number, line)
         if not line.isspace():
             yield number, line.encode()
 
 
-def _is_oversized(text: str, max_row_bytes: int) -> bool:
+def _check_size(limits: Limits, line: int, text: str) -> None:
     """A value takes far more memory than its text, so values are counted by their marks before any is decoded."""
-    if len(text) <= MAX_ROW_VALUES:
-        return False
-    return len(text) > max_row_bytes or sum(map(text.count, ",[{")) > MAX_ROW_VALUES
+    has_too_many_values = len(text) > MAX_ROW_VALUES and sum(map(text.count, ",[{")) > MAX_ROW_VALUES
+    if has_too_many_values or len(text) > limits.max_row_bytes:
+        raise limits.oversized_row(f"{limits.path}, line {line}")
 
 
 def _wrapped_rows(text: bytes, is_row: Callable[[Fields], bool], left_out: LeftOut) -> list[Raw] | None:
     try:
         fields = decode_fields(text)
-        lists = {key: _items_of(value) for key, value in fields.items() if _opening(value) == b"["}
+        lists = {key: _decode_items(value) for key, value in fields.items() if opening(value) == b"["}
     except (msgspec.DecodeError, RecursionError):
         return None  # The caller reports it, as for any other row.
-    tables = [key for key, items in lists.items() if items and _opening(items[0]) == b"{"]
+    tables = [key for key, items in lists.items() if items and opening(items[0]) == b"{"]
     # `data` is the usual key of a wrapper, and also a column of some data sets.
     if is_row({key: value for key, value in fields.items() if key != "data" or key not in tables}):
         return None
@@ -112,33 +100,28 @@ def _wrapped_rows(text: bytes, is_row: Callable[[Fields], bool], left_out: LeftO
     return lists[chosen]
 
 
-def _items_of(array: Raw) -> list[Raw]:
-    return msgspec.json.decode(array, type=list[Raw])
-
-
-def _opening(value: Raw) -> bytes:
+def opening(value: Raw) -> bytes:
     return bytes(memoryview(value)[:1])
 
 
 class _Scanner:
     """Cuts JSON values out of a file, from its start, and holds little more than one of them at a time."""
 
-    def __init__(self, path: Path, file: TextIO, max_row_bytes: int) -> None:
+    def __init__(self, limits: Limits, file: TextIO) -> None:
         file.seek(0)
-        self._path = path
+        self._limits = limits
         self._file = file
-        self._max_row_bytes = max_row_bytes
         self._decode = json.JSONDecoder().raw_decode
         self._text = ""
         self._at = 0
         self._line = 1
 
-    def values(self) -> Iterator[tuple[int, bytes]]:
+    def values(self) -> Rows:
         """Yield each value of the file, with its first line."""
         while self.next_character():
             yield self._line, self._value()
 
-    def items(self) -> Iterator[tuple[int, bytes]]:
+    def items(self) -> Rows:
         """Yield each item of the array that is the whole file, with its number."""
         self._skip("[")
         number = 0
@@ -190,8 +173,7 @@ class _Scanner:
 
     def _read_more(self) -> bool:
         unused = self._text[self._at :]
-        if _is_oversized(unused, self._max_row_bytes):
-            raise oversized_row(f"{self._path}, line {self._line}", self._max_row_bytes)
+        _check_size(self._limits, self._line, unused)
         more = self._file.read(max(BLOCK_CHARACTERS, len(unused) // 4))
         if more:
             self._text = unused + more
@@ -200,4 +182,4 @@ class _Scanner:
 
     def _fault(self, position: int, cause: str) -> InputError:
         line = self._line + self._text.count("\n", self._at, position)
-        return InputError(f"{self._path}, line {line} is not JSON with one object for each row: {cause}")
+        return InputError(f"{self._limits.path}, line {line} is not JSON with one object for each row: {cause}")

@@ -13,46 +13,45 @@ import pyarrow.compute
 import pyarrow.parquet
 
 from harness.errors import InputError
-from harness.traffic.files.limits import FREE_BYTES, MAX_ROW_VALUES, Limits, oversized_row
+from harness.traffic.files.limits import FREE_BYTES, MAX_ROW_VALUES, Limits
 
 BATCH_BYTES = 4 * 2**20
 MAX_BATCH_ROWS = 4096
 BUFFER_BYTES = 2**20
 
 
-def parquet_rows(path: Path, max_row_bytes: int) -> Iterator[bytes]:
-    limits = Limits.of(path)
+def parquet_rows(limits: Limits) -> Iterator[bytes]:
     try:
-        file = _open(path)
-        size_bytes = _checked_size_bytes(file, limits, max_row_bytes)
+        file = _open(limits.path)
+        size_bytes = _checked_size_bytes(file, limits)
         batch_rows = BATCH_BYTES * file.metadata.num_rows // max(1, size_bytes)
         number = 1
         for batch in file.iter_batches(min(max(1, batch_rows), MAX_BATCH_ROWS), use_threads=False):
-            yield from _encoded(path, batch, number, max_row_bytes)
+            yield from _encoded(limits, batch, number)
             number += len(batch)
     except (pa.ArrowException, OSError, OverflowError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is not a whole Parquet file: {error}") from None
+        raise InputError(f"{limits.path} is not a whole Parquet file: {error}") from None
 
 
 def _open(path: Path, **options: object) -> pyarrow.parquet.ParquetFile:
     return pyarrow.parquet.ParquetFile(path, buffer_size=BUFFER_BYTES, pre_buffer=False, **options)
 
 
-def _encoded(path: Path, batch: pa.RecordBatch, first_number: int, max_row_bytes: int) -> Iterator[bytes]:
+def _encoded(limits: Limits, batch: pa.RecordBatch, first_number: int) -> Iterator[bytes]:
     """Rows may differ widely in size, so a batch is halved until it is within the limits of one row."""
     values = sum(len(leaf) for column in batch.columns for leaf in _leaves(column))
-    if batch.nbytes <= max_row_bytes and values <= MAX_ROW_VALUES:
+    if batch.nbytes <= limits.max_row_bytes and values <= MAX_ROW_VALUES:
         for number, row in enumerate(batch.to_pylist(), first_number):
             encoded = msgspec.json.encode(row, enc_hook=str)
-            if len(encoded) > max_row_bytes:
-                raise oversized_row(f"{path}, row {number}", max_row_bytes)
+            if len(encoded) > limits.max_row_bytes:
+                raise limits.oversized_row(f"{limits.path}, row {number}")
             yield encoded
     elif len(batch) == 1:
-        raise oversized_row(f"{path}, row {first_number}", max_row_bytes)
+        raise limits.oversized_row(f"{limits.path}, row {first_number}")
     else:
         half = len(batch) // 2
-        yield from _encoded(path, batch[:half], first_number, max_row_bytes)
-        yield from _encoded(path, batch[half:], first_number + half, max_row_bytes)
+        yield from _encoded(limits, batch[:half], first_number)
+        yield from _encoded(limits, batch[half:], first_number + half)
 
 
 def _leaves(array: pa.Array) -> Iterator[pa.Array]:
@@ -71,7 +70,7 @@ def _leaves(array: pa.Array) -> Iterator[pa.Array]:
         yield array
 
 
-def _checked_size_bytes(file: pyarrow.parquet.ParquetFile, limits: Limits, max_row_bytes: int) -> int:
+def _checked_size_bytes(file: pyarrow.parquet.ParquetFile, limits: Limits) -> int:
     """Return about how much the file unpacks to. The checks that need only the metadata come first."""
     metadata = file.metadata
     limits.check_rows(metadata.num_rows, "rows")
@@ -80,8 +79,8 @@ def _checked_size_bytes(file: pyarrow.parquet.ParquetFile, limits: Limits, max_r
     limits.check_values(sum(chunk.num_values for chunk in chunks))
     pages_bytes = sum(chunk.total_uncompressed_size for chunk in chunks)
     limits.check_bytes(pages_bytes)
-    if metadata.num_rows and pages_bytes > max_row_bytes * metadata.num_rows:
-        raise oversized_row(f"the average row of {limits.path}", max_row_bytes)
+    if metadata.num_rows and pages_bytes > limits.max_row_bytes * metadata.num_rows:
+        raise limits.oversized_row(f"the average row of {limits.path}")
     values_bytes = 0
     for group, column in places:
         for more_bytes in _value_sizes_bytes(limits, file, group, column):

@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 
 from harness.errors import InputError
 from harness.traffic.files.columns import Columns, LeftOut, plain
-from harness.traffic.files.csv_rows import csv_rows, find_header
+from harness.traffic.files.csv_rows import Records, csv_rows, find_header
 from harness.traffic.files.json_rows import JSON_SUFFIXES, Fields, decode_fields, json_rows
-from harness.traffic.files.limits import MAX_COLUMNS
-from harness.traffic.files.text import format_suffix, open_text
+from harness.traffic.files.limits import MAX_COLUMNS, Limits, format_suffix, open_text
 from harness.traffic.rows import MAX_TOKENS
 
 FOOTERS = ("total", "total:", "totals", "grandtotal", "```")
@@ -41,11 +40,12 @@ class RowReader:
     a bare text, which has the first required role.
     """
 
-    def __init__(self, path: Path, columns: Columns, is_prose: bool) -> None:
-        self.path = path
+    def __init__(self, limits: Limits, columns: Columns, is_prose: bool) -> None:
+        self.path = limits.path
         self.counted_in = "line"
         self.spellings: dict[str, str] = {}
         self.left_out = LeftOut()
+        self._limits = limits
         self._columns = columns
         self._is_prose = is_prose
         self._errors = "strict" if is_prose else "replace"
@@ -60,15 +60,15 @@ class RowReader:
         return InputError(f"{self.path}, {self.counted_in} {number}: {cause}")
 
     def _csv_rows(self) -> Iterator[Row]:
-        with open_text(self.path, self._errors) as file:
-            header = find_header(self.path, file, self._columns)
+        with open_text(self._limits, self._errors) as file:
+            header = find_header(self._limits, file, self._columns)
             positions = self._columns.positions(header.names)
             self.spellings = {role: header.names[at] for role, at in positions.items()}
             self.left_out.update(name for at, name in enumerate(header.names) if name and at not in positions.values())
             if header.follows_text:
                 self.left_out.add(f"the text above the header on line {header.line}")
             unnamed = [at for at, name in enumerate(header.names) if not name]
-            rows = csv_rows(self.path, file, header)
+            rows = csv_rows(self._limits, file, header)
             for number, cells in self._without_footer(rows) if self._is_prose else rows:
                 for at in unnamed:
                     if cells[at].strip():
@@ -79,7 +79,7 @@ class RowReader:
                 else:
                     self.left_out.add("rows that are empty in the columns used")
 
-    def _without_footer(self, rows: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str]]]:
+    def _without_footer(self, rows: Records) -> Records:
         last = next(rows, None)
         if not last:
             return
@@ -95,7 +95,7 @@ class RowReader:
 
     def _json_rows(self) -> Iterator[Row]:
         keys_by_role = lru_cache(64)(self._keys_by_role)
-        with json_rows(self.path, self._is_row, self.left_out, self._errors) as (rows, self.counted_in):
+        with json_rows(self._limits, self._is_row, self.left_out, self._errors) as (rows, self.counted_in):
             for number, text in rows:
                 try:
                     fields = self._fields(text)
@@ -162,11 +162,8 @@ class Table:
     def names(self) -> dict[str, str]:
         return {role: plain(name) for role, name in self.spellings.items()}
 
-    def text(self, role: str) -> "pd.Series[str]":
-        return self.cells[role]
-
     def tokens(self, role: str, may_be_empty: bool = False) -> NDArray[np.float64]:
-        cells = _ungrouped(self.text(role))
+        cells = _ungrouped(self.cells[role])
         # 1.000 might be one or a thousand, so only one or two decimal zeros are taken to be decimals.
         whole = cells.str.fullmatch(r"\+?[0-9]{1,7}(\.00?)?|[0-9](\.[0-9]+)?[eE]\+?0?[0-6]")
         counts = cells.where(whole).astype("float64[pyarrow]").to_numpy(float, na_value=np.nan).round(6)
@@ -198,7 +195,7 @@ def read_table(path: Path, columns: Columns, list_roles: Container[str] = ()) ->
 
     Only the cells of `list_roles` may be long.
     """
-    reader = RowReader(path, columns, is_prose=False)
+    reader = RowReader(Limits(path), columns, is_prose=False)
     batches = []
     numbers: list[int] = []
     rows: list[dict[str, Cell]] = []
