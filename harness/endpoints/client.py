@@ -39,8 +39,9 @@ class ControlClient:
             request = client.build_request(method, url, headers=headers, timeout=timeout_s, json=json)
             with closing(client.send(request, stream=True)) as response:
                 if response.has_redirect_location:
-                    message = self.endpoint.redact(redirection(response.headers["location"]))
-                    return Response(response.status_code, message.encode())
+                    return Response(
+                        response.status_code, self.endpoint.redact(redirection(response.headers["location"])).encode()
+                    )
                 for part in response.iter_bytes():
                     body += part
                     if len(body) > MAX_RESPONSE_BYTES or monotonic() > deadline_s:

@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from harness.apis.endpoint import Endpoint
 from harness.apis.placeholders import as_string, names_in
+from harness.apis.route import Scalar
 from harness.apis.secrets import is_credential, url_passwords
 from harness.endpoints.fingerprint import start_fingerprint
 from harness.endpoints.guard import GuardJob
@@ -71,15 +71,18 @@ class CommandTarget(Target):
         return bool(self._start.pause) and bool(names_in(self.spec.url))
 
     def pause(self, session: Session) -> None:
-        self._control(session, "pause")
+        start = session.spec.start
+        assert start and start.pause
+        self._control(session, "pause", start.pause)
 
     def resume(self, session: Session) -> None:
-        self._control(session, "resume")
-
-    def _control(self, session: Session, name: Literal["pause", "resume"]) -> None:
         start = session.spec.start
-        assert start and start.pause and start.resume
-        action = start.pause if name == "pause" else start.resume
+        assert start and start.resume
+        self._control(session, "resume", start.resume)
+
+    def _control(self, session: Session, name: str, action: str | list[Scalar]) -> None:
+        start = session.spec.start
+        assert start
         try:
             if isinstance(action, str):
                 status = session.client.request(action, "POST", start.ready_timeout_s).status
@@ -134,11 +137,13 @@ def _running(label: str, spec: Spec, cores: Cores, log_path: Path, waiting: Wait
         with confined_to(sorted({*(cores.front or ()), *(cores.engine or ())})):
             guard = stack.enter_context(started([sys.executable, "-P", "-m", "harness.endpoints.guard"], raw_log))
         stack.callback(_stop, guard, start)
-        job = GuardJob(command, variables, start.stop_timeout_s, os.getpid(), str(raw_log))
-        guard.send_line(msgspec.json.encode(job))
+        guard.send_line(
+            msgspec.json.encode(GuardJob(command, variables, start.stop_timeout_s, os.getpid(), str(raw_log)))
+        )
         if fault := _await_readiness(guard, start, spec, waiting):
-            tail = map(redactor.redact, guard.log_tail())
-            raise TargetError("\n".join([f"{label} {fault}; {log_path} ends:", *tail]))
+            raise TargetError(
+                "\n".join([f"{label} {fault}; {log_path} ends:", *map(redactor.redact, guard.log_tail())])
+            )
         yield guard
 
 

@@ -6,7 +6,7 @@ from harness.apis.base import Api, ControlCall, Headers, ParsedReply, Response
 from harness.apis.endpoint import Endpoint
 from harness.endpoints.blocking import exchange
 from harness.endpoints.client import TIMEOUT_S, ControlClient
-from harness.endpoints.refusals import http_status
+from harness.endpoints.refusals import http_cause
 from harness.errors import NoResponse
 from harness.generator.grpc.call import GrpcReply, GrpcWriter
 
@@ -29,13 +29,16 @@ class GrpcControlClient(ControlClient):
             raise NoResponse(self.endpoint.redact(str(error))) from None
         if reply.status is None or not reply.ended:
             cause = reply.fault.message if reply.fault else "it timed out"
-            other_scheme = "grpc://" if self.endpoint.uses_tls else "grpcs://"
-            raise NoResponse(f"{cause} (is this its gRPC port, and should the URL be {other_scheme}?)")
+            raise NoResponse(f"{cause} (is this its gRPC port, and should the URL be {self._other_scheme}?)")
         status, answer = 200, reader.answer
         if reply.fault and not (place == "/health" and reply.fault.cause == "grpc_unimplemented"):
-            status = http_status(reply.fault) or 500
-            answer = {"error": reply.fault.message}
+            code = http_cause(reply.fault.cause).removeprefix("http_")
+            status, answer = int(code) if code.isdecimal() else 500, {"error": reply.fault.message}
         return Response(status, self.endpoint.without_keys(msgspec.json.encode(answer)))
+
+    @property
+    def _other_scheme(self) -> str:
+        return "grpc://" if self.endpoint.uses_tls else "grpcs://"
 
 
 class _Reader:

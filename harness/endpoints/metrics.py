@@ -119,13 +119,14 @@ class Scraper:
             samples = self._samples(place, table) if place in urls else read_statistics(self._client, place)
             at = (began_at + time()) / 2
             self._tried += 1
-            if samples is None:
-                self._failed += 1
-                continue
-            for name, labels, value in [(ANSWERED, {}, 1), *samples]:
-                if name in self._names and math.isfinite(value):
-                    labels_json = msgspec.json.encode(labels, order="sorted").decode()
-                    rows.append(MetricSample(self._rounds, at, source, name, labels_json, value))
+            self._failed += samples is None
+            rows += [
+                MetricSample(
+                    self._rounds, at, source, name, msgspec.json.encode(labels, order="sorted").decode(), value
+                )
+                for name, labels, value in ([] if samples is None else [(ANSWERED, {}, 1), *samples])
+                if name in self._names and math.isfinite(value)
+            ]
         with self._lines_path.open("ab") as file:
             file.write(msgspec.json.Encoder().encode_lines(rows))
 

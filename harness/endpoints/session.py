@@ -19,21 +19,23 @@ from harness.apis.route import InputChoice, Route, Tensor
 from harness.apis.secrets import without_query_secrets
 from harness.apis.tensors import with_choices
 from harness.endpoints.batch_log import BatchLogClient, Pages, pages_at, pages_in
+from harness.endpoints.extremes import extreme_requests
 from harness.endpoints.metrics import Metrics, find_metrics, metrics_text, parse_samples
-from harness.endpoints.preflight import Preflight
+from harness.endpoints.preflight import PROMPT_TOKENS, Preflight
 from harness.endpoints.readiness import NotReady, Waiting, is_not_ready, once_ready
-from harness.endpoints.refusals import advice_on_access, answer_of
+from harness.endpoints.refusals import advice_on_access
 from harness.endpoints.samples import read_samples, samples_for
 from harness.endpoints.spec import Spec
+from harness.endpoints.token_counts import counted_vocabulary
 from harness.endpoints.triton_traces import TritonTraces, check_tracing
 from harness.errors import InputError, NoResponse, TargetError
-from harness.generator.faults import Fault, message_of
+from harness.generator.faults import message_of
 from harness.processes import Child
 from harness.servers.catalog import read_metrics_table, server_name_from, usual_metrics_paths
 from harness.settings import Plan
 from harness.store.folder import TrialFolder
 from harness.traffic.audio import length_s_of, noise_wav, read_wav
-from harness.traffic.rows import RequestClass, Vocabulary
+from harness.traffic.rows import Bodies, RequestClass, Texts, Vocabulary
 from harness.traffic.workload import Workload
 
 UNNAMED = "an unnamed model"
@@ -73,6 +75,7 @@ class Session:
         self._label, self.spec, self._process = label, spec, process
         self._location = spec.location
         self._preflight: Preflight | None = None
+        self._miscounted_route: Route | None = None
         self._api = api_class(self._location.api)
         self._server = Server(label, self._location, self.client, spec.request, spec.inputs)
 
@@ -163,13 +166,18 @@ class Session:
 
     def count_tokens(self, plan: Plan) -> Vocabulary | None:
         """If the first request showed that a word is not a token here, find out what it is."""
-        return self._preflight.count_tokens() if self._preflight and not plan.max_requests else None
+        route, self._miscounted_route = self._miscounted_route, None
+        if not (self._preflight and route) or plan.max_requests:
+            return None
+        return counted_vocabulary(self._preflight, route)
 
     def try_extremes(self, workload: Workload, round_number: int, vocabulary: Vocabulary, plan: Plan) -> None:
         """Check that the server takes the workload's shortest and longest requests."""
         if self._preflight and not plan.max_requests:
             routes, _ = self.find_routes(workload.classes, plan)
-            self._preflight.try_extremes(routes, workload, round_number, vocabulary)
+            schedule = workload.schedule(plan.seed, round_number)
+            for route, row in extreme_requests(routes, schedule, is_closed_loop=not workload.rate_rps):
+                self._preflight.try_extreme(route, row, vocabulary, workload.media)
 
     def _send_first_requests(self, classes: Sequence[RequestClass], plan: Plan, attempt: int) -> list[str]:
         """Return the models in use. Raises `NotReady`."""
@@ -179,22 +187,26 @@ class Session:
         self._preflight = Preflight(self._label, replace(self.client.endpoint, counts_as=counts_as), plan, attempt)
         by_model = {route.model: route for route in routes}
         for route in by_model.values():
-            self._preflight.send_first(route, listed)
+            counted = self._preflight.send_first(route, listed).reported.prompt_tokens
+            is_miscounted = counted and counted != PROMPT_TOKENS * plan.inputs_per_request
+            if is_miscounted and not isinstance(route.prompts, Texts | Bodies):
+                self._miscounted_route = self._miscounted_route or route
         self._preflight.try_one_token(routes[0])
         self.client.endpoint = self._preflight.endpoint
         return list(by_model)
 
     def _route_to(self, model: str, name: str, plan: Plan) -> Route:
-        name = api_class(name).dialect(self._server) or name
-        api = api_class(name)
+        api = api_class(name := api_class(name).dialect(self._server) or name)
         if plan.inputs_per_request > 1:
             api.check_several_inputs(name, self._label, self.spec.request)
         path = api.request_path(self._server, model)
         route = Route("", model, name, path, template=self.spec.request, version=self._location.version)
-        if not api.takes_recording:
-            return replace(route, tensors=self._tensors(api, model, plan.inputs_per_request))
-        wav = read_wav(Path(self.spec.samples)) if self.spec.samples else noise_wav(plan.audio_s or DEFAULT_AUDIO_S)
-        return replace(route, recording=wav)
+        if api.takes_recording:
+            return replace(route, recording=self._recording(plan))
+        return replace(route, tensors=self._tensors(api, model, plan.inputs_per_request))
+
+    def _recording(self, plan: Plan) -> bytes:
+        return read_wav(Path(self.spec.samples)) if self.spec.samples else noise_wav(plan.audio_s or DEFAULT_AUDIO_S)
 
     def _tensors(self, api: type[Api], model: str, inputs: int) -> list[Tensor]:
         if not self.spec.samples:
@@ -212,8 +224,9 @@ class Session:
         try:
             return self.client.request(self.health_path)
         except NoResponse as error:
-            advice = self._advice_on_silence(str(error))
-            raise TargetError(f"{self._label} does not answer: {error}; {advice}") from None
+            raise TargetError(
+                f"{self._label} does not answer: {error}; {self._advice_on_silence(str(error))}"
+            ) from None
 
     def _advice_on_silence(self, error: str) -> str:
         endpoint = self.client.endpoint
@@ -229,15 +242,15 @@ class Session:
         return advice
 
     def _answer_of(self, response: Response) -> str:
-        fault = Fault(f"http_{response.status}", message_of(error_in(response.body)))
-        return answer_of(fault, self.client.endpoint)
+        message = self.client.endpoint.excerpt(message_of(error_in(response.body))).strip()
+        return f"{response.status} ({message or 'no message'})"
 
     def _default_model(self, listed: Sequence[ListedModel], listing: Response) -> str:
         if model := self._location.model or (listed[0].id if len(listed) == 1 else None):
             return model
         if not self._api.needs_model_name(self.spec.request):
             return UNNAMED
-        if advice := advice_on_access(listing.status, self.client.endpoint):
+        if advice := advice_on_access(f"http_{listing.status}", self.client.endpoint):
             raise InputError(f"{self._label} answered {self._answer_of(listing)}: {advice}")
         names = ", ".join(model.id for model in listed[:20]) or "no model"
         hint = "" if listed or self._location.api else ", and if it is not OpenAI-compatible, its --api"
