@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from harness.errors import InputError, unreadable
 from harness.traffic.files.columns import Columns, plain
-from harness.traffic.files.limits import Limits, format_suffix, numbered_lines, open_text
+from harness.traffic.files.limits import Limits
 from harness.traffic.files.table import TABLE_SUFFIXES, Cell, RowReader, Table, text_of
+from harness.traffic.files.text import format_suffix, numbered_lines, open_text
 from harness.traffic.messages import Exchange, content_text, read_exchange
 from harness.traffic.rows import MAX_TOKENS, ChatMessage, FollowUp, Recorded, Texts, as_text
 from harness.traffic.spool import Spool, SpoolWriter

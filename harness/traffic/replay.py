@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from harness.errors import InputError
 from harness.traffic.files.columns import LeftOut, plain
 from harness.traffic.files.json_rows import Fields, decode_fields, json_rows, opening
-from harness.traffic.files.limits import MAX_COLUMNS, Limits, format_suffix
+from harness.traffic.files.limits import MAX_COLUMNS, Limits
 from harness.traffic.files.table import Table
+from harness.traffic.files.text import format_suffix
 from harness.traffic.prompt_file import CHARACTERS_PER_TOKEN
 from harness.traffic.rows import MAX_CLASSES, MAX_TOKENS, Bodies, RequestClass
 from harness.traffic.schedule import Lengths

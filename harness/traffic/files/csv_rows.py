@@ -8,7 +8,8 @@ from typing import Final, NamedTuple, TextIO
 
 from harness.errors import InputError
 from harness.traffic.files.columns import Columns, plain
-from harness.traffic.files.limits import MAX_COLUMNS, MAX_ROW_BYTES, Limits, format_suffix, numbered_lines
+from harness.traffic.files.limits import MAX_COLUMNS, MAX_ROW_BYTES, Limits
+from harness.traffic.files.text import format_suffix, numbered_lines
 
 HEADER_WITHIN_LINES = 20
 MAX_HEADER_BYTES = 2**20

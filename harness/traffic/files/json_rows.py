@@ -16,8 +16,9 @@ from msgspec import Raw
 
 from harness.errors import InputError
 from harness.traffic.files.columns import LeftOut
-from harness.traffic.files.limits import MAX_ROW_VALUES, Limits, format_suffix, is_gzip, numbered_lines, open_text
+from harness.traffic.files.limits import MAX_ROW_VALUES, Limits
 from harness.traffic.files.parquet_rows import parquet_rows
+from harness.traffic.files.text import format_suffix, is_gzip, numbered_lines, open_text
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 BLOCK_CHARACTERS = 2**18

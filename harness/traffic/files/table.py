@@ -15,7 +15,8 @@ from harness.errors import InputError
 from harness.traffic.files.columns import Columns, LeftOut, plain
 from harness.traffic.files.csv_rows import Records, csv_rows, find_header
 from harness.traffic.files.json_rows import JSON_SUFFIXES, Fields, decode_fields, json_rows
-from harness.traffic.files.limits import MAX_COLUMNS, Limits, format_suffix, open_text
+from harness.traffic.files.limits import MAX_COLUMNS, Limits
+from harness.traffic.files.text import format_suffix, open_text
 from harness.traffic.rows import MAX_TOKENS
 
 FOOTERS = ("total", "total:", "totals", "grandtotal", "```")
