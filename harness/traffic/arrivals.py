@@ -34,9 +34,6 @@ class _Cycle:
         cycles, within = np.divmod(expected, self.expected[-1])
         return np.asarray(cycles * self.knots_s[-1] + np.interp(within, self.expected, self.knots_s))
 
-    def rate_up_to_rps(self, time_s: float) -> float:
-        return (self.expected_by(time_s) - self.expected_by(time_s - 1e-4)) / 1e-4
-
 
 class Arrivals(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     rate: Positive | None = None
@@ -104,7 +101,8 @@ class Arrivals(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
             return cycle.expected_by(-timing.warmup_s), end, cycle.expected_by(timing.duration_s + timing.cooldown_s)
         # Outside the window, stages hold their first and last rate. Repeating them would warm up at a ramp's top.
         opening_rps = self.stages[0].rate * float(cycle.expected[-1]) / self._stated_requests()
-        return -opening_rps * timing.warmup_s, end, end + cycle.rate_up_to_rps(timing.duration_s) * timing.cooldown_s
+        closing_rps = (end - cycle.expected_by(timing.duration_s - 1e-4)) / 1e-4
+        return -opening_rps * timing.warmup_s, end, end + closing_rps * timing.cooldown_s
 
     def _points(self, first: float, last: float, rng: np.random.Generator) -> NDArray[np.float64]:
         if self.arrivals == "even":

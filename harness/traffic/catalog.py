@@ -99,7 +99,8 @@ def load_replay(path: Path, options: SourceOptions, sets_model: bool, sets_outpu
             raise InputError(f"{path} has no times to replay: give --rate or --concurrency, or --columns time=KEY")
         return _in_order(log, options, "logged requests", warnings)
     order = np.argsort(times_s, kind="stable")
-    logged = Trace(times_s[order], log.lengths.take(order), log.classes, ["its bodies are sent whole"], warnings)
+    notes = ["its bodies are sent whole"]
+    logged = Trace(times_s[order], log.lengths.take(order), notes, own_classes=log.classes, warnings=warnings)
     return _sped_up(logged.with_ties_settled(), options)
 
 
@@ -113,7 +114,7 @@ def _in_order(file: FileRequests, options: SourceOptions, what: str, warnings: l
         lengths=[], description=description, arrivals=options.arrivals, burstiness=options.burstiness
     )
     return RowProfile(
-        settings, rows=file.lengths, row_classes=file.classes, remarks=warnings, labels_lengths=file.labels_lengths
+        settings, rows=file.lengths, own_classes=file.classes, warnings=warnings, labels_lengths=file.labels_lengths
     )
 
 
@@ -137,7 +138,10 @@ def _load_profile(path: Path, options: SourceOptions, tokenizer: Tokenizer | Non
     for each in settings.lengths:
         if each.prompts and not each.output_tokens and np.isnan(files[each.prompts].output_tokens).any():
             raise InputError(f"{path}: {each.prompts} does not give every output's length, so set output_tokens")
-    return Profile(settings, files)
+    classes = [each.request_class(number, files) for number, each in enumerate(settings.lengths, 1)]
+    advice = "To use a column, see --columns. To send whole bodies, use --replay."
+    warnings = [text for name, file in files.items() for text in left_out_warnings(name, file.left_out, advice)]
+    return Profile(settings, files, own_classes=classes, warnings=warnings)
 
 
 def _load_trace(path: Path, options: SourceOptions) -> Profile | Trace:

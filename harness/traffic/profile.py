@@ -5,14 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 from numpy.typing import NDArray
 
 from harness.traffic.arrivals import Arrivals
-from harness.traffic.files.columns import left_out_warnings
 from harness.traffic.prompt_file import PromptFile
-from harness.traffic.rows import MAX_CLASSES, OPENING_WORDS, Prefixes, RequestClass, Texts, under_one_label
-from harness.traffic.schedule import Lengths, tokens_at
+from harness.traffic.rows import MAX_CLASSES, OPENING_WORDS, Prefixes, PromptSource, RequestClass
+from harness.traffic.schedule import Lengths, Source, tokens_at
 from harness.traffic.spread import MAX_TURNS, Seconds, Spread, TimeSpread, Tokens
 from harness.traffic.timing import Positive
 
@@ -42,6 +41,15 @@ class LengthClass(Struct, frozen=True, forbid_unknown_fields=True):
         if not self.prompts and not (self.prompt_tokens and self.output_tokens):
             raise ValueError("a class needs prompt_tokens and output_tokens, or a prompts file")
 
+    def request_class(self, number: int, files: Mapping[str, PromptFile]) -> RequestClass:
+        prompts: PromptSource | None = None
+        if self.prompts:
+            prompts = structs.replace(files[self.prompts].texts, verbatim=self.verbatim)
+        elif prefix := self.shared_prefix:
+            offsets = np.arange(prefix.count + 1, dtype=np.int64)
+            prompts = Prefixes(prefix.tokens, offsets.tobytes(), (offsets[:-1] * MAX_CLASSES + number).tobytes())
+        return RequestClass(self.name or self.model or f"class {number}", self.model, prompts)
+
 
 class ProfileSettings(Arrivals, frozen=True, forbid_unknown_fields=True, kw_only=True):
     """The contents of a profile's TOML file."""
@@ -53,11 +61,9 @@ class ProfileSettings(Arrivals, frozen=True, forbid_unknown_fields=True, kw_only
 
 
 @dataclass(frozen=True)
-class Profile:
+class Profile(Source):
     settings: ProfileSettings
     prompt_files: Mapping[str, PromptFile] = field(default_factory=dict)
-    has_one_label: bool = False
-    """Whether flags have replaced the lengths that the names of its classes stand for."""
 
     @property
     def own_rps(self) -> float | None:
@@ -72,28 +78,10 @@ class Profile:
             return "The profile's arrivals, with lengths from the flags in place of those that define its classes"
         return self.settings.description
 
-    @property
-    def warnings(self) -> list[str]:
-        advice = "To use a column, see --columns. To send whole bodies, use --replay."
-        return [
-            text for name, file in self.prompt_files.items() for text in left_out_warnings(name, file.left_out, advice)
-        ]
-
     def with_replaced_lengths(self, prompts: bool, outputs: bool) -> "Profile":
         """A class keeps its name only while it has its own prompts, and something still tells it from the others."""
         own_prompts = {(each.prompt_tokens, each.shared_prefix, each.prompts) for each in self.settings.lengths}
         return replace(self, has_one_label=prompts or (outputs and len(own_prompts) == 1))
-
-    @property
-    def classes(self) -> list[RequestClass]:
-        return under_one_label(self.own_classes) if self.has_one_label else self.own_classes
-
-    @property
-    def own_classes(self) -> list[RequestClass]:
-        return [
-            RequestClass(each.name or each.model or f"class {number}", each.model, self._prompts(number, each))
-            for number, each in enumerate(self.settings.lengths, 1)
-        ]
 
     def draw_lengths(self, requests: int, inputs: int, rng: np.random.Generator) -> Lengths:
         """Draw a row for each input. The inputs of one request share its class and its output length."""
@@ -113,9 +101,9 @@ class Profile:
         for name, file in sorted(self.prompt_files.items()):
             [own_rng] = rng.spawn(1)
             rows = np.flatnonzero(np.array([each.prompts == name for each in self.settings.lengths])[classes])
-            passes = np.tile(np.arange(file.spool.count), (len(rows) // file.spool.count + 1, 1))
+            passes = np.tile(np.arange(len(file.turns)), (len(rows) // len(file.turns) + 1, 1))
             chosen = own_rng.permuted(passes, axis=1).ravel()[: len(rows)]
-            items[rows] = len(file.extremes) + chosen
+            items[rows] = len(file.texts.prompts) + chosen
             openings = np.array([0 if each.verbatim else OPENING_WORDS for each in self.settings.lengths])
             prompt_tokens[rows] = file.prompt_tokens[chosen] + openings[classes[rows]]
             stated = file.output_tokens[chosen]
@@ -127,18 +115,10 @@ class Profile:
         turns = np.full(len(schedule), MAX_TURNS)
         for number, each in enumerate(self.settings.lengths):
             file = self.prompt_files.get(each.prompts or "")
-            if file and file.turns.max() > 1:
+            if file and file.texts.has_follow_ups:
                 rows = schedule["length_class"] == number
-                turns[rows] = file.turns[schedule["item"][rows] - len(file.extremes)]
+                turns[rows] = file.turns[schedule["item"][rows] - len(file.texts.prompts)]
         return turns
-
-    def _prompts(self, number: int, each: LengthClass) -> Prefixes | Texts | None:
-        if each.prompts:
-            return self.prompt_files[each.prompts].texts(each.verbatim)
-        if prefix := each.shared_prefix:
-            offsets = np.arange(prefix.count + 1, dtype=np.int64)
-            return Prefixes(prefix.tokens, offsets.tobytes(), (offsets[:-1] * MAX_CLASSES + number).tobytes())
-        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,14 +126,8 @@ class RowProfile(Profile):
     """The rows of a file that has no times. They are sent in order, at a profile's arrival times."""
 
     rows: Lengths
-    row_classes: list[RequestClass]
-    remarks: list[str] = field(default_factory=list)
     labels_lengths: bool = False
     """Whether the names of the classes may stand for lengths, as those of models do not."""
-
-    @property
-    def warnings(self) -> list[str]:
-        return self.remarks
 
     @property
     def description(self) -> str:
@@ -161,10 +135,6 @@ class RowProfile(Profile):
 
     def with_replaced_lengths(self, prompts: bool, outputs: bool) -> "RowProfile":
         return replace(self, has_one_label=self.labels_lengths and self.rows.lose_their_classes(prompts, outputs))
-
-    @property
-    def own_classes(self) -> list[RequestClass]:
-        return self.row_classes
 
     def draw_lengths(self, requests: int, inputs: int, rng: np.random.Generator) -> Lengths:
         positions = np.arange(requests).repeat(inputs)

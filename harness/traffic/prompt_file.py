@@ -19,7 +19,7 @@ from harness.traffic.files.table import TABLE_SUFFIXES, Cell, RowReader, Table, 
 from harness.traffic.files.text import format_suffix, numbered_lines, open_text
 from harness.traffic.messages import Exchange, content_text, read_exchange
 from harness.traffic.rows import MAX_TOKENS, ChatMessage, FollowUp, Recorded, Texts, as_text
-from harness.traffic.spool import Spool, SpoolWriter
+from harness.traffic.spool import SpoolWriter
 from harness.traffic.tokenizer import Tokenizer
 
 COLUMNS = {
@@ -44,23 +44,16 @@ LONGEST_COUNT = 60
 
 @dataclass(frozen=True)
 class PromptFile:
-    spool: Spool
-    """Each record is a `Recorded`."""
+    texts: Texts
+    """The shortest prompt and the longest are in memory, for a run's first requests. The file's rows follow them,
+    each a `Recorded` in the spool."""
     prompt_tokens: NDArray[np.int64]
     output_tokens: NDArray[np.float64]
     """The length is NaN where the file does not give one."""
     turns: NDArray[np.int64]
     """The questions of each prompt. There is one, unless the file was read as conversations."""
-    counted: bool
-    """Whether a tokenizer gave the lengths."""
     left_out: list[str]
     """The names of the file's fields that are not sent."""
-    extremes: list[list[ChatMessage]]
-    """The shortest prompt and the longest."""
-
-    def texts(self, verbatim: bool) -> Texts:
-        """The extremes are in memory, for a run's first requests. The file's rows are the items that follow them."""
-        return Texts(self.extremes, verbatim, self.counted, spool=self.spool, has_follow_ups=bool(self.turns.max() > 1))
 
 
 def read_prompt_file(
@@ -93,14 +86,13 @@ def read_prompt_file(
     answered = np.where(answer_tokens, answer_tokens, np.nan)
     stated = table.stated_output_tokens() if table else np.full(len(turns), np.nan)
     spool = writer.finish()
+    extremes = [Recorded.decode(spool.read(int(at))).prompt for at in (lengths.argmin(), lengths.argmax())]
     return PromptFile(
-        spool=spool,
+        Texts(extremes, verbatim=False, counted=tokenizer is not None, spool=spool, has_follow_ups=max(turns) > 1),
         prompt_tokens=lengths,
         output_tokens=np.where(np.isnan(stated), answered, stated),
         turns=np.array(turns),
-        counted=tokenizer is not None,
         left_out=list(table.rows.left_out) if table else [],
-        extremes=[Recorded.decode(spool.read(int(at))).prompt for at in (lengths.argmin(), lengths.argmax())],
     )
 
 

@@ -10,7 +10,6 @@ from harness.traffic.spool import Spool
 
 MAX_TOKENS = 1_000_000
 MAX_CLASSES = 100
-ONE_LABEL = "all"
 ROW_FIELDS = {"due_s": "d", "prompt_tokens": "i", "output_tokens": "i", "item": "i", "length_class": "B", "turns": "H"}
 """A schedule has one row per input of a request, or per conversation. `item` indexes the prompts of the row's class."""
 Row = tuple[float, int, int, int, int, int]
@@ -122,11 +121,6 @@ class RequestClass(NamedTuple):
         if isinstance(self.prompts, Texts) and self.prompts.verbatim:
             return len(self.prompts.prompts) + (self.prompts.spool.count if self.prompts.spool else 0)
         return self.prompts.spool.count if isinstance(self.prompts, Bodies) else 0
-
-
-def under_one_label(classes: list[RequestClass]) -> list[RequestClass]:
-    """Drop the classes' own names. A class that goes to a model of its own is named after that."""
-    return [each._replace(name=each.model or ONE_LABEL) for each in classes] if len(classes) > 1 else classes
 
 
 class Media(Struct, frozen=True):

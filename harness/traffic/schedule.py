@@ -1,4 +1,4 @@
-"""A schedule: each request's due time and lengths."""
+"""A schedule: each request's due time, class and lengths."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,13 +7,31 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from harness.traffic.rows import MAX_TOKENS, ROW_FIELDS, PromptSource, Texts
+from harness.traffic.rows import MAX_TOKENS, ROW_FIELDS, PromptSource, RequestClass, Texts
 from harness.traffic.spread import Spread
 
 SCHEDULE_ROW = np.dtype([(name, f"<{code}") for name, code in ROW_FIELDS.items()])
 STRATA = 64
+ONE_LABEL = "all"
 
 Counts = NDArray[np.int64]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """What a schedule is made from: a profile or a trace."""
+
+    own_classes: list[RequestClass]
+    warnings: list[str]
+    has_one_label: bool = False
+    """Whether flags have replaced the lengths that the names of its classes stand for."""
+
+    @property
+    def classes(self) -> list[RequestClass]:
+        """Under one label, they lose their own names. A class that goes to a model of its own is named after that."""
+        if self.has_one_label and len(self.own_classes) > 1:
+            return [each._replace(name=each.model or ONE_LABEL) for each in self.own_classes]
+        return self.own_classes
 
 
 @dataclass(frozen=True)

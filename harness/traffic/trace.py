@@ -17,8 +17,8 @@ from harness.traffic.dates import seconds_since_earliest
 from harness.traffic.files.columns import Columns, left_out_warnings, plain
 from harness.traffic.files.limits import Limits
 from harness.traffic.files.table import Table, read_table
-from harness.traffic.rows import MAX_CLASSES, ONE_LABEL, Prefixes, RequestClass, under_one_label
-from harness.traffic.schedule import Counts, Lengths
+from harness.traffic.rows import MAX_CLASSES, Prefixes, RequestClass
+from harness.traffic.schedule import ONE_LABEL, Counts, Lengths, Source
 
 COLUMNS = {
     "time": ("timestamp", "time", "time_s", "time_ms", "timestamp_ms", "datetime", "arrived_at"),
@@ -48,25 +48,17 @@ LATEST_UNIX_S = 1e11
 
 
 @dataclass(frozen=True)
-class Trace:
+class Trace(Source):
     times_s: NDArray[np.float64]
     """The arrival times, sorted and starting from 0."""
     lengths: Lengths
     """The lengths of each request. Its `item` is its row number or, in a log, the number of its body."""
-    own_classes: list[RequestClass]
     notes: list[str]
     """Notes on how the file was interpreted or adjusted when it was read."""
-    warnings: list[str]
     labels_lengths: bool = False
     """Whether the names of the classes may stand for lengths, as those of models do not."""
-    has_one_label: bool = False
-    """Whether flags have replaced those lengths."""
     as_logged: "Trace | None" = None
     """The trace before `with_ties_settled` moved its times. It identifies the file."""
-
-    @property
-    def classes(self) -> list[RequestClass]:
-        return under_one_label(self.own_classes) if self.has_one_label else self.own_classes
 
     def with_replaced_lengths(self, prompts: bool, outputs: bool) -> "Trace":
         return replace(self, has_one_label=self.labels_lengths and self.lengths.lose_their_classes(prompts, outputs))
@@ -168,7 +160,8 @@ def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace
     if isinstance(prefixes, Prefixes) and prefixes.block_tokens != BLOCK_TOKENS:
         notes.append(f"blocks read as {prefixes.block_tokens:g} tokens")
     warnings = left_out_warnings(path, file.left_out)
-    return Trace(times_s, file.lengths, file.classes, notes, warnings, file.labels_lengths).with_ties_settled()
+    trace = Trace(times_s, file.lengths, notes, file.labels_lengths, own_classes=file.classes, warnings=warnings)
+    return trace.with_ties_settled()
 
 
 def read_lengths(path: Path, mapped: Mapping[str, str]) -> FileRequests:

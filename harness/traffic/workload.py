@@ -1,5 +1,6 @@
 """A workload: a profile or trace with its pace and timing settled. With a seed, it gives a schedule."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,12 +61,14 @@ class Workload:
     def schedule(self, seed: int, round_number: int) -> NDArray[np.void]:
         """Build a round's schedule.
 
-        A closed loop has no due times: its users take the rows in order, and then repeat.
+        A closed loop has no due times: its users take the rows in order, and then repeat. It has at least one request
+        per user, rounded up to whole strata.
         """
         arrivals_rng, lengths_rng, overrides_rng, turns_rng = np.random.default_rng([seed, round_number]).spawn(4)
         inputs = self.inputs_per_request
         if self.rate_rps is None:
-            due_s = np.full(self.closed_loop_requests, np.nan)
+            wanted = max(CLOSED_LOOP_INPUTS // inputs, self.concurrency or 0, self.requests or 0)
+            due_s = np.full(math.ceil(wanted / STRATA) * STRATA, np.nan)
             lengths = self.source.draw_lengths(len(due_s), inputs, lengths_rng)
             if self.fills_queue:
                 lengths = stratified(lengths, inputs, lengths_rng)
@@ -90,12 +93,6 @@ class Workload:
             counts = np.diff(counts.cumsum().clip(max=self.requests), prepend=0)
         schedule["turns"] = counts
         return schedule[counts > 0]
-
-    @property
-    def closed_loop_requests(self) -> int:
-        """The length of a closed loop's schedule: at least one request per user, rounded up to whole strata."""
-        wanted = max(CLOSED_LOOP_INPUTS // self.inputs_per_request, self.concurrency or 0, self.requests or 0)
-        return -(-wanted // STRATA) * STRATA
 
     def overridden(self, lengths: Lengths, rng: np.random.Generator) -> Lengths:
         written = np.array([isinstance(each.prompts, Texts | Bodies) for each in self.source.classes])

@@ -13,7 +13,7 @@ from tests.support.traffic import saved
 
 def prompts_in(path):
     file = read_prompt_file(path, {})
-    return [Recorded.decode(record).messages for record in file.spool.records()], file.left_out
+    return [Recorded.decode(record).messages for record in file.texts.spool.records()], file.left_out
 
 
 ASKED = [{"role": "user", "content": "hello"}]
@@ -111,5 +111,5 @@ def test_a_file_with_no_prompt_is_refused(tmp_path, name, text):
 def test_a_row_that_holds_no_prompt_is_left_out_by_name(tmp_path, name, text, named):
     (tmp_path / name).write_text(text)
     file = read_prompt_file(tmp_path / name, {})
-    assert [Recorded.decode(record).messages for record in file.spool.records()] == [[("user", "Hello")]]
+    assert [Recorded.decode(record).messages for record in file.texts.spool.records()] == [[("user", "Hello")]]
     assert file.left_out == [named]
