@@ -5,16 +5,50 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 import numpy as np
-from msgspec import Meta
+from msgspec import Meta, Struct, structs
 from numpy.typing import NDArray
 
 from harness.traffic.arrivals import Arrivals
-from harness.traffic.files.columns import left_out_warnings
-from harness.traffic.lengths import MAX_CLASSES, LengthClass, tokens_at, under_one_label
 from harness.traffic.prompt_file import PromptFile
-from harness.traffic.rows import OPENING_WORDS, Prefixes, RequestClass, Texts
-from harness.traffic.schedule import Lengths
-from harness.traffic.spread import MAX_TURNS, Seconds, Spread, TimeSpread
+from harness.traffic.rows import MAX_CLASSES, OPENING_WORDS, Prefixes, PromptSource, RequestClass
+from harness.traffic.schedule import Lengths, Source, tokens_at
+from harness.traffic.spread import MAX_TURNS, Seconds, Spread, TimeSpread, Tokens
+from harness.traffic.timing import Positive
+
+
+class SharedPrefix(Struct, frozen=True, forbid_unknown_fields=True):
+    """Each prompt starts with one of `count` shared texts, which counts towards its length."""
+
+    tokens: Tokens
+    count: Annotated[int, Meta(ge=1, le=100_000)] = 1
+
+
+class LengthClass(Struct, frozen=True, forbid_unknown_fields=True):
+    prompt_tokens: Tokens | Spread | None = None
+    output_tokens: Tokens | Spread | None = None
+    name: str = ""
+    weight: Positive = 1
+    model: str | None = None
+    """If this is unset, requests go to the target's only model, or to the one that --model names."""
+    shared_prefix: SharedPrefix | None = None
+    prompts: str | None = None
+    """The path of a prompt file, relative to the profile's folder."""
+    verbatim: bool = False
+
+    def __post_init__(self) -> None:
+        if self.prompts and (self.prompt_tokens or self.shared_prefix):
+            raise ValueError("a prompts file is sent as it is written: leave out prompt_tokens and shared_prefix")
+        if not self.prompts and not (self.prompt_tokens and self.output_tokens):
+            raise ValueError("a class needs prompt_tokens and output_tokens, or a prompts file")
+
+    def request_class(self, number: int, files: Mapping[str, PromptFile]) -> RequestClass:
+        prompts: PromptSource | None = None
+        if self.prompts:
+            prompts = structs.replace(files[self.prompts].texts, verbatim=self.verbatim)
+        elif prefix := self.shared_prefix:
+            offsets = np.arange(prefix.count + 1, dtype=np.int64)
+            prompts = Prefixes(prefix.tokens, offsets.tobytes(), (offsets[:-1] * MAX_CLASSES + number).tobytes())
+        return RequestClass(self.name or self.model or f"class {number}", self.model, prompts)
 
 
 class ProfileSettings(Arrivals, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -27,11 +61,9 @@ class ProfileSettings(Arrivals, frozen=True, forbid_unknown_fields=True, kw_only
 
 
 @dataclass(frozen=True)
-class Profile:
+class Profile(Source):
     settings: ProfileSettings
     prompt_files: Mapping[str, PromptFile] = field(default_factory=dict)
-    has_one_label: bool = False
-    """Whether flags have replaced the lengths that the names of its classes stand for."""
 
     @property
     def own_rps(self) -> float | None:
@@ -46,28 +78,10 @@ class Profile:
             return "The profile's arrivals, with lengths from the flags in place of those that define its classes"
         return self.settings.description
 
-    @property
-    def warnings(self) -> list[str]:
-        advice = "To use a column, see --columns. To send whole bodies, use --replay."
-        return [
-            text for name, file in self.prompt_files.items() for text in left_out_warnings(name, file.left_out, advice)
-        ]
-
     def with_replaced_lengths(self, prompts: bool, outputs: bool) -> "Profile":
         """A class keeps its name only while it has its own prompts, and something still tells it from the others."""
         own_prompts = {(each.prompt_tokens, each.shared_prefix, each.prompts) for each in self.settings.lengths}
         return replace(self, has_one_label=prompts or (outputs and len(own_prompts) == 1))
-
-    @property
-    def classes(self) -> list[RequestClass]:
-        return under_one_label(self.own_classes) if self.has_one_label else self.own_classes
-
-    @property
-    def own_classes(self) -> list[RequestClass]:
-        return [
-            RequestClass(each.name or each.model or f"class {number}", each.model, self._prompts(number, each))
-            for number, each in enumerate(self.settings.lengths, 1)
-        ]
 
     def draw_lengths(self, requests: int, inputs: int, rng: np.random.Generator) -> Lengths:
         """Draw a row for each input. The inputs of one request share its class and its output length."""
@@ -84,34 +98,27 @@ class Profile:
                 output_tokens[rows] = tokens_at(output[rows], each.output_tokens)
             if each.shared_prefix:
                 items[rows] = prefix[rows] * each.shared_prefix.count
-        for (name, file), own_rng in zip(
-            sorted(self.prompt_files.items()), rng.spawn(len(self.prompt_files)), strict=True
-        ):
+        for name, file in sorted(self.prompt_files.items()):
+            [own_rng] = rng.spawn(1)
             rows = np.flatnonzero(np.array([each.prompts == name for each in self.settings.lengths])[classes])
-            passes = np.tile(np.arange(file.spool.count), (len(rows) // file.spool.count + 1, 1))
+            passes = np.tile(np.arange(len(file.turns)), (len(rows) // len(file.turns) + 1, 1))
             chosen = own_rng.permuted(passes, axis=1).ravel()[: len(rows)]
-            items[rows] = len(file.extremes) + chosen
+            items[rows] = len(file.texts.prompts) + chosen
             openings = np.array([0 if each.verbatim else OPENING_WORDS for each in self.settings.lengths])
             prompt_tokens[rows] = file.prompt_tokens[chosen] + openings[classes[rows]]
             stated = file.output_tokens[chosen]
             output_tokens[rows] = np.where(np.isnan(stated), output_tokens[rows], stated)
         return Lengths(prompt_tokens, output_tokens[::inputs].repeat(inputs), classes, items)
 
-    def recorded_turns(self, number: int, items: NDArray[np.int64]) -> NDArray[np.int64] | None:
-        """The questions of these items of a class, or None unless its file holds conversations."""
-        name = self.settings.lengths[number].prompts if self.prompt_files else None
-        if not name or self.prompt_files[name].turns.max() == 1:
-            return None
-        file = self.prompt_files[name]
-        return file.turns[items - len(file.extremes)]
-
-    def _prompts(self, number: int, each: LengthClass) -> Prefixes | Texts | None:
-        if each.prompts:
-            return self.prompt_files[each.prompts].texts(each.verbatim)
-        if prefix := each.shared_prefix:
-            offsets = np.arange(prefix.count + 1, dtype=np.int64)
-            return Prefixes(prefix.tokens, offsets.tobytes(), (offsets[:-1] * MAX_CLASSES + number).tobytes())
-        return None
+    def most_turns(self, schedule: NDArray[np.void]) -> NDArray[np.int64]:
+        """The questions that each row can ask. They run out only if its file holds conversations."""
+        turns = np.full(len(schedule), MAX_TURNS)
+        for number, each in enumerate(self.settings.lengths):
+            file = self.prompt_files.get(each.prompts or "")
+            if file and file.texts.has_follow_ups:
+                rows = schedule["length_class"] == number
+                turns[rows] = file.turns[schedule["item"][rows] - len(file.texts.prompts)]
+        return turns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,14 +126,8 @@ class RowProfile(Profile):
     """The rows of a file that has no times. They are sent in order, at a profile's arrival times."""
 
     rows: Lengths
-    row_classes: list[RequestClass]
-    remarks: list[str] = field(default_factory=list)
     labels_lengths: bool = False
     """Whether the names of the classes may stand for lengths, as those of models do not."""
-
-    @property
-    def warnings(self) -> list[str]:
-        return self.remarks
 
     @property
     def description(self) -> str:
@@ -134,10 +135,6 @@ class RowProfile(Profile):
 
     def with_replaced_lengths(self, prompts: bool, outputs: bool) -> "RowProfile":
         return replace(self, has_one_label=self.labels_lengths and self.rows.lose_their_classes(prompts, outputs))
-
-    @property
-    def own_classes(self) -> list[RequestClass]:
-        return self.row_classes
 
     def draw_lengths(self, requests: int, inputs: int, rng: np.random.Generator) -> Lengths:
         positions = np.arange(requests).repeat(inputs)
