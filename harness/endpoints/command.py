@@ -16,7 +16,6 @@ from msgspec.structs import replace
 
 from harness.apis.endpoint import Endpoint
 from harness.apis.placeholders import as_string, names_in
-from harness.apis.route import Scalar
 from harness.apis.secrets import is_credential, url_passwords
 from harness.endpoints.fingerprint import start_fingerprint
 from harness.endpoints.guard import GuardJob
@@ -36,15 +35,7 @@ CHECK_EVERY_S = 0.1
 
 
 class CommandTarget(Target):
-    @contextmanager
-    def open(self, classes: Sequence[RequestClass], plan: Plan, log_path: Path, waiting: Waiting) -> Iterator[Session]:
-        spec = self.spec.filled(_free_ports())
-        with (
-            _running(self.label, spec, self.cores, log_path, waiting) as server,
-            closing(Session(self.label, spec, server)) as session,
-        ):
-            session.check_server(classes, plan, waiting)
-            yield session
+    is_started = may_be_saturated = True
 
     def check(self, classes: Sequence[RequestClass], plan: Plan) -> None:
         super().check(classes, plan)
@@ -71,18 +62,15 @@ class CommandTarget(Target):
         return bool(self._start.pause) and bool(names_in(self.spec.url))
 
     def pause(self, session: Session) -> None:
-        start = session.spec.start
-        assert start and start.pause
-        self._control(session, "pause", start.pause)
+        self._control(session, "pause")
 
     def resume(self, session: Session) -> None:
-        start = session.spec.start
-        assert start and start.resume
-        self._control(session, "resume", start.resume)
+        self._control(session, "resume")
 
-    def _control(self, session: Session, name: str, action: str | list[Scalar]) -> None:
+    def _control(self, session: Session, name: str) -> None:
         start = session.spec.start
         assert start
+        action = getattr(start, name)
         try:
             if isinstance(action, str):
                 status = session.client.request(action, "POST", start.ready_timeout_s).status
@@ -120,31 +108,30 @@ class CommandTarget(Target):
         assert self.spec.start
         return self.spec.start
 
-
-@contextmanager
-def _running(label: str, spec: Spec, cores: Cores, log_path: Path, waiting: Waiting) -> Iterator[Child]:
-    """A server may print a key, so its log goes to a temporary folder, and is copied to the results once redacted."""
-    assert spec.start
-    start, endpoint = spec.start, spec.endpoint()
-    with suppress(OSError), socket.create_connection(endpoint.address, 1):
-        raise InputError(f"something already listens at {endpoint.origin}, and would be measured in place of {label}")
-    command = list(map(as_string, start.command))
-    variables = {name: as_string(value) for name, value in start.environment.items()}
-    redactor = _with_inherited_secrets(endpoint)
-    with ExitStack() as stack:
-        raw_log = Path(stack.enter_context(TemporaryDirectory()), "log")
-        stack.callback(_copy_log, raw_log, log_path, redactor)
-        with confined_to(sorted({*(cores.front or ()), *(cores.engine or ())})):
-            guard = stack.enter_context(started([sys.executable, "-P", "-m", "harness.endpoints.guard"], raw_log))
-        stack.callback(_stop, guard, start)
-        guard.send_line(
-            msgspec.json.encode(GuardJob(command, variables, start.stop_timeout_s, os.getpid(), str(raw_log)))
-        )
-        if fault := _await_readiness(guard, start, spec, waiting):
-            raise TargetError(
-                "\n".join([f"{label} {fault}; {log_path} ends:", *map(redactor.redact, guard.log_tail())])
-            )
-        yield guard
+    @contextmanager
+    def _serving(self, cores: Cores, log_path: Path, waiting: Waiting) -> Iterator[tuple[Spec, Child]]:
+        """A server may print a key, so its log goes to a temporary folder, and reaches the results once redacted."""
+        label, spec = self.label, self.spec.filled(_free_ports())
+        assert spec.start
+        start, endpoint = spec.start, spec.endpoint()
+        with suppress(OSError), socket.create_connection(endpoint.address, 1):
+            cause = f"something already listens at {endpoint.origin}"
+            raise InputError(f"{cause}, and would be measured in place of {label}")
+        command = list(map(as_string, start.command))
+        variables = {name: as_string(value) for name, value in start.environment.items()}
+        redactor = _with_inherited_secrets(endpoint)
+        with ExitStack() as stack:
+            raw_log = Path(stack.enter_context(TemporaryDirectory()), "log")
+            stack.callback(_copy_log, raw_log, log_path, redactor)
+            with confined_to(sorted({*(cores.front or ()), *(cores.engine or ())})):
+                guard = stack.enter_context(started([sys.executable, "-P", "-m", "harness.endpoints.guard"], raw_log))
+            stack.callback(_stop, guard, start)
+            job = GuardJob(command, variables, start.stop_timeout_s, os.getpid(), str(raw_log))
+            guard.send_line(msgspec.json.encode(job))
+            if fault := _await_readiness(guard, start, spec, waiting):
+                tail = map(redactor.redact, guard.log_tail())
+                raise TargetError("\n".join([f"{label} {fault}; {log_path} ends:", *tail]))
+            yield spec, guard
 
 
 def _await_readiness(guard: Child, start: Start, spec: Spec, waiting: Waiting) -> str | None:

@@ -29,16 +29,13 @@ class GrpcControlClient(ControlClient):
             raise NoResponse(self.endpoint.redact(str(error))) from None
         if reply.status is None or not reply.ended:
             cause = reply.fault.message if reply.fault else "it timed out"
-            raise NoResponse(f"{cause} (is this its gRPC port, and should the URL be {self._other_scheme}?)")
+            other_scheme = "grpc://" if self.endpoint.uses_tls else "grpcs://"
+            raise NoResponse(f"{cause} (is this its gRPC port, and should the URL be {other_scheme}?)")
         status, answer = 200, reader.answer
         if reply.fault and not (place == "/health" and reply.fault.cause == "grpc_unimplemented"):
             code = http_cause(reply.fault.cause).removeprefix("http_")
             status, answer = int(code) if code.isdecimal() else 500, {"error": reply.fault.message}
         return Response(status, self.endpoint.without_keys(msgspec.json.encode(answer)))
-
-    @property
-    def _other_scheme(self) -> str:
-        return "grpc://" if self.endpoint.uses_tls else "grpcs://"
 
 
 class _Reader:

@@ -120,13 +120,10 @@ class Scraper:
             at = (began_at + time()) / 2
             self._tried += 1
             self._failed += samples is None
-            rows += [
-                MetricSample(
-                    self._rounds, at, source, name, msgspec.json.encode(labels, order="sorted").decode(), value
-                )
-                for name, labels, value in ([] if samples is None else [(ANSWERED, {}, 1), *samples])
-                if name in self._names and math.isfinite(value)
-            ]
+            for name, labels, value in [] if samples is None else [(ANSWERED, {}, 1), *samples]:
+                if name in self._names and math.isfinite(value):
+                    labels_json = msgspec.json.encode(labels, order="sorted").decode()
+                    rows.append(MetricSample(self._rounds, at, source, name, labels_json, value))
         with self._lines_path.open("ab") as file:
             file.write(msgspec.json.Encoder().encode_lines(rows))
 

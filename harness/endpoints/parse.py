@@ -16,7 +16,6 @@ from harness.endpoints.reference import ReferenceTarget
 from harness.endpoints.spec import Spec
 from harness.endpoints.target import Target
 from harness.endpoints.target_file import read_target_file
-from harness.endpoints.url import UrlTarget
 from harness.errors import InputError
 from harness.settings import Plan
 from targets.settings import parse_keys, parse_setup, path_from, read_toml
@@ -40,7 +39,7 @@ def parse_targets(texts: Sequence[str], plan: Plan) -> list[Target]:
         if own:
             (spec := own.with_defaults(plan)).check()
             own_specs.append(own)
-            targets.append(CommandTarget(label, spec) if spec.start else UrlTarget(label, spec))
+            targets.append(CommandTarget(label, spec) if spec.start else Target(label, spec))
         else:
             if plan.samples:
                 raise InputError(f"--samples is for tensors and transcriptions, and {label} takes text: see --prompts")

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from harness.apis import api_class
 from harness.endpoints.fingerprint import request_fingerprint
 from harness.endpoints.readiness import Waiting
-from harness.endpoints.session import Session
+from harness.endpoints.spec import Spec
 from harness.endpoints.target import Target
 from harness.errors import InputError, TargetError
 from harness.processes import Child, Cores, available_cores, divide_cores, started
@@ -35,16 +35,9 @@ class ReferenceTarget(Target):
     setup: Setup
 
     sends_first_request = False
+    is_started = may_be_saturated = True
     is_loopback_only = cancels_on_disconnect = True
     shortest_default_window_s = 5
-
-    @contextmanager
-    def open(self, classes: Sequence[RequestClass], plan: Plan, log_path: Path, waiting: Waiting) -> Iterator[Session]:
-        with (
-            self._serving(self.cores, log_path, waiting) as (url, server),
-            closing(Session(self.label, replace(self.spec, url=url), server)) as session,
-        ):
-            yield session
 
     def check(self, classes: Sequence[RequestClass], plan: Plan) -> None:
         super().check(classes, plan)
@@ -122,8 +115,8 @@ class ReferenceTarget(Target):
         return ["model", "device", *self.deployment.model_keys]
 
     @contextmanager
-    def _serving(self, cores: Cores, log_path: Path, waiting: Waiting) -> Iterator[tuple[str, Child]]:
-        """Run the server, and yield the URL that it prints when it is ready."""
+    def _serving(self, cores: Cores, log_path: Path, waiting: Waiting) -> Iterator[tuple[Spec, Child]]:
+        """Run the server, which prints its URL when it is ready."""
         launch = Launch(self.setup, front_cpus=cores.front, engine_cpus=cores.engine, exit_with_stdin=True)
         with started(launch.command(), log_path) as server:
             deadline_s = time.monotonic() + START_TIMEOUT_S
@@ -133,7 +126,7 @@ class ReferenceTarget(Target):
                 if line is not None and server.process.wait() == 2:
                     raise InputError(f"{self.label}: {server.log_tail()[-1].removeprefix('error: ')}")
                 raise TargetError("\n".join([f"{self.label} never came up; {log_path} ends:", *server.log_tail()]))
-            yield line.decode().strip(), server
+            yield replace(self.spec, url=line.decode().strip()), server
 
 
 def only_deployment(label: str, setup: Setup) -> Deployment:

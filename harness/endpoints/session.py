@@ -201,12 +201,10 @@ class Session:
             api.check_several_inputs(name, self._label, self.spec.request)
         path = api.request_path(self._server, model)
         route = Route("", model, name, path, template=self.spec.request, version=self._location.version)
-        if api.takes_recording:
-            return replace(route, recording=self._recording(plan))
-        return replace(route, tensors=self._tensors(api, model, plan.inputs_per_request))
-
-    def _recording(self, plan: Plan) -> bytes:
-        return read_wav(Path(self.spec.samples)) if self.spec.samples else noise_wav(plan.audio_s or DEFAULT_AUDIO_S)
+        if not api.takes_recording:
+            return replace(route, tensors=self._tensors(api, model, plan.inputs_per_request))
+        wav = read_wav(Path(self.spec.samples)) if self.spec.samples else noise_wav(plan.audio_s or DEFAULT_AUDIO_S)
+        return replace(route, recording=wav)
 
     def _tensors(self, api: type[Api], model: str, inputs: int) -> list[Tensor]:
         if not self.spec.samples:

@@ -125,11 +125,7 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     def secrets(self) -> list[str]:
         """Every secret that is known to be in this target, wherever the user put it."""
         sent = [resolved(each) for each in self.headers.values()] + query_secrets(self.url.partition("?")[2])
-        found = [
-            *secrets_in(self.extra_body),
-            *secrets_in(self._in_requests()),
-            *secrets_in([self.proxy, *self.metrics_urls]),
-        ]
+        found = list(secrets_in([self.extra_body, self._in_requests(), self.proxy, self.metrics_urls]))
         for name, setting in self.settings.items():
             value = resolved(setting)
             is_in_header = isinstance(value, str) and len(value) >= SHORTEST_KEY and any(value in each for each in sent)
@@ -193,18 +189,19 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
     def check(self) -> None:
         ready = self.without_ports()
-        if not re.fullmatch(r'[!"$-~]*', ready.endpoint().query):
+        endpoint = ready.endpoint()
+        if not re.fullmatch(r'[!"$-~]*', endpoint.query):
             raise InputError("a URL's query must be ASCII with no space or #: write other characters as %XX")
         for url in [*ready.metrics_urls, *([ready.start.ready] if ready.start else [])]:
             check_url("http://target" + url if url.startswith("/") else url)
         if ready.batch_log and "://" in ready.batch_log:
             check_url(ready.batch_log)
-        if ready.endpoint().is_grpc and "?" in ready.url:
+        if endpoint.is_grpc and "?" in ready.url:
             raise InputError("a gRPC call has no query: send a key or other metadata with --header")
         if ready.client_key and not ready.client_cert:
             raise InputError("--client-key is the key of a certificate: give that with --client-cert")
         if ready.client_cert:
-            ready.endpoint().tls_context()
+            endpoint.tls_context()
         if ready.proxy:
             Proxy.at(ready.proxy)
         if self.api == "template" and not self.request:

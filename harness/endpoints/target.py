@@ -1,8 +1,7 @@
-"""The interface of a target: something that can be opened for a session and then loaded."""
+"""A target: something that can be opened for a session and then loaded."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -15,7 +14,7 @@ from harness.endpoints.samples import read_samples
 from harness.endpoints.session import Session
 from harness.endpoints.spec import FromEnvironment, Spec
 from harness.errors import InputError
-from harness.processes import Cores
+from harness.processes import Child, Cores
 from harness.servers.catalog import read_metrics_table
 from harness.settings import Plan
 from harness.store.records import TargetInfo
@@ -28,37 +27,48 @@ MAX_UP = 8
 
 
 @dataclass(frozen=True)
-class Target(ABC):
-    """The defaults here suit an external server, of which nothing is known before it answers."""
+class Target:
+    """A server that is already running at a URL. Subclasses start their own, and so know more of it."""
 
     label: str
     spec: Spec
 
-    is_started: ClassVar[bool] = True
+    is_started: ClassVar[bool] = False
     """Whether `bench` starts and stops the server."""
     cancels_on_disconnect: ClassVar[bool] = False
     """Whether the server is known to drop a request when its client leaves, so that a trial need not drain it."""
-    may_be_saturated: ClassVar[bool] = True
-    """Whether a study may load it to its peak throughput when the user has not asked for that."""
+    may_be_saturated: ClassVar[bool] = False
+    """Whether a study may load it to its peak throughput unasked. A server at a URL may have other users."""
     sends_first_request: ClassVar[bool] = True
     """Whether each session begins with one small request, to check the key, model and path."""
     is_loopback_only: ClassVar[bool] = False
     shortest_default_window_s: ClassVar[float] = 20
 
-    @abstractmethod
-    def open(
-        self, classes: Sequence[RequestClass], plan: Plan, log_path: Path, waiting: Waiting
-    ) -> AbstractContextManager[Session]:
+    @contextmanager
+    def open(self, classes: Sequence[RequestClass], plan: Plan, log_path: Path, waiting: Waiting) -> Iterator[Session]:
         """Start or contact the server, and check that it can serve these classes of requests."""
+        with (
+            self._serving(self.cores, log_path, waiting) as (spec, server),
+            closing(Session(self.label, spec, server)) as session,
+        ):
+            if self.sends_first_request:
+                session.check_server(classes, plan, waiting)
+            yield session
+
+    @contextmanager
+    def _serving(self, cores: Cores, log_path: Path, waiting: Waiting) -> Iterator[tuple[Spec, Child | None]]:
+        """Yield the spec with the server's real address, and its process if `bench` started it."""
+        yield self.spec, None
 
     def check(self, classes: Sequence[RequestClass], plan: Plan) -> None:
         """Raise `InputError` for any mistake that can be found without starting or contacting the server."""
         if plan.remote_workers and self.spec.has_secret_in_requests():
             cause = f"the URL's path, [request] or [inputs] of {self.label} holds a secret, and workers are sent those"
             raise InputError(f"{cause}: put it in a header or the extra body, which each worker has for itself")
-        if plan.inputs_per_request > 1 and (api := self.spec.without_ports().location.api):
+        api = self.spec.without_ports().location.api
+        if plan.inputs_per_request > 1 and api:
             api_class(api).check_several_inputs(api, self.label, self.spec.request)
-        name = self.spec.without_ports().location.api or DEFAULT_API
+        name = api or DEFAULT_API
         takes_recording = api_class(name).takes_recording
         if takes_recording and self.spec.samples and plan.audio_s:
             raise InputError("--samples gives the recording, and so its length: leave out --audio")
@@ -69,7 +79,7 @@ class Target(ABC):
         if self.spec.metrics_table:
             read_metrics_table(Path(self.spec.metrics_table))
 
-    def check_that_it_starts(self) -> None:  # noqa: B027
+    def check_that_it_starts(self) -> None:
         """Find a failure to start early, before other targets have been measured, if that is likely and cheap."""
 
     @property

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import chain
 from typing import Literal
 
 from msgspec import Struct
@@ -108,20 +109,12 @@ class MetricsTable(Struct, frozen=True, forbid_unknown_fields=True, omit_default
                     raise ValueError(f"{field} needs a gauge")
                 if field == "preemptions" and (formula.per or not formula.increase):
                     raise ValueError("preemptions needs an increase, and no per")
-                if field not in ("queue_depth", "kv_used_fraction", "preemptions") and not (
-                    formula.gauge or formula.per
-                ):
+                if field != "preemptions" and not (formula.gauge or formula.per):
                     raise ValueError(f"{field} needs a gauge, or a per")
 
     def series_names(self) -> set[str]:
-        return {
-            selector.name for formulas in self.fields.values() for each in formulas for selector in each.selectors()
-        }
+        return {selector.name for each in chain(*self.fields.values()) for selector in each.selectors()}
 
     def counter_names(self) -> set[str]:
-        formulas = [each for listed in self.fields.values() for each in listed]
-        return {
-            SIZE_COUNT,
-            SIZE_NS,
-            *(Selector(text).name for each in formulas for text in (*each.increase, *each.per)),
-        }
+        counters = [text for each in chain(*self.fields.values()) for text in (*each.increase, *each.per)]
+        return {SIZE_COUNT, SIZE_NS, *(Selector(text).name for text in counters)}
