@@ -9,6 +9,7 @@ from msgspec import Raw, Struct, msgpack
 from harness.traffic.spool import Spool
 
 MAX_TOKENS = 1_000_000
+MAX_CLASSES = 100
 ROW_FIELDS = {"due_s": "d", "prompt_tokens": "i", "output_tokens": "i", "item": "i", "length_class": "B", "turns": "H"}
 """A schedule has one row per input of a request, or per conversation. `item` indexes the prompts of the row's class."""
 Row = tuple[float, int, int, int, int, int]

@@ -1,5 +1,6 @@
 """A workload: a profile or trace with its pace and timing settled. With a seed, it gives a schedule."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,10 +8,9 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from harness.traffic.arrivals import Arrivals
-from harness.traffic.lengths import tokens_at
 from harness.traffic.profile import Profile
 from harness.traffic.rows import Bodies, Media, Prefixes, PromptSource, RequestClass, Texts
-from harness.traffic.schedule import LengthOverrides, Lengths, as_schedule, stratified
+from harness.traffic.schedule import STRATA, LengthOverrides, Lengths, as_schedule, stratified, tokens_at
 from harness.traffic.spread import MAX_TURNS, Spread, TimeSpread, mean_of
 from harness.traffic.timing import Timing
 from harness.traffic.trace import Trace
@@ -76,12 +76,14 @@ class Workload:
     def schedule(self, seed: int, round_number: int) -> NDArray[np.void]:
         """Build a round's schedule.
 
-        A closed loop has no due times: its users take the rows in order, and then repeat.
+        A closed loop has no due times: its users take the rows in order, and then repeat. It has at least one request
+        per user, rounded up to whole strata.
         """
         arrivals_rng, lengths_rng, overrides_rng, turns_rng = np.random.default_rng([seed, round_number]).spawn(4)
         inputs = self.inputs_per_request
         if self.rate_rps is None:
-            due_s = np.full(self.closed_loop_requests, np.nan)
+            wanted = max(CLOSED_LOOP_INPUTS // inputs, self.concurrency or 0, self.requests or 0)
+            due_s = np.full(math.ceil(wanted / STRATA) * STRATA, np.nan)
             lengths = self.source.draw_lengths(len(due_s), inputs, lengths_rng)
             if self.fills_queue:
                 lengths = stratified(lengths, inputs, lengths_rng)
@@ -101,21 +103,11 @@ class Workload:
         """A recorded conversation ends with its last question. An open loop of `requests` is cut to that many turns."""
         counts = tokens_at(rng.random(len(schedule)), turns).clip(max=MAX_TURNS)
         if isinstance(self.source, Profile):
-            for number in range(len(self.source.classes)):
-                rows = schedule["length_class"] == number
-                recorded = self.source.recorded_turns(number, schedule["item"][rows])
-                if recorded is not None:
-                    counts[rows] = np.minimum(counts[rows], recorded)
+            counts = np.minimum(counts, self.source.most_turns(schedule))
         if self.rate_rps and self.requests:
             counts = np.diff(counts.cumsum().clip(max=self.requests), prepend=0)
         schedule["turns"] = counts
         return schedule[counts > 0]
-
-    @property
-    def closed_loop_requests(self) -> int:
-        """The length of a closed loop's schedule: at least one request per user, rounded up to whole strata."""
-        wanted = max(CLOSED_LOOP_INPUTS // self.inputs_per_request, self.concurrency or 0, self.requests or 0)
-        return -(-wanted // 64) * 64
 
     def overridden(self, lengths: Lengths, rng: np.random.Generator) -> Lengths:
         written = np.array([isinstance(each.prompts, Texts | Bodies) for each in self.source.classes])

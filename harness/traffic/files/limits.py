@@ -4,7 +4,6 @@ Two rules bound the memory and time that a file can cost. No row is over a fixed
 amount in proportion to its size on disk. Real data is far inside that proportion, and a plain file always is.
 """
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import InputError
@@ -22,24 +21,21 @@ MAX_EXPANSION = 100
 VALUES_PER_ROW = 8
 
 
-@dataclass(frozen=True)
 class Limits:
-    path: Path
-    stored_bytes: int
-
-    @classmethod
-    def of(cls, path: Path) -> "Limits":
+    def __init__(self, path: Path, max_row_bytes: int = MAX_ROW_BYTES) -> None:
         if not path.is_file() and path.exists():
             raise InputError(f"{path} is not a plain file: save its content in one")
-        limits = cls(path, path.stat().st_size)
-        limits.check_bytes(limits.stored_bytes)
-        return limits
+        self.path = path
+        self.max_row_bytes = max_row_bytes
+        self._stored_bytes = path.stat().st_size
+        self._allowed_rows = max(FREE_ROWS, self._stored_bytes)
+        self.check_bytes(self._stored_bytes)
 
     def check_bytes(self, size_bytes: int) -> None:
         if size_bytes > MAX_FILE_BYTES:
             limit = f"{MAX_FILE_BYTES // 2**30} GiB, once unpacked"
             raise InputError(f"{self.path} is over the limit of {limit}: cut out the part to use")
-        allowed_bytes = max(FREE_BYTES, MAX_EXPANSION * self.stored_bytes)
+        allowed_bytes = max(FREE_BYTES, MAX_EXPANSION * self._stored_bytes)
         if size_bytes > allowed_bytes:
             raise self._expands_past(f"{allowed_bytes // 2**20:,} MiB")
 
@@ -53,15 +49,10 @@ class Limits:
         if count > VALUES_PER_ROW * self._allowed_rows:
             raise self._expands_past(f"{VALUES_PER_ROW * self._allowed_rows:,} values")
 
-    @property
-    def _allowed_rows(self) -> int:
-        return max(FREE_ROWS, self.stored_bytes)
+    def oversized_row(self, where: str) -> InputError:
+        limit = f"{self.max_row_bytes // 2**20} MiB or {MAX_ROW_VALUES:,} values for one row"
+        return InputError(f"{where} is over the limit of {limit}: shorten it, or give each row its own line")
 
     def _expands_past(self, limit: str) -> InputError:
-        cause = f"{self.path} unpacks to over the limit of {limit} for a file of {self.stored_bytes:,} bytes"
+        cause = f"{self.path} unpacks to over the limit of {limit} for a file of {self._stored_bytes:,} bytes"
         return InputError(f"{cause}: cut out the part to use, or save it as uncompressed CSV or JSON Lines")
-
-
-def oversized_row(where: str, max_row_bytes: int) -> InputError:
-    limit = f"{max_row_bytes // 2**20} MiB or {MAX_ROW_VALUES:,} values"
-    return InputError(f"{where} is over the limit of {limit} for one row: shorten it, or give each row its own line")

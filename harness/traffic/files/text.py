@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from harness.errors import InputError
-from harness.traffic.files.limits import MAX_ROW_BYTES, Limits, oversized_row
+from harness.traffic.files.limits import Limits
 
 
 def format_suffix(path: Path) -> str:
@@ -22,18 +22,16 @@ def is_gzip(path: Path) -> bool:
 
 
 @contextmanager
-def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
+def open_text(limits: Limits, errors: str = "strict") -> Iterator[TextIO]:
     """Open a text file, or a gzip file of text, once its size is known to be within the limits."""
-    limits = Limits.of(path)
+    path = limits.path
     opener: Any = gzip.open if is_gzip(path) else open
     try:
         with opener(path, "rb") as file:
-            size_bytes = 0
             lines = 0
             while block := file.read(2**20):
-                size_bytes += len(block)
                 lines += max(block.count(b"\n"), block.count(b"\r"))
-                limits.check_bytes(size_bytes)
+                limits.check_bytes(file.tell())
                 limits.check_rows(lines, "lines")
         with opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
             yield file
@@ -43,8 +41,10 @@ def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
 
 
-def numbered_lines(path: Path, file: TextIO, max_row_bytes: int = MAX_ROW_BYTES) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(iter(partial(file.readline, max_row_bytes + 1), ""), 1):
-        if len(line) > max_row_bytes:
-            raise oversized_row(f"{path}, line {number}", max_row_bytes)
+def numbered_lines(limits: Limits, file: TextIO) -> Iterator[tuple[int, str]]:
+    """Yield the lines from the start of the file."""
+    file.seek(0)
+    for number, line in enumerate(iter(partial(file.readline, limits.max_row_bytes + 1), ""), 1):
+        if len(line) > limits.max_row_bytes:
+            raise limits.oversized_row(f"{limits.path}, line {number}")
         yield number, line
