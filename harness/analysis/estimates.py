@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import pandas as pd
 from msgspec.structs import replace
 
-from harness.analysis.batching import batch_statistics
 from harness.analysis.evidence import Disagreement, Evidence
 from harness.analysis.join import PARTS
+from harness.analysis.result import batch_statistics
 from harness.analysis.timing import Rebuilt
 from harness.store.result import PartialSplit, Phases, Problem, Result, TimingEstimate
 
@@ -64,11 +64,10 @@ def _phases(slowest: pd.DataFrame, rebuilt: Sequence[Rebuilt]) -> Phases | None:
 
 def _note_disagreement(result: Result, disagreement: Disagreement) -> None:
     """Other clients explain batches that are larger than ours alone. Nothing explains smaller ones but a miscount."""
-    assert result.batches
+    batches = result.batches
+    assert batches
     if disagreement.is_estimate_larger:
-        result.batches = replace(
-            result.batches, mean_size=None, median_size=None, size_counts=None, single_fraction=None
-        )
+        result.batches = replace(batches, mean_size=None, median_size=None, size_counts=None, single_fraction=None)
         message = "its replies come in larger batches than its metrics count, so neither size is given"
     else:
         message = "its metrics count larger batches than its replies show, as with other clients"

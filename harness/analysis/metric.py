@@ -1,6 +1,7 @@
 """A figure that can be judged, such as `ttft.p99[length=short]`, and its samples in a trial."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ Mask = NDArray[np.bool_]
 STREAM_TIMES = ("ttft", "tpot", "itl")
 TIMES = ("latency", *STREAM_TIMES)
 RATES = ("throughput", "goodput", "output_tokens_per_s")
+SHOWN_BY = {"ttft": "ttft_ms", "tpot": "tpot_ms", "itl": "tpot_ms", "output_tokens_per_s": "tokens"}
 RESOLUTION_MS = 0.001
 MAX_GAPS = 2**18
 
@@ -51,38 +53,37 @@ class Metric:
         block_s = trial.info.timing.duration_s / blocks
         if trial.info.fills_queue:
             return np.array([trial.peak_rps])
-        requests = trial.completed_in_window if self.name in RATES else trial.measured
-        at_s = (requests.last_output_s if self.name in RATES else requests.due_s).to_numpy()
+        requests, at_s, covered = self._placed(trial)
         in_block = (at_s // block_s).clip(max=blocks - 1) == block if blocks > 1 else np.ones(len(at_s), bool)
-        return self._sample_of(requests, in_block & self._covered(requests, trial), trial, block_s, good)
+        return self._sample_of(requests, in_block & covered, trial, block_s, good)
 
     def units(self, trial: Digest, blocks: int) -> list[Unit]:
         """One unit for each slice of a sliced trial, or for each of this many blocks of an unbroken one."""
         key = self, 0 if trial.info.slices else blocks
         if key not in trial.units:
-            if trial.info.slices:
-                spans_s = [each.end_s - each.start_s for each in trial.info.slices]
-                samples = self._slice_samples(trial)
-            else:
-                spans_s = [trial.info.timing.duration_s / blocks] * blocks
-                samples = [self.sample(trial, block, blocks) for block in range(blocks)]
             trial.units[key] = [
                 Unit(sample * span_s, span_s) if self.name in RATES else Unit(sample, len(sample))
-                for sample, span_s in zip(samples, spans_s, strict=True)
+                for sample, span_s in self._parts(trial, blocks)
             ]
         return trial.units[key]
 
-    def _slice_samples(self, trial: Digest) -> list[Sample]:
-        requests = trial.completed_in_window if self.name in RATES else trial.measured
-        at_s = (requests.last_output_s if self.name in RATES else requests.due_s).to_numpy()
-        covered = self._covered(requests, trial)
-        return [
-            self._sample_of(requests, covered & (at_s >= start_s) & (at_s < end_s), trial, end_s - start_s)
-            for start_s, end_s in ((each.start_s, each.end_s) for each in trial.info.slices)
-        ]
+    def _parts(self, trial: Digest, blocks: int) -> Iterator[tuple[Sample, float]]:
+        """The sample and the seconds of each slice or block."""
+        if not trial.info.slices:
+            for block in range(blocks):
+                yield self.sample(trial, block, blocks), trial.info.timing.duration_s / blocks
+            return
+        requests, at_s, covered = self._placed(trial)
+        for each in trial.info.slices:
+            span_s = each.end_s - each.start_s
+            in_slice = (at_s >= each.start_s) & (at_s < each.end_s)
+            yield self._sample_of(requests, in_slice & covered, trial, span_s), span_s
 
-    def _covered(self, requests: pd.DataFrame, trial: Digest) -> Mask:
-        return self.covers(requests, trial).to_numpy(bool)
+    def _placed(self, trial: Digest) -> tuple[pd.DataFrame, Sample, Mask]:
+        """The requests behind the metric, the time at which each counts, and whether each is in the metric's group."""
+        requests = trial.completed_in_window if self.name in RATES else trial.measured
+        at_s = requests.last_output_s if self.name in RATES else requests.due_s
+        return requests, at_s.to_numpy(), self.covers(requests, trial).to_numpy(bool)
 
     def _sample_of(
         self, requests: pd.DataFrame, chosen: Mask, trial: Digest, block_s: float, good: "pd.Series[bool] | None" = None
@@ -110,9 +111,7 @@ class Metric:
         succeeded = trial.succeeded
         if self.name in STREAM_TIMES and not succeeded.chunks.all():
             succeeded = succeeded[succeeded.chunks > 0]
-        column = {"ttft": "ttft_ms", "tpot": "tpot_ms", "itl": "tpot_ms", "output_tokens_per_s": "tokens"}.get(
-            self.name
-        )
+        column = SHOWN_BY.get(self.name)
         return bool(column and len(succeeded) and succeeded[column].isna().all())
 
     def _times_ms(self, requests: pd.DataFrame, chosen: Mask, trial: Digest) -> Sample:

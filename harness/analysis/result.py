@@ -1,6 +1,7 @@
 """Merge one target's rounds on one profile into a result."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import get_args
 
@@ -8,33 +9,33 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import replace
 
-from harness.analysis.batching import batch_statistics
 from harness.analysis.digest import Digest, mostly_overloaded
-from harness.analysis.distributions import counts_of, distribution, summarised
 from harness.analysis.evidence import Evidence
 from harness.analysis.groups import By, group_names
-from harness.analysis.join import PARTS
+from harness.analysis.join import PARTS, busy_fractions
 from harness.analysis.lateness import is_moved_by_late_sends
 from harness.analysis.peak import overall_peak_rps, peak_problems
 from harness.analysis.server_metrics import metrics_problems, reported_split, server_statistics
+from harness.analysis.timeline import recoveries
 from harness.analysis.validity import result_problems
 from harness.stats.intervals import finite
-from harness.store.histogram import Histogram
-from harness.store.result import Conversations, Cost, Distribution, Group, Problem, Recovery, Result, Split
+from harness.store.histogram import Histogram, exact_percentile
+from harness.store.result import (
+    BatchStatistics,
+    Conversations,
+    Cost,
+    Counts,
+    Distribution,
+    Group,
+    Problem,
+    Result,
+    Split,
+)
 
+MAX_TRIGGERS = 20
 TAIL_PERCENTS = {"p95": 95, "p99": 99, "p999": 99.9}
 MERGED_COLUMNS = [
-    *(
-        "ok",
-        "error",
-        "error_message",
-        "model",
-        "length_class",
-        "due_s",
-        "first_output_s",
-        "last_output_s",
-        "latency_ms",
-    ),
+    *("ok", "error", "error_message", "model", "length_class", "due_s", "first_output_s", "latency_ms"),
     *("chunks", "tokens", "prompt_tokens", "output_tokens", "requested_prompt_tokens", "requested_output_tokens"),
     *("cached_tokens", "server_queue_ms", "server_compute_ms"),
     *("choices", "hidden_tokens", "is_length_forced", "is_buffered", "was_resent", "ttft_ms", "turn"),
@@ -44,7 +45,8 @@ MERGED_COLUMNS = [
 def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
     rounds, info = evidence.timed, evidence.rounds[0].info
     measured = pd.concat([trial.measured[MERGED_COLUMNS] for trial in rounds], ignore_index=True)
-    succeeded, failed = measured if measured.ok.all() else measured[measured.ok], measured[~measured.ok]
+    succeeded = measured if measured.ok.all() else measured[measured.ok]
+    failed = measured[~measured.ok]
     completed = pd.concat([trial.completed_in_window[["tokens"]] for trial in rounds])
     seconds = sum(trial.info.measured_s for trial in rounds)
     problems = [*_problems_by_round(evidence.rounds), *result_problems(measured, len(completed), info)]
@@ -75,7 +77,7 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
         requests=counts_of(measured),
         errors={str(cause): count for cause, count in failed.error.value_counts().items()},
         error_samples={str(cause): text for cause, text in failed.groupby("error").error_message.first().items()},
-        error_rate=len(failed) / len(measured) if len(measured) else None,
+        error_rate=_ratio(len(failed), len(measured)),
         offered_rps=len(measured) / seconds,
         throughput_rps=len(completed) / seconds,
         inputs_per_s=len(completed) * info.inputs_per_request / seconds,
@@ -86,7 +88,7 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
         latency_ms=_without_moved_tail("latency", rounds),
         ttft_ms=_without_moved_tail("ttft", rounds),
         tpot_ms=None if "tpot" in withheld else distribution(trial.succeeded.tpot_ms for trial in rounds),
-        itl_ms=None if "itl" in withheld else summarised(Histogram.merged(trial.itl_histogram for trial in rounds)),
+        itl_ms=None if "itl" in withheld else _summarised(Histogram.merged(trial.itl_histogram for trial in rounds)),
         send_lag_ms=distribution(trial.measured.send_lag_ms for trial in rounds),
         batches=batches or server_statistics(evidence.rounds, succeeded),
         typical_ms=_mean_split(evidence.typical[PARTS]),
@@ -96,6 +98,65 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
         spikes=[each for trial in evidence.rounds for each in recoveries(trial)],
         conversations=Conversations(int((measured.turn == 1).sum()), len(failed)) if measured.turn.any() else None,
     )
+
+
+def batch_statistics(evidence: Evidence) -> BatchStatistics | None:
+    """How well a target batched during the measured windows, by its batch log."""
+    if not (logged := [trial for trial in evidence.rounds if trial.batches is not None]):
+        return None
+    if (batches := evidence.batches) is None:
+        return BatchStatistics(joined_fraction=evidence.joined_fraction)
+    sizes = batches.members
+    decoding = batches[["generated_tokens", "idle_slots", "recomputed_tokens"]].dropna()
+    decode_positions = (decoding.generated_tokens + decoding.idle_slots + decoding.recomputed_tokens).sum()
+    padded_tokens = (batches.computed_tokens - batches.useful_tokens).dropna()
+    depths = np.sort(evidence.queue_depths.depth)
+    triggers = batches.trigger.value_counts().head(MAX_TRIGGERS)
+    kv_used = batches.kv_used_fraction.dropna()
+    graph_padding = batches.graph_padding_tokens.dropna()
+    graph_tokens = graph_padding.sum() + batches.computed_tokens.sum()
+    device_ms = batches.device_ms.dropna()
+    busy = [busy_fractions(trial) for trial in logged]
+    has_every_preemption = batches.preemptions.notna().any() and not any(trial.info.telemetry_gaps for trial in logged)
+    return BatchStatistics(
+        mean_size=float(sizes.mean()),
+        median_size=float(sizes.median()),
+        size_counts=dict(sorted(Counter(sizes.tolist()).items())),
+        single_fraction=_mean(sizes == 1),
+        triggers={str(name): count for name, count in triggers.items()} or None,
+        full_fraction=_mean((batches.slots >= batches.max_size)[batches.max_size.notna()]),
+        preferred_fraction=_mean(batches.preferred.dropna()),
+        padding_ratio=_ratio(padded_tokens.sum(), batches.computed_tokens[padded_tokens.index].sum()),
+        token_efficiency=_ratio(decoding.generated_tokens.sum(), decode_positions),
+        queue_depth_p99=exact_percentile(depths, 99),
+        queue_depth_mean=_mean(evidence.queue_depths.depth),
+        queue_depth_max=float(depths[-1]) if len(depths) else None,
+        queue_ms=_mean(evidence.joined.fill_wait + evidence.joined.busy_wait),
+        compute_ms=_mean(evidence.joined.compute + evidence.joined.padding),
+        kv_used_fraction=_mean(kv_used),
+        kv_used_max_fraction=float(kv_used.max()) if len(kv_used) else None,
+        busy_fraction=float(np.concatenate(busy).mean()) if all(busy) else None,
+        joined_fraction=evidence.joined_fraction,
+        preemptions=int(batches.preemptions.sum()) if has_every_preemption else None,
+        graph_padding_ratio=_ratio(graph_padding.sum(), graph_tokens) if len(graph_padding) else None,
+        device_time_fraction=_ratio(device_ms.sum() / 1000, (batches.end_s - batches.start_s)[device_ms.index].sum()),
+    )
+
+
+def counts_of(requests: pd.DataFrame) -> Counts:
+    ok = int(requests.ok.sum())
+    return Counts(scheduled=len(requests), ok=ok, failed=len(requests) - ok)
+
+
+def distribution(rounds_ms: Iterable["pd.Series[float]"]) -> Distribution | None:
+    return _summarised(Histogram.merged(Histogram(np.asarray(each.dropna(), float)) for each in rounds_ms))
+
+
+def _summarised(histogram: Histogram) -> Distribution | None:
+    if not histogram.count:
+        return None
+    p50, p90, p95, p99, p999 = (histogram.percentile_ms(percent) for percent in (50, 90, 95, 99, 99.9))
+    return Distribution(histogram.sum_ms / histogram.count, p50, p90, p95, p99, p999, histogram.max_ms, histogram.count)
 
 
 def prorate_throughput(result: Result, rounds: Sequence[Digest]) -> None:
@@ -167,43 +228,13 @@ def _group(by: By, name: str, requests: pd.DataFrame) -> Group:
         distribution([succeeded.latency_ms]),
         distribution([succeeded.ttft_ms]),
         finite(succeeded.prompt_tokens.astype(float).mean()),
-        float(told.cached_tokens / told.prompt_tokens) if told.prompt_tokens else None,
+        _ratio(told.cached_tokens, told.prompt_tokens),
     )
 
 
-CALM_FRACTION = 0.25
-"""The baseline load is measured over this last fraction of the gap between two spikes."""
+def _mean(values: "pd.Series[bool] | pd.Series[float]") -> float | None:
+    return _ratio(values.sum(), len(values))
 
 
-def recoveries(trial: Digest) -> Iterator[Recovery]:
-    """Yield the recovery from each spike, which ends when the requests in flight are within noise of the baseline."""
-    spikes, timing, requests = trial.info.spikes, trial.info.timing, trial.requests
-    if not spikes or spikes.factor <= 1 or requests.empty:
-        return
-    due_s, ended_s = np.sort(requests.due_s), np.sort(requests.ended_s)
-
-    def in_flight(at_s: np.ndarray) -> np.ndarray:
-        return np.asarray(np.searchsorted(due_s, at_s, "right") - np.searchsorted(ended_s, at_s, "right"))
-
-    starts_s = np.arange(spikes.start_s, timing.duration_s - spikes.length_s + 1e-9, spikes.every_s).tolist()
-    calm_s = CALM_FRACTION * (spikes.every_s - spikes.length_s)
-    # Use the lowest baseline, because a target that never catches up is calm only before the first spike. Skip the time
-    # before the first replies, when the server is still filling up.
-    filled_s = float(requests.nsmallest(5, "due_s").ended_s.median())
-    calms = [in_flight(np.linspace(max(at_s - calm_s, filled_s), at_s)).mean() for at_s in starts_s if at_s > filled_s]
-    calm = min(calms, default=0)
-    for start_s in starts_s:
-        end_s = start_s + spikes.length_s
-        until_s = max(end_s, min(start_s + spikes.every_s, max(due_s[-1], timing.duration_s)))
-        moments_s = np.r_[end_s, ended_s[(ended_s > end_s) & (ended_s <= until_s)]]
-        calm_at_s = moments_s[in_flight(moments_s) <= calm + math.sqrt(calm)]
-        recovered_s = calm_at_s[0] if len(calm_at_s) else until_s
-        hit = trial.measured[trial.measured.due_s.between(start_s, recovered_s, inclusive="left")]
-        yield Recovery(
-            round=trial.info.round,
-            start_s=start_s,
-            worst_latency_ms=finite(hit.latency_ms[hit.ok].max()),
-            failed=int((~hit.ok).sum()),
-            recovery_s=float(calm_at_s[0] - end_s) if len(calm_at_s) else None,
-            watched_s=float(until_s - end_s),
-        )
+def _ratio(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole else None

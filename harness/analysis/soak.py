@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.digest import Digest
-from harness.analysis.distributions import counts_of, distribution
 from harness.analysis.evidence import Evidence
+from harness.analysis.result import counts_of, distribution
 from harness.analysis.timeline import over_the_run
 from harness.analysis.verdicts.rules import Clause
 from harness.analysis.verdicts.windows import missed_windows, window_count
@@ -52,7 +52,7 @@ def windows_of(trial: Digest, clauses: Sequence[Clause], window_s: float | None)
             ttft_ms=distribution([own.ttft_ms[own.ok]]),
             kv_used_fraction=finite(kv_used.iloc[number]),
             server_memory_bytes=finite(memory.iloc[number]),
-            missed=[text for text, values in missed.items() if number in values],
+            missed=[text for text, missed_numbers in missed.items() if number in missed_numbers],
         )
         for number in range(count)
     ]

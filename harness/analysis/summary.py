@@ -1,14 +1,16 @@
 """The parts of a summary that all studies share. Each study's `judge` puts them together."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import product
 
 from harness.analysis.comparison import COMPARED_METRICS, PER_TOKEN, Field
-from harness.analysis.design import time_use
 from harness.analysis.difference import changed_settings, explain
 from harness.analysis.digest import Digest, finished, trials_of, usable
 from harness.analysis.estimates import add_estimates
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings import findings
+from harness.analysis.pairing import DRIFT_SD, PROCESS_SD
 from harness.analysis.peak import best_probe
 from harness.analysis.result import cost_of, merge, prorate_throughput
 from harness.analysis.soak import drifts, windows_of
@@ -20,7 +22,7 @@ from harness.analysis.verdicts.rules import Clause, clauses_of
 from harness.analysis.verdicts.windows import fail_if_aborted, window_check
 from harness.store.records import Manifest, Question, TargetInfo
 from harness.store.result import Problem, Result
-from harness.store.summary import FINISHES, Check, Probe, Summary
+from harness.store.summary import FINISHES, Check, Probe, Summary, TimeUse
 
 EvidenceByResult = dict[tuple[str, str], Evidence]
 """The rounds behind each result, by target and profile."""
@@ -28,12 +30,11 @@ EvidenceByResult = dict[tuple[str, str], Evidence]
 
 def gather_evidence(manifest: Manifest, digests: Sequence[Digest]) -> EvidenceByResult:
     evidence = {}
-    for target in manifest.targets:
-        for profile in profile_names(manifest):
-            own = trials_of(digests, target.label, profile)
-            slices = [each for each in finished(own) if each.info.role == "sliced" and each.is_valid]
-            if holds := [each for each in own if each.info.gives_results]:
-                evidence[target.label, profile] = Evidence(usable(holds), slices=slices)
+    for target, profile in product(manifest.targets, profile_names(manifest)):
+        own = trials_of(digests, target.label, profile)
+        slices = [each for each in finished(own) if each.info.role == "sliced" and each.is_valid]
+        if holds := [each for each in own if each.info.gives_results]:
+            evidence[target.label, profile] = Evidence(usable(holds), slices=slices)
     return evidence
 
 
@@ -42,60 +43,52 @@ def describe(manifest: Manifest, digests: Sequence[Digest], evidence: EvidenceBy
     summary = Summary(
         partial=bool(manifest.ended_early) or any(each.info.partial for each in digests),
         results=[],
-        design=time_use(manifest, digests),
+        design=_time_use(manifest, digests),
         not_gated=[f"{rule}: not gated, as {cause}" for rule, cause in manifest.design.not_gated.items()],
     )
     points = {each.name: each.point for each in manifest.profiles}
-    for target in manifest.targets:
-        for profile in profile_names(manifest):
-            if own := evidence.get((target.label, profile)):
-                result = merge(
-                    own, [each for each in finished(trials_of(digests, target.label, profile)) if each.info.fills_queue]
-                )
-                result.goodput_rps = _goodput_rps(clauses_of(manifest.question, profile), own.rounds)
-                result.point = points.get(profile)
-                if result.point and result.loop == "closed" and not result.partial:
-                    prorate_throughput(result, own.rounds)
-                result.cost = cost_of(result, target.cost_per_hour)
-                result.problems += origin_problems(target, manifest)
-                _add_windows(result, own.rounds, manifest.question)
-                add_estimates(result, own)
-                summary.results.append(result)
-                summary.findings += findings(result, own.with_log, target)
-                result.problems += _spoiled_trials(manifest.question, trials_of(digests, target.label, profile), own)
-            elif probe := best_probe(
-                [each for each in trials_of(digests, target.label, profile) if each.info.role == "probe"]
-            ):
-                if not probe.has_steady_throughput and not probe.info.partial:
-                    continue
-                info = probe.info
-                summary.probes.append(
-                    Probe(
-                        target=info.target,
-                        profile=profile,
-                        concurrency=info.concurrency,
-                        peak_rps=probe.peak_rps,
-                        partial=info.partial,
-                    )
-                )
+    for target, profile in product(manifest.targets, profile_names(manifest)):
+        trials = trials_of(digests, target.label, profile)
+        if own := evidence.get((target.label, profile)):
+            result = merge(own, [each for each in finished(trials) if each.info.fills_queue])
+            result.goodput_rps = _goodput_rps(clauses_of(manifest.question, profile), own.rounds)
+            result.point = points.get(profile)
+            if result.point and result.loop == "closed" and not result.partial:
+                prorate_throughput(result, own.rounds)
+            result.cost = cost_of(result, target.cost_per_hour)
+            result.problems += origin_problems(target, manifest)
+            _add_windows(result, own.rounds, manifest.question)
+            add_estimates(result, own)
+            summary.results.append(result)
+            summary.findings += findings(result, own.with_log, target)
+            result.problems += _spoiled_trials(manifest.question, trials, own)
+            continue
+        probe = best_probe([each for each in trials if each.info.role == "probe"])
+        if probe and (probe.has_steady_throughput or probe.info.partial):
+            found = Probe(
+                target=target.label,
+                profile=profile,
+                concurrency=probe.info.concurrency,
+                peak_rps=probe.peak_rps,
+                partial=probe.info.partial,
+            )
+            summary.probes.append(found)
     return summary
 
 
 def check_slos(manifest: Manifest, targets: Sequence[TargetInfo], evidence: EvidenceByResult) -> list[Check]:
     question, checks = manifest.question, []
     count = len(targets) * sum(map(len, question.slos.values()))
-    for target in targets:
-        for profile in profile_names(manifest):
-            rounds = finished(own.rounds) if (own := evidence.get((target.label, profile))) else []
-            clauses = clauses_of(question, profile)
-            own_checks = slo_checks(target.label, profile, clauses, rounds, manifest, count)
-            for clause, check in zip(clauses, own_checks[:], strict=False):
-                fail_if_aborted(check, clause, own.rounds if own else [])
-                if question.slo_window_s and (valid := [each for each in rounds if each.is_valid]):
-                    own_checks.append(in_windows := window_check(clause, clauses, valid, question.slo_window_s))
-                    in_windows.target, in_windows.profile = target.label, profile
-                    in_windows.metric, in_windows.unit, in_windows.limit = check.metric, check.unit, check.limit
-            checks += own_checks
+    for target, profile in product(targets, profile_names(manifest)):
+        holds = evidence[target.label, profile].rounds if (target.label, profile) in evidence else []
+        valid = [each for each in finished(holds) if each.is_valid]
+        clauses = clauses_of(question, profile)
+        own_checks = slo_checks(target.label, profile, clauses, finished(holds), manifest, count)
+        checks += own_checks
+        for clause, check in zip(clauses, own_checks, strict=False):
+            fail_if_aborted(check, clause, holds)
+            if question.slo_window_s and valid:
+                checks.append(window_check(check, clause, clauses, valid, question.slo_window_s))
     return checks
 
 
@@ -151,11 +144,9 @@ def conclude(summary: Summary, manifest: Manifest) -> None:
     """Set the overall verdict. Nothing passes in a run that ended early."""
     if manifest.ended_early and (summary.checks or summary.capacity):
         last = summary.checks[-1] if summary.checks else summary.capacity[-1]
-        summary.checks.append(
-            Check(
-                target=last.target, profile=last.profile, rule=FINISHES, verdict="invalid", reason=manifest.ended_early
-            )
-        )
+        reason = manifest.ended_early
+        check = Check(target=last.target, profile=last.profile, rule=FINISHES, verdict="invalid", reason=reason)
+        summary.checks.append(check)
     verdicts = [check.verdict for check in summary.checks]
     if summary.tuning:  # only the chosen setting counts
         verdicts.append(summary.tuning.confirmed[0].verdict)
@@ -169,6 +160,38 @@ def conclude(summary: Summary, manifest: Manifest) -> None:
 def profile_names(manifest: Manifest) -> list[str]:
     """Every profile of the plan, including any that a stopped run never reached."""
     return list(dict.fromkeys([*manifest.question.slos, *(profile.name for profile in manifest.profiles)]))
+
+
+def _time_use(manifest: Manifest, digests: Sequence[Digest]) -> TimeUse:
+    """How the run used its time, and what its confidence intervals cover."""
+    live = [each for each in digests if not each.info.is_stored]
+    slices: Counter[str] = Counter()
+    for each in live:
+        if each.info.role != "bursts":
+            slices[each.info.target] += len(each.info.slices)
+    return TimeUse(
+        kind="interleaved" if slices.total() else "fresh" if manifest.design.order == "fresh" else "blocked",
+        slices=max(slices.values(), default=0),
+        starts=len({(each.info.target, each.info.start) for each in live if each.info.start}),
+        stopped_by=manifest.stopped_by,
+        load_s=round(sum(each.info.load_s or 0 for each in live), 3),
+        budget_s=manifest.design.budget_s,
+        caveats=list(_caveats(manifest, [each for each in live if each.info.role in ("measured", "sliced")])),
+    )
+
+
+def _caveats(manifest: Manifest, timed: Sequence[Digest]) -> Iterator[str]:
+    if differences := {key: None for each in manifest.targets for key in each.request_differences(manifest.targets[0])}:
+        yield f"The targets were sent different requests: they differ in {', '.join(differences)}."
+    if any(each.info.slices for each in timed):
+        yield "Latencies and ratios come from all of the traffic, and their causes from the unbroken part of it."
+    if len(manifest.targets) > 1 and not manifest.question.finds_rate:
+        yield f"Each ratio's interval allows for processes of the same code differing in speed by {PROCESS_SD:.0%}."
+        if any(each.origin for each in manifest.targets):
+            yield f"It also allows for the machine's speed differing by {DRIFT_SD:.0%} from one run to another."
+    elif len({each.info.start for each in timed}) < len(timed):
+        remedy = " (see --fresh)" if any(each.info.start for each in timed) else ""
+        yield f"The intervals leave out how a new process of the same server would differ{remedy}."
 
 
 def _spoiled_trials(question: Question, own: Sequence[Digest], evidence: Evidence) -> list[Problem]:
@@ -191,7 +214,8 @@ def _goodput_rps(clauses: Sequence[Clause], rounds: Sequence[Digest]) -> float |
 
 def _add_windows(result: Result, rounds: Sequence[Digest], question: Question) -> None:
     for trial in rounds:
-        result.windows += (windows := windows_of(trial, clauses_of(question, result.profile), question.slo_window_s))
+        windows = windows_of(trial, clauses_of(question, result.profile), question.slo_window_s)
+        result.windows += windows
         result.drift += drifts(trial, windows)
     if not question.slo_window_s and (missed := [each for each in result.windows if each.missed]):
         cause = f"{len(missed)} of its {len(result.windows)} windows miss {missed[0].missed[0]} or another clause"

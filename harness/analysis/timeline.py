@@ -1,5 +1,7 @@
-"""Timelines: a result's figures in equal bins of time, and the activity around one request."""
+"""Timelines: a result's figures in bins of time, the recovery from each spike, and the activity around one request."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,11 +11,15 @@ from harness.analysis.evidence import Evidence
 from harness.analysis.scrapes import over_time, sampled, sources_of
 from harness.analysis.server_metrics import figure_of
 from harness.servers.metrics_table import Field
+from harness.stats.intervals import finite
 from harness.store.records import CANCELLED
+from harness.store.result import Recovery
 from harness.store.trial import Trial
 
 MAX_BINS, MIN_BINS, REQUESTS_IN_A_BIN = 240, 10, 12
 NEIGHBOURS = 12
+CALM_FRACTION = 0.25
+"""The baseline load is measured over this last fraction of the gap between two spikes."""
 SCRAPED: tuple[Field, ...] = ("queue_depth", "mean_size", "kv_used_fraction")
 
 
@@ -70,6 +76,40 @@ def _scraped(trial: Trial, field: Field, offset_s: float) -> pd.DataFrame:
         frame = pd.concat(over_time(figure.formula, source) for source in sources)
         frame = frame[frame.at_s.between(0, trial.info.timing.duration_s)]
     return frame.assign(at_s=frame.at_s + offset_s)
+
+
+def recoveries(trial: Trial) -> Iterator[Recovery]:
+    """Yield the recovery from each spike, which ends when the requests in flight are within noise of the baseline."""
+    spikes, timing, requests = trial.info.spikes, trial.info.timing, trial.requests
+    if not spikes or spikes.factor <= 1 or requests.empty:
+        return
+    due_s, ended_s = np.sort(requests.due_s), np.sort(requests.ended_s)
+
+    def in_flight(at_s: np.ndarray) -> np.ndarray:
+        return np.asarray(np.searchsorted(due_s, at_s, "right") - np.searchsorted(ended_s, at_s, "right"))
+
+    starts_s = np.arange(spikes.start_s, timing.duration_s - spikes.length_s + 1e-9, spikes.every_s).tolist()
+    calm_s = CALM_FRACTION * (spikes.every_s - spikes.length_s)
+    # Use the lowest baseline, because a target that never catches up is calm only before the first spike. Skip the time
+    # before the first replies, when the server is still filling up.
+    filled_s = float(requests.nsmallest(5, "due_s").ended_s.median())
+    calms = [in_flight(np.linspace(max(at_s - calm_s, filled_s), at_s)).mean() for at_s in starts_s if at_s > filled_s]
+    calm = min(calms, default=0)
+    for start_s in starts_s:
+        end_s = start_s + spikes.length_s
+        until_s = max(end_s, min(start_s + spikes.every_s, max(due_s[-1], timing.duration_s)))
+        moments_s = np.r_[end_s, ended_s[(ended_s > end_s) & (ended_s <= until_s)]]
+        calm_at_s = moments_s[in_flight(moments_s) <= calm + math.sqrt(calm)]
+        recovered_s = calm_at_s[0] if len(calm_at_s) else until_s
+        hit = trial.measured[trial.measured.due_s.between(start_s, recovered_s, inclusive="left")]
+        yield Recovery(
+            round=trial.info.round,
+            start_s=start_s,
+            worst_latency_ms=finite(hit.latency_ms[hit.ok].max()),
+            failed=int((~hit.ok).sum()),
+            recovery_s=float(calm_at_s[0] - end_s) if len(calm_at_s) else None,
+            watched_s=float(until_s - end_s),
+        )
 
 
 @dataclass(frozen=True)

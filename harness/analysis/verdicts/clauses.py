@@ -10,8 +10,9 @@ import pandas as pd
 from harness.analysis.digest import Digest, falls_behind, mostly_overloaded
 from harness.analysis.metric import TIMES, Metric
 from harness.analysis.verdicts.doubts import repeat_doubts, withheld_doubts, work_doubts
-from harness.analysis.verdicts.health_checks import advise, crash_check, deny_pass, mark_invalid, rule_out_pass
+from harness.analysis.verdicts.health_checks import advise, crash_check, deny_pass, invalidate_if_spoiled, rule_out_pass
 from harness.analysis.verdicts.rules import Clause
+from harness.analysis.verdicts.tolerances import samples_to_pass
 from harness.stats.blocks import REQUESTS_FOR_A_MEAN, share, time_interval
 from harness.stats.intervals import (
     Interval,
@@ -52,12 +53,7 @@ def slo_checks(
     checks = []
 
     def judged(clause: Clause) -> Check:
-        goods = [meets_limits(clauses, trial) if clause.metric.name == "goodput" else None for trial in rounds]
-        parts = [
-            clause.metric.sample(trial, block, blocks, good)
-            for trial, good in zip(rounds, goods, strict=True)
-            for block in range(blocks)
-        ]
+        parts = [part for trial in rounds for part in block_samples(clause.metric, clauses, trial, blocks)]
         return judge(clause, parts, risk, is_steady, pass_risk)
 
     for clause in clauses:
@@ -66,10 +62,8 @@ def slo_checks(
         if check.verdict == "fail" and clause.metric.name in ("latency", "ttft"):
             without_lag = judged(replace(clause, metric=replace(clause.metric, counts_send_lag=False)))
             if without_lag.value is not None and clause.is_met_by(without_lag.value):
-                check.verdict, check.reason = (
-                    "inconclusive",
-                    "only the load generator's own delays put it over its limit",
-                )
+                check.verdict = "inconclusive"
+                check.reason = "only the load generator's own delays put it over its limit"
         check.target, check.profile, check.rounds = target, profile, len(rounds)
         if check.needed_requests:
             samples = sum(len(clause.metric.sample(trial)) for trial in rounds)
@@ -83,9 +77,7 @@ def slo_checks(
             deny_pass(check, doubt)
         for doubt in clause_doubts(clause, clauses, rounds):
             rule_out_pass(check, doubt)
-        # Trials that the generator spoiled are left out, and others are run in their place.
-        if 2 * len(rounds) < len(trials):
-            mark_invalid(check)
+        invalidate_if_spoiled(check, trials)
     if mostly_overloaded(trials, valid_only=True):
         reason = f"it was overloaded in {sum(trial.is_overloaded for trial in rounds)} of {len(trials)} rounds"
         checks.append(Check(target=target, profile=profile, rule=NOT_OVERLOADED, verdict="fail", reason=reason))
@@ -129,9 +121,9 @@ def judge(
     if not filled:
         check.reason = "there is no measurement of it"
         return check
-    risks = (
-        Risks(false_pass_risk, false_fail_risk) if metric.higher_is_better else Risks(false_fail_risk, false_pass_risk)
-    )
+    risks = Risks(false_fail_risk, false_pass_risk)
+    if metric.higher_is_better:
+        risks = Risks(false_pass_risk, false_fail_risk)
     interval = _interval(metric, filled, risks, is_steady)
     check.value, check.low, check.high = map(finite, interval)
     best, worst = (interval.high, interval.low) if metric.higher_is_better else (interval.low, interval.high)
@@ -146,6 +138,12 @@ def judge(
     else:
         _explain_inconclusive(check, clause, filled, interval, false_pass_risk)
     return check
+
+
+def block_samples(metric: Metric, clauses: Sequence[Clause], trial: Digest, blocks: int = 1) -> Iterator[Sample]:
+    """The metric's sample in each of this many equal blocks of the window. The clauses say what is goodput."""
+    good = meets_limits(clauses, trial) if metric.name == "goodput" else None
+    return (metric.sample(trial, block, blocks, good) for block in range(blocks))
 
 
 def meets_limits(clauses: Sequence[Clause], trial: Digest) -> "pd.Series[bool]":
@@ -226,12 +224,11 @@ def _explain_inconclusive(
 
 def min_requests(clause: Clause) -> int:
     """The smallest number of requests that could ever pass the clause."""
-    allowed = 1 - percent / 100 if (percent := clause.metric.percent) else clause.limit
-    return (
-        (requests_needed(0, allowed, RISK) or 0)
-        if percent or clause.metric.name == "error_rate"
-        else REQUESTS_FOR_A_MEAN
-    )
+    if clause.metric.percent:
+        return samples_to_pass(clause.metric, RISK)
+    if clause.metric.name == "error_rate":
+        return requests_needed(0, clause.limit, RISK) or 0
+    return REQUESTS_FOR_A_MEAN
 
 
 def _qualify_blocks(check: Check, rounds: Sequence[Digest], blocks: int) -> None:

@@ -16,7 +16,7 @@ from harness.analysis.verdicts.health_checks import (
     advise,
     crash_check,
     deny_pass,
-    mark_invalid,
+    invalidate_if_spoiled,
     rule_out_pass,
     rule_out_verdict,
 )
@@ -52,7 +52,7 @@ def roles_behind(metric: Metric, is_closed_loop: bool) -> tuple[Role, ...]:
 
 
 def _check(tolerance: Tolerance, pairing: Pairing, profile: str) -> Check:
-    metric = tolerance.metric
+    metric, design = tolerance.metric, pairing.manifest.design
     holds = pairing.valid("measured")
     roles = roles_behind(metric, any(each.info.concurrency for each in pairing.with_roles("measured").baseline))
     if metric == COST:
@@ -61,23 +61,21 @@ def _check(tolerance: Tolerance, pairing: Pairing, profile: str) -> Check:
         check = _error_check(tolerance, pairing)
     else:
         check = _traffic_check(tolerance, pairing, pairing.valid(*roles))
-    advise(check, pairing.manifest.design, pairing.trials.baseline + pairing.trials.candidate)
-    if check.verdict == "inconclusive" and check.value and pairing.manifest.design.order == "one_at_a_time":
+    advise(check, design, pairing.trials.baseline + pairing.trials.candidate)
+    if check.verdict == "inconclusive" and check.value and design.order == "one_at_a_time":
         check.reason = f"{check.reason}. If both servers fit at once, coexist = true cancels most of the noise"
     if roles == TRAFFIC and mostly_overloaded(holds.candidate):
         deny_pass(check, "the candidate was overloaded, so its figures are not comparable")
     for doubt in _doubts(tolerance, holds):
         rule_out_pass(check, doubt)
-    grows_with_work = metric.name in ("latency", "throughput") or (metric == COST and not _streams(pairing, profile))
+    times_whole_calls = metric == COST and not design.curves[profile].streams
+    grows_with_work = metric.name in ("latency", "throughput") or times_whole_calls
     if check.verdict == "fail" and grows_with_work and (shortfall := shortfall_in_work(*holds)):
         rule_out_verdict(check, f"the baseline may have done less work, as {shortfall}: only times per token compare")
     if check.unit == "ratio" and ran_on_unlike_machines(pairing.manifest):
         rule_out_verdict(check, "the sides ran on different kinds of machine: measure both on one")
-    # Trials that the generator spoiled are left out, and others are run in their place.
-    if any(
-        2 * len(kept) < len(ran) for kept, ran in zip(pairing.valid(*roles), pairing.with_roles(*roles), strict=True)
-    ):
-        mark_invalid(check)
+    for side in pairing.with_roles(*roles):
+        invalidate_if_spoiled(check, side)
     return check
 
 
@@ -122,10 +120,6 @@ def _traffic_check(tolerance: Tolerance, pairing: Pairing, trials: Sides) -> Che
         served.reason = served.reason or "this compares only the successes, as the baseline has failures too"
         return served
     return check
-
-
-def _streams(pairing: Pairing, profile: str) -> bool:
-    return pairing.manifest.design.curves[profile].streams
 
 
 def _rounds(trials: Sides) -> int:

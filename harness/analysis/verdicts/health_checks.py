@@ -16,17 +16,11 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict | None:
 
 
 def crash_check(trials: Sequence[Digest]) -> list[Check]:
-    return [
-        Check(
-            target=trial.info.target,
-            profile=trial.info.profile,
-            rule=STAYS_UP,
-            verdict="fail",
-            reason="the server crashed under load: see its log",
-        )
-        for trial in trials
-        if trial.crashed
-    ][:1]
+    crashed = next((trial.info for trial in trials if trial.crashed), None)
+    if not crashed:
+        return []
+    reason = "the server crashed under load: see its log"
+    return [Check(target=crashed.target, profile=crashed.profile, rule=STAYS_UP, verdict="fail", reason=reason)]
 
 
 def deny_pass(check: Check, reason: str) -> None:
@@ -47,9 +41,10 @@ def rule_out_verdict(check: Check, reason: str) -> None:
 
 def advise(check: Check, design: Design, trials: Sequence[Digest]) -> None:
     """Turn the rounds that an undecided check needs into the flag that would give them. `trials` spent the time."""
-    if check.verdict != "inconclusive" or not (check.rounds and check.needed_rounds):
-        if check.verdict == "inconclusive":
-            check.reason = check.reason or "it lies so near its limit that more time may not settle it"
+    if check.verdict != "inconclusive":
+        return
+    if not (check.rounds and check.needed_rounds):
+        check.reason = check.reason or "it lies so near its limit that more time may not settle it"
         return
     lack = f"it needs {check.needed_requests:,} samples" if check.needed_requests else "more time would settle it"
     if design.limit == "budget" and design.budget_s:
@@ -61,8 +56,11 @@ def advise(check: Check, design: Design, trials: Sequence[Digest]) -> None:
     check.reason = f"{check.reason or lack}: measure again with {remedy}"
 
 
-def mark_invalid(check: Check) -> None:
-    """Mark the check invalid, unless it failed: a fail was proven by the valid trials alone, so it stands."""
-    if check.verdict != "fail":
+def invalidate_if_spoiled(check: Check, trials: Sequence[Digest]) -> None:
+    """Trials that the generator spoiled are left out, and others are run in their place, unless most are spoiled.
+
+    A fail was proven by the valid trials alone, so it stands.
+    """
+    if check.verdict != "fail" and 2 * sum(each.is_valid for each in trials) < len(trials):
         check.verdict, check.reason = "invalid", "a trial is invalid"
         check.needed_rounds = check.needed_requests = None

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from harness.analysis.digest import Digest
 from harness.analysis.metric import RATES, Metric
-from harness.analysis.verdicts.clauses import meets_limits
+from harness.analysis.verdicts.clauses import block_samples
 from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import Clause
 from harness.stats.intervals import finite
@@ -25,8 +25,7 @@ def figures_of(metrics: Iterable[Metric], trials: Sequence[Digest], clauses: Seq
     """Compute each metric over the trials. A figure is None if it falls on a failed request or has no sample."""
     figures = {}
     for metric in dict.fromkeys(metrics):
-        goods = [meets_limits(clauses, trial) if metric.name == "goodput" else None for trial in trials]
-        samples = [metric.sample(trial, good=good) for trial, good in zip(trials, goods, strict=True)]
+        samples = [sample for trial in trials for sample in block_samples(metric, clauses, trial)]
         figures[str(metric)] = finite(metric.of(np.concatenate(samples)))
     return figures
 

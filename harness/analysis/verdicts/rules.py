@@ -30,15 +30,8 @@ class Clause:
 class Tolerance:
     text: str
     metric: Metric
-    fraction: float
-    """A fraction of the baseline's figure or, for the error rate, of all requests."""
-
-    @property
-    def limit(self) -> float:
-        """The limit on the ratio of candidate to baseline or, for the error rate, on its increase."""
-        if self.metric.name == "error_rate":
-            return self.fraction
-        return 1 - self.fraction if self.metric.higher_is_better else 1 + self.fraction
+    limit: float
+    """The limit on the ratio of candidate to baseline or, for the error rate, on its increase."""
 
 
 def parse_clause(text: str) -> Clause:
@@ -84,7 +77,8 @@ def parse_tolerance(text: str) -> Tolerance:
     except InputError as error:
         examples = "'cost=5%', 'latency.p99=25%', 'throughput=10%' or 'error_rate=0.5%'"
         raise InputError(f"--tolerance {text!r}: {error}. Write it like {examples}") from None
-    return Tolerance(text.strip(), metric, fraction)
+    ratio = 1 - fraction if metric.higher_is_better else 1 + fraction
+    return Tolerance(text.strip(), metric, fraction if metric.name == "error_rate" else ratio)
 
 
 def _metric(name: str, statistic: str | None, by: str | None, group: str | None) -> Metric:

@@ -77,9 +77,9 @@ def _mark(points: Sequence[SweepPoint]) -> None:
         return (point.output_tokens_per_s if has_tokens else point.throughput_rps) or 0
 
     def speed(point: SweepPoint) -> float:
-        return (
-            (point.tokens_per_s_per_user or 0) if has_tokens else 1 / point.latency_ms.mean if point.latency_ms else 0
-        )
+        if has_tokens:
+            return point.tokens_per_s_per_user or 0
+        return 1 / point.latency_ms.mean if point.latency_ms else 0
 
     highest = 0.0
     for each in sorted(points, key=lambda each: (-speed(each), -total(each))):

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from harness.analysis.digest import Digest
-from harness.analysis.verdicts.clauses import meets_limits
+from harness.analysis.verdicts.clauses import block_samples
 from harness.analysis.verdicts.rules import Clause
 from harness.stats.intervals import finite
 from harness.store.histogram import rank
@@ -27,31 +27,34 @@ def window_count(info: TrialInfo, window_s: float | None) -> int:
     return min(WINDOWS, cycles) if duration_s >= LONG_S else 0
 
 
-def missed_windows(clause: Clause, clauses: Sequence[Clause], trial: Digest, count: int) -> dict[int, float]:
-    """Map each window that misses the clause to its figure. One with no sample beyond the percentile is not judged."""
-    return {
-        number: value
-        for number, value in enumerate(_figures(clause, clauses, trial, count))
-        if not (math.isnan(value) or clause.is_met_by(value))
-    }
+def missed_windows(clause: Clause, clauses: Sequence[Clause], trial: Digest, count: int) -> list[int]:
+    """The numbers of the windows that miss the clause."""
+    return [number for number, value in _judged_windows(clause, clauses, trial, count) if not clause.is_met_by(value)]
 
 
-def window_check(clause: Clause, clauses: Sequence[Clause], rounds: Sequence[Digest], window_s: float) -> Check:
+def window_check(
+    whole: Check, clause: Clause, clauses: Sequence[Clause], rounds: Sequence[Digest], window_s: float
+) -> Check:
+    """`whole` is the check of the same clause over the whole run."""
     check = Check(rule=f"{clause.text} in each {window_s:g} s", verdict="pass", rounds=len(rounds))
-    figures = [
-        (trial.info.round, number * trial.info.timing.duration_s / count, value)
-        for trial in rounds
-        for count in [window_count(trial.info, window_s)]
-        for number, value in enumerate(_figures(clause, clauses, trial, count))
-    ]
-    judged = [each for each in figures if not math.isnan(each[2])]
-    if missed := [each for each in judged if not clause.is_met_by(each[2])]:
-        first = f"at {missed[0][1]:g} s" + f" of round {missed[0][0]}" * (len(rounds) > 1)
-        check.verdict, check.reason = "fail", f"{len(missed)} of {len(figures)} windows miss it, the first {first}"
-    elif len(judged) < len(figures) or not figures:
+    check.target, check.profile = whole.target, whole.profile
+    check.metric, check.unit, check.limit = whole.metric, whole.unit, whole.limit
+    windows = 0
+    values, missed = [], []
+    for trial in rounds:
+        count = window_count(trial.info, window_s)
+        windows += count
+        of_round = f" of round {trial.info.round}" if len(rounds) > 1 else ""
+        for number, value in _judged_windows(clause, clauses, trial, count):
+            values.append(value)
+            if not clause.is_met_by(value):
+                missed.append(f"at {number * trial.info.timing.duration_s / count:g} s{of_round}")
+    if missed:
+        check.verdict, check.reason = "fail", f"{len(missed)} of {windows} windows miss it, the first {missed[0]}"
+    elif len(values) < windows:
         check.verdict, check.reason = "inconclusive", "a window has too few requests to show it: raise --slo-window"
-    if judged:
-        check.value = finite((min if clause.metric.higher_is_better else max)(each[2] for each in judged))
+    if values:
+        check.value = finite(min(values) if clause.metric.higher_is_better else max(values))
     return check
 
 
@@ -72,9 +75,12 @@ def fail_if_aborted(check: Check, clause: Clause, trials: Sequence[Digest]) -> N
             check.verdict, check.reason = "fail", "more requests had missed it than the whole run could allow"
 
 
-def _figures(clause: Clause, clauses: Sequence[Clause], trial: Digest, count: int) -> Iterator[float]:
+def _judged_windows(
+    clause: Clause, clauses: Sequence[Clause], trial: Digest, count: int
+) -> Iterator[tuple[int, float]]:
+    """Each window's number and figure. One with no sample beyond the percentile is not judged."""
     metric = clause.metric
-    good = meets_limits(clauses, trial) if metric.name == "goodput" else None
-    for number in range(count):
-        sample = metric.sample(trial, number, count, good)
-        yield math.nan if metric.percent and not rank(metric.percent, len(sample)) else metric.of(sample)
+    for number, sample in enumerate(block_samples(metric, clauses, trial, count)):
+        value = metric.of(sample)
+        if not math.isnan(value) and (not metric.percent or rank(metric.percent, len(sample))):
+            yield number, value
