@@ -56,9 +56,8 @@ def burst_times(trial: Trial) -> list[BurstTimes]:
     requests = trial.requests
     numbers = np.searchsorted([each.start_s for each in trial.info.slices], requests.due_s, "right") - 1
     is_ok = requests.ok.to_numpy(bool)
-    sent_s, first_s, last_s, tpot_ms = (
-        requests[["sent_s", "first_output_s", "last_output_s", "tpot_ms"]].to_numpy(float).T
-    )
+    columns = requests[["sent_s", "first_output_s", "last_output_s", "tpot_ms"]]
+    sent_s, first_s, last_s, tpot_ms = columns.to_numpy(float).T
     tokens = requests.tokens.to_numpy(float, na_value=np.nan)
     gaps_ms = dict(trial.gaps_of(requests.index))
     found = []
@@ -71,9 +70,8 @@ def burst_times(trial: Trial) -> list[BurstTimes]:
         start_s = sent_s[rows].min()
         ends_ms = np.sort(last_s[rows] - start_s) * 1000
         first_ms = float(first_s[rows].min() - start_s) * 1000
-        times = BurstTimes(
-            window.burst, first_ms, float(ends_ms[-1]), float(tokens[rows].mean()), calls=_calls(ends_ms)
-        )
+        mean_tokens = float(tokens[rows].mean())
+        times = BurstTimes(window.burst, first_ms, float(ends_ms[-1]), mean_tokens, calls=_calls(ends_ms))
         streams = [
             _Stream(first_s[row] * 1000 + np.append(0, gaps_ms[row].cumsum()), tpot_ms[row])
             for row in rows.tolist()
@@ -114,10 +112,8 @@ def _with_steps(times: BurstTimes, streams: list[_Stream]) -> BurstTimes:
     # A server that is only slow to admit streams never pauses in doing so.
     life_ms = float(np.median([each.outputs_ms[-1] - each.outputs_ms[0] for each in streams]))
     has_paused = most < len(streams) and firsts_ms[most] - firsts_ms[most - 1] > life_ms / 4
-    is_complete = len(streams) == times.burst.requests
-    return times._replace(
-        step_ms=float(span_ms / tokens), streams=most, slots=most if has_paused and is_complete else None
-    )
+    slots = most if has_paused and len(streams) == times.burst.requests else None
+    return times._replace(step_ms=float(span_ms / tokens), streams=most, slots=slots)
 
 
 def _calls(ends_ms: Sample) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Literal
 
 import numpy as np
@@ -34,13 +34,14 @@ class Field:
     """The targets that ran one profile, each with all its finished trials. The first is the baseline."""
 
     def __init__(self, manifest: Manifest, trials: Mapping[str, list[Digest]]) -> None:
-        self._pairings = {
-            (one, other): Pairing(manifest, Sides(trials[one], trials[other])) for one in trials for other in trials
-        }
+        pairs = product(trials, repeat=2)
+        self._pairings = {(one, other): Pairing(manifest, Sides(trials[one], trials[other])) for one, other in pairs}
         self._manifest, self._trials = manifest, trials
         self._comparisons: dict[tuple[Metric, str, str], Comparison | None] = {}
         self.traffic = {label: self._pairings[label, label].traffic.baseline for label in trials}
         self.baseline = next(iter(trials))
+        self._is_closed_loop = any(each.info.concurrency for each in self.traffic[self.baseline])
+        self._ranking_metric = THROUGHPUT if self._is_closed_loop else TAIL
 
     def comparisons(self) -> Iterator[Comparison]:
         """Each target against the baseline. In an open loop, throughput only reflects the offered rate."""
@@ -119,14 +120,6 @@ class Field:
         comparison = self.compare(self._ranking_metric, label, other)
         return comparison is not None and _is_tie(comparison)
 
-    @property
-    def _is_closed_loop(self) -> bool:
-        return any(each.info.concurrency for each in self.traffic[self.baseline])
-
-    @property
-    def _ranking_metric(self) -> Metric:
-        return THROUGHPUT if self._is_closed_loop else TAIL
-
     def _undecided(self, pairs: Iterable[tuple[str, str]]) -> dict[tuple[str, str], float]:
         found = {pair: self.compare(self._ranking_metric, *pair) for pair in pairs}
         return {
@@ -157,14 +150,16 @@ class Field:
         for label in list(self._trials)[1:]:
             for one, other in ((self.baseline, label), (label, self.baseline)):
                 if shortfall := shortfall_in_work(self.traffic[one], self.traffic[other]):
-                    return (
-                        f"{one} may have done less work than {other}, as {shortfall}, so only times per token compare"
-                    )
+                    doubt = f"{one} may have done less work than {other}, as {shortfall}"
+                    return f"{doubt}, so only times per token compare"
         return None
 
     def _flaw_of(self, leader: str) -> str | None:
-        error_rates = {label: _failed_fraction(trials) for label, trials in self.traffic.items()}
-        silent = {label: _silent_fraction(trials) for label, trials in self.traffic.items()}
+        error_rates, silent = {}, {}
+        for label, trials in self.traffic.items():
+            measured = max(1, sum(len(each.measured) for each in trials))
+            error_rates[label] = sum(len(each.measured) - len(each.succeeded) for each in trials) / measured
+            silent[label] = sum(each.work_done.silent for each in trials) / measured
         if error_rates[leader] > min(error_rates.values()) + ERROR_RATE_SLACK:
             return f"{leader} leads, but failed more requests"
         if silent[leader] > min(silent.values()) + SILENT_SLACK:
@@ -189,9 +184,8 @@ def _comparison(metric: Metric, pairing: Pairing) -> Comparison | None:
     if any(map(metric.is_lacking_in, trials)) or not (ratio := pairing.ratio(metric, pairing.traffic)):
         return None
     value, low, high = (finite(each) or None for each in ratio.log.exp())
-    is_valid = all(each.is_valid for each in trials) and all(
-        any(len(each.succeeded) for each in side) for side in pairing.traffic
-    )
+    both_answered = all(any(len(each.succeeded) for each in side) for side in pairing.traffic)
+    is_valid = both_answered and all(each.is_valid for each in trials)
     return Comparison(
         baseline=trials[0].info.target,
         candidate=trials[-1].info.target,
@@ -212,16 +206,6 @@ def _outcome(log_ratio: Interval, higher_is_better: bool) -> Literal["better", "
 
 def _is_tie(comparison: Comparison) -> bool:
     return (comparison.low or 0) > 1 / TIE and (comparison.high or math.inf) < TIE
-
-
-def _failed_fraction(trials: Sequence[Digest]) -> float:
-    failed = sum(len(trial.measured) - len(trial.succeeded) for trial in trials)
-    return failed / max(1, sum(len(trial.measured) for trial in trials))
-
-
-def _silent_fraction(trials: Sequence[Digest]) -> float:
-    silent = sum(int((trial.succeeded.chunks == 0).sum()) for trial in trials)
-    return silent / max(1, sum(len(trial.measured) for trial in trials))
 
 
 def _usual_peak_in_flight(trials: Sequence[Digest]) -> float:

@@ -27,10 +27,8 @@ def explain(comparison: Comparison, metric: Metric, baseline: Evidence, candidat
     if any(each.empty for each in samples):
         return
     is_estimate = any(side.is_estimate for side in sides)
-    before, after = (
-        astuple(mean_estimated_split(each)) if is_estimate else each[PARTS].mean().tolist() for each in samples
-    )
-    changes: list[Any] = [None if old is None else new - old for old, new in zip(before, after, strict=True)]
+    means = [astuple(mean_estimated_split(each)) if is_estimate else each[PARTS].mean().tolist() for each in samples]
+    changes: list[Any] = [None if old is None else new - old for old, new in zip(*means, strict=True)]
     comparison.split_ms, comparison.split_source = PartialSplit(*changes), "timing" if is_estimate else "batch_log"
 
 

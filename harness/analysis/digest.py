@@ -99,12 +99,8 @@ class Digest(Trial):
     @property
     def is_drained(self) -> bool:
         """Whether every request of a warm session's trial ran to its end, so that the whole trial can be timed."""
-        return (
-            self.info.start is not None
-            and not self.info.partial
-            and len(self.requests) > 0
-            and bool(self.requests.ok.all())
-        )
+        is_whole_and_warm = self.info.start is not None and not self.info.partial
+        return is_whole_and_warm and len(self.requests) > 0 and bool(self.requests.ok.all())
 
     @cached_property
     def peak_rps(self) -> float:

@@ -12,10 +12,8 @@ from harness.store.result import Problem
 def best_probe(probes: Sequence[Digest]) -> Digest | None:
     probes = [probe for probe in probes if not probe.info.slices]
     # A probe that was drained has a usable rough figure, even if few requests finished inside its window.
-    usable = [
-        probe for probe in probes if (probe.has_steady_throughput or probe.is_drained) and not probe.crashed
-    ] or probes[-1:]
-    best = max(usable, key=lambda probe: probe.peak_rps, default=None)
+    usable = [probe for probe in probes if (probe.has_steady_throughput or probe.is_drained) and not probe.crashed]
+    best = max(usable or probes[-1:], key=lambda probe: probe.peak_rps, default=None)
     return best if best and best.peak_rps else None
 
 
@@ -35,9 +33,8 @@ def peak_problems(probes: Sequence[Digest]) -> Iterator[Problem]:
     if not (probe := best_probe(probes)) or probe.crashed or not probe.has_steady_throughput:
         return
     busy = max(busy_fractions(probe), default=None)
-    if busy is not None:
-        if busy < SATURATED_FRACTION:
-            cause = f"the probe kept the device only {busy:.0%} busy"
-            yield Problem("peak_is_a_floor", f"{cause}: HTTP, the generator or a queue limit set this peak")
-    elif probe.is_generator_bound:
+    if busy is not None and busy < SATURATED_FRACTION:
+        cause = f"the probe kept the device only {busy:.0%} busy"
+        yield Problem("peak_is_a_floor", f"{cause}: HTTP, the generator or a queue limit set this peak")
+    elif busy is None and probe.is_generator_bound:
         yield Problem("peak_is_a_floor", "the load generator was the probe's bottleneck: the true peak is higher")

@@ -32,10 +32,11 @@ class WorkDone(NamedTuple):
 
     @classmethod
     def of(cls, succeeded: pd.DataFrame) -> "WorkDone":
+        asked = succeeded.requested_output_tokens * succeeded.choices.fillna(1).clip(1)
         return cls(
             silent=int((succeeded.chunks == 0).sum()),
             outputs=_tokens(succeeded.tokens, succeeded.requested_output_tokens.fillna(1)),
-            forced_outputs=_forced_tokens(succeeded),
+            forced_outputs=_tokens(succeeded.tokens, asked.where(succeeded.is_length_forced)),
             prompts=_tokens(succeeded.prompt_tokens, succeeded.requested_prompt_tokens),
             truncated_at=_truncated_at(succeeded),
         )
@@ -48,7 +49,8 @@ def share_given(counts: Iterable[Tokens]) -> float:
 
 
 def reply_problems(succeeded: pd.DataFrame, info: TrialInfo) -> Iterator[Problem]:
-    yield from _length_problems(succeeded, info)
+    yield from _prompt_problems(succeeded, info)
+    yield from _output_length_problems(succeeded)
     yield from _stream_problems(succeeded)
     yield from _output_problems(succeeded)
 
@@ -58,53 +60,51 @@ def _tokens(given: "pd.Series[float]", asked: "pd.Series[float]") -> Tokens:
     return Tokens(float(given[is_counted].sum()), float(asked[is_counted].sum()))
 
 
-def _forced_tokens(succeeded: pd.DataFrame) -> Tokens:
-    asked = succeeded.requested_output_tokens * succeeded.choices.fillna(1).clip(1)
-    return _tokens(succeeded.tokens, asked.where(succeeded.is_length_forced))
-
-
 def _truncated_at(succeeded: pd.DataFrame) -> int | None:
     """The context length to which the server cut longer prompts. A lower ceiling is a count that means nothing."""
-    counted = succeeded[["prompt_tokens", "requested_prompt_tokens"]].dropna()
-    ceiling = _ceiling(counted.prompt_tokens, counted.requested_prompt_tokens)
+    ceiling = _ceiling(succeeded)
     return ceiling if ceiling and ceiling >= SHORTEST_CONTEXT else None
 
 
-def _length_problems(succeeded: pd.DataFrame, info: TrialInfo) -> Iterator[Problem]:
-    if info.added_tokens is None:
-        prompts = (
-            CHAT_TEMPLATE_TOKENS,
-            "prompts are sized in words, which this model tokenizes differently; give --tokenizer",
-        )
-    else:
-        prompts = 1, f"prompts were sized for the run's first server, which adds {info.added_tokens:g} tokens to each"
-    for side, allowance, remedy in (
-        ("prompt", *prompts),
-        ("output", 0, _output_remedy(succeeded)),
-    ):
-        counted = succeeded[[f"{side}_tokens", f"requested_{side}_tokens"]].dropna()
-        actual, asked = counted[f"{side}_tokens"].mean(), counted[f"requested_{side}_tokens"].mean()
-        if side == "output":  # Each choice gets the length that was asked for.
-            asked *= succeeded.choices.fillna(1).clip(1).mean()
-        if side == "prompt" and (ceiling := _ceiling(counted.prompt_tokens, counted.requested_prompt_tokens)):
-            cause = f"the server counted at most {ceiling:,} prompt tokens, though longer prompts were sent"
-            yield Problem("prompt_length_mismatch", f"{cause}, so it truncates them: raise its context length")
-        elif actual < (1 - LENGTH_SLACK) * asked or actual > (1 + LENGTH_SLACK) * asked + allowance:
-            lengths = f"the server counted {actual:.1f} {side} tokens per request, but {asked:.1f} were asked for"
-            may_be_cut = side == "prompt" and bool(actual < asked)
-            yield Problem(f"{side}_length_mismatch", f"{lengths}: {'it may truncate them, or ' * may_be_cut}{remedy}")
+def _prompt_problems(succeeded: pd.DataFrame, info: TrialInfo) -> Iterator[Problem]:
+    actual, asked = succeeded[["prompt_tokens", "requested_prompt_tokens"]].dropna().mean()
+    if ceiling := _ceiling(succeeded):
+        cause = f"the server counted at most {ceiling:,} prompt tokens, though longer prompts were sent"
+        yield Problem("prompt_length_mismatch", f"{cause}, so it truncates them: raise its context length")
+    elif lengths := _mismatch("prompt", actual, asked, CHAT_TEMPLATE_TOKENS if info.added_tokens is None else 1):
+        if info.added_tokens is None:
+            remedy = "prompts are sized in words, which this model tokenizes differently; give --tokenizer"
+        else:
+            remedy = f"prompts were sized for the run's first server, which adds {info.added_tokens:g} tokens to each"
+        doubt = "it may truncate them, or " if actual < asked else ""
+        yield Problem("prompt_length_mismatch", f"{lengths}: {doubt}{remedy}")
 
 
-def _output_remedy(succeeded: pd.DataFrame) -> str:
-    if succeeded.is_length_forced.all():
-        return "it does not honour --ignore-eos or the length"
-    return "pass --ignore-eos, if the server has it, so that every target does the same work"
+def _output_length_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
+    actual, asked = succeeded[["output_tokens", "requested_output_tokens"]].dropna().mean()
+    asked *= succeeded.choices.fillna(1).clip(1).mean()  # Each choice gets the length that was asked for.
+    if cause := _mismatch("output", actual, asked, allowance=0):
+        if succeeded.is_length_forced.all():
+            remedy = "it does not honour --ignore-eos or the length"
+        else:
+            remedy = "pass --ignore-eos, if the server has it, so that every target does the same work"
+        yield Problem("output_length_mismatch", f"{cause}: {remedy}")
 
 
-def _ceiling(counted: "pd.Series[float]", asked: "pd.Series[float]") -> int | None:
+def _mismatch(side: str, actual: float, asked: float, allowance: int) -> str | None:
+    if actual < (1 - LENGTH_SLACK) * asked or actual > (1 + LENGTH_SLACK) * asked + allowance:
+        return f"the server counted {actual:.1f} {side} tokens per request, but {asked:.1f} were asked for"
+    return None
+
+
+def _ceiling(succeeded: pd.DataFrame) -> int | None:
     """The count at which longer prompts all stop. A tokenizer that merely differs would keep them in proportion."""
-    if counted.empty or len(longer := asked[counted == (highest := int(counted.max()))]) < 2:
+    prompts = succeeded[["prompt_tokens", "requested_prompt_tokens"]].dropna()
+    counted, asked = prompts.prompt_tokens, prompts.requested_prompt_tokens
+    longer = asked[counted == counted.max()]
+    if len(longer) < 2:
         return None
+    highest = int(counted.max())
     if (counted[asked > longer.min()] < highest).any() or longer.max() < 1.05 * highest:
         return None
     is_usual_context = highest >= SHORTEST_CONTEXT and -highest % 2 ** round(math.log2(highest)) <= 8
@@ -114,9 +114,8 @@ def _ceiling(counted: "pd.Series[float]", asked: "pd.Series[float]") -> int | No
 def _stream_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
     streams = succeeded.loc[succeeded.first_output_s.notna(), ["output_tokens", "tokens", "chunks", "is_buffered"]]
     if (streams.output_tokens.isna() & streams.tokens.notna()).any():
-        yield Problem(
-            "tokens_are_chunks", "the server gave no usable count of tokens, so they are counted in the stream"
-        )
+        cause = "the server gave no usable count of tokens"
+        yield Problem("tokens_are_chunks", f"{cause}, so they are counted in the stream")
     if streams.is_buffered[streams.chunks >= MIN_STREAM_CHUNKS].mean() > 0.5:
         cause = "most streams arrived in a single read, so their TTFT is their latency"
         yield Problem("buffered_stream", f"{cause}: look for a proxy that buffers replies")

@@ -1,6 +1,6 @@
 """The metrics scraped during a trial's measured window, and the evaluation of a metrics table's formulas on them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -165,11 +165,7 @@ def counted(formula: Formula, sources: Sequence[Source], digits: int | None) -> 
         return None
     if not formula.per and not all(source.unbroken.all() for source in sources):
         return None  # A restart lost a part of the total.
-    if formula.lifetime_mean:
-        terms = list(_lifetime_totals(formula.lifetime_mean, formula.per[0], sources))
-    else:
-        terms = _terms(formula.increase, sources)
-    top = _growth(terms, digits)
+    top = _growth(_top_terms(formula, sources), digits)
     bottom = _growth(_terms(formula.per, sources), digits) if formula.per else 1
     if top is None or top < 0 or not bottom or bottom < 0:
         return None
@@ -226,41 +222,39 @@ def flattened(frames: Sequence[pd.DataFrame]) -> NDArray[np.float64]:
 
 def over_time(formula: Formula, source: Source) -> pd.DataFrame:
     """Return `at_s`, and the `top` and `bottom` of the formula's ratio, for each step between scrapes."""
-    if formula.lifetime_mean:
-        tops = list(_lifetime_totals(formula.lifetime_mean, formula.per[0], [source]))
-    else:
-        tops = _terms(formula.increase, [source])
+    tops = _top_terms(formula, [source])
     bottoms = _terms(formula.per, [source])
     if not tops or not bottoms:
         return pd.DataFrame(columns=["at_s", "top", "bottom"], dtype=float)
     top = np.hstack([values for _, values in tops]) * formula.scale
     bottom = np.hstack([values for _, values in bottoms])
-    steps = {
-        "at_s": (source.times_s[1:] + source.times_s[:-1]) / 2,
-        "top": np.diff(top.sum(axis=1)),
-        "bottom": np.diff(bottom.sum(axis=1)),
-    }
-    return pd.DataFrame(steps)[source.unbroken]
+    at_s = (source.times_s[1:] + source.times_s[:-1]) / 2
+    steps = pd.DataFrame({"at_s": at_s, "top": np.diff(top.sum(axis=1)), "bottom": np.diff(bottom.sum(axis=1))})
+    return steps[source.unbroken]
 
 
 def _terms(texts: Sequence[str], sources: Sequence[Source]) -> list[tuple[Source, NDArray[np.float64]]]:
     terms = []
     for selector in map(Selector, texts):
-        found = [
-            (each, selector.sign * each.spanning[:, columns]) for each in sources if (columns := each.columns(selector))
-        ]
+        columns = [(each, each.columns(selector)) for each in sources]
+        found = [(each, selector.sign * each.spanning[:, own]) for each, own in columns if own]
         if not found and not selector.is_optional:
             return []
         terms += found or [(each, np.zeros((len(each.spanning), 1))) for each in sources]
     return terms
 
 
-def _lifetime_totals(mean: str, count: str, sources: Sequence[Source]) -> Iterator[tuple[Source, NDArray[np.float64]]]:
+def _top_terms(formula: Formula, sources: Sequence[Source]) -> list[tuple[Source, NDArray[np.float64]]]:
+    """The counters above the line of a ratio. A mean since the server started, times its count, is such a counter."""
+    if not formula.lifetime_mean:
+        return _terms(formula.increase, sources)
+    terms = []
     for source in sources:
-        counts = {str(source.series[number][1]): number for number in source.columns(Selector(count))}
-        for number in source.columns(Selector(mean)):
+        counts = {str(source.series[number][1]): number for number in source.columns(Selector(formula.per[0]))}
+        for number in source.columns(Selector(formula.lifetime_mean)):
             if (other := counts.get(str(source.series[number][1]))) is not None:
-                yield source, source.spanning[:, [number]] * source.spanning[:, [other]]
+                terms.append((source, source.spanning[:, [number]] * source.spanning[:, [other]]))
+    return terms
 
 
 def _growth(terms: Sequence[tuple[Source, NDArray[np.float64]]], digits: int | None) -> float | None:

@@ -43,10 +43,9 @@ def reported_split(slowest: pd.DataFrame) -> ReportedSplit | None:
     queue_ms, compute_ms = _mean(slowest.server_queue_ms), _mean(slowest.server_compute_ms)
     if queue_ms is None and compute_ms is None:
         return None
-    other_ms = float(slowest.latency_ms.mean()) - (queue_ms or 0) - (compute_ms or 0)
-    return (
-        ReportedSplit(queue_ms, compute_ms, max(0, other_ms)) if other_ms > -0.02 * slowest.latency_ms.mean() else None
-    )
+    latency_ms = float(slowest.latency_ms.mean())
+    other_ms = latency_ms - (queue_ms or 0) - (compute_ms or 0)
+    return ReportedSplit(queue_ms, compute_ms, max(0, other_ms)) if other_ms > -0.02 * latency_ms else None
 
 
 def metrics_problems(trial: Trial) -> Iterator[Problem]:

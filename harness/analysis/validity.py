@@ -50,9 +50,8 @@ def trial_problems(trial: Trial) -> Iterator[Problem]:
         yield Problem("tokens_unknown", f"{cause}, so output tokens are not given: turn on its usage reports")
     if len(starved := trial.records[trial.records.error == GENERATOR_LIMIT]):
         cause = f"{len(starved)} requests were never sent ({starved.error_message.iloc[0]})"
-        yield Problem(
-            GENERATOR_LIMIT, f"{cause}: raise `ulimit -n` or the range of local ports, or lower the rate", True
-        )
+        remedy = "raise `ulimit -n` or the range of local ports, or lower the rate"
+        yield Problem(GENERATOR_LIMIT, f"{cause}: {remedy}", True)
     if lateness := generator_lateness(trial):
         yield lateness
     if (error_ms := max((worker.clock_error_ms or 0 for worker in info.workers), default=0)) > CLOCK_ERROR_MS:
@@ -78,9 +77,8 @@ def result_problems(measured: pd.DataFrame, completed: int, info: TrialInfo) -> 
 
 
 def _partial(trial: Trial) -> Problem:
-    message = (
-        f"it was stopped early, so it is partial: its figures cover its first {trial.info.timing.duration_s:.3g} s"
-    )
+    covered_s = trial.info.timing.duration_s
+    message = f"it was stopped early, so it is partial: its figures cover its first {covered_s:.3g} s"
     cancelled = trial.records[trial.records.error == CANCELLED]
     if cancelled.empty:
         message += ", and lack any request that was still in flight at the stop"
@@ -117,9 +115,8 @@ def _count_problems(trial: Trial) -> Iterator[Problem]:
         counts = [(info.expected_requests, len(trial.records)), (info.scheduled_requests, len(trial.measured))]
         for requests, records in [*counts, *((worker.requests, worker.records) for worker in info.workers)]:
             if requests not in (None, records):
-                yield Problem(
-                    "records_lost", f"{requests} requests have {records} records: see the trial's generator.log", True
-                )
+                cause = f"{requests} requests have {records} records"
+                yield Problem("records_lost", f"{cause}: see the trial's generator.log", True)
                 break
 
 
@@ -146,9 +143,7 @@ def origin_problems(target: TargetInfo, manifest: Manifest) -> Iterator[Problem]
         return
     cause = f"it was measured in a separate run, on {target.origin.created}"
     yield Problem("stored_side", f"{cause}, so each ratio's interval is widened for changes in the machine since")
-    others = [
-        each.origin.machine if each.origin else manifest.machine for each in manifest.targets if each is not target
-    ]
+    others = [(each.origin or manifest).machine for each in manifest.targets if each is not target]
     theirs, ours = target.origin.machine, next(iter(others), {})
     if differences := [f"{key} {theirs.get(key)}, not {ours[key]}" for key in ours if theirs.get(key) != ours[key]]:
         cause = f"it was measured on another machine ({'; '.join(differences)})"
@@ -158,17 +153,16 @@ def origin_problems(target: TargetInfo, manifest: Manifest) -> Iterator[Problem]
 def ran_on_unlike_machines(manifest: Manifest) -> bool:
     """Whether servers that `bench` started had different processors or cores. A URL's own machine is not known."""
     started = [each for each in manifest.targets if "url" not in each.settings or "program" in each.settings]
-    machines = [each.origin.machine if each.origin else manifest.machine for each in started]
+    machines = [(each.origin or manifest).machine for each in started]
     return len({(each.get("processor"), each.get("cores")) for each in machines}) > 1
 
 
 def unlike_sides(candidate: TrialInfo, baseline: TrialInfo, request_differences: Sequence[str]) -> Iterator[Problem]:
-    pairs = {key: (getattr(candidate, key), getattr(baseline, key)) for key in ("model", "device", "attention", "api")}
-    unlike = [
-        f"its {key} is {own}, and the baseline's {other}"
-        for key, (own, other) in pairs.items()
-        if own and other and own != other
-    ]
+    unlike = []
+    for key in ("model", "device", "attention", "api"):
+        own, other = getattr(candidate, key), getattr(baseline, key)
+        if own and other and own != other:
+            unlike.append(f"its {key} is {own}, and the baseline's {other}")
     if request_differences:
         unlike.append(f"its requests differ from the baseline's in {', '.join(request_differences)}")
     if unlike:

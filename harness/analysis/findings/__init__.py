@@ -57,14 +57,13 @@ def findings(result: Result, evidence: Evidence, target: TargetInfo) -> Iterator
             advice = advice_for(symptom.wait or symptom.part or rule.__name__, result, target)
             if symptom.wait:
                 advice = f"The computing takes a faster model or device, but the wait can be cut. {advice}"
-            label = " (estimated from timing)" * (evidence.is_estimate and rule in USE_THE_LOG)
+            label = " (estimated from timing)" if evidence.is_estimate and rule in USE_THE_LOG else ""
+            figures = {name: round(float(value), 6) for name, value in symptom.evidence.items() if value is not None}
             yield Finding(
                 code=rule.__name__,
                 target=result.target,
                 profile=result.profile,
                 message=f"{symptom.sentence.removesuffix('.')}{label}. {advice}",
                 advice=advice,
-                evidence={
-                    name: round(float(value), 6) for name, value in symptom.evidence.items() if value is not None
-                },
+                evidence=figures,
             )

@@ -56,9 +56,7 @@ _ADVICE: dict[str, dict[str, str]] = {
     "drift": {
         "": "Look for a leak, a growing cache or a device that heats up, and run longer to see if it levels off."
     },
-    "warm_prefix_cache": {
-        "": "To measure without it, turn the cache off, or use a profile with no shared prefix.",
-    },
+    "warm_prefix_cache": {"": "To measure without it, turn the cache off, or use a profile with no shared prefix."},
     "long_requests": {"": "No batching setting removes that: limit the lengths, or judge each length on its own."},
     # The rest is the advice of `largest_part`, by the part.
     "send_lag": {"": "Add --workers, or use a quieter machine."},

@@ -3,18 +3,17 @@
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings.symptom import Symptom, ms
 from harness.servers.catalog import server_named
-from harness.store.result import Result
+from harness.store.result import BatchStatistics, Result
 
 SINGLE, FULL_KV = 1.2, 0.95
 
 
 def unbatched_queue(result: Result, evidence: Evidence) -> Symptom | None:
     size, queue = _size_at_start(result, evidence), _queue(result, evidence)
-    if not size or size > SINGLE or not queue or _is_kv_full(result):
+    if not (result.batches and size and queue) or size > SINGLE or _is_kv_full(result.batches):
         return None
-    return Symptom(
-        f"Batches average {size:.1f} requests, while {queue.sentence}.", {"mean_size": size, **queue.evidence}
-    )
+    sentence = f"Batches average {size:.1f} requests, while {queue.sentence}."
+    return Symptom(sentence, {"mean_size": size, **queue.evidence})
 
 
 def needless_wait(result: Result, evidence: Evidence) -> Symptom | None:
@@ -35,20 +34,18 @@ def needless_wait(result: Result, evidence: Evidence) -> Symptom | None:
 def batches_at_cap(result: Result, evidence: Evidence) -> Symptom | None:
     batches, size, queue = result.batches, _size_at_start(result, evidence), _queue(result, evidence)
     # If decode slots are already idle, larger batches would waste even more.
-    if not (batches and size and queue) or size <= SINGLE or _is_kv_full(result) or idle_slots(result, evidence):
+    if not (batches and size and queue) or size <= SINGLE or _is_kv_full(batches) or idle_slots(result, evidence):
         return None
     if (log := evidence.batches) is not None and (log.max_size > 1).any():
-        chosen = log.loc[
-            (log.trigger != "continue") & (log.max_size > 1), ["members", "max_size", "trigger", "queue_depth"]
-        ]
+        is_chosen = (log.trigger != "continue") & (log.max_size > 1)
+        chosen = log.loc[is_chosen, ["members", "max_size", "trigger", "queue_depth"]]
         is_capped = ((chosen.members >= chosen.max_size) | (chosen.trigger == "limit")) & (chosen.queue_depth != 0)
         cap, share = chosen.members[is_capped].median(), float(is_capped.mean())
     elif counts := batches.size_counts:
         cap, share = max(counts), counts[max(counts)] / sum(counts.values())
     elif server_named(result.server).continuous_batching:
-        return Symptom(
-            f"Batches stay at about {size:.1f}, while {queue.sentence}.", {"mean_size": size, **queue.evidence}
-        )
+        sentence = f"Batches stay at about {size:.1f}, while {queue.sentence}."
+        return Symptom(sentence, {"mean_size": size, **queue.evidence})
     else:
         return None
     if not share >= 0.3:
@@ -65,7 +62,7 @@ def kv_pressure(result: Result, evidence: Evidence) -> Symptom | None:
     fill = f"The KV cache fills to {used:.0%}" if used is not None else "The KV cache runs out"
     if preemptions and preemptions >= 0.01 * result.requests.scheduled:
         return Symptom(f"{fill}, and requests were preempted {preemptions:,} times and recomputed.", figures)
-    if _is_kv_full(result) and (queue := _queue(result, evidence)):
+    if _is_kv_full(batches) and (queue := _queue(result, evidence)):
         return Symptom(f"{fill}, while {queue.sentence}.", figures | queue.evidence)
     return None
 
@@ -146,9 +143,7 @@ def _busy_fraction(result: Result) -> float | None:
     return batches.busy_fraction
 
 
-def _is_kv_full(result: Result) -> bool:
-    if not (batches := result.batches):
-        return False
+def _is_kv_full(batches: BatchStatistics) -> bool:
     starts = {trigger: count for trigger, count in (batches.triggers or {}).items() if trigger != "continue"}
     is_full = (batches.kv_used_max_fraction or 0) >= FULL_KV and (batches.kv_used_fraction or 0) >= 0.7
     return is_full or starts.get("kv_full", 0) > 0.1 * sum(starts.values())

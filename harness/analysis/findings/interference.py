@@ -50,9 +50,8 @@ def prefill_stall(result: Result, evidence: Evidence) -> Symptom | None:
     """
     if not (result.itl_ms and (usual_ms := result.itl_ms.p50)):
         return None
-    streams = pd.concat(
-        [_stalls_ms(trial, usual_ms, MAX_SAMPLED_STREAMS // len(evidence.rounds) + 1) for trial in evidence.rounds]
-    )
+    most = MAX_SAMPLED_STREAMS // len(evidence.rounds) + 1
+    streams = pd.concat([_stalls_ms(trial, usual_ms, most) for trial in evidence.rounds])
     if (stalled := streams.dropna()).size < max(5, 0.05 * streams.size):
         return None
     share = stalled.size / streams.size
@@ -67,9 +66,8 @@ def _stalls_ms(trial: Digest, usual_ms: float, most: int) -> "pd.Series[float]":
     """For an evenly spaced sample of streams, return the longest gap if a long prefill explains it, otherwise NaN."""
     requests, streams = trial.requests, trial.succeeded.tpot_ms.dropna()
     tokens = requests.prompt_tokens.fillna(requests.requested_prompt_tokens)
-    prompts = requests.loc[
-        (tokens >= LONG_PROMPT_TOKENS) & requests.first_output_s.notna(), ["sent_s", "first_output_s"]
-    ]
+    is_long = (tokens >= LONG_PROMPT_TOKENS) & requests.first_output_s.notna()
+    prompts = requests.loc[is_long, ["sent_s", "first_output_s"]]
     sent_s, first_s = prompts.sort_values("first_output_s").to_numpy().T
     stalls_ms = pd.Series(np.nan, streams.index[:: len(streams) // most + 1])
     for row, gaps_ms in trial.gaps_of(stalls_ms.index) if len(prompts) else ():

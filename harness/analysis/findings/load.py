@@ -15,11 +15,8 @@ WARM_FRACTION = 0.5
 def overload(result: Result, evidence: Evidence) -> Symptom | None:
     if not result.overloaded:
         return None
-    consequence = (
-        f"{result.requests.failed:,} requests failed"
-        if (result.error_rate or 0) > SHED_FRACTION
-        else "its backlog keeps growing"
-    )
+    has_shed = (result.error_rate or 0) > SHED_FRACTION
+    consequence = f"{result.requests.failed:,} requests failed" if has_shed else "its backlog keeps growing"
     return Symptom(
         f"The target is overloaded: it serves {result.throughput_rps:,.1f} of the {result.offered_rps:,.1f} "
         f"requests offered a second, and {consequence}.",
@@ -31,13 +28,13 @@ def slow_recovery(result: Result, evidence: Evidence) -> Symptom | None:
     """The median spike takes longer to clear than it lasted, and much longer than an unloaded request takes."""
     if not (spikes := evidence.rounds[0].info.spikes) or not result.spikes or result.overloaded:
         return None
-    recovery_s = float(
-        np.median([each.watched_s if each.recovery_s is None else each.recovery_s for each in result.spikes])
-    )
+    recoveries_s = [each.watched_s if each.recovery_s is None else each.recovery_s for each in result.spikes]
+    recovery_s = float(np.median(recoveries_s))
     if not recovery_s > max(spikes.length_s, 3 * evidence.succeeded.latency_ms.quantile(0.1) / 1000):
         return None
     worst_ms = max(each.worst_latency_ms or 0 for each in result.spikes)
-    at_least = "at least " * (2 * sum(each.recovery_s is None for each in result.spikes) >= len(result.spikes))
+    unrecovered = sum(each.recovery_s is None for each in result.spikes)
+    at_least = "at least " if 2 * unrecovered >= len(result.spikes) else ""
     return Symptom(
         f"A spike of {spikes.length_s:g} s takes {at_least}{recovery_s:.1f} s more to clear, "
         f"with latencies up to {ms(worst_ms)}.",

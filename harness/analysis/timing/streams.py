@@ -47,12 +47,14 @@ def find_steps(rounds: Sequence[Digest]) -> list[Steps]:
         raise NotInSteps(TOO_SHORT)
     pairs = [pair for each in trials for pair in each.pairs(MAX_PAIRS // len(trials) + 1)]
     coherence, shifted, together = np.mean(pairs, axis=0) if pairs else (0, 0, 0)
+    # The coherence of a pair with independent timers has a mean of 0, and a variance of at most 1/2.
+    is_beyond_chance = coherence * math.sqrt(2 * len(pairs)) > MIN_Z
     if len(pairs) >= MIN_PAIRS / 2 and (coherence < MIN_COHERENCE or together < MIN_TOGETHER):
-        raise NotInSteps(_why_not_aligned(rounds, step_s, coherence * math.sqrt(2 * len(pairs)) > MIN_Z))
+        raise NotInSteps(_why_not_aligned(rounds, step_s, is_beyond_chance))
     if not _take_turns(trials):
-        # The coherence of a pair with independent timers has a mean of 0, and a variance of at most 1/2.
-        if coherence * math.sqrt(2 * len(pairs)) <= MIN_Z:
-            raise NotInSteps(TOO_FEW if _are_long_enough(trials) else TOO_FEW_TOKENS)
+        if not is_beyond_chance:
+            usual_tokens = np.median([len(times_s) for each in trials for times_s in each.times_s])
+            raise NotInSteps(TOO_FEW if usual_tokens > MIN_SHARED_TOKENS + 1 else TOO_FEW_TOKENS)
         if shifted > coherence / 2 and not all(each.first_tokens_wait for each in trials):
             raise NotInSteps(LOCKSTEP)
     return [each.steps() for each in trials]
@@ -64,14 +66,9 @@ def _take_turns(trials: Sequence["_Streams"]) -> bool:
         return False
     out_of_step = sum(each.streams_out_of_step(each.ttft_s) for each in trials)
     shuffle = np.random.default_rng(0).permutation
-    by_chance = np.mean(
-        [sum(each.streams_out_of_step(shuffle(each.ttft_s)) for each in trials) for _ in range(SHUFFLES)]
-    )
+    shuffled = [sum(each.streams_out_of_step(shuffle(each.ttft_s)) for each in trials) for _ in range(SHUFFLES)]
+    by_chance = np.mean(shuffled)
     return bool(by_chance >= MIN_BY_CHANCE and out_of_step <= MAX_OF_CHANCE * by_chance)
-
-
-def _are_long_enough(trials: Sequence["_Streams"]) -> bool:
-    return bool(np.median([len(times_s) for each in trials for times_s in each.times_s]) > MIN_SHARED_TOKENS + 1)
 
 
 def _why_not_aligned(rounds: Sequence[Digest], step_s: float, is_partly_aligned: bool) -> str:

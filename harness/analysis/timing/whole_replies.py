@@ -36,9 +36,8 @@ def find_steps(rounds: Sequence[Digest]) -> list[Steps]:
     if shortest_s < MIN_STEP_S:
         raise NotInSteps(TOO_SHORT)
     batch_s = _short_batch_s(trials, shortest_s)
-    close, by_chance, impossible, together, sent_together, overtaken = np.sum(
-        [each.counts(batch_s) for each in trials], axis=0
-    )
+    counts = np.sum([each.counts(batch_s) for each in trials], axis=0)
+    close, by_chance, impossible, together, sent_together, overtaken = counts
     if close > MAX_OF_CHANCE * by_chance + 1 or impossible > 0.1 * len(latencies_s):
         raise NotInSteps(
             "its replies do not end in separate batches, as with several replicas, continuous batching or no batching"
