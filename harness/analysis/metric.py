@@ -43,7 +43,10 @@ class Metric:
     def covers(self, requests: pd.DataFrame, trial: Digest) -> "pd.Series[bool]":
         if not self.group:
             return pd.Series(True, requests.index)
-        return group_names(self.group[0], requests, trial.info) == self.group[1]
+        by, name = self.group
+        if by == "turn":  # The table of completed requests has no such column.
+            requests = trial.records.loc[requests.index, ["turn"]]
+        return group_names(by, requests, trial.info) == name
 
     def sample(self, trial: Digest, block: int = 0, blocks: int = 1, good: "pd.Series[bool] | None" = None) -> Sample:
         """Return the values in one of `blocks` equal blocks of the window. `good` marks the requests that are goodput.

@@ -191,3 +191,10 @@ def test_a_count_that_stops_at_a_ceiling_is_named_as_truncation(asked, counted, 
     [result] = summary_of(trial(evenly(0.01, 200, requested_prompt_tokens=asked, prompt_tokens=counted))).results
     [problem] = result.problems
     assert advice in problem.message
+
+
+@pytest.mark.parametrize(("rate", "per_s"), [("throughput", 25), ("goodput", 25), ("output_tokens_per_s", 100)])
+def test_a_rate_can_be_limited_to_a_turn(rate, per_s):
+    records = evenly(0.005, turn=lambda number: 1 if number % 4 else 2)
+    [check] = summary_of(trial(records), command="run", slos=[f"{rate}[turn=2]>10"]).checks
+    assert check.value == approx(per_s)
