@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from itertools import chain
 from typing import Literal
 
 from msgspec import Struct
@@ -105,20 +104,24 @@ class MetricsTable(Struct, frozen=True, forbid_unknown_fields=True, omit_default
     def __post_init__(self) -> None:
         for field, formulas in self.fields.items():
             for formula in formulas:
-                if field in ("queue_depth", "kv_used_fraction"):
-                    if not formula.gauge:
-                        raise ValueError(f"{field} needs a gauge")
-                elif field == "preemptions":
-                    if formula.per or not formula.increase:
-                        raise ValueError("preemptions needs an increase, and no per")
-                elif not (formula.gauge or formula.per):
+                if field in ("queue_depth", "kv_used_fraction") and not formula.gauge:
+                    raise ValueError(f"{field} needs a gauge")
+                if field == "preemptions" and (formula.per or not formula.increase):
+                    raise ValueError("preemptions needs an increase, and no per")
+                if field not in ("queue_depth", "kv_used_fraction", "preemptions") and not (
+                    formula.gauge or formula.per
+                ):
                     raise ValueError(f"{field} needs a gauge, or a per")
 
     def series_names(self) -> set[str]:
-        formulas = chain.from_iterable(self.fields.values())
-        return {selector.name for each in formulas for selector in each.selectors()}
+        return {
+            selector.name for formulas in self.fields.values() for each in formulas for selector in each.selectors()
+        }
 
     def counter_names(self) -> set[str]:
-        formulas = chain.from_iterable(self.fields.values())
-        names = {Selector(text).name for each in formulas for text in (*each.increase, *each.per)}
-        return names | {SIZE_COUNT, SIZE_NS}
+        formulas = [each for listed in self.fields.values() for each in listed]
+        return {
+            SIZE_COUNT,
+            SIZE_NS,
+            *(Selector(text).name for each in formulas for text in (*each.increase, *each.per)),
+        }
