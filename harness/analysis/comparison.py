@@ -112,13 +112,11 @@ class Field:
                     pairs.append((self.baseline, label))
         playing = {label for pair in pairs for label in pair}
         # A round that only one of two tied targets played would part them by the machine's drift.
-        return [label for label in self._trials if any(self._is_or_ties_with(label, other) for other in playing)]
+        return [label for label in self._trials if label in playing or self._ties_with_any(label, playing)]
 
-    def _is_or_ties_with(self, label: str, other: str) -> bool:
-        if label == other:
-            return True
-        comparison = self.compare(self._ranking_metric, label, other)
-        return comparison is not None and _is_tie(comparison)
+    def _ties_with_any(self, label: str, others: Iterable[str]) -> bool:
+        comparisons = (self.compare(self._ranking_metric, label, other) for other in others)
+        return any(map(_is_tie, filter(None, comparisons)))
 
     def _undecided(self, pairs: Iterable[tuple[str, str]]) -> dict[tuple[str, str], float]:
         found = {pair: self.compare(self._ranking_metric, *pair) for pair in pairs}

@@ -21,8 +21,6 @@ NOT_SETTINGS = ("url", "cores")
 def explain(comparison: Comparison, metric: Metric, baseline: Evidence, candidate: Evidence) -> None:
     """Set `split_ms`, if both sides have a batch log or an estimate of one."""
     sides = baseline.with_log, candidate.with_log
-    if any(side.joined.empty for side in sides):
-        return
     samples = [_near_percentile(side.joined, metric) for side in sides]
     if any(each.empty for each in samples):
         return

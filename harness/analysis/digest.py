@@ -59,7 +59,7 @@ class Digest(Trial):
 
     @cached_property
     def work_done(self) -> WorkDone:
-        return WorkDone.of(self.succeeded)
+        return WorkDone(self.succeeded)
 
     @cached_property
     def has_failed(self) -> "pd.Series[bool]":

@@ -109,12 +109,11 @@ class Evidence:
 
     @cached_property
     def _requests(self) -> pd.DataFrame:
-        frames = [
-            trial.succeeded[["latency_ms", "ttft_ms", "tokens", "server_queue_ms", "server_compute_ms"]]
-            .join(trial.split[PARTS])
-            .assign(trial=number)
-            for number, trial in enumerate(self.rounds)
-        ]
+        frames = []
+        for number, trial in enumerate(self.rounds):
+            own = trial.succeeded[["latency_ms", "ttft_ms", "tokens", "server_queue_ms", "server_compute_ms"]]
+            prompt_tokens = trial.succeeded.prompt_tokens.fillna(trial.succeeded.requested_prompt_tokens)
+            frames.append(own.assign(trial=number, prompt_tokens=prompt_tokens).join(trial.split[PARTS]))
         return pd.concat(frames).reset_index(names="row")
 
     @cached_property

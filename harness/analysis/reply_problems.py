@@ -21,25 +21,18 @@ class Tokens(NamedTuple):
     asked: float
 
 
-class WorkDone(NamedTuple):
+class WorkDone:
     """What the measured successes of a trial held, against what was asked of them."""
 
-    silent: int
-    outputs: Tokens
-    forced_outputs: Tokens
-    prompts: Tokens
-    truncated_at: int | None
-
-    @classmethod
-    def of(cls, succeeded: pd.DataFrame) -> "WorkDone":
+    def __init__(self, succeeded: pd.DataFrame) -> None:
+        self.silent = int((succeeded.chunks == 0).sum())
+        self.outputs = _tokens(succeeded.tokens, succeeded.requested_output_tokens.fillna(1))
         asked = succeeded.requested_output_tokens * succeeded.choices.fillna(1).clip(1)
-        return cls(
-            silent=int((succeeded.chunks == 0).sum()),
-            outputs=_tokens(succeeded.tokens, succeeded.requested_output_tokens.fillna(1)),
-            forced_outputs=_tokens(succeeded.tokens, asked.where(succeeded.is_length_forced)),
-            prompts=_tokens(succeeded.prompt_tokens, succeeded.requested_prompt_tokens),
-            truncated_at=_truncated_at(succeeded),
-        )
+        self.forced_outputs = _tokens(succeeded.tokens, asked.where(succeeded.is_length_forced))
+        self.prompts = _tokens(succeeded.prompt_tokens, succeeded.requested_prompt_tokens)
+        ceiling = _ceiling(succeeded)
+        self.truncated_at = ceiling if ceiling and ceiling >= SHORTEST_CONTEXT else None
+        """The context length to which the server cut longer prompts. A lower ceiling is a count that means nothing."""
 
 
 def share_given(counts: Iterable[Tokens]) -> float:
@@ -58,12 +51,6 @@ def reply_problems(succeeded: pd.DataFrame, info: TrialInfo) -> Iterator[Problem
 def _tokens(given: "pd.Series[float]", asked: "pd.Series[float]") -> Tokens:
     is_counted = given.notna() & asked.notna()
     return Tokens(float(given[is_counted].sum()), float(asked[is_counted].sum()))
-
-
-def _truncated_at(succeeded: pd.DataFrame) -> int | None:
-    """The context length to which the server cut longer prompts. A lower ceiling is a count that means nothing."""
-    ceiling = _ceiling(succeeded)
-    return ceiling if ceiling and ceiling >= SHORTEST_CONTEXT else None
 
 
 def _prompt_problems(succeeded: pd.DataFrame, info: TrialInfo) -> Iterator[Problem]:

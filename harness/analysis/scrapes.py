@@ -1,7 +1,6 @@
 """The metrics scraped during a trial's measured window, and the evaluation of a metrics table's formulas on them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import msgspec
 import numpy as np
@@ -18,36 +17,56 @@ MAX_UNSEEN_FRACTION, MAX_RESTART_FRACTION = 0.1, 1 / 3
 MAX_GAUGE_ERROR = 0.1
 
 
-@dataclass(frozen=True)
 class Source:
     """The scrapes of one URL in one trial. Each table has a row per scrape, and a column for each of `series`."""
 
-    series: list[tuple[str, dict[str, str]]]
-    spanning: NDArray[np.float64]
-    """The scrapes from the one nearest the window's start to the one nearest its end.
+    def __init__(self, rows: pd.DataFrame, trial: Trial, scrapes: Scrapes, is_one_missing: bool) -> None:
+        table = scrapes.table
+        duration_s = trial.info.timing.duration_s
+        scraped_s = rows.groupby("scrape")["unix_s"].first() - (trial.info.started_unix_s or 0)
+        times_s = scraped_s.to_numpy()
+        first, last = _bounds(times_s, trial)
+        wide = rows.pivot_table(index="scrape", columns=["name", "labels"], values="value")
+        values = wide.ffill().fillna(0).iloc[first : last + 1].to_numpy()
 
-    A series is 0 until it appears.
-    """
-    times_s: NDArray[np.float64]
-    """The time of each row of `spanning`, from the start of the window."""
-    inside: pd.DataFrame
-    inside_s: "pd.Series[float]"
-    in_flight: "pd.Series[int]"
-    """For each row of `inside`, its time and the requests that had been sent and had not ended."""
-    mean_output_tokens: float
-    """That of the trial's measured successes, or NaN if it is not known."""
-    unbroken: NDArray[np.bool_]
-    """For each step between two rows of `spanning`, whether no counter decreased."""
-    is_one_server: bool
-    """False if the counters move like those of several replicas behind one URL."""
-    other_models: list[str]
-    """The models that the metrics describe, if none of them matches a model under load."""
-    shared_counters: set[str]
-    """The series that grew for a model that is not under load."""
-    spans_window: bool
-    """Whether the counters' growth is that of the window, and not of a part of it or of a longer time."""
-    samples_window: bool
-    """Whether the gauges were seen throughout the window. Scrapes tend to fail just when the queue is long."""
+        series = [(each[0], msgspec.json.decode(each[1])) for each in wide.columns]
+        named = [labels.get(table.model_label or "") for _, labels in series]
+        models = set(trial.records.model)
+        own = [number for number, model in enumerate(named) if model is None or model in models]
+        grown = np.flatnonzero(values[-1] > values[0]).tolist()
+        kept = _lowest_ranks(series, own, table.rank_labels)
+        self.series: list[tuple[str, dict[str, str]]] = [series[number] for number in kept]
+        self.other_models: list[str] = [] if models & set(named) else sorted(set(filter(None, named)))
+        """The models that the metrics describe, if none of them matches a model under load."""
+        self.shared_counters = {series[number][0] for number in set(grown) - set(own)}
+        """The series that grew for a model that is not under load."""
+        self.mean_output_tokens = float(trial.succeeded.tokens.mean())
+        """That of the trial's measured successes, or NaN if it is not known."""
+
+        self.spanning: NDArray[np.float64] = values[:, kept]
+        """The scrapes from the one nearest the window's start to that nearest its end. A series is 0 until seen."""
+        self.times_s = times_s[first : last + 1]
+        """The time of each row of `spanning`, from the start of the window."""
+        counters = table.counter_names()
+        counts = values[:, [number for number in kept if series[number][0] in counters]]
+        self.unbroken: NDArray[np.bool_] = np.diff(counts, axis=0).min(axis=1, initial=0) >= 0
+        """For each step between two rows of `spanning`, whether no counter decreased."""
+        self.is_one_server = _is_one_server(counts, self.unbroken)
+        restart_s = np.diff(self.times_s.clip(0, duration_s))[~self.unbroken].sum()
+        allowed_s = MAX_UNSEEN_FRACTION * duration_s if scrapes.failed else np.inf
+        is_spanned = _misfit_s(self.times_s, trial) <= allowed_s and restart_s <= MAX_RESTART_FRACTION * duration_s
+        self.spans_window = is_spanned and not is_one_missing
+        """Whether the counters' growth is that of the window, and not of a part of it or of a longer time."""
+
+        is_inside = (times_s >= 0) & (times_s <= duration_s)
+        sent = np.searchsorted(np.sort(trial.records.sent_s), times_s)
+        ended = np.searchsorted(np.sort(trial.records.ended_s), times_s)
+        self.inside: pd.DataFrame = wide.iloc[is_inside, kept].set_axis(range(len(kept)), axis=1)
+        self.inside_s = scraped_s[is_inside]
+        self.in_flight = pd.Series(sent - ended, wide.index)[is_inside]
+        """For each row of `inside`, its time and the requests that had been sent and had not ended."""
+        self.samples_window = _unseen_s(scraped_s, duration_s) <= allowed_s and not is_one_missing
+        """Whether the gauges were seen throughout the window. Scrapes tend to fail just when the queue is long."""
 
     @property
     def is_of_target(self) -> bool:
@@ -73,50 +92,7 @@ def sources_of(trial: Trial) -> list[Source]:
     by_source = trial.metrics.groupby("source")
     # A source that never answered left no rows, and the others cannot stand for it.
     is_one_missing = scrapes.tried >= (len(by_source) + 1) * trial.metrics.scrape.max()
-    return [_source(rows, trial, scrapes, is_one_missing) for _, rows in by_source]
-
-
-def _source(rows: pd.DataFrame, trial: Trial, scrapes: Scrapes, is_one_missing: bool) -> Source:
-    table = scrapes.table
-    duration_s = trial.info.timing.duration_s
-    scraped_s = rows.groupby("scrape")["unix_s"].first() - (trial.info.started_unix_s or 0)
-    times_s = scraped_s.to_numpy()
-    first, last = _bounds(times_s, trial)
-    span_s = times_s[first : last + 1]
-
-    wide = rows.pivot_table(index="scrape", columns=["name", "labels"], values="value")
-    values = wide.ffill().fillna(0).iloc[first : last + 1].to_numpy()
-    series = [(each[0], msgspec.json.decode(each[1])) for each in wide.columns]
-    named = [labels.get(table.model_label or "") for _, labels in series]
-    models = set(trial.records.model)
-    own = [number for number, model in enumerate(named) if model is None or model in models]
-    grown = np.flatnonzero(values[-1] > values[0]).tolist()
-    kept = _lowest_ranks(series, own, table.rank_labels)
-
-    counters = table.counter_names()
-    counts = values[:, [number for number in kept if series[number][0] in counters]]
-    unbroken = np.diff(counts, axis=0).min(axis=1, initial=0) >= 0
-    restart_s = np.diff(span_s.clip(0, duration_s))[~unbroken].sum()
-    allowed_s = MAX_UNSEEN_FRACTION * duration_s if scrapes.failed else np.inf
-    is_spanned = _misfit_s(span_s, trial) <= allowed_s and restart_s <= MAX_RESTART_FRACTION * duration_s
-    is_inside = (times_s >= 0) & (times_s <= duration_s)
-    sent = np.searchsorted(np.sort(trial.records.sent_s), times_s)
-    ended = np.searchsorted(np.sort(trial.records.ended_s), times_s)
-    return Source(
-        series=[series[number] for number in kept],
-        spanning=values[:, kept],
-        times_s=span_s,
-        inside=wide.iloc[is_inside, kept].set_axis(range(len(kept)), axis=1),
-        inside_s=scraped_s[is_inside],
-        in_flight=pd.Series(sent - ended, wide.index)[is_inside],
-        mean_output_tokens=float(trial.succeeded.tokens.mean()),
-        unbroken=unbroken,
-        is_one_server=_is_one_server(counts, unbroken),
-        other_models=[] if models & set(named) else sorted(set(filter(None, named))),
-        shared_counters={series[number][0] for number in set(grown) - set(own)},
-        spans_window=is_spanned and not is_one_missing,
-        samples_window=_unseen_s(scraped_s, duration_s) <= allowed_s and not is_one_missing,
-    )
+    return [Source(rows, trial, scrapes, is_one_missing) for _, rows in by_source]
 
 
 def _misfit_s(span_s: NDArray[np.float64], trial: Trial) -> float:

@@ -30,11 +30,6 @@ def server_statistics(trials: Sequence[Trial], succeeded: pd.DataFrame) -> Batch
     return None if statistics == BatchStatistics(source="replies") else statistics
 
 
-def metrics_statistics(trials: Sequence[Trial]) -> BatchStatistics | None:
-    table = next((trial.info.scrapes.table for trial in trials if trial.info.scrapes), None)
-    return _from_metrics(table, list(map(sources_of, trials))) if table else None
-
-
 def reported_split(slowest: pd.DataFrame) -> ReportedSplit | None:
     """Split the slowest requests' latency by the times in their replies.
 
@@ -103,7 +98,12 @@ def _gauge_mean(field: Field, samples: NDArray[np.float64]) -> float | None:
     return float(samples.mean()) if len(samples) else None
 
 
-def _from_metrics(table: MetricsTable, rounds: Sequence[Sequence[Source]]) -> BatchStatistics:
+def metrics_statistics(trials: Sequence[Trial]) -> BatchStatistics | None:
+    table = next((trial.info.scrapes.table for trial in trials if trial.info.scrapes), None)
+    if not table:
+        return None
+    rounds = list(map(sources_of, trials))
+
     def mean(field: Field) -> float | None:
         figure = figure_of(field, table, rounds)
         return figure.value if figure else None

@@ -46,7 +46,7 @@ def tail_parts_ms(result: Result, evidence: Evidence) -> "pd.Series[float]":
 def long_requests(result: Result, evidence: Evidence) -> Symptom | None:
     if evidence.slowest.empty or tail_parts_ms(result, evidence).index[0] not in OWN_WORK:
         return None
-    slow, typical = (_lengths(each, evidence).mean() for each in (evidence.slowest, evidence.typical))
+    slow, typical = _lengths(evidence.slowest).mean(), _lengths(evidence.typical).mean()
     side = "output" if slow["output"] >= LONG * typical["output"] else "prompt"
     if not (slow[side] >= LONG * typical[side] and _length_matters(side, evidence)):
         return None
@@ -74,15 +74,10 @@ def largest_part(result: Result, evidence: Evidence) -> Symptom | None:
 
 def _length_matters(side: str, evidence: Evidence) -> bool:
     """Whether latency rises with length over all requests. The few slowest may be long by chance."""
-    ranks = _lengths(evidence.succeeded, evidence)[[side, "latency_ms"]].dropna().rank()
+    ranks = _lengths(evidence.succeeded)[[side, "latency_ms"]].dropna().rank()
     return bool(ranks[side].corr(ranks.latency_ms) * (len(ranks) - 1) ** 0.5 > MIN_Z)
 
 
-def _lengths(requests: pd.DataFrame, evidence: Evidence) -> pd.DataFrame:
-    frames = []
-    for number, trial in enumerate(evidence.rounds):
-        own = requests[requests.trial == number]
-        prompt_tokens = trial.records.prompt_tokens.fillna(trial.records.requested_prompt_tokens).loc[own.row]
-        columns = {"output": own.tokens, "prompt": prompt_tokens.to_numpy(), "latency_ms": own.latency_ms}
-        frames.append(pd.DataFrame(columns, dtype=float))
-    return pd.concat(frames, ignore_index=True)
+def _lengths(requests: pd.DataFrame) -> pd.DataFrame:
+    columns = {"output": requests.tokens, "prompt": requests.prompt_tokens, "latency_ms": requests.latency_ms}
+    return pd.DataFrame(columns, dtype=float)

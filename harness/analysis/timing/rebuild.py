@@ -4,7 +4,6 @@ The client sees when a step ended. When it began, and when a request left the qu
 """
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -47,46 +46,29 @@ def rebuild(trial: Digest, steps: Steps) -> Rebuilt:
     return Rebuilt(rebuilt, timeline.phases_ms(), pd.Series(1000 * timeline.durations_s[is_timed], sizes[is_timed]))
 
 
-@dataclass(frozen=True)
 class _Timeline:
-    """Each array has one entry for each step, or for each request that had output."""
+    """Each array has one entry for each step, or for each request that had output.
 
-    trial: Digest
-    seen: Steps
-    transit_s: float = 0
-    """Steps are seen late, and requests arrive late. Both delays are added to the time at which a request was sent."""
+    Steps are seen late, and requests arrive late. `transit_s`, both delays, is added to the time a request was sent.
+    """
 
-    @cached_property
-    def requests(self) -> pd.DataFrame:
-        """Indexed by record row. `first` and `last` are the steps of a request's first and last output."""
-        spans = pd.Series(self.seen.steps).groupby(self.seen.rows).agg(["first", "last"])
-        records = self.trial.records
+    def __init__(self, trial: Digest, seen: Steps, transit_s: float = 0) -> None:
+        self.trial, self.seen, self.transit_s = trial, seen, transit_s
+        spans = pd.Series(seen.steps).groupby(seen.rows).agg(["first", "last"])
+        records = trial.records
         prompt_tokens = records.prompt_tokens.fillna(records.requested_prompt_tokens).fillna(0)
-        return spans.assign(sent_s=records.sent_s + self.transit_s, prompt_tokens=prompt_tokens)
-
-    @cached_property
-    def first(self) -> Indexes:
-        return self.requests["first"].to_numpy()
-
-    @cached_property
-    def last(self) -> Indexes:
-        return self.requests["last"].to_numpy()
-
-    @cached_property
-    def decoding(self) -> Indexes:
+        self.requests = spans.assign(sent_s=records.sent_s + transit_s, prompt_tokens=prompt_tokens)
+        """Indexed by record row. `first` and `last` are the steps of a request's first and last output."""
+        self.first: Indexes = self.requests["first"].to_numpy()
+        self.last: Indexes = self.requests["last"].to_numpy()
+        self.decoding = (self._per_step(self.first + 1) - self._per_step(self.last + 1)).cumsum()
         """The streams in each step that had their first token before it."""
-        return (self._per_step(self.first + 1) - self._per_step(self.last + 1)).cumsum()
+        self.runs_whole_batches = bool((self.decoding[self.first] > 0).mean() <= MAX_JOINING)
+        self.previous_ends_s = np.append(-np.inf, seen.ends_s[:-1])
+        self.starts_s = self._starts_s()
+        self.durations_s = seen.ends_s - self.starts_s
 
-    @cached_property
-    def runs_whole_batches(self) -> bool:
-        return bool((self.decoding[self.first] > 0).mean() <= MAX_JOINING)
-
-    @cached_property
-    def previous_ends_s(self) -> Times:
-        return np.append(-np.inf, self.seen.ends_s[:-1])
-
-    @cached_property
-    def starts_s(self) -> Times:
+    def _starts_s(self) -> Times:
         """A step begins when the previous one ends. An idle device first needs a request, and perhaps a timer."""
         sent_s = self.requests.sent_s.groupby(self.first).agg(["min", "max"]).reindex(range(len(self.decoding)))
         oldest_s, newest_s = sent_s.to_numpy().T
@@ -94,10 +76,6 @@ class _Timeline:
         if self.runs_whole_batches:
             ready_s = self._after_timer_s(ready_s, oldest_s, newest_s)
         return np.minimum(np.where(self.decoding > 0, self.previous_ends_s, ready_s), self.seen.ends_s)
-
-    @cached_property
-    def durations_s(self) -> Times:
-        return self.seen.ends_s - self.starts_s
 
     @cached_property
     def excess_s(self) -> Times:

@@ -5,8 +5,6 @@ Streams with timers of their own also fall into bursts by chance, so that is tes
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +39,7 @@ def look_buffered(rounds: Sequence[Digest]) -> bool:
 
 
 def find_steps(rounds: Sequence[Digest]) -> list[Steps]:
-    trials = list(map(_Streams.of, rounds))
+    trials = list(map(_Streams, rounds))
     step_s = float(np.median([each.step_s for each in trials]))
     if step_s < MIN_STEP_S:
         raise NotInSteps(TOO_SHORT)
@@ -93,37 +91,27 @@ class _Pair(NamedTuple):
     """Whether most of their tokens came in the same bursts."""
 
 
-@dataclass(frozen=True)
 class _Streams:
     """One trial's streams, in the order of their first tokens."""
 
-    rows: Indexes
-    sent_s: Times
-    times_s: list[Times]
-    step_s: float
-    """The length of a short step: the lower quartile of the gaps within a stream."""
-    until_s: float
-
-    @classmethod
-    def of(cls, trial: Digest) -> "_Streams":
+    def __init__(self, trial: Digest) -> None:
         records = trial.records[trial.records.first_output_s.notna()].sort_values("first_output_s")
         is_beyond = records.chunks.cumsum() > MAX_CHUNKS
-        until_s = float(records.first_output_s[is_beyond].min()) if is_beyond.any() else math.inf
-        records = records[records.first_output_s < until_s]
+        self.until_s = float(records.first_output_s[is_beyond].min()) if is_beyond.any() else math.inf
+        records = records[records.first_output_s < self.until_s]
+        self.rows: Indexes = records.index.to_numpy()
+        self.sent_s: Times = records.sent_s.to_numpy()
+        self.ttft_s: Times = records.first_output_s.to_numpy(float) - self.sent_s
         by_row_ms = dict(trial.gaps_of(records.index))
         gaps_s = np.concatenate([[], *by_row_ms.values()]) / 1000
         apart_s = gaps_s[gaps_s > SAME_READ * gaps_s.mean()] if gaps_s.any() else []
-        step_s = float(np.quantile(apart_s, 0.25)) if len(apart_s) else 0
-        times_s = []
+        self.step_s = float(np.quantile(apart_s, 0.25)) if len(apart_s) else 0
+        """The length of a short step: the lower quartile of the gaps within a stream."""
+        self.times_s: list[Times] = []
         for first_s, gaps_ms in zip(records.first_output_s, map(by_row_ms.__getitem__, records.index), strict=True):
             # Chunks that were read together count as one.
-            later_s = (first_s + np.cumsum(gaps_ms) / 1000)[gaps_ms > 1000 * SAME_READ * step_s]
-            times_s.append(np.append(first_s, later_s[later_s < until_s]))
-        return cls(records.index.to_numpy(), records.sent_s.to_numpy(), times_s, step_s, until_s)
-
-    @cached_property
-    def ttft_s(self) -> Times:
-        return np.asarray(np.array([each[0] for each in self.times_s]) - self.sent_s)
+            later_s = (first_s + np.cumsum(gaps_ms) / 1000)[gaps_ms > 1000 * SAME_READ * self.step_s]
+            self.times_s.append(np.append(first_s, later_s[later_s < self.until_s]))
 
     @property
     def first_tokens_wait(self) -> bool:

@@ -6,7 +6,6 @@ from several replicas, also end at the distances in between. That is the test of
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -30,7 +29,7 @@ MAX_OVERTAKEN = 0.15
 
 
 def find_steps(rounds: Sequence[Digest]) -> list[Steps]:
-    trials = list(map(_Replies.of, rounds))
+    trials = list(map(_Replies, rounds))
     latencies_s = np.concatenate([each.ended_s - each.sent_s for each in trials])
     shortest_s = float(np.quantile(latencies_s, min(0.01, 1 / len(latencies_s)), method="higher"))
     if shortest_s < MIN_STEP_S:
@@ -60,19 +59,15 @@ def _short_batch_s(trials: Sequence["_Replies"], shortest_s: float) -> float:
     return min(shortest_s, pause_s) if pause_s >= MIN_STEP_S else shortest_s
 
 
-@dataclass(frozen=True)
 class _Replies:
     """One trial's successes, in the order in which they ended."""
 
-    rows: Indexes
-    sent_s: Times
-    ended_s: Times
-
-    @classmethod
-    def of(cls, trial: Digest) -> "_Replies":
+    def __init__(self, trial: Digest) -> None:
         records = trial.records[trial.requests.ok]
         ended_s = records.first_output_s.fillna(records.last_output_s).sort_values(kind="stable")
-        return cls(ended_s.index.to_numpy(), records.sent_s[ended_s.index].to_numpy(), ended_s.to_numpy())
+        self.rows: Indexes = ended_s.index.to_numpy()
+        self.sent_s: Times = records.sent_s[ended_s.index].to_numpy()
+        self.ended_s: Times = ended_s.to_numpy()
 
     def counts(self, batch_s: float) -> list[float]:
         """Count the evidence for and against batches, in the order in which `find_steps` names it."""

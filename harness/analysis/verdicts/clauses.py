@@ -70,8 +70,8 @@ def slo_checks(
             check.needed_rounds = math.ceil(len(rounds) * check.needed_requests / samples)
         elif check.needed_rounds:  # So far it counts blocks.
             check.needed_rounds = max(SECTIONS, math.ceil(check.needed_rounds / blocks))
-        if blocks > 1:
-            _qualify_blocks(check, rounds, blocks)
+        if blocks > 1 and check.verdict == "pass":
+            _qualify_pass_by_blocks(check, rounds, blocks)
         advise(check, manifest.design, trials)
         for doubt in doubts:
             deny_pass(check, doubt)
@@ -231,10 +231,8 @@ def min_requests(clause: Clause) -> int:
     return REQUESTS_FOR_A_MEAN
 
 
-def _qualify_blocks(check: Check, rounds: Sequence[Digest], blocks: int) -> None:
+def _qualify_pass_by_blocks(check: Check, rounds: Sequence[Digest], blocks: int) -> None:
     block_ms = min(trial.info.timing.duration_s for trial in rounds) / blocks * 1000
-    if check.verdict != "pass":
-        return
     if any(BLOCK_LATENCIES * trial.succeeded.latency_ms.mean() > block_ms for trial in rounds):
         deny_pass(check, f"it needs {SECTIONS} rounds or longer ones, and has {len(rounds)}")
         check.needed_rounds = SECTIONS

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from harness.analysis.curves import pieces_of
 from harness.analysis.digest import Digest, falls_behind, finished, mostly_overloaded, trials_of
-from harness.analysis.metric import COST, THROUGHPUT, TIMES, Metric
+from harness.analysis.metric import COST, THROUGHPUT, TIMES
 from harness.analysis.overload import leaves_backlog, sheds_load
 from harness.analysis.pairing import Pairing, Sides
 from harness.analysis.validity import ran_on_unlike_machines
@@ -44,18 +44,14 @@ def gate_checks(manifest: Manifest, digests: Sequence[Digest]) -> list[Check]:
     return found
 
 
-def roles_behind(metric: Metric, is_closed_loop: bool) -> tuple[Role, ...]:
-    """In an open loop, throughput only echoes the rate, so it is measured in trials of its own."""
-    if metric == COST:
-        return ("bursts",)
-    return ("saturating",) if metric == THROUGHPUT and not is_closed_loop else TRAFFIC
-
-
 def _check(tolerance: Tolerance, pairing: Pairing, profile: str) -> Check:
     metric, design = tolerance.metric, pairing.manifest.design
     holds = pairing.valid("measured")
-    roles = roles_behind(metric, any(each.info.concurrency for each in pairing.with_roles("measured").baseline))
+    is_closed_loop = any(each.info.concurrency for each in pairing.with_roles("measured").baseline)
+    # In an open loop, throughput only echoes the rate, so it is measured in trials of its own.
+    roles: tuple[Role, ...] = ("saturating",) if metric == THROUGHPUT and not is_closed_loop else TRAFFIC
     if metric == COST:
+        roles = ("bursts",)
         check = _cost_check(tolerance, pairing, profile)
     elif metric.name == "error_rate":
         check = _error_check(tolerance, pairing)
