@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from harness.analysis.curves import pieces_of
 from harness.analysis.digest import Digest, falls_behind, finished, mostly_overloaded, trials_of
-from harness.analysis.metric import COST, THROUGHPUT, TIMES, Metric
+from harness.analysis.metric import COST, THROUGHPUT, TIMES
 from harness.analysis.overload import leaves_backlog, sheds_load
 from harness.analysis.pairing import Pairing, Sides
 from harness.analysis.validity import ran_on_unlike_machines
@@ -16,7 +16,7 @@ from harness.analysis.verdicts.health_checks import (
     advise,
     crash_check,
     deny_pass,
-    mark_invalid,
+    invalidate_if_spoiled,
     rule_out_pass,
     rule_out_verdict,
 )
@@ -44,40 +44,34 @@ def gate_checks(manifest: Manifest, digests: Sequence[Digest]) -> list[Check]:
     return found
 
 
-def roles_behind(metric: Metric, is_closed_loop: bool) -> tuple[Role, ...]:
-    """In an open loop, throughput only echoes the rate, so it is measured in trials of its own."""
-    if metric == COST:
-        return ("bursts",)
-    return ("saturating",) if metric == THROUGHPUT and not is_closed_loop else TRAFFIC
-
-
 def _check(tolerance: Tolerance, pairing: Pairing, profile: str) -> Check:
-    metric = tolerance.metric
+    metric, design = tolerance.metric, pairing.manifest.design
     holds = pairing.valid("measured")
-    roles = roles_behind(metric, any(each.info.concurrency for each in pairing.with_roles("measured").baseline))
+    is_closed_loop = any(each.info.concurrency for each in pairing.with_roles("measured").baseline)
+    # In an open loop, throughput only echoes the rate, so it is measured in trials of its own.
+    roles: tuple[Role, ...] = ("saturating",) if metric == THROUGHPUT and not is_closed_loop else TRAFFIC
     if metric == COST:
+        roles = ("bursts",)
         check = _cost_check(tolerance, pairing, profile)
     elif metric.name == "error_rate":
         check = _error_check(tolerance, pairing)
     else:
         check = _traffic_check(tolerance, pairing, pairing.valid(*roles))
-    advise(check, pairing.manifest.design, pairing.trials.baseline + pairing.trials.candidate)
-    if check.verdict == "inconclusive" and check.value and pairing.manifest.design.order == "one_at_a_time":
+    advise(check, design, pairing.trials.baseline + pairing.trials.candidate)
+    if check.verdict == "inconclusive" and check.value and design.order == "one_at_a_time":
         check.reason = f"{check.reason}. If both servers fit at once, coexist = true cancels most of the noise"
     if roles == TRAFFIC and mostly_overloaded(holds.candidate):
         deny_pass(check, "the candidate was overloaded, so its figures are not comparable")
     for doubt in _doubts(tolerance, holds):
         rule_out_pass(check, doubt)
-    grows_with_work = metric.name in ("latency", "throughput") or (metric == COST and not _streams(pairing, profile))
+    times_whole_calls = metric == COST and not design.curves[profile].streams
+    grows_with_work = metric.name in ("latency", "throughput") or times_whole_calls
     if check.verdict == "fail" and grows_with_work and (shortfall := shortfall_in_work(*holds)):
         rule_out_verdict(check, f"the baseline may have done less work, as {shortfall}: only times per token compare")
     if check.unit == "ratio" and ran_on_unlike_machines(pairing.manifest):
         rule_out_verdict(check, "the sides ran on different kinds of machine: measure both on one")
-    # Trials that the generator spoiled are left out, and others are run in their place.
-    if any(
-        2 * len(kept) < len(ran) for kept, ran in zip(pairing.valid(*roles), pairing.with_roles(*roles), strict=True)
-    ):
-        mark_invalid(check)
+    for side in pairing.with_roles(*roles):
+        invalidate_if_spoiled(check, side)
     return check
 
 
@@ -122,10 +116,6 @@ def _traffic_check(tolerance: Tolerance, pairing: Pairing, trials: Sides) -> Che
         served.reason = served.reason or "this compares only the successes, as the baseline has failures too"
         return served
     return check
-
-
-def _streams(pairing: Pairing, profile: str) -> bool:
-    return pairing.manifest.design.curves[profile].streams
 
 
 def _rounds(trials: Sides) -> int:
