@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 from runs import main
 from scipy.optimize import brentq
 from scipy.special import ndtri
@@ -33,10 +34,12 @@ from harness.studies.gate import Gate
 from harness.studies.study import Observer, Study
 
 sys.path.append(str(Path(__file__).parent.parent))
+from tests.support.simulated import DECODER, PRODUCTION, PRODUCTION_COST, STEADY
 from tests.support.simulated_machine import Machine, SimulatedPlayer
 
 ResultT = TypeVar("ResultT")
 SEEDS, SERVICE_MS, GATE_RATE_RPS = range(1000), 10, 40
+LONG_PEAK_RPS, LONG_METRICS = 3.4, [Metric(name, 95) for name in ("tpot", "ttft", "latency")]
 NOISY = Machine(drift_sd=0.1, drift_memory_s=3, process_sd=0.02)
 MACHINES = {
     "steady": Machine(),
@@ -124,14 +127,67 @@ def true_ms(utilisation: float, percent: float) -> float:
 def slo_verdict(utilisation: float, slo: str, seed: int) -> str | None:
     rate_rps = 1000 * utilisation / SERVICE_MS
     study, digests = played(Measure, ["none"], MM1, Machine(), seed, rate=rate_rps, slo=slo)
-    checks = clauses.slo_checks("none", "steady", [parse_clause(slo)], digests, study.manifest, 1)
+    holds = [each for each in digests if each.info.role == "measured"]
+    checks = clauses.slo_checks("none", "steady", [parse_clause(slo)], holds, study.manifest, 1)
     return worst(check.verdict for check in checks)
 
 
 def slos() -> None:
     """The machine is steady here, so that the true percentile is known."""
-    verdicts = over_seeds(partial(slo_verdict, 0.9, f"latency.p99<{true_ms(0.9, 99):.4f}ms"), SEEDS[:100])
-    print(f"pass | inconclusive | fail at 90% load, with the limit at the true p99: {shares(verdicts)}")
+    for load in (0.5, 0.9):
+        verdicts = over_seeds(partial(slo_verdict, load, f"latency.p99<{true_ms(load, 99):.4f}ms"), SEEDS[:100])
+        print(f"pass | inconclusive | fail at {load:.0%} load, with the limit at the true p99: {shares(verdicts)}")
+
+
+def long_study(rate_rps: float, seed: int, **settings: Any) -> tuple[Study, list[Digest]]:
+    plan = Plan.of(**STEADY | PRODUCTION | {"rate": rate_rps, "seed": seed} | settings)
+    study = Measure.prepare([DECODER], plan, Observer())
+    return study, run_study(study, SimulatedPlayer(PRODUCTION_COST, seed))
+
+
+def steady_samples_ms(rate_rps: float, seed: int) -> list[np.ndarray]:
+    """The user's own warm-up leaves the schedule to chance, and the queue model no part."""
+    [hold] = long_study(rate_rps, seed, warmup=300, duration=2000, cooldown=60)[1]
+    return [each.sample(hold) for each in LONG_METRICS]
+
+
+def long_truth_ms(rate_rps: float) -> dict[Metric, float]:
+    runs = over_seeds(partial(steady_samples_ms, rate_rps), SEEDS[:12])
+    found = {each: each.of(np.concatenate([run[number] for run in runs])) for number, each in enumerate(LONG_METRICS)}
+    print(
+        f"{rate_rps}/s: " + ", ".join(f"{metric} {value_ms:.1f} ms" for metric, value_ms in found.items()), flush=True
+    )
+    return found
+
+
+def long_truth() -> None:
+    for rate_rps in (1.9, 2.5):
+        long_truth_ms(rate_rps)
+
+
+def early_verdicts(rate_rps: float, slos: list[str], seed: int) -> list[str]:
+    """Each clause's verdict if it were the whole SLO, which is that of the first look that decides it."""
+    study, digests = long_study(rate_rps, seed, slo=slos)
+    holds = [each for each in digests if each.info.role == "measured"]
+    manifest = replace(study.manifest, stopped_by=None)
+
+    def verdict(slo: str) -> str:
+        for rounds in range(1, len(holds) + 1):
+            [check, *_] = clauses.slo_checks("", "steady", [parse_clause(slo)], holds[:rounds], manifest, 1)
+            if check.verdict != "inconclusive":
+                return check.verdict
+        return "inconclusive"
+
+    return list(map(verdict, slos))
+
+
+def long_slos() -> None:
+    """Requests of ten seconds, at 50% and 90% of the peak throughput, with each limit at its true value."""
+    for rate_rps in (0.5 * LONG_PEAK_RPS, 0.9 * LONG_PEAK_RPS):
+        slos = [f"{metric}<{value_ms:.2f}ms" for metric, value_ms in long_truth_ms(rate_rps).items()]
+        runs = over_seeds(partial(early_verdicts, rate_rps, slos), SEEDS[100:200])
+        for slo, verdicts in zip(slos, zip(*runs, strict=True), strict=True):
+            print(f"    {slo}, pass | inconclusive | fail: {shares(verdicts)}", flush=True)
 
 
 def five_rounds() -> None:
@@ -175,6 +231,8 @@ if __name__ == "__main__":
             **{f"cost-{name}": partial(gates, each, 1.1, {"tolerance": "cost=10%"}) for name, each in MACHINES.items()},
             "median-noisy": gates_on_the_median,
             "slos": slos,
+            "long-truth": long_truth,
+            "long-slos": long_slos,
             "five-rounds": five_rounds,
             "capacity": capacity,
         }

@@ -35,17 +35,20 @@ class QueueFit:
 
     @cached_property
     def long_run(self) -> LongRun:
-        """No more streams run at once than were seen to, since a limit may lie just beyond."""
+        return self.model.long_run(self.conversations, self.rate_rps, self.gap_cv)
+
+    @cached_property
+    def limited_run(self) -> LongRun:
+        """The same, if the server's limit lay just beyond the most streams that the hold showed."""
         return self.model._replace(slots=self.most_streams).long_run(self.conversations, self.rate_rps, self.gap_cv)
 
     @cached_property
     def heavier_run(self) -> LongRun:
-        """The same, if the hold's lengths were by chance two standard errors below the traffic's."""
+        """The long run, if the hold's lengths were by chance two standard errors below the traffic's."""
         traffic = self.conversations
         sums = [np.add.reduceat(each, traffic.first_turns) for each in (traffic.prompt_tokens, traffic.output_tokens)]
         error = max(each.std() / each.mean() for each in sums) / math.sqrt(len(traffic.first_turns))
-        model = self.model._replace(slots=self.most_streams)
-        return model.long_run(traffic, (1 + 2 * error) * self.rate_rps, self.gap_cv)
+        return self.model.long_run(traffic, (1 + 2 * error) * self.rate_rps, self.gap_cv)
 
 
 def fit_queue(trial: Trial) -> QueueFit | None:

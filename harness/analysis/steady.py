@@ -32,11 +32,12 @@ def steady_interval(metric: Metric, holds: Sequence[Digest], blocks: int, risks:
     fits = [(each, each.queue_fit) for each in holds if each.queue_fit]
     long_run = fmean(math.log(long_run_figure(metric, each, fit.long_run)) for each, fit in fits)
     heavier = fmean(math.log(long_run_figure(metric, each, fit.heavier_run)) for each, fit in fits)
+    limited = fmean(math.log(long_run_figure(metric, each, fit.limited_run)) for each, fit in fits)
     correction = long_run - math.log(pooled_figure(replayed, metric.percent))
     margin = math.hypot((heavier - long_run) / math.sqrt(len(holds)), DOUBTED_SHARE * correction)
     ratio = pooled_ratio(replayed, live, metric.percent).interval(risks, margin)
     measured = pooled_figure(live, metric.percent)
-    interval = Interval(0, long_run + ratio.low, long_run + ratio.high).exp()._replace(value=measured)
+    interval = Interval(0, long_run + ratio.low, max(long_run, limited) + ratio.high).exp()._replace(value=measured)
     if metric.percent:
         low, high = order_bounds(np.concatenate([each.sample for each in live]), metric.percent, risks)
         interval = interval.widened(low * math.exp(correction), high * math.exp(correction))

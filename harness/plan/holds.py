@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from harness.analysis.queue_fit import MIN_CONVERSATIONS
 from harness.analysis.queue_model import MODELLED_TIMES, TimesMs, Traffic
 from harness.analysis.verdicts.clauses import min_requests
 from harness.analysis.verdicts.rules import Clause
@@ -21,6 +22,7 @@ WARMUP_LATENCIES, WINDOW_LATENCIES, SEARCH_LATENCIES = 2, 8, 4
 LONGEST_WINDOW_FOR_A_TAIL_S = 300
 SPARE_FOR_A_TIME, SPARE_FOR_ERRORS = 2.2, 1.15
 """The requests to plan for a clause, as a multiple of the fewest that could pass it."""
+CONVERSATIONS_TO_FIT = 2 * MIN_CONVERSATIONS
 SEEDS, SEED_SPACING = 24, 2**20
 TYPICAL_PERCENTS = (50, 95, 99)
 SAMPLED_CONVERSATIONS = 2000
@@ -45,12 +47,13 @@ class LongHolds:
         warmup_s = math.ceil(WARMUP_LATENCIES * latency_s + workload.life_s(latency_s))
         if self.plan.duration_s:
             return long_enough(workload, warmup_s, 0)
-        if is_search:
-            return long_enough(workload, warmup_s, math.ceil(SEARCH_LATENCIES * latency_s))
         longest_s = min(LONGEST_WINDOW_FOR_A_TAIL_S, (self.plan.budget_s or math.inf) / 2 - warmup_s)
         requests_per_s = workload.requests_per_s or (workload.concurrency or 1) / latency_s
-        tail_s = min(longest_s, self._wanted_requests / requests_per_s)
-        return long_enough(workload, warmup_s, math.ceil(max(WINDOW_LATENCIES * latency_s, tail_s)))
+        least_s = (SEARCH_LATENCIES if is_search else WINDOW_LATENCIES) * latency_s
+        wanted_s = 0 if is_search else self._wanted_requests / requests_per_s
+        if self.clauses and workload.rate_rps:
+            wanted_s = max(wanted_s, CONVERSATIONS_TO_FIT / workload.rate_rps)
+        return long_enough(workload, warmup_s, math.ceil(max(least_s, min(wanted_s, longest_s))))
 
     @property
     def _wanted_requests(self) -> float:

@@ -5,9 +5,9 @@ import math
 import pytest
 
 from harness.analysis.verdicts.rules import parse_clause
-from harness.studies.capacity import LOOKS
 from harness.studies.rate_point import Step
 from harness.studies.rate_search import RateSearch
+from harness.studies.search_plan import LOOKS
 from harness.traffic.timing import Timing
 from tests.support.trials import evenly, manifest_of, queued, summary_of, trial
 

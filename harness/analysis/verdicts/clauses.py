@@ -175,7 +175,7 @@ def _reasons_not_to_pass(rounds: Sequence[Digest], manifest: Manifest) -> Iterat
     first_look = min(manifest.design.first_pass, manifest.design.looks[-1])
     if len(rounds) < first_look and not (manifest.reached_limit or manifest.question.finds_rate):
         yield f"only {len(rounds)} of {first_look} rounds were run"
-    if any(unfilled_fraction(each) > STILL_FILLING and not each.queue_fit for each in rounds):
+    if any(unfilled_fraction(each) > STILL_FILLING for each in rounds):
         yield "the server was still filling for much of the window, so its figures read low: raise --warmup"
     if any(each.info.spikes and each.info.timing.duration_s < each.info.spikes.every_s for each in rounds):
         yield "the window is not a whole cycle of spikes: raise --duration"

@@ -1,0 +1,81 @@
+"""The queue model and its fit, against formulas and against the reference server's own scheduler."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from harness.analysis.digest import Digest
+from harness.analysis.overload import unfilled_fraction
+from harness.analysis.queue_model import QueueModel, Traffic
+from harness.studies.compare import Measure
+from harness.traffic.timing import Timing
+from tests.support.simulated import DECODER, PRODUCTION, PRODUCTION_COST, simulate
+from tests.support.trials import record, trial
+
+
+def alike(count, prompt_tokens, output_tokens, turns=1, think_s=0.0):
+    rows = np.arange(count * turns)
+    lengths = (np.full(len(rows), float(each)) for each in (prompt_tokens, output_tokens))
+    return Traffic(np.where(rows % turns, think_s, 0), rows % turns > 0, *lengths, rows)
+
+
+def test_a_request_alone_takes_its_prefill_and_its_steps():
+    times_ms = QueueModel(0.02, 0.001, 0.0001, overhead_s=0.005).play(alike(1, 1000, 11))
+    assert [times_ms[name][0] for name in ("ttft", "tpot", "latency")] == pytest.approx([126, 21, 336])
+
+
+def test_a_later_turn_is_due_one_think_time_after_the_answer():
+    assert QueueModel(0.1, 0, 0).play(alike(1, 1, 10, turns=3, think_s=2))["due"] == pytest.approx([0, 3000, 6000])
+
+
+@pytest.mark.parametrize(("gap_cv", "latency_ms"), [(1, 1500), (0, 1000)])
+def test_one_slot_is_a_queue_whose_mean_wait_is_known(gap_cv, latency_ms):
+    run = QueueModel(0.1, 0, 0, slots=1).long_run(alike(10, 1, 10), 0.5, gap_cv)
+    assert run.times_ms["latency"].mean() == pytest.approx(latency_ms, rel=0.02)
+
+
+def test_steps_that_cost_only_by_the_stream_are_processor_sharing():
+    """Its mean latency is the work divided by the idle fraction, whatever the distribution of the work."""
+    run = QueueModel(1e-9, 0.005, 0).long_run(alike(10, 1, 200, turns=2, think_s=3), 0.25, 1)
+    assert run.times_ms["latency"].mean() == pytest.approx(1000 / (1 - 0.5), rel=0.04)
+
+
+@pytest.fixture(scope="module")
+def hold():
+    return simulate(Measure, DECODER, cost=PRODUCTION_COST, **PRODUCTION)[1][-1]
+
+
+def test_the_fit_finds_the_step_costs_from_the_records_alone(hold):
+    model = hold.queue_fit.model
+    assert (model.step_s, model.stream_s, model.prompt_token_s) == pytest.approx((0.02, 0.00025, 0.00008), rel=0.1)
+    assert model.slots == np.inf
+
+
+def test_the_fit_finds_a_limit_of_slots_that_was_reached():
+    _, digests = simulate(Measure, f"{DECODER},max_num_seqs=20", cost=PRODUCTION_COST, **PRODUCTION | {"rate": 1.7})
+    assert digests[-1].queue_fit.model.slots == 20
+
+
+def test_no_model_fits_when_a_third_of_the_streams_come_from_a_slower_replica(hold):
+    records, factor = hold.records, np.where(hold.records.index % 3, 1, 1.5)
+    last_s = records.first_output_s + factor * (records.last_output_s - records.first_output_s)
+    slower = records.assign(last_output_s=last_s, ended_s=last_s, itl_ms=records.itl_ms * factor)
+    assert Digest(hold.info, slower).queue_fit is None
+
+
+def test_no_model_is_fitted_to_arrivals_of_an_unknown_kind(hold):
+    assert dataclasses.replace(hold, info=replace(hold.info, gap_cv=None)).queue_fit is None
+
+
+@pytest.mark.parametrize(("warmup_s", "unfilled"), [(135, 0), (30, 1)])
+def test_a_hold_of_conversations_is_filling_until_their_last_turn_is_reached(warmup_s, unfilled):
+    timing = Timing(warmup_s, 30, 0)
+    records = [
+        record(f"{start_s}_{turn}" if turn > 1 else start_s, due_s, 0.01, turn=turn, phase=timing.phase(due_s))
+        for start_s in range(-warmup_s, 30)
+        for turn in range(1, 11)
+        if (due_s := start_s + 15 * (turn - 1)) < 30
+    ]
+    assert unfilled_fraction(trial(records, timing=timing, gap_cv=0)) == pytest.approx(unfilled / 2, abs=0.01)

@@ -1,0 +1,105 @@
+"""SLOs and capacity on requests of ten seconds, on the simulator.
+
+The true figures come from `benchmarks/error_rates.py long-truth`, which plays the same server for hours.
+"""
+
+import re
+
+import pytest
+
+from harness.errors import InputError
+from harness.runner.loop import run_study
+from harness.settings import Plan
+from harness.studies.capacity import CapacitySearch
+from harness.studies.compare import Measure
+from harness.studies.study import Observer
+from tests.support.simulated import DECODER, PRODUCTION, PRODUCTION_COST, STEADY, Listener, simulate, summary
+from tests.support.simulated_machine import SimulatedPlayer
+
+SLO = ["ttft.p95<1s", "tpot.p95<50ms"]
+CAPACITY_RPS, TPOT_P95_MS = 2.5, {1.9: 38.8}
+
+
+def at_production_size(study_class, target=DECODER, **settings):
+    study, digests = simulate(study_class, target, cost=PRODUCTION_COST, **PRODUCTION | {"slo": SLO} | settings)
+    return study.judge(digests).summary, sum(each.info.load_s for each in digests)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_an_slo_below_the_capacity_passes_in_one_hold_with_the_steady_tpot(seed):
+    found, load_s = at_production_size(Measure, rate=1.9, seed=seed)
+    tpot = found.checks[1]
+    assert (found.verdict, found.results[0].rounds) == ("pass", 1)
+    assert load_s < 240
+    assert tpot.value == pytest.approx(TPOT_P95_MS[1.9], rel=0.05)
+    assert tpot.value == pytest.approx(found.results[0].tpot_ms.p95, rel=0.002)
+    assert tpot.low < TPOT_P95_MS[1.9] < tpot.high
+
+
+def test_an_slo_above_the_capacity_fails_in_one_hold():
+    found, load_s = at_production_size(Measure, rate=1.25 * CAPACITY_RPS)
+    assert (found.verdict, found.checks[1].verdict) == ("fail", "fail")
+    assert load_s < 270
+
+
+def test_a_short_window_of_a_server_that_is_still_filling_passes_nothing():
+    """Its own TPOT is far within the limit, which the steady one misses."""
+    found, _ = at_production_size(Measure, rate=2.9, warmup=1, duration=8, cooldown=0, slo="tpot.mean<48ms")
+    assert found.checks[0].value < 40
+    assert found.verdict == "inconclusive"
+
+
+def test_a_given_duration_still_gets_a_warm_up_of_two_latencies():
+    _, digests = simulate(Measure, DECODER, cost=PRODUCTION_COST, **PRODUCTION | {"duration": 20})
+    timing = digests[-1].info.timing
+    assert timing.duration_s == 20
+    assert timing.warmup_s > 1.8 * digests[-1].succeeded.latency_ms.mean() / 1000
+
+
+def test_capacity_starts_from_a_prediction_and_confirms_a_rate_within_six_minutes():
+    found, load_s = at_production_size(CapacitySearch, rate=None)
+    [capacity] = found.capacity
+    assert (capacity.verdict, capacity.limited_by) == ("pass", "tpot.p95<50ms")
+    assert 0.85 * CAPACITY_RPS < capacity.max_rps < CAPACITY_RPS < capacity.upper_rps
+    assert capacity.predicted_rps == pytest.approx(CAPACITY_RPS, rel=0.05)
+    assert load_s < 330
+
+
+def test_a_first_rate_far_from_the_limit_is_corrected_by_what_it_measures():
+    [capacity] = at_production_size(CapacitySearch, rate=1)[0].capacity
+    assert 0.85 * CAPACITY_RPS < capacity.max_rps < CAPACITY_RPS
+    assert len(capacity.curve) <= 4
+
+
+def test_a_search_that_meets_its_slo_at_the_highest_allowed_rate_gives_a_lower_bound():
+    [capacity] = at_production_size(CapacitySearch, rate=None, max_rate=1.5)[0].capacity
+    assert (capacity.at_least_rps, capacity.limited_by, capacity.upper_rps) == (1.5, "--max-rate", None)
+
+
+def test_the_budget_that_a_refusal_asks_for_is_enough():
+    with pytest.raises(InputError, match="give --budget") as refusal:
+        at_production_size(CapacitySearch, rate=None, budget="2m")
+    budget = re.search(r"--budget (\w+)", str(refusal.value))[1]
+    assert at_production_size(CapacitySearch, rate=None, budget=budget)[0].verdict == "pass"
+
+
+def test_the_time_is_said_before_the_load():
+    listener = Listener()
+    study = Measure.prepare([DECODER], Plan.of(**STEADY | PRODUCTION | {"slo": SLO}), listener)
+    digests = run_study(study, SimulatedPlayer(PRODUCTION_COST))
+    said_s = re.search(r"probably know after about (\d+) s", "\n".join(listener.lines))[1]
+    assert float(said_s) == pytest.approx(sum(each.info.load_s for each in digests), rel=0.2)
+
+
+def test_the_warm_up_of_conversations_reaches_their_last_turn():
+    plan = Plan.of(profile="steady", turns=10, think="15s", rate=2, slo="latency.p95<100ms")
+    study = Measure.prepare(["continuous"], plan, Observer())
+    sizing = SimulatedPlayer(PRODUCTION_COST)(study.next([]))
+    [hold] = study.next(sizing)
+    assert hold.workload.timing.warmup_s >= 9 * 15
+
+
+@pytest.mark.parametrize("duration", ["9m", "10m"])
+def test_one_long_hold_decides_an_slo_on_either_side_of_ten_minutes(duration):
+    found = summary(Measure, "none", rate=2, duration=duration, slo="latency.p95<100ms")
+    assert (found.verdict, found.results[0].rounds) == ("pass", 1)
