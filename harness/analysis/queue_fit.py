@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from harness.analysis.conversations import whole_conversations
+from harness.analysis.conversations import by_conversation, whole_conversations
 from harness.analysis.queue_model import LongRun, QueueModel, TimesMs, Traffic
 from harness.stats.intervals import Sample
 from harness.store.trial import Trial
@@ -17,8 +17,9 @@ LONG_LATENCY_S = 1
 MIN_CONVERSATIONS, MAX_REQUESTS = 10, 50_000
 SMALL_ERROR, UNEXPLAINED_SHARE = 0.03, 0.5
 """The error of the replayed latencies must be below the first, or below this share of their spread under the load."""
-SLOTS_GAIN = 0.8
-"""The slots were all in use if that assumption cuts the error of the replayed TTFTs to this fraction."""
+LIMIT_GAIN = 0.8
+"""A limit came into play if assuming it cuts the error of the replayed TTFTs to this fraction."""
+TOKEN_BUDGETS = (256, 512, 1024, 2048, 4096, 8192)
 
 
 @dataclass(frozen=True)
@@ -59,11 +60,11 @@ def fit_queue(trial: Trial) -> QueueFit | None:
     if not succeeded.latency_ms.mean() >= 1000 * LONG_LATENCY_S or succeeded.tpot_ms.count() < len(succeeded) / 2:
         return None
     streams = _streams(trial.requests)
-    conversations = _conversations(streams, info.timing.duration_s)
+    conversations = _traffic(whole_conversations(streams, info.timing.duration_s))
     if len(conversations.first_turns) < MIN_CONVERSATIONS:
         return None
     most_streams = int(_running(streams)[1].max())
-    model = _with_slots_and_overhead(_step_costs(streams), streams, most_streams)
+    model = _with_limits(_step_costs(streams), streams, most_streams)
     replayed_ms = pd.DataFrame(_replay(model, streams), streams.index)
     error = np.log(replayed_ms.latency / succeeded.latency_ms).pow(2).mean() ** 0.5
     if not error < max(SMALL_ERROR, UNEXPLAINED_SHARE * np.log(succeeded.tpot_ms).std()):
@@ -79,7 +80,7 @@ def _streams(requests: pd.DataFrame) -> pd.DataFrame:
         tokens=requests.tokens.astype(float).where(requests.ok).fillna(requests.chunks).clip(1),
         last_output_s=requests.last_output_s.fillna(requests.ended_s),
     )
-    return streams[streams.first_output_s.notna()].sort_values("first_output_s")
+    return by_conversation(streams[streams.first_output_s.notna()])
 
 
 def _running(streams: pd.DataFrame) -> tuple[Sample, Sample]:
@@ -98,7 +99,8 @@ def _step_costs(streams: pd.DataFrame) -> QueueModel:
     stream_seconds = np.r_[0, (running[:-1] * np.diff(times_s)).cumsum()]
     spans_s = timed[["first_output_s", "last_output_s"]].to_numpy(float)
     beside = np.diff(np.interp(spans_s, times_s, stream_seconds))[:, 0] / np.diff(spans_s)[:, 0]
-    prefilled = np.r_[0, streams.prompt_tokens.cumsum()][np.searchsorted(streams.first_output_s, spans_s, "right")]
+    in_order = streams.sort_values("first_output_s")
+    prefilled = np.r_[0, in_order.prompt_tokens.cumsum()][np.searchsorted(in_order.first_output_s, spans_s, "right")]
     gaps = timed.tokens.to_numpy() - 1
     terms = np.column_stack([np.ones(len(timed)), beside, np.diff(prefilled)[:, 0] / gaps])
     weights = np.sqrt(gaps)  # A short stream's TPOT is noisier.
@@ -106,30 +108,43 @@ def _step_costs(streams: pd.DataFrame) -> QueueModel:
     return QueueModel(max(step_s, 1e-9), stream_s, prompt_token_s)
 
 
-def _with_slots_and_overhead(model: QueueModel, streams: pd.DataFrame, most_streams: int) -> QueueModel:
-    limited = model._replace(slots=most_streams)
-    lacks_ms = {each: streams.ttft_ms - _replay(each, streams)["ttft"] for each in (model, limited)}
-    errors_ms = {each: (lack_ms - lack_ms.median()).abs().mean() for each, lack_ms in lacks_ms.items()}
-    chosen = limited if errors_ms[limited] < SLOTS_GAIN * errors_ms[model] else model
-    return chosen._replace(overhead_s=max(0, lacks_ms[chosen].median() / 1000))
+def _with_limits(model: QueueModel, streams: pd.DataFrame, most_streams: int) -> QueueModel:
+    """Add the limits that the TTFTs show, and the part of them that the engine does not explain."""
+
+    traffic = _traffic(streams)
+
+    def lack_ms(tried: QueueModel) -> "pd.Series[float]":
+        return streams.ttft_ms - _replayed_ttft_ms(tried, traffic)
+
+    def error_ms(tried: QueueModel) -> float:
+        lacks_ms = lack_ms(tried)
+        return float((lacks_ms - lacks_ms.median()).abs().mean())
+
+    def with_best(before: QueueModel, *others: QueueModel) -> QueueModel:
+        best = min(others, key=error_ms)
+        return best if error_ms(best) < LIMIT_GAIN * error_ms(before) else before
+
+    model = with_best(model, model._replace(slots=most_streams))
+    model = with_best(model, *(model._replace(budget_tokens=each) for each in TOKEN_BUDGETS))
+    return model._replace(overhead_s=max(0, lack_ms(model).median() / 1000))
 
 
 def _replay(model: QueueModel, streams: pd.DataFrame) -> TimesMs:
-    """Every turn is due when it really was."""
-    return model.play(_traffic(streams, streams.due_s, np.zeros(len(streams), bool)))
+    """A turn waits for the answer before it, or its prefill would hold that answer up."""
+    traffic = _traffic(streams)
+    return model.play(traffic._replace(think_s=0 * traffic.think_s)) | {"ttft": _replayed_ttft_ms(model, traffic)}
 
 
-def _conversations(streams: pd.DataFrame, duration_s: float) -> Traffic:
-    whole = whole_conversations(streams, duration_s)
-    is_later_turn = whole.conversation.duplicated().to_numpy()
-    think_s = (whole.due_s - whole.ended_s.shift()).clip(0)
-    return _traffic(whole, think_s, is_later_turn)
+def _replayed_ttft_ms(model: QueueModel, traffic: Traffic) -> Sample:
+    """A TTFT depends on which prompts arrived together, so every turn is due exactly when it really was."""
+    return model.play(traffic._replace(think_s=np.full(len(traffic.due_s), np.nan)))["ttft"]
 
 
-def _traffic(streams: pd.DataFrame, wait_s: "pd.Series[float]", is_later_turn: np.ndarray) -> Traffic:
+def _traffic(streams: pd.DataFrame) -> Traffic:
+    think_s = (streams.due_s - streams.ended_s.shift()).clip(0).where(streams.conversation.duplicated())
     return Traffic(
-        wait_s=np.asarray(wait_s, np.float64),
-        is_later_turn=is_later_turn,
+        due_s=np.asarray(streams.due_s, np.float64),
+        think_s=np.asarray(think_s, np.float64),
         prompt_tokens=np.asarray(streams.prompt_tokens, np.float64),
         output_tokens=np.asarray(streams.tokens, np.float64),
         origin=np.asarray(streams.index),

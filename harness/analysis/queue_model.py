@@ -24,9 +24,10 @@ TimesMs = dict[str, Sample]
 class Traffic(NamedTuple):
     """Requests, with the turns of each conversation in consecutive rows."""
 
-    wait_s: Sample
-    """The due time of a first turn, or the think time before a later one."""
-    is_later_turn: NDArray[np.bool_]
+    due_s: Sample
+    """The earliest time at which each is due."""
+    think_s: Sample
+    """A later turn also waits this long after the answer before it. It is NaN for a first turn."""
     prompt_tokens: Sample
     output_tokens: Sample
     origin: NDArray[np.intp]
@@ -34,20 +35,19 @@ class Traffic(NamedTuple):
 
     @property
     def first_turns(self) -> NDArray[np.intp]:
-        return np.flatnonzero(~self.is_later_turn)
+        return np.flatnonzero(np.isnan(self.think_s))
 
     def repeated(self, rate_rps: float, gap_cv: float) -> "Traffic":
         """A long run of these conversations, in random order. The same random numbers serve for every rate."""
         rng = np.random.default_rng(0)
         firsts = self.first_turns
-        turns = np.diff(firsts, append=len(self.wait_s))
+        turns = np.diff(firsts, append=len(self.due_s))
         chosen = rng.permutation(np.resize(np.arange(len(firsts)), round(LONG_RUN_REQUESTS / turns.mean())))
         ends = turns[chosen].cumsum()
         rows = np.arange(ends[-1]) + np.repeat(firsts[chosen] + turns[chosen] - ends, turns[chosen])
         gaps = rng.gamma(gap_cv**-2, size=len(chosen)) if gap_cv else np.ones(len(chosen))
-        wait_s = self.wait_s[rows]
-        wait_s[~self.is_later_turn[rows]] = gaps.cumsum() / gaps.mean() / rate_rps
-        return Traffic(wait_s, *(column[rows] for column in self[1:]))
+        due_s = np.repeat(gaps.cumsum() / gaps.mean() / rate_rps, turns[chosen])
+        return Traffic(due_s, *(column[rows] for column in self[1:]))
 
 
 class LongRun(NamedTuple):
@@ -63,6 +63,8 @@ class QueueModel(NamedTuple):
     slots: float = math.inf
     overhead_s: float = 0
     """The time that a request spends outside the engine."""
+    budget_tokens: float = math.inf
+    """A longer prompt is prefilled over several steps."""
 
     def peak_rps(self, traffic: Traffic) -> float:
         """The conversations a second that it completes with every slot in use."""
@@ -89,21 +91,21 @@ class QueueModel(NamedTuple):
 
     def _events(self, traffic: Traffic) -> tuple[Sample, Sample, Sample]:
         """When each request is due, and when it gets its first and its last token."""
-        waits_s, prompts = traffic.wait_s.tolist(), traffic.prompt_tokens.tolist()
-        outputs = traffic.output_tokens.astype(int).tolist()
-        goes_on = [*traffic.is_later_turn[1:].tolist(), False]
-        waiting = sorted((waits_s[row], row) for row in traffic.first_turns.tolist())
+        earliest_s, think_s = traffic.due_s.tolist(), [*traffic.think_s.tolist(), math.nan]
+        prompts, outputs = traffic.prompt_tokens.tolist(), traffic.output_tokens.astype(int).tolist()
+        waiting = sorted((earliest_s[row], row) for row in traffic.first_turns.tolist())
         running: list[tuple[int, int]] = []  # a heap, by the step that ends each stream
-        due_s, first_s, last_s = np.zeros((3, len(waits_s)))
+        due_s, first_s, last_s = np.zeros((3, len(earliest_s)))
         now_s, steps = -math.inf, 0
         while waiting or running:
             joins_s = waiting[0][0] if waiting and len(running) < self.slots else math.inf
             if joins_s <= now_s or not running:
                 row = heapq.heappop(waiting)[1]
-                heapq.heappush(running, (steps + outputs[row], row))
+                chunks = max(1, math.ceil(prompts[row] / self.budget_tokens))
+                heapq.heappush(running, (steps + chunks - 1 + outputs[row], row))
                 now_s = max(now_s, joins_s) + self.prompt_token_s * prompts[row]
-                now_s += self.step_s + self.stream_s * len(running)
-                steps += 1
+                now_s += chunks * (self.step_s + self.stream_s * len(running))
+                steps += chunks
                 due_s[row], first_s[row] = joins_s, now_s
             else:
                 step_s = self.step_s + self.stream_s * len(running)
@@ -113,6 +115,6 @@ class QueueModel(NamedTuple):
             while running and running[0][0] <= steps:
                 row = heapq.heappop(running)[1]
                 last_s[row] = now_s
-                if goes_on[row]:
-                    heapq.heappush(waiting, (now_s + waits_s[row + 1], row + 1))
+                if not math.isnan(think_s[row + 1]):
+                    heapq.heappush(waiting, (max(earliest_s[row + 1], now_s + think_s[row + 1]), row + 1))
         return due_s, first_s, last_s

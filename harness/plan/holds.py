@@ -20,7 +20,7 @@ from harness.traffic.workload import Workload
 
 WARMUP_LATENCIES, WINDOW_LATENCIES, SEARCH_LATENCIES = 2, 8, 4
 LONGEST_WINDOW_FOR_A_TAIL_S = 300
-SPARE_FOR_A_TIME, SPARE_FOR_ERRORS = 2.2, 1.15
+SPARE_FOR_A_TIME, SPARE_FOR_ERRORS = 3, 1.15
 """The requests to plan for a clause, as a multiple of the fewest that could pass it."""
 CONVERSATIONS_TO_FIT = 2 * MIN_CONVERSATIONS
 SEEDS, SEED_SPACING = 24, 2**20
@@ -107,8 +107,8 @@ class LongHolds:
         earlier = np.arange(len(rows)) - np.searchsorted(rows, rows)
         output_tokens = np.ceil(self.speed.generated_fraction * schedule["output_tokens"][rows])
         prompt_tokens = schedule["prompt_tokens"][rows] * (earlier + 1.0) + output_tokens * earlier
-        wait_s = np.where(earlier, mean_of(workload.think_s), schedule["due_s"][rows])
-        return Traffic(wait_s, earlier > 0, prompt_tokens, output_tokens, rows)
+        think_s = np.where(earlier, mean_of(workload.think_s), np.nan)
+        return Traffic(schedule["due_s"][rows], think_s, prompt_tokens, output_tokens, rows)
 
 
 def highest_rps(is_met: Callable[[float], bool], peak_rps: float) -> float | None:

@@ -73,7 +73,7 @@ class LiveFigures:
 
     def __init__(self, folder: TrialFolder, workload: Workload) -> None:
         self._requests, self._batches = _Tail(folder.lines_path("requests")), _Tail(folder.lines_path("batches"))
-        self._concurrency = workload.concurrency
+        self._concurrency, self._has_turns = workload.concurrency, bool(workload.turns)
         self._due_s = np.fromfile(folder.schedule_path, SCHEDULE_ROW)["due_s"][:: workload.inputs_per_request].copy()
         self._zero_s = self._heard_s = np.inf
         self._ended = self._ok = 0
@@ -105,12 +105,10 @@ class LiveFigures:
             return "no reply yet"
         (then_s, before), (now_s, ok) = self._counts[0], self._counts[-1]
         p50, p99 = (number(exact_percentile(np.sort(self._latencies_ms), percent)) for percent in (50, 99))
-        figures = [
-            f"{number((ok - before) / (now_s - then_s))}/s",
-            f"{self._in_flight:,} in flight",
-            f"latency p50 {p50} p99 {p99} ms",
-            f"{self._ended - ok:,} failed",
-        ]
+        figures = [f"{number((ok - before) / (now_s - then_s))}/s"]
+        if not self._has_turns:  # The schedule does not say when a later turn was sent.
+            figures.append(f"{self._in_flight:,} in flight")
+        figures += [f"latency p50 {p50} p99 {p99} ms", f"{self._ended - ok:,} failed"]
         silent_s, slowest_s = now_s - self._heard_s, max(self._latencies_ms, default=0) / 1000
         if self._in_flight and silent_s > max(SILENT_S, 2 * slowest_s):
             figures.insert(0, f"NO REPLY for {silent_s:.0f} s")

@@ -18,7 +18,7 @@ from tests.support.trials import record, trial
 def alike(count, prompt_tokens, output_tokens, turns=1, think_s=0.0):
     rows = np.arange(count * turns)
     lengths = (np.full(len(rows), float(each)) for each in (prompt_tokens, output_tokens))
-    return Traffic(np.where(rows % turns, think_s, 0), rows % turns > 0, *lengths, rows)
+    return Traffic(np.zeros(len(rows)), np.where(rows % turns, think_s, np.nan), *lengths, rows)
 
 
 def test_a_request_alone_takes_its_prefill_and_its_steps():
@@ -56,6 +56,11 @@ def test_the_fit_finds_the_step_costs_from_the_records_alone(hold):
 def test_the_fit_finds_a_limit_of_slots_that_was_reached():
     _, digests = simulate(Measure, f"{DECODER},max_num_seqs=20", cost=PRODUCTION_COST, **PRODUCTION | {"rate": 1.7})
     assert digests[-1].queue_fit.model.slots == 20
+
+
+def test_the_fit_finds_a_token_budget_that_splits_the_prompts():
+    _, digests = simulate(Measure, f"{DECODER},max_num_batched_tokens=512", cost=PRODUCTION_COST, **PRODUCTION)
+    assert digests[-1].queue_fit.model.budget_tokens == 512
 
 
 def test_no_model_fits_when_a_third_of_the_streams_come_from_a_slower_replica(hold):
