@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from harness.plan.design import Sized, gate_design
+from harness.plan.inputs import Pacing, read_inputs
 from harness.report.answer import answer_of
 from harness.runner.loop import run_study
 from harness.settings import Plan
@@ -62,6 +64,13 @@ def test_the_design_does_not_depend_on_the_noise_of_the_measured_load_and_is_pri
         digests += noisy(trials)
     assert study.manifest.design == design
     assert [each.rule for each in study.judge(digests).summary.checks if each.metric] == design.tolerances["steady"]
+
+
+def test_two_running_servers_get_twice_the_budget_in_rounds_of_the_same_length():
+    inputs = read_inputs(["http://127.0.0.1:1", "http://127.0.0.1:2"], Plan.of(**SMALL), Pacing(3, 165, holds=14))
+    sized = [Sized(inputs.known_workloads["steady"], latency_s=0.05)]
+    design = gate_design(inputs, sized, spent_s=0, has_stored_side=False)
+    assert (design.budget_s, design.looks[-1], design.round_s) == (330, 16, 165 / 8)
 
 
 def test_the_checks_do_not_depend_on_the_noise_while_the_run_is_sized():
