@@ -19,6 +19,7 @@ from harness.errors import InputError, unknown
 TRAFFIC, TIMING, LENGTHS, REQUESTS = "Traffic", "Timing (10, 10s, 500ms or 2m)", "Lengths", "Requests"
 VERDICTS, TRACES, EXTERNAL, WORKERS, TUNING = "Verdicts", "Traces", "External servers", "Workers", "Settings to try"
 CONTENT = "Conversations and media"
+TIMEOUT_FACTOR, LONGEST_DEFAULT_TIMEOUT_S = 3, 86_400
 PACE_KEYS = frozenset({"rate", "load", "concurrency"})
 LINKED_KEYS = (PACE_KEYS, frozenset({"arrivals", "burstiness"}))
 """Giving any key of a group overrides the defaults of the whole group."""
@@ -134,7 +135,8 @@ class Plan:
         "cooldown", _Time, TIMING, "The longest that load continues after the window. Default: 10 s.",
         parse=values.seconds_or_zero)
     timeout_s: float = _setting(
-        "timeout", _Time, TIMING, "The time limit of a request, and of the wait for a ready URL. Default: 2m.",
+        "timeout", _Time, TIMING,
+        "The time limit of a request, and of the wait for a ready URL. Default: 2m, or more for long replies.",
         120.0, parse=values.seconds)
 
     prompt_tokens: int | str | None = _setting(
@@ -282,6 +284,12 @@ class Plan:
         """Take from `defaults` each setting that was given there and not here."""
         keys = defaults.given - overridden_by(self.given)
         return replace(self, **{FIELD_NAMES[key]: defaults.value_of(key) for key in keys}, given=self.given | keys)
+
+    def timeout_for(self, longest_s: float) -> float:
+        """The time limit of requests that may take this long on a healthy target. The user's own stays as it is."""
+        if "timeout" in self.given:
+            return self.timeout_s
+        return max(self.timeout_s, min(round(TIMEOUT_FACTOR * longest_s), LONGEST_DEFAULT_TIMEOUT_S))
 
     def value_of(self, key: str) -> Any:
         return getattr(self, FIELD_NAMES[key])

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike, NDArray
 
 from harness.store.histogram import rank
 from harness.store.records import LATE_READ_MS
@@ -19,6 +20,9 @@ TAIL_ACCURACY = (50.0, 0.25)
 """A shared machine pauses occasionally, so p99 is invalid only past this limit. Past `ACCURACY` it gets a caveat."""
 TURN_MS = 0.5
 """Any client needs about this long between a reply and its next request."""
+QUICK_FRACTION, CLOCK_STEP_S = 0.1, 1e-6
+PAUSES_TO_RECOVER = 9
+"""A server at 90% of its capacity needs this many times the length of a pause to work off the requests of it."""
 
 
 def generator_lateness(trial: Trial) -> Problem | None:
@@ -34,6 +38,34 @@ def is_moved_by_late_sends(name: str, percent: float, trials: Sequence[Trial]) -
     seen_ms = np.sort(times[f"{name}_ms"])[position - 1]
     true_ms = np.sort(times[f"{name}_ms"] - times.send_lag_ms)[position - 1]
     return bool(seen_ms - true_ms > max(ACCURACY[0], ACCURACY[1] * true_ms))
+
+
+def pauses(trial: Trial) -> pd.DataFrame:
+    """When the generator held up a send or a read by more than `ACCURACY` of a quick reply, in order of their starts.
+
+    The requests that were due in a pause reach the server together, so `recovered_s` is when it may have caught up.
+    """
+    requests = trial.requests
+    quick_ms = trial.succeeded.ttft_ms.fillna(trial.succeeded.latency_ms).quantile(QUICK_FRACTION)
+    ends_s = pd.concat([requests.sent_s, requests.first_output_s, requests.last_output_s], ignore_index=True)
+    lags_ms = pd.concat(
+        [requests.send_lag_ms, requests.first_read_lag_ms, requests.last_read_lag_ms], ignore_index=True
+    )
+    is_pause = lags_ms > np.fmax(ACCURACY[0], ACCURACY[1] * quick_ms)
+    ends_s, lengths_s = ends_s[is_pause].astype(float), lags_ms[is_pause] / 1000
+    found = {
+        "start_s": ends_s - lengths_s,
+        "length_s": lengths_s,
+        "recovered_s": ends_s + PAUSES_TO_RECOVER * lengths_s,
+    }
+    return pd.DataFrame(found).dropna().sort_values("start_s")
+
+
+def meets_a_pause(paused: pd.DataFrame, starts_s: ArrayLike, ends_s: ArrayLike) -> NDArray[np.bool_]:
+    """Whether each of these stretches of time overlaps one of the `pauses`, or the recovery from it."""
+    recovered_s = np.r_[-np.inf, paused.recovered_s.cummax()]
+    begun = np.searchsorted(paused.start_s - CLOCK_STEP_S, np.asarray(ends_s), "right")
+    return np.asarray(recovered_s[begun] >= np.asarray(starts_s))
 
 
 def _moved_percentiles(trial: Trial) -> Problem | None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -10,8 +11,10 @@ from numpy.typing import NDArray
 
 from harness.analysis.digest import Digest
 from harness.analysis.groups import By, group_names
+from harness.analysis.throughput import lies_in, served
 from harness.stats.intervals import Sample, figure_of
 from harness.stats.pairs import Unit
+from harness.store.records import TrialInfo, Window
 
 Mask = NDArray[np.bool_]
 
@@ -44,8 +47,6 @@ class Metric:
         if not self.group:
             return pd.Series(True, requests.index)
         by, name = self.group
-        if by == "turn":  # The table of completed requests has no such column.
-            requests = trial.records.loc[requests.index, ["turn"]]
         return group_names(by, requests, trial.info) == name
 
     def sample(self, trial: Digest, block: int = 0, blocks: int = 1, good: "pd.Series[bool] | None" = None) -> Sample:
@@ -53,12 +54,9 @@ class Metric:
 
         A time has one value per request or gap, an error rate has a 0 or 1 per request, and a rate has a single value.
         """
-        block_s = trial.info.timing.duration_s / blocks
         if trial.info.fills_queue:
             return np.array([trial.peak_rps])
-        requests, at_s, covered = self._placed(trial)
-        in_block = (at_s // block_s).clip(max=blocks - 1) == block if blocks > 1 else np.ones(len(at_s), bool)
-        return self._sample_of(requests, in_block & covered, trial, block_s, good)
+        return self.within(trial, equal_spans(trial.info, blocks)[block] if blocks > 1 else None, good)
 
     def units(self, trial: Digest, blocks: int) -> list[Unit]:
         """One unit for each slice of a sliced trial, or for each of this many blocks of an unbroken one."""
@@ -75,33 +73,34 @@ class Metric:
         if not trial.info.slices:
             for block in range(blocks):
                 yield self.sample(trial, block, blocks), trial.info.timing.duration_s / blocks
-            return
-        requests, at_s, covered = self._placed(trial)
         for each in trial.info.slices:
-            span_s = each.end_s - each.start_s
-            in_slice = (at_s >= each.start_s) & (at_s < each.end_s)
-            yield self._sample_of(requests, in_slice & covered, trial, span_s), span_s
+            yield self.within(trial, each), each.end_s - each.start_s
 
-    def _placed(self, trial: Digest) -> tuple[pd.DataFrame, Sample, Mask]:
-        """The requests behind the metric, the time at which each counts, and whether each is in the metric's group."""
-        requests = trial.completed_in_window if self.name in RATES else trial.measured
-        at_s = requests.last_output_s if self.name in RATES else requests.due_s
-        return requests, at_s.to_numpy(), self.covers(requests, trial).to_numpy(bool)
-
-    def _sample_of(
-        self, requests: pd.DataFrame, chosen: Mask, trial: Digest, block_s: float, good: "pd.Series[bool] | None" = None
+    def within(
+        self, trial: Digest, span: Window | None, good: "pd.Series[bool] | None" = None, left_out: Mask | None = None
     ) -> Sample:
+        """The sample in a span, or in all the measured time. `left_out` marks measured requests. Rates ignore it."""
         if self.name in trial.withheld:
             return np.array([])
+        if self.name in RATES:
+            return self._rate(trial, span, good)
+        requests = trial.measured
+        chosen = self.covers(requests, trial).to_numpy(bool)
+        if span:
+            chosen = chosen & lies_in(requests.due_s, span)
+        if left_out is not None:
+            chosen = chosen & ~left_out
         if self.name == "error_rate":
             return np.asarray(~requests.ok.to_numpy(bool)[chosen], dtype=np.float64)
-        if self.name == "output_tokens_per_s":
-            tokens = requests.tokens[chosen]
-            return np.array([tokens.sum() / block_s] if tokens.notna().all() else [], float)
-        if self.name in RATES:
-            is_counted = good[requests.index[chosen]] if self.name == "goodput" and good is not None else chosen
-            return np.array([is_counted.sum() / block_s])
         return self._times_ms(requests, chosen, trial)
+
+    def _rate(self, trial: Digest, span: Window | None, good: "pd.Series[bool] | None") -> Sample:
+        counts = self.covers(trial.requests, trial)
+        if self.name == "goodput" and good is not None:
+            counts = counts & good
+        amounts = trial.requests.tokens.where(counts, 0) if self.name == "output_tokens_per_s" else counts
+        rate = served(trial, amounts, span) / (span.end_s - span.start_s if span else trial.info.measured_s)
+        return np.array([] if math.isnan(rate) else [rate])
 
     def of(self, sample: Sample) -> float:
         """Compute the statistic, or NaN for an empty sample. A percentile with no sample beyond it is the maximum."""
@@ -134,6 +133,11 @@ class Metric:
         failure_ms = math.inf if self.percent else trial.info.timeout_s * 1000
         np.maximum(times_ms, RESOLUTION_MS, out=times_ms)
         return np.append(times_ms, np.full(failures, failure_ms)) if failures and self.counts_failures else times_ms
+
+
+def equal_spans(info: TrialInfo, count: int) -> list[Window]:
+    edges_s = np.linspace(0, info.timing.duration_s, count + 1).tolist()
+    return [Window(start_s, end_s) for start_s, end_s in pairwise(edges_s)]
 
 
 def _gaps_ms(trial: Digest, rows: pd.Index) -> tuple[Sample, float]:

@@ -16,6 +16,7 @@ from harness.analysis.join import PARTS, busy_fractions
 from harness.analysis.lateness import is_moved_by_late_sends
 from harness.analysis.peak import overall_peak_rps, peak_problems
 from harness.analysis.server_metrics import metrics_problems, reported_split, server_statistics
+from harness.analysis.throughput import served
 from harness.analysis.timeline import recoveries
 from harness.analysis.validity import result_problems
 from harness.stats.intervals import finite
@@ -47,9 +48,10 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
     measured = pd.concat([trial.measured[MERGED_COLUMNS] for trial in rounds], ignore_index=True)
     succeeded = measured if measured.ok.all() else measured[measured.ok]
     failed = measured[~measured.ok]
-    completed = pd.concat([trial.completed_in_window[["tokens"]] for trial in rounds])
+    completed = sum(map(served, rounds))
+    tokens = sum(served(trial, trial.requests.tokens) for trial in rounds)
     seconds = sum(trial.info.measured_s for trial in rounds)
-    problems = [*_problems_by_round(evidence.rounds), *result_problems(measured, len(completed), info)]
+    problems = [*_problems_by_round(evidence.rounds), *result_problems(measured, completed, info)]
     problems += peak_problems(probes)
     batches = batch_statistics(evidence)
     if batches and batches.joined_fraction is not None and batches.joined_fraction < 1:
@@ -79,12 +81,12 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
         error_samples={str(cause): text for cause, text in failed.groupby("error").error_message.first().items()},
         error_rate=_ratio(len(failed), len(measured)),
         offered_rps=len(measured) / seconds,
-        throughput_rps=len(completed) / seconds,
-        inputs_per_s=len(completed) * info.inputs_per_request / seconds,
-        audio_s_per_s=len(completed) * info.audio_s / seconds if info.audio_s else None,
+        throughput_rps=completed / seconds,
+        inputs_per_s=completed * info.inputs_per_request / seconds,
+        audio_s_per_s=completed * info.audio_s / seconds if info.audio_s else None,
         peak_rps=overall_peak_rps(probes),
         output_tokens=int(succeeded.tokens.sum()) if succeeded.tokens.notna().all() else None,
-        output_tokens_per_s=float(completed.tokens.sum()) / seconds if completed.tokens.notna().all() else None,
+        output_tokens_per_s=finite(tokens / seconds),
         latency_ms=_without_moved_tail("latency", rounds),
         ttft_ms=_without_moved_tail("ttft", rounds),
         tpot_ms=None if "tpot" in withheld else distribution(trial.succeeded.tpot_ms for trial in rounds),
@@ -157,23 +159,6 @@ def _summarised(histogram: Histogram) -> Distribution | None:
         return None
     p50, p90, p95, p99, p999 = (histogram.percentile_ms(percent) for percent in (50, 90, 95, 99, 99.9))
     return Distribution(histogram.sum_ms / histogram.count, p50, p90, p95, p99, p999, histogram.max_ms, histogram.count)
-
-
-def prorate_throughput(result: Result, rounds: Sequence[Digest]) -> None:
-    """Count each success by the share of its time that lay in the window.
-
-    A closed loop's users finish in waves, so over a sweep's short windows a count of whole requests would jump.
-    """
-    requests = tokens = seconds = 0.0
-    for trial in rounds:
-        own, duration_s = trial.requests[trial.requests.ok], trial.info.timing.duration_s
-        inside_s = own.last_output_s.clip(0, duration_s) - own.due_s.clip(0, duration_s)
-        shares = inside_s / (own.last_output_s - own.due_s)
-        requests, tokens, seconds = requests + shares.sum(), tokens + (shares * own.tokens).sum(), seconds + duration_s
-    result.throughput_rps = float(requests / seconds)
-    result.inputs_per_s = result.throughput_rps * result.inputs_per_request
-    result.audio_s_per_s = (audio_s := rounds[0].info.audio_s) and result.throughput_rps * audio_s
-    result.output_tokens_per_s = None if result.output_tokens_per_s is None else float(tokens / seconds)
 
 
 def cost_of(result: Result, cost_per_hour: float | None) -> Cost | None:

@@ -9,10 +9,12 @@ import pandas as pd
 from harness.analysis.digest import Digest
 from harness.analysis.evidence import Evidence
 from harness.analysis.result import counts_of, distribution
+from harness.analysis.throughput import lies_in
 from harness.analysis.timeline import over_the_run
 from harness.analysis.verdicts.rules import Clause
-from harness.analysis.verdicts.windows import missed_windows, window_count
+from harness.analysis.verdicts.windows import judged_windows, window_spans
 from harness.stats.intervals import finite
+from harness.store.records import Window
 from harness.store.result import Drift, TimeWindow
 
 MIN_WINDOWS, MIN_Z = 8, 2.4
@@ -30,31 +32,29 @@ DRIFTS: dict[str, tuple[Callable[[TimeWindow], float | None], float, float]] = {
 
 
 def windows_of(trial: Digest, clauses: Sequence[Clause], window_s: float | None) -> list[TimeWindow]:
-    if not (count := window_count(trial.info, window_s)):
+    if not (spans := window_spans(trial.info, window_s)):
         return []
-    length_s = trial.info.timing.duration_s / count
 
-    def medians(values: "pd.Series[float]") -> "pd.Series[float]":
-        return values.groupby(values.index // length_s).median().reindex(np.arange(count, dtype=float))
+    def median(values: "pd.Series[float]", span: Window) -> float | None:
+        return finite(values[lies_in(values.index.to_series(), span)].median())
 
-    kv_used = medians(over_the_run(Evidence([trial])).get("kv_used_fraction", pd.Series(index=[], dtype=float)))
-    memory = medians(pd.Series(dict(trial.info.server_memory), dtype=float))
-    missed = {clause.text: missed_windows(clause, clauses, trial, count) for clause in clauses}
+    kv_used = over_the_run(Evidence([trial])).get("kv_used_fraction", pd.Series(index=[], dtype=float))
+    memory = pd.Series(dict(trial.info.server_memory), dtype=float)
+    judged = {clause.text: list(judged_windows(clause, clauses, trial, spans)) for clause in clauses}
     measured = trial.measured[["due_s", "ok", "latency_ms", "ttft_ms"]]
-    numbers = (measured.due_s // length_s).clip(upper=count - 1)
     return [
         TimeWindow(
             round=trial.info.round,
-            start_s=number * length_s,
-            end_s=(number + 1) * length_s,
-            requests=counts_of(own := measured[numbers == number]),
+            start_s=span.start_s,
+            end_s=span.end_s,
+            requests=counts_of(own := measured[lies_in(measured.due_s, span)]),
             latency_ms=distribution([own.latency_ms[own.ok]]),
             ttft_ms=distribution([own.ttft_ms[own.ok]]),
-            kv_used_fraction=finite(kv_used.iloc[number]),
-            server_memory_bytes=finite(memory.iloc[number]),
-            missed=[text for text, missed_numbers in missed.items() if number in missed_numbers],
+            kv_used_fraction=median(kv_used, span),
+            server_memory_bytes=median(memory, span),
+            missed=[text for text, windows in judged.items() if windows[number].state == "missed"],
         )
-        for number in range(count)
+        for number, span in enumerate(spans)
     ]
 
 

@@ -12,8 +12,9 @@ from harness.analysis.evidence import Evidence
 from harness.analysis.findings import findings
 from harness.analysis.pairing import DRIFT_SD, PROCESS_SD
 from harness.analysis.peak import best_probe
-from harness.analysis.result import cost_of, merge, prorate_throughput
+from harness.analysis.result import cost_of, merge
 from harness.analysis.soak import drifts, windows_of
+from harness.analysis.throughput import served
 from harness.analysis.validity import origin_problems, unlike_sides
 from harness.analysis.verdicts.clauses import meets_limits, slo_checks
 from harness.analysis.verdicts.doubts import withheld_doubts
@@ -53,8 +54,6 @@ def describe(manifest: Manifest, digests: Sequence[Digest], evidence: EvidenceBy
             result = merge(own, [each for each in finished(trials) if each.info.fills_queue])
             result.goodput_rps = _goodput_rps(clauses_of(manifest.question, profile), own.rounds)
             result.point = points.get(profile)
-            if result.point and result.loop == "closed" and not result.partial:
-                prorate_throughput(result, own.rounds)
             result.cost = cost_of(result, target.cost_per_hour)
             result.problems += origin_problems(target, manifest)
             _add_windows(result, own.rounds, manifest.question)
@@ -212,7 +211,7 @@ def _spoiled_trials(question: Question, own: Sequence[Digest], evidence: Evidenc
 def _goodput_rps(clauses: Sequence[Clause], rounds: Sequence[Digest]) -> float | None:
     if not clauses or any(withheld_doubts([each.metric for each in clauses], rounds)):
         return None
-    good = sum(meets_limits(clauses, trial)[trial.completed_in_window.index].sum() for trial in rounds)
+    good = sum(served(trial, meets_limits(clauses, trial)) for trial in rounds)
     return float(good / sum(trial.info.timing.duration_s for trial in rounds))
 
 

@@ -61,8 +61,8 @@ def trial_problems(trial: Trial) -> Iterator[Problem]:
         yield Problem("telemetry_gap", "part of the batch log was lost, so the requests around it are not joined")
 
 
-def result_problems(measured: pd.DataFrame, completed: int, info: TrialInfo) -> Iterator[Problem]:
-    """Check the measured requests of all rounds. `completed` counts the successes that ended inside the windows."""
+def result_problems(measured: pd.DataFrame, completed: float, info: TrialInfo) -> Iterator[Problem]:
+    """Check the measured requests of all rounds. `completed` is how many were served in the windows."""
     succeeded = measured if measured.ok.all() else measured[measured.ok]
     if measured.empty:
         yield Problem("no_requests", "no request was due inside the window: raise the rate or --duration", True)
@@ -120,15 +120,16 @@ def _count_problems(trial: Trial) -> Iterator[Problem]:
                 break
 
 
-def _window_problems(succeeded: pd.DataFrame, completed: int, info: TrialInfo) -> Iterator[Problem]:
+def _window_problems(succeeded: pd.DataFrame, completed: float, info: TrialInfo) -> Iterator[Problem]:
     timing, latencies_s = info.timing, succeeded.latency_ms / 1000
     # If latencies are longer than the warm-up, the window opens that much before completions reach a steady rate.
     unfilled = (latencies_s - timing.warmup_s).clip(0).mean() / timing.duration_s
+    usual_shortfall = max(BACKLOG_FRACTION * len(succeeded), 2 * math.sqrt(len(succeeded)))
     if unfilled > UNFILLED_FRACTION or latencies_s.quantile(0.9) > timing.duration_s / 2:
         times = f"a window of {timing.duration_s:.4g} s after {timing.warmup_s:.4g} s of warm-up"
         cause = f"{times} is short for a latency p90 of {latencies_s.quantile(0.9):.2g} s"
-        yield Problem("short_window", f"{cause}, so throughput may read low: raise --duration or --warmup")
-    elif len(succeeded) - completed > max(BACKLOG_FRACTION * len(succeeded), 2 * math.sqrt(len(succeeded))):
+        yield Problem("short_window", f"{cause}, so its figures may read low: raise --duration or --warmup")
+    elif not info.concurrency and len(succeeded) - completed > usual_shortfall:
         cause = f"it served {1 - completed / len(succeeded):.0%} fewer requests than arrived during the window"
         yield Problem("backlog_left", f"{cause}, so it is at or past its capacity: lower the rate")
     if info.spikes:

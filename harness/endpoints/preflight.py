@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from time import monotonic
 
 from msgspec.structs import replace
 
@@ -40,6 +41,8 @@ class Preflight:
     """How often the server has said that it is not ready."""
     accepted_output_tokens: int = OUTPUT_TOKENS
     _has_bundled: bool = False
+    _token_s: float | None = None
+    """The least time for each output token asked for, over the replies so far. It sets the timeout of longer ones."""
 
     def send_first(self, route: Route, listed: Sequence[ListedModel]) -> Reply:
         """Send a small request. Raises `NotReady`, or `InputError` if the reply shows a mistake."""
@@ -98,21 +101,25 @@ class Preflight:
         watch_s: float = math.inf,
     ) -> Reply:
         """A stream is left `watch_s` after its first output."""
-        inputs = self.plan.inputs_per_request
+        inputs, output_tokens = self.plan.inputs_per_request, max(1, row[2])
+        timeout_s = self.plan.timeout_for((self._token_s or 0) * output_tokens)
         load_plan = LoadPlan(
             endpoint=self.endpoint,
             trial_id="preflight",
             routes=[route],
             vocabulary=vocabulary or Vocabulary(),
             timing=Timing(0, 0, 0),
-            timeout_s=self.plan.timeout_s,
+            timeout_s=timeout_s,
             inputs_per_request=inputs,
             media=media,
         )
         [(_, request)] = Requests(load_plan).scheduled([[row] * inputs], Share())
         reply = request.new_reply()
+        began_s = monotonic()
         with suppress(OSError):
-            exchange(self.endpoint, request.payload, reply, self.plan.timeout_s, watch_s, self.attempt)
+            exchange(self.endpoint, request.payload, reply, timeout_s, watch_s, self.attempt)
+        if not reply.fault and math.isinf(watch_s):
+            self._token_s = min(self._token_s or math.inf, (monotonic() - began_s) / output_tokens)
         return reply
 
     def _first_output_lengths(self) -> list[int]:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from harness.analysis.digest import Digest
@@ -126,3 +126,10 @@ def groups_of(source: Profile | Trace, plan: Plan) -> Groups:
 
 def _applies(rule: Clause | Tolerance, groups: Groups) -> bool:
     return not (group := rule.metric.group) or (names := groups[group[0]]) is None or group[1] in names
+
+
+def with_room_for_limits(plan: Plan) -> Plan:
+    """The default timeout rises if requests would time out before the limit of a clause."""
+    limits_s = [each.limit / 1000 for each in map(parse_clause, plan.slos) if each.metric.name in TIMES]
+    longest_s = max(limits_s, default=0)
+    return replace(plan, timeout_s=plan.timeout_for(longest_s)) if longest_s > plan.timeout_s else plan

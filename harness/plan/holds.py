@@ -37,10 +37,16 @@ class LongHolds:
 
     def latency_s(self, workload: Workload) -> float:
         in_flight = workload.concurrency or self.speed.in_flight(workload.requests_per_s)
-        return self.speed.latency_s(in_flight, workload.requests_per_s)
+        # The users of a closed loop that are beyond the batch limit wait for a place.
+        queued_s = (workload.concurrency or 0) / self.speed.peak_rps if self.speed.limit else 0
+        return max(queued_s, self.speed.latency_s(in_flight, workload.requests_per_s))
+
+    def timeout_s(self, workload: Workload) -> float:
+        return max(workload.timeout_s, self.plan.timeout_for(self.speed.longest_s(self.latency_s(workload))))
 
     def fitted(self, workload: Workload, is_search: bool = False) -> Workload:
         """A step of a search has no interval, so it can be shorter. The user's own timing stays as it is."""
+        workload = replace(workload, timeout_s=self.timeout_s(workload))
         latency_s = self.latency_s(workload)
         warmup_s = math.ceil(WARMUP_LATENCIES * latency_s + workload.life_s(latency_s))
         if self.plan.duration_s:

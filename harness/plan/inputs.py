@@ -10,7 +10,7 @@ from harness.endpoints.parse import parse_targets
 from harness.endpoints.samples import sample_warnings
 from harness.endpoints.target import Target
 from harness.errors import InputError
-from harness.plan.criteria import Criteria, groups_of
+from harness.plan.criteria import Criteria, groups_of, with_room_for_limits
 from harness.plan.traffic_checks import check_request_budget, check_workers
 from harness.plan.workloads import ProfilePlan, read_traffic
 from harness.settings import Plan
@@ -69,6 +69,8 @@ def read_inputs(
     points: Mapping[str, Plan] | None = None,
 ) -> Inputs:
     """`paces` holds further defaults for each profile. With `points`, the one profile is played under each of them."""
+    if not paces:  # A stored side has its timeouts already.
+        plan = with_room_for_limits(plan)
     targets = parse_targets(texts, plan)
     check_workers(plan, targets)
     sources, vocabulary = read_traffic(plan, finds_rate or bool(paces))

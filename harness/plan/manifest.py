@@ -51,7 +51,7 @@ def profile_info(workload: Workload, plan: Plan) -> ProfileInfo:
         "rate": workload.rate_rps,
         "concurrency": workload.concurrency,
         **to_builtins(workload.timing),
-        "timeout_s": plan.timeout_s,
+        "timeout_s": workload.timeout_s,
         **{key: plan.value_of(key) for key in WORKLOAD_KEYS},
         "exact_lengths": bool(plan.tokenizer),
         "file_digest": _file_hash(source),

@@ -30,6 +30,8 @@ class Shapes:
     long_prompt_tokens: int
     mean_output_tokens: int
     long_output_tokens: int
+    longest_prompt_tokens: int
+    longest_output_tokens: int
 
     @classmethod
     def of(cls, workload: Workload) -> "Shapes":
@@ -43,7 +45,10 @@ class Shapes:
         if isinstance(workload.classes[commonest].prompts, Bodies):  # A body that sets no limit is listed with 1.
             outputs = np.where(outputs > 1, outputs, MAX_OUTPUT_TOKENS)
         long_prompt, long_output = (int(np.quantile(each, 0.95, method="lower")) for each in (prompts, outputs))
-        return cls(commonest, min(round(prompts.mean()), long_prompt), long_prompt, round(outputs.mean()), long_output)
+        mean_prompt, mean_output = min(round(prompts.mean()), long_prompt), round(outputs.mean())
+        return cls(
+            commonest, mean_prompt, long_prompt, mean_output, long_output, int(prompts.max()), int(outputs.max())
+        )
 
     @property
     def singles(self) -> list[Burst]:
@@ -122,6 +127,21 @@ class Speed:
             return min(typical) / 1000 * max(1, growth)
         left_to_decode = max(0.2, 1 - rate_rps * self._prefill_s)
         return self._prefill_s + self._output_tokens * self._step_s(in_flight) / left_to_decode
+
+    def longest_s(self, latency_s: float) -> float:
+        """About how long the traffic's longest request takes, under a load that has this mean latency."""
+        shapes = self.shapes
+        output_growth = shapes.longest_output_tokens / self._output_tokens
+        prompt_growth = shapes.longest_prompt_tokens / shapes.mean_prompt_tokens
+        if not self.streams:
+            return latency_s * max(output_growth, prompt_growth)
+        return latency_s * output_growth + self._prefill_s * prompt_growth
+
+    def most_s(self, burst: Burst) -> float:
+        """The longest that a reply of this burst should take, going by the shorter ones so far. It is 0 without any."""
+        return min(
+            (each.whole_ms / 1000 * burst.output_tokens / each.burst.output_tokens for each in self.bursts), default=0
+        )
 
     def in_flight(self, rate_rps: float) -> float:
         """The mean number of requests in flight at this rate, by Little's law."""

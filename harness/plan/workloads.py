@@ -150,6 +150,7 @@ class ProfilePlan:
             inputs_per_request=plan.inputs_per_request,
             turns=self.turns,
             media=media_of(plan),
+            timeout_s=plan.timeout_s,
             **pace,
         )
 
@@ -164,7 +165,7 @@ class ProfilePlan:
         # The load is steady only once the first conversations have reached their last turn.
         thinking_s = self._workload(timing=BURST_TIMING, think_s=self.think_s).life_s(latency_s=0)
         if not plan.duration_s and not (isinstance(self.source, Profile) and self.source.settings.cycle_s):
-            duration_s = max(duration_s, thinking_s)
+            duration_s = max(duration_s, thinking_s, plan.slo_window_s or 0)
         return Timing(
             warmup_s=max(1, duration_s / 10, thinking_s) if plan.warmup_s is None else plan.warmup_s,
             duration_s=duration_s,

@@ -20,7 +20,7 @@ from harness.report.outputs import write_failure, write_outputs
 from harness.runner.ci import ci_job, commit
 from harness.runner.live import LivePlayer
 from harness.runner.progress import Progress
-from harness.runner.resume import finished_trials, was_stopped
+from harness.runner.resume import finished_trials, key_of, was_stopped
 from harness.store.folder import ResultsFolder, writing_in
 from harness.store.outcome import Interrupted, Outcome
 from harness.store.records import Manifest
@@ -65,7 +65,7 @@ def run_live(study: Study, arguments: Sequence[str], out: Path | None, progress:
 
         def play(trials: Sequence[PlannedTrial]) -> list[Digest]:
             results.write_manifest(_unfinished(manifest))
-            stored = [finished.get((each.target.label, each.workload.name, each.round)) for each in trials]
+            stored = [finished.get(key_of(each)) for each in trials]
             missing = [trial for trial, digest in zip(trials, stored, strict=True) if not digest]
             played = iter(player.play(missing, results) if missing else ())
             return [digest or next(played) for digest in stored]

@@ -7,6 +7,12 @@ from harness.analysis.digest import Digest
 from harness.errors import InputError
 from harness.store.folder import ResultsFolder
 from harness.store.records import Manifest
+from harness.studies.study import PlannedTrial
+from harness.traffic.slices import Bursts
+from harness.traffic.timing import Burst
+
+TrialKey = tuple[str, str, int, tuple[Burst, ...]]
+"""The target, the profile and the round. The trials that size a run share a round, and differ in their bursts."""
 
 
 def was_stopped(results: ResultsFolder, manifest: Manifest) -> bool:
@@ -35,12 +41,18 @@ def _difference(stored: Manifest, manifest: Manifest) -> str | None:
     return "other traffic" if encode(stored.profiles) != encode(manifest.profiles) else None
 
 
-def finished_trials(results: ResultsFolder) -> dict[tuple[str, str, int], Digest]:
-    """By target, profile and round. One that was cut short moves to `interrupted/`, so that its new run replaces it."""
+def key_of(trial: PlannedTrial) -> TrialKey:
+    bursts = trial.turns.bursts if isinstance(trial.turns, Bursts) else ()
+    return trial.target.label, trial.workload.name, trial.round, tuple(bursts)
+
+
+def finished_trials(results: ResultsFolder) -> dict[TrialKey, Digest]:
+    """One that was cut short moves to `interrupted/`, so that its new run replaces it."""
     finished = {}
     for folder in results.trial_folders():
         if folder.read_info().partial or (trial := Digest.of(folder.read())).crashed:
             results.set_aside(folder)
         else:
-            finished[trial.info.target, trial.info.profile, trial.info.round] = trial
+            bursts = tuple(each.burst for each in trial.info.slices if each.burst)
+            finished[trial.info.target, trial.info.profile, trial.info.round, bursts] = trial
     return finished

@@ -135,6 +135,7 @@ class Simulated:
             model=self._model,
             device=None,
             timing=timing,
+            timeout_s=workload.timeout_s,
             rate_rps=workload.rate_rps,
             concurrency=workload.concurrency,
             spikes=workload.arrivals.spikes,

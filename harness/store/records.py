@@ -109,7 +109,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
 
 
 class Window(Struct, frozen=True):
-    """The measured part of one slice, in the trial's time."""
+    """A span of the trial's time, such as the measured part of one slice."""
 
     start_s: float
     end_s: float

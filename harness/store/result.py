@@ -152,7 +152,7 @@ class Recovery(Struct, kw_only=True):
 
 
 class TimeWindow(Struct, kw_only=True):
-    """One of the equal parts of a long trial's window. It covers the requests that were due in it."""
+    """One of the equally long parts of a long trial's window. It covers the requests that were due in it."""
 
     round: int
     start_s: float

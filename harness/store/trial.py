@@ -86,7 +86,7 @@ class Trial:
             windows = self.info.slices or [Window(0, self.info.timing.duration_s)]
             edges_s = [edge_s for each in windows for edge_s in (each.start_s, each.end_s)]
             inside = np.searchsorted(edges_s, requests.last_output_s, "right") % 2 == 1
-        return requests.loc[requests.ok & inside, ["due_s", "last_output_s", "tokens", "length_class", "model"]]
+        return requests.loc[requests.ok & inside, ["due_s", "last_output_s", "tokens", "length_class", "model", "turn"]]
 
     def gaps_of(self, rows: pd.Index) -> Iterator[tuple[int, NDArray[np.float64]]]:
         """Yield each of these records' rows with the gaps between its outputs, in ms. They may come in any order."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from harness.analysis.digest import Digest
@@ -73,7 +74,9 @@ def alone(experiment: Experiment, target: Target, name: str) -> Script[Speed]:
 
 
 def _send(experiment: Experiment, target: Target, name: str, bursts: list[Burst]) -> Script[Speed]:
-    workload = experiment.inputs.profiles[name].for_bursts()
+    profile = experiment.inputs.profiles[name]
+    timeout_s = profile.plan.timeout_for(_speed(experiment, target, name).most_s(bursts[-1]))
+    workload = replace(profile.for_bursts(), timeout_s=timeout_s)
     turns = Bursts(bursts, Shapes.of(workload).length_class)
     [trial] = yield from experiment.play(PlannedTrial("sizing", target, workload, "bursts", 0, turns))
     if trial.crashed:

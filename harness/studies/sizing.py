@@ -141,6 +141,8 @@ def _sized(experiment: Experiment, workload: Workload, speeds: dict[str, Speed],
     plan = experiment.inputs.plan
     holds = LongHolds(speed, plan, clauses_of(experiment.manifest.question, workload.name))
     latency_s = holds.latency_s(workload)
+    timeout_s = max(dataclasses.replace(holds, speed=each).timeout_s(workload) for each in speeds.values())
+    workload = dataclasses.replace(workload, timeout_s=timeout_s)
     sized = Sized(workload, curve, bursts_s, latency_s, spares_targets=bool(_most_load(experiment, workload)))
     if latency_s < LONG_LATENCY_S or plan.given & OWN_TIMING:
         return sized

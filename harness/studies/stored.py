@@ -52,6 +52,11 @@ class Stored:
     def rounds(self) -> int:
         return min(len(self.holds(name)) for name in self.profiles)
 
+    @property
+    def timeout_s(self) -> float:
+        """The longest, since each profile may have its own."""
+        return max(each.info.timeout_s for each in self.trials)
+
     def holds(self, profile: str) -> list[Digest]:
         return [each for each in trials_of(self.trials, self.target.label, profile) if each.info.role == "measured"]
 
@@ -83,6 +88,8 @@ class Stored:
         repeating = dataclasses.replace(plan, load=None, given=plan.given - {"load"}).with_defaults(self.plan())
         if plan.replay:
             repeating = dataclasses.replace(repeating, given=repeating.given - {"profile"})
+        if "timeout" not in plan.given:  # Each profile then takes its own from the paces.
+            repeating = dataclasses.replace(repeating, given=repeating.given - {"timeout"})
         inputs = read_inputs(live, repeating, pacing, paces=self.paces())
         self.require_profiles(inputs.profiles)
         self.require_requests_like(inputs.targets[0].info)
@@ -106,7 +113,7 @@ class Stored:
             | {key: given.get(key) for key in ("arrivals", "burstiness")}
             | {
                 "profile": list(self.profiles),
-                "timeout": first.get("timeout_s"),
+                "timeout": self.timeout_s,
                 "model": model if model in BUILT_IN else None,
                 "seed": self.trials[0].info.seed,
                 "rounds": self.rounds,
@@ -125,7 +132,7 @@ class Stored:
         paces = {}
         for name, profile in self.profiles.items():
             pace = {key: profile.settings.get(key) for key in ("rate", "concurrency")}
-            pace |= {key: profile.settings.get(f"{key}_s") for key in ("duration", "warmup", "cooldown")}
+            pace |= {key: profile.settings.get(f"{key}_s") for key in TIMING_KEYS}
             if profile.settings.get("requests"):
                 pace["duration"] = self.manifest.settings.get("duration_s")
             paces[name] = Plan.of(**pace)
@@ -199,7 +206,7 @@ def from_stored_sides(baseline: Stored, candidate: Stored, plan: Plan) -> tuple[
         side.require_workload(
             {name: ProfileInfo(name=name, settings=side.profiles[name].settings | stated) for name in names}
         )
-    plan = dataclasses.replace(plan, timeout_s=baseline.trials[0].info.timeout_s)
+    plan = dataclasses.replace(plan, timeout_s=baseline.timeout_s)
     criteria = Criteria.of(plan, {name: baseline.groups(name) for name in names})
     manifest = new_manifest(plan, [], criteria.question)
     manifest.profiles = [baseline.profiles[name] for name in names]

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -14,18 +15,21 @@ from harness.analysis.verdicts.sweep_points import is_past_overload, lengths_of,
 from harness.endpoints.target import Target
 from harness.errors import InputError
 from harness.plan.design import Sized, choose_design
+from harness.plan.holds import SEARCH_LATENCIES, WARMUP_LATENCIES, LongHolds
 from harness.plan.inputs import Pacing, read_inputs
-from harness.plan.workloads import long_enough
+from harness.plan.workloads import can_be_lengthened, long_enough
 from harness.settings import Plan, flag_name
 from harness.studies.experiment import Experiment
 from harness.studies.rounds import play_rounds
+from harness.studies.sizing import OWN_TIMING, long_holds
 from harness.studies.study import Judgement, Observer, Script, Study
 from harness.studies.work import TrafficWork, Work
+from harness.traffic.workload import Workload
+from harness.values import span
 
 MAX_POINTS = 256
 DEFAULT_CONCURRENCY = [1, 2, 4, 8, 16, 32]
 WORDS = {"concurrency": "concurrency", "rate": "rate", "prompt_tokens": "prompt", "output_tokens": "output"}
-WINDOW_LATENCIES, WARMUP_LATENCIES, LONGEST_WINDOW_S = 6, 1.5, 120
 
 Point = dict[str, Any]
 
@@ -86,21 +90,56 @@ def _script(experiment: Experiment, points: Mapping[str, Point]) -> Script[None]
 def _rising(
     experiment: Experiment, targets: Sequence[Target], names: Sequence[str], points: Mapping[str, Point]
 ) -> Script[None]:
-    """Play points of the same lengths. The latency of each says how long the next one's holds must be."""
-    latency_s = 0.0
-    for previous, name in itertools.pairwise([names[0], *names]):
-        workload = experiment.inputs.known_workloads[name]
-        assert workload
-        if latency_s > 0 and not experiment.inputs.plan.given & {"duration", "warmup", "requests"}:
-            growth = min(2, pace_of(points[name]) / pace_of(points[previous]))
-            expected_s = min(growth * latency_s, LONGEST_WINDOW_S / WINDOW_LATENCIES)
-            workload = long_enough(workload, int(WARMUP_LATENCIES * expected_s), int(WINDOW_LATENCIES * expected_s))
+    """Play points of the same lengths, which share one cost curve for each target."""
+    inputs = experiment.inputs
+    workloads = [each for name in names if (each := inputs.known_workloads[name])]
+    holds = yield from _long_holds(experiment, targets, workloads)
+    seen_s = 0.0
+    for previous, workload in itertools.pairwise([workloads[0], *workloads]):
+        name = workload.name
+        growth = min(2, pace_of(points[name]) / pace_of(points[previous.name]))
+        own_holds = [holds[each.label] for each in targets if each.label in holds]
+        sized = _sized(_with_room_for(growth * seen_s, workload, inputs.plan), own_holds)
         experiment.observer.say(f"{name} (point {[*points].index(name) + 1} of {len(points)})")
-        work: Work = TrafficWork(experiment, Sized(workload))
+        work: Work = TrafficWork(experiment, sized)
         wanted = {work: targets}
         yield from play_rounds(experiment, wanted, wanted.copy)
-        holds = {each.label: trials_of(work.played, each.label, name) for each in targets}
-        targets = [each for each in targets if not is_past_overload(holds[each.label])]
+        played = {each.label: trials_of(work.played, each.label, name) for each in targets}
+        targets = [each for each in targets if not is_past_overload(played[each.label])]
         if not targets:
             return
-        latency_s = max(holds[each.label][-1].succeeded.latency_ms.mean() for each in targets) / 1000
+        answered = [played[each.label][-1].succeeded for each in targets]
+        seen_s = max((each.latency_ms.mean() / 1000 for each in answered if len(each)), default=0)
+
+
+def _long_holds(
+    experiment: Experiment, targets: Sequence[Target], workloads: Sequence[Workload]
+) -> Script[dict[str, LongHolds]]:
+    """Those of each target whose requests are long. The last workload is the heaviest, so it limits the bursts."""
+    holds, most = {}, workloads[-1]
+    for target in targets if can_be_lengthened(most) else ():
+        if own := (yield from long_holds(experiment, target, most.name, most)):
+            holds[target.label] = own
+    if holds:
+        round_s = sum(_sized(each, list(holds.values())).workload.timing.load_s for each in workloads)
+        time_s = round_s * len(targets) * experiment.design.looks[-1]
+        experiment.observer.say(f"these requests are long, so the points of their lengths take about {span(time_s)}")
+    return holds
+
+
+def _sized(workload: Workload, holds: Sequence[LongHolds]) -> Sized:
+    """All targets get the hold that the slowest needs. A point has no interval, like a step of a search."""
+    if not holds:
+        return Sized(workload)
+    slowest = max(holds, key=lambda each: each.latency_s(workload))
+    fitted = slowest.fitted(workload, is_search=True)
+    return Sized(fitted, seed_of=partial(slowest.typical_seed, fitted))
+
+
+def _with_room_for(latency_s: float, workload: Workload, plan: Plan) -> Workload:
+    """The point before may show a latency that no cost curve told of, as when quick requests queue."""
+    if not latency_s or plan.given & OWN_TIMING:
+        return workload
+    window_s = 0 if plan.duration_s else int(SEARCH_LATENCIES * latency_s)
+    longer = long_enough(workload, int(WARMUP_LATENCIES * latency_s + workload.life_s(latency_s)), window_s)
+    return dataclasses.replace(longer, timeout_s=plan.timeout_for(latency_s))

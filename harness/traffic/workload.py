@@ -37,6 +37,7 @@ class Workload:
     """If set, each row of the schedule starts a conversation. `rate_rps` and `concurrency` then count those."""
     think_s: float | TimeSpread = 0
     media: Media | None = None
+    timeout_s: float
 
     @property
     def requests_per_s(self) -> float:

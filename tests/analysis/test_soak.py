@@ -5,8 +5,9 @@ import pytest
 from pytest import approx
 
 from harness.runner.worker_count import processes_needed
+from harness.traffic.timing import Timing
 from tests.support.commands import bench
-from tests.support.trials import SOAK_S, soak, summary_of
+from tests.support.trials import SOAK_S, record, soak, summary_of, trial
 
 
 def drift_of(made):
@@ -47,6 +48,52 @@ def test_a_window_with_too_few_requests_is_no_pass():
     assert (
         summary_of(soak(), command="run", slos=["latency.p99<1s"], slo_window_s=10).checks[1].verdict == "inconclusive"
     )
+
+
+def stream(latency_s=lambda at_s: 0.02, pause_at_s=None, duration_s=120):
+    """A server that takes 50 requests a second, one at a time. The generator may send nothing for 0.3 s."""
+    records, free_s = [], 0
+    for number, due_s in enumerate(np.arange(0, duration_s, 0.04).tolist()):
+        is_held = pause_at_s is not None and pause_at_s <= due_s < pause_at_s + 0.3
+        sent_s = pause_at_s + 0.3 if is_held else due_s
+        free_s = max(free_s, sent_s) + 0.02
+        took_s = free_s - due_s + latency_s(due_s) - 0.02
+        records.append(record(number, due_s, took_s, sent_s - due_s, phase="measured"))
+    return trial(records, timing=Timing(0, duration_s, 0), rate_rps=25)
+
+
+def in_windows(made, clause, window_s=10):
+    summary = summary_of(made, command="run", slos=[clause], slo_window_s=window_s)
+    return summary.checks[1], summary.results[0].windows
+
+
+@pytest.mark.parametrize(("pause_at_s", "spoiled"), [(34.02, 1), (39.7, 2)])
+def test_a_window_that_the_generator_spoiled_neither_fails_nor_passes(pause_at_s, spoiled):
+    """The second pause leaves a queue for the next window, whose own requests were all sent on time."""
+    check, windows = in_windows(stream(pause_at_s=pause_at_s), "latency.p99<50ms")
+    assert check.verdict == "inconclusive"
+    assert f"the load generator paused for up to 0.28 s, which spoiled {spoiled} of 12 windows" in check.reason
+    assert check.value == approx(20)
+    assert not any(each.missed for each in windows)
+
+
+def test_a_pause_hides_no_fault_of_the_server_and_denies_no_clear_pass():
+    slow = stream(lambda at_s: 0.2 if 30 < at_s < 32 else 0.02, pause_at_s=34)
+    assert in_windows(slow, "latency.p99<50ms")[0].verdict == "fail"
+    assert in_windows(stream(pause_at_s=34), "latency.p99<1s")[0].verdict == "pass"
+
+
+def test_a_pause_that_moves_completions_to_the_next_window_fails_no_rate():
+    assert in_windows(stream(pause_at_s=39.7), "throughput>24.5")[0].verdict == "inconclusive"
+    assert in_windows(stream(pause_at_s=39.7), "throughput>30")[0].verdict == "fail"
+
+
+def test_windows_are_as_long_as_was_asked_and_the_last_one_ends_with_the_trial():
+    # The slow 7 s are under a tenth of the 80 s, and over a tenth of the last minute.
+    check, windows = in_windows(stream(lambda at_s: 0.2 if at_s >= 73 else 0.02, duration_s=80), "latency.p90<50ms", 60)
+    assert [(each.start_s, each.end_s, each.requests.ok) for each in windows] == [(0, 60, 1500), (20, 80, 1500)]
+    assert (check.verdict, check.reason) == ("fail", "1 of 2 windows miss it, the first at 20 s")
+    assert in_windows(stream(duration_s=40), "latency.p90<50ms", 60)[0].verdict == "inconclusive"
 
 
 def test_the_processes_needed_grow_with_requests_and_with_chunks():

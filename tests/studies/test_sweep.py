@@ -11,7 +11,9 @@ import harness
 from harness.errors import InputError
 from harness.report import statements
 from harness.runner.loop import run_study
+from harness.runner.resume import finished_trials, key_of
 from harness.settings import Plan
+from harness.store.folder import ResultsFolder
 from harness.studies.study import Observer
 from harness.studies.sweep import Sweep
 from tests.support.commands import bench, eventually, running
@@ -21,11 +23,28 @@ from tests.support.trials import formula
 DECODER = "continuous:model=synthetic-decoder,fixed_ms=4,per_item_ms=1,per_token_ms=0"
 
 
+def prepared(axes, *targets, **settings):
+    return Sweep.prepare(targets or [DECODER], dataclasses.replace(Plan.of(**settings), axes=axes), Observer())
+
+
+def player(step_ms):
+    return SimulatedPlayer(formula("decoder", step=step_ms, sequence=1), machine=Machine())
+
+
 def swept(axes, *targets, step_ms=4, **settings):
-    plan = dataclasses.replace(Plan.of(**settings), axes=axes)
-    study = Sweep.prepare(targets or [DECODER], plan, Observer())
-    cost = formula("decoder", step=step_ms, sequence=1)
-    return study.judge(run_study(study, SimulatedPlayer(cost, machine=Machine()))).summary
+    study = prepared(axes, *targets, **settings)
+    return study.judge(run_study(study, player(step_ms))).summary
+
+
+def holds_of(study, step_ms):
+    """The timing that was asked for, since the simulator gives a closed loop a window of its own."""
+    play, timings = player(step_ms), []
+
+    def noting(trials):
+        timings.extend(each.workload.timing for each in trials if each.role == "measured")
+        return play(trials)
+
+    return timings, run_study(study, noting)
 
 
 def test_every_combination_is_measured_and_matches_the_formula():
@@ -65,6 +84,38 @@ def test_points_past_an_overload_are_skipped_for_that_target_alone():
 def test_slow_replies_get_a_window_that_does_not_understate_throughput():
     [_, point] = swept({"concurrency": [1, 8]}, step_ms=200).sweep
     assert point.output_tokens_per_s == approx(1000 * 8 / 208, rel=0.1)
+
+
+def test_even_the_first_point_of_long_replies_is_measured_once_the_server_has_filled():
+    # With n in flight a reply takes 300 (36 + n) ms, and n is the rate times that: 15.4 s at 1 a second.
+    [point] = swept({"rate": [1]}, f"{DECODER},max_num_seqs=64", step_ms=36, output_tokens=300, arrivals="even").sweep
+    assert point.latency_ms.p50 == approx(10_800 / 0.7, rel=0.02)
+    assert point.throughput_rps == approx(1, rel=0.03)
+
+
+def test_users_beyond_the_batch_limit_lengthen_the_hold():
+    study = prepared({"concurrency": [16]}, f"{DECODER},max_num_seqs=4", output_tokens=300)
+    [timing], _ = holds_of(study, 36)
+    assert timing.warmup_s == approx(2 * 48, rel=0.05)  # Four run at once, for 12 s.
+
+
+def test_quick_requests_keep_their_short_holds():
+    timings, digests = holds_of(prepared({"concurrency": [1, 4, 16]}), 4)
+    assert [each.load_s for each in timings] == [6] * 3
+    assert sum(each.info.load_s for each in digests if each.info.role != "measured") < 0.5
+
+
+def test_a_sweep_of_long_replies_goes_on_from_its_stored_trials(tmp_path):
+    study = prepared({"concurrency": [2, 8]}, output_tokens=300)
+    digests = run_study(study, player(36))
+    assert sum(each.info.role == "bursts" for each in digests) > 1
+    results = ResultsFolder.create(tmp_path / "out", "sweep")
+    results.write_run(study.manifest, digests)
+    finished = finished_trials(results)
+    again = run_study(
+        prepared({"concurrency": [2, 8]}, output_tokens=300), lambda trials: [finished[key_of(each)] for each in trials]
+    )
+    assert [each.info for each in again] == [each.info for each in digests]
 
 
 @pytest.mark.parametrize(

@@ -72,8 +72,9 @@ def by_window(targets: Sequence[Series], clauses: Sequence[Clause]) -> Iterator[
         figure = Figure(title, axis_from_zero("minutes"), axis_from_zero(), height=240)
         for result, _, look in targets:
             if any(values := list(map(value_of, result.windows))):
-                lengths_s = np.array([each.end_s - each.start_s for each in result.windows])
-                middles_min = (lengths_s.cumsum() - lengths_s / 2) / 60
+                starts_s, ends_s = np.array([(each.start_s, each.end_s) for each in result.windows]).T
+                earlier_rounds_s = np.where(starts_s == 0, np.r_[0, ends_s[:-1]], 0).cumsum()
+                middles_min = (earlier_rounds_s + (starts_s + ends_s) / 2) / 60
                 figure.add(result.target, look, zip(middles_min, values, strict=True))
         if figure.traces:
             for clause in (each for each in clauses if title == f"{each.metric}, ms"):
