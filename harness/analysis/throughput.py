@@ -55,4 +55,4 @@ def _overlap_s(starts_s: "pd.Series[float]", ends_s: "pd.Series[float]", windows
     """How much of the time from each start to its end lies in the windows, which are in order."""
     edges_s = [edge_s for each in windows for edge_s in (each.start_s, each.end_s)]
     elapsed_s = np.cumsum([length_s for each in windows for length_s in (0, each.end_s - each.start_s)])
-    return np.interp(ends_s, edges_s, elapsed_s) - np.interp(starts_s, edges_s, elapsed_s)
+    return np.asarray(np.interp(ends_s, edges_s, elapsed_s) - np.interp(starts_s, edges_s, elapsed_s))

@@ -13,10 +13,10 @@ from harness.report import statements
 from harness.runner.loop import run_study
 from harness.runner.resume import finished_trials, key_of
 from harness.settings import Plan
-from harness.store.folder import ResultsFolder
 from harness.studies.study import Observer
 from harness.studies.sweep import Sweep
 from tests.support.commands import bench, eventually, running
+from tests.support.simulated import store
 from tests.support.simulated_machine import Machine, SimulatedPlayer
 from tests.support.trials import formula
 
@@ -109,9 +109,7 @@ def test_a_sweep_of_long_replies_goes_on_from_its_stored_trials(tmp_path):
     study = prepared({"concurrency": [2, 8]}, output_tokens=300)
     digests = run_study(study, player(36))
     assert sum(each.info.role == "bursts" for each in digests) > 1
-    results = ResultsFolder.create(tmp_path / "out", "sweep")
-    results.write_run(study.manifest, digests)
-    finished = finished_trials(results)
+    finished = finished_trials(store(tmp_path / "out", study, digests))
     again = run_study(
         prepared({"concurrency": [2, 8]}, output_tokens=300), lambda trials: [finished[key_of(each)] for each in trials]
     )

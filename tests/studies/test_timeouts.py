@@ -3,15 +3,15 @@
 import pytest
 from pytest import approx
 
+from harness.apis.route import Route
 from harness.endpoints import preflight
 from harness.errors import InputError
 from harness.runner.loop import run_study
 from harness.settings import Plan
-from harness.store.folder import ResultsFolder
 from harness.studies.compare import Measure
 from harness.studies.gate import Gate
 from harness.studies.study import Observer
-from tests.support.simulated import DECODER
+from tests.support.simulated import DECODER, store
 from tests.support.simulated_machine import SimulatedPlayer
 from tests.support.streams import PLAN
 from tests.support.trials import formula
@@ -48,7 +48,7 @@ def test_a_gate_repeats_the_timeout_of_each_stored_profile(tmp_path):
     long.write_text("[[lengths]]\nname = 'all'\nprompt_tokens = 32\noutput_tokens = 1000\n")
     profiles = ["steady", str(long)]
     study, digests = played(Measure, DECODER, profile=profiles, concurrency=2)
-    ResultsFolder.create(tmp_path / "out", "run").write_run(study.manifest, digests)
+    store(tmp_path / "out", study, digests)
     _, digests = played(Gate, str(tmp_path / "out"), DECODER, profile=profiles)
     live = [each.info for each in digests if each.info.role == "measured" and not each.info.is_stored]
     assert {each.profile: each.timeout_s for each in live} == approx({"steady": 120, "long": 300}, rel=0.02)
@@ -62,11 +62,10 @@ def test_the_preflight_waits_for_a_long_reply_by_the_pace_of_a_short_one(monkeyp
 
     def exchange(endpoint, payload, reply, timeout_s, *_):
         seen_s.append(timeout_s)
-        reply.feed(WHOLE_REPLY, 0)
 
     monkeypatch.setattr(preflight, "exchange", exchange)
     monkeypatch.setattr(preflight, "monotonic", lambda: 1.6 * len(seen_s))
     before = preflight.Preflight("a", PLAN.endpoint, Plan.of(**settings))
     for output_tokens in (16, 3000):
-        before.send(ROUTE, preflight.small_row(output_tokens))
+        before.send(Route("all", "m", "chat", "/"), preflight.small_row(output_tokens))
     assert seen_s == timeouts_s

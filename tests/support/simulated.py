@@ -1,7 +1,11 @@
 """Whole studies, run by the runner's own loop on the simulator."""
 
+from dataclasses import replace
+
 from harness.runner.loop import run_study
 from harness.settings import Plan
+from harness.store.folder import ResultsFolder
+from harness.store.records import RequestRecord
 from harness.studies.study import Observer
 from tests.support.simulated_machine import Machine, SimulatedPlayer
 from tests.support.trials import formula
@@ -32,6 +36,14 @@ def play_sizing(study, player):
     while not (trials := study.next(digests))[0].round:
         digests += player(trials)
     return digests
+
+
+def store(path, study, digests):
+    """Write a results folder. The simulator leaves out the fields of a record that it knows nothing of."""
+    missing = dict.fromkeys(name for name in RequestRecord.__struct_fields__ if name not in digests[0].records)
+    results = ResultsFolder.create(path, "")
+    results.write_run(study.manifest, [replace(each, records=each.records.assign(**missing)) for each in digests])
+    return results
 
 
 def summary(*arguments, **settings):
