@@ -165,7 +165,7 @@ class ProfilePlan:
         # The load is steady only once the first conversations have reached their last turn.
         thinking_s = self._workload(timing=BURST_TIMING, think_s=self.think_s).life_s(latency_s=0)
         if not plan.duration_s and not (isinstance(self.source, Profile) and self.source.settings.cycle_s):
-            duration_s = max(duration_s, thinking_s, plan.slo_window_s or 0)
+            duration_s = max(duration_s, thinking_s)
         return Timing(
             warmup_s=max(1, duration_s / 10, thinking_s) if plan.warmup_s is None else plan.warmup_s,
             duration_s=duration_s,

@@ -36,8 +36,6 @@ class Compare(Study):
         if plan.abort_early and (plan.concurrency or plan.turns or not any(map(allowed_fraction, clauses))):
             needs = "an --slo on error_rate or on a percentile of latency or ttft, and an open loop of single requests"
             raise InputError(f"--abort-early needs {needs}")
-        if plan.slo_window_s and plan.duration_s and plan.duration_s < plan.slo_window_s:
-            raise InputError("--slo-window is longer than --duration: lower it, or raise --duration")
         return cls(experiment.manifest, _script(experiment), experiment.requirements)
 
     @staticmethod

@@ -89,7 +89,6 @@ def refusal(monkeypatch, capsys, tmp_path):
         ("run none --slo ttft.p99<500", "Write it like"),
         ("run none --slo ttft.p99<1s --no-stream", "is not streamed"),
         ("run none --slo latency.p99<3m --timeout 2m", "raise --timeout"),
-        ("run none --slo latency.p99<1s --duration 30s --slo-window 1m", "longer than --duration"),
         ("run none --slo latency.p99[length=shrt]<1s", "did you mean 'short'?"),
         ("run none --slo latency.p99[phase=spike]<1s", "no profile has a phase"),
         ("run none --tolerance latency.p99=5%", "--tolerance"),

@@ -46,6 +46,8 @@ INTERVALS = ("low", "high", "needed_rounds", "needed_requests")
 FROM_PAIRS = ("ratio", "outcome", "winner", "groups", "leaders", "is_shared")
 TOLERANCE_FIGURES = ("value", "baseline_value", "candidate_value", "verdict", "rounds")
 """Format 1 averaged the rounds' own ratios, and format 2 divides the figures of all rounds together."""
+CLOSED_LOOP_RATES = ("throughput_rps", "inputs_per_s", "output_tokens_per_s", "cost")
+"""A sweep had a rule of its own for these, which gave nearly the same."""
 POOLED_WITH_SLICES = (
     *("duration_s", "rounds", "requests", "offered_rps", "throughput_rps", "inputs_per_s", "output_tokens"),
     *("output_tokens_per_s", "latency_ms", "ttft_ms", "send_lag_ms"),
@@ -117,6 +119,11 @@ def holds(new, old, changed=()):
     """Whether `new` has every field of `old` with the same value, but for `changed`. Messages may be reworded."""
     if isinstance(old, dict):
         free = (*MESSAGES, *CORRECTED, *changed)
+        if old.get("loop") == "closed" or "on_frontier" in old:
+            rates = {key: old[key] for key in CLOSED_LOOP_RATES if old.get(key)}
+            if any(new[key] != approx(value, rel=0.001) for key, value in rates.items()):
+                return False
+            free = (*free, *rates)
         return all(key in new and (key in free or holds(new[key], old[key], changed)) for key in old)
     if isinstance(old, list):
         return len(new) == len(old) and all(holds(*pair, changed) for pair in zip(new, old, strict=True))
