@@ -150,6 +150,7 @@ class ProfilePlan:
             inputs_per_request=plan.inputs_per_request,
             turns=self.turns,
             media=media_of(plan),
+            timeout_s=plan.timeout_s,
             **pace,
         )
 
