@@ -55,6 +55,23 @@ class LongRun(NamedTuple):
     origin: NDArray[np.intp]
 
 
+class Steps(NamedTuple):
+    due_s: Sample
+    first_step: NDArray[np.intp]
+    """For each request, when it was due and the number of the step that gave its first token."""
+    start_s: Sample
+    step_s: Sample
+    length: Sample
+    streams: Sample
+    """These four describe each run of equal steps."""
+
+    def ends_s(self, numbers: NDArray[np.intp]) -> Sample:
+        lasts = self.length.cumsum()
+        runs = np.searchsorted(lasts, numbers, "right")
+        ends_s: Sample = self.start_s[runs] + self.step_s[runs] * (numbers + 1 - lasts[runs] + self.length[runs])
+        return ends_s
+
+
 class QueueModel(NamedTuple):
     step_s: float
     stream_s: float
@@ -63,11 +80,14 @@ class QueueModel(NamedTuple):
     slots: float = math.inf
     overhead_s: float = 0
     """The time that a request spends outside the engine."""
+    token_budget: int | None = None
+    """The most tokens in a step, which is at least `slots`. Without one, a step prefills one whole prompt."""
 
     def peak_rps(self, traffic: Traffic) -> float:
         """The conversations a second that it completes with every slot in use."""
-        token_s = self.stream_s + self.step_s / self.slots
-        work_s = self.prompt_token_s * traffic.prompt_tokens.sum() + token_s * traffic.output_tokens.sum()
+        prompts, outputs = traffic.prompt_tokens.sum(), traffic.output_tokens.sum()
+        steps = max(outputs / self.slots, (prompts + outputs) / (self.token_budget or math.inf))
+        work_s = self.prompt_token_s * prompts + self.stream_s * outputs + self.step_s * steps
         return len(traffic.first_turns) / work_s if work_s else math.inf
 
     def long_run(self, traffic: Traffic, rate_rps: float, gap_cv: float) -> LongRun:
@@ -78,7 +98,9 @@ class QueueModel(NamedTuple):
         return LongRun(times_ms, repeated.origin[edge:-edge])
 
     def play(self, traffic: Traffic) -> TimesMs:
-        due_s, first_s, last_s = self._events(traffic)
+        steps = self.steps(traffic)
+        due_s, first_s = steps.due_s, steps.ends_s(steps.first_step)
+        last_s = steps.ends_s(steps.first_step + traffic.output_tokens.astype(int) - 1)
         gaps = np.where(traffic.output_tokens > 1, traffic.output_tokens - 1, np.nan)
         return {
             "due": 1000 * due_s,
@@ -87,32 +109,46 @@ class QueueModel(NamedTuple):
             "tpot": 1000 * (last_s - first_s) / gaps,
         }
 
-    def _events(self, traffic: Traffic) -> tuple[Sample, Sample, Sample]:
-        """When each request is due, and when it gets its first and its last token."""
-        waits_s, prompts = traffic.wait_s.tolist(), traffic.prompt_tokens.tolist()
+    def steps(self, traffic: Traffic) -> Steps:
+        waits_s, left = traffic.wait_s.tolist(), traffic.prompt_tokens.tolist()
         outputs = traffic.output_tokens.astype(int).tolist()
         goes_on = [*traffic.is_later_turn[1:].tolist(), False]
         waiting = sorted((waits_s[row], row) for row in traffic.first_turns.tolist())
         running: list[tuple[int, int]] = []  # a heap, by the step that ends each stream
-        due_s, first_s, last_s = np.zeros((3, len(waits_s)))
+        due_s, first_steps = np.zeros(len(waits_s)), np.zeros(len(waits_s), int)
+        runs: list[tuple[float, float, int, int]] = []
         now_s, steps = -math.inf, 0
         while waiting or running:
+            if not running:
+                now_s = max(now_s, waiting[0][0])
             joins_s = waiting[0][0] if waiting and len(running) < self.slots else math.inf
-            if joins_s <= now_s or not running:
-                row = heapq.heappop(waiting)[1]
-                heapq.heappush(running, (steps + outputs[row], row))
-                now_s = max(now_s, joins_s) + self.prompt_token_s * prompts[row]
-                now_s += self.step_s + self.stream_s * len(running)
-                steps += 1
-                due_s[row], first_s[row] = joins_s, now_s
+            until_an_end = running[0][0] - steps if running else math.inf
+            room = self.token_budget - len(running) if self.token_budget else math.inf
+            streams, prefilled, count = len(running), 0, 1
+            if joins_s > now_s:
+                count = math.ceil(min(until_an_end, (joins_s - now_s) / (self.step_s + self.stream_s * streams)))
+            elif left[row := waiting[0][1]] > room:
+                streams, prefilled = streams + 1, room
+                count = int(min(until_an_end, math.ceil(left[row] / room) - 1))
+                left[row] -= count * room
             else:
-                step_s = self.step_s + self.stream_s * len(running)
-                count = math.ceil(min(running[0][0] - steps, (joins_s - now_s) / step_s))
-                now_s += count * step_s
-                steps += count
+                while waiting and waiting[0][0] <= now_s and streams < self.slots and prefilled < room:
+                    row = waiting[0][1]
+                    chunk = min(left[row], room - prefilled)
+                    left[row] -= chunk
+                    prefilled += chunk
+                    streams += 1
+                    if not left[row]:
+                        due_s[row], first_steps[row] = heapq.heappop(waiting)[0], steps
+                        heapq.heappush(running, (steps + outputs[row], row))
+                    if not self.token_budget:
+                        break
+            step_s = self.step_s + self.stream_s * streams + self.prompt_token_s * prefilled
+            runs.append((now_s, step_s, count, streams))
+            now_s += count * step_s
+            steps += count
             while running and running[0][0] <= steps:
                 row = heapq.heappop(running)[1]
-                last_s[row] = now_s
                 if goes_on[row]:
                     heapq.heappush(waiting, (now_s + waits_s[row + 1], row + 1))
-        return due_s, first_s, last_s
+        return Steps(due_s, first_steps, *np.array(runs).reshape(-1, 4).T)

@@ -76,7 +76,7 @@ TUNE = Command(
 
 With a rate, it finds the setting with the most margin under --slo. Without one, it finds the highest rate.""",
     ("load", "vary", "calibration"),
-    targets_help="Modes or TOML files, each with its starting setting.",
+    targets_help="Modes or TOML files, each with its starting setting; or one URL.",
 )
 SWEEP = Command(
     "sweep",

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from harness.apis.endpoint import Endpoint
 from harness.apis.placeholders import as_string, names_in
 from harness.apis.secrets import is_credential, url_passwords
+from harness.endpoints.batching_flags import USUAL_TOKEN_BUDGET, batching_flags, continuous
 from harness.endpoints.fingerprint import start_fingerprint
 from harness.endpoints.guard import GuardJob
 from harness.endpoints.readiness import Waiting
@@ -99,9 +100,14 @@ class CommandTarget(Target):
 
     @property
     def deployment(self) -> Deployment:
-        if not self.spec.simulate_as:
+        if self.spec.simulate_as:
+            return only_deployment(self.label, parse_setup(self.spec.simulate_as, "synthetic"))
+        if not (flags := batching_flags(self.spec)):
             return super().deployment
-        return only_deployment(self.label, parse_setup(self.spec.simulate_as, "synthetic"))
+        if not flags.batch_limit.isdecimal() or not int(flags.batch_limit):
+            raise InputError(f"{self.label} has a batch limit of {flags.batch_limit}: give a whole number above 0")
+        limit, budget = int(flags.batch_limit), flags.token_budget or str(USUAL_TOKEN_BUDGET)
+        return continuous(limit, max(limit, int(budget)) if budget.isdecimal() else None)
 
     @property
     def _start(self) -> Start:

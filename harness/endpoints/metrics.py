@@ -25,6 +25,17 @@ class Metrics(NamedTuple):
     urls: list[str]
     statistics_paths: list[str]
 
+    def kv_tokens(self, client: ControlClient) -> int | None:
+        """The size of the KV cache, if there is one server and it tells that."""
+        size = server_named(self.table.name).kv_tokens
+        if not size or len(self.urls) != 1:
+            return None
+        try:
+            _, labels, value = parse_samples(metrics_text(client, self.urls[0]) or "", {size.series})[0]
+            return round(value * math.prod(int(labels[name]) for name in size.labels)) or None
+        except (ValueError, LookupError, OverflowError):
+            return None
+
 
 def find_metrics(
     client: ControlClient,

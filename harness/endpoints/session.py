@@ -72,6 +72,7 @@ class Session:
         """`spec` has the server's real address. `process` is set if `bench` started the server."""
         self.client = spec.client()
         self.metrics: Metrics | None = None
+        self.kv_tokens: int | None = None
         self._label, self.spec, self._process = label, spec, process
         self._location = spec.location
         self._preflight: Preflight | None = None
@@ -163,6 +164,7 @@ class Session:
         statistics_paths = [path for model in models if (path := self._api.statistics_path(self._location, model))]
         own_table = read_metrics_table(Path(self.spec.metrics_table)) if self.spec.metrics_table else None
         self.metrics = find_metrics(self.client, self.spec.metrics_urls, guesses, statistics_paths, own_table)
+        self.kv_tokens = self.metrics.kv_tokens(self.client) if self.metrics else None
 
     def count_tokens(self, plan: Plan) -> Vocabulary | None:
         """If the first request showed that a word is not a token here, find out what it is."""

@@ -127,8 +127,8 @@ class Target:
     @property
     def deployment(self) -> Deployment:
         """The mode and model that stand for this target in the simulator."""
-        cause = f"{self.label} cannot be simulated without simulate_as and [start] in its file"
-        raise InputError(f"{cause}: add those, or sweep it live with bench compare --vary")
+        cause = f"{self.label} is not started with a known flag for the batch limit, such as --max-num-seqs"
+        raise InputError(f"{cause}: add simulate_as and [start] to its file, or sweep it with bench compare --vary")
 
     @property
     def cost_keys(self) -> list[str]:

@@ -47,6 +47,8 @@ def _next_step(verdict: Verdict | None, summary: Summary, manifest: Manifest) ->
         return f"Do not decide on this run. For {deciding.rule}, {deciding.reason}."
     if verdict == "invalid":
         return "Do not decide on this run: measure again."
+    if summary.tuning and summary.tuning.unconfirmed:
+        return "To confirm another setting, give bench tune a target file that starts the server."
     if summary.tuning and summary.tuning.best:
         return f"Set your server like {summary.tuning.best}, and confirm it there with bench run --slo."
     if summary.sweep and verdict != "fail":

@@ -8,7 +8,7 @@ from harness.analysis.verdicts.rules import parse_clause
 from harness.report import checks
 from harness.report.text import Exhibit, Row, Table, number, percent
 from harness.store.records import Manifest, Prediction, TargetInfo
-from harness.store.summary import Summary, Tuning, in_words
+from harness.store.summary import Confirmed, Summary, Tuning, in_words
 
 BEYOND = "†"
 MAX_ROWS = 12
@@ -28,6 +28,8 @@ def answers(summary: Summary) -> list[str]:
     assert summary.tuning
     first = summary.tuning.confirmed[0]
     tried = f"{summary.tuning.simulated:,} settings were simulated, and {len(summary.tuning.confirmed)} run live."
+    if summary.tuning.unconfirmed:
+        return [_as_it_is(first), _best_unconfirmed(summary.tuning.unconfirmed[0])]
     for each in summary.capacity:
         if each.at_least_rps and each.at_least_rps > (first.measured.get("max_rps") or 0):
             tried += f" The load generator saturated after {each.target} held {number(each.at_least_rps)} a second."
@@ -57,6 +59,19 @@ def answers(summary: Summary) -> list[str]:
     return [f"No setting was shown to meet the SLO. The nearest was {first.target}.", tried]
 
 
+def _as_it_is(url: Confirmed) -> str:
+    if url.verdict == "pass":
+        return f"As it is, {url.target} met the SLO with {percent(url.margin)} to spare."
+    return f"As it is, {url.target} {'missed' if url.verdict == 'fail' else 'was not shown to meet'} the SLO."
+
+
+def _best_unconfirmed(best: Prediction) -> str:
+    if best.margin is None or best.margin <= 0:
+        return "Unconfirmed: no batch limit or token budget is predicted to meet it."
+    beyond = " That is extrapolated, to larger batches than were timed." if best.extrapolated else ""
+    return f"Unconfirmed: {best.target} is predicted to meet it with {percent(best.margin)} to spare.{beyond}"
+
+
 def exhibits(summary: Summary) -> list[Exhibit]:
     tuning = summary.tuning
     if not tuning:
@@ -66,8 +81,13 @@ def exhibits(summary: Summary) -> list[Exhibit]:
     frontier = Table.of(map(_frontier_row, shown))
     marks = {BEYOND: f"{BEYOND} marks a simulated figure whose batches were larger than those in the calibration."}
     used = confirmed.terms_used(marks) | frontier.terms_used(marks)
+    unconfirmed = Table.of(map(_unconfirmed_row, tuning.unconfirmed))
     found = [Exhibit("Simulated and measured figures", [confirmed], [_cost_note(tuning), *used.values()])]
-    if frontier.rows:
+    if unconfirmed.rows:
+        notes = ["None of these ran live, and the verdict does not rest on them."]
+        notes += unconfirmed.terms_used(marks).values()
+        found.append(Exhibit("Other settings, predicted and unconfirmed", [unconfirmed], notes))
+    elif frontier.rows:
         found.append(Exhibit("The frontier of latency and throughput, simulated", [frontier], []))
     return found
 
@@ -76,10 +96,13 @@ def _cost_note(tuning: Tuning) -> str:
     cost = tuning.cost
     terms = [f"{value:.3g} for each {name.replace('_', ' ')}" for name, value in cost.cost_ms.items() if value > 1e-9]
     curve = f", with sequences to the power {cost.exponent:g}" if cost.exponent != 1 else ""
+    basis = f"{cost.bursts} bursts" if cost.bursts else f"{cost.batches:,} batches"
+    error = ""
+    if cost.held_out_error is not None:
+        error = f", with a median error of {cost.held_out_error:.1%} on those held out"
     return (
-        f"The simulated cost, in ms: {', '.join(terms)}{curve}. It was fitted to {cost.batches:,} batches of up to "
-        f"{cost.fitted_up_to['sequences']:.0f} sequences, with a median error of "
-        f"{cost.held_out_error:.1%} on those held out."
+        f"The simulated cost, in ms: {', '.join(terms)}{curve}. It was fitted to {basis} of up to "
+        f"{cost.fitted_up_to['sequences']:.0f} sequences{error}."
     )
 
 
@@ -98,6 +121,18 @@ def _confirmed(tuning: Tuning) -> Table:
             row[f"{name}\nmeasured"] = _figure(name, each.measured.get(name))
         rows.append(row | {"live": each.verdict})
     return Table.of(rows)
+
+
+def _unconfirmed_row(each: Prediction) -> Row:
+    row = {"setting": each.target}
+    for name, value in each.figures.items():
+        if name == "peak_rps":
+            row["peak req/s\nsimulated"] = _marked(number(value), each.peak_extrapolated)
+        elif each.margin is None:
+            row[f"{name}\nsimulated"] = "overloaded"
+        else:
+            row[f"{name}\nsimulated"] = _marked(_figure(name, value), each.extrapolated)
+    return row
 
 
 def _frontier_row(each: Prediction) -> Row:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
-from msgspec import field
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from harness.errors import InputError, unknown
@@ -12,6 +12,22 @@ from harness.servers.metrics_table import MetricsTable
 from targets.settings import read_toml
 
 DEFAULT_METRICS_PATH = "/metrics"
+
+
+class Flags(Struct, frozen=True, forbid_unknown_fields=True):
+    """Each spelling of the flags that govern a server's batching."""
+
+    batch_limit: list[str] = []
+    token_budget: list[str] = []
+    divided_context: list[str] = []
+    """The tokens of context that it divides evenly among its slots."""
+
+
+class CacheSize(Struct, frozen=True, forbid_unknown_fields=True):
+    """The tokens in the KV cache are the value of this series, multiplied by each of these labels of it."""
+
+    series: str
+    labels: list[str] = []
 
 
 class KnownServer(MetricsTable, frozen=True):
@@ -27,6 +43,8 @@ class KnownServer(MetricsTable, frozen=True):
     continuous_batching: bool = False
     """Such a server never waits for a batch to fill, so a persistent queue means that it has reached a limit."""
     batch_size_setting: str = "its largest batch size"
+    flags: Flags = Flags()
+    kv_tokens: CacheSize | None = None
     advice: dict[str, str] = field(default_factory=dict)
     """What to change, by the code of a finding."""
 

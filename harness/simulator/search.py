@@ -11,7 +11,8 @@ from harness.analysis.digest import falls_behind
 from harness.analysis.metric import TIMES
 from harness.analysis.verdicts.ranked_settings import SHOWN, figures_of, margin_of, worst_figures
 from harness.analysis.verdicts.rules import Clause
-from harness.simulator.trial import Simulated
+from harness.simulator.streams import Modelled, modelled_peak
+from harness.simulator.trial import Played, Simulated
 from harness.store.records import CostModel, Prediction
 from harness.traffic.profile import Profile
 from harness.traffic.timing import Timing
@@ -97,8 +98,7 @@ class Simulator:
         each_profile, margins, extrapolated = [], [], False
         for workload in (_sized(each, requests) for each in workloads):
             clauses = self._clauses[workload.name]
-            patience_s = max((each.limit / 1000 for each in clauses if each.metric.name in TIMES), default=0)
-            run = Simulated(deployment, self._cost, workload, self._schedule(workload), self._seed, patience_s)
+            run = self._play(deployment, workload)
             trial = run.trial()
             each_profile.append(
                 figures := figures_of([*SHOWN, *(clause.metric for clause in clauses)], [trial], clauses)
@@ -115,6 +115,14 @@ class Simulator:
             peak_extrapolated=peak_extrapolated,
         )
 
+    def _play(self, deployment: Deployment, workload: Workload) -> Played:
+        """A cost curve has no term that the queue model lacks, so the slower scheduler would add little to it."""
+        schedule, clauses = self._schedule(workload), self._clauses[workload.name]
+        if self._cost.bursts:
+            return Modelled(deployment, self._cost, workload, schedule)
+        patience_s = max((each.limit / 1000 for each in clauses if each.metric.name in TIMES), default=0)
+        return Simulated(deployment, self._cost, workload, schedule, self._seed, patience_s)
+
     def peak(self, target: str, deployment: Deployment, workload: Workload) -> tuple[float, bool]:
         """Return the peak throughput, and whether it is extrapolated.
 
@@ -129,8 +137,11 @@ class Simulator:
             # When lengths vary, a few large batches are too small a sample.
             is_varied = np.ptp(schedule["output_tokens"][:256]) or np.ptp(schedule["prompt_tokens"][:256])
             count = max(PEAK_REQUESTS, PEAK_TURNS * users) * (4 if is_varied else 1)
-            run = Simulated(deployment, self._cost, probe, schedule[:count], self._seed)
-            self._peaks[key] = run.trial().peak_rps, run.is_extrapolated
+            if self._cost.bursts:
+                self._peaks[key] = modelled_peak(deployment, self._cost, schedule[:count])
+            else:
+                run = Simulated(deployment, self._cost, probe, schedule[:count], self._seed)
+                self._peaks[key] = run.trial().peak_rps, run.is_extrapolated
         return self._peaks[key]
 
     def _schedule(self, workload: Workload) -> np.ndarray:

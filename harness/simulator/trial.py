@@ -33,51 +33,17 @@ def traits_of(deployment: Deployment, cost: CostModel) -> ModelTraits:
     )
 
 
-class Simulated:
-    def __init__(
-        self,
-        deployment: Deployment,
-        cost: CostModel,
-        workload: Workload,
-        schedule: np.ndarray,
-        seed: int,
-        patience_s: float = 0,
-        slowness: Callable[[float], float] = lambda at_s: 1,
-        until_s: float = math.inf,
-    ) -> None:
-        """`slowness` multiplies the cost of a step that starts at that time. No request arrives after `until_s`."""
+class Played:
+    """What a simulation made of a schedule."""
+
+    log: Log
+    _all_s = _beyond_s = 0.0
+    """The time in all steps, and in those that are larger than the calibration's."""
+
+    def __init__(self, deployment: Deployment, cost: CostModel, workload: Workload, schedule: np.ndarray) -> None:
         self._workload, self._cost, self._model = workload, cost, deployment.common.model
-        self._schedule, rng = schedule, np.random.default_rng(seed)
-        # The inbound delay is constant, half the smallest overhead, so requests reach the scheduler in their order.
-        self._overhead_s = rng.choice(cost.overhead_ms, len(schedule)) / 1000
-        self._inward_s = min(cost.overhead_ms) / 2000
-        noise, limits = (
-            itertools.cycle(rng.choice(cost.noise, 4099).tolist()),
-            [BEYOND * each for each in cost.fitted_up_to.values()],
-        )
-        self._all_s = self._beyond_s = 0.0
-
-        def step_s(shape: Shape, rest_s: float) -> float:
-            self._now_s += rest_s if math.isfinite(rest_s) else 0
-            took_s = cost_ms(cost, shape, rest_s) * next(noise) * slowness(self._now_s) / 1000
-            self._now_s += took_s
-            self._all_s += took_s
-            if any(0 < limit < value for value, limit in zip(shape, limits, strict=True)):
-                self._beyond_s += took_s
-            return float(took_s)
-
-        at_s = np.nan_to_num(schedule["due_s"]) + self._inward_s
-        self._now_s = float(at_s[0]) if len(at_s) else 0
-        arrivals = map(Arrival, at_s.tolist(), schedule["prompt_tokens"].tolist(), schedule["output_tokens"].tolist())
-        self.log: Log = simulate(
-            deployment,
-            traits_of(deployment, cost),
-            itertools.takewhile(lambda _: self._now_s < until_s, arrivals),
-            step_s,
-            workload.concurrency,
-            float(self._overhead_s.mean()) + 1e-6,
-            patience_s,
-        )
+        self._schedule = schedule
+        self._overhead_s, self._inward_s = np.zeros(len(schedule)), 0.0
 
     @property
     def is_extrapolated(self) -> bool:
@@ -100,7 +66,7 @@ class Simulated:
                 None if visit.outcome == "ok" else "http_400" if visit.outcome == "too_long" else "http_503"
             )
         first_s, last_s = (
-            np.array([(each[0], each[-1]) if each else (np.nan, np.nan) for each in outputs_s]).reshape(-1, 2).T
+            np.array([(each[0], each[-1]) if len(each) else (np.nan, np.nan) for each in outputs_s]).reshape(-1, 2).T
             + outward_s
         )
         is_ok = np.array([error is None for error in errors], bool)
@@ -149,4 +115,52 @@ class Simulated:
             info,
             records,
             *(pa.Table.from_pylist(to_builtins(rows), schema_of(kind)).to_pandas() for rows, kind in tables),
+        )
+
+
+class Simulated(Played):
+    """The real scheduler, step by step."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        cost: CostModel,
+        workload: Workload,
+        schedule: np.ndarray,
+        seed: int,
+        patience_s: float = 0,
+        slowness: Callable[[float], float] = lambda at_s: 1,
+        until_s: float = math.inf,
+    ) -> None:
+        """`slowness` multiplies the cost of a step that starts at that time. No request arrives after `until_s`."""
+        super().__init__(deployment, cost, workload, schedule)
+        rng = np.random.default_rng(seed)
+        # The inbound delay is constant, half the smallest overhead, so requests reach the scheduler in their order.
+        self._overhead_s = rng.choice(cost.overhead_ms, len(schedule)) / 1000
+        self._inward_s = min(cost.overhead_ms) / 2000
+        noise, limits = (
+            itertools.cycle(rng.choice(cost.noise, 4099).tolist()),
+            [BEYOND * each for each in cost.fitted_up_to.values()],
+        )
+
+        def step_s(shape: Shape, rest_s: float) -> float:
+            self._now_s += rest_s if math.isfinite(rest_s) else 0
+            took_s = cost_ms(cost, shape, rest_s) * next(noise) * slowness(self._now_s) / 1000
+            self._now_s += took_s
+            self._all_s += took_s
+            if any(0 < limit < value for value, limit in zip(shape, limits, strict=True)):
+                self._beyond_s += took_s
+            return float(took_s)
+
+        at_s = np.nan_to_num(schedule["due_s"]) + self._inward_s
+        self._now_s = float(at_s[0]) if len(at_s) else 0
+        arrivals = map(Arrival, at_s.tolist(), schedule["prompt_tokens"].tolist(), schedule["output_tokens"].tolist())
+        self.log = simulate(
+            deployment,
+            traits_of(deployment, cost),
+            itertools.takewhile(lambda _: self._now_s < until_s, arrivals),
+            step_s,
+            workload.concurrency,
+            float(self._overhead_s.mean()) + 1e-6,
+            patience_s,
         )

@@ -308,8 +308,10 @@ class StepCost(Struct, frozen=True, kw_only=True):
     exponent: float
     """The power to which the number of sequences is raised in the `sequence` term."""
     batches: int
-    held_out_error: float
+    held_out_error: float | None
     """The median relative error, on batches that the fit did not see."""
+    bursts: int = 0
+    """If there are any, the costs are those of a cost curve, and no batch was timed or held out."""
     fitted_up_to: dict[str, float]
 
 
@@ -320,6 +322,8 @@ class CostModel(StepCost, frozen=True, kw_only=True):
     """Equally likely multipliers of a step's cost, with a mean of 1."""
     overhead_ms: list[float]
     """Equally likely times that a request spends outside the batcher."""
+    generated_fraction: float = 1
+    """How much of the output that a request allows the server generates."""
 
 
 class Prediction(Struct, kw_only=True):

@@ -217,6 +217,8 @@ class Tuning(Struct, kw_only=True):
     """The best setting comes first or, if none met the SLO, the nearest."""
     simulated_frontier: list[Prediction]
     cost: StepCost
+    unconfirmed: list[Prediction] = []
+    """For a URL, the best other settings in simulation. None of them ran live."""
 
 
 class SweepPoint(Struct, kw_only=True):

@@ -1,19 +1,24 @@
-"""Fit the simulator's cost model, from live trials or from a stored folder."""
+"""Fit the simulator's cost model: to a cost curve, to the batches of live trials, or to a stored folder."""
 
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from harness.analysis.digest import Digest
 from harness.endpoints.target import Target
 from harness.errors import InputError, TargetError
+from harness.plan.holds import LongHolds
 from harness.plan.workloads import ProfilePlan
-from harness.simulator.cost_model import MIN_BATCHES, fit
+from harness.simulator.cost_model import MIN_BATCHES, fit, from_curve
 from harness.store.folder import ResultsFolder
 from harness.store.records import CANCELLED, CostModel
+from harness.studies.climb import FOR_A_CURVE, climb
 from harness.studies.experiment import Experiment
+from harness.studies.sizing import is_quick, long_holds
 from harness.studies.study import PlannedTrial, Script
 from harness.traffic.timing import Timing
+from harness.traffic.workload import Workload
 from targets.settings import Deployment
 
 LABEL = "calibration"
@@ -22,10 +27,47 @@ LIGHT_LOAD, LIGHT_WINDOW_LIMITS_S = 0.4, (2, 120)
 STEADY_ERROR, NOISY_PASSES = 0.03, 3
 
 
-def calibrate(experiment: Experiment, candidates: Mapping[str, Target]) -> Script[CostModel]:
+class Calibration(NamedTuple):
+    cost: CostModel
+    holds: Mapping[str, LongHolds] = {}
+    """For each profile whose requests take seconds."""
+
+
+def needs_batches(target: Target) -> bool:
+    """Whether it has a batch log, or says that it has one. Any other server is calibrated from its cost curve."""
+    return bool(target.info.modes or target.spec.simulate_as)
+
+
+def calibrate(experiment: Experiment, candidates: Mapping[str, Target]) -> Script[Calibration]:
+    """Long streams take minutes to fill a server with traffic, so then even one with a batch log is sent bursts."""
+    largest = max(candidates.values(), key=lambda target: _size(target.deployment))
+    target, profiles = dataclasses.replace(largest, label=LABEL), experiment.inputs.profiles
+    takes_bursts = not needs_batches(target)
+    if not takes_bursts and all(each.deployment.mode == "continuous" for each in candidates.values()):
+        for name in profiles:
+            takes_bursts = takes_bursts or not (yield from is_quick(experiment, target, name))
+    if not takes_bursts:
+        return Calibration((yield from _from_batches(experiment, candidates)))
+    full = {name: each.saturating(_size(target.deployment)[0], 1) for name, each in profiles.items()}
+    return (yield from from_bursts(experiment, target, full))
+
+
+def from_bursts(experiment: Experiment, target: Target, most: Mapping[str, Workload | None]) -> Script[Calibration]:
+    """No burst is larger than a profile's workload in `most` would bring. The longest prompts give the costs."""
+    speeds, holds = [], {}
+    for name, workload in most.items():
+        speeds.append((yield from climb(experiment, target, name, FOR_A_CURVE, workload)))
+        if own := (yield from long_holds(experiment, target, name, workload)):
+            holds[name] = own
+    speed = max(speeds, key=lambda each: each.shapes.long_prompt_tokens)
+    return Calibration(from_curve(speed, experiment.digests[-1].info.kv_tokens), holds)
+
+
+def _from_batches(experiment: Experiment, candidates: Mapping[str, Target]) -> Script[CostModel]:
     """A machine whose speed drifts gets more passes, since one pass may fall within a single slow or fast period."""
     trials = yield from _one_pass(experiment, candidates)
-    if (cost := fit(trials, _needs_sizes(candidates))).held_out_error < STEADY_ERROR:
+    cost = fit(trials, _needs_sizes(candidates))
+    if (cost.held_out_error or 0) < STEADY_ERROR:
         return cost
     for _ in range(NOISY_PASSES - 1):
         trials += yield from _one_pass(experiment, candidates)

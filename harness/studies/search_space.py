@@ -1,18 +1,27 @@
-"""The settings to try: `--vary key=a,b,c`, or a mode's default space."""
+"""The settings to try: `--vary key=a,b,c`, or the default space of a mode or a known server."""
 
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from harness.endpoints.batching_flags import batching_flags, continuous
 from harness.endpoints.parse import parse_targets, split_label
+from harness.endpoints.spec import Spec
+from harness.endpoints.target import Target
 from harness.errors import InputError
+from harness.plan.workloads import ProfilePlan
 from harness.settings import Plan
-from targets.settings import parse_keys
+from targets.settings import Deployment, parse_keys, path_from, read_toml
 
 Space = dict[str, list[str]]
 
 _SIZES = "1 2 3 4 6 8 12 16 24 32 48 64 96 128"
+BATCH_LIMITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
+TOKEN_BUDGETS = (64, 128, 256, 512, 2048, 8192)
+"""These two are the default space of an external server."""
+SPARE_CONTEXT_TOKENS = 32
+"""A chat template may add this many to a prompt."""
 DEFAULT_SPACES = {
     "none": {},
     "static": {"batch_size": _SIZES, "flush_after_ms": "5 20 100 10000"},
@@ -37,7 +46,7 @@ def varied(texts: Sequence[str], plan: Plan, most: int) -> list[str]:
     Without `--vary`, each target gets the default space of its mode.
     """
     space = _parse(plan.vary)
-    spaces = [_own_space(text, space, plan) if space else _default_space(text) for text in texts]
+    spaces = [_own_space(text, space, plan) if space else _default_space(text, plan) for text in texts]
     for key in space.keys() - {key for own in spaces for key in own}:
         raise _refusal(_with_keys(texts[0], {key: space[key][0]}), plan) or InputError(
             f"--vary {key}: no target has it"
@@ -78,10 +87,48 @@ def _own_space(text: str, space: Space, plan: Plan) -> Space:
     return {key: values for key, values in space.items() if has(key)}
 
 
-def _default_space(text: str) -> Space:
-    if (name := _split(text)[0]) not in DEFAULT_SPACES:
+def _default_space(text: str, plan: Plan) -> Space:
+    name = _split(text)[0]
+    if name in DEFAULT_SPACES:
+        return {key: values.split() for key, values in DEFAULT_SPACES[name].items()}
+    if not batching_flags(parse_targets([text], plan)[0].spec):
         raise InputError(f"{name} has no default space: give --vary, like --vary max_wait_ms=0,2,5,10")
-    return {key: values.split() for key, values in DEFAULT_SPACES[name].items()}
+    spec = read_toml(path_from(name), Spec)
+    flags = batching_flags(spec)
+    by_word = {flags.batch_limit: BATCH_LIMITS, flags.token_budget: TOKEN_BUDGETS} if flags else {}
+    space = {key: list(map(str, by_word[f"{{{key}}}"])) for key in spec.settings if f"{{{key}}}" in by_word}
+    if not space:
+        raise InputError(f"the command in {name} has fixed batching flags: give them placeholders from [settings]")
+    return space
+
+
+def for_a_url() -> dict[str, Deployment]:
+    """The largest come first, so that a limit that is never reached is shown as the largest."""
+    pairs = itertools.product(BATCH_LIMITS[::-1], TOKEN_BUDGETS[::-1])
+    return {
+        f"batch limit {limit}, token budget {budget}": continuous(limit, budget)
+        for limit, budget in pairs
+        if limit <= budget
+    }
+
+
+def longest_request_tokens(profiles: Iterable[ProfilePlan], seed: int) -> int:
+    schedules = [each.saturating(1, 1).schedule(seed, 0) for each in profiles]
+    return max(int((each["prompt_tokens"] + each["output_tokens"]).max()) for each in schedules)
+
+
+def why_unfit(target: Target, longest_tokens: int) -> str | None:
+    """Why a known server would refuse this setting, or refuse requests under it."""
+    if target.spec.simulate_as or not (flags := batching_flags(target.spec)):
+        return None
+    limit = target.deployment.new_policy().max_batch_size
+    if flags.token_budget.isdecimal() and int(flags.token_budget) < limit:
+        return f"{target.label} has a token budget below its batch limit: raise the budget"
+    context_tokens = int(flags.divided_context) if flags.divided_context.isdecimal() else 0
+    if 0 < context_tokens < (needed_tokens := limit * (longest_tokens + SPARE_CONTEXT_TOKENS)):
+        cause = f"{target.label} divides {context_tokens:,} tokens of context among {limit} slots"
+        return f"{cause}, and a request has up to {longest_tokens:,}: give it {needed_tokens}, or fewer slots"
+    return None
 
 
 def _split(text: str) -> tuple[str, dict[str, str]]:

@@ -45,12 +45,12 @@ def with_rate(experiment: Experiment, name: str, default_load: float = DEFAULT_L
 
 def rough_peak_rps(experiment: Experiment, target: Target, name: str) -> Script[float]:
     """A closed loop measures it best, but with long requests it takes minutes to settle. Then bursts estimate it."""
-    if (yield from _is_quick(experiment, target, name)):
+    if (yield from is_quick(experiment, target, name)):
         return (yield from required_probe(experiment, target, name)).peak_rps
     return (yield from climb(experiment, target, name, FOR_PAIRS, None)).peak_rps
 
 
-def _is_quick(experiment: Experiment, target: Target, name: str) -> Script[bool]:
+def is_quick(experiment: Experiment, target: Target, name: str) -> Script[bool]:
     if experiment.inputs.why_no_bursts([target]):
         return True
     speed = yield from alone(experiment, target, name)
@@ -60,7 +60,7 @@ def _is_quick(experiment: Experiment, target: Target, name: str) -> Script[bool]
 def long_holds(experiment: Experiment, target: Target, name: str, most: Workload | None) -> Script[LongHolds | None]:
     """There are none for quick requests, or if the user set the timing. No burst is larger than `most` would bring."""
     plan = experiment.inputs.profiles[name].plan
-    if plan.given & OWN_TIMING or (yield from _is_quick(experiment, target, name)):
+    if plan.given & OWN_TIMING or (yield from is_quick(experiment, target, name)):
         return None
     speed = yield from climb(experiment, target, name, FOR_PAIRS, most)
     return LongHolds(speed, plan, clauses_of(experiment.manifest.question, name))
@@ -70,10 +70,10 @@ def for_one_target(experiment: Experiment, workload: Workload) -> Script[Sized]:
     if not can_be_lengthened(workload):
         return Sized(workload)
     holds = yield from long_holds(experiment, experiment.targets[0], workload.name, workload)
-    return _with_long_holds(Sized(workload), holds) if holds else Sized(workload)
+    return with_long_holds(Sized(workload), holds) if holds else Sized(workload)
 
 
-def _with_long_holds(sized: Sized, holds: LongHolds) -> Sized:
+def with_long_holds(sized: Sized, holds: LongHolds) -> Sized:
     workload = holds.fitted(sized.workload)
     seed_of = partial(holds.typical_seed, workload)
     return sized._replace(workload=workload, latency_s=holds.latency_s(workload), seed_of=seed_of)
@@ -114,7 +114,7 @@ def for_a_comparison(experiment: Experiment, workload: Workload) -> Script[Sized
     is_together = order_of(experiment.targets, inputs.plan) == "together"
     if is_together and not inputs.known_workloads[name]:
         for target in experiment.targets[1:]:  # Only the report needs these peaks, so a URL is spared.
-            if target.may_be_saturated and (yield from _is_quick(experiment, target, name)):
+            if target.may_be_saturated and (yield from is_quick(experiment, target, name)):
                 yield from probe_peak(experiment, target, name)
     able = [each for each in experiment.targets if not inputs.why_no_bursts([each])]
     speeds = {}
@@ -145,7 +145,7 @@ def _sized(experiment: Experiment, workload: Workload, speeds: dict[str, Speed],
     if latency_s < LONG_LATENCY_S or plan.given & OWN_TIMING:
         return sized
     if holds.clauses:
-        return _with_long_holds(sized, holds)
+        return with_long_holds(sized, holds)
     return sized._replace(workload=_for_a_ratio(workload, latency_s, plan))
 
 

@@ -1,36 +1,43 @@
 """Tune batching settings: calibrate the simulator, search in simulation, and confirm the best few live."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self
 
+from harness.analysis.curves import batch_limit
 from harness.analysis.digest import Digest, finished
 from harness.analysis.summary import add_comparisons, check_slos, conclude, describe, gather_evidence
 from harness.analysis.verdicts.ranked_settings import by_figures, rank_settings
 from harness.analysis.verdicts.rules import clauses_by_profile
+from harness.endpoints.batching_flags import continuous
 from harness.endpoints.parse import parse_targets, split_label
 from harness.endpoints.target import Target
 from harness.errors import InputError
 from harness.plan.design import SLO_ROUNDS, Sized, choose_design
-from harness.plan.inputs import Pacing, read_inputs
+from harness.plan.inputs import Inputs, Pacing, order_of, read_inputs
 from harness.plan.manifest import target_infos
+from harness.plan.workloads import can_be_lengthened
 from harness.settings import Plan
 from harness.simulator.search import Simulator, distinct
 from harness.store.records import CostModel, Manifest, Simulation
-from harness.studies.calibration import calibrate, stored_cost
+from harness.studies.calibration import Calibration, calibrate, from_bursts, needs_batches, stored_cost
 from harness.studies.capacity import judge_searches, search
 from harness.studies.experiment import Experiment
 from harness.studies.rate_search import rounded_rps
 from harness.studies.rounds import Wanted, play_rounds
 from harness.studies.search_plan import Start, search_inputs
-from harness.studies.search_space import varied
-from harness.studies.sizing import with_rate
+from harness.studies.search_space import BATCH_LIMITS, for_a_url, longest_request_tokens, varied, why_unfit
+from harness.studies.sizing import with_long_holds, with_rate
 from harness.studies.study import Judgement, Observer, Script, Study
 from harness.studies.work import TrafficWork, Work
 from harness.traffic.workload import Workload
+from targets.settings import Deployment
 
-MAX_SETTINGS, FINALISTS = 2000, 3
+MAX_SETTINGS, FINALISTS, MAX_STARTS = 2000, 3, 4
+UNCONFIRMED = 5
 BUDGET_S, CONTENDERS = 240, 2
 """After two rounds, only this many of the best settings go on."""
 FIRST_OF_PREDICTED = 0.8
@@ -42,8 +49,6 @@ class Tune(Study):
     def prepare(cls, targets: Sequence[str], plan: Plan, observer: Observer) -> Self:
         if not plan.slos:
             raise InputError("tuning needs a goal: give --slo, like 'latency.p95<100ms'")
-        if not (plan.telemetry or plan.calibration):
-            raise InputError("bench tune calibrates its simulator from the batch log: leave out --no-telemetry")
         if plan.given & {"turns", "replay", "images", "audio"}:
             raise InputError(
                 "the simulator runs single requests of known lengths: sweep this live with bench compare --vary"
@@ -51,20 +56,20 @@ class Tune(Study):
         if plan.max_requests or plan.inputs_per_request > 1:
             raise InputError("tuning takes neither --max-requests nor --inputs-per-request: use bench compare --vary")
         texts = list(dict.fromkeys(split_label(text)[1] for text in targets))
-        inputs = read_inputs(
-            texts, plan, Pacing(SLO_ROUNDS, BUDGET_S, math.ceil(SLO_ROUNDS * (1 + FINALISTS / len(texts))))
-        )
+        is_one_url = len(texts) == 1 and not plan.vary and not parse_targets(texts, plan)[0].is_started
+        finalists = 0 if is_one_url else FINALISTS
+        pacing = Pacing(SLO_ROUNDS, BUDGET_S, math.ceil(SLO_ROUNDS * (1 + finalists / len(texts))))
+        inputs = read_inputs(texts, plan, pacing)
         if not plan.load and not any(inputs.known_workloads.values()):
-            inputs = search_inputs(texts, plan, len(texts) + FINALISTS)
+            inputs = search_inputs(texts, plan, len(texts) + finalists)
         if any(each.turns for each in inputs.profiles.values()):
             raise InputError("the simulator runs no conversations: try the settings live with bench compare --vary")
         experiment = Experiment(inputs, observer)
-        candidates = {text: parse_targets([text], plan)[0] for text in [*varied(texts, plan, MAX_SETTINGS), *texts]}
-        deployments = [target.deployment for target in candidates.values()]
-        if len(candidates) < 2:
-            raise InputError("there is only one setting to try: give --vary, or another mode")
-        if len({repr((each.common.model, each.common.device, each.model_keys)) for each in deployments}) > 1:
-            raise InputError("a simulation has one model, on one device: vary those live, with bench compare --vary")
+        if is_one_url:
+            return cls(experiment.manifest, _url_script(experiment), experiment.requirements)
+        candidates = _candidates(texts, plan, inputs)
+        if not (plan.telemetry or plan.calibration) and any(map(needs_batches, candidates.values())):
+            raise InputError("bench tune calibrates its simulator from the batch log: leave out --no-telemetry")
         cost = stored_cost(Path(plan.calibration), experiment, candidates) if plan.calibration else None
         return cls(experiment.manifest, _script(experiment, candidates, cost), experiment.requirements)
 
@@ -83,6 +88,9 @@ def _judge(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
         rounds = {key: whole for key, each in evidence.items() if (whole := finished(each.rounds))}
         labels, clauses = [target.label for target in manifest.targets], clauses_by_profile(manifest.question)
         summary.tuning = rank_settings(summary, manifest.simulation, labels, clauses, rounds)
+        if not (manifest.targets[0].modes or "program" in manifest.targets[0].settings):
+            others = [each for each in manifest.simulation.predictions if each.target not in labels]
+            summary.tuning.unconfirmed = distinct(others)[:UNCONFIRMED]
         if manifest.ended_early:
             summary.tuning.best = None
         # It is no fault that other settings miss the SLO, so only the first one's checks are kept.
@@ -91,43 +99,73 @@ def _judge(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
     return Judgement(summary, evidence)
 
 
+def _candidates(texts: Sequence[str], plan: Plan, inputs: Inputs) -> dict[str, Target]:
+    """Of the settings that behave alike, the first is kept. So a starting one comes before the others."""
+    parsed = {text: parse_targets([text], plan)[0] for text in [*texts, *varied(texts, plan, MAX_SETTINGS)]}
+    longest_tokens = longest_request_tokens(inputs.profiles.values(), inputs.plan.seed)
+    causes = {text: why_unfit(target, longest_tokens) for text, target in parsed.items()}
+    for cause in filter(None, map(causes.get, texts)):
+        raise InputError(cause)
+    candidates = {text: target for text, target in parsed.items() if not causes[text]}
+    deployments = [target.deployment for target in candidates.values()]
+    if len(candidates) < 2:
+        raise InputError(
+            next(filter(None, causes.values()), "there is only one setting to try: give --vary, or another mode")
+        )
+    if len({repr((each.common.model, each.common.device, each.model_keys)) for each in deployments}) > 1:
+        raise InputError("a simulation has one model, on one device: vary those live, with bench compare --vary")
+    return candidates
+
+
 def _script(experiment: Experiment, candidates: Mapping[str, Target], cost: CostModel | None) -> Script[None]:
+    workloads = yield from _workloads(experiment)
+    calibration = Calibration(cost) if cost else (yield from calibrate(experiment, candidates))
+    settings = {text: target.deployment for text, target in candidates.items()}
+    simulation = _simulate(experiment, settings, calibration.cost, workloads)
+    _add_finalists(experiment, [candidates[each.target] for each in distinct(simulation.predictions)[:FINALISTS]])
+    experiment.observer.say(f"simulated in {simulation.simulation_s:.0f} s; running {len(experiment.targets)} live")
+    if workloads:
+        yield from _confirm(experiment, workloads, calibration)
+        return
+    predictions = {each.target: each for each in simulation.predictions}
+    starts: dict[str, dict[str, Start]] = {name: {} for name in experiment.inputs.profiles}
+    for name, target in itertools.product(starts, experiment.targets):
+        predicted = predictions[target.label]
+        rate_rps = predicted.rate_rps or (predicted.figures["peak_rps"] or 1) / 2
+        first_rps = rounded_rps(FIRST_OF_PREDICTED * rate_rps)
+        starts[name][target.label] = Start(first_rps, rate_rps, calibration.holds.get(name))
+    yield from search(experiment, starts)
+
+
+def _url_script(experiment: Experiment) -> Script[None]:
+    """Only the server as it is can run live. It may have other users, so bursts stay within the stated load."""
+    [target], workloads = experiment.targets, (yield from _workloads(experiment))
+    most = {each.name: None if experiment.inputs.plan.load else each for each in workloads}
+    calibration = yield from from_bursts(experiment, target, most)
+    limit = batch_limit([each for trial in experiment.digests for each in trial.bursts], streams=True)
+    as_it_is = continuous(limit or BATCH_LIMITS[-1], None)
+    _simulate(experiment, {target.label: as_it_is} | for_a_url(), calibration.cost, workloads)
+    yield from _confirm(experiment, workloads, calibration)
+
+
+def _workloads(experiment: Experiment) -> Script[list[Workload]]:
+    """There are none in a search for the highest rate."""
     workloads = []
     for name in () if experiment.inputs.criteria.finds_rate else experiment.inputs.profiles:
         workloads.append((yield from with_rate(experiment, name)))
-    cost = cost or (yield from calibrate(experiment, candidates))
-    experiment.observer.say(
-        f"the cost model fits {cost.batches:,} batches, with a held-out error of {cost.held_out_error:.1%}; "
-        f"simulating {len(candidates):,} settings"
-    )
-    simulation = experiment.manifest.simulation = _simulate(experiment, candidates, cost, workloads)
-    finalists = [candidates[each.target] for each in distinct(simulation.predictions)[:FINALISTS]]
-    experiment.targets += [each for each in finalists if each not in experiment.targets]
-    experiment.manifest.targets = target_infos(experiment.targets, experiment.inputs.plan)
-    experiment.observer.say(f"simulated in {simulation.simulation_s:.0f} s; running {len(experiment.targets)} live")
-    if workloads:
-        sized = list(map(Sized, workloads))
-        experiment.adopt(choose_design(experiment.inputs, experiment.targets, sized, experiment.spent_s), sized)
-        works: list[Work] = [TrafficWork(experiment, each) for each in sized]
-        yield from play_rounds(experiment, dict.fromkeys(works, experiment.targets), lambda: _look(experiment, works))
-        return
-    predicted_rps = {
-        each.target: each.rate_rps or (each.figures["peak_rps"] or 1) / 2 for each in simulation.predictions
-    }
-    starts = {
-        each.label: Start(rounded_rps(FIRST_OF_PREDICTED * predicted_rps[each.label]), predicted_rps[each.label])
-        for each in experiment.targets
-    }
-    yield from search(experiment, dict.fromkeys(experiment.inputs.profiles, starts))
+    return workloads
 
 
 def _simulate(
-    experiment: Experiment, candidates: Mapping[str, Target], cost: CostModel, workloads: Sequence[Workload]
+    experiment: Experiment, settings: Mapping[str, Deployment], cost: CostModel, workloads: Sequence[Workload]
 ) -> Simulation:
     """Rank the settings on the workloads. Without workloads, rank them by the highest rate that meets the SLO."""
+    basis = f"a cost curve of {cost.bursts} bursts"
+    if cost.held_out_error is not None:
+        basis = f"{cost.batches:,} batches, with a held-out error of {cost.held_out_error:.1%}"
+    experiment.observer.say(f"the cost model fits {basis}; simulating {len(settings):,} settings")
     began_s, profiles = experiment.observer.now_s(), experiment.inputs.profiles.values()
     simulator = Simulator(cost, clauses_by_profile(experiment.manifest.question), experiment.inputs.plan.seed)
-    settings = {text: target.deployment for text, target in candidates.items()}
     if workloads:
         predictions = simulator.at_rates(settings, workloads)
     else:
@@ -137,17 +175,51 @@ def _simulate(
             [each.saturating(1, 1) for each in profiles],
             [target.label for target in experiment.targets],
         )
-    return Simulation(cost=cost, predictions=predictions, simulation_s=experiment.observer.now_s() - began_s)
+    simulation_s = experiment.observer.now_s() - began_s
+    experiment.manifest.simulation = Simulation(cost=cost, predictions=predictions, simulation_s=simulation_s)
+    return experiment.manifest.simulation
 
 
-def _look(experiment: Experiment, works: Sequence[Work]) -> Wanted:
+def _add_finalists(experiment: Experiment, finalists: Sequence[Target]) -> None:
+    """A server that must run alone may take minutes to start, so there are fewer of those. The best always runs."""
+    plan = experiment.inputs.plan
+    starts_so_far = len({each.info.target for each in experiment.digests})
+    for target in finalists:
+        targets = [*experiment.targets, target]
+        has_room = order_of(targets, plan) != "one_at_a_time" or starts_so_far + len(targets) <= MAX_STARTS
+        if target not in experiment.targets and (has_room or target is finalists[0]):
+            experiment.targets.append(target)
+    experiment.manifest.targets = target_infos(experiment.targets, plan)
+
+
+def _confirm(experiment: Experiment, workloads: Sequence[Workload], calibration: Calibration) -> Script[None]:
+    """A server that must run alone plays all of its rounds in one start, and the starting settings come last."""
+    sized = []
+    for workload in workloads:
+        holds = calibration.holds.get(workload.name) if can_be_lengthened(workload) else None
+        sized.append(with_long_holds(Sized(workload), holds) if holds else Sized(workload))
+    design = choose_design(experiment.inputs, experiment.targets, sized, experiment.spent_s)
+    soonest_s = len(experiment.targets) * sum(each.hold_s for each in sized) if calibration.holds else 0
+    experiment.adopt(design, sized, soonest_s)
+    groups = [experiment.targets]
+    if design.order == "one_at_a_time":
+        groups = [[each] for each in sorted(experiment.targets, key=experiment.inputs.targets.__contains__)]
+    for targets in groups:
+        experiment.manifest.stopped_by = None  # The limit that ended an earlier setting is no last look for this one.
+        works: list[Work] = [TrafficWork(experiment, each) for each in sized]
+        yield from play_rounds(experiment, dict.fromkeys(works, targets), partial(_look, experiment, works, targets))
+
+
+def _look(experiment: Experiment, works: Sequence[Work], targets: Sequence[Target]) -> Wanted:
     """The best settings go on, until the very best is shown to meet the SLO or every one has failed."""
-    if max(each.info.round for each in experiment.digests) < 2:
-        return dict.fromkeys(works, experiment.targets)
+    if experiment.digests[-1].info.round < min(2, experiment.design.first_pass):
+        return dict.fromkeys(works, targets)
     tuning = _judge(experiment.manifest, experiment.digests).summary.tuning
     assert tuning
-    open_settings = sorted((each for each in tuning.confirmed if each.verdict != "fail"), key=by_figures)
+    played = [each for each in tuning.confirmed if each.measured]
+    open_settings = sorted((each for each in played if each.verdict != "fail"), key=by_figures)
     if tuning.best or not open_settings:
         return {}
-    labels = {tuning.confirmed[0].target, *(each.target for each in open_settings[:CONTENDERS])}
-    return {work: [each for each in experiment.targets if each.label in labels] for work in works}
+    labels = {played[0].target, *(each.target for each in open_settings[:CONTENDERS])}
+    going_on = [each for each in targets if each.label in labels]
+    return dict.fromkeys(works, going_on) if going_on else {}

@@ -1,0 +1,62 @@
+"""Plays continuous batching on the queue model, which is far quicker than the scheduler when replies are long."""
+
+import numpy as np
+
+from harness.analysis.queue_model import QueueModel, Traffic
+from harness.simulator.trial import BEYOND, Played
+from harness.store.records import CostModel
+from harness.traffic.workload import Workload
+from targets.batch_log import Visit
+from targets.settings import Deployment
+from targets.simulator import Log
+
+
+class Modelled(Played):
+    """An open loop. No request is refused, however long it waits."""
+
+    def __init__(self, deployment: Deployment, cost: CostModel, workload: Workload, schedule: np.ndarray) -> None:
+        traffic = _traffic(cost, schedule)
+        schedule = schedule.copy()
+        schedule["output_tokens"] = traffic.output_tokens
+        super().__init__(deployment, cost, workload, schedule)
+        steps = _model(deployment, cost, traffic).steps(traffic)
+        ends_s = steps.ends_s(np.arange(int(steps.length.sum())))
+        self.log = Log(arrivals_s=steps.due_s.tolist())
+        for row, (first, tokens) in enumerate(zip(steps.first_step, schedule["output_tokens"], strict=True)):
+            outputs_s = ends_s[first : first + tokens]
+            self.log.outputs_s.append(outputs_s)  # type: ignore[arg-type]  # A list of these would be slow to make.
+            visit = Visit(id=str(row), arrived_s=steps.due_s[row], last_output_s=outputs_s[-1], outcome="ok")
+            self.log.visits.append(visit)
+        runs_s = steps.step_s * steps.length
+        self._all_s = float(runs_s.sum())
+        self._beyond_s = float(runs_s[steps.streams > BEYOND * cost.fitted_up_to["sequences"]].sum())
+
+
+def modelled_peak(deployment: Deployment, cost: CostModel, schedule: np.ndarray) -> tuple[float, bool]:
+    """Return the peak throughput, and whether it is extrapolated."""
+    traffic = _traffic(cost, schedule)
+    model = _model(deployment, cost, traffic)
+    return float(model.peak_rps(traffic)), bool(model.slots > BEYOND * cost.fitted_up_to["sequences"])
+
+
+def _traffic(cost: CostModel, schedule: np.ndarray) -> Traffic:
+    return Traffic(
+        wait_s=schedule["due_s"],
+        is_later_turn=np.zeros(len(schedule), bool),
+        prompt_tokens=schedule["prompt_tokens"].clip(1).astype(float),
+        output_tokens=np.ceil(cost.generated_fraction * schedule["output_tokens"].clip(1)),
+        origin=np.arange(len(schedule)),
+    )
+
+
+def _model(deployment: Deployment, cost: CostModel, traffic: Traffic) -> QueueModel:
+    """The KV cache counts as a limit on the streams. Each holds its prompt, and on average half of its reply."""
+    keys, common = deployment.policy_arguments, deployment.common
+    slots = keys["max_num_seqs"]
+    kv_tokens = common.kv_blocks * common.block_size if common.kv_blocks else cost.kv_tokens
+    if kv_tokens and len(traffic.origin):
+        held_tokens = np.average(traffic.prompt_tokens + traffic.output_tokens / 2, weights=traffic.output_tokens)
+        slots = min(slots, max(1, kv_tokens // held_tokens))
+    step_s, stream_s, prompt_token_s = (cost.cost_ms[name] / 1000 for name in ("step", "sequence", "prompt_token"))
+    token_budget = keys["max_num_batched_tokens"] if keys["chunked_prefill"] else None
+    return QueueModel(step_s, stream_s, prompt_token_s, slots, token_budget=token_budget)
