@@ -22,6 +22,8 @@ from targets.settings import Deployment
 SCREENING_REQUESTS, LEADER_REQUESTS, LEADERS = 1000, 6000, 8
 PEAK_TURNS, PEAK_REQUESTS = 5, 128
 BISECTIONS = 6
+CURVE_RESOLUTION = 0.03
+"""A cost curve cannot tell apart settings whose figures are all this close."""
 SIMULATED_ROUND = 10**6
 """No live round has this number, so simulations get a schedule of their own."""
 
@@ -36,7 +38,7 @@ class Simulator:
     def at_rates(self, settings: Mapping[str, Deployment], workloads: Sequence[Workload]) -> list[Prediction]:
         """Predict every setting at the workloads' rates, and return the largest SLO margin first."""
         found = _ranked([self.predict(*each, workloads, SCREENING_REQUESTS) for each in settings.items()])
-        leaders = distinct(found)[:LEADERS]
+        leaders = distinct(found, self._cost, LEADERS)
         closer = _ranked(
             [self.predict(each.target, settings[each.target], workloads, LEADER_REQUESTS) for each in leaders]
         )
@@ -88,7 +90,7 @@ class Simulator:
             return sorted(_ranked(list(latest.values())), key=lambda each: -met_rps(each))
 
         bisect(list(settings), 0, BISECTIONS, SCREENING_REQUESTS)
-        closer = {*starting, *(each.target for each in distinct(ranked())[:LEADERS])}
+        closer = {*starting, *(each.target for each in distinct(ranked(), self._cost, LEADERS))}
         for target in closer:
             bisect([target], 0, BISECTIONS, LEADER_REQUESTS)
         return sorted(ranked(), key=lambda each: each.target not in closer)
@@ -151,12 +153,20 @@ class Simulator:
         return self._schedules[key]
 
 
-def distinct(predictions: Sequence[Prediction]) -> list[Prediction]:
-    """Keep the first of each set of settings with identical results, as when their limits were never reached."""
-    first: dict[object, Prediction] = {}
+def distinct(predictions: Sequence[Prediction], cost: CostModel, most: int) -> list[Prediction]:
+    """Keep the first of each set of settings with the same results, as when their limits were never reached."""
+    tolerance = CURVE_RESOLUTION if cost.bursts else 0
+
+    def figures(each: Prediction) -> np.ndarray:
+        return np.array([each.rate_rps, *(value for name, value in each.figures.items() if name != "peak_rps")], float)
+
+    kept: list[Prediction] = []
     for each in predictions:
-        first.setdefault((each.rate_rps, *(value for name, value in each.figures.items() if name != "peak_rps")), each)
-    return list(first.values())
+        own = figures(each)
+        alike = (other for other in map(figures, kept) if len(other) == len(own))
+        if len(kept) < most and not any(np.allclose(own, other, tolerance, 0, equal_nan=True) for other in alike):
+            kept.append(each)
+    return kept
 
 
 def _ranked(predictions: Sequence[Prediction]) -> list[Prediction]:

@@ -1,4 +1,4 @@
-"""Predicts the effect of a finding's advice, on a simulator that is calibrated from the run's own batch log."""
+"""Predicts the effect of a finding's advice, from the run's own batch log or else from the queue model of its hold."""
 
 import math
 import shlex
@@ -12,8 +12,10 @@ import pandas as pd
 from harness.analysis.comparison import TAIL
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings.symptom import ms
+from harness.analysis.steady import long_run_figure, replayed_units
 from harness.analysis.summary import EvidenceByResult
 from harness.errors import InputError
+from harness.servers.catalog import server_named
 from harness.settings import SETTINGS, flag_name
 from harness.simulator.cost_model import fit
 from harness.simulator.replay import Replay, replay
@@ -25,6 +27,7 @@ from targets.settings import MODES, CommonKeys, Deployment, default_keys
 Changes = dict[str, int | float]
 MAX_ERROR, MIN_GAIN = 0.25, 0.1
 """The simulator must reproduce the measured figure this closely, and predict a gain of at least this fraction."""
+LIMIT_FACTORS, SPARE = (2, 4, 8), 1.2
 SIZE_KEYS = ("max_batch_size", "max_num_seqs")
 FACTORS: dict[str, dict[str, float]] = {
     "fill_wait": {"max_wait_ms": 0, "batch_size": 0.25},
@@ -43,7 +46,7 @@ TRAFFIC_FLAGS = {flag_name(key) for key, setting in SETTINGS.items() if setting.
 
 
 def add_predictions(summary: Summary, manifest: Manifest, evidence: EvidenceByResult) -> None:
-    """Add a prediction to the first finding of each result that has one. It takes a built-in mode in an open loop."""
+    """Add a prediction to the first finding of each result that has one. It takes an open loop."""
     targets = {each.label: each for each in manifest.targets}
     for result in summary.results:
         target, own = targets[result.target], evidence[result.target, result.profile]
@@ -53,6 +56,38 @@ def add_predictions(summary: Summary, manifest: Manifest, evidence: EvidenceByRe
                 if is_own and (changes := _changes(finding, target)) and result.inputs_per_request == 1:
                     _predict(finding, changes, target, own, manifest)
                     break
+        elif not target.modes and result.tail_ms:
+            setting = server_named(result.server).batch_size_setting
+            for finding in summary.findings:
+                is_own = (finding.target, finding.profile) == (result.target, result.profile)
+                if is_own and setting in finding.advice and finding.code in ("batches_at_cap", "unbatched_queue"):
+                    _predict_a_higher_limit(finding, setting, own, manifest)
+                    break
+
+
+def _predict_a_higher_limit(finding: Finding, setting: str, evidence: Evidence, manifest: Manifest) -> None:
+    """The limit is doubled until the model keeps up with the rate, and its figure is scaled to what the hold measured."""
+    hold = evidence.rounds[0]
+    if not (fit := hold.queue_fit) or math.isinf(fit.model.slots):
+        return
+    models = (fit.model._replace(slots=factor * fit.model.slots) for factor in LIMIT_FACTORS)
+    if not (model := next((each for each in models if each.peak_rps(fit.conversations) > SPARE * fit.rate_rps), None)):
+        return
+    scale = TAIL.of(TAIL.sample(hold)) / TAIL.of(replayed_units(TAIL, hold, 1)[0].sample)
+    predicted_ms = scale * long_run_figure(TAIL, hold, model.long_run(fit.conversations, fit.rate_rps, fit.gap_cv))
+    measured_ms = _tail_ms(evidence.succeeded.latency_ms)
+    if not predicted_ms <= (1 - MIN_GAIN) * measured_ms:
+        return
+    flags = [*_traffic_flags(manifest.arguments, finding.profile), "--rate", f"{fit.rate_rps:.4g}"]
+    effect = PredictedEffect(
+        settings={setting: int(model.slots)},
+        metric=str(TAIL),
+        measured_ms=measured_ms,
+        predicted_ms=predicted_ms,
+        extrapolated=True,
+        command=shlex.join(["bench", "run", "URL", *flags]) + f"  # with {setting} at {model.slots:.0f}",
+    )
+    _attach(finding, effect, f"a limit of {model.slots:.0f}")
 
 
 def _changes(finding: Finding, target: TargetInfo) -> Changes:
@@ -80,7 +115,7 @@ def _predict(finding: Finding, changes: Changes, target: TargetInfo, evidence: E
         return
     sizes = evidence.batches.slots.nunique() if evidence.batches is not None else 0
     measured_ms = _tail_ms(evidence.succeeded.latency_ms)
-    finding.prediction = effect = PredictedEffect(
+    effect = PredictedEffect(
         settings=changes,
         metric=str(TAIL),
         measured_ms=measured_ms,
@@ -88,10 +123,14 @@ def _predict(finding: Finding, changes: Changes, target: TargetInfo, evidence: E
         extrapolated=after.is_extrapolated or sizes < 2,
         command=_command(target, changes, finding.profile, trial.info.rate_rps, manifest),
     )
-    caveat = ", with batch sizes that this run did not time" * effect.extrapolated
-    sentence = (
-        f" In simulation, {_as_keys(changes)} takes {TAIL} from {ms(measured_ms)} to {ms(effect.predicted_ms)}{caveat}."
-    )
+    _attach(finding, effect, _as_keys(changes))
+
+
+def _attach(finding: Finding, effect: PredictedEffect, change: str) -> None:
+    caveat = ", with batch sizes that this run did not time" if effect.extrapolated else ""
+    figures = f"from {ms(effect.measured_ms)} to {ms(effect.predicted_ms)}"
+    sentence = f" In simulation, {change} takes {TAIL} {figures}{caveat}."
+    finding.prediction = effect
     finding.advice += sentence
     finding.message += sentence
 

@@ -90,7 +90,7 @@ def _judge(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
         summary.tuning = rank_settings(summary, manifest.simulation, labels, clauses, rounds)
         if not (manifest.targets[0].modes or "program" in manifest.targets[0].settings):
             others = [each for each in manifest.simulation.predictions if each.target not in labels]
-            summary.tuning.unconfirmed = distinct(others)[:UNCONFIRMED]
+            summary.tuning.unconfirmed = distinct(others, manifest.simulation.cost, UNCONFIRMED)
         if manifest.ended_early:
             summary.tuning.best = None
         # It is no fault that other settings miss the SLO, so only the first one's checks are kept.
@@ -122,7 +122,8 @@ def _script(experiment: Experiment, candidates: Mapping[str, Target], cost: Cost
     calibration = Calibration(cost) if cost else (yield from calibrate(experiment, candidates))
     settings = {text: target.deployment for text, target in candidates.items()}
     simulation = _simulate(experiment, settings, calibration.cost, workloads)
-    _add_finalists(experiment, [candidates[each.target] for each in distinct(simulation.predictions)[:FINALISTS]])
+    finalists = distinct(simulation.predictions, calibration.cost, FINALISTS)
+    _add_finalists(experiment, [candidates[each.target] for each in finalists])
     experiment.observer.say(f"simulated in {simulation.simulation_s:.0f} s; running {len(experiment.targets)} live")
     if workloads:
         yield from _confirm(experiment, workloads, calibration)
@@ -204,14 +205,22 @@ def _confirm(experiment: Experiment, workloads: Sequence[Workload], calibration:
     groups = [experiment.targets]
     if design.order == "one_at_a_time":
         groups = [[each] for each in sorted(experiment.targets, key=experiment.inputs.targets.__contains__)]
-    for targets in groups:
+    for number, targets in enumerate(groups):
+        later = len(groups) - number - 1
+        reserved_s = experiment.left_s * later / (later + 1) if design.budget_s else 0
         experiment.manifest.stopped_by = None  # The limit that ended an earlier setting is no last look for this one.
         works: list[Work] = [TrafficWork(experiment, each) for each in sized]
-        yield from play_rounds(experiment, dict.fromkeys(works, targets), partial(_look, experiment, works, targets))
+        look = partial(_look, experiment, works, targets, reserved_s)
+        yield from play_rounds(experiment, dict.fromkeys(works, targets), look)
 
 
-def _look(experiment: Experiment, works: Sequence[Work], targets: Sequence[Target]) -> Wanted:
-    """The best settings go on, until the very best is shown to meet the SLO or every one has failed."""
+def _look(experiment: Experiment, works: Sequence[Work], targets: Sequence[Target], reserved_s: float) -> Wanted:
+    """The best settings go on, until the very best is shown to meet the SLO or every one has failed.
+
+    `reserved_s` is the part of the budget that belongs to the settings that have not started yet.
+    """
+    if reserved_s and experiment.left_s - sum(each.played[-1].info.load_s or 0 for each in works) < reserved_s:
+        return {}
     if experiment.digests[-1].info.round < min(2, experiment.design.first_pass):
         return dict.fromkeys(works, targets)
     tuning = _judge(experiment.manifest, experiment.digests).summary.tuning

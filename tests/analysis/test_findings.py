@@ -117,6 +117,15 @@ def test_advice_is_in_the_servers_own_terms(figures, code, setting):
     assert setting in finding.message
 
 
+@pytest.mark.parametrize(("mean_size", "is_named"), [(1.2, False), (8, True)])
+def test_a_server_is_told_to_lower_its_limit_only_if_it_runs_batches(mean_size, is_named):
+    made = trial(evenly(0.1, server_queue_ms=1, server_compute_ms=98))
+    result = replace(summary_of(made).results[0], batches=BatchStatistics(source="metrics", mean_size=mean_size))
+    result.server = "vLLM"
+    [finding] = findings(result, Evidence([made]), TargetInfo(label="a", settings={"url": "http://server"}))
+    assert ("lower max_num_seqs" in finding.advice) == is_named
+
+
 def test_an_invalid_result_has_no_finding():
     assert summary_of(trial(evenly(0.1, cached_tokens=8, lag_s=0.09))).findings == []
 

@@ -107,7 +107,7 @@ def refusal(monkeypatch, capsys, tmp_path):
         ("tune dynamic --slo latency.p95<1s --vary max_wait_ms=1,soon", "max_wait_ms=soon is not valid"),
         ("tune dynamic --slo latency.p95<1s --vary model=synthetic,tiny-encoder", "one model"),
         ("tune none --slo latency.p95<1s", "only one setting"),
-        ("tune http://127.0.0.1:1 --slo latency.p95<1s --rate 1", "a URL has no settings"),
+        ("tune http://127.0.0.1:1 --slo latency.p95<1s --rate 1 --vary a=1,2", "a URL has no settings"),
         ("tune dynamic --slo latency.p95<1s --calibration nowhere", "no manifest.json"),
         ("compare dynamic --vary max_wait_ms=1,2,3,4,5,6,7,8,9 --vary max_batch_size=1,2,3,4,5,6,7,8", "limit of 64"),
         ("report nowhere", "no manifest.json"),

@@ -1,7 +1,9 @@
 """What to change for each finding. The advice for a particular external server is in its file in `harness.servers`."""
 
+import math
 from collections.abc import Mapping
 
+from harness.analysis.evidence import Evidence
 from harness.servers.catalog import server_named
 from harness.store.records import TargetInfo
 from harness.store.result import Result
@@ -72,9 +74,13 @@ _ADVICE: dict[str, dict[str, str]] = {
         "": "Only a faster model or device shortens that, or smaller batches: lower {size}, and expect more queueing.",
     },
     "to_first_token": {"": "If the prompts are short, that is queueing: raise {size}, or add replicas."},
+    "small_batches": {"": "No batching setting governs that: it takes a faster model or device."},
+    "no_limit_reached": {"": "Batches reached no limit, so raising one would not help: add replicas."},
     "unknown": {"": "To split that time, give a --batch-log. A --metrics-url gives the split of the mean."},
 }
 _SAME_ADVICE = {"fill_wait": "needless_wait", "paused": "kv_pressure", "queue": "busy_wait", "generating": "compute"}
+_ONLY_AT_A_LIMIT = ("busy_wait", "to_first_token")
+MIN_SIZE_TO_LOWER = 2
 _SIZE_SETTINGS = {
     "static": "batch_size",
     "dynamic bucketed adaptive": "max_batch_size",
@@ -83,16 +89,29 @@ _SIZE_SETTINGS = {
 }
 
 
-def advice_for(code: str, result: Result, target: TargetInfo) -> str:
+def advice_for(code: str, result: Result, evidence: Evidence, target: TargetInfo) -> str:
     """`code` is that of a finding, or names a part of the latency."""
     code = _SAME_ADVICE.get(code, code)
     if not target.modes:
+        code = _if_it_binds(code, result, evidence)
         server = server_named(result.server)
         return server.advice.get(code) or _ADVICE[code][""].format(size=server.batch_size_setting)
     cases = ["several models"] * (target.settings.get("queues") in ("shared", "per-model"))
     cases += ["one step"] * _is_one_step(result)
     cases += target.modes if len(target.modes) == 1 else []
     return _first_match(cases, _ADVICE[code]).format(size=_first_match(cases, _SIZE_SETTINGS))
+
+
+def _if_it_binds(code: str, result: Result, evidence: Evidence) -> str:
+    """An external server is not told to change a batch limit that is seen to make no difference."""
+    size = result.batches and result.batches.mean_size
+    if code == "compute" and size and size / result.inputs_per_request < MIN_SIZE_TO_LOWER:
+        return "small_batches"
+    if code in _ONLY_AT_A_LIMIT and all(
+        each.queue_fit and math.isinf(each.queue_fit.model.slots) for each in evidence.rounds
+    ):
+        return "no_limit_reached"
+    return code
 
 
 def _is_one_step(result: Result) -> bool:

@@ -122,7 +122,9 @@ def _confirmed(
         figures_of([*SHOWN, *(each.metric for each in own)], rounds[target, profile], own)
         for profile, own in ran.items()
     ]
-    measured, predicted = worst_figures(each_profile), dict(prediction.figures) if prediction else {}
+    measured = worst_figures(each_profile)
+    # The times of an overloaded setting grow with the length of the simulation, so they are not given.
+    predicted = dict(prediction.figures) if prediction and prediction.margin is not None else {}
     verdicts = [check.verdict for check in summary.checks if check.target == target]
     if capacities := [each for each in summary.capacity if each.target == target]:
         verdicts += [each.verdict for each in capacities if each.verdict]
