@@ -124,7 +124,7 @@ class QueueModel(NamedTuple):
             joins_s = waiting[0][0] if waiting and len(running) < self.slots else math.inf
             until_an_end = running[0][0] - steps if running else math.inf
             room = self.token_budget - len(running) if self.token_budget else math.inf
-            streams, prefilled, count = len(running), 0, 1
+            streams, prefilled, count = len(running), 0.0, 1
             if joins_s > now_s:
                 count = math.ceil(min(until_an_end, (joins_s - now_s) / (self.step_s + self.stream_s * streams)))
             elif left[row := waiting[0][1]] > room:

@@ -11,7 +11,6 @@ from harness.analysis.evidence import Evidence
 from harness.analysis.scrapes import sources_of
 from harness.analysis.server_metrics import server_statistics
 from harness.errors import InputError
-from harness.plan.shapes import Speed
 from harness.servers.metrics_table import SIZE_COUNT, SIZE_NS, Selector
 from harness.store.records import TERMS, CostModel
 from targets.simulator import Shape
@@ -61,27 +60,6 @@ def fit(trials: Sequence[Digest], needs_sizes: bool) -> CostModel:
         batches=len(steps),
         held_out_error=float(np.median(np.abs(unseen / sample.ms[is_held_out] - 1))),
         fitted_up_to={name: float(steps[name].max()) for name in SHAPE},
-    )
-
-
-def from_curve(speed: Speed, kv_tokens: int | None) -> CostModel:
-    if not (model := speed.model):
-        cause = "calibration timed steps at fewer than two batch sizes"
-        remedy = "it needs streamed replies of 5 tokens or more, and a load at which two requests run at once"
-        raise InputError(f"{cause}: {remedy}. Otherwise try settings live, with bench compare")
-    costs_s = {"step": model.step_s, "sequence": model.stream_s, "prompt_token": model.prompt_token_s}
-    return CostModel(
-        kind="decoder",
-        kv_tokens=kv_tokens,
-        cost_ms={name: 1000 * float(costs_s.get(name, 0)) for name in TERMS},
-        exponent=1,
-        noise=[1],
-        overhead_ms=[0],
-        batches=0,
-        held_out_error=None,
-        bursts=len(speed.bursts),
-        fitted_up_to=dict.fromkeys(SHAPE, 0.0) | {"sequences": max(each.streams for each in speed.bursts)},
-        generated_fraction=speed.generated_fraction,
     )
 
 

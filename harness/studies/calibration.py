@@ -9,10 +9,11 @@ from harness.analysis.digest import Digest
 from harness.endpoints.target import Target
 from harness.errors import InputError, TargetError
 from harness.plan.holds import LongHolds
+from harness.plan.shapes import Speed
 from harness.plan.workloads import ProfilePlan
-from harness.simulator.cost_model import MIN_BATCHES, fit, from_curve
+from harness.simulator.cost_model import MIN_BATCHES, SHAPE, fit
 from harness.store.folder import ResultsFolder
-from harness.store.records import CANCELLED, CostModel
+from harness.store.records import CANCELLED, TERMS, CostModel
 from harness.studies.climb import FOR_A_CURVE, climb
 from harness.studies.experiment import Experiment
 from harness.studies.sizing import is_quick, long_holds
@@ -60,7 +61,28 @@ def from_bursts(experiment: Experiment, target: Target, most: Mapping[str, Workl
         if own := (yield from long_holds(experiment, target, name, workload)):
             holds[name] = own
     speed = max(speeds, key=lambda each: each.shapes.long_prompt_tokens)
-    return Calibration(from_curve(speed, experiment.digests[-1].info.kv_tokens), holds)
+    return Calibration(_from_curve(speed, experiment.digests[-1].info.kv_tokens), holds)
+
+
+def _from_curve(speed: Speed, kv_tokens: int | None) -> CostModel:
+    if not (model := speed.model):
+        cause = "calibration timed steps at fewer than two batch sizes"
+        remedy = "it needs streamed replies of 5 tokens or more, and a load at which two requests run at once"
+        raise InputError(f"{cause}: {remedy}. Otherwise try settings live, with bench compare")
+    costs_s = {"step": model.step_s, "sequence": model.stream_s, "prompt_token": model.prompt_token_s}
+    return CostModel(
+        kind="decoder",
+        kv_tokens=kv_tokens,
+        cost_ms={name: 1000 * float(costs_s.get(name, 0)) for name in TERMS},
+        exponent=1,
+        noise=[1],
+        overhead_ms=[0],
+        batches=0,
+        held_out_error=None,
+        bursts=len(speed.bursts),
+        fitted_up_to=dict.fromkeys(SHAPE, 0.0) | {"sequences": max(each.streams for each in speed.bursts)},
+        generated_fraction=speed.generated_fraction,
+    )
 
 
 def _from_batches(experiment: Experiment, candidates: Mapping[str, Target]) -> Script[CostModel]:

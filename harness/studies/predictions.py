@@ -60,13 +60,13 @@ def add_predictions(summary: Summary, manifest: Manifest, evidence: EvidenceByRe
             setting = server_named(result.server).batch_size_setting
             for finding in summary.findings:
                 is_own = (finding.target, finding.profile) == (result.target, result.profile)
-                if is_own and setting in finding.advice and finding.code in ("batches_at_cap", "unbatched_queue"):
+                if is_own and f"raise {setting}".lower() in finding.advice.lower():
                     _predict_a_higher_limit(finding, setting, own, manifest)
                     break
 
 
 def _predict_a_higher_limit(finding: Finding, setting: str, evidence: Evidence, manifest: Manifest) -> None:
-    """The limit is doubled until the model keeps up with the rate, and its figure is scaled to what the hold measured."""
+    """The limit is doubled until the model keeps up. Its figure is scaled to what the hold measured."""
     hold = evidence.rounds[0]
     if not (fit := hold.queue_fit) or math.isinf(fit.model.slots):
         return

@@ -134,7 +134,7 @@ def test_a_url_fails_as_it_is_whatever_is_predicted_for_other_settings(monkeypat
 
 
 def test_the_advice_to_raise_a_servers_limit_gives_its_effect(monkeypatch):
-    settings = {"rate": 2, "duration": 200, "rounds": 1, **LONG}
+    settings = {"rate": 1.5, "duration": 200, "rounds": 1, **LONG}
     serve_url_with(monkeypatch, slots=4)
     [effect] = [each.prediction for each in summary(Measure, URL, **settings).findings if each.prediction]
     assert list(effect.settings.values()) == [8]
