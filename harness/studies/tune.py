@@ -194,7 +194,10 @@ def _add_finalists(experiment: Experiment, finalists: Sequence[Target]) -> None:
 
 
 def _confirm(experiment: Experiment, workloads: Sequence[Workload], calibration: Calibration) -> Script[None]:
-    """A server that must run alone plays all of its rounds in one start, and the starting settings come last."""
+    """A server that must run alone plays all of its rounds in one start.
+
+    The highest batch limit comes first, since it is the least likely to need many rounds. Starting settings come last.
+    """
     sized = []
     for workload in workloads:
         holds = calibration.holds.get(workload.name) if can_be_lengthened(workload) else None
@@ -204,7 +207,8 @@ def _confirm(experiment: Experiment, workloads: Sequence[Workload], calibration:
     experiment.adopt(design, sized, soonest_s)
     groups = [experiment.targets]
     if design.order == "one_at_a_time":
-        groups = [[each] for each in sorted(experiment.targets, key=experiment.inputs.targets.__contains__)]
+        by_limit = sorted(experiment.targets, key=lambda each: -each.deployment.new_policy().max_batch_size)
+        groups = [[each] for each in sorted(by_limit, key=experiment.inputs.targets.__contains__)]
     for number, targets in enumerate(groups):
         later = len(groups) - number - 1
         reserved_s = experiment.left_s * later / (later + 1) if design.budget_s else 0

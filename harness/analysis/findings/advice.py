@@ -74,13 +74,13 @@ _ADVICE: dict[str, dict[str, str]] = {
         "": "Only a faster model or device shortens that, or smaller batches: lower {size}, and expect more queueing.",
     },
     "to_first_token": {"": "If the prompts are short, that is queueing: raise {size}, or add replicas."},
-    "small_batches": {"": "No batching setting governs that: it takes a faster model or device."},
+    "small_batches": {"": "Its batches are small already, so that takes a faster model or device."},
     "no_limit_reached": {"": "Batches reached no limit, so raising one would not help: add replicas."},
     "unknown": {"": "To split that time, give a --batch-log. A --metrics-url gives the split of the mean."},
 }
 _SAME_ADVICE = {"fill_wait": "needless_wait", "paused": "kv_pressure", "queue": "busy_wait", "generating": "compute"}
 _ONLY_AT_A_LIMIT = ("busy_wait", "to_first_token")
-MIN_SIZE_TO_LOWER = 2
+MIN_SIZE_TO_LOWER = 1.5
 _SIZE_SETTINGS = {
     "static": "batch_size",
     "dynamic bucketed adaptive": "max_batch_size",
