@@ -125,7 +125,7 @@ def _with_limits(model: QueueModel, streams: pd.DataFrame, most_streams: int) ->
         return best if error_ms(best) < LIMIT_GAIN * error_ms(before) else before
 
     model = with_best(model, model._replace(slots=most_streams))
-    model = with_best(model, *(model._replace(budget_tokens=each) for each in TOKEN_BUDGETS))
+    model = with_best(model, *(model._replace(token_budget=each) for each in TOKEN_BUDGETS))
     return model._replace(overhead_s=max(0, lack_ms(model).median() / 1000))
 
 

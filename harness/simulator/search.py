@@ -11,7 +11,8 @@ from harness.analysis.digest import falls_behind
 from harness.analysis.metric import TIMES
 from harness.analysis.verdicts.ranked_settings import SHOWN, figures_of, margin_of, worst_figures
 from harness.analysis.verdicts.rules import Clause
-from harness.simulator.trial import Simulated
+from harness.simulator.streams import Modelled, modelled_peak
+from harness.simulator.trial import Played, Simulated
 from harness.store.records import CostModel, Prediction
 from harness.traffic.profile import Profile
 from harness.traffic.timing import Timing
@@ -21,6 +22,8 @@ from targets.settings import Deployment
 SCREENING_REQUESTS, LEADER_REQUESTS, LEADERS = 1000, 6000, 8
 PEAK_TURNS, PEAK_REQUESTS = 5, 128
 BISECTIONS = 6
+CURVE_RESOLUTION = 0.03
+"""A cost curve cannot tell apart settings whose figures are all this close."""
 SIMULATED_ROUND = 10**6
 """No live round has this number, so simulations get a schedule of their own."""
 
@@ -35,7 +38,7 @@ class Simulator:
     def at_rates(self, settings: Mapping[str, Deployment], workloads: Sequence[Workload]) -> list[Prediction]:
         """Predict every setting at the workloads' rates, and return the largest SLO margin first."""
         found = _ranked([self.predict(*each, workloads, SCREENING_REQUESTS) for each in settings.items()])
-        leaders = distinct(found)[:LEADERS]
+        leaders = distinct(found, self._cost, LEADERS)
         closer = _ranked(
             [self.predict(each.target, settings[each.target], workloads, LEADER_REQUESTS) for each in leaders]
         )
@@ -87,7 +90,7 @@ class Simulator:
             return sorted(_ranked(list(latest.values())), key=lambda each: -met_rps(each))
 
         bisect(list(settings), 0, BISECTIONS, SCREENING_REQUESTS)
-        closer = {*starting, *(each.target for each in distinct(ranked())[:LEADERS])}
+        closer = {*starting, *(each.target for each in distinct(ranked(), self._cost, LEADERS))}
         for target in closer:
             bisect([target], 0, BISECTIONS, LEADER_REQUESTS)
         return sorted(ranked(), key=lambda each: each.target not in closer)
@@ -97,8 +100,7 @@ class Simulator:
         each_profile, margins, extrapolated = [], [], False
         for workload in (_sized(each, requests) for each in workloads):
             clauses = self._clauses[workload.name]
-            patience_s = max((each.limit / 1000 for each in clauses if each.metric.name in TIMES), default=0)
-            run = Simulated(deployment, self._cost, workload, self._schedule(workload), self._seed, patience_s)
+            run = self._play(deployment, workload)
             trial = run.trial()
             each_profile.append(
                 figures := figures_of([*SHOWN, *(clause.metric for clause in clauses)], [trial], clauses)
@@ -115,6 +117,14 @@ class Simulator:
             peak_extrapolated=peak_extrapolated,
         )
 
+    def _play(self, deployment: Deployment, workload: Workload) -> Played:
+        """A cost curve has no term that the queue model lacks, so the slower scheduler would add little to it."""
+        schedule, clauses = self._schedule(workload), self._clauses[workload.name]
+        if self._cost.bursts:
+            return Modelled(deployment, self._cost, workload, schedule)
+        patience_s = max((each.limit / 1000 for each in clauses if each.metric.name in TIMES), default=0)
+        return Simulated(deployment, self._cost, workload, schedule, self._seed, patience_s)
+
     def peak(self, target: str, deployment: Deployment, workload: Workload) -> tuple[float, bool]:
         """Return the peak throughput, and whether it is extrapolated.
 
@@ -129,8 +139,11 @@ class Simulator:
             # When lengths vary, a few large batches are too small a sample.
             is_varied = np.ptp(schedule["output_tokens"][:256]) or np.ptp(schedule["prompt_tokens"][:256])
             count = max(PEAK_REQUESTS, PEAK_TURNS * users) * (4 if is_varied else 1)
-            run = Simulated(deployment, self._cost, probe, schedule[:count], self._seed)
-            self._peaks[key] = run.trial().peak_rps, run.is_extrapolated
+            if self._cost.bursts:
+                self._peaks[key] = modelled_peak(deployment, self._cost, schedule[:count])
+            else:
+                run = Simulated(deployment, self._cost, probe, schedule[:count], self._seed)
+                self._peaks[key] = run.trial().peak_rps, run.is_extrapolated
         return self._peaks[key]
 
     def _schedule(self, workload: Workload) -> np.ndarray:
@@ -140,12 +153,20 @@ class Simulator:
         return self._schedules[key]
 
 
-def distinct(predictions: Sequence[Prediction]) -> list[Prediction]:
-    """Keep the first of each set of settings with identical results, as when their limits were never reached."""
-    first: dict[object, Prediction] = {}
+def distinct(predictions: Sequence[Prediction], cost: CostModel, most: int) -> list[Prediction]:
+    """Keep the first of each set of settings with the same results, as when their limits were never reached."""
+    tolerance = CURVE_RESOLUTION if cost.bursts else 0
+
+    def figures(each: Prediction) -> np.ndarray:
+        return np.array([each.rate_rps, *(value for name, value in each.figures.items() if name != "peak_rps")], float)
+
+    kept: list[Prediction] = []
     for each in predictions:
-        first.setdefault((each.rate_rps, *(value for name, value in each.figures.items() if name != "peak_rps")), each)
-    return list(first.values())
+        own = figures(each)
+        alike = (other for other in map(figures, kept) if len(other) == len(own))
+        if len(kept) < most and not any(np.allclose(own, other, tolerance, 0, equal_nan=True) for other in alike):
+            kept.append(each)
+    return kept
 
 
 def _ranked(predictions: Sequence[Prediction]) -> list[Prediction]:

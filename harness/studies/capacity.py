@@ -20,6 +20,7 @@ from harness.plan.workloads import ProfilePlan
 from harness.settings import Plan
 from harness.store.records import Manifest
 from harness.store.summary import SEARCH_RUNS, UNFINISHED, Check, ConversationLoad, CurvePoint, in_words
+from harness.studies.climb import sizing_trials
 from harness.studies.experiment import Experiment
 from harness.studies.rate_point import Point, Step
 from harness.studies.rate_search import RateSearch, rounded_rps
@@ -88,8 +89,9 @@ def search(experiment: Experiment, starts: Starts) -> Script[None]:
 def _search_in_turns(
     experiment: Experiment, name: str, targets: Sequence[Target], starts: Mapping[str, Start], share_s: float
 ) -> Script[None]:
-    question, profile = experiment.manifest.question, experiment.inputs.profiles[name]
-    searches = {each.label: RateSearch(clauses_of(question, name), experiment.manifest) for each in targets}
+    manifest, profile = experiment.manifest, experiment.inputs.profiles[name]
+    clauses = clauses_of(manifest.question, name)
+    searches = {each.label: RateSearch(clauses, manifest, sizing_trials(experiment, each, name)) for each in targets}
     steps: dict[str, Step | None] = {}
     left_s = {}
     for target in targets:

@@ -55,8 +55,11 @@ def tightest_line(clauses: Sequence[Clause], trials: Sequence[Digest], near_rps:
     return min((each for each in lines if each and 1 / NEARBY < each.limit_rps / near_rps < NEARBY), default=None)
 
 
-def modelled_line(clauses: Sequence[Clause], hold: Digest) -> Line | None:
-    """The limit by the queue model of one hold, with each figure scaled to what the hold measured."""
+def modelled_line(clauses: Sequence[Clause], hold: Digest, slots: float) -> Line | None:
+    """The limit by the queue model of one hold, with each figure scaled to what the hold measured.
+
+    `slots` is the batch limit, which this hold may not have reached.
+    """
     modelled = [each for each in clauses if is_modelled(each.metric, [hold])]
     if not modelled or not (fit := hold.queue_fit):
         return None
@@ -65,11 +68,13 @@ def modelled_line(clauses: Sequence[Clause], hold: Digest) -> Line | None:
         for each in modelled
     }
 
+    model = fit.model._replace(slots=slots)
+
     def excess(rate_rps: float) -> dict[str, float]:
-        run = fit.model.long_run(fit.conversations, rate_rps, fit.gap_cv)
+        run = model.long_run(fit.conversations, rate_rps, fit.gap_cv)
         return {each.text: scales[each] * long_run_figure(each.metric, hold, run) / each.limit for each in modelled}
 
-    peak_rps = min(fit.model.peak_rps(fit.conversations), MAX_HEADROOM * fit.rate_rps)
+    peak_rps = min(model.peak_rps(fit.conversations), MAX_HEADROOM * fit.rate_rps)
     if not (limit_rps := highest_rps(lambda rate_rps: all(each < 1 for each in excess(rate_rps).values()), peak_rps)):
         return None
     at_limit = excess(limit_rps)

@@ -10,6 +10,8 @@ import math
 from collections.abc import Sequence
 from itertools import takewhile
 
+from harness.analysis.bursts import BurstTimes
+from harness.analysis.curves import batch_limit
 from harness.analysis.digest import Digest
 from harness.analysis.metric import TIMES
 from harness.analysis.queue_model import MODELLED_TIMES
@@ -43,11 +45,13 @@ class RateSearch:
         self.trials: list[Digest] = []
         self._tries: list[Point] = []
         """The point as it stood after each trial."""
+        self._bursts: list[BurstTimes] = []
         self._modelled: Line | None = None
         for trial in trials:
             self.add(trial)
 
     def add(self, trial: Digest) -> None:
+        self._bursts += [each for each in trial.bursts if each.whole_ms > 0]
         if trial.info.gives_results and trial.info.rate_rps:
             step = Step(trial.info.role, trial.info.rate_rps)
             before = self._points[step].trials if step in self._points and step.role == "measured" else []
@@ -160,7 +164,9 @@ class RateSearch:
         holds = [each for each in self.trials if each.is_valid]
         if not holds or any(each.missed not in known and not each.is_unproven for each in self.points):
             return None
-        return modelled_line(self._clauses, holds[-1])
+        reached = [each.queue_fit.model.slots for each in holds if each.queue_fit]
+        slots = min([batch_limit(self._bursts, streams=True) or math.inf, *reached])
+        return modelled_line(self._clauses, holds[-1], slots)
 
     @property
     def _line(self) -> Line | None:

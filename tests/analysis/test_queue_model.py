@@ -60,7 +60,7 @@ def test_the_fit_finds_a_limit_of_slots_that_was_reached():
 
 def test_the_fit_finds_a_token_budget_that_splits_the_prompts():
     _, digests = simulate(Measure, f"{DECODER},max_num_batched_tokens=512", cost=PRODUCTION_COST, **PRODUCTION)
-    assert digests[-1].queue_fit.model.budget_tokens == 512
+    assert digests[-1].queue_fit.model.token_budget == 512
 
 
 def test_no_model_fits_when_a_third_of_the_streams_come_from_a_slower_replica(hold):
