@@ -9,7 +9,11 @@ from pathlib import Path
 
 from targets.settings import InputError, unknown
 
-__all__ = ["InputError", "NoResponse", "StorageError", "TargetError", "unknown", "unreadable"]
+__all__ = ["DefaultLengths", "InputError", "NoResponse", "StorageError", "TargetError", "unknown", "unreadable"]
+
+
+class DefaultLengths(InputError):
+    """A verdict was asked for on lengths that the user did not choose. The caller adds the command to run instead."""
 
 
 class TargetError(Exception):

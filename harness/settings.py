@@ -257,6 +257,9 @@ class Plan:
     axes: Mapping[str, list[Any]] = field(default_factory=dict)
     """The settings that were given as lists, for a sweep, each with its values as the user wrote them."""
 
+    judges_default_lengths: bool = False
+    """Whether an SLO or a capacity would be judged on lengths that the user did not choose."""
+
     @classmethod
     def of(cls, **settings: object) -> "Plan":
         """Parse settings as users write them, such as `duration="10s"`."""

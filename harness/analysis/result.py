@@ -143,6 +143,18 @@ def batch_statistics(evidence: Evidence) -> BatchStatistics | None:
     )
 
 
+def mean_lengths(trials: Sequence[Digest]) -> tuple[float | None, float | None]:
+    """The mean prompt and output tokens of the successes or, if there were none, those that were asked for."""
+    measured = pd.concat([trial.measured[MERGED_COLUMNS] for trial in trials], ignore_index=True)
+    succeeded = measured[measured.ok]
+    if len(succeeded):
+        columns = [succeeded.prompt_tokens.fillna(succeeded.requested_prompt_tokens), succeeded.tokens]
+    else:
+        columns = [measured.requested_prompt_tokens, measured.requested_output_tokens]
+    prompt, output = (finite(each.astype(float).mean(skipna=False)) or None for each in columns)
+    return prompt, output
+
+
 def counts_of(requests: pd.DataFrame) -> Counts:
     ok = int(requests.ok.sum())
     return Counts(scheduled=len(requests), ok=ok, failed=len(requests) - ok)

@@ -1,5 +1,6 @@
 """From a command's targets and settings to its outcome. The command line and the Python API both come through here."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from harness.apis.secrets import without_secrets
 from harness.cli.commands import COMMANDS, Command
 from harness.cli.config import read_config
-from harness.errors import InputError
+from harness.errors import DefaultLengths, InputError
 from harness.runner.loop import run_live
 from harness.runner.progress import Progress
 from harness.settings import SETTINGS, Plan, checked, flag_name, overridden_by
@@ -45,7 +46,12 @@ def execute(
     live_targets = study.requirements.targets if study.requirements else ()
     secrets = [secret for target in live_targets for secret in target.spec.secrets()]
     arguments = [without_secrets(each, secrets) for each in (*targets, *flags)]
-    return run_live(study, [command.name, *arguments], out, progress)
+    try:
+        return run_live(study, [command.name, *arguments], out, progress)
+    except DefaultLengths as error:
+        advice = "Give --prompt-tokens and --output-tokens, or a profile from `bench profiles`, as in"
+        example = shlex.join(["bench", command.name, *arguments, "-p", "assistant"])
+        raise InputError(f"{error}. {advice}: {example}") from None
 
 
 def _as_arguments(settings: Mapping[str, Any]) -> list[str]:

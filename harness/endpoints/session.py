@@ -28,7 +28,7 @@ from harness.endpoints.samples import read_samples, samples_for
 from harness.endpoints.spec import Spec
 from harness.endpoints.token_counts import counted_vocabulary
 from harness.endpoints.triton_traces import TritonTraces, check_tracing
-from harness.errors import InputError, NoResponse, TargetError
+from harness.errors import DefaultLengths, InputError, NoResponse, TargetError
 from harness.generator.faults import message_of
 from harness.processes import Child
 from harness.servers.catalog import read_metrics_table, server_name_from, usual_metrics_paths
@@ -182,6 +182,9 @@ class Session:
     def _send_first_requests(self, classes: Sequence[RequestClass], plan: Plan, attempt: int) -> list[str]:
         """Return the models in use. Raises `NotReady`."""
         routes, listed = self.find_routes(classes, plan)
+        if plan.judges_default_lengths and any(self._generates(route, plan) for route in routes):
+            cause = f"{self._label} generates text, and the default lengths are far shorter than real traffic's"
+            raise DefaultLengths(f"{cause}, so a verdict on them would mislead")
         owner = Routing(routes, listed).models_in_use[0].owned_by
         counts_as = owner if isinstance(owner, str) and owner in RUNNING_COUNT_FIELDS else None
         self._preflight = Preflight(self._label, replace(self.client.endpoint, counts_as=counts_as), plan, attempt)
@@ -194,6 +197,9 @@ class Session:
         self._preflight.try_one_token(routes[0])
         self.client.endpoint = self._preflight.endpoint
         return list(by_model)
+
+    def _generates(self, route: Route, plan: Plan) -> bool:
+        return api_class(route.api)(self.client.endpoint, route, plan.inputs_per_request).generates
 
     def _route_to(self, model: str, name: str, plan: Plan) -> Route:
         api = api_class(name := api_class(name).dialect(self._server) or name)

@@ -4,7 +4,10 @@ from msgspec.structs import replace
 
 from harness.apis.route import Route
 from harness.endpoints.preflight import Preflight, is_refused, small_row
+from harness.traffic.prose import Grammar
 from harness.traffic.rows import ChatMessage, Texts, Vocabulary
+
+TYPICAL_WORDS = 128
 
 
 def counted_vocabulary(preflight: Preflight, route: Route) -> Vocabulary | None:
@@ -21,7 +24,7 @@ def counted_vocabulary(preflight: Preflight, route: Route) -> Vocabulary | None:
     if not ((one := count("a")) and (two := count("a", "a")) and two > one):
         return None
     added_tokens = max(0, 2 * one - two)
-    for words in (Vocabulary().words, Vocabulary.counted(0, 0).words):
+    for words in (Vocabulary().words, Grammar(Vocabulary.counted(0, 0).words).typical_words(TYPICAL_WORDS)):
         if not (tokens := count("a", *words)) or (tokens_per_word := (tokens - one) / len(words)) < 0.5:
             return None
         if tokens_per_word == 1:

@@ -1,13 +1,14 @@
-"""Prompt text of a given length, cut from one long random text so that its cost hardly grows with that length."""
+"""Prompt text of a given length, cut from one long text of sentences so that its cost hardly grows with that length."""
 
 import random
 import struct
 from itertools import accumulate
 
+from harness.traffic.prose import Grammar
 from harness.traffic.rows import OPENING_WORDS, ChatMessage, Prefixes, Texts, Vocabulary
 
-FILLER_WORDS = 4096
-DRAWN_WORDS = 8
+FILLER_SENTENCES = 3200
+"""These hold over 32,768 words. A prompt that repeats itself would flatter speculation that looks up the prompt."""
 
 
 class Prompts:
@@ -18,9 +19,13 @@ class Prompts:
         self._random = random.Random()
         shared = random.Random(trial_id)
         self._salt = shared.getrandbits(128) | 1
-        filler = shared.choices(self._words, k=FILLER_WORDS) * 2
-        self._filler = "".join(f" {word}" for word in filler)
-        self._starts = [0, *accumulate(len(word) + 1 for word in filler)]
+        grammar = Grammar(vocabulary.words)
+        self._title = grammar.title
+        sentences = grammar.sentences(FILLER_SENTENCES, shared)
+        *self._first_words, self._filler_words = accumulate(map(len, sentences), initial=0)
+        filler = [f" {word}" for sentence in sentences for word in sentence] * 2
+        self._filler = "".join(filler)
+        self._starts = list(accumulate(map(len, filler), initial=0))
 
     def words_for(self, tokens: int, has_chat_template: bool) -> int:
         """The count is rounded at random, so that the mean length is right."""
@@ -56,13 +61,16 @@ class Prompts:
         return self._text(self._random.getrandbits(96), count)
 
     def _text(self, key: int, count: int) -> str:
-        """Build a text from a key, whose digits choose the first words and the offset of the rest in the filler."""
-        key, start = divmod(key, FILLER_WORDS)
-        words, drawn = self._words, []
-        for _ in range(min(count, DRAWN_WORDS)):
+        """Build a text from a key, whose digits choose a title and the sentence of the filler that follows it.
+
+        A text of a few words draws each from the whole vocabulary, since a title's first words would often repeat.
+        """
+        key, sentence = divmod(key, len(self._first_words))
+        drawn = []
+        for words in self._title[:count] if count > OPENING_WORDS else [self._words] * count:
             key, digit = divmod(key, len(words))
             drawn.append(words[digit])
-        whole, rest = divmod(count - len(drawn), FILLER_WORDS)
-        starts, filler = self._starts, self._filler
-        repeated = filler[starts[start] : starts[start + FILLER_WORDS]] * whole if whole else ""
+        whole, rest = divmod(count - len(drawn), self._filler_words)
+        start, starts, filler = self._first_words[sentence], self._starts, self._filler
+        repeated = filler[starts[start] : starts[start + self._filler_words]] * whole if whole else ""
         return " ".join(drawn) + repeated + filler[starts[start] : starts[start + rest]]

@@ -22,6 +22,7 @@ from harness.values import span
 TRIAL_TIME_PER_WINDOW = 1.25
 """A trial's warm-up and drain add about this much to its window."""
 COUNTING_KEYS = frozenset({"requests", "max_requests"})
+LENGTH_KEYS = frozenset({"profile", "prompt_tokens", "output_tokens", "length_scale", "prompts", "replay"})
 
 
 class Pacing(NamedTuple):
@@ -78,6 +79,8 @@ def read_inputs(
         sources, paces = dict.fromkeys(points, *sources.values()), points
     if any(each.verbatim_prompts for source in sources.values() for each in source.classes):
         plan = dataclasses.replace(plan, fresh=True)  # A warm server would answer them from its prefix cache.
+    if (plan.slos or finds_rate) and not plan.given & LENGTH_KEYS:
+        plan = dataclasses.replace(plan, judges_default_lengths=True)
     if plan.replay and not finds_rate and not all(each.is_started for each in targets):
         pacing = pacing._replace(rounds=1, budget_s=None)  # And a URL cannot be restarted.
     has_max_rounds = bool(plan.given & {"rounds", *COUNTING_KEYS}) or not pacing.budget_s

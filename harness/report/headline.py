@@ -13,9 +13,10 @@ def headline_and_reasons(verdict: Verdict | None, summary: Summary, manifest: Ma
     sentences = statements.of_summary(summary)
     is_one_finding = summary.tuning or (verdict == "pass" and len(summary.capacity) == 1)
     if verdict and verdict != "invalid" and is_one_finding:
-        headline = f"{verdict.upper()}: {sentences.pop(0)}"
+        lengths = statements.lengths_of(summary.capacity) if summary.tuning else ""
+        headline = f"{verdict.upper()}: {sentences.pop(0).removesuffix('.')}{lengths}"
     elif verdict:
-        headline = f"{verdict.upper()}: {_verdict_text(verdict, summary, manifest)}"
+        headline = f"{verdict.upper()}: {_verdict_text(verdict, summary, manifest)}{statements.lengths_of(summary.capacity)}"
     else:
         sentences = sentences or statements.of_results(summary) or ["Nothing was measured."]
         headline = sentences.pop(0)

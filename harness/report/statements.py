@@ -1,6 +1,6 @@
 """What a run found, as a list of sentences: a capacity, the best target, a cost curve or a plain result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from harness.report import curves, differences, sweep, tuning
 from harness.report.text import MISSING, number, percent, percentile, ratio
@@ -55,8 +55,22 @@ def was_met(point: CurvePoint) -> bool:
     return not point.missed and not point.unproven
 
 
+def lengths_of(searches: Sequence[Capacity]) -> str:
+    """The mean lengths in brackets, after a space. They are ranges if the searches differ, and empty if unknown."""
+    sides = {
+        "prompt": [each.mean_prompt_tokens for each in searches],
+        "output": [each.mean_output_tokens for each in searches],
+    }
+    parts = []
+    for side, means in sides.items():
+        if known := [round(mean) for mean in means if mean]:
+            ends = sorted({min(known), max(known)})
+            parts.append(f"{' to '.join(f'{end:,}' for end in ends)} {side}")
+    return f" (mean of {' and '.join(parts)} tokens)" if parts else ""
+
+
 def of_capacity(each: Capacity) -> Iterator[str]:
-    subject = f"{each.target} on {each.profile}"
+    subject = f"{each.target} on {each.profile}{lengths_of([each])}"
     rate = f"{number(each.max_rps or each.at_least_rps)} requests a second"
     if load := each.conversations:
         turns = f"{number(load.requests_per_s)} turns a second, from {number(load.users)} users at once"

@@ -4,9 +4,11 @@ import os
 import shutil
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from msgspec.structs import replace
 
@@ -96,6 +98,15 @@ class Sessions:
                 self._open(warm)
             elif len(targets) > 1:
                 target.check_that_it_starts()
+        if plan.judges_default_lengths and not all(each.sends_first_request for each in targets):
+            self._open_briefly([each for each in targets if each.is_started and each.sends_first_request])
+
+    def _open_briefly(self, targets: Sequence[Target]) -> None:
+        """Only a server that is up tells whether it generates, and a built-in mode might be loaded before its turn."""
+        plan, _, classes, _ = self._requirements
+        for target in targets:
+            with TemporaryDirectory() as folder, target.open(classes, plan, Path(folder, "server.log"), self._waiting):
+                pass
 
     def acquire(self, target: Target, folder: Path, restart: bool) -> WarmTarget:
         """Return the target ready for load. If it has to be started, its logs go into `folder`."""

@@ -194,6 +194,9 @@ class Capacity(Struct, kw_only=True):
     replicas: int | None
     conversations: ConversationLoad | None = None
     """It is set if the rates count conversations, and describes `max_rps`."""
+    mean_prompt_tokens: float | None = None
+    mean_output_tokens: float | None = None
+    """These two describe the requests at the reported rate. Each is None if it is unknown, or the API has none."""
     curve: list[CurvePoint] = []
 
 

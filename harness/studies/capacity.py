@@ -8,7 +8,7 @@ import numpy as np
 from harness.analysis.conversations import whole_conversations
 from harness.analysis.digest import Digest, finished, trials_of, usable
 from harness.analysis.evidence import Evidence
-from harness.analysis.result import merge
+from harness.analysis.result import mean_lengths, merge
 from harness.analysis.summary import conclude, describe, profile_names
 from harness.analysis.verdicts.health_checks import deny_pass
 from harness.analysis.verdicts.rules import clauses_of
@@ -150,6 +150,7 @@ def judge_searches(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
         capacity.curve = list(map(_curve_point, own.points))
         capacity.predicted_rps = manifest.design.predicted_rps.get(profile, {}).get(target)
         capacity.conversations = _conversation_load(own.reported) if capacity.max_rps else None
+        capacity.mean_prompt_tokens, capacity.mean_output_tokens = mean_lengths(own.reported.trials)
         if own.reported.step.role == "measured":
             summary.checks += (checks := own.reported.checks)
             for check in checks if capacity.limited_by == UNFINISHED else ():

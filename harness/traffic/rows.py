@@ -6,6 +6,7 @@ from typing import BinaryIO, NamedTuple
 
 from msgspec import Raw, Struct, msgpack
 
+from harness.traffic.prose import WORDS
 from harness.traffic.spool import Spool
 
 MAX_TOKENS = 1_000_000
@@ -144,16 +145,8 @@ def as_text(prompt: list[ChatMessage]) -> str:
     return "\n\n".join(message.content for message in prompt)
 
 
-_TEXT = """the of and to in is that for it as was with be by on not he this are or his from at which but have an had
-they you were their one all we can her has there been if more when will would who so no she other its may these what
-them than some him time into only do such my new about out also two any up first our then most could after very
-between should your work must people through many made even before years way like well those each where over see
-same life because being under while world still own use good long great here both man know part used day make much
-how old place high case small again found house point water light city night book road tree door river table"""
-
-
 class Vocabulary(Struct, frozen=True):
-    words: tuple[str, ...] = tuple(_TEXT.split())
+    words: tuple[str, ...] = WORDS
     special_tokens: int = 0
     """The number of tokens that the tokenizer adds to plain text, such as a start token."""
     tokens_per_word: float = 1
