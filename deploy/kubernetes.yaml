@@ -19,6 +19,7 @@ spec:
           args:
             - run
             - $(URL)
+            - --profile=$(PROFILE)
             - --rate=$(RATE)
             - --duration=$(DURATION)
             - --slo=$(SLO)
@@ -34,6 +35,7 @@ spec:
             - { name: API_KEY, valueFrom: { secretKeyRef: { name: batchlens, key: api-key } } }
             - { name: POD_NAME, valueFrom: { fieldRef: { fieldPath: metadata.name } } }
             - { name: URL, value: "http://model-server:8000" }
+            - { name: PROFILE, value: assistant }
             - { name: RATE, value: "200" }
             - { name: DURATION, value: 1h }
             - { name: SLO, value: ttft.p99<500ms }

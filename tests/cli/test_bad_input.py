@@ -3,15 +3,21 @@
 import shlex
 import signal
 import sys
+from contextlib import closing, nullcontext
 
 import pytest
 
 from harness.apis.placeholders import names_in
 from harness.cli.main import main
 from harness.endpoints.parse import parse_targets
-from harness.errors import InputError
+from harness.endpoints.readiness import Waiting
+from harness.errors import DefaultLengths, InputError
+from harness.runner.sessions import Sessions
 from harness.settings import Plan
+from harness.studies.compare import Measure
+from harness.studies.study import Observer
 from harness.values import seconds
+from tests.support.commands import truth
 from tests.support.paths import ROOT
 
 
@@ -210,3 +216,44 @@ def test_the_example_target_files_are_valid(path, monkeypatch):
     monkeypatch.setenv("LITELLM_MASTER_KEY", "k")
     [target] = parse_targets([str(path)], Plan())
     assert not names_in(target.spec.without_ports().start.command)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run {url} --rate 2 --slo 'ttft.p95<1s'",
+        "compare none {url} --rate 2 --slo 'ttft.p95<1s'",
+        "gate a={url} b={url} --rate 2 --slo 'ttft.p95<1s'",
+        "capacity {url}",
+    ],
+)
+def test_no_verdict_is_given_on_the_default_lengths_of_a_server_that_generates(refusal, truth_server, line):
+    url = truth_server()
+    line = line.format(url=url)
+    cause, _, example = refusal(line).partition("as in: ")
+    assert "default lengths" in cause
+    assert sorted(shlex.split(example)) == sorted(["bench", *shlex.split(line), "-p", "assistant"])
+    assert truth(url)["bodies"] == []
+
+
+@pytest.mark.parametrize(
+    ("target", "chosen", "is_refused"),
+    [
+        ("", {}, True),
+        ("", {"slo": None}, False),
+        ("", {"profile": "mixed-length"}, False),
+        ("", {"output_tokens": 2}, False),
+        ("", {"length_scale": 2}, False),
+        ("[request]\npath = '/v1/completions'\nbody = {prompt = '{prompt}', max_tokens = '{max_tokens}'}", {}, True),
+        ("[request]\npath = '/v1/completions'\nbody = {prompt = '{prompt}', max_tokens = 1}", {}, False),
+    ],
+)
+def test_chosen_lengths_and_servers_that_do_not_generate_are_not_refused(
+    truth_server, tmp_path, target, chosen, is_refused
+):
+    (tmp_path / "t.toml").write_text(f"url = '{truth_server()}'\n{target}")
+    plan = Plan.of(**{"rate": 2, "slo": "latency.p50<1s"} | chosen)
+    study = Measure.prepare([str(tmp_path / "t.toml")], plan, Observer())
+    with closing(Sessions(study.requirements, Waiting(lambda *_: None, lambda _: None))) as sessions:
+        with pytest.raises(DefaultLengths) if is_refused else nullcontext():
+            sessions.check_targets()

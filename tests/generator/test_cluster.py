@@ -44,7 +44,8 @@ def test_the_manifests_commands_run_a_study_and_then_every_pod_exits(machines, t
     with subprocess.Popen(server, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as serving:
         url = serving.stdout.readline().strip().replace("10.77.1.1", "model-server")
         pods = [start_pod(workers, each, tmp_path) for each in machines[1:]]
-        pods.append(start_pod(coordinator, machines[0], tmp_path, URL=url, RATE="80", DURATION="12s", POD_NAME="out"))
+        settings = {"URL": url, "PROFILE": "mixed-length", "RATE": "80", "DURATION": "12s", "POD_NAME": "out"}
+        pods.append(start_pod(coordinator, machines[0], tmp_path, **settings))
         try:
             outputs = [each.communicate(timeout=120)[0] for each in pods]
         finally:

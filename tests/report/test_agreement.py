@@ -11,7 +11,11 @@ from msgspec.structs import asdict, replace
 
 from harness.report import exhibits
 from harness.report.answer import answer_of
+from harness.report.headline import headline_and_reasons
+from harness.studies.capacity import CapacitySearch
 from tests.support.answers import OUTCOMES, hand_made, written
+from tests.support.simulated import DECODER, simulate
+from tests.support.trials import formula
 
 CASES = [
     (command, outcome, override)
@@ -127,3 +131,14 @@ def test_a_rate_that_was_only_unproven_is_neither_met_nor_missed():
 
 def test_a_wide_interval_is_printed(tmp_path):
     assert "0.16× (0.01 to 4.00)" in written(tmp_path, *hand_made("compare", "no verdict")).text
+
+
+@pytest.mark.parametrize("profile", ["steady", ["steady", "spiky"]])
+@pytest.mark.parametrize("slo", ["latency.p50<1s", "latency.p50<1ms", None])
+def test_a_headline_on_capacity_names_its_lengths(profile, slo):
+    traffic = {"profile": profile, "prompt_tokens": 40, "output_tokens": 3, "model": None, "stream": None}
+    limits = {"slo": slo, "rate": 20, "max_rate": 20, "duration": 5}
+    study, digests = simulate(CapacitySearch, DECODER, cost=formula("decoder", step=10), **traffic, **limits)
+    summary = study.judge(digests).summary
+    headline, _ = headline_and_reasons(summary.verdict, summary, study.manifest)
+    assert headline.count("(mean of 40 prompt and 3 output tokens)") == 1

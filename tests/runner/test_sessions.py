@@ -128,3 +128,13 @@ def test_a_command_is_pinned_only_if_its_file_asks_and_its_log_holds_no_password
     cores = len(os.sched_getaffinity(0))
     assert (int(log.split()[0]) < cores) == (pin and cores > 1)
     assert "redis://ann:[hidden]@db/0" in log
+
+
+@pytest.mark.parametrize("targets", ["run t.toml", "compare none t.toml"])
+def test_a_started_server_is_refused_on_the_default_lengths_before_any_target_is_loaded(tmp_path, targets):
+    write_target(tmp_path)
+    run = bench(f"{targets} --rate 5 --slo 'latency.p50<1s'", tmp_path)
+    assert run.exit_code == 2
+    assert f"bench {targets} " in run.stderr
+    assert events(tmp_path) == ["start", "stop"]
+    assert not list(tmp_path.glob("out/trials/*/trial.json"))

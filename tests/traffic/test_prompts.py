@@ -1,10 +1,15 @@
 import json
+import re
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
 
+from harness.apis.route import Route
+from harness.endpoints.token_counts import counted_vocabulary
 from harness.errors import InputError
+from harness.generator.prompts import Prompts
 from harness.traffic.rows import Vocabulary
 from harness.traffic.tokenizer import Tokenizer
 from tests.support.traffic import body, load, prompts_of, requests_of
@@ -29,7 +34,7 @@ def from_file(tmp_path, name, content, requests=2, **fields):
     return requests_of("steady", rate_rps=1, requests=requests, prompts=str(tmp_path / name), **fields)
 
 
-@pytest.mark.parametrize("tokens", [1, 8, 9, 4104, 10_000])
+@pytest.mark.parametrize("tokens", [1, 4, 5, 8, 9, 34_408, 80_000])
 def test_prompts_have_their_length(tokens):
     texts = prompts_of("steady", rate_rps=1, requests=20, prompt_tokens=tokens)
     assert {len(text.split(" ")) for text in texts} == {tokens}
@@ -38,6 +43,22 @@ def test_prompts_have_their_length(tokens):
 def test_openings_never_repeat_even_between_trials_of_one_seed():
     texts = [text for _ in range(2) for text in prompts_of("steady", rate_rps=1, requests=2000)]
     assert len({tuple(text.split()[:8]) for text in texts}) == 4000
+
+
+def text_of(vocabulary, words):
+    return Prompts(vocabulary, "trial").make(None, words, 0, 0)[0].content
+
+
+@pytest.mark.parametrize("vocabulary", [Vocabulary(), Vocabulary.counted(2, 0)])
+def test_a_long_prompt_has_english_word_order_and_never_repeats_a_passage(vocabulary):
+    text = text_of(vocabulary, 32_768)
+    words = text.split()
+    assert set(words) <= set(vocabulary.words)
+    after_modals = set(re.findall(r" (?:will|must) (\w+)", text))
+    assert {"take", "find"} <= after_modals
+    assert not after_modals & {"took", "the", "this", "book", "will", "near"}
+    assert not re.search(r" (the|a|this|each) (the|a|this|each|near|took|will|\.) | a [aeiou]", text)
+    assert max(Counter(zip(*(words[start:] for start in range(32)), strict=False)).values()) == 1
 
 
 def test_shared_prefixes_are_the_same_on_every_worker_and_new_in_every_trial():
@@ -144,6 +165,18 @@ def test_a_tokenizer_makes_lengths_exact(tmp_path, small_tokenizer):
     tokenizer = Tokenizer(str(tmp_path))
     assert miscounted(small_tokenizer, requests_of("chat", tokenizer=tokenizer, rate_rps=1, requests=50)) == 0
     assert miscounted(small_tokenizer, from_file(tmp_path, "p.txt", "the zebra, of course", tokenizer=tokenizer)) == 0
+
+
+def test_a_server_that_splits_words_counts_the_length_that_was_asked_for(small_tokenizer):
+    def send(route, _):
+        tokens = len(small_tokenizer.encode(route.prompts.prompts[0][0].content))
+        return SimpleNamespace(fault=None, reported=SimpleNamespace(prompt_tokens=tokens))
+
+    server = SimpleNamespace(send=send, plan=SimpleNamespace(inputs_per_request=1))
+    vocabulary = counted_vocabulary(server, Route("", "model", "completions", "/"))
+    assert vocabulary.tokens_per_word > 1.5
+    text = text_of(vocabulary, round(vocabulary.words_for(20_000, has_chat_template=False)))
+    assert len(small_tokenizer.encode(text)) == pytest.approx(20_000, rel=0.02)
 
 
 @pytest.mark.download
