@@ -16,9 +16,8 @@ def headline_and_reasons(verdict: Verdict | None, summary: Summary, manifest: Ma
         lengths = statements.lengths_of(summary.capacity) if summary.tuning else ""
         headline = f"{verdict.upper()}: {sentences.pop(0).removesuffix('.')}{lengths}"
     elif verdict:
-        headline = (
-            f"{verdict.upper()}: {_verdict_text(verdict, summary, manifest)}{statements.lengths_of(summary.capacity)}"
-        )
+        lengths = statements.lengths_of(summary.capacity)
+        headline = f"{verdict.upper()}: {_verdict_text(verdict, summary, manifest)}{lengths}"
     else:
         sentences = sentences or statements.of_results(summary) or ["Nothing was measured."]
         headline = sentences.pop(0)

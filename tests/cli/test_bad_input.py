@@ -254,6 +254,6 @@ def test_chosen_lengths_and_servers_that_do_not_generate_are_not_refused(
     (tmp_path / "t.toml").write_text(f"url = '{truth_server()}'\n{target}")
     plan = Plan.of(**{"rate": 2, "slo": "latency.p50<1s"} | chosen)
     study = Measure.prepare([str(tmp_path / "t.toml")], plan, Observer())
-    with closing(Sessions(study.requirements, Waiting(lambda *_: None, lambda _: None))) as sessions:
-        with pytest.raises(DefaultLengths) if is_refused else nullcontext():
-            sessions.check_targets()
+    sessions = Sessions(study.requirements, Waiting(lambda *_: None, lambda _: None))
+    with closing(sessions), pytest.raises(DefaultLengths) if is_refused else nullcontext():
+        sessions.check_targets()

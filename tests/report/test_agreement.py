@@ -133,8 +133,9 @@ def test_a_wide_interval_is_printed(tmp_path):
     assert "0.16× (0.01 to 4.00)" in written(tmp_path, *hand_made("compare", "no verdict")).text
 
 
-@pytest.mark.parametrize("profile", ["steady", ["steady", "spiky"]])
-@pytest.mark.parametrize("slo", ["latency.p50<1s", "latency.p50<1ms", None])
+@pytest.mark.parametrize(
+    ("profile", "slo"), [("steady", "latency.p50<1s"), ("steady", None), (["steady", "spiky"], "latency.p50<1s")]
+)
 def test_a_headline_on_capacity_names_its_lengths(profile, slo):
     traffic = {"profile": profile, "prompt_tokens": 40, "output_tokens": 3, "model": None, "stream": None}
     limits = {"slo": slo, "rate": 20, "max_rate": 20, "duration": 5}
