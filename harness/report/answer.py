@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from harness.report import checks, curves, differences, notes
 from harness.report.headline import headline_and_reasons
-from harness.report.text import number
+from harness.report.text import rate
 from harness.store.outcome import exit_code, overall_verdict
 from harness.store.records import Manifest
 from harness.store.summary import Summary, Verdict
@@ -55,8 +55,9 @@ def _next_step(verdict: Verdict | None, summary: Summary, manifest: Manifest) ->
         return "Choose the point of the chart that suits your users, and check it against your SLO."
     if any(each.at_least_rps for each in summary.capacity):
         return "The true limit is higher. To find it, lift what ended the search."
-    if rate_rps := next((each.max_rps for each in summary.capacity if each.max_rps), None):
-        return f"Plan for at most {number(rate_rps)} requests a second on each replica, and soak-test that rate."
+    if found := next((each for each in summary.capacity if each.max_rps), None):
+        unit = "conversations" if found.conversations else "requests"
+        return f"Plan for at most {rate(found.max_rps)} {unit} a second on each replica, and soak-test that rate."
     if verdict == "inconclusive":
         return "Do not decide on this run: measure for longer."
     if verdict == "pass" and checks.is_gate(summary):

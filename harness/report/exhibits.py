@@ -37,8 +37,9 @@ def of_capacity(capacity: Capacity) -> Exhibit:
 
 
 def _rate_row(point: CurvePoint) -> Row:
+    rounds = " × 1 round" if point.rounds == 1 else f" × {point.rounds} rounds"
     return {
-        "rate\nreq/s": f"{point.rate_rps:g}" + (f" × {point.rounds} rounds" if point.stage == "confirmation" else ""),
+        "rate\na second": f"{point.rate_rps:g}" + (rounds if point.stage == "confirmation" else ""),
         "served\nreq/s": number(point.throughput_rps),
         "output\ntok/s": number(point.output_tokens_per_s or None),
         **percentile_cells("latency", point.latency_ms, "mean", "p50", "p99"),

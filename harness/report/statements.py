@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from harness.report import curves, differences, sweep, tuning
-from harness.report.text import MISSING, number, percent, percentile, ratio
+from harness.report.text import MISSING, number, percent, percentile, rate, ratio
 from harness.store.summary import (
     BUDGET,
     GENERATOR,
@@ -71,13 +71,13 @@ def lengths_of(searches: Sequence[Capacity]) -> str:
 
 def of_capacity(each: Capacity) -> Iterator[str]:
     subject = f"{each.target} on {each.profile}{lengths_of([each])}"
-    rate = f"{number(each.max_rps or each.at_least_rps)} requests a second"
+    found = f"{rate(each.max_rps or each.at_least_rps)} requests a second"
     if load := each.conversations:
         turns = f"{number(load.requests_per_s)} turns a second, from {number(load.users)} users at once"
-        rate = f"{number(each.max_rps)} conversations a second ({turns})"
+        found = f"{rate(each.max_rps or each.at_least_rps)} conversations a second ({turns})"
     if each.limited_by == GENERATOR:
         yield f"{subject}: the load generator saturated first, so capacity is unknown."
-        held = f"It holds at least {rate}" if each.at_least_rps else "No rate was confirmed"
+        held = f"It holds at least {found}" if each.at_least_rps else "No rate was confirmed"
         yield f"{held}: add --workers."
         return
     if each.limited_by == UNFINISHED:
@@ -94,19 +94,19 @@ def of_capacity(each: Capacity) -> Iterator[str]:
         yield f"{subject}: {found}, down to {(confirmations or each.curve)[0].rate_rps:g} a second{cause}."
         return
     if each.limited_by in (MAX_RATE, BUDGET):
-        yield f"{subject} holds at least {rate}: the search ended at {each.limited_by}."
+        yield f"{subject} holds at least {found}: the search ended at {each.limited_by}."
     elif each.verdict:
-        yield f"{subject} holds the SLO up to {rate}; the limit is {in_words(each.limited_by)}."
+        yield f"{subject} holds the SLO up to {found}; the limit is {in_words(each.limited_by)}."
         if each.estimated_rps and each.upper_rps:
-            bracket = f"between {number(each.max_rps)} and {number(each.upper_rps)}"
-            yield f"The true limit lies {bracket}, probably near {number(each.estimated_rps)}."
+            bracket = f"between {rate(each.max_rps)} and {rate(each.upper_rps)}"
+            yield f"The true limit lies {bracket}, probably near {rate(each.estimated_rps)}."
         if each.predicted_rps:
-            yield f"A limit of {number(each.predicted_rps)} was predicted before the search."
+            yield f"A limit of {rate(each.predicted_rps)} was predicted before the search."
     else:
-        yield f"{subject} reaches {SATURATION} at about {rate}."
+        yield f"{subject} reaches {SATURATION} at about {found}."
     if each.headroom is None:
         return
-    launch = f"For {number(each.launch_rate_rps)} a second"
+    launch = f"For {rate(each.launch_rate_rps)} a second"
     if each.headroom >= 0:
         at_least = "at least " if each.at_least_rps else ""
         yield f"{launch}, that leaves {at_least}{percent(each.headroom)} headroom."

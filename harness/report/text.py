@@ -76,6 +76,11 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 0.995 or not value else f"{value:.2f}"
 
 
+def rate(rate_rps: float | None) -> str:
+    """A search chooses rates of three significant digits. With fewer, a confirmed one might be rounded up."""
+    return f"{rate_rps:.3g}" if rate_rps and rate_rps < 100 else number(rate_rps)
+
+
 def money(value: float | None) -> str:
     return MISSING if not value else f"{value:,.2f}" if value >= 1 else f"{Decimal(f'{value:.3g}'):f}"
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from harness.analysis.verdicts.rules import parse_clause
 from harness.report import checks
-from harness.report.text import Exhibit, Row, Table, number, percent
+from harness.report.text import Exhibit, Row, Table, number, percent, rate
 from harness.store.records import Manifest, Prediction, TargetInfo
 from harness.store.summary import Confirmed, Summary, Tuning, in_words
 
@@ -32,14 +32,14 @@ def answers(summary: Summary) -> list[str]:
         return [_as_it_is(first), _best_unconfirmed(summary.tuning.unconfirmed[0])]
     for each in summary.capacity:
         if each.at_least_rps and each.at_least_rps > (first.measured.get("max_rps") or 0):
-            tried += f" The load generator saturated after {each.target} held {number(each.at_least_rps)} a second."
+            tried += f" The load generator saturated after {each.target} held {rate(each.at_least_rps)} a second."
     passed = sum(each.verdict == "pass" for each in summary.tuning.confirmed)
     most = f", the most of the {passed} that passed" if passed > 1 else ", and no other was shown to"
     if len(summary.tuning.confirmed) == 1:
         most = ""
     if summary.tuning.best:
         rate_rps = first.measured.get("max_rps")
-        held = f"held the SLO up to {number(rate_rps)} requests a second"
+        held = f"held the SLO up to {rate(rate_rps)} requests a second"
         met = f"met the SLO with {percent(first.margin)} to spare"
         return [f"Use {first.target}.", f"Live, it {held if rate_rps else met}{most}.", tried]
     gap = f" by {percent(-first.margin)}" if first.margin and first.margin < 0 else ""

@@ -193,7 +193,7 @@ class Capacity(Struct, kw_only=True):
     headroom: float | None
     replicas: int | None
     conversations: ConversationLoad | None = None
-    """It is set if the rates count conversations, and describes `max_rps`."""
+    """It is set if the rates count conversations, and describes the rate that was confirmed."""
     mean_prompt_tokens: float | None = None
     mean_output_tokens: float | None = None
     """These two describe the requests at the reported rate. Each is None if it is unknown, or the API has none."""

@@ -151,7 +151,8 @@ def judge_searches(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
         summary.capacity.append(capacity := own.conclusion(was_interrupted=bool(manifest.ended_early)))
         capacity.curve = list(map(_curve_point, own.points))
         capacity.predicted_rps = manifest.design.predicted_rps.get(profile, {}).get(target)
-        capacity.conversations = _conversation_load(own.reported) if capacity.max_rps else None
+        if capacity.max_rps or capacity.at_least_rps:
+            capacity.conversations = _conversation_load(own.reported)
         capacity.mean_prompt_tokens, capacity.mean_output_tokens = mean_lengths(own.reported.trials)
         if own.reported.step.role == "measured":
             summary.checks += (checks := own.reported.checks)

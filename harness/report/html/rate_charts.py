@@ -9,7 +9,7 @@ from harness.analysis.verdicts.sweep_points import pace_of
 from harness.report import sweep
 from harness.report.html.plotly import GREY, INK, Figure, Look, Point, axis_from_zero, label, log_axis
 from harness.report.statements import was_met
-from harness.report.text import number, percentile
+from harness.report.text import percentile, rate
 from harness.store.records import Prediction
 from harness.store.summary import Capacity, SweepPoint
 
@@ -28,7 +28,7 @@ def by_rate(searches: Sequence[Capacity], clauses: Sequence[Clause], looks: Mapp
                     figure.add_limit(clause.text, clause.limit)
             for capacity in searches:
                 if rate_rps := capacity.max_rps or capacity.at_least_rps:
-                    figure.add_mark(capacity.target, looks[capacity.target], rate_rps, f"{number(rate_rps)}/s")
+                    figure.add_mark(capacity.target, looks[capacity.target], rate_rps, f"{rate(rate_rps)}/s")
             yield figure
 
 
