@@ -152,7 +152,7 @@ def steady_samples_ms(rate_rps: float, seed: int) -> list[np.ndarray]:
 
 
 def long_truth_ms(rate_rps: float) -> dict[Metric, float]:
-    runs = over_seeds(partial(steady_samples_ms, rate_rps), SEEDS[:12])
+    runs = over_seeds(partial(steady_samples_ms, rate_rps), SEEDS[:40])
     found = {each: each.of(np.concatenate([run[number] for run in runs])) for number, each in enumerate(LONG_METRICS)}
     print(
         f"{rate_rps}/s: " + ", ".join(f"{metric} {value_ms:.1f} ms" for metric, value_ms in found.items()), flush=True
@@ -183,7 +183,7 @@ def early_verdicts(rate_rps: float, slos: list[str], seed: int) -> list[str]:
 
 def long_slos() -> None:
     """Requests of ten seconds, at 50% and 90% of the peak throughput, with each limit at its true value."""
-    for rate_rps in (0.5 * LONG_PEAK_RPS, 0.9 * LONG_PEAK_RPS):
+    for rate_rps in (0.9 * LONG_PEAK_RPS, 0.5 * LONG_PEAK_RPS):
         slos = [f"{metric}<{value_ms:.2f}ms" for metric, value_ms in long_truth_ms(rate_rps).items()]
         runs = over_seeds(partial(early_verdicts, rate_rps, slos), SEEDS[100:200])
         for slo, verdicts in zip(slos, zip(*runs, strict=True), strict=True):

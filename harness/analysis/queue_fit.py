@@ -33,15 +33,18 @@ class QueueFit:
     """Those that the hold played to their end. A request's origin is its record row."""
     rate_rps: float
     gap_cv: float
+    seed: int
+    """Each hold has its own, so that the luck of their long runs averages out."""
 
     @cached_property
     def long_run(self) -> LongRun:
-        return self.model.long_run(self.conversations, self.rate_rps, self.gap_cv)
+        return self.model.long_run(self.conversations, self.rate_rps, self.gap_cv, self.seed)
 
     @cached_property
     def limited_run(self) -> LongRun:
         """The same, if the server's limit lay just beyond the most streams that the hold showed."""
-        return self.model._replace(slots=self.most_streams).long_run(self.conversations, self.rate_rps, self.gap_cv)
+        limited = self.model._replace(slots=self.most_streams)
+        return limited.long_run(self.conversations, self.rate_rps, self.gap_cv, self.seed)
 
     @cached_property
     def heavier_run(self) -> LongRun:
@@ -49,7 +52,7 @@ class QueueFit:
         traffic = self.conversations
         sums = [np.add.reduceat(each, traffic.first_turns) for each in (traffic.prompt_tokens, traffic.output_tokens)]
         error = max(each.std() / each.mean() for each in sums) / math.sqrt(len(traffic.first_turns))
-        return self.model.long_run(traffic, (1 + 2 * error) * self.rate_rps, self.gap_cv)
+        return self.model.long_run(traffic, (1 + 2 * error) * self.rate_rps, self.gap_cv, self.seed)
 
 
 def fit_queue(trial: Trial) -> QueueFit | None:
@@ -69,7 +72,7 @@ def fit_queue(trial: Trial) -> QueueFit | None:
     error = np.log(replayed_ms.latency / succeeded.latency_ms).pow(2).mean() ** 0.5
     if not error < max(SMALL_ERROR, UNEXPLAINED_SHARE * np.log(succeeded.tpot_ms).std()):
         return None
-    return QueueFit(model, most_streams, replayed_ms, conversations, info.rate_rps, info.gap_cv)
+    return QueueFit(model, most_streams, replayed_ms, conversations, info.rate_rps, info.gap_cv, info.seed + info.round)
 
 
 def _streams(requests: pd.DataFrame) -> pd.DataFrame:

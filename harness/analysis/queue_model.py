@@ -37,9 +37,9 @@ class Traffic(NamedTuple):
     def first_turns(self) -> NDArray[np.intp]:
         return np.flatnonzero(np.isnan(self.think_s))
 
-    def repeated(self, rate_rps: float, gap_cv: float) -> "Traffic":
-        """A long run of these conversations, in random order. The same random numbers serve for every rate."""
-        rng = np.random.default_rng(0)
+    def repeated(self, rate_rps: float, gap_cv: float, seed: int) -> "Traffic":
+        """A long run of these conversations, in random order. A seed gives the same random numbers at every rate."""
+        rng = np.random.default_rng(seed)
         firsts = self.first_turns
         turns = np.diff(firsts, append=len(self.due_s))
         chosen = rng.permutation(np.resize(np.arange(len(firsts)), round(LONG_RUN_REQUESTS / turns.mean())))
@@ -90,9 +90,9 @@ class QueueModel(NamedTuple):
         work_s = self.prompt_token_s * prompts + self.stream_s * outputs + self.step_s * steps
         return len(traffic.first_turns) / work_s if work_s else math.inf
 
-    def long_run(self, traffic: Traffic, rate_rps: float, gap_cv: float) -> LongRun:
+    def long_run(self, traffic: Traffic, rate_rps: float, gap_cv: float, seed: int = 0) -> LongRun:
         """What the requests of this kind meet once the server is steady."""
-        repeated = traffic.repeated(rate_rps, gap_cv)
+        repeated = traffic.repeated(rate_rps, gap_cv, seed)
         edge = round(EDGE_FRACTION * len(repeated.origin))
         times_ms = {name: each[edge:-edge] for name, each in self.play(repeated).items()}
         return LongRun(times_ms, repeated.origin[edge:-edge])

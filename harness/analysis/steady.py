@@ -14,11 +14,14 @@ from harness.analysis.digest import Digest
 from harness.analysis.metric import Metric
 from harness.analysis.queue_model import MODELLED_TIMES, LongRun
 from harness.stats.blocks import order_bounds
-from harness.stats.intervals import Interval, Risks, Sample
+from harness.stats.intervals import Interval, Risks, Sample, sectioned
 from harness.stats.pairs import Unit, pooled_figure, pooled_ratio
 
 DOUBTED_SHARE = 0.5
 """The model may misjudge how much the luck of a hold mattered, so this share of its correction is a margin."""
+MODEL_ERROR = 0.02
+"""The ratio of the live figure to the model's may differ by this much between a hold and the long run."""
+SECTIONS, LUCK_RISK = 10, 0.005
 
 
 def is_modelled(metric: Metric, holds: Sequence[Digest]) -> bool:
@@ -34,7 +37,9 @@ def steady_interval(metric: Metric, holds: Sequence[Digest], blocks: int, risks:
     heavier = fmean(math.log(long_run_figure(metric, each, fit.heavier_run)) for each, fit in fits)
     limited = fmean(math.log(long_run_figure(metric, each, fit.limited_run)) for each, fit in fits)
     correction = long_run - math.log(pooled_figure(replayed, metric.percent))
-    margin = math.hypot((heavier - long_run) / math.sqrt(len(holds)), DOUBTED_SHARE * correction)
+    luck = fmean(_luck(metric, each, fit.long_run) for each, fit in fits)
+    sampling = math.hypot(heavier - long_run, luck) / math.sqrt(len(holds))
+    margin = math.hypot(sampling, DOUBTED_SHARE * correction, MODEL_ERROR)
     ratio = pooled_ratio(replayed, live, metric.percent).interval(risks, margin)
     measured = pooled_figure(live, metric.percent)
     interval = Interval(0, long_run + ratio.low, max(long_run, limited) + ratio.high).exp()._replace(value=measured)
@@ -54,6 +59,18 @@ def replayed_units(metric: Metric, hold: Digest, blocks: int) -> list[Unit]:
 
 
 def long_run_figure(metric: Metric, hold: Digest, run: LongRun) -> float:
+    return metric.of(_long_run_sample(metric, hold, run))
+
+
+def _luck(metric: Metric, hold: Digest, run: LongRun) -> float:
+    """The margin of a long run's own logarithm. Near saturation, even hours hold only a few long busy periods."""
+    sample = _long_run_sample(metric, hold, run)
+    sections = np.log([metric.of(each) for each in np.array_split(sample, SECTIONS)])
+    whole = math.log(metric.of(sample))
+    return sectioned(whole, sections, Risks(LUCK_RISK, LUCK_RISK)).high - whole
+
+
+def _long_run_sample(metric: Metric, hold: Digest, run: LongRun) -> Sample:
     is_covered = metric.covers(hold.requests, hold).reindex(run.origin).to_numpy(bool)
     times_ms = run.times_ms[metric.name][is_covered]
-    return metric.of(times_ms[~np.isnan(times_ms)])
+    return np.asarray(times_ms[~np.isnan(times_ms)])

@@ -78,7 +78,8 @@ class LongHolds:
         sample = self._sample(workload)
         if workload.rate_rps >= model.peak_rps(sample):
             return self.plan.seed
-        wanted = _outline(model.long_run(sample, workload.rate_rps, gap_cv).times_ms, workload.requests_per_s)
+        long_run = model.long_run(sample, workload.rate_rps, gap_cv, self.plan.seed + round_number + SEED_SPACING // 2)
+        wanted = _outline(long_run.times_ms, workload.requests_per_s)
 
         def distance(seed: int) -> float:
             times_ms = model.play(self._traffic(workload, workload.schedule(seed, round_number)))

@@ -15,7 +15,7 @@ import numpy as np
 
 from harness.analysis.digest import Digest
 from harness.analysis.metric import TIMES
-from harness.analysis.steady import is_modelled, long_run_figure, replayed_units
+from harness.analysis.steady import MODEL_ERROR, is_modelled, long_run_figure, replayed_units
 from harness.analysis.verdicts.rules import Clause
 from harness.plan.holds import highest_rps
 
@@ -24,7 +24,7 @@ NEARBY = 1.7
 MIN_TRIALS, MIN_SPAN = 4, 1.1
 MAX_HEADROOM = 3
 STANDARD_ERRORS = 2.5
-MODEL_ERROR, SLOPE_ERROR = 0.02, 0.3
+SLOPE_ERROR = 0.3
 """The slope is known only roughly, which matters in proportion to the distance that it is extended over."""
 MAX_STRAY = 0.1
 """No one trial's estimate of the limit counts as further than this fraction from their median."""
@@ -71,7 +71,7 @@ def modelled_line(clauses: Sequence[Clause], hold: Digest, slots: float) -> Line
     model = fit.model._replace(slots=slots)
 
     def excess(rate_rps: float) -> dict[str, float]:
-        run = model.long_run(fit.conversations, rate_rps, fit.gap_cv)
+        run = model.long_run(fit.conversations, rate_rps, fit.gap_cv, fit.seed)
         return {each.text: scales[each] * long_run_figure(each.metric, hold, run) / each.limit for each in modelled}
 
     peak_rps = min(model.peak_rps(fit.conversations), MAX_HEADROOM * fit.rate_rps)

@@ -15,7 +15,7 @@ QUICK = "-p steady --rate 40 --duration 1 --warmup 0 --cooldown 0"
 
 def test_times_and_counts_match_the_servers_own(truth_server, tmp_path):
     url = truth_server("--ttft-ms=200", "--itl-ms=20", "--quirk=role-first", "--quirk=bundled")
-    run = bench(f"run {url} -p steady --rate 40 --duration 2 --json", tmp_path)
+    run = bench(f"run {url} -p steady --rate 40 --warmup 1 --duration 2 --json", tmp_path)
     result, seen, requests = run.result, truth(url), run.table("requests")
     assert run.stdout == (run.folder / "summary.json").read_text()
     assert result["model"] == "truth"

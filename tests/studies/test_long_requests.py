@@ -17,7 +17,7 @@ from tests.support.simulated import DECODER, PRODUCTION, PRODUCTION_COST, STEADY
 from tests.support.simulated_machine import SimulatedPlayer
 
 SLO = ["ttft.p95<1s", "tpot.p95<50ms"]
-CAPACITY_RPS, TPOT_P95_MS = 2.5, {1.9: 38.8}
+CAPACITY_RPS, TPOT_P95_MS = 2.5, {1.9: 38.7}
 
 
 def at_production_size(study_class, target=DECODER, **settings):
@@ -40,6 +40,13 @@ def test_an_slo_above_the_capacity_fails_in_one_hold():
     found, load_s = at_production_size(Measure, rate=1.25 * CAPACITY_RPS)
     assert (found.verdict, found.checks[1].verdict) == ("fail", "fail")
     assert load_s < 270
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_limit_at_the_true_value_does_not_pass_near_saturation(seed):
+    """At 90% of the peak, the tail of TTFT comes from a few long busy periods, which even hours may lack."""
+    found, _ = at_production_size(Measure, rate=3.06, slo="ttft.p95<1950ms", rounds=1, seed=seed)
+    assert found.verdict == "inconclusive"
 
 
 def test_a_short_window_of_a_server_that_is_still_filling_passes_nothing():
