@@ -51,7 +51,12 @@ class Digest(Trial):
 
     @cached_property
     def is_overloaded(self) -> bool:
-        return sheds_load(self) or backlog_keeps_growing(self)
+        return sheds_load(self) or (backlog_keeps_growing(self) and not self.has_headroom)
+
+    @property
+    def has_headroom(self) -> bool:
+        """Whether the queue model shows that it keeps up. The backlog of long requests swings widely by chance."""
+        return bool(self.queue_fit and self.queue_fit.utilisation < SATURATED_FRACTION)
 
     @cached_property
     def split(self) -> pd.DataFrame:
@@ -158,4 +163,5 @@ def mostly_overloaded(rounds: Sequence[Digest], valid_only: bool = False) -> boo
 
 def falls_behind(rounds: Sequence[Digest]) -> bool:
     """Whether there is any sign of overload. This is too weak to fail a target, but enough to deny it a pass."""
-    return any(each.is_overloaded for each in rounds) or leaves_backlog(rounds)
+    has_backlog = leaves_backlog(rounds) and not all(each.has_headroom for each in rounds)
+    return has_backlog or any(each.is_overloaded for each in rounds)

@@ -36,6 +36,11 @@ class QueueFit:
     seed: int
     """Each hold has its own, so that the luck of their long runs averages out."""
 
+    @property
+    def utilisation(self) -> float:
+        """The rate, as a fraction of the peak throughput with the most streams that the hold showed."""
+        return self.rate_rps / self.model._replace(slots=self.most_streams).peak_rps(self.conversations)
+
     @cached_property
     def long_run(self) -> LongRun:
         return self.model.long_run(self.conversations, self.rate_rps, self.gap_cv, self.seed)

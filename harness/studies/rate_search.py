@@ -27,7 +27,7 @@ NEAR, TRIALS_NEAR_LIMIT = 1.12, 4
 STEP_DOWN, ATTEMPTS = 0.93, 4
 WORTH_RISING, WORTH_FALLING = 1.015, 1.03
 """A confirmation moves to another rate only if the estimate calls for one that differs by such a factor."""
-BELOW_LIMIT, BELOW_LIMIT_OF_TAIL, TAIL_PERCENT = 0.9, 0.85, 90
+BELOW_LIMIT, BELOW_MODELLED_LIMIT, BELOW_LIMIT_OF_TAIL, TAIL_PERCENT = 0.9, 0.88, 0.85, 90
 """The fraction of the estimated limit to confirm. A high percentile is noisier, so it needs more room."""
 MODEL_REACH, MODELLED_TRIES, WORTH_A_LONG_HOLD = 1.3, 3, 1.05
 """The model is trusted within the first factor of the rate that it was fitted at."""
@@ -259,7 +259,7 @@ class RateSearch:
 
     def _rate_to_confirm(self) -> float:
         if self._modelled:
-            return rounded_rps(min(BELOW_LIMIT * self._modelled.limit_rps, self._question.max_rate_rps or math.inf))
+            return rounded_rps(min(BELOW_MODELLED_LIMIT * self._modelled.limit_rps, self._question.max_rate_rps or math.inf))
         if not self._missed:
             return rounded_rps(self._found_rps)
         has_tail = any((each.metric.percent or 0) >= TAIL_PERCENT for each in self._clauses)

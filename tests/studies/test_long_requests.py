@@ -69,6 +69,7 @@ def test_capacity_starts_from_a_prediction_and_confirms_a_rate_within_six_minute
     assert (capacity.verdict, capacity.limited_by) == ("pass", "tpot.p95<50ms")
     assert 0.85 * CAPACITY_RPS < capacity.max_rps < CAPACITY_RPS < capacity.upper_rps
     assert capacity.predicted_rps == pytest.approx(CAPACITY_RPS, rel=0.05)
+    assert [each.missed for each in capacity.curve] == [None, None]
     assert load_s < 330
 
 
