@@ -3,6 +3,11 @@
 import pandas as pd
 
 
+def count_of_conversations(requests: pd.DataFrame) -> int:
+    """Those whose first turn is among the requests."""
+    return int((requests.turn.fillna(1) == 1).sum())
+
+
 def by_conversation(requests: pd.DataFrame) -> pd.DataFrame:
     """Sort the requests by conversation and turn, and add each one's `conversation` and when that `began_s`."""
     is_later_turn = requests.turn.fillna(1) > 1

@@ -21,11 +21,20 @@ DOUBTED_SHARE = 0.5
 """The model may misjudge how much the luck of a hold mattered, so this share of its correction is a margin."""
 MODEL_ERROR = 0.02
 """The ratio of the live figure to the model's may differ by this much between a hold and the long run."""
+MIN_REQUESTS = 5
 SECTIONS, LUCK_RISK = 10, 0.005
 
 
 def is_modelled(metric: Metric, holds: Sequence[Digest]) -> bool:
-    return metric.name in MODELLED_TIMES and bool(holds) and all(each.queue_fit for each in holds)
+    return metric.name in MODELLED_TIMES and bool(holds) and all(_has_enough(metric, each) for each in holds)
+
+
+def _has_enough(metric: Metric, hold: Digest) -> bool:
+    """Whether the model fits, and both of its runs have enough requests of the metric's group."""
+    if not hold.queue_fit:
+        return False
+    is_timed = metric.covers(hold.succeeded, hold) & hold.succeeded[f"{metric.name}_ms"].notna()
+    return bool(is_timed.reindex(hold.queue_fit.conversations.origin, fill_value=False).sum() >= MIN_REQUESTS)
 
 
 def steady_interval(metric: Metric, holds: Sequence[Digest], blocks: int, risks: Risks) -> Interval:

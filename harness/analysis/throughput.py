@@ -36,18 +36,22 @@ def _served_to_users(trial: Trial, amounts: "pd.Series[float]", span: Window | N
     windows = trial.info.slices or [Window(0, trial.info.timing.duration_s)]
     requests = trial.requests
     successes = requests.loc[requests.ok, ["due_s", "last_output_s", "latency_ms"]]
-    inside_s = _overlap_s(successes.due_s, successes.last_output_s, windows)
-    typical = trial.succeeded if len(trial.succeeded) else successes[inside_s > 0]
+    typical = trial.succeeded
+    if typical.empty:
+        typical = successes[_overlap_s(successes.due_s, successes.last_output_s, windows) > 0]
     if not (typical_s := typical.latency_ms.sum() / 1000):
         return 0
-    # A request that was cut off was on its way to success, but only for as long as a success has ever taken.
+    # Any other request counts only for as long as a typical one has ever taken. Beyond that, its user was stalled.
+    longest_s = typical.latency_ms.max() / 1000
+    starts_s = successes.due_s.clip(lower=successes.last_output_s - longest_s)
+    inside_s = _overlap_s(starts_s, successes.last_output_s, windows)
     cut = requests.loc[requests.error == CANCELLED, ["due_s", "ended_s"]]
-    cut_s = _overlap_s(cut.due_s, cut.ended_s.clip(upper=cut.due_s + successes.latency_ms.max() / 1000), windows)
+    cut_s = _overlap_s(cut.due_s, cut.ended_s.clip(upper=cut.due_s + longest_s), windows)
     total = float((inside_s.sum() + cut_s.sum()) * amounts[typical.index].sum(skipna=False) / typical_s)
     if not span or not total:
         return total
-    amounts_per_s = 1000 * amounts[successes.index] / successes.latency_ms
-    in_span_s = _overlap_s(successes.due_s, successes.last_output_s, [span])
+    amounts_per_s = amounts[successes.index] / (successes.last_output_s - starts_s)
+    in_span_s = _overlap_s(starts_s, successes.last_output_s, [span])
     return float(total * (amounts_per_s * in_span_s).sum() / (amounts_per_s * inside_s).sum())
 
 

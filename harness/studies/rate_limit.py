@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from harness.analysis.conversations import count_of_conversations
 from harness.analysis.digest import Digest
 from harness.analysis.metric import TIMES
 from harness.analysis.steady import MODEL_ERROR, is_modelled, long_run_figure, replayed_units
@@ -85,7 +86,7 @@ def modelled_line(clauses: Sequence[Clause], hold: Digest, slots: float) -> Line
 def _line(clause: Clause, trials: Sequence[Digest]) -> Line | None:
     points = [
         # A short trial's arrivals stray from its nominal rate, which explains much of the scatter in its latency.
-        (len(each.measured) / each.info.timing.duration_s, min(MAX_HEADROOM, clause.limit / value))
+        (count_of_conversations(each.measured) / each.info.timing.duration_s, min(MAX_HEADROOM, clause.limit / value))
         for each in trials
         if math.isfinite(value := clause.metric.of(clause.metric.sample(each)))
     ]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from harness.analysis.conversations import count_of_conversations
 from harness.analysis.digest import Digest, falls_behind
 from harness.analysis.metric import TIMES
 from harness.analysis.overload import filled_s, is_throttled
@@ -56,7 +57,8 @@ class Point:
     @property
     def served_rps(self) -> float:
         seconds = sum(map(filled_s, self.trials))
-        return sum(len(trial.completed_in_window) for trial in self.trials) / seconds if seconds else 0
+        served = sum(count_of_conversations(trial.completed_in_window) for trial in self.trials)
+        return served / seconds if seconds else 0
 
     @property
     def is_hopeful(self) -> bool:

@@ -76,11 +76,10 @@ class RateSearch:
             return None
         if not self._confirmations and (rate_rps := self._next_search_rps(rounds_left)):
             return Step("search", rate_rps)
-        if not (self._clauses and (self._met or self._modelled)) or not (
-            rate_rps := self._next_confirmation_rps(rounds_left)
-        ):
+        if not self._clauses or not (self._met or self._modelled or self._confirmations):
             return None
-        return Step("measured", rate_rps)
+        rate_rps = self._next_confirmation_rps(rounds_left)
+        return Step("measured", rate_rps) if rate_rps else None
 
     def conclusion(self, was_interrupted: bool) -> Capacity:
         reported, line = self.reported, self._line
@@ -158,10 +157,10 @@ class RateSearch:
         return min(self._met.step.rate_rps, max(point.served_rps for point in valid) or math.inf)
 
     def _latest_model(self) -> Line | None:
-        """The latest hold's estimate. There is none once a rate was missed for a cause that the model lacks."""
+        """By the latest hold that the model fits. There is none once a rate was missed for a cause that it lacks."""
         times = [each.text for each in self._clauses if each.metric.name in MODELLED_TIMES]
         known = {None, SATURATION, GENERATOR, *times}
-        holds = [each for each in self.trials if each.is_valid]
+        holds = [each for each in self.trials if each.is_valid and each.queue_fit]
         if not holds or any(each.missed not in known and not each.is_unproven for each in self.points):
             return None
         reached = [each.queue_fit.model.slots for each in holds if each.queue_fit]
@@ -259,7 +258,11 @@ class RateSearch:
 
     def _rate_to_confirm(self) -> float:
         if self._modelled:
-            return rounded_rps(min(BELOW_MODELLED_LIMIT * self._modelled.limit_rps, self._question.max_rate_rps or math.inf))
+            return rounded_rps(
+                min(BELOW_MODELLED_LIMIT * self._modelled.limit_rps, self._question.max_rate_rps or math.inf)
+            )
+        if not self._met:  # Only the model had put the first confirmation below the limit.
+            return self._confirmations[0].step.rate_rps
         if not self._missed:
             return rounded_rps(self._found_rps)
         has_tail = any((each.metric.percent or 0) >= TAIL_PERCENT for each in self._clauses)

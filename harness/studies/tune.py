@@ -133,8 +133,9 @@ def _script(experiment: Experiment, candidates: Mapping[str, Target], cost: Cost
     for name, target in itertools.product(starts, experiment.targets):
         predicted = predictions[target.label]
         rate_rps = predicted.rate_rps or (predicted.figures["peak_rps"] or 1) / 2
+        limit_rps = predicted.rate_rps if (predicted.margin or 0) > 0 else None
         first_rps = rounded_rps(FIRST_OF_PREDICTED * rate_rps)
-        starts[name][target.label] = Start(first_rps, rate_rps, calibration.holds.get(name))
+        starts[name][target.label] = Start(first_rps, limit_rps, calibration.holds.get(name))
     yield from search(experiment, starts)
 
 

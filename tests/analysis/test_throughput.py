@@ -3,11 +3,13 @@
 import heapq
 import itertools
 
+import numpy as np
 import pytest
 from pytest import approx
 
 from harness.analysis.metric import THROUGHPUT, Metric
 from harness.analysis.result import cost_of
+from harness.analysis.throughput import served
 from harness.store.records import CANCELLED
 from harness.traffic.timing import Timing
 from tests.support.trials import record, summary_of, trial
@@ -71,3 +73,14 @@ def test_a_user_whose_request_hangs_adds_nothing():
 def test_the_rates_of_the_turns_add_up():
     made = closed_loop(2, 20)
     assert [Metric("throughput", group=("turn", turn)).sample(made)[0] for turn in "12"] == approx([1 / 3, 1 / 3])
+
+
+def test_the_time_in_which_a_cold_server_answered_nobody_serves_nothing():
+    timing = Timing(1, 30, 0)
+    records = [record(f"first{user}", -1, 15, phase="warmup") for user in range(4)]
+    for user in range(4):
+        records += [
+            record(f"{user}-{at_s}", at_s, 0.1, phase="measured") for at_s in np.arange(14, 29.95, 0.1).tolist()
+        ]
+    made = trial(records, timing=timing, rate_rps=None, concurrency=4)
+    assert served(made) == pytest.approx(4 + 4 * 160)

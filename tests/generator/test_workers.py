@@ -34,7 +34,9 @@ def test_the_schedule_is_split_and_not_changed(truth_server, tmp_path):
     url, runs = truth_server("--ttft-ms=100", "--itl-ms=1"), []
     for count in (1, 3):
         (tmp_path / str(count)).mkdir()
-        runs.append(bench(f"run {url} --rate 60 --duration 2 --cooldown 0 --workers {count}", tmp_path / str(count)))
+        runs.append(
+            bench(f"run {url} --rate 60 --warmup 1 --duration 2 --cooldown 0 --workers {count}", tmp_path / str(count))
+        )
     alone, split = (run.table("requests").sort_values("due_s", ignore_index=True) for run in runs)
     assert split[SCHEDULE].equals(alone[SCHEDULE])
     assert split.id.str.split("-").str[1].astype(int).tolist() == list(range(len(alone)))

@@ -7,6 +7,7 @@ import re
 
 import pytest
 
+from harness.analysis.digest import Digest
 from harness.errors import InputError
 from harness.runner.loop import run_study
 from harness.settings import Plan
@@ -47,6 +48,36 @@ def test_a_limit_at_the_true_value_does_not_pass_near_saturation(seed):
     """At 90% of the peak, the tail of TTFT comes from a few long busy periods, which even hours may lack."""
     found, _ = at_production_size(Measure, rate=3.06, slo="ttft.p95<1950ms", rounds=1, seed=seed)
     assert found.verdict == "inconclusive"
+
+
+def test_one_hold_passes_an_error_rate_but_not_a_time_that_the_model_lacks():
+    found, _ = at_production_size(Measure, rounds=1, slo=["error_rate<5%", "itl.p50<1s"])
+    assert [each.verdict for each in found.checks] == ["pass", "inconclusive"]
+
+
+def test_a_group_whose_requests_all_fail_is_judged_without_the_model():
+    settings = PRODUCTION | {"profile": "mixed-length", "prompt_tokens": None, "output_tokens": None, "length_scale": 8}
+    settings |= {"rate": 1, "rounds": 1, "slo": "latency.mean[length=long]<60s"}
+    study, [*sizing, hold] = simulate(Measure, DECODER, cost=PRODUCTION_COST, **settings)
+    records = hold.records.copy()
+    records.loc[records.length_class == "long", ["error", "error_message"]] = "http_500"
+    assert study.judge([*sizing, Digest(hold.info, records)]).summary.verdict != "pass"
+
+
+def test_a_search_steps_down_from_a_modelled_rate_that_fails_by_errors():
+    """Its first step misses. The model then chooses a rate at which the server sheds load."""
+    settings = STEADY | PRODUCTION | {"rate": 2.6, "slo": SLO}
+    study, player = CapacitySearch.prepare([DECODER], Plan.of(**settings), Observer()), SimulatedPlayer(PRODUCTION_COST)
+
+    def with_errors(hold):
+        if not 2.15 < (hold.info.rate_rps or 0) < 2.5:
+            return hold
+        errors = hold.records.error.mask(hold.records.index % 4 == 0, "http_503")
+        return Digest(hold.info, hold.records.assign(error=errors, error_message=errors))
+
+    digests = run_study(study, lambda trials: list(map(with_errors, player(trials))))
+    [capacity] = study.judge(digests).summary.capacity
+    assert 1.8 < capacity.max_rps <= 2.15
 
 
 def test_a_short_window_of_a_server_that_is_still_filling_passes_nothing():

@@ -40,6 +40,7 @@ ERROR_BURST_FACTOR = 2
 BLOCK_LATENCIES = 20
 """A block of a trial can replace a round only if it lasts this many times the mean latency."""
 STILL_FILLING = 0.25
+COUNTS = ("error_rate", "throughput", "output_tokens_per_s")
 
 
 def slo_checks(
@@ -74,7 +75,7 @@ def slo_checks(
         elif check.needed_rounds:  # So far it counts blocks.
             check.needed_rounds = max(SECTIONS, math.ceil(check.needed_rounds / blocks))
         if blocks > 1 and check.verdict == "pass":
-            _qualify_pass_by_blocks(check, rounds, blocks)
+            _qualify_pass_by_blocks(check, clause.metric, rounds, blocks)
         advise(check, manifest.design, trials)
         for doubt in doubts:
             deny_pass(check, doubt)
@@ -241,10 +242,12 @@ def min_requests(clause: Clause) -> int:
     return REQUESTS_FOR_A_MEAN
 
 
-def _qualify_pass_by_blocks(check: Check, rounds: Sequence[Digest], blocks: int) -> None:
+def _qualify_pass_by_blocks(check: Check, metric: Metric, rounds: Sequence[Digest], blocks: int) -> None:
     block_ms = min(trial.info.timing.duration_s for trial in rounds) / blocks * 1000
-    unexplained = [trial for trial in rounds if not trial.queue_fit]
-    if any(BLOCK_LATENCIES * trial.succeeded.latency_ms.mean() > block_ms for trial in unexplained):
+    is_short = any(BLOCK_LATENCIES * trial.succeeded.latency_ms.mean() > block_ms for trial in rounds)
+    # A queue with headroom has little effect on how many requests succeed.
+    is_a_count = metric.name in COUNTS and all(trial.has_headroom for trial in rounds)
+    if is_short and not (is_a_count or is_modelled(metric, rounds)):
         deny_pass(check, f"it needs {SECTIONS} rounds or longer ones, and has {len(rounds)}")
         check.needed_rounds = SECTIONS
     else:
