@@ -195,7 +195,7 @@ def test_the_keyboard_navigates_hides_a_target_and_changes_the_theme(browser, na
 
 def test_a_capacity_curve_marks_its_answer_and_its_limit(browser, tmp_path, width):
     page, _ = opened(browser, released("capacity", tmp_path), width)
-    assert {"20.0/s", "latency.p50<200ms"} <= set(page.locator("#p1-rate .textpoint").all_text_contents())
+    assert {"20/s", "latency.p50<200ms"} <= set(page.locator("#p1-rate .textpoint").all_text_contents())
 
 
 def test_a_capacitys_rounds_count_from_one(browser, tmp_path, width):

@@ -71,7 +71,9 @@ class Figure:
     def add_limit(self, text: str, limit: float) -> None:
         """Draw a horizontal line across the plot. It is a trace, so that the axis range includes it."""
         shown = {"mode": "lines+text", "text": [label(text), ""], "textposition": "top right", "hoverinfo": "skip"}
-        self.add(text, Look(INK), [(0, limit), (1, limit)], xaxis="x9", line={"width": 1, "dash": "dash"}, **shown)
+        # A limit on the markers that are shown would hide the text too.
+        style = {"xaxis": "x9", "line": {"width": 1, "dash": "dash"}, "marker": {}}
+        self.add(text, Look(INK), [(0, limit), (1, limit)], **style, **shown)
         self.layout["xaxis9"] = {"overlaying": "x", **_OVERLAY}
 
     def add_mark(self, name: str, look: Look, x: float, text: str, height: float = 0.5) -> None:
