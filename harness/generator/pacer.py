@@ -20,7 +20,7 @@ from harness.generator.reuse import REST_S
 from harness.store.records import RequestRecord
 from harness.traffic.rows import Row
 
-MIN_CONNECTIONS_AHEAD, MAX_CONNECTIONS_AHEAD = 8, 1024
+USUAL_CONNECTIONS_AHEAD, MAX_CONNECTIONS_AHEAD, SOON_S = 8, 1024, 1
 PREPARED_AHEAD, FEW_AHEAD = 32, 4
 SENDS_BETWEEN_POLLS = 32
 TIME_TO_PREPARE_S = 0.00003
@@ -89,10 +89,17 @@ class Pacer:
         self._stopped, self._halted_s = True, self._now_s()
 
     def _connections_ahead(self) -> int:
-        """The connections to open in advance: enough for fast replies at the initial rate, given `REST_S`."""
-        span_s = self._upcoming[-1][0] - self._upcoming[0][0] if self._upcoming else 0
-        wanted = 2 * REST_S * len(self._upcoming) / span_s if span_s else len(self._upcoming)
-        return round(min(max(wanted, MIN_CONNECTIONS_AHEAD), MAX_CONNECTIONS_AHEAD))
+        """The connections to open in advance: enough for fast replies at the initial rate, given `REST_S`.
+
+        None is opened that would stay idle. llama.cpp gives each one a thread of a small pool, and requests then wait.
+        """
+        due_s = [each_s for each_s, _ in self._upcoming]
+        span_s = due_s[-1] - due_s[0] if due_s else 0
+        if not span_s:
+            return len(due_s)
+        due_soon = sum(each_s < due_s[0] + SOON_S for each_s in due_s)
+        for_the_rate = round(2 * REST_S * len(due_s) / span_s)
+        return min(max(for_the_rate, min(due_soon, USUAL_CONNECTIONS_AHEAD)), MAX_CONNECTIONS_AHEAD)
 
     def _first_requests(self, users: range, concurrency: int) -> Iterator[tuple[float, Prepared]]:
         """Yield each user's first request, staggered so that the users do not start and finish in lockstep."""

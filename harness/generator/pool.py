@@ -61,8 +61,7 @@ class Pool:
             self.put_back(connection, has_answered=False)
 
     def take_idle(self) -> Idle | None:
-        polled_s = self._poll_clock.polled_s
-        while self._idle and (self.reuses_at_once or polled_s - self._idle[0].since_s >= REST_S):
+        while self._idle and (self.reuses_at_once or self._has_rested(self._idle[0])):
             idle = self._idle.pop() if self.reuses_at_once else self._idle.popleft()
             if idle.connection.closed:
                 self.reuse.note_idle_close()
@@ -70,6 +69,10 @@ class Pool:
                 return idle
             idle.connection.close()
         return None
+
+    def _has_rested(self, idle: Idle) -> bool:
+        """The rest is for a close that follows a reply, so a new connection needs none."""
+        return not idle.has_answered or self._poll_clock.polled_s - idle.since_s >= REST_S
 
     def put_back(self, connection: Connection, has_answered: bool = True) -> None:
         connection.listener = None
