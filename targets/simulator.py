@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from targets.scheduling.scheduler import Plan, Scheduler
 from targets.scheduling.work import Job, ModelTraits, Output, Shape
 from targets.settings import Deployment
 
-__all__ = ["Arrival", "Log", "ModelTraits", "Shape", "simulate"]
+__all__ = ["Arrival", "Log", "ModelTraits", "Shape", "Turn", "simulate"]
 
 MAX_BACKLOG = 500
 """How many requests may be in flight in an open loop, on top of four full batches, before it counts as overloaded.
@@ -26,14 +26,30 @@ class Arrival(NamedTuple):
     at_s: float
     prompt_tokens: int
     output_tokens: int
+    think_s: Sequence[float] = ()
+    """The pause before each later turn of its conversation. A turn adds the answer and a new prompt to all before."""
+
+
+class Turn(NamedTuple):
+    """One request. A single one is the first turn of its conversation."""
+
+    row: int
+    """The index of the arrival that began the conversation."""
+    number: int
+    prompt_tokens: int
+
+    @property
+    def id(self) -> str:
+        return str(self.row) if self.number == 1 else f"{self.row}_{self.number}"
 
 
 @dataclass
 class Log:
-    """The result of a simulation. A request's id is its index in the order in which the arrivals were given."""
+    """The result of a simulation. The last three lists have an entry for each request."""
 
     batches: list[Batch] = field(default_factory=list)
     visits: list[Visit] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
     arrivals_s: list[float] = field(default_factory=list)
     outputs_s: list[list[float]] = field(default_factory=list)
 
@@ -51,34 +67,42 @@ def simulate(
 
     `step_s` returns the duration of a step, given its shape and how long the device was idle before it.
 
-    Setting `users` makes the loop closed: that many requests arrive first, and each later one arrives `turn_s` after a
-    request ends. A closed loop stops when the arrivals run out. An open loop stops when every request has ended, or
-    when it is overloaded (see `MAX_BACKLOG`).
+    Setting `users` makes the loop closed: that many conversations begin first, and each later one begins `turn_s` after
+    one ends. A closed loop stops when the arrivals run out. An open loop stops when every request has ended, or when it
+    is overloaded (see `MAX_BACKLOG`).
     """
     common, log, upcoming = deployment.common, Log(), iter(arrivals)
     scheduler = Scheduler(
         deployment.new_policy(), traits, common.block_size, common.max_queue_size, common.queue_timeout_ms
     )
     due: list[tuple[float, int, Job]] = []
+    begun: list[Arrival] = []
     out_of_arrivals = False
+
+    def schedule(turn: Turn, at_s: float) -> None:
+        key, tokens = len(log.turns), [turn.row] * turn.prompt_tokens
+        output_tokens = 0 if traits.kind == "encoder" else begun[turn.row].output_tokens
+        heapq.heappush(due, (at_s, key, Job(key, turn.id, at_s, tokens, output_tokens, True)))
+        log.turns.append(turn)
+        log.arrivals_s.append(at_s)
+        log.outputs_s.append([])
 
     def schedule_next_arrival(at_s: float | None = None) -> None:
         nonlocal out_of_arrivals
         if not (arrival := next(upcoming, None)):
             out_of_arrivals = True
             return
-        key, at_s = len(log.arrivals_s), arrival.at_s if at_s is None else at_s
-        output_tokens = 0 if traits.kind == "encoder" else arrival.output_tokens
-        heapq.heappush(due, (at_s, key, Job(key, str(key), at_s, [key] * arrival.prompt_tokens, output_tokens, True)))
-        log.arrivals_s.append(at_s)
-        log.outputs_s.append([])
+        begun.append(arrival)
+        schedule(Turn(len(begun) - 1, 1, arrival.prompt_tokens), arrival.at_s if at_s is None else at_s)
 
     def end_request(key: int, at_s: float, outcome: str) -> None:
-        last_output_s = at_s if outcome == "ok" else None
-        log.visits.append(
-            Visit(id=str(key), arrived_s=log.arrivals_s[key], last_output_s=last_output_s, outcome=outcome)
-        )
-        if users:
+        turn, last_output_s = log.turns[key], at_s if outcome == "ok" else None
+        log.visits.append(Visit(id=turn.id, arrived_s=log.arrivals_s[key], last_output_s=last_output_s, outcome=outcome))
+        first = begun[turn.row]
+        if outcome == "ok" and turn.number <= len(first.think_s):
+            prompt_tokens = turn.prompt_tokens + first.output_tokens + first.prompt_tokens
+            schedule(Turn(turn.row, turn.number + 1, prompt_tokens), at_s + turn_s + first.think_s[turn.number - 1])
+        elif users:
             schedule_next_arrival(at_s + turn_s)
 
     for _ in range(users or 1):
@@ -94,7 +118,7 @@ def simulate(
             at_s, _, job = heapq.heappop(due)
             for failure in [*scheduler.expire(at_s), *filter(None, [scheduler.submit(job)])]:
                 end_request(failure.key, at_s, failure.cause)
-            if not users:
+            if not users and log.turns[job.key].number == 1:
                 schedule_next_arrival()
         for failure in scheduler.expire(now_s):
             end_request(failure.key, now_s, failure.cause)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from harness.analysis.queue_model import QueueModel, Traffic
-from harness.simulator.trial import BEYOND, Played
+from harness.simulator.trial import BEYOND, Played, first_turns
 from harness.store.records import CostModel
 from harness.traffic.workload import Workload
 from targets.batch_log import Visit
@@ -21,7 +21,7 @@ class Modelled(Played):
         super().__init__(deployment, cost, workload, schedule)
         steps = _model(deployment, cost, traffic).steps(traffic)
         ends_s = steps.ends_s(np.arange(int(steps.length.sum())))
-        self.log = Log(arrivals_s=steps.due_s.tolist())
+        self.log = Log(turns=first_turns(schedule), arrivals_s=steps.due_s.tolist())
         for row, (first, tokens) in enumerate(zip(steps.first_step, schedule["output_tokens"], strict=True)):
             outputs_s = ends_s[first : first + tokens]
             self.log.outputs_s.append(outputs_s)  # type: ignore[arg-type]  # A list of these would be slow to make.

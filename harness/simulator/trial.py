@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 from collections.abc import Callable
 
 import numpy as np
@@ -15,12 +16,14 @@ from harness.simulator.cost_model import cost_ms
 from harness.store.records import CostModel, TrialInfo
 from harness.store.tables import schema_of
 from harness.traffic.rows import MAX_TOKENS
+from harness.traffic.spread import draw_s
 from harness.traffic.workload import Workload
 from targets.batch_log import Batch, Visit
 from targets.settings import Deployment
-from targets.simulator import Arrival, Log, ModelTraits, Shape, simulate
+from targets.simulator import Arrival, Log, ModelTraits, Shape, Turn, simulate
 
 UNLIMITED_KV_TOKENS = 2**20
+ERRORS = {"ok": None, "too_long": "http_400"}
 BEYOND, SHARE_BEYOND = 1.25, 0.05
 """A trial is extrapolated if over `SHARE_BEYOND` of its time is in steps over `BEYOND` times the largest fitted."""
 
@@ -31,6 +34,10 @@ def traits_of(deployment: Deployment, cost: CostModel) -> ModelTraits:
     return ModelTraits(
         kind=cost.kind, max_context_tokens=2 * MAX_TOKENS, vocabulary_size=1, device="", kv_blocks=blocks
     )
+
+
+def first_turns(schedule: np.ndarray, start: int = 0) -> list[Turn]:
+    return [Turn(row, 1, tokens) for row, tokens in enumerate(schedule["prompt_tokens"][start:].tolist(), start)]
 
 
 class Played:
@@ -51,20 +58,24 @@ class Played:
 
     def trial(self, with_log: bool = False) -> Digest:
         """Return the simulation as a digest. A request that was unfinished when it stopped counts as a timeout."""
-        workload, schedule, log, count = self._workload, self._schedule, self.log, len(self._schedule)
-        timing, due_s = workload.timing, schedule["due_s"]
+        workload, log, timing = self._workload, self.log, self._workload.timing
+        begun = sum(each.number == 1 for each in log.turns)
+        turns = log.turns if workload.concurrency else log.turns + first_turns(self._schedule, begun)
+        rows, numbers, prompt_tokens = np.array(turns, int).reshape(-1, 3).T
+        schedule, count = self._schedule[rows], len(turns)
+        due_s = np.pad(np.array(log.arrivals_s) - self._inward_s, (0, count - len(log.turns)))
         # A closed loop's window is the last three quarters of the time that its requests took.
         if workload.concurrency:
-            count, span_s = len(log.arrivals_s), log.batches[-1].end_s if log.batches else 1
-            schedule, due_s = schedule[:count], np.array(log.arrivals_s) - self._inward_s - span_s / 4
+            span_s = log.batches[-1].end_s if log.batches else 1
             timing = replace(timing, warmup_s=span_s / 4, duration_s=0.75 * span_s)
-        outward_s = self._overhead_s[:count] - self._inward_s - (timing.warmup_s if workload.concurrency else 0)
+            due_s -= timing.warmup_s
+        else:
+            due_s = np.where(numbers == 1, schedule["due_s"], due_s)
+        outward_s = self._overhead_s[rows] - self._inward_s - (timing.warmup_s if workload.concurrency else 0)
         outputs_s = log.outputs_s + [[]] * (count - len(log.outputs_s))
-        errors: list[str | None] = ["timeout"] * count
-        for visit in log.visits:
-            errors[int(visit.id)] = (
-                None if visit.outcome == "ok" else "http_400" if visit.outcome == "too_long" else "http_503"
-            )
+        outcomes = {visit.id: ERRORS.get(visit.outcome, "http_503") for visit in log.visits}
+        ids = [each.id for each in turns]
+        errors = [outcomes.get(each, "timeout") for each in ids]
         first_s, last_s = (
             np.array([(each[0], each[-1]) if len(each) else (np.nan, np.nan) for each in outputs_s]).reshape(-1, 2).T
             + outward_s
@@ -73,7 +84,7 @@ class Played:
         no_gaps = np.zeros(0)
         records = pd.DataFrame(
             {
-                "id": np.arange(count).astype(str),
+                "id": pd.array(ids, dtype="str"),
                 "phase": np.where(due_s < 0, "warmup", np.where(due_s < timing.duration_s, "measured", "cooldown")),
                 "length_class": np.array([each.name for each in workload.classes])[schedule["length_class"]],
                 "model": self._model,
@@ -86,13 +97,16 @@ class Played:
                 ),
                 "chunks": list(map(len, outputs_s)),
                 **dict.fromkeys(["first_read_lag_ms", "last_read_lag_ms", "late_gaps"], 0),
-                **dict.fromkeys(["requested_prompt_tokens", "prompt_tokens"], schedule["prompt_tokens"]),
+                **dict.fromkeys(["requested_prompt_tokens", "prompt_tokens"], prompt_tokens),
                 **dict.fromkeys(["requested_output_tokens", "output_tokens"], schedule["output_tokens"]),
                 **dict.fromkeys(["cached_tokens", "server_queue_ms", "server_compute_ms"], np.nan),
-                **dict.fromkeys(["choices", "hidden_tokens", "first_output_tokens", "was_resent", "turn"], np.nan),
+                **dict.fromkeys(["choices", "hidden_tokens", "first_output_tokens", "was_resent"], np.nan),
+                "turn": numbers if workload.turns else np.nan,
                 **dict.fromkeys(["error", "error_message"], pd.array(errors, dtype="str")),
             }
         )
+        if workload.turns:
+            records = records.sort_values("due_s", ignore_index=True)
         info = TrialInfo(
             target="simulated",
             profile=workload.name,
@@ -155,7 +169,10 @@ class Simulated(Played):
 
         at_s = np.nan_to_num(schedule["due_s"]) + self._inward_s
         self._now_s = float(at_s[0]) if len(at_s) else 0
-        arrivals = map(Arrival, at_s.tolist(), schedule["prompt_tokens"].tolist(), schedule["output_tokens"].tolist())
+        think_rng = random.Random(seed)
+        think_s = ([draw_s(workload.think_s, think_rng) for _ in range(turns - 1)] for turns in schedule["turns"])
+        lengths = schedule["prompt_tokens"].tolist(), schedule["output_tokens"].tolist()
+        arrivals = map(Arrival, at_s.tolist(), *lengths, think_s)
         self.log = simulate(
             deployment,
             traits_of(deployment, cost),
