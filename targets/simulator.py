@@ -97,7 +97,9 @@ def simulate(
 
     def end_request(key: int, at_s: float, outcome: str) -> None:
         turn, last_output_s = log.turns[key], at_s if outcome == "ok" else None
-        log.visits.append(Visit(id=turn.id, arrived_s=log.arrivals_s[key], last_output_s=last_output_s, outcome=outcome))
+        log.visits.append(
+            Visit(id=turn.id, arrived_s=log.arrivals_s[key], last_output_s=last_output_s, outcome=outcome)
+        )
         first = begun[turn.row]
         if outcome == "ok" and turn.number <= len(first.think_s):
             prompt_tokens = turn.prompt_tokens + first.output_tokens + first.prompt_tokens

@@ -149,6 +149,11 @@ def finished(digests: Sequence[Digest]) -> list[Digest]:
     return [each for each in digests if not each.info.partial]
 
 
+def rounds_in(holds: Sequence[Digest]) -> int:
+    """The trials that the generator spoiled are replaced, so they do not count."""
+    return sum(each.info.rounds for each in holds if each.is_valid)
+
+
 def usable(holds: Sequence[Digest]) -> list[Digest]:
     """A study replaces a hold that the generator spoiled, so that is left out, unless most are. A crash never is."""
     kept = [each for each in holds if each.is_valid or each.crashed or each.info.partial]

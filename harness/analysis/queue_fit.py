@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from harness.analysis.conversations import by_conversation, whole_conversations
 from harness.analysis.queue_model import LongRun, QueueModel, TimesMs, Traffic
@@ -41,6 +42,11 @@ class QueueFit:
         """The rate, as a fraction of the peak throughput with the most streams that the hold showed."""
         return self.rate_rps / self.model._replace(slots=self.most_streams).peak_rps(self.conversations)
 
+    def conversation_of(self, rows: NDArray[np.intp]) -> NDArray[np.intp]:
+        """The number of the conversation that each of these records belongs to."""
+        numbers = pd.Series(np.isnan(self.conversations.think_s).cumsum(), self.conversations.origin)
+        return np.asarray(numbers[rows])
+
     @cached_property
     def long_run(self) -> LongRun:
         return self.model.long_run(self.conversations, self.rate_rps, self.gap_cv, self.seed)
@@ -49,6 +55,8 @@ class QueueFit:
     def limited_run(self) -> LongRun:
         """The same, if the server's limit lay just beyond the most streams that the hold showed."""
         limited = self.model._replace(slots=self.most_streams)
+        if limited == self.model:
+            return self.long_run
         return limited.long_run(self.conversations, self.rate_rps, self.gap_cv, self.seed)
 
     @cached_property

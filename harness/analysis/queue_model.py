@@ -82,12 +82,16 @@ class QueueModel(NamedTuple):
     """The time that a request spends outside the engine."""
     token_budget: int | None = None
     """The most tokens in a step. Without one, a step prefills one whole prompt."""
+    prefill_s: float = 0
+    """A step that prefills any token takes this much longer."""
 
     def peak_rps(self, traffic: Traffic) -> float:
         """The conversations a second that it completes with every slot in use."""
         prompts, outputs = traffic.prompt_tokens.sum(), traffic.output_tokens.sum()
         steps = max(outputs / self.slots, (prompts + outputs) / (self.token_budget or math.inf))
-        work_s = self.prompt_token_s * prompts + self.stream_s * outputs + self.step_s * steps
+        prefills = max(len(traffic.due_s), prompts / (self.token_budget or math.inf))
+        prefilling_s = self.prefill_s * prefills + self.prompt_token_s * prompts
+        work_s = prefilling_s + self.stream_s * outputs + self.step_s * steps
         return len(traffic.first_turns) / work_s if work_s else math.inf
 
     def long_run(self, traffic: Traffic, rate_rps: float, gap_cv: float, seed: int = 0) -> LongRun:
@@ -143,7 +147,9 @@ class QueueModel(NamedTuple):
                         heapq.heappush(running, (steps + outputs[row], row))
                     if not self.token_budget:
                         break
-            step_s = self.step_s + self.stream_s * streams + self.prompt_token_s * prefilled
+            step_s = self.step_s + self.stream_s * streams
+            if prefilled:
+                step_s += self.prefill_s + self.prompt_token_s * prefilled
             runs.append((now_s, step_s, count, streams))
             now_s += count * step_s
             steps += count

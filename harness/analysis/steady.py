@@ -6,9 +6,10 @@ has little of that luck in it, and it corrects the figure of the model's long ru
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.analysis.digest import Digest
 from harness.analysis.metric import Metric
@@ -22,7 +23,7 @@ DOUBTED_SHARE = 0.5
 MODEL_ERROR = 0.02
 """The ratio of the live figure to the model's may differ by this much between a hold and the long run."""
 MIN_REQUESTS = 5
-SECTIONS, LUCK_RISK = 10, 0.005
+SECTIONS, LUCK_RISK, LENGTHS_RISK = 10, 0.005, 0.025
 
 
 def is_modelled(metric: Metric, holds: Sequence[Digest]) -> bool:
@@ -38,27 +39,64 @@ def _has_enough(metric: Metric, hold: Digest) -> bool:
 
 
 def steady_interval(metric: Metric, holds: Sequence[Digest], blocks: int, risks: Risks) -> Interval:
-    """Its value is the measured figure, which it always contains. The metric must be modelled."""
-    live = [unit for each in holds for unit in metric.units(each, blocks)]
-    replayed = [unit for each in holds for unit in replayed_units(metric, each, blocks)]
-    fits = [(each, each.queue_fit) for each in holds if each.queue_fit]
-    long_run = fmean(math.log(long_run_figure(metric, each, fit.long_run)) for each, fit in fits)
-    heavier = fmean(math.log(long_run_figure(metric, each, fit.heavier_run)) for each, fit in fits)
-    limited = fmean(math.log(long_run_figure(metric, each, fit.limited_run)) for each, fit in fits)
-    correction = long_run - math.log(pooled_figure(replayed, metric.percent))
-    luck = fmean(_luck(metric, each, fit.long_run) for each, fit in fits)
-    sampling = math.hypot(heavier - long_run, luck) / math.sqrt(len(holds))
-    margin = math.hypot(sampling, DOUBTED_SHARE * correction, MODEL_ERROR)
-    ratio = pooled_ratio(replayed, live, metric.percent).interval(risks, margin)
-    measured = pooled_figure(live, metric.percent)
-    interval = Interval(0, long_run + ratio.low, max(long_run, limited) + ratio.high).exp()._replace(value=measured)
+    """Its value is the measured figure, which it always contains. Each round is cut into this many blocks."""
+    live = [unit for each in holds for unit in metric.units(each, blocks * each.info.rounds)]
+    replayed = [unit for each in holds for unit in _replayed_units(metric, each, blocks * each.info.rounds)]
+    weights = [each.info.rounds for each in holds]
+    run = _Steady(*np.average([_steady(metric, each) for each in holds], axis=0, weights=weights))
+    correction = run.figure - math.log(pooled_figure(replayed, metric.percent))
+    margin = math.hypot(run.margin / math.sqrt(len(holds)), DOUBTED_SHARE * correction, MODEL_ERROR)
+    ratio = pooled_ratio(replayed, live, metric.percent).interval(risks, margin).exp()
     if metric.percent:
-        low, high = order_bounds(np.concatenate([each.sample for each in live]), metric.percent, risks)
-        interval = interval.widened(low * math.exp(correction), high * math.exp(correction))
-    return interval.widened(measured, measured)
+        ratio = ratio.widened(*_ratios_at_order_bounds(replayed, live, metric.percent, risks))
+    measured = pooled_figure(live, metric.percent)
+    low, high = math.exp(run.figure) * ratio.low, math.exp(max(run.figure, run.limited)) * ratio.high
+    return Interval(measured, low, high).widened(measured, measured)
 
 
-def replayed_units(metric: Metric, hold: Digest, blocks: int) -> list[Unit]:
+def scaled_figure(metric: Metric, hold: Digest, run: LongRun) -> float:
+    """The figure of a long run at any rate or limit, times the ratio of the hold's live figure to its replayed one."""
+    [replayed] = _replayed_units(metric, hold, 1)
+    return metric.of(metric.sample(hold)) / metric.of(replayed.sample) * _figure(metric, hold, run)
+
+
+class _Steady(NamedTuple):
+    """What one hold's model gives for the long run, in logarithms."""
+
+    figure: float
+    limited: float
+    margin: float
+
+
+def _steady(metric: Metric, hold: Digest) -> _Steady:
+    """Had the hold drawn longer requests, each would be slower by itself, and would also add to the load."""
+    fit = hold.queue_fit
+    assert fit
+    sample, origin = _covered(metric, hold, fit.long_run)
+    figure = math.log(metric.of(sample))
+    by_load = abs(math.log(_figure(metric, hold, fit.heavier_run)) - figure)
+    sections = fit.conversation_of(origin) % SECTIONS
+    by_length = _margin(metric, sample, [sample[sections == each] for each in np.unique(sections)], LENGTHS_RISK)
+    # Near saturation, even hours hold only a few long busy periods.
+    luck = _margin(metric, sample, np.array_split(sample, SECTIONS), LUCK_RISK)
+    return _Steady(figure, math.log(_figure(metric, hold, fit.limited_run)), math.hypot(by_load, by_length, luck))
+
+
+def _margin(metric: Metric, sample: Sample, sections: Sequence[Sample], risk: float) -> float:
+    whole = math.log(metric.of(sample))
+    return sectioned(whole, np.log([metric.of(each) for each in sections]), Risks(risk, risk)).high - whole
+
+
+def _ratios_at_order_bounds(
+    replayed: Sequence[Unit], live: Sequence[Unit], percent: float, risks: Risks
+) -> tuple[float, float]:
+    """The live figure over the replayed one at MLPerf's ranks, which shows a tail that the model knows nothing of."""
+    live_low, live_high = order_bounds(np.concatenate([each.sample for each in live]), percent, risks)
+    low, high = order_bounds(np.concatenate([each.sample for each in replayed]), percent, risks)
+    return live_low / low if low else 0, live_high / high if math.isfinite(high) else math.inf
+
+
+def _replayed_units(metric: Metric, hold: Digest, blocks: int) -> list[Unit]:
     assert hold.queue_fit
     requests = hold.succeeded[metric.covers(hold.succeeded, hold)]
     times_ms = hold.queue_fit.replayed_ms[metric.name].reindex(requests.index).dropna()
@@ -67,19 +105,12 @@ def replayed_units(metric: Metric, hold: Digest, blocks: int) -> list[Unit]:
     return [Unit(each, len(each)) for each in samples]
 
 
-def long_run_figure(metric: Metric, hold: Digest, run: LongRun) -> float:
-    return metric.of(_long_run_sample(metric, hold, run))
+def _figure(metric: Metric, hold: Digest, run: LongRun) -> float:
+    return metric.of(_covered(metric, hold, run)[0])
 
 
-def _luck(metric: Metric, hold: Digest, run: LongRun) -> float:
-    """The margin of a long run's own logarithm. Near saturation, even hours hold only a few long busy periods."""
-    sample = _long_run_sample(metric, hold, run)
-    sections = np.log([metric.of(each) for each in np.array_split(sample, SECTIONS)])
-    whole = math.log(metric.of(sample))
-    return sectioned(whole, sections, Risks(LUCK_RISK, LUCK_RISK)).high - whole
-
-
-def _long_run_sample(metric: Metric, hold: Digest, run: LongRun) -> Sample:
-    is_covered = metric.covers(hold.requests, hold).reindex(run.origin).to_numpy(bool)
-    times_ms = run.times_ms[metric.name][is_covered]
-    return np.asarray(times_ms[~np.isnan(times_ms)])
+def _covered(metric: Metric, hold: Digest, run: LongRun) -> tuple[Sample, NDArray[np.intp]]:
+    """The times that the metric covers, and the record row that each has its lengths from."""
+    times_ms = run.times_ms[metric.name]
+    is_covered = metric.covers(hold.requests, hold).reindex(run.origin).to_numpy(bool) & ~np.isnan(times_ms)
+    return times_ms[is_covered], run.origin[is_covered]

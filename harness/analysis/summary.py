@@ -6,7 +6,7 @@ from itertools import product
 
 from harness.analysis.comparison import COMPARED_METRICS, PER_TOKEN, Field
 from harness.analysis.difference import changed_settings, explain
-from harness.analysis.digest import Digest, finished, trials_of, usable
+from harness.analysis.digest import Digest, finished, rounds_in, trials_of, usable
 from harness.analysis.estimates import add_estimates
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings import findings
@@ -92,7 +92,7 @@ def check_slos(manifest: Manifest, targets: Sequence[TargetInfo], evidence: Evid
 
 
 def is_slo_open(manifest: Manifest, digests: Sequence[Digest], target: str, profile: str) -> bool:
-    """Whether another hold may change the verdict.
+    """Whether another round may change the verdict.
 
     One that fails may be bad luck, so a second must agree, unless the queue model took the luck out of it.
     """
@@ -103,8 +103,8 @@ def is_slo_open(manifest: Manifest, digests: Sequence[Digest], target: str, prof
     if verdict in (None, "pass") or any(each.crashed for each in holds):
         return False
     is_settled = verdict == "fail" or all(check.verdict == "pass" or not check.can_pass for check in checks)
-    valid = [each for each in holds if each.is_valid]
-    return not (is_settled and (len(valid) > 1 or any(each.queue_fit for each in valid)))
+    is_modelled = any(each.is_valid and each.queue_fit for each in holds)
+    return not (is_settled and (rounds_in(holds) > 1 or is_modelled))
 
 
 def add_comparisons(

@@ -24,7 +24,6 @@ from time import monotonic, time
 
 import gevent
 import msgspec
-from gevent.event import Event
 from gevent.socket import wait_read
 from locust.runners import Runner
 
@@ -39,10 +38,11 @@ from harness.generator.jobs import (
     Started,
     TrialJob,
     Unstored,
+    WindowEnd,
     WorkerJob,
 )
 from harness.generator.master import Master, dismiss
-from harness.generator.user import Player, TrialUser
+from harness.generator.user import Orders, Player, TrialUser
 from harness.generator.worker import Worker
 
 USEFUL_DESCRIPTORS = 2**16
@@ -58,12 +58,16 @@ def raise_limits() -> None:
             break
 
 
-def watch_parent(halt: Event) -> None:
+def watch_parent(orders: Orders) -> None:
     while True:
         wait_read(0)
-        if not os.read(0, 64):
+        if not (lines := os.read(0, 4096).splitlines()):
             os._exit(1)
-        halt.set()
+        for line in lines:
+            if line == HALT:
+                orders.halt.set()
+            else:
+                orders.window_end.set(msgspec.json.decode(line, type=WindowEnd))
 
 
 def say(message: Started | LoadTotals | Refusal | Unstored | Done) -> None:
@@ -79,16 +83,16 @@ def local_runner() -> Runner:
     return locust.env.Environment(user_classes=[TrialUser]).create_local_runner()
 
 
-def play_alone(job: TrialJob, store: Callable[[bytes], object], halt: Event) -> LoadTotals:
+def play_alone(job: TrialJob, store: Callable[[bytes], object], orders: Orders) -> LoadTotals:
     runner = local_runner()
     plan = job.plan.with_secrets(os.environ)
     with Path(job.schedule_path).open("rb") as schedule:
         player = Player(plan, schedule, Share(), store)
         announce(zero_s := monotonic() + job.lead_s + plan.timing.warmup_s)
-        return player.play(runner, zero_s, halt)
+        return player.play(runner, zero_s, orders)
 
 
-def play(job: TrialJob, halt: Event) -> LoadTotals | Unstored:
+def play(job: TrialJob, orders: Orders) -> LoadTotals | Unstored:
     unstored = None
     with Path(job.records_path).open("wb", buffering=0) as records:
 
@@ -99,15 +103,17 @@ def play(job: TrialJob, halt: Event) -> LoadTotals | Unstored:
                     lines = lines[records.write(lines) :]
             except OSError as error:
                 unstored = Unstored(error.errno or 0)
-                halt.set()
+                orders.halt.set()
 
-        totals = Master(job, store).run(halt, announce) if job.workers.are_distributed else play_alone(job, store, halt)
+        totals = (
+            Master(job, store).run(orders, announce) if job.workers.are_distributed else play_alone(job, store, orders)
+        )
     return unstored or totals
 
 
-def do(job: TrialJob | WorkerJob | DismissalJob, halt: Event) -> LoadTotals | Unstored | Done:
+def do(job: TrialJob | WorkerJob | DismissalJob, orders: Orders) -> LoadTotals | Unstored | Done:
     if isinstance(job, TrialJob):
-        return play(job, halt)
+        return play(job, orders)
     return Worker(job).run() if isinstance(job, WorkerJob) else dismiss(job)
 
 
@@ -117,13 +123,15 @@ def main() -> None:
     gevent.get_hub().SYSTEM_ERROR = (Exception, KeyboardInterrupt, SystemExit)
     try:
         while (line := sys.stdin.buffer.readline()) and line.strip() != HALT:
-            job = msgspec.json.decode(line, type=TrialJob | WorkerJob | DismissalJob)
+            job = msgspec.json.decode(line, type=TrialJob | WorkerJob | DismissalJob | WindowEnd)
             del line
-            watcher = gevent.spawn(watch_parent, halt := Event())
-            outcome = do(job, halt)
+            if isinstance(job, WindowEnd):  # Its load had ended by the time that it came.
+                continue
+            watcher = gevent.spawn(watch_parent, orders := Orders())
+            outcome = do(job, orders)
             watcher.kill()  # before the reply, or it would take the next job for a halt
             say(outcome)
-            if halt.is_set() or not isinstance(job, TrialJob) or job.workers.are_distributed:
+            if orders.halt.is_set() or not isinstance(job, TrialJob) or job.workers.are_distributed:
                 break
     except Refused as refused:
         say(refused.refusal)

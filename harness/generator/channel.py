@@ -8,6 +8,7 @@ Pong           ──▶
 Ready          ──▶     (or Refusal, in either direction)
                ◀──     Start
 Records …      ──▶
+               ◀──     WindowEnd, if the hold has answered its question early
 Measured       ──▶
                ◀──     Stop, once every worker's measured requests have ended
 Records …, LoadTotals ──▶
@@ -27,7 +28,7 @@ from locust.rpc.zmqrpc import BaseSocket
 from msgspec import Struct
 from zmq.utils import z85
 
-from harness.generator.jobs import TOKEN_VARIABLE, Done, LoadPlan, LoadTotals, Refusal, Share
+from harness.generator.jobs import TOKEN_VARIABLE, Done, LoadPlan, LoadTotals, Refusal, Share, WindowEnd
 
 TOPIC = "batchlens"
 
@@ -87,7 +88,7 @@ class Bye(Struct, tag=True):
 
 
 FromWorker = Hello | Pong | Ready | Records | Measured | LoadTotals | Refusal
-FromMaster = Ping | Rows | Assignment | Start | Stop | Halt | Bye | Refusal | Done
+FromMaster = Ping | Rows | Assignment | Start | Stop | Halt | WindowEnd | Bye | Refusal | Done
 
 encode = msgspec.msgpack.encode
 decode_from_worker = msgspec.msgpack.Decoder(FromWorker).decode

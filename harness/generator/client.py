@@ -24,7 +24,7 @@ class Client:
         """The start of the window on the monotonic clock. Due times count from it."""
         self.in_flight: OrderedDict[Exchange, None] = OrderedDict()
         """The requests in flight, in order of their deadlines."""
-        self._plan = plan
+        self.plan = plan
         self._on_record = on_record
         self._poll_clock = PollClock(alarm, self._end_overdue)
         self._awaiting_body_end: dict[Exchange, float] = {}
@@ -79,9 +79,9 @@ class Client:
 
         This uses the time of the last poll, so that a pause in this process does not fail replies waiting to be read.
         """
-        latest_due_s = self._poll_clock.polled_s - self.zero_s - self._plan.timeout_s
+        latest_due_s = self._poll_clock.polled_s - self.zero_s - self.plan.timeout_s
         while self.in_flight and (oldest := next(iter(self.in_flight))).due_s < latest_due_s:
-            oldest.time_out(self._plan.timeout_s)
+            oldest.time_out(self.plan.timeout_s)
         while (waiting := self._awaiting_body_end) and waiting[
             exchange := next(iter(waiting))
         ] < self._poll_clock.polled_s:
@@ -95,4 +95,4 @@ class Client:
             self._pool.reuse.note_answer(exchange.rested_s)
         if connection := exchange.connection:
             self._pool.put_back(connection) if exchange.reply.reusable else connection.close()
-        self._on_record(exchange.record(self._plan, self.zero_s), exchange)
+        self._on_record(exchange.record(self.plan, self.zero_s), exchange)

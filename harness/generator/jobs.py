@@ -97,6 +97,12 @@ class TrialJob(Struct, frozen=True, kw_only=True, tag=True):
     """The time that a single process is given to get ready, so that its first request is not late."""
 
 
+class WindowEnd(Struct, frozen=True, tag=True):
+    """It may follow a trial's job: the window has ended at this time, which is sooner than planned."""
+
+    end_s: float
+
+
 class WorkerJob(Struct, frozen=True, tag=True):
     master: Address
     exits_when_done: bool = False

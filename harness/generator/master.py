@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 import gevent
 import msgspec
-from gevent.event import Event
 from gevent.queue import Empty, Queue
 from locust.env import Environment
 from locust.exception import RPCError
@@ -33,7 +32,7 @@ from harness.generator.jobs import (
     TrialJob,
     WorkerJob,
 )
-from harness.generator.user import TrialUser
+from harness.generator.user import Orders, TrialUser
 from harness.store.records import WorkerInfo
 
 PINGS = 8
@@ -73,14 +72,15 @@ class Master:
         here = Address("127.0.0.1" if address.host in ("0.0.0.0", "[::]") else address.host, self._runner.server.port)
         self._children = [_start_worker(here) for _ in range(job.workers.local)]
 
-    def run(self, halt: Event, announce: Callable[[float], None]) -> LoadTotals:
+    def run(self, orders: Orders, announce: Callable[[float], None]) -> LoadTotals:
         try:
             self._await_workers()
             for worker in self._workers.values():  # Ping one worker at a time, so that no round trip waits for another.
                 self._attempt(self._compare_clocks, worker)
             schedule = Path(self._job.schedule_path).read_bytes()
             self._each(lambda worker: self._assign(worker, schedule))
-            gevent.spawn(halt.wait).link(lambda _: self._each(lambda worker: self._tell(worker, channel.Halt())))
+            gevent.spawn(orders.halt.wait).link(lambda _: self._tell_all(channel.Halt()))
+            gevent.spawn(orders.window_end.get).link(lambda order: self._tell_all(order.value))
             slowest_s = max(worker.round_trip_s or 0 for worker in self._workers.values())
             zero_s = monotonic() + LEAD_S + slowest_s + self._job.plan.timing.warmup_s
             announce(zero_s)
@@ -181,6 +181,9 @@ class Master:
 
     def _tell(self, worker: _Worker, message: channel.FromMaster) -> None:
         _send(self._runner, worker.client_id, message)
+
+    def _tell_all(self, message: channel.FromMaster) -> None:
+        self._each(lambda worker: self._tell(worker, message))
 
     def _receive(self, environment: Environment, msg: Any) -> None:
         message, worker = channel.decode_from_worker(msg.data), self._workers.get(msg.node_id)

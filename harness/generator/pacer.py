@@ -8,6 +8,7 @@ from itertools import islice
 from time import monotonic, process_time, time
 
 import gevent
+from msgspec.structs import replace
 
 from harness.generator.client import Client
 from harness.generator.clock import Alarm
@@ -87,6 +88,12 @@ class Pacer:
 
     def halt(self) -> None:
         self._stopped, self._halted_s = True, self._now_s()
+
+    def end_window(self, end_s: float) -> None:
+        """The load then ends as it does after any window."""
+        self._plan = replace(self._plan, timing=replace(self._plan.timing, duration_s=end_s))
+        self._client.plan = self._plan
+        self._measured_in_flight = sum(0 <= each.due_s < end_s for each in self._client.in_flight)
 
     def _connections_ahead(self) -> int:
         """The connections to open in advance: enough for fast replies at the initial rate, given `REST_S`.

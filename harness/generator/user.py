@@ -24,6 +24,15 @@ FLUSH_EVERY_S = 0.1
 ENCODED_AT_ONCE = 16
 
 
+class Orders:
+    """What may be ordered while a load runs."""
+
+    def __init__(self) -> None:
+        self.halt = Event()
+        self.window_end = AsyncResult()
+        """Its value is a `WindowEnd`."""
+
+
 class TrialUser(User):
     playing: Callable[[], LoadTotals]
     outcome: AsyncResult
@@ -49,11 +58,12 @@ class Player:
         gc.freeze()
 
     def play(
-        self, runner: Runner, zero_s: float, halt: Event, await_other_workers: Callable[[], None] = lambda: None
+        self, runner: Runner, zero_s: float, orders: Orders, await_other_workers: Callable[[], None] = lambda: None
     ) -> LoadTotals:
         TrialUser.playing, TrialUser.outcome = lambda: self._pacer.run(zero_s, await_other_workers), AsyncResult()
         runner.spawn_users({TrialUser.__name__: 1})
-        halt.rawlink(lambda _: self._pacer.halt())
+        orders.halt.rawlink(lambda _: self._pacer.halt())
+        orders.window_end.rawlink(lambda order: self._pacer.end_window(order.value.end_s))
         while not TrialUser.outcome.ready():
             gevent.wait([TrialUser.outcome], timeout=FLUSH_EVERY_S)
             self._encode()

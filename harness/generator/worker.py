@@ -8,15 +8,14 @@ from time import monotonic
 from typing import Any
 
 import gevent
-from gevent.event import Event
 from gevent.queue import Queue
 from locust.env import Environment
 
 from harness.errors import InputError
 from harness.generator import channel
 from harness.generator.channel import Refused
-from harness.generator.jobs import NO_MASTER, Done, LoadPlan, LoadTotals, Refusal, WorkerJob
-from harness.generator.user import Player, TrialUser
+from harness.generator.jobs import NO_MASTER, Done, LoadPlan, LoadTotals, Refusal, WindowEnd, WorkerJob
+from harness.generator.user import Orders, Player, TrialUser
 
 SILENT_SECONDS = 6
 
@@ -28,7 +27,7 @@ class Worker:
         self._inbox = Queue()
         self._silent_seconds = 0
         self._finished = False
-        self._halt = Event()
+        self._orders = Orders()
         self._greenlet = gevent.getcurrent()
         channel.use_token()
         environment = Environment(user_classes=[TrialUser])
@@ -52,7 +51,7 @@ class Worker:
             plan = self._with_secrets(message.plan)
             player = Player(plan, schedule, message.share, lambda lines: self._tell(channel.Records(lines)))
             zero_s = self._ask(channel.Ready()).zero_s
-            totals = player.play(self._runner, zero_s, self._halt, lambda: self._ask(channel.Measured()))
+            totals = player.play(self._runner, zero_s, self._orders, lambda: self._ask(channel.Measured()))
         self._finished = True
         self._ask(totals)
         return totals
@@ -80,7 +79,9 @@ class Worker:
         if isinstance(message, channel.Ping):
             self._tell(channel.Pong(monotonic()))
         elif isinstance(message, channel.Halt):
-            self._halt.set()
+            self._orders.halt.set()
+        elif isinstance(message, WindowEnd):
+            self._orders.window_end.set(message)
         elif isinstance(message, Refusal):
             self._give_up(Refused(message.message, message.is_bad_input))
         elif isinstance(message, channel.Bye) and not self._finished:

@@ -1,5 +1,6 @@
 """Fits a hold to requests that take seconds: how long it warms up and measures, and which schedule it plays."""
 
+import heapq
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +24,8 @@ LONGEST_WINDOW_FOR_A_TAIL_S = 300
 SPARE_FOR_A_TIME, SPARE_FOR_ERRORS = 3, 1.15
 """The requests to plan for a clause, as a multiple of the fewest that could pass it."""
 CONVERSATIONS_TO_FIT = 2 * MIN_CONVERSATIONS
-SEEDS, SEED_SPACING = 24, 2**20
+SEEDS, PLAYED_SEEDS, SEED_SPACING = 400, 24, 2**20
+"""Of this many seeds, those with the most typical lengths are played on the model."""
 TYPICAL_PERCENTS = (50, 95, 99)
 SAMPLED_CONVERSATIONS = 2000
 BISECTIONS, RATE_RANGE = 9, 32
@@ -80,6 +82,16 @@ class LongHolds:
             return self.plan.seed
         long_run = model.long_run(sample, workload.rate_rps, gap_cv, self.plan.seed + round_number + SEED_SPACING // 2)
         wanted = _outline(long_run.times_ms, workload.requests_per_s)
+        wanted_lengths = _lengths_outline(sample)
+        last_begun_s = workload.timing.duration_s - workload.life_s(self.latency_s(workload))
+
+        def distance_of_lengths(seed: int) -> float:
+            """The model is later fitted to the conversations that had time to end."""
+            schedule = workload.schedule(seed, round_number)
+            whole = schedule[schedule["due_s"] < last_begun_s]
+            if not len(whole):
+                return math.inf
+            return float(np.linalg.norm(_lengths_outline(self._traffic(workload, whole)) - wanted_lengths))
 
         def distance(seed: int) -> float:
             times_ms = model.play(self._traffic(workload, workload.schedule(seed, round_number)))
@@ -88,7 +100,8 @@ class LongHolds:
             found = _outline(measured_ms, is_measured.sum() / workload.timing.duration_s)
             return float(np.nan_to_num(np.linalg.norm(found - wanted), nan=math.inf))
 
-        return min((self.plan.seed + each * SEED_SPACING for each in range(SEEDS)), key=distance)
+        seeds = [self.plan.seed + each * SEED_SPACING for each in range(SEEDS)]
+        return min(heapq.nsmallest(PLAYED_SEEDS, seeds, key=distance_of_lengths), key=distance)
 
     def predicted_rps(self, workload: Workload) -> float | None:
         """The highest rate at which the model of the cost curve meets the SLO."""
@@ -134,6 +147,11 @@ def _outline(times_ms: TimesMs, rate_rps: float) -> np.ndarray:
     weights = {"tpot": 1, "latency": 1, "ttft": 0.3}
     figures = [(weights[name], _figure(times_ms[name], each)) for name in MODELLED_TIMES for each in TYPICAL_PERCENTS]
     return np.array([weight * math.log(value or math.nan) for weight, value in [*figures, (1, rate_rps)]])
+
+
+def _lengths_outline(traffic: Traffic) -> np.ndarray:
+    lengths = traffic.prompt_tokens, traffic.output_tokens
+    return np.log1p([figure_of(each, percent) for each in lengths for percent in (None, 95)])
 
 
 def _figure(times_ms: np.ndarray, percent: float | None) -> float:

@@ -185,16 +185,18 @@ class ProfilePlan:
         return window_s
 
 
-def can_be_lengthened(workload: Workload) -> bool:
-    """A trace, a counted trial and a cycle of rates each have a length of their own."""
-    return bool(workload.timing.warmup_s) and not workload.arrivals.cycle_s
-
-
 def long_enough(workload: Workload, warmup_s: float, duration_s: float) -> Workload:
-    """Lengthen a steady workload's hold, since a window that opens before the server has filled reads low."""
-    if not can_be_lengthened(workload):
+    """Lengthen a hold, since a window that opens before the server has filled reads low.
+
+    One that has no warm-up, such as a trace, is meant to find the server empty. Spikes get whole cycles.
+    """
+    timing, cycle_s = workload.timing, workload.arrivals.cycle_s
+    if not timing.warmup_s:
         return workload
-    timing = workload.timing
+    if not workload.is_endless:
+        duration_s = 0
+    elif cycle_s:
+        duration_s = math.ceil(duration_s / cycle_s) * cycle_s
     warmup_s = max(timing.warmup_s, warmup_s)
     longer = Timing(warmup_s, max(timing.duration_s, duration_s), max(timing.cooldown_s, 1.5 * warmup_s))
     return dataclasses.replace(workload, timing=longer)

@@ -26,9 +26,11 @@ from harness.generator.jobs import (
     Started,
     TrialJob,
     Unstored,
+    WindowEnd,
     Workers,
 )
 from harness.processes import Child, cpu_seconds, runs_elsewhere
+from harness.runner.looks import LiveLooks
 from harness.runner.progress import Progress
 from harness.runner.sessions import WarmTarget
 from harness.runner.watch import HoldWatch
@@ -38,7 +40,7 @@ from harness.store.folder import TrialFolder
 from harness.store.outcome import Interrupted
 from harness.store.records import RECORD_TIMES, RequestRecord, TrialInfo, Window
 from harness.studies.study import PlannedTrial
-from harness.traffic.schedule import with_prompts_in_memory
+from harness.traffic.schedule import SCHEDULE_ROW, with_prompts_in_memory
 from harness.traffic.slices import Bursts, Slice, turn_orders
 from harness.traffic.timing import Timing
 from harness.traffic.workload import Workload
@@ -70,6 +72,7 @@ class Recorder:
         self._records_path = folder.lines_path("requests")
         self._records_path.touch()
         self._cpu_before_s = cpu_seconds()
+        self._looks = LiveLooks(trial.looks, folder, self._info, progress) if trial.looks else None
 
     @property
     def load_s(self) -> float:
@@ -80,18 +83,22 @@ class Recorder:
         workload, session, folder, info = self.trial.workload, self._session, self._folder, self._info
         schedule = workload.schedule(info.seed, self.trial.round)
         self._write_schedule(schedule)
-        due_s = schedule["due_s"][:: workload.inputs_per_request]
-        is_known = workload.rate_rps and not workload.turns
-        scheduled = int(((due_s >= 0) & (due_s < workload.timing.duration_s)).sum()) if is_known else None
+        scheduled = _scheduled_requests(workload, schedule, workload.timing)
         self._workers = workers_for(self._plan, workload, schedule, self._session.client.endpoint, self._progress.say)
-        del schedule, due_s
+        del schedule
         batch_log = session.follow_batch_log(folder, self._trial_id, self._plan)
         if not (scheduled and self._plan.abort_early and self.trial.role == "measured"):
             clauses = []
-        watch = HoldWatch(session, batch_log, folder, info, clauses, (scheduled or 0) * self._plan.rounds)
+        shortest_s = self.trial.looks.round_s if self.trial.looks else workload.timing.duration_s
+        watch = HoldWatch(session, batch_log, folder, info, shortest_s, clauses, (scheduled or 0) * self._plan.rounds)
         self._progress.follow(folder)
         totals = self._apply_load(workload.timing, self._records_path, watch)
         info.timing = _timing_as_run(workload, totals)
+        if self._looks:
+            info.rounds = self._looks.rounds
+            info.timing = replace(info.timing, duration_s=min(info.timing.duration_s, self._looks.window_s))
+            folder.end_window_at(self._looks.window_s)
+            scheduled = _scheduled_requests(workload, np.fromfile(folder.schedule_path, SCHEDULE_ROW), info.timing)
         info.scheduled_requests = None if totals and totals.halted_s is not None else scheduled
         info.first_repeat = self._warm.note_repeats(self.trial, info.seed, info.expected_requests or 0)
         self.finish()
@@ -145,17 +152,19 @@ class Recorder:
         )
         if self.trial.role == "bursts":  # A burst is timed from its first send, however late that is.
             job = replace(job, lead_s=0)
+        generator = self._warm.start_generator(self._folder.path)
 
         def must_halt() -> bool:
-            """Copy the telemetry and show the progress, unless the load has to stop."""
+            """Copy the telemetry, take any look and show the progress, unless the load has to stop."""
             if session.exit_code is not None or liveness.is_dead() or (watch and watch.must_abort()):
                 return True
             if watch:
                 watch.copy_telemetry(may_end_early=bool(job.plan.requests))
+            if self._looks and self._looks.has_just_answered():
+                generator.send_line(msgspec.json.encode(WindowEnd(self._looks.window_s)))
             self._progress.tick()
             return False
 
-        generator = self._warm.start_generator(self._folder.path)
         if watch:
             watch.scrape()
         totals = self._run_job(generator, job, must_halt)
@@ -285,6 +294,14 @@ def _next_message(generator: Child, must_halt: Callable[[], bool], deadline_s: f
 def _takes_media(route: Route) -> bool:
     api = api_class(route.api)
     return api.takes_media or api.takes_recording
+
+
+def _scheduled_requests(workload: Workload, schedule: NDArray[np.void], timing: Timing) -> int | None:
+    """The requests that are due inside the window, or None if that depends on the replies."""
+    if workload.turns or not workload.rate_rps:
+        return None
+    due_s = schedule["due_s"][:: workload.inputs_per_request]
+    return int(((due_s >= 0) & (due_s < timing.duration_s)).sum())
 
 
 def _timing_as_run(workload: Workload, totals: LoadTotals | None) -> Timing:

@@ -59,4 +59,6 @@ def _model(deployment: Deployment, cost: CostModel, traffic: Traffic) -> QueueMo
         slots = min(slots, max(1, kv_tokens // held_tokens))
     step_s, stream_s, prompt_token_s = (cost.cost_ms[name] / 1000 for name in ("step", "sequence", "prompt_token"))
     token_budget = keys["max_num_batched_tokens"] if keys["chunked_prefill"] else None
-    return QueueModel(step_s, stream_s, prompt_token_s, slots, token_budget=token_budget)
+    return QueueModel(
+        step_s, stream_s, prompt_token_s, slots, token_budget=token_budget, prefill_s=cost.cost_ms["prefill"] / 1000
+    )

@@ -24,7 +24,7 @@ from harness.store.migrations import manifest_in_format_2, trial_in_format_2
 from harness.store.partial import truncated
 from harness.store.records import FORMAT, Manifest, MetricSample, RequestRecord, TrialInfo
 from harness.store.summary import Verdict
-from harness.store.tables import StoredLists, read_table, reading, seal, write_table
+from harness.store.tables import StoredLists, read_table, reading, seal, whole_lines, write_table
 from harness.store.trial import Trial
 from targets.batch_log import Batch, GpuSample, Visit
 
@@ -61,6 +61,19 @@ class TrialFolder:
 
     def write_info(self, info: TrialInfo) -> None:
         write_file(self.path / "trial.json", as_json(info))
+
+    def end_window_at(self, end_s: float) -> None:
+        """Requests due later were recorded as measured, before it was known that they are cool-down."""
+        path = self.lines_path("requests")
+        draft = path.with_suffix(".part")
+        with draft.open("wb") as file:
+            for lines in whole_lines(path):
+                records = msgspec.json.Decoder(RequestRecord).decode_lines(lines)
+                for record in records:
+                    if record.due_s >= end_s:
+                        record.phase = "cooldown"
+                file.write(msgspec.json.Encoder().encode_lines(records))
+        draft.replace(path)
 
     def seal(self) -> None:
         for table, record_type in TABLES.items():
@@ -103,6 +116,11 @@ class TrialFolder:
             stored_gaps,
             stored_members,
         )
+
+    def read_records(self) -> Trial:
+        """The trial without its telemetry. Its load may still be running."""
+        records, stored_gaps = self._read_table("requests")
+        return Trial(self.read_info(), records, stored_gaps=stored_gaps)
 
     def _path_of(self, table: str) -> Path:
         """Prefer the JSON lines file, which is deleted only once the Parquet file is complete."""

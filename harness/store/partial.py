@@ -1,6 +1,7 @@
-"""Recovers the trustworthy part of a trial that was stopped under load."""
+"""The first part of a trial, such as the part that can be trusted of one that was stopped under load."""
 
 import dataclasses
+from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -8,15 +9,35 @@ from msgspec.structs import replace
 from harness.store.records import CANCELLED
 from harness.store.trial import Trial
 
+TrialT = TypeVar("TrialT", bound=Trial)
+
 UNSETTLED_S = 1
 """The batch log and the metrics are copied up to this much later than the records."""
+
+
+def ending_at(trial: TrialT, end_s: float) -> TrialT:
+    """The trial with a window that ends then. Requests due later count as cool-down."""
+    info, records = trial.info, trial.records
+    return dataclasses.replace(
+        trial,
+        info=replace(info, timing=replace(info.timing, duration_s=end_s)),
+        records=records.assign(phase=records.phase.mask(records.due_s >= end_s, "cooldown")),
+    )
+
+
+def first_round(trial: TrialT) -> TrialT:
+    info = trial.info
+    if info.rounds == 1:
+        return trial
+    shortened = dataclasses.replace(trial, info=replace(info, rounds=1, scheduled_requests=None))
+    return ending_at(shortened, info.timing.duration_s / info.rounds)
 
 
 def truncated(trial: Trial) -> Trial | None:
     """Shorten the trial's window to the part that can be trusted. Return None if nothing is left.
 
     The requests in flight at the stop are the slow ones, so figures without them would be too low. The window therefore
-    ends before the oldest of them, but always keeps its first half. Requests due later count as cool-down.
+    ends before the oldest of them, but always keeps its first half.
     """
     records, timing = trial.records, trial.info.timing
     if trial.info.role == "probe" and (stop_s := records.ended_s.max()) > 0:  # only its throughput is used
@@ -31,11 +52,8 @@ def truncated(trial: Trial) -> Trial | None:
     if end_s <= 0 or not records.due_s.between(0, end_s, inclusive="left").any():
         return None
     cooldown_s = timing.cooldown_s if end_s == timing.duration_s else UNSETTLED_S
-    return dataclasses.replace(
-        trial,
-        info=replace(trial.info, timing=replace(timing, duration_s=end_s, cooldown_s=cooldown_s)),
-        records=records.assign(phase=records.phase.mask(records.due_s >= end_s, "cooldown")),
-    )
+    info = replace(trial.info, timing=replace(timing, cooldown_s=cooldown_s))
+    return ending_at(dataclasses.replace(trial, info=info), end_s)
 
 
 def _unfinished_s(trial: Trial) -> list[float]:

@@ -126,6 +126,8 @@ class TrialInfo(Struct, kw_only=True):
     role: Role
     round: int
     """The round and the seed together determine the schedule."""
+    rounds: int = 1
+    """A hold that went on unbroken after a look at its figures counts as several rounds, of equal length."""
     partial: bool = False
     """True until the load has ended, so it stays true if `bench` was stopped. A partial trial is never judged."""
     seed: int = 0

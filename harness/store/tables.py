@@ -49,7 +49,7 @@ def schema_of(record_type: type[Struct]) -> pa.Schema:
 def seal(lines_path: Path, record_type: type[Struct]) -> None:
     """Replace a `.jsonl` file by a `.parquet` one."""
     schema, path = schema_of(record_type), lines_path.with_suffix(".parquet")
-    texts = _whole_lines(lines_path)
+    texts = whole_lines(lines_path)
     with (
         path.open("wb") as file,
         pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer,
@@ -168,10 +168,10 @@ def _count_values(path: Path, name: str) -> int:
 
 
 def _blocks(lines_path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
-    return (_parse(text, schema) for text in _whole_lines(lines_path))
+    return (_parse(text, schema) for text in whole_lines(lines_path))
 
 
-def _whole_lines(lines_path: Path) -> Iterator[bytes]:
+def whole_lines(lines_path: Path) -> Iterator[bytes]:
     """Read a JSON lines file in blocks. An incomplete last line, as left by a killed writer, is skipped."""
     with lines_path.open("rb") as lines:
         while data := lines.read(BLOCK_BYTES) + lines.readline():

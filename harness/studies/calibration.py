@@ -14,7 +14,7 @@ from harness.plan.workloads import ProfilePlan
 from harness.simulator.cost_model import MIN_BATCHES, SHAPE, fit
 from harness.store.folder import ResultsFolder
 from harness.store.records import CANCELLED, TERMS, CostModel
-from harness.studies.climb import FOR_A_CURVE, climb
+from harness.studies.climb import FOR_A_CURVE, climb_for_a_model
 from harness.studies.experiment import Experiment
 from harness.studies.sizing import is_quick, long_holds
 from harness.studies.study import PlannedTrial, Script
@@ -57,7 +57,7 @@ def from_bursts(experiment: Experiment, target: Target, most: Mapping[str, Workl
     """No burst is larger than a profile's workload in `most` would bring. The longest prompts give the costs."""
     speeds, holds = [], {}
     for name, workload in most.items():
-        speeds.append((yield from climb(experiment, target, name, FOR_A_CURVE, workload)))
+        speeds.append((yield from climb_for_a_model(experiment, target, name, FOR_A_CURVE, workload)))
         if own := (yield from long_holds(experiment, target, name, workload)):
             holds[name] = own
     speed = max(speeds, key=lambda each: each.shapes.long_prompt_tokens)
@@ -69,7 +69,12 @@ def _from_curve(speed: Speed, kv_tokens: int | None) -> CostModel:
         cause = "calibration timed steps at fewer than two batch sizes"
         remedy = "it needs streamed replies of 5 tokens or more, and a load at which two requests run at once"
         raise InputError(f"{cause}: {remedy}. Otherwise try settings live, with bench compare")
-    costs_s = {"step": model.step_s, "sequence": model.stream_s, "prompt_token": model.prompt_token_s}
+    costs_s = {
+        "step": model.step_s,
+        "sequence": model.stream_s,
+        "prefill": model.prefill_s,
+        "prompt_token": model.prompt_token_s,
+    }
     return CostModel(
         kind="decoder",
         kv_tokens=kv_tokens,

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from harness.analysis.conversations import whole_conversations
-from harness.analysis.digest import Digest, finished, trials_of, usable
+from harness.analysis.digest import Digest, finished, rounds_in, trials_of, usable
 from harness.analysis.evidence import Evidence
 from harness.analysis.result import mean_lengths, merge
 from harness.analysis.summary import conclude, describe, profile_names
@@ -16,14 +16,15 @@ from harness.endpoints.target import Target
 from harness.errors import InputError
 from harness.plan.holds import LongHolds
 from harness.plan.inputs import order_of
-from harness.plan.workloads import ProfilePlan
 from harness.settings import Plan
 from harness.store.records import Manifest
 from harness.store.summary import SEARCH_RUNS, UNFINISHED, Check, ConversationLoad, CurvePoint, in_words
 from harness.studies.climb import sizing_trials
 from harness.studies.experiment import Experiment
+from harness.studies.looks import may_go_on, with_looks
+from harness.studies.rate_guides import rounded_rps
 from harness.studies.rate_point import Point, Step
-from harness.studies.rate_search import RateSearch, rounded_rps
+from harness.studies.rate_search import RateSearch
 from harness.studies.search_plan import (
     FIRST_OF_MAX_RATE,
     FIRST_OF_PEAK,
@@ -108,25 +109,48 @@ def _search_in_turns(
             if not (step := steps[target.label]):
                 continue
             own = searches[target.label]
-            planned = _planned(target, profile, step, len(own.trials) + 1, starts[target.label].holds)
+            planned = _planned(experiment, target, name, own, step, starts[target.label].holds, left_s[target.label])
             [trial] = yield from experiment.play(planned)
             own.add(trial)
             left_s[target.label] -= trial.info.load_s or 0
             if step.role == "search":
-                missed = next(point.missed for point in own.points if point.step == step)
+                missed = next(point.missed for point in own.tries.points if point.step == step)
                 experiment.observer.say(f"    missed: {in_words(missed)}" if missed else "    met")
             steps[target.label] = own.next_step(left_s[target.label])
     for own in searches.values():
         experiment.stop("budget" if own.next_step() else "decided")
 
 
-def _planned(target: Target, profile: ProfilePlan, step: Step, number: int, holds: LongHolds | None) -> PlannedTrial:
+def _planned(
+    experiment: Experiment,
+    target: Target,
+    name: str,
+    own: RateSearch,
+    step: Step,
+    holds: LongHolds | None,
+    left_s: float,
+) -> PlannedTrial:
+    """A confirmation of long requests goes on unbroken for as long as the search would stay at its rate."""
     title = f"{'try' if step.role == 'search' else 'confirm'} {step.rate_rps:g}/s"
-    workload = profile.at_rate(step.rate_rps)
+    workload, number = experiment.inputs.profiles[name].at_rate(step.rate_rps), len(own.tries.in_order) + 1
     if not holds:
         return PlannedTrial(title, target, workload, step.role, number)
     workload = holds.fitted(workload, is_search=step.role == "search")
-    return PlannedTrial(title, target, workload, step.role, number, seed=holds.typical_seed(workload, number))
+    trial = PlannedTrial(title, target, workload, step.role, number, seed=holds.typical_seed(workload, number))
+    if step.role == "search" or not may_go_on(workload, experiment):
+        return trial
+
+    def is_answered(hold: Digest) -> bool:
+        return not hold.is_valid or own.after(hold).next_step(left_s - hold.info.timing.load_s) != step
+
+    return with_looks(
+        trial,
+        experiment.design,
+        rounds_played=rounds_in(own.holds_at(step)),
+        left_s=left_s,
+        latency_s=holds.latency_s(workload),
+        is_answered=is_answered,
+    )
 
 
 def judge_searches(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
@@ -139,23 +163,23 @@ def judge_searches(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
         for target in manifest.targets
         for profile in profile_names(manifest)
     }
-    evidence = {key: Evidence(usable(own.reported.trials)) for key, own in searches.items() if own.points}
+    evidence = {key: Evidence(usable(own.tries.reported.trials)) for key, own in searches.items() if own.tries.points}
     summary = describe(manifest, digests, evidence)
     for (target, profile), own in searches.items():
-        if not own.points:
+        if not own.tries.points:
             reason = "the run was stopped before its search"
             summary.checks.append(
                 Check(target=target, profile=profile, rule=SEARCH_RUNS, verdict="inconclusive", reason=reason)
             )
             continue
         summary.capacity.append(capacity := own.conclusion(was_interrupted=bool(manifest.ended_early)))
-        capacity.curve = list(map(_curve_point, own.points))
+        capacity.curve = list(map(_curve_point, own.tries.points))
         capacity.predicted_rps = manifest.design.predicted_rps.get(profile, {}).get(target)
         if capacity.max_rps or capacity.at_least_rps:
-            capacity.conversations = _conversation_load(own.reported)
-        capacity.mean_prompt_tokens, capacity.mean_output_tokens = mean_lengths(own.reported.trials)
-        if own.reported.step.role == "measured":
-            summary.checks += (checks := own.reported.checks)
+            capacity.conversations = _conversation_load(own.tries.reported)
+        capacity.mean_prompt_tokens, capacity.mean_output_tokens = mean_lengths(own.tries.reported.trials)
+        if own.tries.reported.step.role == "measured":
+            summary.checks += (checks := own.tries.reported.checks)
             for check in checks if capacity.limited_by == UNFINISHED else ():
                 deny_pass(check, "the search was stopped before its end")
     return Judgement(summary, evidence)

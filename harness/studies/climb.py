@@ -50,6 +50,17 @@ def climb(experiment: Experiment, target: Target, name: str, reach: Reach, load:
     return speed
 
 
+def climb_for_a_model(
+    experiment: Experiment, target: Target, name: str, reach: Reach, load: Workload | None
+) -> Script[Speed]:
+    """The queue model also needs a short prompt, which shows the part of a prefill that every length pays."""
+    speed = yield from climb(experiment, target, name, reach, load)
+    short = speed.shapes.singles[0]
+    if speed.streams and all(each.burst != short for each in speed.bursts):
+        speed = yield from _send(experiment, target, name, [short] * 3)
+    return speed
+
+
 def _most_in_flight(speed: Speed, load: Workload | None) -> float:
     if not load:
         return math.inf

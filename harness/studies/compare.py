@@ -1,15 +1,18 @@
 """Compare targets: every target gets the same work, until their order is known and any SLO is decided."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Self
 
+from harness.analysis.digest import Digest
 from harness.analysis.summary import field_of, is_slo_open
 from harness.analysis.verdicts.windows import allowed_fraction
 from harness.errors import InputError
-from harness.plan.design import SLO_ROUNDS, choose_design
+from harness.plan.design import SLO_ROUNDS, Sized, choose_design
 from harness.plan.inputs import Pacing, read_inputs
 from harness.settings import Plan
 from harness.studies.experiment import Experiment
+from harness.studies.looks import may_go_on
 from harness.studies.rounds import Wanted, play_rounds
 from harness.studies.search_space import varied
 from harness.studies.sizing import for_a_comparison, for_one_target, with_rate
@@ -69,8 +72,22 @@ def _script(experiment: Experiment) -> Script[None]:
     may_end_early = len(experiment.targets) == 1 and design.first_pass == 1 < design.looks[-1]
     experiment.adopt(design, sized, sum(each.hold_s for each in sized) if may_end_early else 0)
     works: list[Work] = [BurstWork(experiment, each, EXPLAINING_WEIGHT, BURST_SETS) for each in sized if each.curve]
-    works += [TrafficWork(experiment, each) for each in sized]
+    works += [_traffic(experiment, each) for each in sized]
     yield from play_rounds(experiment, dict.fromkeys(works, experiment.targets), lambda: _look(experiment, works))
+
+
+def _traffic(experiment: Experiment, sized: Sized) -> TrafficWork:
+    """Long requests take long to fill a server, so the rounds of an SLO on one target follow one another unbroken."""
+    has_slo = bool(experiment.manifest.question.slos[sized.workload.name])
+    if len(experiment.targets) == 1 and has_slo and sized.latency_s and may_go_on(sized.workload, experiment):
+        return TrafficWork(experiment, sized, is_answered=partial(_is_answered, experiment))
+    return TrafficWork(experiment, sized)
+
+
+def _is_answered(experiment: Experiment, hold: Digest) -> bool:
+    """A hold that the generator spoiled ends too, so that another can take its place."""
+    digests = [*experiment.digests, hold]
+    return not hold.is_valid or not is_slo_open(experiment.manifest, digests, hold.info.target, hold.info.profile)
 
 
 def _look(experiment: Experiment, works: Sequence[Work]) -> Wanted:

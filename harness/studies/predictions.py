@@ -12,7 +12,8 @@ import pandas as pd
 from harness.analysis.comparison import TAIL
 from harness.analysis.evidence import Evidence
 from harness.analysis.findings.symptom import ms
-from harness.analysis.steady import long_run_figure, replayed_units
+from harness.analysis.findings.tail import OWN_WORK
+from harness.analysis.steady import scaled_figure
 from harness.analysis.summary import EvidenceByResult
 from harness.errors import InputError
 from harness.servers.catalog import server_named
@@ -41,6 +42,7 @@ PART_OF = {
     "slow_recovery": "busy_wait",
     "kv_pressure": "paused",
 }
+WAITS_FOR_A_SLOT = ("busy_wait", "queue", "to_first_token")
 TRAFFIC_KEYS = ("arrivals", "burstiness", "prompts", "tokenizer", "columns", "trace_unit")
 TRAFFIC_FLAGS = {flag_name(key) for key, setting in SETTINGS.items() if setting.is_workload or key in TRAFFIC_KEYS}
 
@@ -60,7 +62,7 @@ def add_predictions(summary: Summary, manifest: Manifest, evidence: EvidenceByRe
             setting = server_named(result.server).batch_size_setting
             for finding in summary.findings:
                 is_own = (finding.target, finding.profile) == (result.target, result.profile)
-                if is_own and f"raise {setting}".lower() in finding.advice.lower():
+                if is_own and (finding.code == "unbatched_queue" or _wait_of(finding) in WAITS_FOR_A_SLOT):
                     _predict_a_higher_limit(finding, setting, own, manifest)
                     break
 
@@ -73,8 +75,7 @@ def _predict_a_higher_limit(finding: Finding, setting: str, evidence: Evidence, 
     models = (fit.model._replace(slots=factor * fit.model.slots) for factor in LIMIT_FACTORS)
     if not (model := next((each for each in models if each.peak_rps(fit.conversations) > SPARE * fit.rate_rps), None)):
         return
-    scale = TAIL.of(TAIL.sample(hold)) / TAIL.of(replayed_units(TAIL, hold, 1)[0].sample)
-    predicted_ms = scale * long_run_figure(TAIL, hold, model.long_run(fit.conversations, fit.rate_rps, fit.gap_cv))
+    predicted_ms = scaled_figure(TAIL, hold, model.long_run(fit.conversations, fit.rate_rps, fit.gap_cv))
     measured_ms = _tail_ms(evidence.succeeded.latency_ms)
     if not predicted_ms <= (1 - MIN_GAIN) * measured_ms:
         return
@@ -90,12 +91,16 @@ def _predict_a_higher_limit(finding: Finding, setting: str, evidence: Evidence, 
     _attach(finding, effect, f"a limit of {model.slots:.0f}")
 
 
+def _wait_of(finding: Finding) -> str:
+    """The part of the latency, other than the work itself, that the finding is about."""
+    if finding.code != "largest_part":
+        return PART_OF.get(finding.code, "")
+    parts = sorted(finding.evidence.keys() - {f"{each}_ms" for each in OWN_WORK})
+    return max(parts, key=finding.evidence.__getitem__, default="").removesuffix("_ms")
+
+
 def _changes(finding: Finding, target: TargetInfo) -> Changes:
-    part = PART_OF.get(finding.code, "")
-    if finding.code == "largest_part":
-        parts = sorted(finding.evidence.keys() - {"compute_ms"}, key=finding.evidence.__getitem__)
-        part = parts[-1].removesuffix("_ms") if parts else ""
-    factors = FACTORS.get(part, {})
+    factors = FACTORS.get(_wait_of(finding), {})
     values = {key: value for key in factors if isinstance(value := target.settings.get(key), int | float) and value}
     return {key: math.ceil(value * factors[key]) for key, value in values.items() if key in finding.advice}
 

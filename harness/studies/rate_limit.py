@@ -16,7 +16,7 @@ import numpy as np
 from harness.analysis.conversations import count_of_conversations
 from harness.analysis.digest import Digest
 from harness.analysis.metric import TIMES
-from harness.analysis.steady import MODEL_ERROR, is_modelled, long_run_figure, replayed_units
+from harness.analysis.steady import MODEL_ERROR, is_modelled, scaled_figure
 from harness.analysis.verdicts.rules import Clause
 from harness.plan.holds import highest_rps
 
@@ -64,16 +64,11 @@ def modelled_line(clauses: Sequence[Clause], hold: Digest, slots: float) -> Line
     modelled = [each for each in clauses if is_modelled(each.metric, [hold])]
     if not modelled or not (fit := hold.queue_fit):
         return None
-    scales = {
-        each: each.metric.of(each.metric.sample(hold)) / each.metric.of(replayed_units(each.metric, hold, 1)[0].sample)
-        for each in modelled
-    }
-
     model = fit.model._replace(slots=slots)
 
     def excess(rate_rps: float) -> dict[str, float]:
         run = model.long_run(fit.conversations, rate_rps, fit.gap_cv, fit.seed)
-        return {each.text: scales[each] * long_run_figure(each.metric, hold, run) / each.limit for each in modelled}
+        return {each.text: scaled_figure(each.metric, hold, run) / each.limit for each in modelled}
 
     peak_rps = min(model.peak_rps(fit.conversations), MAX_HEADROOM * fit.rate_rps)
     if not (limit_rps := highest_rps(lambda rate_rps: all(each < 1 for each in excess(rate_rps).values()), peak_rps)):

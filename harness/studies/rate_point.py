@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from harness.analysis.conversations import count_of_conversations
-from harness.analysis.digest import Digest, falls_behind
+from harness.analysis.digest import Digest, falls_behind, rounds_in
 from harness.analysis.metric import TIMES
 from harness.analysis.overload import filled_s, is_throttled
 from harness.analysis.verdicts.clauses import min_requests, slo_checks
@@ -42,8 +42,7 @@ class Point:
 
     @property
     def rounds(self) -> int:
-        """The trials that the generator spoiled are replaced, so they do not count."""
-        return sum(trial.is_valid for trial in self.trials)
+        return rounds_in(self.trials)
 
     @property
     def is_unproven(self) -> bool:

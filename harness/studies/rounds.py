@@ -28,6 +28,8 @@ def play_rounds(experiment: Experiment, wanted: Wanted, look: Callable[[], Wante
                 wanted = look()
             if not wanted:
                 return experiment.stop("decided")
+        if all(each.rounds_played >= design.looks[-1] for each in wanted):
+            break
         if not has_played:
             return experiment.stop("budget")
     return experiment.stop(design.limit)

@@ -12,11 +12,10 @@ from harness.endpoints.target import Target
 from harness.errors import InputError
 from harness.plan.holds import LongHolds
 from harness.plan.inputs import TRIAL_TIME_PER_WINDOW, Inputs, Pacing, order_of, read_inputs
-from harness.plan.workloads import can_be_lengthened
 from harness.settings import Plan
 from harness.store.records import Design
 from harness.studies.experiment import Experiment
-from harness.studies.rate_search import BELOW_LIMIT, rounded_rps
+from harness.studies.rate_guides import BELOW_LIMIT, rounded_rps
 from harness.studies.sizing import long_holds
 from harness.studies.study import Script
 from harness.traffic.spread import mean_of
@@ -88,8 +87,6 @@ def long_holds_s(inputs: Inputs, starts: Starts) -> float:
 def start_of(experiment: Experiment, target: Target, name: str, given_rps: float | None) -> Script[Start]:
     profile, plan = experiment.inputs.profiles[name], experiment.inputs.plan
     workload = profile.at_rate(plan.max_rate_rps or given_rps or 1)
-    if not can_be_lengthened(workload):
-        return Start(given_rps)
     if not (holds := (yield from long_holds(experiment, target, name, workload if plan.max_rate_rps else None))):
         return Start(given_rps)
     if not (predicted_rps := holds.predicted_rps(workload)):

@@ -14,9 +14,9 @@ from harness.plan.design import Sized
 from harness.plan.holds import LongHolds
 from harness.plan.inputs import order_of
 from harness.plan.shapes import Shapes, Speed, usual_most
-from harness.plan.workloads import can_be_lengthened, long_enough
+from harness.plan.workloads import long_enough
 from harness.settings import Plan
-from harness.studies.climb import FOR_PAIRS, alone, climb, curve_design, sizing_trials
+from harness.studies.climb import FOR_PAIRS, alone, climb, climb_for_a_model, curve_design, sizing_trials
 from harness.studies.experiment import Experiment
 from harness.studies.peak import probe_peak, required_probe
 from harness.studies.stored import Stored
@@ -58,17 +58,18 @@ def is_quick(experiment: Experiment, target: Target, name: str) -> Script[bool]:
 
 
 def long_holds(experiment: Experiment, target: Target, name: str, most: Workload | None) -> Script[LongHolds | None]:
-    """There are none for quick requests, or if the user set the timing. No burst is larger than `most` would bring."""
+    """There are none for quick requests, or if the user set the timing or gave the very requests to send.
+
+    No burst is larger than `most` would bring.
+    """
     plan = experiment.inputs.profiles[name].plan
-    if plan.given & OWN_TIMING or (yield from is_quick(experiment, target, name)):
+    if plan.given & OWN_TIMING or plan.replay or (yield from is_quick(experiment, target, name)):
         return None
-    speed = yield from climb(experiment, target, name, FOR_PAIRS, most)
+    speed = yield from climb_for_a_model(experiment, target, name, FOR_PAIRS, most)
     return LongHolds(speed, plan, clauses_of(experiment.manifest.question, name))
 
 
 def for_one_target(experiment: Experiment, workload: Workload) -> Script[Sized]:
-    if not can_be_lengthened(workload):
-        return Sized(workload)
     holds = yield from long_holds(experiment, experiment.targets[0], workload.name, workload)
     return with_long_holds(Sized(workload), holds) if holds else Sized(workload)
 

@@ -20,6 +20,7 @@ from harness.plan.inputs import Inputs, Pacing, read_inputs
 from harness.plan.manifest import new_manifest, profile_info
 from harness.settings import WORKLOAD_KEYS, Plan
 from harness.store.folder import ResultsFolder
+from harness.store.partial import first_round
 from harness.store.records import CurveDesign, Design, Manifest, Origin, ProfileInfo, TargetInfo
 from harness.traffic.catalog import built_in_profiles, expanded
 from harness.traffic.rows import Vocabulary
@@ -183,7 +184,8 @@ def read_stored(text: str) -> Stored | None:
     digests = finished(list(map(Digest.of, results.read_trials({target.label}).values())))
     # Slices mean something only beside those of the other side, and the trials of round 0 only sized the run.
     unsliced = [each for each in digests if each.info.role == "bursts" or not each.info.slices]
-    trials = [each for each in unsliced if each.info.round or each.crashed]
+    # The other side repeats a hold of one round, and must have the same work.
+    trials = [first_round(each) for each in unsliced if each.info.round or each.crashed]
     stored = Stored(text, label, manifest, target, trials)
     has_crashed = any(trial.crashed for trial in trials)
     if manifest.ended_early and not has_crashed:

@@ -1,6 +1,6 @@
 """The interface between a study and the runner."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self, TypeVar
 
@@ -16,6 +16,17 @@ from harness.traffic.slices import Bursts, Slicing
 from harness.traffic.workload import Workload
 
 ResultT = TypeVar("ResultT")
+
+
+class Looks(NamedTuple):
+    """Lets a hold of several rounds end as soon as its question is answered."""
+
+    round_s: float
+    rounds: Sequence[int]
+    """The rounds after which it may end. It does end after the last."""
+    delay_s: float
+    """How long after a round its look comes."""
+    is_answered: Callable[[Digest], bool]
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,7 @@ class PlannedTrial:
     """Whether to wait for the replies that are not measured, so that the next trial finds the server empty."""
     seed: int | None = None
     """The seed of a hold's schedule, if it is not the plan's."""
+    looks: Looks | None = None
 
     @property
     def classes(self) -> list[RequestClass]:

@@ -17,7 +17,7 @@ from harness.errors import InputError
 from harness.plan.design import Sized, choose_design
 from harness.plan.holds import SEARCH_LATENCIES, WARMUP_LATENCIES, LongHolds
 from harness.plan.inputs import Pacing, read_inputs
-from harness.plan.workloads import can_be_lengthened, long_enough
+from harness.plan.workloads import long_enough
 from harness.settings import Plan, flag_name
 from harness.studies.experiment import Experiment
 from harness.studies.rounds import play_rounds
@@ -117,7 +117,7 @@ def _long_holds(
 ) -> Script[dict[str, LongHolds]]:
     """Those of each target whose requests are long. The last workload is the heaviest, so it limits the bursts."""
     holds, most = {}, workloads[-1]
-    for target in targets if can_be_lengthened(most) else ():
+    for target in targets:
         if own := (yield from long_holds(experiment, target, most.name, most)):
             holds[target.label] = own
     if holds:

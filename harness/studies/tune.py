@@ -19,14 +19,13 @@ from harness.errors import InputError
 from harness.plan.design import SLO_ROUNDS, Sized, choose_design
 from harness.plan.inputs import Inputs, Pacing, order_of, read_inputs
 from harness.plan.manifest import target_infos
-from harness.plan.workloads import can_be_lengthened
 from harness.settings import Plan
 from harness.simulator.search import Simulator, distinct
 from harness.store.records import CostModel, Manifest, Simulation
 from harness.studies.calibration import Calibration, calibrate, from_bursts, needs_batches, stored_cost
 from harness.studies.capacity import judge_searches, search
 from harness.studies.experiment import Experiment
-from harness.studies.rate_search import rounded_rps
+from harness.studies.rate_guides import rounded_rps
 from harness.studies.rounds import Wanted, play_rounds
 from harness.studies.search_plan import Start, search_inputs
 from harness.studies.search_space import BATCH_LIMITS, for_a_url, longest_request_tokens, varied, why_unfit
@@ -201,7 +200,7 @@ def _confirm(experiment: Experiment, workloads: Sequence[Workload], calibration:
     """
     sized = []
     for workload in workloads:
-        holds = calibration.holds.get(workload.name) if can_be_lengthened(workload) else None
+        holds = calibration.holds.get(workload.name)
         sized.append(with_long_holds(Sized(workload), holds) if holds else Sized(workload))
     design = choose_design(experiment.inputs, experiment.targets, sized, experiment.spent_s)
     soonest_s = len(experiment.targets) * sum(each.hold_s for each in sized) if calibration.holds else 0

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from harness.analysis.digest import Digest, mostly_overloaded
@@ -14,6 +14,7 @@ from harness.plan.inputs import TRIAL_TIME_PER_WINDOW
 from harness.plan.shapes import Shapes
 from harness.store.records import Role
 from harness.studies.experiment import Experiment
+from harness.studies.looks import with_looks
 from harness.studies.slicing import longer_if_unsettled, sliced
 from harness.studies.study import PlannedTrial
 from harness.traffic.slices import Bursts
@@ -39,6 +40,11 @@ class Work(ABC):
         self._planned_s = 0.0
         self._time_ratio = 1.0
         """How much longer than planned the last round took."""
+
+    @property
+    def rounds_played(self) -> int:
+        latest = max((each.info.round for each in self.played), default=0)
+        return latest + sum(each.info.rounds - 1 for each in self.played)
 
     @property
     @abstractmethod
@@ -92,9 +98,19 @@ class BurstWork(Work):
 class TrafficWork(Work):
     """The first round is a hold, which shows how long the queues take to settle. Later ones may be sliced."""
 
-    def __init__(self, experiment: Experiment, sized: Sized, probes: Sequence[Digest] = ()) -> None:
-        """A saturating workload can be sliced at once, by what its `probes` showed."""
+    def __init__(
+        self,
+        experiment: Experiment,
+        sized: Sized,
+        probes: Sequence[Digest] = (),
+        is_answered: Callable[[Digest], bool] | None = None,
+    ) -> None:
+        """A saturating workload can be sliced at once, by what its `probes` showed.
+
+        With `is_answered`, the rounds follow one another unbroken until it is true of the hold so far.
+        """
         super().__init__(experiment, sized)
+        self._is_answered = is_answered
         self.weight = 0.6 if self.workload.fills_queue else 1
         self._holds = {each.info.target: each for each in probes}
 
@@ -115,6 +131,8 @@ class TrafficWork(Work):
 
     def plan(self, number: int, targets: Sequence[Target], time_s: float, left_s: float) -> Planned:
         design = self._experiment.design
+        if self._is_answered and self.rounds_played >= design.looks[-1]:
+            return Planned([])
         title = f"{'peak' if self.workload.fills_queue else 'round'} {number}"
         holds = [self._holds[each.label] for each in targets if each.label in self._holds]
         # Slices are sent by one process, which may not keep up where a hold needed several.
@@ -136,8 +154,20 @@ class TrafficWork(Work):
         seed = self._sized.seed_of(number)
         trials = [PlannedTrial(title, each, self.workload, role, number, drains=drains, seed=seed) for each in targets]
         self._experiment.observer.expect([self.workload] * len(targets) * (design.looks[-1] - number + 1))
-        return self._planned(trials, self._hold_s, left_s)
+        planned = self._planned(trials, self._hold_s, left_s)
+        if not (self._is_answered and planned.trials):
+            return planned
+        unbroken = with_looks(
+            planned.trials[0],
+            design,
+            rounds_played=self.rounds_played,
+            left_s=left_s / len(self._experiment.inputs.profiles),
+            latency_s=self._sized.latency_s,
+            is_answered=self._is_answered,
+        )
+        return planned._replace(trials=[unbroken])
 
     def note(self, digests: Sequence[Digest]) -> None:
+        self._planned_s *= max((each.info.rounds for each in digests), default=1)
         super().note(digests)
         self._holds |= {each.info.target: each for each in digests if each.is_valid and not each.info.slices}

@@ -44,6 +44,11 @@ class Workload:
         """It counts every turn of a conversation, and is 0 in a closed loop."""
         return (self.rate_rps or 0) * mean_of(self.turns or 1)
 
+    @property
+    def is_endless(self) -> bool:
+        """A trace, a counted trial and stages each have a length of their own."""
+        return not (self.requests or self.arrivals.stages or (self.rate_rps and isinstance(self.source, Trace)))
+
     def life_s(self, latency_s: float) -> float:
         """The time from the start of a long conversation until its last turn is due."""
         turns = tokens_at(np.array([LONG_CONVERSATION]), self.turns or 1).clip(max=MAX_TURNS)

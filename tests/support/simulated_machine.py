@@ -63,7 +63,7 @@ class SimulatedPlayer:
         if isinstance(trials[0].turns, Bursts):
             return self._play_bursts(trials)
         if not (slicing := trials[0].turns):
-            return list(map(self._play_unbroken, trials))
+            return [self._play_with_looks(each) if each.looks else self._play_unbroken(each) for each in trials]
         slowness: list[list[float]] = [[] for _ in trials]
         for (start_s, end_s), order in zip(
             pairwise(slicing.edges_s), turn_orders(slowness, self._seed, trials[0].round), strict=False
@@ -72,6 +72,20 @@ class SimulatedPlayer:
                 own.append(self._slowness_over(slicing.warmup_s + end_s - start_s))
         play = self._play_closed_slices if trials[0].workload.concurrency else self._play_open_slices
         return [play(trial, slicing, own) for trial, own in zip(trials, slowness, strict=True)]
+
+    def _play_with_looks(self, trial: PlannedTrial) -> Digest:
+        """A longer schedule starts with the same requests, so each look gets a hold of its own length."""
+        assert trial.looks
+        for rounds in trial.looks.rounds:
+            timing = replace(trial.workload.timing, duration_s=rounds * trial.looks.round_s)
+            hold = self._play_unbroken(
+                dataclasses.replace(trial, workload=dataclasses.replace(trial.workload, timing=timing))
+            )
+            info = replace(hold.info, rounds=rounds, load_s=timing.load_s + trial.looks.delay_s)
+            hold = dataclasses.replace(hold, info=info)
+            if rounds == trial.looks.rounds[-1] or trial.looks.is_answered(hold):
+                break
+        return hold
 
     def _play_unbroken(self, trial: PlannedTrial) -> Digest:
         workload, timing = trial.workload, trial.workload.timing

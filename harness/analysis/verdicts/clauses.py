@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pandas as pd
 
-from harness.analysis.digest import Digest, falls_behind, mostly_overloaded
+from harness.analysis.digest import Digest, falls_behind, mostly_overloaded, rounds_in
 from harness.analysis.metric import TIMES, Metric
 from harness.analysis.overload import unfilled_fraction
 from harness.analysis.steady import is_modelled, steady_interval
@@ -49,16 +50,16 @@ def slo_checks(
     """Judge each clause. `count` is the number of clauses in the whole run, which share the risk of a false fail."""
     if not clauses:
         return []
-    rounds = [trial for trial in trials if trial.is_valid]
-    blocks = math.ceil(SECTIONS / len(rounds)) if rounds else 0
-    risk, pass_risk = _risks(manifest, len(rounds), count)
-    is_steady = not any(trial.info.spikes or trial.info.stages for trial in rounds)
-    doubts = list(_reasons_not_to_pass(rounds, manifest))
+    holds, rounds = [trial for trial in trials if trial.is_valid], rounds_in(trials)
+    blocks = math.ceil(SECTIONS / rounds) if rounds else 0
+    risk, pass_risk = _risks(manifest, rounds, count)
+    is_steady = not any(trial.info.spikes or trial.info.stages for trial in holds)
+    doubts = list(_reasons_not_to_pass(holds, manifest))
     checks = []
 
     def judged(clause: Clause) -> Check:
-        parts = [part for trial in rounds for part in block_samples(clause.metric, clauses, trial, blocks)]
-        return judge(clause, parts, risk, is_steady, pass_risk, rounds)
+        samples = (block_samples(clause.metric, clauses, each, blocks * each.info.rounds) for each in holds)
+        return judge(clause, list(chain.from_iterable(samples)), risk, is_steady, pass_risk, holds)
 
     for clause in clauses:
         check = judged(clause)
@@ -68,22 +69,22 @@ def slo_checks(
             if without_lag.value is not None and clause.is_met_by(without_lag.value):
                 check.verdict = "inconclusive"
                 check.reason = "only the load generator's own delays put it over its limit"
-        check.target, check.profile, check.rounds = target, profile, len(rounds)
+        check.target, check.profile, check.rounds = target, profile, rounds
         if check.needed_requests:
-            samples = sum(len(clause.metric.sample(trial)) for trial in rounds)
-            check.needed_rounds = math.ceil(len(rounds) * check.needed_requests / samples)
+            samples = sum(len(clause.metric.sample(trial)) for trial in holds)
+            check.needed_rounds = math.ceil(rounds * check.needed_requests / samples)
         elif check.needed_rounds:  # So far it counts blocks.
             check.needed_rounds = max(SECTIONS, math.ceil(check.needed_rounds / blocks))
         if blocks > 1 and check.verdict == "pass":
-            _qualify_pass_by_blocks(check, clause.metric, rounds, blocks)
+            _qualify_pass_by_blocks(check, clause.metric, holds, blocks)
         advise(check, manifest.design, trials)
         for doubt in doubts:
             deny_pass(check, doubt)
-        for doubt in clause_doubts(clause, clauses, rounds):
+        for doubt in clause_doubts(clause, clauses, holds):
             rule_out_pass(check, doubt)
         invalidate_if_spoiled(check, trials)
     if mostly_overloaded(trials, valid_only=True):
-        reason = f"it was overloaded in {sum(trial.is_overloaded for trial in rounds)} of {len(trials)} rounds"
+        reason = f"it was overloaded in {sum(trial.is_overloaded for trial in holds)} of {len(trials)} rounds"
         checks.append(Check(target=target, profile=profile, rule=NOT_OVERLOADED, verdict="fail", reason=reason))
     return checks + crash_check(trials)
 
@@ -131,7 +132,7 @@ def judge(
     if metric.higher_is_better:
         risks = Risks(false_pass_risk, false_fail_risk)
     if is_modelled(metric, holds) and all(math.isfinite(metric.of(part)) for part in filled):
-        interval = steady_interval(metric, holds, len(parts) // len(holds), risks)
+        interval = steady_interval(metric, holds, len(parts) // rounds_in(holds), risks)
     else:
         interval = _interval(metric, filled, risks, is_steady)
     check.value, check.low, check.high = map(finite, interval)
@@ -170,15 +171,15 @@ def meets_limits(clauses: Sequence[Clause], trial: Digest) -> "pd.Series[bool]":
     return good
 
 
-def _reasons_not_to_pass(rounds: Sequence[Digest], manifest: Manifest) -> Iterator[str]:
-    if falls_behind(rounds):
+def _reasons_not_to_pass(holds: Sequence[Digest], manifest: Manifest) -> Iterator[str]:
+    if falls_behind(holds):
         yield "the target fell behind, so a longer run would be worse"
     first_look = min(manifest.design.first_pass, manifest.design.looks[-1])
-    if len(rounds) < first_look and not (manifest.reached_limit or manifest.question.finds_rate):
-        yield f"only {len(rounds)} of {first_look} rounds were run"
-    if any(unfilled_fraction(each) > STILL_FILLING for each in rounds):
+    if rounds_in(holds) < first_look and not (manifest.reached_limit or manifest.question.finds_rate):
+        yield f"only {rounds_in(holds)} of {first_look} rounds were run"
+    if any(unfilled_fraction(each) > STILL_FILLING for each in holds):
         yield "the server was still filling for much of the window, so its figures read low: raise --warmup"
-    if any(each.info.spikes and each.info.timing.duration_s < each.info.spikes.every_s for each in rounds):
+    if any(each.info.spikes and each.info.timing.duration_s < each.info.spikes.every_s for each in holds):
         yield "the window is not a whole cycle of spikes: raise --duration"
 
 
@@ -242,13 +243,13 @@ def min_requests(clause: Clause) -> int:
     return REQUESTS_FOR_A_MEAN
 
 
-def _qualify_pass_by_blocks(check: Check, metric: Metric, rounds: Sequence[Digest], blocks: int) -> None:
-    block_ms = min(trial.info.timing.duration_s for trial in rounds) / blocks * 1000
-    is_short = any(BLOCK_LATENCIES * trial.succeeded.latency_ms.mean() > block_ms for trial in rounds)
+def _qualify_pass_by_blocks(check: Check, metric: Metric, holds: Sequence[Digest], blocks: int) -> None:
+    block_ms = min(each.info.timing.duration_s / each.info.rounds for each in holds) / blocks * 1000
+    is_short = any(BLOCK_LATENCIES * trial.succeeded.latency_ms.mean() > block_ms for trial in holds)
     # A queue with headroom has little effect on how many requests succeed.
-    is_a_count = metric.name in COUNTS and all(trial.has_headroom for trial in rounds)
-    if is_short and not (is_a_count or is_modelled(metric, rounds)):
-        deny_pass(check, f"it needs {SECTIONS} rounds or longer ones, and has {len(rounds)}")
+    is_a_count = metric.name in COUNTS and all(trial.has_headroom for trial in holds)
+    if is_short and not (is_a_count or is_modelled(metric, holds)):
+        deny_pass(check, f"it needs {SECTIONS} rounds or longer ones, and has {rounds_in(holds)}")
         check.needed_rounds = SECTIONS
     else:
         check.reason = f"this holds for this run only: {SECTIONS} or more rounds also cover the variation between runs"
