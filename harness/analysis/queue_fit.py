@@ -9,8 +9,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from harness.analysis.conversations import by_conversation, whole_conversations
-from harness.analysis.queue_model import LongRun, QueueModel, TimesMs, Traffic
+from harness.analysis.queue_model import LONG_RUN_REQUESTS, LongRun, QueueModel, TimesMs, Traffic
 from harness.stats.intervals import Sample
+from harness.store.records import TrialInfo
 from harness.store.trial import Trial
 
 LONG_LATENCY_S = 1
@@ -20,6 +21,9 @@ SMALL_ERROR, UNEXPLAINED_SHARE = 0.03, 0.5
 """The error of the replayed latencies must be below the first, or below this share of their spread under the load."""
 LIMIT_GAIN = 0.8
 """A limit came into play if assuming it cuts the error of the replayed TTFTs to this fraction."""
+MAX_RUN_GROWTH = 4
+KV_SHARE = 0.8
+"""The streams that run at one moment may be longer than the mean, so only this share of the KV cache is counted on."""
 TOKEN_BUDGETS = (256, 512, 1024, 2048, 4096, 8192)
 
 
@@ -28,6 +32,7 @@ class QueueFit:
     model: QueueModel
     """It has a limit of slots only if the hold reached one."""
     most_streams: int
+    """The most that the target is known to have room for."""
     replayed_ms: pd.DataFrame
     """What the model makes of the hold's own arrivals and lengths, by record row."""
     conversations: Traffic
@@ -39,7 +44,7 @@ class QueueFit:
 
     @property
     def utilisation(self) -> float:
-        """The rate, as a fraction of the peak throughput with the most streams that the hold showed."""
+        """The rate, as a fraction of the peak throughput with `most_streams`."""
         return self.rate_rps / self.model._replace(slots=self.most_streams).peak_rps(self.conversations)
 
     def conversation_of(self, rows: NDArray[np.intp]) -> NDArray[np.intp]:
@@ -49,15 +54,15 @@ class QueueFit:
 
     @cached_property
     def long_run(self) -> LongRun:
-        return self.model.long_run(self.conversations, self.rate_rps, self.gap_cv, self.seed)
+        return self.run(self.model, self.rate_rps)
 
     @cached_property
     def limited_run(self) -> LongRun:
-        """The same, if the server's limit lay just beyond the most streams that the hold showed."""
+        """The same, if the server's limit lay just beyond `most_streams`."""
         limited = self.model._replace(slots=self.most_streams)
         if limited == self.model:
             return self.long_run
-        return limited.long_run(self.conversations, self.rate_rps, self.gap_cv, self.seed)
+        return self.run(limited, self.rate_rps)
 
     @cached_property
     def heavier_run(self) -> LongRun:
@@ -65,7 +70,12 @@ class QueueFit:
         traffic = self.conversations
         sums = [np.add.reduceat(each, traffic.first_turns) for each in (traffic.prompt_tokens, traffic.output_tokens)]
         error = max(each.std() / each.mean() for each in sums) / math.sqrt(len(traffic.first_turns))
-        return self.model.long_run(traffic, (1 + 2 * error) * self.rate_rps, self.gap_cv, self.seed)
+        return self.run(self.model, (1 + 2 * error) * self.rate_rps)
+
+    def run(self, model: QueueModel, rate_rps: float) -> LongRun:
+        """The turns of a conversation share their luck, so it takes more of them to average it out."""
+        turns = min(MAX_RUN_GROWTH, len(self.conversations.origin) / len(self.conversations.first_turns))
+        return model.long_run(self.conversations, rate_rps, self.gap_cv, self.seed, round(turns * LONG_RUN_REQUESTS))
 
 
 def fit_queue(trial: Trial) -> QueueFit | None:
@@ -76,16 +86,29 @@ def fit_queue(trial: Trial) -> QueueFit | None:
     if not succeeded.latency_ms.mean() >= 1000 * LONG_LATENCY_S or succeeded.tpot_ms.count() < len(succeeded) / 2:
         return None
     streams = _streams(trial.requests)
-    conversations = _traffic(whole_conversations(streams, info.timing.duration_s))
-    if len(conversations.first_turns) < MIN_CONVERSATIONS:
+    whole = whole_conversations(streams, info.timing.duration_s)
+    if whole.conversation.nunique() < MIN_CONVERSATIONS:
         return None
+    conversations = _traffic(_as_long_as(streams[streams.due_s < info.timing.duration_s], whole))
     most_streams = int(_running(streams)[1].max())
     model = _with_limits(_step_costs(streams), streams, most_streams)
     replayed_ms = pd.DataFrame(_replay(model, streams), streams.index)
     error = np.log(replayed_ms.latency / succeeded.latency_ms).pow(2).mean() ** 0.5
     if not error < max(SMALL_ERROR, UNEXPLAINED_SHARE * np.log(succeeded.tpot_ms).std()):
         return None
+    if math.isinf(model.slots):
+        most_streams = max(most_streams, _room_by_bursts(info, streams))
     return QueueFit(model, most_streams, replayed_ms, conversations, info.rate_rps, info.gap_cv, info.seed + info.round)
+
+
+def _room_by_bursts(info: TrialInfo, streams: pd.DataFrame) -> int:
+    """The prompts of bursts are short, so their streams show room for these only as far as the KV cache holds them."""
+    if not (info.burst_streams and info.kv_tokens):
+        return 0
+    with_cached = _traffic(
+        streams.assign(prompt_tokens=streams.prompt_tokens + streams.cached_tokens.astype(float).fillna(0))
+    )
+    return min(info.burst_streams, int(KV_SHARE * info.kv_tokens / with_cached.held_tokens))
 
 
 def _streams(requests: pd.DataFrame) -> pd.DataFrame:
@@ -97,6 +120,14 @@ def _streams(requests: pd.DataFrame) -> pd.DataFrame:
         last_output_s=requests.last_output_s.fillna(requests.ended_s),
     )
     return by_conversation(streams[streams.first_output_s.notna()])
+
+
+def _as_long_as(begun: pd.DataFrame, whole: pd.DataFrame) -> pd.DataFrame:
+    """More conversations began than ended, so their first turns show the traffic's mean lengths better."""
+    wanted, own = (each.groupby("conversation")[["prompt_tokens", "tokens"]].first().mean() for each in (begun, whole))
+    growth = wanted / own
+    tokens = (growth.tokens * whole.tokens).round().clip(1)
+    return whole.assign(prompt_tokens=growth.prompt_tokens * whole.prompt_tokens, tokens=tokens)
 
 
 def _running(streams: pd.DataFrame) -> tuple[Sample, Sample]:

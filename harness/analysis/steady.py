@@ -6,6 +6,7 @@ has little of that luck in it, and it corrects the figure of the model's long ru
 
 import math
 from collections.abc import Sequence
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -15,14 +16,14 @@ from harness.analysis.digest import Digest
 from harness.analysis.metric import Metric
 from harness.analysis.queue_model import MODELLED_TIMES, LongRun
 from harness.stats.blocks import order_bounds
-from harness.stats.intervals import Interval, Risks, Sample, sectioned
+from harness.stats.intervals import Interval, Risks, Sample, figure_of, sectioned
 from harness.stats.pairs import Unit, pooled_figure, pooled_ratio
 
 DOUBTED_SHARE = 0.5
 """The model may misjudge how much the luck of a hold mattered, so this share of its correction is a margin."""
 MODEL_ERROR = 0.02
 """The ratio of the live figure to the model's may differ by this much between a hold and the long run."""
-MIN_REQUESTS = 5
+MIN_REQUESTS, RANKS = 5, 9
 SECTIONS, LUCK_RISK, LENGTHS_RISK = 10, 0.005, 0.025
 
 
@@ -55,9 +56,17 @@ def steady_interval(metric: Metric, holds: Sequence[Digest], blocks: int, risks:
 
 
 def scaled_figure(metric: Metric, hold: Digest, run: LongRun) -> float:
-    """The figure of a long run at any rate or limit, times the ratio of the hold's live figure to its replayed one."""
-    [replayed] = _replayed_units(metric, hold, 1)
-    return metric.of(metric.sample(hold)) / metric.of(replayed.sample) * _figure(metric, hold, run)
+    """The figure of a long run at any rate or limit, times the ratio of the hold's live figure to its replayed one.
+
+    In a short hold, one percentile falls on one request. So the ratio is the median over the ranks around it.
+    """
+    live, replayed = metric.sample(hold), _replayed_units(metric, hold, 1)[0].sample
+    percents: list[float | None] = [None]
+    if metric.percent:
+        reach = min(metric.percent, 100 - metric.percent)
+        percents = np.linspace(metric.percent - reach, metric.percent + reach, RANKS + 2)[1:-1].tolist()
+    ratio = median(figure_of(live, each) / figure_of(replayed, each) for each in percents)
+    return ratio * _figure(metric, hold, run)
 
 
 class _Steady(NamedTuple):

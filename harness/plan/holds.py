@@ -21,7 +21,7 @@ from harness.traffic.workload import Workload
 
 WARMUP_LATENCIES, WINDOW_LATENCIES, SEARCH_LATENCIES = 2, 8, 4
 LONGEST_WINDOW_FOR_A_TAIL_S = 300
-SPARE_FOR_A_TIME, SPARE_FOR_ERRORS = 3, 1.15
+SPARE_FOR_A_TIME, SPARE_FOR_ERRORS = 2.5, 1.15
 """The requests to plan for a clause, as a multiple of the fewest that could pass it."""
 CONVERSATIONS_TO_FIT = 2 * MIN_CONVERSATIONS
 SEEDS, PLAYED_SEEDS, SEED_SPACING = 400, 24, 2**20
@@ -83,15 +83,13 @@ class LongHolds:
         long_run = model.long_run(sample, workload.rate_rps, gap_cv, self.plan.seed + round_number + SEED_SPACING // 2)
         wanted = _outline(long_run.times_ms, workload.requests_per_s)
         wanted_lengths = _lengths_outline(sample)
-        last_begun_s = workload.timing.duration_s - workload.life_s(self.latency_s(workload))
 
         def distance_of_lengths(seed: int) -> float:
-            """The model is later fitted to the conversations that had time to end."""
             schedule = workload.schedule(seed, round_number)
-            whole = schedule[schedule["due_s"] < last_begun_s]
-            if not len(whole):
+            begun = schedule[schedule["due_s"] < workload.timing.duration_s]
+            if not len(begun):
                 return math.inf
-            return float(np.linalg.norm(_lengths_outline(self._traffic(workload, whole)) - wanted_lengths))
+            return float(np.linalg.norm(_lengths_outline(self._traffic(workload, begun)) - wanted_lengths))
 
         def distance(seed: int) -> float:
             times_ms = model.play(self._traffic(workload, workload.schedule(seed, round_number)))

@@ -208,6 +208,6 @@ def _medians_s(times_ms: Iterable[tuple[int, float]]) -> tuple[Sample, Sample]:
     return medians_ms.index.to_numpy(), medians_ms.to_numpy() / 1000
 
 
-def usual_most(mean_in_flight: float) -> int:
+def usual_most(mean_in_flight: float, deviations: float = 2) -> int:
     """In an open loop, the number in flight is within two standard deviations of its mean nearly all the time."""
-    return math.ceil(mean_in_flight + 2 * math.sqrt(mean_in_flight))
+    return math.ceil(mean_in_flight + deviations * math.sqrt(mean_in_flight))

@@ -225,6 +225,7 @@ class Recorder:
             uses_telemetry=self._plan.telemetry,
             model_kind=models[0].kind,
             kv_tokens=models[0].kv_tokens or session.kv_tokens,
+            burst_streams=trial.burst_streams,
             attention=" and ".join(sorted({each.attention for each in models if each.attention})) or None,
             attention_failure=next(filter(None, (each.attention_failure for each in models)), None),
             timing=workload.timing,

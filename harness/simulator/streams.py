@@ -50,13 +50,12 @@ def _traffic(cost: CostModel, schedule: np.ndarray) -> Traffic:
 
 
 def _model(deployment: Deployment, cost: CostModel, traffic: Traffic) -> QueueModel:
-    """The KV cache counts as a limit on the streams. Each holds its prompt, and on average half of its reply."""
+    """The KV cache counts as a limit on the streams."""
     keys, common = deployment.policy_arguments, deployment.common
     slots = keys["max_num_seqs"]
     kv_tokens = common.kv_blocks * common.block_size if common.kv_blocks else cost.kv_tokens
     if kv_tokens and len(traffic.origin):
-        held_tokens = np.average(traffic.prompt_tokens + traffic.output_tokens / 2, weights=traffic.output_tokens)
-        slots = min(slots, max(1, kv_tokens // held_tokens))
+        slots = min(slots, max(1, kv_tokens // traffic.held_tokens))
     step_s, stream_s, prompt_token_s = (cost.cost_ms[name] / 1000 for name in ("step", "sequence", "prompt_token"))
     token_budget = keys["max_num_batched_tokens"] if keys["chunked_prefill"] else None
     return QueueModel(

@@ -50,6 +50,7 @@ class Played:
     def __init__(self, deployment: Deployment, cost: CostModel, workload: Workload, schedule: np.ndarray) -> None:
         self._workload, self._cost, self._model = workload, cost, deployment.common.model
         self._schedule = schedule
+        self._kv_tokens = traits_of(deployment, cost).kv_blocks * deployment.common.block_size
         self._overhead_s, self._inward_s = np.zeros(len(schedule)), 0.0
 
     @property
@@ -114,6 +115,7 @@ class Played:
             round=0,
             model=self._model,
             device=None,
+            kv_tokens=self._kv_tokens,
             timing=timing,
             timeout_s=workload.timeout_s,
             rate_rps=workload.rate_rps,

@@ -143,6 +143,8 @@ class TrialInfo(Struct, kw_only=True):
     """False under `--no-telemetry`. The times that the server put in its replies are then stored, but not used."""
     model_kind: str | None = None
     kv_tokens: int | None = None
+    burst_streams: int | None = None
+    """The most streams that the target ran at once in the bursts that sized this hold."""
     attention: str | None = None
     """The attention backend of the reference server's torch decoder."""
     attention_failure: str | None = None

@@ -30,9 +30,13 @@ class Reach(NamedTuple):
     longest_s: float
     prefill_s: float
     """About how long the prompts of one burst may take."""
+    deviations: float = 2
+    """How far a burst may exceed the mean number in flight under a stated load, in standard deviations."""
 
 
 FOR_PAIRS, FOR_A_CURVE = Reach(256, 3, 0.4), Reach(1024, 5, 1.5)
+FOR_A_TAIL = FOR_PAIRS._replace(deviations=5)
+"""A tail is made in the busiest moments, so its verdict must know whether the server has room for those."""
 
 
 def climb(experiment: Experiment, target: Target, name: str, reach: Reach, load: Workload | None) -> Script[Speed]:
@@ -41,7 +45,7 @@ def climb(experiment: Experiment, target: Target, name: str, reach: Reach, load:
     if not speed.is_known:
         errors = sizing_trials(experiment, target, name)[-1].records.error_message.dropna()
         raise TargetError(f"{target.label} completed no request in its probe: {next(iter(errors), 'none sent')}")
-    while size := speed.next_size(min(reach.requests, _most_in_flight(speed, load)), reach.longest_s):
+    while size := speed.next_size(min(reach.requests, _most_in_flight(speed, load, reach)), reach.longest_s):
         answered = len(speed.bursts)
         speed = yield from _send(experiment, target, name, [speed.shapes.burst(size, speed, reach.prefill_s)])
         was_refused = len(speed.bursts) == answered
@@ -61,13 +65,12 @@ def climb_for_a_model(
     return speed
 
 
-def _most_in_flight(speed: Speed, load: Workload | None) -> float:
+def _most_in_flight(speed: Speed, load: Workload | None, reach: Reach) -> float:
     if not load:
         return math.inf
     if load.concurrency:
         return load.concurrency
-    mean = speed.in_flight(load.requests_per_s)
-    return usual_most(mean)
+    return usual_most(speed.in_flight(load.requests_per_s), reach.deviations)
 
 
 def alone(experiment: Experiment, target: Target, name: str) -> Script[Speed]:

@@ -1,5 +1,6 @@
 """What a study has played and settled so far."""
 
+import dataclasses
 import math
 import random
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from harness.analysis.digest import Digest
+from harness.analysis.digest import Digest, trials_of
 from harness.analysis.verdicts.clauses import min_requests
 from harness.analysis.verdicts.rules import clauses_of
 from harness.plan.design import Sized
@@ -53,11 +54,15 @@ class Experiment:
         """Play trials, and check that their replies hold what the user's rules need."""
         if self.design.budget_s:
             self.observer.limit(self.left_s)
-        digests = yield trials
+        digests = yield [dataclasses.replace(each, burst_streams=self._burst_streams(each)) for each in trials]
         self.digests += digests
         for each in digests:
             self.inputs.criteria.check_against(each)
         return digests
+
+    def _burst_streams(self, trial: PlannedTrial) -> int | None:
+        own = trials_of(self.digests, trial.target.label, trial.workload.name)
+        return max((each.streams for digest in own for each in digest.bursts), default=0) or None
 
     def shuffled(self, items: Sequence[ItemT]) -> list[ItemT]:
         return self._order.sample(items, len(items))

@@ -75,7 +75,7 @@ def _predict_a_higher_limit(finding: Finding, setting: str, evidence: Evidence, 
     models = (fit.model._replace(slots=factor * fit.model.slots) for factor in LIMIT_FACTORS)
     if not (model := next((each for each in models if each.peak_rps(fit.conversations) > SPARE * fit.rate_rps), None)):
         return
-    predicted_ms = scaled_figure(TAIL, hold, model.long_run(fit.conversations, fit.rate_rps, fit.gap_cv))
+    predicted_ms = scaled_figure(TAIL, hold, fit.run(model, fit.rate_rps))
     measured_ms = _tail_ms(evidence.succeeded.latency_ms)
     if not predicted_ms <= (1 - MIN_GAIN) * measured_ms:
         return

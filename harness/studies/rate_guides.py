@@ -24,8 +24,8 @@ from harness.studies.rate_tries import Tries
 CLIMB, PRECISION, HALVINGS = 1.5, 1.06, 4
 NEAR, TRIALS_NEAR_LIMIT = 1.12, 4
 STEP_DOWN = 0.93
-BELOW_LIMIT, BELOW_MODELLED_LIMIT, BELOW_LIMIT_OF_TAIL, TAIL_PERCENT = 0.9, 0.88, 0.85, 90
-"""The fraction of the estimated limit to confirm. A high percentile is noisier, so it needs more room."""
+BELOW_LIMIT, BELOW_MODELLED_LIMIT, BELOW_LIMIT_OF_TAIL, TAIL_PERCENT = 0.9, 0.89, 0.85, 90
+"""The fraction of the estimated limit to confirm. Without a model, a high percentile needs more room."""
 MODEL_REACH, MODELLED_TRIES = 1.3, 3
 """The model is trusted within this factor of the rate that it was fitted at."""
 ROUNDS_TO_RESERVE = 12

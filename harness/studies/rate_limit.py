@@ -8,6 +8,7 @@ model places the limit.
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from itertools import combinations
 from typing import NamedTuple
 
@@ -66,8 +67,9 @@ def modelled_line(clauses: Sequence[Clause], hold: Digest, slots: float) -> Line
         return None
     model = fit.model._replace(slots=slots)
 
+    @cache
     def excess(rate_rps: float) -> dict[str, float]:
-        run = model.long_run(fit.conversations, rate_rps, fit.gap_cv, fit.seed)
+        run = fit.run(model, rate_rps)
         return {each.text: scaled_figure(each.metric, hold, run) / each.limit for each in modelled}
 
     peak_rps = min(model.peak_rps(fit.conversations), MAX_HEADROOM * fit.rate_rps)

@@ -16,7 +16,7 @@ from harness.plan.inputs import order_of
 from harness.plan.shapes import Shapes, Speed, usual_most
 from harness.plan.workloads import long_enough
 from harness.settings import Plan
-from harness.studies.climb import FOR_PAIRS, alone, climb, climb_for_a_model, curve_design, sizing_trials
+from harness.studies.climb import FOR_A_TAIL, FOR_PAIRS, alone, climb, climb_for_a_model, curve_design, sizing_trials
 from harness.studies.experiment import Experiment
 from harness.studies.peak import probe_peak, required_probe
 from harness.studies.stored import Stored
@@ -65,8 +65,9 @@ def long_holds(experiment: Experiment, target: Target, name: str, most: Workload
     plan = experiment.inputs.profiles[name].plan
     if plan.given & OWN_TIMING or plan.replay or (yield from is_quick(experiment, target, name)):
         return None
-    speed = yield from climb_for_a_model(experiment, target, name, FOR_PAIRS, most)
-    return LongHolds(speed, plan, clauses_of(experiment.manifest.question, name))
+    clauses = clauses_of(experiment.manifest.question, name)
+    speed = yield from climb_for_a_model(experiment, target, name, FOR_A_TAIL if clauses else FOR_PAIRS, most)
+    return LongHolds(speed, plan, clauses)
 
 
 def for_one_target(experiment: Experiment, workload: Workload) -> Script[Sized]:

@@ -46,6 +46,8 @@ class PlannedTrial:
     seed: int | None = None
     """The seed of a hold's schedule, if it is not the plan's."""
     looks: Looks | None = None
+    burst_streams: int | None = None
+    """The most streams that the target ran at once in the bursts that sized the run."""
 
     @property
     def classes(self) -> list[RequestClass]:

@@ -182,7 +182,10 @@ class SimulatedPlayer:
         label = trial.target.label
         names = {"target": label, "profile": trial.workload.name, "role": trial.role, "round": trial.round}
         return dataclasses.replace(
-            digest, info=replace(digest.info, **names, seed=self._seed, start=self._starts[label])
+            digest,
+            info=replace(
+                digest.info, **names, seed=self._seed, start=self._starts[label], burst_streams=trial.burst_streams
+            ),
         )
 
     def _slowness_over(self, span_s: float) -> float:
