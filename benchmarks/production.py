@@ -3,6 +3,7 @@
 These servers only sleep, so the runs of each experiment go side by side.
 """
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -14,9 +15,13 @@ SLO = "--slo 'ttft.p95<1s' --slo 'tpot.p95<50ms'"
 CONVERSATIONS = "--turns 4"
 STEADY = "--warmup 120 --duration 1200 --cooldown 30"
 """With a warm-up of the user's own, the schedule is left to chance."""
+STAGGER_S = 20
+"""The runs start this far apart, so that they do not all compute their verdicts at once."""
+CAPACITY_RPS, CONVERSATION_CAPACITY_RPS = 2.5, 0.27
 
 
 def on_own_server(command: str, flags: str, seed: int) -> dict[str, Any]:
+    time.sleep(STAGGER_S * (seed - 1))
     with production_server({}) as url:
         return live(f"{command} {url} {PRODUCTION_TRAFFIC} {flags}", seed, f"{command} {flags}: ")[0]
 
@@ -48,9 +53,9 @@ if __name__ == "__main__":
         {
             "steady": partial(steady, "", [1.88, 2.5]),
             "searches": partial(searches, ""),
-            "slos": partial(slos, "", 2.5),
-            "steady-conversations": partial(steady, CONVERSATIONS, [0.188, 0.25]),
+            "slos": partial(slos, "", CAPACITY_RPS),
+            "steady-conversations": partial(steady, CONVERSATIONS, [0.203, 0.27]),
             "searches-conversations": partial(searches, CONVERSATIONS),
-            "slos-conversations": partial(slos, CONVERSATIONS, 0.25),
+            "slos-conversations": partial(slos, CONVERSATIONS, CONVERSATION_CAPACITY_RPS),
         }
     )

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from harness.analysis.conversations import by_conversation, whole_conversations
-from harness.analysis.queue_model import LONG_RUN_REQUESTS, LongRun, QueueModel, TimesMs, Traffic
+from harness.analysis.queue_model import LongRun, QueueModel, TimesMs, Traffic
 from harness.stats.intervals import Sample
 from harness.store.records import TrialInfo
 from harness.store.trial import Trial
@@ -75,7 +75,7 @@ class QueueFit:
     def run(self, model: QueueModel, rate_rps: float) -> LongRun:
         """The turns of a conversation share their luck, so it takes more of them to average it out."""
         turns = min(MAX_RUN_GROWTH, len(self.conversations.origin) / len(self.conversations.first_turns))
-        return model.long_run(self.conversations, rate_rps, self.gap_cv, self.seed, round(turns * LONG_RUN_REQUESTS))
+        return model.long_run(self.conversations, rate_rps, self.gap_cv, self.seed, growth=turns)
 
 
 def fit_queue(trial: Trial) -> QueueFit | None:

@@ -42,12 +42,12 @@ class Traffic(NamedTuple):
         """What a running stream has in the KV cache on average: its prompt, and half of its reply."""
         return float(np.average(self.prompt_tokens + self.output_tokens / 2, weights=self.output_tokens))
 
-    def repeated(self, rate_rps: float, gap_cv: float, seed: int, requests: int) -> "Traffic":
+    def repeated(self, rate_rps: float, gap_cv: float, seed: int, growth: float) -> "Traffic":
         """A long run of these conversations, in random order. A seed gives the same random numbers at every rate."""
         rng = np.random.default_rng(seed)
         firsts = self.first_turns
         turns = np.diff(firsts, append=len(self.due_s))
-        chosen = rng.permutation(np.resize(np.arange(len(firsts)), round(requests / turns.mean())))
+        chosen = rng.permutation(np.resize(np.arange(len(firsts)), round(growth * LONG_RUN_REQUESTS / turns.mean())))
         ends = turns[chosen].cumsum()
         rows = np.arange(ends[-1]) + np.repeat(firsts[chosen] + turns[chosen] - ends, turns[chosen])
         gaps = rng.gamma(gap_cv**-2, size=len(chosen)) if gap_cv else np.ones(len(chosen))
@@ -99,11 +99,9 @@ class QueueModel(NamedTuple):
         work_s = prefilling_s + self.stream_s * outputs + self.step_s * steps
         return len(traffic.first_turns) / work_s if work_s else math.inf
 
-    def long_run(
-        self, traffic: Traffic, rate_rps: float, gap_cv: float, seed: int = 0, requests: int = LONG_RUN_REQUESTS
-    ) -> LongRun:
-        """What the requests of this kind meet once the server is steady."""
-        repeated = traffic.repeated(rate_rps, gap_cv, seed, requests)
+    def long_run(self, traffic: Traffic, rate_rps: float, gap_cv: float, seed: int = 0, growth: float = 1) -> LongRun:
+        """What the requests of this kind meet once the server is steady. `growth` lengthens the run."""
+        repeated = traffic.repeated(rate_rps, gap_cv, seed, growth)
         edge = round(EDGE_FRACTION * len(repeated.origin))
         times_ms = {name: each[edge:-edge] for name, each in self.play(repeated).items()}
         return LongRun(times_ms, repeated.origin[edge:-edge])

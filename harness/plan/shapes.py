@@ -189,7 +189,10 @@ class Speed:
 
     @property
     def _prefill_s(self) -> float:
-        return self.prefill_ms_per_token * self.shapes.mean_prompt_tokens / 1000
+        """The time that a mean prompt adds to the step that gives its first token."""
+        shapes, long_prompt_tokens = self.shapes, self.shapes.singles[-1].prompt_tokens
+        added_s = max(0, self.prefill_ms_per_token * long_prompt_tokens / 1000 - self._step_s(1))
+        return added_s * shapes.mean_prompt_tokens / long_prompt_tokens
 
     def _step_s(self, streams: float) -> float:
         return self._at(streams, [(each.streams, each.step_ms / 1000) for each in self.bursts if each.step_ms > 0])

@@ -9,10 +9,14 @@ from msgspec.structs import replace
 from harness.analysis.digest import Digest
 from harness.analysis.overload import unfilled_fraction
 from harness.analysis.queue_model import QueueModel, Traffic
+from harness.plan.shapes import Shapes, Speed
+from harness.settings import Plan
 from harness.studies.compare import Measure
+from harness.studies.study import Observer
 from harness.traffic.timing import Timing
-from tests.support.simulated import DECODER, PRODUCTION, PRODUCTION_COST, simulate
-from tests.support.trials import record, trial
+from tests.support.simulated import DECODER, PRODUCTION, PRODUCTION_COST, STEADY, play_sizing, simulate
+from tests.support.simulated_machine import SimulatedPlayer
+from tests.support.trials import formula, record, trial
 
 
 def alike(count, prompt_tokens, output_tokens, turns=1, think_s=0.0):
@@ -24,6 +28,41 @@ def alike(count, prompt_tokens, output_tokens, turns=1, think_s=0.0):
 def test_a_request_alone_takes_its_prefill_and_its_steps():
     times_ms = QueueModel(0.02, 0.001, 0.0001, overhead_s=0.005).play(alike(1, 1000, 11))
     assert [times_ms[name][0] for name in ("ttft", "tpot", "latency")] == pytest.approx([126, 21, 336])
+
+
+def test_a_step_that_prefills_pays_a_fixed_time_too():
+    model = QueueModel(0.02, 0.001, 0.0001, slots=1, prefill_s=0.2)
+    times_ms = model.play(alike(1, 1000, 11))
+    assert [times_ms[name][0] for name in ("ttft", "tpot")] == pytest.approx([321, 21])
+    assert model.peak_rps(alike(1, 1000, 11)) == pytest.approx(1 / 0.531)
+
+
+def test_bursts_give_the_costs_of_the_model():
+    cost = formula("decoder", step=20, sequence=0.25, prefill=150, prompt_token=0.08)
+    study = Measure.prepare([DECODER], Plan.of(**STEADY | PRODUCTION), Observer())
+    sizing = play_sizing(study, SimulatedPlayer(cost))
+    shapes = Shapes.of(study.next(sizing)[0].workload)
+    model = Speed(shapes, [each for trial in sizing for each in trial.bursts]).model
+    found = model.step_s, model.stream_s, model.prefill_s, model.prompt_token_s
+    assert found == pytest.approx((0.02, 0.00025, 0.15, 0.00008), rel=0.02)
+
+
+def test_the_simulator_plays_a_conversation_turn_by_turn():
+    settings = {"turns": 3, "think": "2s", "prompt_tokens": 100, "output_tokens": 10, "rate": 0.02, "arrivals": "even"}
+    [hold] = simulate(Measure, DECODER, cost=PRODUCTION_COST, **PRODUCTION | settings | {"warmup": 0, "duration": 50})[
+        1
+    ]
+    assert hold.records.prompt_tokens.tolist() == [100, 210, 320]
+    assert hold.records.id.tolist() == ["0", "0_2", "0_3"]
+    assert (hold.records.due_s - hold.records.ended_s.shift())[1:].tolist() == pytest.approx([2, 2], abs=0.001)
+
+
+@pytest.mark.parametrize(("kv_tokens", "room"), [(2**20, 60), (100_000, 48), (None, 0)])
+def test_the_streams_of_bursts_count_only_as_far_as_the_kv_cache_holds_them(hold, kv_tokens, room):
+    """A stream holds about 1,650 tokens."""
+    alone = dataclasses.replace(hold, info=replace(hold.info, burst_streams=None)).queue_fit.most_streams
+    fit = dataclasses.replace(hold, info=replace(hold.info, burst_streams=60, kv_tokens=kv_tokens)).queue_fit
+    assert fit.most_streams == pytest.approx(max(alone, room), abs=1)
 
 
 def test_a_later_turn_is_due_one_think_time_after_the_answer():

@@ -115,6 +115,12 @@ def test_timing_alone_shows_that_llama_cpp_queues_for_its_slots(tmp_path):
     assert "Raise --parallel" in run.summary["findings"][0]["advice"]
 
 
+def test_a_probe_finds_every_slot_of_llama_cpp(tmp_path):
+    """It has a thread for each connection, and few to spare, so idle connections of ours would hold a request up."""
+    run = bench(f"probe {LLAMA},parallel=4 --output-tokens 32 --budget 5 --out out", tmp_path, env=ENVIRONMENT)
+    assert run.summary["curves"][0]["max_batch"] == 4
+
+
 def test_llama_cpp_counts_the_asked_length_and_caches_the_earlier_turns(tmp_path):
     flags = "-p steady --prompt-tokens 151 --output-tokens 8 --turns 3 --concurrency 1 --requests 60"
     first, _, last = bench(f"run {LLAMA},parallel=1 {flags}", tmp_path, env=ENVIRONMENT).result["groups"]

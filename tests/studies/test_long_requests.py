@@ -5,6 +5,7 @@ The true figures come from `benchmarks/error_rates.py long-truth`, which plays t
 
 import re
 
+import numpy as np
 import pytest
 
 from harness.analysis.digest import Digest
@@ -12,13 +13,25 @@ from harness.errors import InputError
 from harness.runner.loop import run_study
 from harness.settings import Plan
 from harness.studies.capacity import CapacitySearch
-from harness.studies.compare import Measure
+from harness.studies.compare import Compare, Measure
+from harness.studies.stored import read_stored
 from harness.studies.study import Observer
-from tests.support.simulated import DECODER, PRODUCTION, PRODUCTION_COST, STEADY, Listener, simulate, summary
+from tests.support.simulated import (
+    DECODER,
+    PRODUCTION,
+    PRODUCTION_COST,
+    STEADY,
+    Listener,
+    play_sizing,
+    simulate,
+    store,
+    summary,
+)
 from tests.support.simulated_machine import SimulatedPlayer
 
 SLO = ["ttft.p95<1s", "tpot.p95<50ms"]
 CAPACITY_RPS, TPOT_P95_MS = 2.5, {1.9: 38.7}
+CONVERSATION_CAPACITY_RPS = 0.27
 
 
 def at_production_size(study_class, target=DECODER, **settings):
@@ -128,6 +141,82 @@ def test_the_time_is_said_before_the_load():
     digests = run_study(study, SimulatedPlayer(PRODUCTION_COST))
     said_s = re.search(r"probably know after about (\d+) s", "\n".join(listener.lines))[1]
     assert float(said_s) == pytest.approx(sum(each.info.load_s for each in digests), rel=0.2)
+
+
+def test_many_short_prompts_are_not_taken_to_keep_the_server_busy_with_prefills():
+    """A reply takes 2 s, and each prompt shares the step that gives its first token."""
+    hold = first_hold(prompt_tokens=16, output_tokens=70, rate=20)
+    assert 4 <= hold.timing.warmup_s <= 6
+
+
+def test_a_hold_goes_on_unbroken_until_its_rounds_are_enough():
+    """The model does not cover `itl`, which therefore needs five rounds."""
+    study, digests = simulate(Measure, DECODER, cost=PRODUCTION_COST, **PRODUCTION | {"rate": 0.5, "slo": "itl.p50<1s"})
+    [hold] = [each for each in digests if each.info.role == "measured"]
+    [check] = study.judge(digests).summary.checks
+    assert (check.verdict, check.rounds, hold.info.rounds) == ("pass", 5, 5)
+    assert hold.info.timing.duration_s == 5 * study.manifest.profiles[0].settings["duration_s"]
+
+
+def test_a_gate_repeats_the_first_round_of_a_stored_hold_that_went_on(tmp_path):
+    settings = PRODUCTION | {"rate": 0.5, "slo": "itl.p50<1s", "rounds": 2}
+    study, digests = simulate(Measure, DECODER, cost=PRODUCTION_COST, **settings)
+    assert (digests[-1].info.rounds, study.manifest.stopped_by) == (2, "rounds")
+    store(tmp_path / "stored", study, digests)
+    [hold] = read_stored(str(tmp_path / "stored")).holds("steady")
+    assert hold.info.timing.duration_s == study.manifest.profiles[0].settings["duration_s"]
+    assert hold.measured.due_s.max() < hold.info.timing.duration_s
+    assert hold.is_valid
+
+
+def test_a_stall_that_the_model_knows_nothing_of_denies_the_pass():
+    """One request in 25 waits 2 s more, which is too few for the hold's own p95 but may be more in the long run."""
+    study, [*sizing, hold] = simulate(Measure, DECODER, cost=PRODUCTION_COST, **PRODUCTION | {"slo": SLO, "rounds": 1})
+    assert study.judge([*sizing, hold]).summary.verdict == "pass"
+    earlier_s = hold.records.due_s - np.where(hold.records.index % 25, 0, 2)
+    stalled = Digest(hold.info, hold.records.assign(due_s=earlier_s, sent_s=earlier_s))
+    ttft = study.judge([*sizing, stalled]).summary.checks[0]
+    assert (ttft.verdict, ttft.value < 1000) == ("inconclusive", True)
+
+
+def test_conversations_are_searched_within_ten_minutes():
+    found, load_s = at_production_size(CapacitySearch, rate=None, turns=4)
+    [capacity] = found.capacity
+    assert 0.85 * CONVERSATION_CAPACITY_RPS < capacity.max_rps < CONVERSATION_CAPACITY_RPS < capacity.upper_rps
+    assert capacity.conversations.requests_per_s == pytest.approx(4 * capacity.max_rps, rel=0.02)
+    assert load_s < 540
+
+
+def test_two_batch_limits_are_compared_at_a_load_where_they_differ():
+    small, large = f"small={DECODER},max_num_seqs=2", f"large={DECODER},max_num_seqs=8"
+    found = summary(Compare, small, large, cost=PRODUCTION_COST, **PRODUCTION | {"rate": None})
+    assert found.rankings[0].winner == "large"
+
+
+@pytest.mark.parametrize("profile", ["spiky", "stages"])
+def test_a_rate_that_varies_gets_a_warm_up_and_a_timeout_that_fit(tmp_path, profile):
+    """A reply takes over two minutes, which is the timeout for quick requests."""
+    (stages := tmp_path / "stages.toml").write_text(
+        "[[stages]]\nlength_s = 40\nrate = 0.1\nto_rate = 0.2\n[[lengths]]\nprompt_tokens = 8\noutput_tokens = 8"
+    )
+    pace = {"profile": "spiky", "rate": 0.1} if profile == "spiky" else {"profile": str(stages), "rate": None}
+    hold = first_hold(output_tokens=6000, **pace)
+    assert hold.timing.warmup_s > 2 * 6000 * 0.02
+    assert hold.timeout_s > 2 * 6000 * 0.02
+    assert hold.timing.duration_s % 5 == 0 if profile == "spiky" else hold.timing.duration_s == 40
+
+
+def test_a_trace_of_long_requests_gets_a_timeout_that_fits_and_no_warm_up(tmp_path):
+    (trace := tmp_path / "trace.csv").write_text("timestamp,prompt_tokens,output_tokens\n0,50,6000\n9,50,6000\n")
+    hold = first_hold(profile=str(trace), prompt_tokens=None, output_tokens=None, rate=None)
+    assert hold.timing.warmup_s == 0
+    assert hold.timeout_s > 2 * 6000 * 0.02
+
+
+def first_hold(**settings):
+    study = Measure.prepare([DECODER], Plan.of(**STEADY | PRODUCTION | settings), Observer())
+    [hold] = study.next(play_sizing(study, SimulatedPlayer(PRODUCTION_COST)))
+    return hold.workload
 
 
 def test_the_warm_up_of_conversations_reaches_their_last_turn():
