@@ -86,12 +86,15 @@ def fit_queue(trial: Trial) -> QueueFit | None:
     if not succeeded.latency_ms.mean() >= 1000 * LONG_LATENCY_S or succeeded.tpot_ms.count() < len(succeeded) / 2:
         return None
     streams = _streams(trial.requests)
-    whole = whole_conversations(streams, info.timing.duration_s)
-    if whole.conversation.nunique() < MIN_CONVERSATIONS:
+    duration_s = info.timing.duration_s
+    begun, whole = streams[streams.due_s < duration_s], whole_conversations(streams, duration_s)
+    # The requests of the cool-down may not all be known, so no stream that ran beside them is timed.
+    timed = streams[(streams.tpot_ms > 0) & (streams.last_output_s < duration_s)]
+    if min(whole.conversation.nunique(), len(timed)) < MIN_CONVERSATIONS:
         return None
-    conversations = _traffic(_as_long_as(streams[streams.due_s < info.timing.duration_s], whole))
+    conversations = _traffic(_as_long_as(begun, whole))
     most_streams = int(_running(streams)[1].max())
-    model = _with_limits(_step_costs(streams), streams, most_streams)
+    model = _with_limits(_step_costs(timed, streams), begun, most_streams)
     replayed_ms = pd.DataFrame(_replay(model, streams), streams.index)
     error = np.log(replayed_ms.latency / succeeded.latency_ms).pow(2).mean() ** 0.5
     if not error < max(SMALL_ERROR, UNEXPLAINED_SHARE * np.log(succeeded.tpot_ms).std()):
@@ -113,9 +116,12 @@ def _room_by_bursts(info: TrialInfo, streams: pd.DataFrame) -> int:
 
 def _streams(requests: pd.DataFrame) -> pd.DataFrame:
     """The requests that took part in steps. One that was dropped at the end of the load counts for what it got."""
-    prompt_tokens = requests.prompt_tokens.fillna(requests.requested_prompt_tokens).astype(float).fillna(1)
+    prompt_tokens = requests.prompt_tokens.fillna(requests.requested_prompt_tokens).astype(float)
+    computed = prompt_tokens - requests.cached_tokens.astype(float).fillna(0)
+    # Only the end of its reply tells the length of a later turn's prompt.
+    usual = computed.groupby(requests.turn.fillna(1)).transform("mean")
     streams = requests.assign(
-        prompt_tokens=(prompt_tokens - requests.cached_tokens.astype(float).fillna(0)).clip(1),
+        prompt_tokens=computed.fillna(usual).fillna(1).clip(1),
         tokens=requests.tokens.astype(float).where(requests.ok).fillna(requests.chunks).clip(1),
         last_output_s=requests.last_output_s.fillna(requests.ended_s),
     )
@@ -137,11 +143,10 @@ def _running(streams: pd.DataFrame) -> tuple[Sample, Sample]:
     return times_s[order], np.repeat([-1.0, 1.0], len(streams))[order].cumsum()
 
 
-def _step_costs(streams: pd.DataFrame) -> QueueModel:
+def _step_costs(timed: pd.DataFrame, streams: pd.DataFrame) -> QueueModel:
     """A stream's TPOT follows from the streams that ran beside it, and the prompts that were prefilled meanwhile."""
     from scipy.optimize import nnls
 
-    timed = streams[streams.tpot_ms > 0]
     times_s, running = _running(streams)
     stream_seconds = np.r_[0, (running[:-1] * np.diff(times_s)).cumsum()]
     spans_s = timed[["first_output_s", "last_output_s"]].to_numpy(float)

@@ -16,6 +16,8 @@ from harness.stats.intervals import Sample
 MODELLED_TIMES = ("latency", "ttft", "tpot")
 LONG_RUN_REQUESTS, EDGE_FRACTION = 20_000, 0.05
 """The server fills at the start of a long run and empties at its end, so that much of each end is left out."""
+TURNAROUND_S = 1e-4
+"""Even with no think time, the next step has begun by the time that a later turn arrives."""
 
 TimesMs = dict[str, Sample]
 """Each of `MODELLED_TIMES`, for each request."""
@@ -161,5 +163,6 @@ class QueueModel(NamedTuple):
             while running and running[0][0] <= steps:
                 row = heapq.heappop(running)[1]
                 if not math.isnan(think_s[row + 1]):
-                    heapq.heappush(waiting, (max(earliest_s[row + 1], now_s + think_s[row + 1]), row + 1))
+                    ready_s = now_s + max(think_s[row + 1], TURNAROUND_S)
+                    heapq.heappush(waiting, (max(earliest_s[row + 1], ready_s), row + 1))
         return Steps(due_s, first_steps, *np.array(runs).reshape(-1, 4).T)

@@ -102,6 +102,20 @@ def test_the_fit_finds_a_token_budget_that_splits_the_prompts():
     assert digests[-1].queue_fit.model.token_budget == 512
 
 
+def test_the_fit_is_not_misled_by_turns_that_were_dropped_before_they_told_their_lengths():
+    hold = simulate(Measure, DECODER, cost=PRODUCTION_COST, **PRODUCTION | {"rate": 0.24, "turns": 4})[1][-1]
+    records, end_s = hold.records.astype({"prompt_tokens": float}), hold.measured.ended_s.max()
+    records = records[records.first_output_s < end_s].assign(requested_prompt_tokens=np.nan)
+    records.loc[records.ended_s > end_s, ["error", "prompt_tokens"]] = "cancelled", np.nan
+    model = Digest(hold.info, records).queue_fit.model
+    assert (model.step_s, model.stream_s, model.prompt_token_s) == pytest.approx((0.02, 0.00025, 0.00008), rel=0.15)
+
+
+def test_a_turn_that_follows_at_once_waits_for_the_step_that_has_begun():
+    traffic = alike(2, 1, 10, turns=2)._replace(output_tokens=np.array([10.0, 10, 100, 10]))
+    assert QueueModel(0.1, 0, 0).play(traffic)["ttft"][1] == pytest.approx(200, abs=1)
+
+
 def test_no_model_fits_when_a_third_of_the_streams_come_from_a_slower_replica(hold):
     records, factor = hold.records, np.where(hold.records.index % 3, 1, 1.5)
     last_s = records.first_output_s + factor * (records.last_output_s - records.first_output_s)
