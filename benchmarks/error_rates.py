@@ -3,6 +3,7 @@
 Each study is the one that `bench` runs. The simulated machine drifts, and each process has a speed of its own.
 """
 
+import dataclasses
 import math
 import sys
 from collections import Counter
@@ -26,15 +27,16 @@ from harness.analysis.verdicts.health_checks import worst
 from harness.analysis.verdicts.rules import parse_clause
 from harness.runner.loop import run_study
 from harness.settings import Plan
+from harness.store.partial import ending_at
 from harness.store.records import TERMS, CostModel
 from harness.store.summary import Capacity
 from harness.studies.capacity import CapacitySearch
 from harness.studies.compare import Measure
 from harness.studies.gate import Gate
-from harness.studies.study import Observer, Study
+from harness.studies.study import Looks, Observer, Study
 
 sys.path.append(str(Path(__file__).parent.parent))
-from tests.support.simulated import DECODER, PRODUCTION, PRODUCTION_COST, STEADY
+from tests.support.simulated import DECODER, PRODUCTION, PRODUCTION_COST, STEADY, play_sizing
 from tests.support.simulated_machine import Machine, SimulatedPlayer
 
 ResultT = TypeVar("ResultT")
@@ -139,20 +141,19 @@ def slos() -> None:
         print(f"pass | inconclusive | fail at {load:.0%} load, with the limit at the true p99: {shares(verdicts)}")
 
 
-def long_study(rate_rps: float, seed: int, **settings: Any) -> tuple[Study, list[Digest]]:
-    plan = Plan.of(**STEADY | PRODUCTION | {"rate": rate_rps, "seed": seed} | settings)
-    study = Measure.prepare([DECODER], plan, Observer())
-    return study, run_study(study, SimulatedPlayer(PRODUCTION_COST, seed))
+def long_plan(rate_rps: float, seed: int, **settings: Any) -> Plan:
+    return Plan.of(**STEADY | PRODUCTION | {"rate": rate_rps, "seed": seed} | settings)
 
 
-def steady_samples_ms(rate_rps: float, seed: int) -> list[np.ndarray]:
+def steady_samples_ms(rate_rps: float, turns: int | None, seed: int) -> list[np.ndarray]:
     """The user's own warm-up leaves the schedule to chance, and the queue model no part."""
-    [hold] = long_study(rate_rps, seed, warmup=300, duration=2000, cooldown=60)[1]
+    plan = long_plan(rate_rps, seed, turns=turns, warmup=300, duration=2000 * (turns or 1), cooldown=60)
+    [hold] = run_study(Measure.prepare([DECODER], plan, Observer()), SimulatedPlayer(PRODUCTION_COST, seed))
     return [each.sample(hold) for each in LONG_METRICS]
 
 
-def long_truth_ms(rate_rps: float) -> dict[Metric, float]:
-    runs = over_seeds(partial(steady_samples_ms, rate_rps), SEEDS[:40])
+def long_truth_ms(rate_rps: float, turns: int | None = None) -> dict[Metric, float]:
+    runs = over_seeds(partial(steady_samples_ms, rate_rps, turns), SEEDS[:40])
     found = {each: each.of(np.concatenate([run[number] for run in runs])) for number, each in enumerate(LONG_METRICS)}
     print(
         f"{rate_rps}/s: " + ", ".join(f"{metric} {value_ms:.1f} ms" for metric, value_ms in found.items()), flush=True
@@ -165,15 +166,31 @@ def long_truth() -> None:
         long_truth_ms(rate_rps)
 
 
+def conversation_truth() -> None:
+    for rate_rps in (0.203, 0.27):
+        long_truth_ms(rate_rps, turns=4)
+
+
+def after(whole: Digest, rounds: int, looks: Looks) -> Digest:
+    """The hold, had it ended after these rounds."""
+    end_s = rounds * looks.round_s
+    records = whole.records[whole.records.due_s < end_s + looks.delay_s]
+    return ending_at(Digest(replace(whole.info, rounds=rounds, expected_requests=len(records)), records), end_s)
+
+
 def early_verdicts(rate_rps: float, slos: list[str], seed: int) -> list[str]:
     """Each clause's verdict if it were the whole SLO, which is that of the first look that decides it."""
-    study, digests = long_study(rate_rps, seed, slo=slos)
-    holds = [each for each in digests if each.info.role == "measured"]
+    study = Measure.prepare([DECODER], long_plan(rate_rps, seed, slo=slos), Observer())
+    player = SimulatedPlayer(PRODUCTION_COST, seed)
+    [planned] = study.next(play_sizing(study, player))
+    assert planned.looks
+    [whole] = player([dataclasses.replace(planned, looks=None)])
+    at_looks = [after(whole, each, planned.looks) for each in planned.looks.rounds]
     manifest = replace(study.manifest, stopped_by=None)
 
     def verdict(slo: str) -> str:
-        for rounds in range(1, len(holds) + 1):
-            [check, *_] = clauses.slo_checks("", "steady", [parse_clause(slo)], holds[:rounds], manifest, 1)
+        for hold in at_looks:
+            [check, *_] = clauses.slo_checks("", "steady", [parse_clause(slo)], [hold], manifest, 1)
             if check.verdict != "inconclusive":
                 return check.verdict
         return "inconclusive"
@@ -185,7 +202,7 @@ def long_slos() -> None:
     """Requests of ten seconds, at 50% and 90% of the peak throughput, with each limit at its true value."""
     for rate_rps in (0.9 * LONG_PEAK_RPS, 0.5 * LONG_PEAK_RPS):
         slos = [f"{metric}<{value_ms:.2f}ms" for metric, value_ms in long_truth_ms(rate_rps).items()]
-        runs = over_seeds(partial(early_verdicts, rate_rps, slos), SEEDS[100:200])
+        runs = over_seeds(partial(early_verdicts, rate_rps, slos), SEEDS[200:300])
         for slo, verdicts in zip(slos, zip(*runs, strict=True), strict=True):
             print(f"    {slo}, pass | inconclusive | fail: {shares(verdicts)}", flush=True)
 
@@ -232,6 +249,7 @@ if __name__ == "__main__":
             "median-noisy": gates_on_the_median,
             "slos": slos,
             "long-truth": long_truth,
+            "conversation-truth": conversation_truth,
             "long-slos": long_slos,
             "five-rounds": five_rounds,
             "capacity": capacity,

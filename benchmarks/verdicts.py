@@ -46,7 +46,7 @@ def live(line: str, seed: int, title: str = "") -> tuple[dict[str, Any], Path]:
         for each in summary.get("checks", [])
     )
     took_s = time.monotonic() - began_s
-    print(f"{title}{summary.get('verdict') or done.stderr}, {took_s:.0f} s, {out}: {checks}", flush=True)
+    print(f"{title}{summary.get('verdict') if summary else done.stderr}, {took_s:.0f} s, {out}: {checks}", flush=True)
     return summary, out
 
 

@@ -108,10 +108,9 @@ def _room_by_bursts(info: TrialInfo, streams: pd.DataFrame) -> int:
     """The prompts of bursts are short, so their streams show room for these only as far as the KV cache holds them."""
     if not (info.burst_streams and info.kv_tokens):
         return 0
-    with_cached = _traffic(
-        streams.assign(prompt_tokens=streams.prompt_tokens + streams.cached_tokens.astype(float).fillna(0))
-    )
-    return min(info.burst_streams, int(KV_SHARE * info.kv_tokens / with_cached.held_tokens))
+    whole_prompts = streams.prompt_tokens + streams.cached_tokens.astype(float).fillna(0)
+    held_tokens = _traffic(streams.assign(prompt_tokens=whole_prompts)).held_tokens
+    return min(info.burst_streams, int(KV_SHARE * info.kv_tokens / held_tokens))
 
 
 def _streams(requests: pd.DataFrame) -> pd.DataFrame:

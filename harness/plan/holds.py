@@ -27,7 +27,7 @@ CONVERSATIONS_TO_FIT = 2 * MIN_CONVERSATIONS
 SEEDS, PLAYED_SEEDS, SEED_SPACING = 400, 24, 2**20
 """Of this many seeds, those with the most typical lengths are played on the model."""
 TYPICAL_PERCENTS = (50, 95, 99)
-SAMPLED_CONVERSATIONS = 2000
+SAMPLED_CONVERSATIONS, REQUESTS_WITHOUT_LUCK = 2000, 10_000
 BISECTIONS, RATE_RANGE = 9, 32
 
 
@@ -76,6 +76,8 @@ class LongHolds:
         """
         model, gap_cv = self.speed.model, workload.gap_cv
         if not model or gap_cv is None or not workload.rate_rps:
+            return self.plan.seed
+        if workload.requests_per_s * workload.timing.duration_s > REQUESTS_WITHOUT_LUCK:
             return self.plan.seed
         sample = self._sample(workload)
         if workload.rate_rps >= model.peak_rps(sample):

@@ -1,5 +1,6 @@
 """Judges a hold after each of its rounds, while its load goes on."""
 
+import math
 import os
 import sys
 import time
@@ -13,6 +14,7 @@ from harness.runner.progress import Progress
 from harness.store.folder import TrialFolder
 from harness.store.partial import ending_at
 from harness.store.records import TrialInfo
+from harness.studies.looks import DELAY_LATENCIES
 from harness.studies.study import Looks
 from harness.values import span
 
@@ -27,7 +29,8 @@ class LiveLooks:
         """The rounds that the hold lasts, as far as is known."""
         self._looks, self._folder, self._info, self._progress = looks, folder, info, progress
         self._coming = deque(looks.rounds[:-1])
-        self._answer: Future[bool] | None = None
+        self._delay_s = looks.delay_s
+        self._look: Future[bool | None] | None = None
 
     @property
     def window_s(self) -> float:
@@ -39,29 +42,36 @@ class LiveLooks:
             return False
         rounds = self._coming[0]
         end_s = rounds * self._looks.round_s
-        if not self._answer:
-            started_unix_s = self._info.started_unix_s
-            if started_unix_s and time.time() >= started_unix_s + end_s + self._looks.delay_s:
+        if not self._look:
+            if self._now_s() >= end_s + self._delay_s:
                 pool = ThreadPoolExecutor(1, initializer=_yield_to_the_load)
-                self._answer = pool.submit(self._is_answered, rounds, end_s)
+                self._look = pool.submit(self._is_answered, rounds, end_s)
                 pool.shutdown(wait=False)
             return False
-        if not self._answer.done():
+        if not self._look.done():
             return False
-        if self._answer.result():
+        is_answered, self._look = self._look.result(), None
+        if is_answered:
             self.rounds = rounds
             self._coming.clear()
-            return True
-        self._progress.say(f"    not decided after {span(end_s)}, so the hold goes on")
-        self._coming.popleft()
-        self._answer = None
-        return False
+        elif is_answered is not None:
+            self._progress.say(f"    not decided after {span(end_s)}, so the hold goes on")
+            self._coming.popleft()
+        return bool(is_answered)
 
-    def _is_answered(self, rounds: int, end_s: float) -> bool:
+    def _is_answered(self, rounds: int, end_s: float) -> bool | None:
+        """It is None if requests take longer than was planned for, so that the look must wait some more."""
         so_far = self._folder.read_records()
         info = replace(self._info, partial=False, rounds=rounds, expected_requests=len(so_far.records))
-        digest = Digest(info, so_far.records, stored_gaps=so_far.stored_gaps)
-        return self._looks.is_answered(ending_at(digest, end_s))
+        hold = ending_at(Digest(info, so_far.records, stored_gaps=so_far.stored_gaps), end_s)
+        delay_s = DELAY_LATENCIES * hold.succeeded.latency_ms.mean() / 1000
+        if self._now_s() < end_s + delay_s:
+            self._delay_s = delay_s
+            return None
+        return self._looks.is_answered(hold)
+
+    def _now_s(self) -> float:
+        return time.time() - (self._info.started_unix_s or math.inf)
 
 
 def _yield_to_the_load() -> None:

@@ -89,8 +89,9 @@ class Recorder:
         batch_log = session.follow_batch_log(folder, self._trial_id, self._plan)
         if not (scheduled and self._plan.abort_early and self.trial.role == "measured"):
             clauses = []
-        shortest_s = self.trial.looks.round_s if self.trial.looks else workload.timing.duration_s
-        watch = HoldWatch(session, batch_log, folder, info, shortest_s, clauses, (scheduled or 0) * self._plan.rounds)
+        rounds = self._looks.rounds if self._looks else 1
+        in_all_rounds = (scheduled or 0) * self._plan.rounds // rounds
+        watch = HoldWatch(session, batch_log, folder, info, workload.timing.duration_s / rounds, clauses, in_all_rounds)
         self._progress.follow(folder)
         totals = self._apply_load(workload.timing, self._records_path, watch)
         info.timing = _timing_as_run(workload, totals)

@@ -126,15 +126,15 @@ class HoldWatch:
         batch_log: BatchLogClient,
         folder: TrialFolder,
         info: TrialInfo,
-        shortest_s: float,
+        round_s: float,
         clauses: Sequence[Clause],
         requests: int,
     ) -> None:
-        """`shortest_s` is the window if the first look ends it.
+        """`round_s` is the length of one round, after which a look may end the hold.
 
         `clauses` may abort the run, in which `requests` are to be measured over all rounds.
         """
-        self._shortest_s = shortest_s
+        self._round_s = round_s
         self._session, self._batch_log, self._info = session, batch_log, info
         self._scraper = Scraper(session.client, session.metrics, folder.lines_path("metrics"))
         self._requests = _Tail(folder.lines_path("requests"))
@@ -151,7 +151,7 @@ class HoldWatch:
     def copy_telemetry(self, may_end_early: bool) -> None:
         """A window that may end at any moment is scraped at every call."""
         self._batch_log.catch_up()
-        gap_s = min(self._shortest_s / SCRAPES_IN_A_WINDOW, MAX_SCRAPE_GAP_S)
+        gap_s = min(self._round_s / SCRAPES_IN_A_WINDOW, MAX_SCRAPE_GAP_S)
         if may_end_early or time.monotonic() >= self._scraped_s + gap_s:
             self.scrape()
 
@@ -165,7 +165,7 @@ class HoldWatch:
         info = self._info
         at_s = time.time() - (info.started_unix_s or math.inf)
         if self._next_sample_s <= at_s < info.timing.duration_s:
-            self._next_sample_s = at_s + self._shortest_s / MEMORY_SAMPLES
+            self._next_sample_s = at_s + self._round_s / MEMORY_SAMPLES
             if (used := self._session.memory_bytes()) is not None:
                 info.server_memory.append((round(at_s, 3), used))
         if not self._allowed or not EARLIEST_S < at_s < info.timing.duration_s:

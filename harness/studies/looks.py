@@ -6,9 +6,11 @@ from dataclasses import replace
 from msgspec import structs
 
 from harness.analysis.digest import Digest
+from harness.plan.workloads import MAX_TRIAL_INPUTS
 from harness.store.records import Design
 from harness.studies.experiment import Experiment
 from harness.studies.study import Looks, PlannedTrial
+from harness.traffic.timing import MAX_DURATION_S
 from harness.traffic.workload import Workload
 
 DELAY_LATENCIES = 2
@@ -29,13 +31,14 @@ def with_looks(
     latency_s: float,
     is_answered: Callable[[Digest], bool],
 ) -> PlannedTrial:
-    """Lengthen a hold of one round to the last look that there is time for.
+    """Lengthen a hold of one round to the last look that there is time for, within the limits of a trial.
 
     It is not drained, since any hold that follows has a warm-up of two latencies.
     """
-    timing, delay_s = trial.workload.timing, DELAY_LATENCIES * latency_s
-    fitting = (left_s - timing.warmup_s - delay_s) / timing.duration_s
+    workload, timing, delay_s = trial.workload, trial.workload.timing, DELAY_LATENCIES * latency_s
+    most_scheduled_s = MAX_TRIAL_INPUTS / max(1, workload.requests_per_s * workload.inputs_per_request)
+    fitting = (min(left_s, most_scheduled_s, MAX_DURATION_S) - timing.warmup_s - delay_s) / timing.duration_s
     rounds = [each - rounds_played for each in design.looks if 0 < each - rounds_played <= fitting] or [1]
     longest = structs.replace(timing, duration_s=rounds[-1] * timing.duration_s)
     looks = Looks(timing.duration_s, rounds, delay_s, is_answered)
-    return replace(trial, workload=replace(trial.workload, timing=longest), looks=looks, drains=False)
+    return replace(trial, workload=replace(workload, timing=longest), looks=looks, drains=False)

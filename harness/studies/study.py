@@ -25,7 +25,7 @@ class Looks(NamedTuple):
     rounds: Sequence[int]
     """The rounds after which it may end. It does end after the last."""
     delay_s: float
-    """How long after a round its look comes."""
+    """How long after a round its look comes, unless requests turn out to take longer."""
     is_answered: Callable[[Digest], bool]
 
 

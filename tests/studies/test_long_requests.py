@@ -7,6 +7,7 @@ import re
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from harness.analysis.digest import Digest
 from harness.errors import InputError
@@ -156,6 +157,14 @@ def test_a_hold_goes_on_unbroken_until_its_rounds_are_enough():
     [check] = study.judge(digests).summary.checks
     assert (check.verdict, check.rounds, hold.info.rounds) == ("pass", 5, 5)
     assert hold.info.timing.duration_s == 5 * study.manifest.profiles[0].settings["duration_s"]
+
+
+def test_a_look_at_a_server_that_has_answered_nothing_decides_nothing():
+    study = Measure.prepare([DECODER], Plan.of(**STEADY | PRODUCTION | {"slo": SLO}), Observer())
+    sizing = play_sizing(study, SimulatedPlayer(PRODUCTION_COST))
+    [planned] = study.next(sizing)
+    info = replace(sizing[-1].info, role="measured", round=1, slices=[], expected_requests=0, gap_cv=1, rate_rps=2)
+    assert not planned.looks.is_answered(Digest(info, sizing[-1].records[:0]))
 
 
 def test_a_gate_repeats_the_first_round_of_a_stored_hold_that_went_on(tmp_path):
