@@ -42,6 +42,8 @@ class Traffic(NamedTuple):
     @property
     def held_tokens(self) -> float:
         """What a running stream has in the KV cache on average: its prompt, and half of its reply."""
+        if not len(self.origin):
+            return 0
         return float(np.average(self.prompt_tokens + self.output_tokens / 2, weights=self.output_tokens))
 
     def repeated(self, rate_rps: float, gap_cv: float, seed: int, growth: float) -> "Traffic":
@@ -91,6 +93,8 @@ class QueueModel(NamedTuple):
     """The most tokens in a step. Without one, a step prefills one whole prompt."""
     prefill_s: float = 0
     """A step that prefills any token takes this much longer."""
+    context_token_s: float = 0
+    """A stream takes this much longer for each token that the traffic's streams hold on average."""
 
     def peak_rps(self, traffic: Traffic) -> float:
         """The conversations a second that it completes with every slot in use."""
@@ -98,7 +102,7 @@ class QueueModel(NamedTuple):
         steps = max(outputs / self.slots, (prompts + outputs) / (self.token_budget or math.inf))
         prefills = max(len(traffic.due_s), prompts / (self.token_budget or math.inf))
         prefilling_s = self.prefill_s * prefills + self.prompt_token_s * prompts
-        work_s = prefilling_s + self.stream_s * outputs + self.step_s * steps
+        work_s = prefilling_s + self._stream_s(traffic) * outputs + self.step_s * steps
         return len(traffic.first_turns) / work_s if work_s else math.inf
 
     def long_run(self, traffic: Traffic, rate_rps: float, gap_cv: float, seed: int = 0, growth: float = 1) -> LongRun:
@@ -120,7 +124,11 @@ class QueueModel(NamedTuple):
             "tpot": 1000 * (last_s - first_s) / gaps,
         }
 
+    def _stream_s(self, traffic: Traffic) -> float:
+        return self.stream_s + self.context_token_s * traffic.held_tokens
+
     def steps(self, traffic: Traffic) -> Steps:
+        stream_s = self._stream_s(traffic)
         slots = min(self.slots, self.token_budget or math.inf)
         earliest_s, think_s = traffic.due_s.tolist(), [*traffic.think_s.tolist(), math.nan]
         left, outputs = traffic.prompt_tokens.tolist(), traffic.output_tokens.astype(int).tolist()
@@ -137,7 +145,7 @@ class QueueModel(NamedTuple):
             room = self.token_budget - len(running) if self.token_budget else math.inf
             streams, prefilled, count = len(running), 0.0, 1
             if joins_s > now_s:
-                count = math.ceil(min(until_an_end, (joins_s - now_s) / (self.step_s + self.stream_s * streams)))
+                count = math.ceil(min(until_an_end, (joins_s - now_s) / (self.step_s + stream_s * streams)))
             elif left[row := waiting[0][1]] > room:
                 streams, prefilled = streams + 1, room
                 count = int(min(until_an_end, math.ceil(left[row] / room) - 1))
@@ -154,7 +162,7 @@ class QueueModel(NamedTuple):
                         heapq.heappush(running, (steps + outputs[row], row))
                     if not self.token_budget:
                         break
-            step_s = self.step_s + self.stream_s * streams
+            step_s = self.step_s + stream_s * streams
             if prefilled:
                 step_s += self.prefill_s + self.prompt_token_s * prefilled
             runs.append((now_s, step_s, count, streams))

@@ -1,16 +1,15 @@
 """Chooses the shapes of bursts, from the traffic's lengths and from how long smaller bursts took."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from harness.analysis.bursts import BurstTimes
+from harness.analysis.curve_fit import model_of
 from harness.analysis.curves import batch_limit
 from harness.analysis.queue_model import QueueModel
-from harness.stats.intervals import Sample
 from harness.traffic.rows import Bodies
 from harness.traffic.timing import Burst
 from harness.traffic.workload import Workload
@@ -160,21 +159,7 @@ class Speed:
 
     @property
     def model(self) -> QueueModel | None:
-        """There is none for whole replies, or if the bursts had only one size."""
-        from scipy.optimize import nnls
-
-        sizes, steps_s = _medians_s((each.streams, each.step_ms) for each in self.bursts if each.step_ms > 0)
-        if len(sizes) < 2:
-            return None
-        terms = np.column_stack([np.ones(len(sizes)), sizes])
-        step_s, stream_s = nnls(terms / steps_s[:, None], np.ones(len(sizes)))[0].tolist()  # by relative error
-        singles = [each for each in self.bursts if each.burst in self.shapes.singles]
-        lengths, firsts_s = _medians_s((each.burst.prompt_tokens, each.first_ms) for each in singles)
-        prefills_s = (firsts_s - step_s - stream_s).clip(0)
-        prefill_s, prompt_token_s = 0.0, float(prefills_s[-1] / lengths[-1])
-        if len(lengths) > 1:
-            prefill_s, prompt_token_s = nnls(np.column_stack([np.ones(len(lengths)), lengths]), prefills_s)[0].tolist()
-        return QueueModel(max(1e-9, step_s), stream_s, prompt_token_s, self.limit or math.inf, prefill_s=prefill_s)
+        return model_of(self.bursts, self.shapes.singles, self.limit)
 
     @property
     def generated_fraction(self) -> float:
@@ -203,12 +188,6 @@ class Speed:
         quickest_s = dict(sorted(times_s, reverse=True))
         sizes = sorted(quickest_s)
         return float(np.interp(size, sizes, [quickest_s[each] for each in sizes]))
-
-
-def _medians_s(times_ms: Iterable[tuple[int, float]]) -> tuple[Sample, Sample]:
-    """The sizes in order, and the median time of each."""
-    medians_ms = pd.DataFrame(times_ms, columns=["size", "time_ms"], dtype=float).groupby("size").time_ms.median()
-    return medians_ms.index.to_numpy(), medians_ms.to_numpy() / 1000
 
 
 def usual_most(mean_in_flight: float, deviations: float = 2) -> int:

@@ -10,6 +10,15 @@ from targets.batch_log import Visit
 from targets.settings import Deployment
 from targets.simulator import Log
 
+FIELDS = {
+    "step": "step_s",
+    "sequence": "stream_s",
+    "prefill": "prefill_s",
+    "prompt_token": "prompt_token_s",
+    "context_token": "context_token_s",
+}
+"""The queue model's field for each term of a cost model that it has."""
+
 
 class Modelled(Played):
     """An open loop. No request is refused, however long it waits."""
@@ -56,8 +65,6 @@ def _model(deployment: Deployment, cost: CostModel, traffic: Traffic) -> QueueMo
     kv_tokens = common.kv_blocks * common.block_size if common.kv_blocks else cost.kv_tokens
     if kv_tokens and len(traffic.origin):
         slots = min(slots, max(1, kv_tokens // traffic.held_tokens))
-    step_s, stream_s, prompt_token_s = (cost.cost_ms[name] / 1000 for name in ("step", "sequence", "prompt_token"))
+    costs_s = {field: cost.cost_ms[term] / 1000 for term, field in FIELDS.items()}
     token_budget = keys["max_num_batched_tokens"] if keys["chunked_prefill"] else None
-    return QueueModel(
-        step_s, stream_s, prompt_token_s, slots, token_budget=token_budget, prefill_s=cost.cost_ms["prefill"] / 1000
-    )
+    return QueueModel(slots=slots, token_budget=token_budget, **costs_s)

@@ -12,6 +12,7 @@ from harness.plan.holds import LongHolds
 from harness.plan.shapes import Speed
 from harness.plan.workloads import ProfilePlan
 from harness.simulator.cost_model import MIN_BATCHES, SHAPE, fit
+from harness.simulator.streams import FIELDS
 from harness.store.folder import ResultsFolder
 from harness.store.records import CANCELLED, TERMS, CostModel
 from harness.studies.climb import FOR_A_CURVE, climb_for_a_model
@@ -69,12 +70,7 @@ def _from_curve(speed: Speed, kv_tokens: int | None) -> CostModel:
         cause = "calibration timed steps at fewer than two batch sizes"
         remedy = "it needs streamed replies of 5 tokens or more, and a load at which two requests run at once"
         raise InputError(f"{cause}: {remedy}. Otherwise try settings live, with bench compare")
-    costs_s = {
-        "step": model.step_s,
-        "sequence": model.stream_s,
-        "prefill": model.prefill_s,
-        "prompt_token": model.prompt_token_s,
-    }
+    costs_s = {term: getattr(model, field) for term, field in FIELDS.items()}
     return CostModel(
         kind="decoder",
         kv_tokens=kv_tokens,

@@ -37,14 +37,15 @@ def test_a_step_that_prefills_pays_a_fixed_time_too():
     assert model.peak_rps(alike(1, 1000, 11)) == pytest.approx(1 / 0.531)
 
 
-def test_bursts_give_the_costs_of_the_model():
-    cost = formula("decoder", step=20, sequence=0.25, prefill=150, prompt_token=0.08)
+@pytest.mark.parametrize("context_token_ms", [0, 0.002])
+def test_bursts_give_the_costs_of_the_model(context_token_ms):
+    cost = formula("decoder", step=20, sequence=2, prefill=150, prompt_token=0.08, context_token=context_token_ms)
     study = Measure.prepare([DECODER], Plan.of(**STEADY | PRODUCTION), Observer())
     sizing = play_sizing(study, SimulatedPlayer(cost))
     shapes = Shapes.of(study.next(sizing)[0].workload)
     model = Speed(shapes, [each for trial in sizing for each in trial.bursts]).model
-    found = model.step_s, model.stream_s, model.prefill_s, model.prompt_token_s
-    assert found == pytest.approx((0.02, 0.00025, 0.15, 0.00008), rel=0.02)
+    found = model.step_s, model.stream_s, model.prefill_s, model.prompt_token_s, model.context_token_s
+    assert found == pytest.approx((0.02, 0.002, 0.15, 0.00008, context_token_ms / 1000), rel=0.03)
 
 
 def test_the_simulator_plays_a_conversation_turn_by_turn():
