@@ -11,7 +11,7 @@ from harness.analysis.queue_model import QueueModel
 from harness.traffic.timing import Burst
 
 CONTEXT_SHOWS_FROM = 1.1
-"""A batch multiplies any error in the cost of context, so it counts only if a long prompt slows a step by this factor."""
+"""A batch multiplies any error in the cost of context, so it counts only if a long prompt slows a step this much."""
 
 
 def model_of(bursts: Sequence[BurstTimes], singles: Sequence[Burst], limit: int | None) -> QueueModel | None:
