@@ -29,6 +29,8 @@ MAX_ROUNDS, SLICED_ROUNDS, ROUNDS_WITH_STARTS = 1000, 8, 3
 EVERY_LOOK_UP_TO, LOOK_GROWTH = 6, 1.5
 RESTART_ROUNDS = (2, 3, 4, 5)
 MIN_BURSTS = 5
+SPARE_OF_A_LONG_ROUND = 0.4
+"""Queued replies outlast the estimate, and must not cost a run its last round."""
 SLO_ROUNDS, ENOUGH_TO_PASS_S = 5, 150
 """An SLO can pass after this many rounds, or once its holds have lasted this long."""
 
@@ -82,9 +84,14 @@ class Facts(NamedTuple):
 
 
 def choose_design(
-    inputs: Inputs, targets: Sequence[Target], sized: Sequence[Sized], spent_s: float = 0, growth: int = 1
+    inputs: Inputs,
+    targets: Sequence[Target],
+    sized: Sequence[Sized],
+    spent_s: float = 0,
+    growth: int = 1,
+    fewest: int | None = None,
 ) -> Design:
-    """`growth` multiplies the default budget."""
+    """`growth` multiplies the default budget. That holds the rounds which the command needs, or the `fewest` given."""
     plan, order = inputs.plan, order_of(targets, inputs.plan)
     holds_s = len(targets) * sum(each.hold_s for each in sized)
     round_s = holds_s + len(targets) * MIN_BURSTS * sum(each.bursts_s for each in sized)
@@ -98,8 +105,9 @@ def choose_design(
     if inputs.max_rounds:
         rounds = inputs.max_rounds
     else:
-        fewest = 1 if is_long and not plan.slos else inputs.pacing.rounds
-        budget_s = budget_s or max(growth * inputs.default_budget_s, math.ceil(spent_s + fewest * round_s))
+        fewest = fewest or inputs.pacing.rounds
+        needed_s = spent_s + fewest * round_s + (SPARE_OF_A_LONG_ROUND * round_s if is_long else 0)
+        budget_s = budget_s or max(growth * inputs.default_budget_s, math.ceil(needed_s))
         rounds = max(1, min(MAX_ROUNDS, math.floor((budget_s - spent_s) / max(round_s, 1))))
         if may_slice and not is_long:  # A larger budget adds rounds, so that an early answer comes no later.
             rounds = min(rounds, math.floor(SLICED_ROUNDS * max(1, budget_s / inputs.default_budget_s)))
@@ -138,11 +146,13 @@ def gate_design(inputs: Inputs, sized: Sequence[Sized], spent_s: float, has_stor
     So it is for short requests to one process a side, whose margin leaves less of each tolerance to the noise.
     """
     restarts = not has_stored_side and all(each.restarts_quickly for each in inputs.targets)
+    is_long = max(each.latency_s for each in sized) >= LONG_LATENCY_S
+    fewest = 1 if is_long and not inputs.plan.slos else None  # Its tolerances on traffic are wide enough for one.
     for growth in (1, 2):
-        design = choose_design(inputs, inputs.targets, sized, spent_s, growth)
+        design = choose_design(inputs, inputs.targets, sized, spent_s, growth, fewest)
         facts = {each.workload.name: planned_facts(design, each, inputs) for each in sized}
         has_tail = all(_tail_percent(design, each) == TAIL_PERCENTS[0] for each in facts.values())
-        is_sliced = design.may_slice and all(each.latency_s < LONG_LATENCY_S for each in sized)
+        is_sliced = design.may_slice and not is_long
         if has_tail and (restarts or not is_sliced):
             break
     return with_checks(design, inputs.criteria, facts, restarts, has_stored_side)

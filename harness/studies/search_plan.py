@@ -24,8 +24,8 @@ from harness.values import as_flag_value, span
 FIRST_OF_PEAK, FIRST_OF_MAX_RATE = 0.5, 0.3
 """A search starts at this fraction of the peak throughput, or of `--max-rate`."""
 LOOKS, LONG_LOOKS = (5, 8, 12, 20), (1, 2, 3, 5)
-LONG_ATTEMPTS = 6
-"""The default budget holds this many steps and confirmations of long requests, which a search with no model needs."""
+LONG_ATTEMPTS = 10
+"""The default budget holds this many steps and rounds of long requests. Without a model, a confirmation takes five."""
 WINDOWS_PER_SEARCH = 21
 """The default budget of one search holds this many trials of the shortest default length."""
 

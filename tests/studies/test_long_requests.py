@@ -105,7 +105,9 @@ def test_a_given_duration_still_gets_a_warm_up_of_two_latencies():
     _, digests = simulate(Measure, DECODER, cost=PRODUCTION_COST, **PRODUCTION | {"duration": 20})
     timing = digests[-1].info.timing
     assert timing.duration_s == 20
-    assert timing.warmup_s > 1.8 * digests[-1].succeeded.latency_ms.mean() / 1000
+    # Prefills take 24% of the time, and by Little's law a step has twice as many streams as a reply has seconds.
+    latency_s = (0.12 + 300 * 0.02 / 0.76) / (1 - 300 * 0.00025 * 2 / 0.76)
+    assert timing.warmup_s == pytest.approx(2 * latency_s, rel=0.1)
 
 
 def test_capacity_starts_from_a_prediction_and_confirms_a_rate_within_six_minutes():

@@ -102,7 +102,8 @@ def test_a_poor_setting_is_beaten_in_four_starts(start, settings):
     assert found.best not in (None, start)
     assert len(list(groupby(each.info.target for each in digests))) <= 4
     assert start in [each.target for each in found.confirmed]
-    assert found.cost.cost_ms == approx(COST.cost_ms, rel=0.05)
+    # Bursts cannot tell the network's time from the fixed cost of a prefill.
+    assert found.cost.cost_ms == approx(COST.cost_ms | {"prefill": COST.overhead_ms[0]}, rel=0.05)
     assert found.confirmed[0].predicted["latency.p50"] == approx(found.confirmed[0].measured["latency.p50"], rel=0.2)
     if start.startswith(LLAMA):  # Twelve slots would have 333 tokens each.
         assert found.cost.fitted_up_to["sequences"] == 8
