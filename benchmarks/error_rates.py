@@ -153,7 +153,7 @@ def steady_samples_ms(rate_rps: float, turns: int | None, seed: int) -> list[np.
 
 
 def long_truth_ms(rate_rps: float, turns: int | None = None) -> dict[Metric, float]:
-    runs = over_seeds(partial(steady_samples_ms, rate_rps, turns), SEEDS[:40])
+    runs = over_seeds(partial(steady_samples_ms, rate_rps, turns), SEEDS[: 40 // (turns or 1)])
     found = {each: each.of(np.concatenate([run[number] for run in runs])) for number, each in enumerate(LONG_METRICS)}
     print(
         f"{rate_rps}/s: " + ", ".join(f"{metric} {value_ms:.1f} ms" for metric, value_ms in found.items()), flush=True
