@@ -10,6 +10,9 @@ class Settings(TypedDict, total=False):
     budget: str | float
     slo_window: str | float
     abort_early: bool
+    verify: bool
+    verify_limit: float
+    keep_replies: int
     fresh: bool
     on_inconclusive: Literal['pass', 'fail']
     max_rate: float

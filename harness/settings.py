@@ -76,6 +76,16 @@ class Plan:
         parse=values.seconds)
     abort_early: bool = _setting(
         "abort_early", bool, VERDICTS, "Stop a long run as soon as it can no longer meet the SLO.", False)
+    verify: bool | None = _setting(
+        "verify", bool, VERDICTS,
+        "Check that load does not change the replies. A gate does by default, if that takes little time.")
+    max_distance: float | None = _setting(
+        "verify_limit", float, VERDICTS,
+        "The cosine distance by which load may move an embedding, scores or a tensor. Default: 0.005.",
+        parse=values.positive)
+    keep_replies: int = _setting(
+        "keep_replies", _whole_number(0, 10_000), VERDICTS,
+        "Store a sample of this many of each target's replies, in replies.jsonl. Default: none.", 0)
     fresh: bool = _setting(
         "fresh", bool, VERDICTS, "Start a new server for every trial, one at a time, and do not interleave.", False)
     on_inconclusive: Literal["pass", "fail"] | None = _setting(
@@ -276,6 +286,9 @@ class Plan:
 
     axes: Mapping[str, list[Any]] = field(default_factory=dict)
     """The settings that were given as lists, for a sweep, each with its values as the user wrote them."""
+
+    wrong_rate: str | None = None
+    """The clause or tolerance on wrong replies, once it has been taken out of `slos` and `tolerances`."""
 
     judges_default_lengths: bool = False
     """Whether an SLO or a capacity would be judged on lengths that the user did not choose."""

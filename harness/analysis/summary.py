@@ -14,12 +14,14 @@ from harness.analysis.findings import findings
 from harness.analysis.fleet.figures import add_replicas
 from harness.analysis.pairing import DRIFT_SD, PROCESS_SD
 from harness.analysis.peak import best_probe
+from harness.analysis.replies import replies_by_target
 from harness.analysis.result import cost_of, merge
 from harness.analysis.soak import drifts, windows_of
 from harness.analysis.tenants import add_tenant_figures, goodput_rps
 from harness.analysis.validity import leftover_problems, origin_problems, unlike_sides
 from harness.analysis.verdicts.clauses import slo_checks
 from harness.analysis.verdicts.health_checks import worst
+from harness.analysis.verdicts.reply_checks import disqualify, finding_of, reply_checks
 from harness.analysis.verdicts.rules import clauses_of
 from harness.analysis.verdicts.windows import fail_if_aborted, window_check
 from harness.store.manifest import Manifest, Question, TargetInfo
@@ -149,8 +151,42 @@ def warn_of_unlike_sides(summary: Summary, manifest: Manifest, evidence: Evidenc
             result.problems += unlike_sides(own.rounds[0].info, baseline.rounds[0].info, differences[result.target])
 
 
-def conclude(summary: Summary, manifest: Manifest) -> None:
-    """Set the overall verdict. Nothing passes in a run that ended early."""
+def judge_replies(summary: Summary, manifest: Manifest, digests: Sequence[Digest]) -> list[Check]:
+    """Add what is known of each target's replies to the summary, and return the checks on them."""
+    checks: list[Check] = []
+    for profile in profile_names(manifest):
+        found = replies_by_target(manifest, digests, profile)
+        for result in summary.results:
+            if result.profile == profile:
+                result.replies = found.get(result.target)
+        checks += reply_checks(manifest, profile, found)
+        for failed in (each for each in checks if each.profile == profile and each.verdict == "fail"):
+            summary.findings.insert(0, finding_of(failed, found[failed.target]))
+            disqualify(summary, failed, _is_baseline_of_gate(failed.target, manifest))
+    return checks
+
+
+def _is_baseline_of_gate(target: str, manifest: Manifest) -> bool:
+    return bool(manifest.design.tolerances) and target == manifest.targets[0].label
+
+
+def _counts_for_the_verdict(check: Check, summary: Summary, manifest: Manifest) -> bool:
+    """A run that was asked for no verdict gets one only if it was asked to check the replies, and they were wrong."""
+    if _is_baseline_of_gate(check.target, manifest):
+        return False
+    if summary.tuning:
+        return check.target == summary.tuning.confirmed[0].target
+    question = manifest.question
+    has_verdict = summary.checks or summary.capacity or question.wrong_rate
+    return bool(has_verdict) or (question.verifies and check.verdict == "fail")
+
+
+def conclude(summary: Summary, manifest: Manifest, digests: Sequence[Digest]) -> None:
+    """Judge the replies, and set the overall verdict. Nothing passes in a run that ended early."""
+    on_replies = judge_replies(summary, manifest, digests)
+    on_replies = [each for each in on_replies if _counts_for_the_verdict(each, summary, manifest)]
+    failed = [each for each in on_replies if each.verdict == "fail"]
+    summary.checks = [*failed, *summary.checks, *(each for each in on_replies if each.verdict != "fail")]
     if manifest.ended_early and (summary.checks or summary.capacity):
         last = summary.checks[-1] if summary.checks else summary.capacity[-1]
         reason = manifest.ended_early

@@ -1,9 +1,10 @@
 """The interface of an API, and the types that all APIs share."""
 
+import random
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 from urllib.parse import unquote
 
 import msgspec
@@ -11,6 +12,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
 from harness.apis.endpoint import Endpoint
+from harness.apis.numbers import Rows, rows_in
 from harness.apis.route import InputChoice, Location, Route, Template, Tensor
 from harness.errors import InputError
 from harness.traffic.rows import ChatMessage, as_text
@@ -20,7 +22,11 @@ Milliseconds = Annotated[float, Meta(ge=0, le=1e9)]
 Headers = Mapping[bytes, bytes]
 UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
+CheckMethod = Literal["copy", "numbers"]
+GREEDY = {"temperature": 0}
+
 KindT = TypeVar("KindT")
+_UNSEEDED = random.Random()
 
 
 class Inputs(Struct, gc=False):
@@ -32,6 +38,11 @@ class Inputs(Struct, gc=False):
     max_tokens: int
     number: int = 0
     """The request's place in the schedule, which is the same for every target."""
+    check_seed: str | None = None
+    """A checked request has one. Its body must follow from it alone, and ask for the likeliest tokens."""
+
+    def rng(self, purpose: str) -> random.Random:
+        return random.Random(f"{self.check_seed} {purpose}") if self.check_seed else _UNSEEDED
 
     @property
     def texts(self) -> list[str]:
@@ -232,6 +243,17 @@ class Api(ABC):
     @abstractmethod
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         """Parse a reply, or one event of a stream. Raises one of `UNREADABLE` if the data is not of this API."""
+
+    @property
+    def check_method(self) -> CheckMethod | None:
+        """How a reply under load can be compared with one alone, if it can."""
+        if self.streamed or self.takes_recording or self.generates:
+            return None
+        return "numbers"
+
+    def numbers(self, data: bytes, headers: Headers) -> Rows:
+        """Read the numbers of a successful reply. Raises one of `UNREADABLE`."""
+        return rows_in(msgspec.json.decode(data), self.inputs)
 
     def logged_body(self, body: bytes, sets_model: bool, max_tokens: int | None) -> bytes:
         """A logged body, changed only as the user asked."""

@@ -11,11 +11,12 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from harness.apis.base import Api, Headers, Inputs, ListedModel, ParsedReply, Response, Server
+from harness.apis.base import GREEDY, Api, CheckMethod, Headers, Inputs, ListedModel, ParsedReply, Response, Server
 from harness.apis.endpoint import Endpoint
+from harness.apis.numbers import Rows, rows_of_tensors
 from harness.apis.openai import OpenAi
 from harness.apis.route import InputChoice, Location, Route, Tensor
-from harness.apis.tensors import OUTPUT_LENGTHS, item_values, raw_bytes, read_metadata, shape_of
+from harness.apis.tensors import FLOAT_TYPES, OUTPUT_LENGTHS, item_values, raw_bytes, read_metadata, shape_of, unpack
 from harness.errors import InputError
 
 JSON_LENGTH = b"inference-header-content-length"
@@ -35,6 +36,17 @@ _encode = msgspec.json.encode
 class _Reply(Struct, gc=False):
     outputs: list[Raw] = []
     error: Any = None
+
+
+class _OutputParameters(Struct):
+    binary_data_size: int = 0
+
+
+class _Output(Struct):
+    name: str = ""
+    datatype: str = ""
+    data: list[Any] = []
+    parameters: _OutputParameters | None = None
 
 
 class _Metadata(Struct):
@@ -177,7 +189,8 @@ class KServe(Api):
     def _tensors_for(self, inputs: Inputs) -> list[Tensor]:
         if self._sampling is None:
             return self._route.tensors
-        sampling = _encode({"max_tokens": inputs.max_tokens} | self._sampling).decode()
+        fields = {"max_tokens": inputs.max_tokens} | self._sampling
+        sampling = _encode(fields | GREEDY if inputs.check_seed else fields).decode()
         return [replace(each, value=sampling) if each.name == SAMPLING else each for each in self._route.tensors]
 
     def body_headers(self) -> Mapping[str, str]:
@@ -192,9 +205,31 @@ class KServe(Api):
         reply = msgspec.json.decode(data[: int(headers.get(JSON_LENGTH, len(data)))], type=_Reply)
         return ParsedReply(has_output=bool(reply.outputs), error=reply.error)
 
+    @property
+    def check_method(self) -> CheckMethod | None:
+        if self._is_decoupled:
+            return "copy" if self._sampling is not None and self.generates else None
+        return super().check_method
+
+    def numbers(self, data: bytes, headers: Headers) -> Rows:
+        start = int(headers.get(JSON_LENGTH, len(data)))
+        by_name = {}
+        for described in msgspec.json.decode(data[:start], type=_Reply).outputs:
+            output = msgspec.json.decode(described, type=_Output)
+            end = start + (output.parameters.binary_data_size if output.parameters else 0)
+            if output.datatype in FLOAT_TYPES:
+                by_name[output.name] = unpack(output.datatype, data[start:end]) or _flattened(output.data)
+            start = end
+        return rows_of_tensors(by_name, self.inputs)
+
 
 class KServeBinary(KServe):
     always_binary = True
+
+
+def _flattened(data: list[Any]) -> list[Any]:
+    """The protocol allows a tensor's data to be nested."""
+    return [value for each in data for value in (_flattened(each) if isinstance(each, list) else [each])]
 
 
 def text_reply(text: str) -> ParsedReply:

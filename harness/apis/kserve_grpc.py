@@ -8,9 +8,10 @@ from urllib.parse import unquote
 from harness.apis.base import OUTPUT, ControlCall, Headers, Inputs, ParsedReply, Server
 from harness.apis.endpoint import Endpoint
 from harness.apis.kserve import TEXT_OUTPUT, KServe, is_decoupled, text_reply
-from harness.apis.protobuf import Message, map_of
+from harness.apis.numbers import Rows, rows_of_tensors
+from harness.apis.protobuf import FLOAT32, Message, map_of
 from harness.apis.route import Route
-from harness.apis.tensors import raw_bytes, shape_of
+from harness.apis.tensors import FLOAT_TYPES, raw_bytes, shape_of, unpack
 from harness.errors import InputError
 
 SERVICE = "/inference.GRPCInferenceService/"
@@ -46,6 +47,8 @@ INFER = Message(
 )
 INFER_REPLY, STREAM_REPLY = Message(**_OUTPUTS), Message(error_message=(1, str), infer_response=(2, _OUTPUTS))
 TEXT_REPLY = Message(infer_response=(2, {"outputs": (5, [{"name": (1, str)}]), "raw_output_contents": (6, [bytes])}))
+_CONTENTS = {"fp32_contents": (6, [FLOAT32]), "fp64_contents": (7, [float])}
+NUMBERS_REPLY = Message(outputs=(5, [_TENSOR | {"contents": (5, _CONTENTS)}]), raw_output_contents=(6, [bytes]))
 LENGTH_BYTES = 4
 """A string in a tensor follows its length."""
 MODEL, READY = Message(name=(1, str), version=(2, str)), Message(ready=(1, bool))
@@ -124,6 +127,17 @@ class KServeGrpc(KServe):
                 if output.name == TEXT_OUTPUT:
                     return text_reply(content[LENGTH_BYTES:].decode(errors="replace"))
         return OUTPUT if reply.infer_response.outputs else ParsedReply()
+
+    def numbers(self, data: bytes, headers: Headers) -> Rows:
+        """Triton gives raw bytes, and MLServer typed contents."""
+        reply = NUMBERS_REPLY.decode(data)
+        by_name = {}
+        contents = reply.raw_output_contents or [b""] * len(reply.outputs)
+        for output, raw in zip(reply.outputs, contents, strict=True):
+            if output.datatype in FLOAT_TYPES:
+                typed = [*output.contents.fp32_contents, *output.contents.fp64_contents]
+                by_name[output.name] = typed or unpack(output.datatype, raw)
+        return rows_of_tensors(by_name, self.inputs)
 
 
 def _unusable_fields(extra_body: Mapping[str, Any]) -> str:

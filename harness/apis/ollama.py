@@ -7,8 +7,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from harness.apis.base import (
+    GREEDY,
     UNREADABLE,
     Api,
+    CheckMethod,
     Headers,
     Inputs,
     ListedModel,
@@ -89,7 +91,13 @@ class Ollama(Api):
     def body(self, inputs: Inputs) -> bytes:
         fields = {"model": self._route.model, "stream": self.streamed, **self.prompt_fields(inputs)}
         options = merged({"num_predict": inputs.max_tokens}, self._options)
+        if inputs.check_seed:
+            options |= GREEDY
         return msgspec.json.encode(self._with_extra_body(fields) | {"options": options})
+
+    @property
+    def check_method(self) -> CheckMethod:
+        return "copy"
 
     def logged_body(self, body: bytes, sets_model: bool, max_tokens: int | None) -> bytes:
         changes: dict[str, object] = {} if self.streamed else {"stream": False}

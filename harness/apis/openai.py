@@ -1,13 +1,16 @@
 """OpenAI-compatible chat, completions and embeddings."""
 
 from abc import abstractmethod
+from base64 import b64decode
 from typing import Any, ClassVar
 
 import msgspec
 from msgspec import Struct
 
 from harness.apis.base import (
+    GREEDY,
     Api,
+    CheckMethod,
     Headers,
     Inputs,
     Milliseconds,
@@ -19,8 +22,10 @@ from harness.apis.base import (
 )
 from harness.apis.endings import is_whole
 from harness.apis.endpoint import Endpoint
+from harness.apis.numbers import Rows, as_floats
 from harness.apis.placeholders import texts_in
 from harness.apis.route import Location, Route
+from harness.apis.tensors import unpack
 from harness.traffic.rows import MediaMessage
 
 _CONTINUOUS_USAGE = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
@@ -73,7 +78,15 @@ class OpenAi(Api):
         content = self.prompt_fields(inputs)
         if self.generates:
             content[self._max_tokens_field] = inputs.max_tokens
-        return msgspec.json.encode(self._with_extra_body(self._fields | content))
+        fields = self._with_extra_body(self._fields | content)
+        # A model may refuse any temperature, and a null in the extra body then leaves it out.
+        if inputs.check_seed and self.generates and self._extra_body.get("temperature", 0) is not None:
+            fields |= GREEDY
+        return msgspec.json.encode(fields)
+
+    @property
+    def check_method(self) -> CheckMethod | None:
+        return "copy" if self.generates else super().check_method
 
     def logged_body(self, body: bytes, sets_model: bool, max_tokens: int | None) -> bytes:
         changes: dict[str, object] = {"model": self._route.model} if sets_model else {}
@@ -154,6 +167,10 @@ class Embeddings(OpenAi):
 
     def prompt_fields(self, inputs: Inputs) -> dict[str, object]:
         return {"input": inputs.texts if self.inputs > 1 else inputs.texts[0]}
+
+    def numbers(self, data: bytes, headers: Headers) -> Rows:
+        vectors = [msgspec.json.decode(each.embedding, type=list[Any] | str) for each in _decode(data).data or ()]
+        return [as_floats(unpack("FP32", b64decode(each)) if isinstance(each, str) else each) for each in vectors]
 
 
 class _Content(Struct, gc=False):

@@ -12,7 +12,9 @@ from google.protobuf.message import DecodeError
 Fields = Mapping[str, tuple[int, Any]]
 """Each field's number and type. A type is one of `TYPES`, nested fields, or a list that holds either for a repeat."""
 _Field = descriptor_pb2.FieldDescriptorProto
+FLOAT32 = "float32"
 TYPES = {
+    FLOAT32: _Field.TYPE_FLOAT,
     str: _Field.TYPE_STRING,
     bytes: _Field.TYPE_BYTES,
     int: _Field.TYPE_INT64,

@@ -3,13 +3,13 @@
 Each prompt of a request is one document.
 """
 
-import random
 from typing import Any, ClassVar
 
 import msgspec
 from msgspec import Raw, Struct
 
 from harness.apis.base import Api, Headers, Inputs, ListedModel, ParsedReply, Response, Server
+from harness.apis.numbers import Rows, as_floats
 from harness.apis.route import Location
 from harness.apis.tei import Tei, reported_times
 from harness.traffic.rows import Vocabulary
@@ -21,6 +21,12 @@ class _Reply(Struct, gc=False):
     results: list[Raw] = []
     data: list[Raw] = []
     error: Any = None
+
+
+class _Score(Struct):
+    index: int
+    relevance_score: float | None = None
+    score: float | None = None
 
 
 class _TeiInfo(Struct):
@@ -55,7 +61,7 @@ class Rerank(Api):
         return f"{server.location.root}{server.location.version}/rerank"
 
     def body(self, inputs: Inputs) -> bytes:
-        query = " ".join(random.choices(Vocabulary().words, k=QUERY_WORDS))
+        query = " ".join(inputs.rng("query").choices(Vocabulary().words, k=QUERY_WORDS))
         fields = {"model": self._route.model, "query": query, self.documents_field: inputs.texts}
         return msgspec.json.encode(self._with_extra_body(fields))
 
@@ -66,6 +72,15 @@ class Rerank(Api):
         count = len(reply if isinstance(reply, list) else reply.results or reply.data)
         is_cut = self._extra_body.keys() & {"top_n", "top_k"}
         return ParsedReply(has_output=count > 0, results=None if is_cut else count, reported=reported_times(headers))
+
+    def numbers(self, data: bytes, headers: Headers) -> Rows:
+        """The scores are put in the documents' order. If only the best are given, a near tie may change which."""
+        reply = _decode(data)
+        results = reply if isinstance(reply, list) else reply.results or reply.data
+        scores = [msgspec.json.decode(each, type=_Score) for each in results]
+        if len(scores) == self.inputs:
+            scores.sort(key=lambda each: each.index)
+        return [as_floats([each.score if each.relevance_score is None else each.relevance_score for each in scores])]
 
 
 class TeiRerank(Rerank):

@@ -5,8 +5,9 @@ from urllib.parse import quote
 
 import msgspec
 
-from harness.apis.base import Api, Headers, Inputs, ParsedReply, Reported, Server, Tokens
+from harness.apis.base import Api, CheckMethod, Headers, Inputs, ParsedReply, Reported, Server, Tokens
 from harness.apis.endpoint import Endpoint
+from harness.apis.numbers import Rows, rows_in
 from harness.apis.placeholders import as_string, fill, names_in
 from harness.apis.route import Location, Route, Template
 from harness.errors import InputError
@@ -71,6 +72,16 @@ class Templated(Api):
             error=_at(reply, "error"),
         )
 
+    @property
+    def check_method(self) -> CheckMethod | None:
+        """Only the template can ask for the likeliest tokens, and a sampled reply may be wrong by chance."""
+        if not self.generates:
+            return super().check_method
+        return "copy" if self._template.output and _is_greedy([self._template.body, self._extra_body]) else None
+
+    def numbers(self, data: bytes, headers: Headers) -> Rows:
+        return rows_in(_at(msgspec.json.decode(data), self._template.output), self.inputs)
+
 
 def any_reply(data: bytes, headers: Headers) -> ParsedReply:
     """Count any reply as output, unless it is empty, holds an error object, or claims to be JSON and is not."""
@@ -80,6 +91,12 @@ def any_reply(data: bytes, headers: Headers) -> ParsedReply:
         if data and headers.get(b"content-type", b"").startswith(b"application/json"):
             raise
         return ParsedReply(has_output=bool(data))
+
+
+def _is_greedy(value: Any) -> bool:
+    if isinstance(value, dict):
+        return value.get("temperature") == 0 or value.get("do_sample") is False or _is_greedy(list(value.values()))
+    return isinstance(value, list) and any(map(_is_greedy, value))
 
 
 def _at(value: Any, path: str) -> Any:

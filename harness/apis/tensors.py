@@ -1,7 +1,6 @@
 """The input tensors of KServe and TF Serving models: their metadata, and values to fill them with."""
 
 import math
-import random
 import struct
 from collections.abc import Iterator, Mapping
 
@@ -15,9 +14,11 @@ from harness.errors import InputError, NoResponse, TargetError, unknown
 
 Samples = Mapping[str, list[Sample]]
 """By the name of the input."""
-VARIED_VALUES = 8
+VARIED_VALUES, VARIED_IN_A_CHECK = 8, 4096
+"""Checked requests must differ enough for a swap of their outputs to show."""
 OUTPUT_LENGTHS = ("max_tokens", "max_new_tokens", "request_output_len")
 MAX_VALUES = 2**24
+FLOAT_TYPES = ("FP16", "BF16", "FP32", "FP64")
 STRUCT_CODES = {
     "BOOL": "?",
     **{"INT8": "b", "INT16": "h", "INT32": "i", "INT64": "q"},
@@ -102,24 +103,27 @@ def item_values(tensor: Tensor, inputs: Inputs, item: int) -> tuple[list[Scalar]
     The first values are random wherever that is safe, so that a response cache cannot answer the request.
     """
     if tensor.samples:
-        return _unpack(tensor, _sample(tensor, inputs, item).data), 0, 0
+        return unpack(tensor.datatype, _sample(tensor, inputs, item).data), 0, 0
     count = math.prod(item_shape(tensor, inputs))
-    varied, name = min(count, VARIED_VALUES), tensor.name.lower()
+    varied = min(count, VARIED_IN_A_CHECK if inputs.check_seed else VARIED_VALUES)
+    name = tensor.name.lower()
+    rng = inputs.rng(f"{name} {item}")
     if tensor.value is not None:
         return [], tensor.value, count
     if tensor.datatype == "BYTES":
         return [], inputs.texts[item], count
     if tensor.datatype == "BOOL":
         return [], count > 1, count  # a mask is all true, and a single flag is false
-    if "FP" in tensor.datatype or "BF" in tensor.datatype:
-        return [random.getrandbits(16) / 2**16 for _ in range(varied)], 0.5, count - varied
+    if tensor.datatype in FLOAT_TYPES:
+        first: list[Scalar] = [rng.getrandbits(16) / 2**16 for _ in range(varied)]
+        return first, first[0] if inputs.check_seed else 0.5, count - varied
     if name in OUTPUT_LENGTHS:
         return [], inputs.max_tokens, count
     if "length" in name:
         return [], inputs.longest_tokens, count
     if count == 1 or "mask" in name or "type" in name or "segment" in name or "position" in name:
         return [], 1, count
-    return [random.randrange(5, 100) for _ in range(varied)], 5, count - varied
+    return [rng.randrange(5, 100) for _ in range(varied)], 5, count - varied
 
 
 def strings_in(data: bytes) -> Iterator[bytes]:
@@ -142,10 +146,14 @@ def _pack(tensor: Tensor, given: list[Scalar]) -> bytes:
     return struct.pack(f"<{len(given)}{STRUCT_CODES[tensor.datatype]}", *given)
 
 
-def _unpack(tensor: Tensor, data: bytes) -> list[Scalar]:
-    if tensor.datatype == "BYTES":
+def unpack(datatype: str, data: bytes) -> list[Scalar]:
+    """Raises `ValueError` if the data is not a whole number of values."""
+    if datatype == "BYTES":
         return [each.decode(errors="replace") for each in strings_in(data)]
-    if tensor.datatype == "BF16":
+    if datatype == "BF16":
         data = b"".join(b"\0\0" + data[start : start + 2] for start in range(0, len(data), 2))
-    code = STRUCT_CODES[tensor.datatype]
-    return list(struct.unpack(f"<{len(data) // struct.calcsize('<' + code)}{code}", data))
+    code = STRUCT_CODES[datatype]
+    count, rest = divmod(len(data), struct.calcsize(f"<{code}"))
+    if rest:
+        raise ValueError(f"{len(data)} bytes are no tensor of {datatype}")
+    return list(struct.unpack(f"<{count}{code}", data))

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from harness.apis.base import Api, Headers, Inputs, ParsedReply, Server
+from harness.apis.numbers import Rows, rows_in
 from harness.apis.route import Location, Tensor
 from harness.apis.tensors import item_shape, item_values, read_metadata
 from harness.errors import unknown
@@ -76,6 +77,10 @@ class TfServing(Api):
             data = _NOT_FINITE.sub(rb"\g<1>0", data)
         reply = msgspec.json.decode(data, type=_Reply)
         return ParsedReply(has_output=bool(reply.predictions), results=len(reply.predictions), error=reply.error)
+
+    def numbers(self, data: bytes, headers: Headers) -> Rows:
+        reply = msgspec.json.decode(_NOT_FINITE.sub(rb"\g<1>0", data), type=_Reply)
+        return rows_in([msgspec.json.decode(each) for each in reply.predictions], self.inputs)
 
 
 def model_path(location: Location, model: str) -> str:

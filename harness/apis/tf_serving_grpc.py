@@ -5,9 +5,10 @@ from urllib.parse import unquote
 
 from harness.apis.base import OUTPUT, ControlCall, Headers, Inputs, ParsedReply, Server
 from harness.apis.endpoint import Endpoint
-from harness.apis.protobuf import Message, map_of
+from harness.apis.numbers import Rows, rows_of_tensors
+from harness.apis.protobuf import FLOAT32, Message, map_of
 from harness.apis.route import Route, Tensor
-from harness.apis.tensors import raw_bytes, shape_of, strings_in
+from harness.apis.tensors import FLOAT_TYPES, raw_bytes, shape_of, strings_in, unpack
 from harness.apis.tf_serving import TfServing
 from harness.errors import InputError
 
@@ -22,6 +23,8 @@ _SHAPE = {"dim": (2, [{"size": (1, int)}])}
 _TENSOR = {"dtype": (1, int), "tensor_shape": (2, _SHAPE), "tensor_content": (4, bytes), "string_val": (8, [bytes])}
 _SIGNATURE = {"inputs": (1, map_of({"dtype": (2, int), "tensor_shape": (3, _SHAPE)}))}
 PREDICT, PREDICT_REPLY = Message(model_spec=(1, _SPEC), inputs=(2, map_of(_TENSOR))), Message(outputs=(1, [bytes]))
+_FLOATS = {"float_val": (5, [FLOAT32]), "double_val": (6, [float])}
+NUMBERS_REPLY = Message(outputs=(1, map_of(_TENSOR | _FLOATS)))
 METADATA = Message(model_spec=(1, _SPEC), metadata_field=(2, [str]))
 METADATA_REPLY = Message(metadata=(2, map_of({"value": (2, {"signature_def": (1, map_of(_SIGNATURE))})})))
 """Each entry is an `Any`, whose `value` holds the signatures."""
@@ -58,6 +61,16 @@ class TfServingGrpc(TfServing):
 
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         return OUTPUT if PREDICT_REPLY.decode(data).outputs else ParsedReply()
+
+    def numbers(self, data: bytes, headers: Headers) -> Rows:
+        float_types = {DATATYPE_NUMBERS[name]: name for name in FLOAT_TYPES}
+        by_name = {}
+        for output in NUMBERS_REPLY.decode(data).outputs:
+            tensor = output.value
+            if tensor.dtype in float_types:
+                typed = [*tensor.float_val, *tensor.double_val]
+                by_name[output.key] = typed or unpack(float_types[tensor.dtype], tensor.tensor_content)
+        return rows_of_tensors(by_name, self.inputs)
 
 
 def _model_spec(model: str, version: str) -> dict[str, object]:

@@ -97,7 +97,7 @@ It briefly fills the server, unless --rate or --concurrency says how much load i
     without=(
         *("slo", "on_inconclusive", "cost_per_hour", "requests", "max_requests", "rounds"),
         *("duration", "warmup", "cooldown", "workers", "remote_workers", "master", "join_timeout"),
-        *("give_up_after", "retries"),
+        *("give_up_after", "retries", "verify", "verify_limit", "keep_replies"),
     ),
 )
 COMMANDS = [

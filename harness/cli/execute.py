@@ -10,7 +10,7 @@ from harness.apis.secrets import without_secrets
 from harness.cli.commands import COMMANDS, Command
 from harness.cli.config import read_config
 from harness.errors import DefaultLengths, InputError
-from harness.plan.criteria import with_tenant_rules
+from harness.plan.criteria import with_rule_on_replies, with_tenant_rules
 from harness.runner.loop import run_live
 from harness.runner.progress import Progress
 from harness.settings import SETTINGS, Plan, checked, flag_name, overridden_by
@@ -43,7 +43,7 @@ def execute(
     axes = {key: each for key, each in settings.items() if key in command.lists and each}
     plan = Plan.of(**{key: each for key, each in settings.items() if key not in command.lists})
     if "slo" in command.settings:
-        plan = with_tenant_rules(plan)
+        plan = with_rule_on_replies(with_tenant_rules(plan))
     study = command.study_class.prepare(targets, replace(plan, axes=axes), progress)
     flags = _as_arguments(settings | {key: ",".join(map(_as_text, each)) for key, each in axes.items()})
     live_targets = study.requirements.targets if study.requirements else ()

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 
 from msgspec.structs import replace
@@ -16,10 +16,12 @@ from harness.endpoints.blocking import exchange
 from harness.endpoints.readiness import NotReady, is_not_ready
 from harness.endpoints.refusals import LENGTH_REFUSALS, advice_for, answer_of, http_cause
 from harness.errors import InputError
+from harness.generator.fingerprint import fingerprint_of
 from harness.generator.jobs import LoadPlan, Share
 from harness.generator.reply import Reply
 from harness.generator.requests import Requests
 from harness.settings import Plan
+from harness.store.records import EarlyReply
 from harness.traffic.rows import Media, Row, Texts, Vocabulary, as_text
 from harness.traffic.spread import Spread, counts_in
 from harness.traffic.timing import Timing
@@ -43,6 +45,8 @@ class Preflight:
     attempt: int = 0
     """How often the server has said that it is not ready."""
     accepted_output_tokens: int = OUTPUT_TOKENS
+    early_replies: list[EarlyReply] = field(default_factory=list)
+    """They show what the server says when it is alone."""
     _has_bundled: bool = False
     _token_s: float | None = None
     """The least time for each output token asked for, over the replies so far. It sets the timeout of longer ones."""
@@ -127,6 +131,10 @@ class Preflight:
             exchange(self.endpoint, request.payload, reply, timeout_s, watch_s, self.attempt)
         if not reply.fault and math.isinf(watch_s):
             self._token_s = min(self._token_s or math.inf, (monotonic() - began_s) / output_tokens)
+        fingerprint = fingerprint_of(reply.generated)
+        shows_its_opening = reply.ended or len(reply.output_times_s) >= OUTPUT_TOKENS
+        if fingerprint and shows_its_opening and not reply.fault:
+            self.early_replies.append(EarlyReply(route.length_class, output_tokens, fingerprint))
         return reply
 
     def _first_output_lengths(self) -> list[int]:

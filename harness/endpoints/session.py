@@ -38,6 +38,7 @@ from harness.servers.catalog import server_name_from
 from harness.servers.routers import Router
 from harness.settings import Plan
 from harness.store.folder import TrialFolder
+from harness.store.records import EarlyReply
 from harness.traffic.audio import length_s_of, noise_wav, read_wav
 from harness.traffic.rows import Bodies, RequestClass, Texts, Vocabulary
 from harness.traffic.tenant import Tenant
@@ -116,6 +117,10 @@ class Session:
     @property
     def occupancy_metrics(self) -> Metrics | None:
         return self._telemetry.occupancy_metrics
+
+    @property
+    def early_replies(self) -> Sequence[EarlyReply]:
+        return self._preflight.early_replies if self._preflight else ()
 
     @property
     def ended_replicas(self) -> list[str]:

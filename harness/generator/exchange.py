@@ -8,9 +8,12 @@ from time import monotonic
 from typing import Any
 
 from harness.apis import endings
+from harness.apis.base import UNREADABLE
+from harness.generator.checks import content_of
 from harness.generator.clock import RESOLUTION_S, PollClock
 from harness.generator.connection import Connection
 from harness.generator.faults import Fault
+from harness.generator.fingerprint import fingerprint_of
 from harness.generator.jobs import LoadPlan
 from harness.generator.reply import Reply
 from harness.generator.requests import Prepared
@@ -127,6 +130,7 @@ class Exchange:
             counted_tokens, last_output_s = reply.reported.output_tokens, reply.finished_s
             gaps_ms, choices = [], 0
         tpot = timing.tpot if timing else None
+        fingerprint = None if fault else fingerprint_of(reply.generated)
         return RequestRecord(
             id=request.request_id,
             phase=plan.timing.phase(first_due_s),
@@ -168,9 +172,23 @@ class Exchange:
             retrying_s=self.due_s - first_due_s or None,
             replica=endpoint.replica_in(reply.headers),
             address=self.address,
+            checksum=fingerprint.checksum if fingerprint else None,
+            loop=fingerprint.loop if fingerprint else None,
+            check_number=request.check.number if request.check else None,
+            check_words=request.check.words if request.check else None,
+            reply=self._content() if request.is_kept and not fault else None,
             error=fault.cause if fault else None,
             error_message=endpoint.excerpt(fault.message) if fault else None,
         )
+
+    def _content(self) -> str | None:
+        """A server may echo a secret in a text."""
+        api, endpoint = self.request.sender.api, self.request.sender.endpoint
+        try:
+            content = content_of(self.reply, api, self.request.check)
+        except UNREADABLE:
+            return None
+        return endpoint.redact(content) if content and api.check_method != "numbers" else content
 
     def _token_timing(self) -> TokenTiming | None:
         """None if the stream had no output."""

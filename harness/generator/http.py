@@ -43,8 +43,8 @@ def _lines(headers: Mapping[str, str]) -> bytes:
 
 
 class HttpReply(Reply):
-    def __init__(self, api: Api, keeps_text: bool = False) -> None:
-        super().__init__(api, keeps_text)
+    def __init__(self, api: Api, keeps_message: bool = False) -> None:
+        super().__init__(api, keeps_message)
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._events: EventReader | LineReader = EventReader()
 

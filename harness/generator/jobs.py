@@ -52,6 +52,8 @@ class LoadPlan(Struct, frozen=True, kw_only=True):
     keeps_answer_lengths: bool = False
     """Whether a later turn asks for as many tokens as its recorded answer has."""
     media: Media | None = None
+    kept_replies: int = 0
+    """The size of a sample of the replies. The records hold the candidates for it, which are a few times as many."""
     wait_for: Literal["all", "measured", "none"] = "all"
     """Which requests may finish once sending stops. The others are recorded as cancelled."""
 

@@ -62,7 +62,11 @@ class Prompts:
         if turn.continues:
             return list(turn.messages)
         first, *others = turn.messages
-        return [ChatMessage(first.role, f"{self._text(_key(scope), OPENING_WORDS)} {first.content}"), *others]
+        return [ChatMessage(first.role, f"{self.named_text(scope, OPENING_WORDS)} {first.content}"), *others]
+
+    def named_text(self, name: str, count: int) -> str:
+        """Equal names give equal text."""
+        return self._text(_key(name), count)
 
     def _of_blocks(self, turn: Turn, count: int, scope: str) -> str:
         """The first block has a title of its own. Within a page it could start just as some other prompt does."""
@@ -79,7 +83,7 @@ class Prompts:
         return " ".join([*parts, self._new_text(left)] if left else parts)
 
     def _piece(self, name: str, start: int, end: int) -> str:
-        text = self._text(_key(name), max(end, OPENING_WORDS + 1))
+        text = self.named_text(name, max(end, OPENING_WORDS + 1))
         return text if not start and end > OPENING_WORDS else " ".join(text.split(" ")[start:end])
 
     def _prefixed(self, prefixes: Prefixes, count: int, item: int, lap: int) -> str:

@@ -26,7 +26,7 @@ class Parser(Protocol):
 
 
 class Reply(ABC):
-    def __init__(self, api: Parser, keeps_text: bool = False) -> None:
+    def __init__(self, api: Parser, keeps_message: bool = False) -> None:
         self.ended = False
         self.reusable = False
         self.chunked = False
@@ -44,10 +44,14 @@ class Reply(ABC):
         self.finish_reason: str | None = None
         self.reported = UNREPORTED
         self.saw_done = False
+        self.message = b""
+        """The last message, as it came. It is kept only on request."""
         self._by_choice: defaultdict[int, Outputs] = defaultdict(Outputs)
         self._outputs_at_finish = 0
         self._shows_reasoning = False
-        self._texts: list[str] | None = [] if keeps_text else None
+        self._texts: list[str] = []
+        self._asides: list[str] = []
+        self._keeps_message = keeps_message
         self._api = api
         self._body = bytearray()
         self._bytes = self._pieces_without_output = 0
@@ -60,7 +64,12 @@ class Reply(ABC):
 
     @property
     def text(self) -> str:
-        return "".join(self._texts or ())
+        """The answer, without any reasoning or calls of tools."""
+        return "".join(self._texts)
+
+    @property
+    def generated(self) -> str:
+        return "".join(self._asides) + self.text
 
     @property
     def choices(self) -> list[Outputs]:
@@ -91,6 +100,8 @@ class Reply(ABC):
         return Fault("timeout", "no complete reply")
 
     def _read_message(self, data: bytes) -> None:
+        if self._keeps_message:
+            self.message = data
         try:
             parsed = self._api.parse(data, self.headers)
         except UNREADABLE as error:
@@ -120,8 +131,10 @@ class Reply(ABC):
         if self.streamed:
             for choice in parsed.choices:
                 self._by_choice[choice].add(parsed, self._read_s)
-        if self._texts is not None and not parsed.choices[0]:
+        if not parsed.choices[0]:
             self._texts.append(parsed.text)
+            if parsed.aside:
+                self._asides.append(parsed.aside)
 
     def _finish(self, reason: str) -> None:
         """A later event may repeat that the reply has ended, as with its usage. That does not move the end."""

@@ -10,6 +10,7 @@ from harness.apis import api_class
 from harness.apis.base import Api, Inputs
 from harness.apis.endpoint import Endpoint
 from harness.apis.route import Route
+from harness.generator.checks import Check, checked_inputs
 from harness.generator.jobs import LoadPlan, Share
 from harness.generator.media import MediaMaker
 from harness.generator.prompts import Prompts
@@ -17,7 +18,7 @@ from harness.generator.reply import Reply
 from harness.generator.sessions import OpenSession, Origin
 from harness.generator.transports import Transport, Writer, transport_of
 from harness.traffic import outline
-from harness.traffic.rows import Bodies, ChatMessage, MediaMessage, Row, Sessions, Texts
+from harness.traffic.rows import Bodies, ChatMessage, Checks, MediaMessage, Row, Sessions, Texts
 from harness.traffic.sessions import Turn, first_turn, place_of, turns_of
 from harness.traffic.spread import TimeSpread
 
@@ -54,6 +55,9 @@ class Prepared(Struct, gc=False):
     destination: int = 0
     """Which of the target's origins it goes to."""
     is_sticky: bool = False
+    check: Check | None = None
+    is_kept: bool = False
+    """Whether its record holds the reply's content."""
 
     @property
     def turn(self) -> int | None:
@@ -68,8 +72,7 @@ class Prepared(Struct, gc=False):
         return self.session.origin.skipped_turns + self.session.turns[self.position].after[0] + 1
 
     def new_reply(self) -> Reply:
-        keeps_text = bool(self.session and self.session.is_continued(self.position))
-        return self.sender.transport.reply(self.sender.api, keeps_text)
+        return self.sender.transport.reply(self.sender.api, self.is_kept)
 
     def next_attempt(self, first_due_s: float) -> "Prepared":
         """It has an id of its own, so that a batch log can tell the attempts apart."""
@@ -91,10 +94,13 @@ class Prepared(Struct, gc=False):
 class Requests:
     def __init__(self, plan: LoadPlan) -> None:
         self._plan = plan
-        self._next_destination = 0
+        self._next_destination = self._count = 0
+        # Checked requests must have the same text in a later trial.
+        keys = [route.prompts.key for route in plan.routes if isinstance(route.prompts, Checks)]
+        seed = keys[0] if keys else plan.trial_id
         # Each tenant has shared prefixes of its own.
         tenants = {route.tenant for route in plan.routes}
-        prompts = {tenant: Prompts(plan.vocabulary, f"{plan.trial_id}{tenant or ''}") for tenant in tenants}
+        prompts = {tenant: Prompts(plan.vocabulary, f"{seed}{tenant or ''}") for tenant in tenants}
         think_s = plan.think_s or [None] * len(plan.routes)
         self._senders = [
             _sender(plan, route, prompts[route.tenant], own_think_s)
@@ -114,7 +120,7 @@ class Requests:
         _, _, _, item, length_class, _ = session.row
         sender, turn = self._senders[length_class], session.turns[position]
         source, output_tokens = sender.route.prompts, turn.output_tokens
-        assert not isinstance(source, Bodies)
+        assert not isinstance(source, Bodies | Checks)
         if isinstance(source, Sessions):
             return self._recorded_turn(sender, session, position)
         if isinstance(source, Texts) and source.has_follow_ups:
@@ -163,6 +169,8 @@ class Requests:
             return self._prepared(sender, request_id, body, None, asked_tokens)
         if isinstance(source, Sessions):
             return self._recorded_turn(sender, self._recorded_session(request_id, inputs[0], source, number, lap), 0)
+        if isinstance(source, Checks):
+            return self._checked(sender, request_id, inputs, source)
         prompts, lengths = [], []
         for _, tokens, _, item, _, _ in inputs:
             words = sender.prompts.words_for(tokens, api.has_chat_template)
@@ -180,6 +188,12 @@ class Requests:
         if len(inputs) == 1:
             prepared.outline = self._outline(sender, first_turn(inputs[0], source), prompts[0], lap)
         return prepared
+
+    def _checked(self, sender: Sender, request_id: str, rows: Sequence[Row], source: Checks) -> Prepared:
+        inputs, check = checked_inputs(request_id, rows, source, sender.api, sender.prompts, self._plan.vocabulary)
+        asked_tokens = inputs.max_tokens * len(rows) if sender.api.generates else None
+        prepared = self._prepared(sender, request_id, sender.api.body(inputs), None, asked_tokens)
+        return replace(prepared, check=check, is_kept=True)
 
     def _outline(self, sender: Sender, turn: Turn, messages: list[ChatMessage], lap: int) -> str | None:
         """It is None where a share of the text is no share of the prompt's tokens."""
@@ -242,7 +256,13 @@ class Requests:
             message,
             destination=destination,
             is_sticky=is_sticky,
+            is_kept=self._enters_sample(),
         )
+
+    def _enters_sample(self) -> bool:
+        """This is the first half of reservoir sampling. `TrialFolder.thin_replies` is the second."""
+        self._count += 1
+        return random.random() * self._count < self._plan.kept_replies
 
 
 def _sender(plan: LoadPlan, route: Route, prompts: Prompts, think_s: float | TimeSpread | None) -> Sender:

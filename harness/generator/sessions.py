@@ -65,12 +65,12 @@ class OpenSession:
                 due.append(DueTurn(self._last_end_s.pop(follower) + self.turns[follower].pause_s, follower))
         return self._released(due)
 
-    def is_continued(self, position: int) -> bool:
+    def _is_continued(self, position: int) -> bool:
         """Whether a later turn carries this one's messages and answer."""
         return self._readers[position] > 0
 
     def note_messages(self, position: int, messages: list[ChatMessage]) -> None:
-        if self.is_continued(position):
+        if self._is_continued(position):
             self._histories[position] = list(messages)
 
     def history_for(self, position: int) -> list[ChatMessage]:

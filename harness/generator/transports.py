@@ -19,7 +19,7 @@ class Transport(NamedTuple):
     writer: Callable[[Endpoint, str, Api, float], Writer]
     """Takes the route's path, and the timeout in seconds."""
     reply: Callable[[Api, bool], Reply]
-    """Takes whether to keep the answer's text."""
+    """Takes whether to keep the reply's last message."""
 
 
 def transport_of(endpoint: Endpoint) -> Transport:

@@ -9,11 +9,19 @@ from typing import NoReturn
 from harness.analysis.digest import Digest
 from harness.analysis.groups import By, phase_names
 from harness.analysis.metric import STREAM_TIMES, TIMES
-from harness.analysis.verdicts.rules import MAX_RULES, Clause, Tolerance, parse_clause, parse_tolerance
+from harness.analysis.verdicts.rules import (
+    MAX_RULES,
+    Clause,
+    Tolerance,
+    is_on_wrong_rate,
+    parse_clause,
+    parse_tolerance,
+    wrong_rate_limit,
+)
 from harness.endpoints.target import Target
 from harness.errors import InputError, unknown
 from harness.settings import Plan
-from harness.store.manifest import Question
+from harness.store.manifest import MAX_DISTANCE, Question
 from harness.traffic.arrivals import Arrivals
 from harness.traffic.catalog import tenants_in_profiles
 from harness.traffic.mix import files_of
@@ -81,6 +89,9 @@ class Criteria:
             on_inconclusive=self.plan.on_inconclusive,
             max_rate_rps=self.plan.max_rate_rps,
             launch_rate_rps=self.plan.launch_rate_rps,
+            verifies=bool(self.plan.verify),
+            wrong_rate=self.plan.wrong_rate,
+            max_distance=self.plan.max_distance or MAX_DISTANCE,
         )
 
     def tolerances_of(self, profile: str) -> list[Tolerance]:
@@ -141,6 +152,27 @@ def with_tenant_rules(plan: Plan) -> Plan:
     """The rules in a profile's `[[tenants]]` count as if they had been given with --slo."""
     clauses = [clause for tenant in tenants_in_profiles(plan.profiles) for clause in tenant.clauses]
     return replace(plan, slos=(*plan.slos, *clauses))
+
+
+def with_rule_on_replies(plan: Plan) -> Plan:
+    """A rule on `wrong_rate` is judged from checked requests, and not from the traffic like all others."""
+    rules = list(dict.fromkeys(filter(is_on_wrong_rate, [*plan.slos, *plan.tolerances])))
+    if len(rules) > 1:
+        raise InputError(f"{' and '.join(map(repr, rules))} both limit the wrong replies: keep one")
+    for rule in rules:
+        wrong_rate_limit(rule)
+    verifies = bool(plan.verify or rules or plan.max_distance)
+    if verifies and plan.verify is False:
+        raise InputError(f"{rules[0] if rules else '--verify-limit'} needs checked replies: leave out --no-verify")
+    if verifies and plan.max_requests:
+        raise InputError("--max-requests cannot bound the check of replies, which sends some again: leave it out")
+    return replace(
+        plan,
+        slos=tuple(each for each in plan.slos if each not in rules),
+        tolerances=tuple(each for each in plan.tolerances if each not in rules),
+        wrong_rate=rules[0].strip() if rules else None,
+        verify=verifies or plan.verify,
+    )
 
 
 def with_room_for_limits(plan: Plan) -> Plan:

@@ -18,6 +18,7 @@ from harness.endpoints.target import Target
 from harness.errors import InputError
 from harness.plan.criteria import Criteria
 from harness.plan.inputs import COUNTING_KEYS, Inputs, order_of, require_room
+from harness.plan.shapes import Shapes
 from harness.stats.intervals import requests_needed
 from harness.stats.spending import risk_at_look
 from harness.store.manifest import CurveDesign, Design
@@ -36,6 +37,11 @@ An SLO on several targets drains every hold, and cannot pass without all of its 
 """
 SLO_ROUNDS, ENOUGH_TO_PASS_S = 5, 150
 """An SLO can pass after this many rounds, or once its holds have lasted this long."""
+
+SCREENED, CHECKS_IN_A_ROUND, LONGEST_REPLY_ALONE_TOKENS = 3, 50, 96
+"""The checked requests that are first sent alone, the fewest that are then sent under load, and a limit on length."""
+VERIFYING_SHARE = 0.1
+"""A gate checks the replies unasked if that takes no more than this share of its time."""
 
 COST_TOLERANCE, MEDIAN_TOLERANCE, TAIL_TOLERANCE = "10%", "25%", "50%"
 TAIL_PERCENTS, ERROR_PERCENTS = (95, 90, 75), (1, 2, 3, 5, 10, 20)
@@ -67,6 +73,15 @@ class Sized(NamedTuple):
     def hold_s(self) -> float:
         """The time of one hold, to its last reply."""
         return self.workload.timing.load_s + self.latency_s
+
+    @property
+    def verifying_s(self) -> float:
+        """About how long it takes to check one target's replies, if they are right. A full batch doubles a latency."""
+        if not self.curve:
+            return math.inf
+        at_once = max(each.requests for each in self.curve.bursts)
+        alone_share = min(1, LONGEST_REPLY_ALONE_TOKENS / Shapes.of(self.workload).mean_output_tokens)
+        return self.latency_s * (2 * max(1, CHECKS_IN_A_ROUND / at_once) + SCREENED * alone_share)
 
     def most_sets(self, round_s: float) -> float:
         """How often a round may repeat the curve's bursts."""
@@ -129,6 +144,7 @@ def choose_design(
         budget_s=budget_s,
         round_s=budget_s / rounds if budget_s else inputs.default_budget_s / SLICED_ROUNDS,
         may_slice=may_slice,
+        verifies=bool(plan.verify),
         restart_rounds=tuple(range(2, rounds + 1)) if order == "fresh" else (),
         curves={each.workload.name: each.curve for each in sized if each.curve},
     )
@@ -162,6 +178,9 @@ def gate_design(inputs: Inputs, sized: Sequence[Sized], spent_s: float, has_stor
         is_sliced = design.may_slice and not is_long
         if has_tail and (restarts or not is_sliced):
             break
+    if inputs.plan.verify is None and not inputs.why_no_bursts(inputs.targets):
+        gate_s = design.budget_s or design.looks[-1] * len(inputs.targets) * sum(each.hold_s for each in sized)
+        design = replace(design, verifies=sum(each.verifying_s for each in sized) <= VERIFYING_SHARE * gate_s)
     return with_checks(design, inputs.criteria, facts, restarts, has_stored_side)
 
 

@@ -12,7 +12,7 @@ from harness.settings import WORKLOAD_KEYS, Plan
 from harness.store.manifest import Manifest, ProfileInfo, Question, TargetInfo
 from harness.traffic.mix import Member, Mix
 from harness.traffic.profile import Profile, RowProfile
-from harness.traffic.rows import Bodies, PromptSource, Sessions, Texts
+from harness.traffic.rows import Bodies, Checks, PromptSource, Sessions, Texts
 from harness.traffic.trace import Trace
 from harness.traffic.workload import Workload
 
@@ -118,7 +118,7 @@ def _content_of(prompts: PromptSource | None) -> Iterator[bytes | Raw]:
             yield from (_recorded_fields(record)[field] for record in prompts.spool.records())
     elif isinstance(prompts, Bodies):
         yield msgpack.encode(prompts.sha256)
-    elif not isinstance(prompts, Sessions):
+    elif not isinstance(prompts, Sessions | Checks):
         yield msgpack.encode(prompts and (prompts.offsets, prompts.ids))
 
 

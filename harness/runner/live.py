@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Self
 
 from harness.analysis.digest import Digest
@@ -29,6 +30,7 @@ class LivePlayer:
         self._question, self._progress = question, progress
         self._workers = given_workers(self._requirements.plan)
         self._workers_to_dismiss = 0
+        self._sampled: set[tuple[str, str]] = set()
         self._sessions = Sessions(self._requirements, Waiting(progress.tick, progress.say))
 
     def __enter__(self) -> Self:
@@ -50,8 +52,17 @@ class LivePlayer:
             dismiss_workers(self._workers.master, self._workers_to_dismiss)
 
     def play(self, trials: Sequence[PlannedTrial], results: ResultsFolder) -> list[Digest]:
+        trials = list(map(self._with_sample, trials))
         together = [trials] if trials[0].turns else [[trial] for trial in trials]
         return [digest for group in together for digest in self._play_together(group, results)]
+
+    def _with_sample(self, trial: PlannedTrial) -> PlannedTrial:
+        """The replies that are kept come from each target's first hold on each profile."""
+        key = trial.target.label, trial.workload.name
+        if trial.role not in ("measured", "search") or key in self._sampled:
+            return trial
+        self._sampled.add(key)
+        return replace(trial, kept_replies=self._requirements.plan.keep_replies)
 
     def _play_together(self, trials: Sequence[PlannedTrial], results: ResultsFolder) -> list[Digest]:
         first, plan = trials[0], self._requirements.plan

@@ -105,6 +105,8 @@ class Recorder:
             info.timing = replace(info.timing, duration_s=min(info.timing.duration_s, self._looks.window_s))
             folder.end_window_at(self._looks.window_s)
             scheduled = _scheduled_requests(workload, np.fromfile(folder.schedule_path, SCHEDULE_ROW), info.timing)
+        if self.trial.kept_replies:
+            folder.thin_replies(self.trial.kept_replies)
         info.scheduled_requests = None if totals and totals.halted_s is not None else scheduled
         info.first_repeat = self._warm.note_repeats(self.trial, info.seed, info.expected_requests or 0)
         self.finish()
@@ -251,6 +253,7 @@ class Recorder:
             inputs_per_request=workload.inputs_per_request,
             tokens_per_word=self._warm.vocabulary.tokens_per_word,
             added_tokens=self._warm.vocabulary.added_tokens,
+            early_replies=list(session.early_replies),
             proxy_bypassed=session.bypasses_proxy,
             beside_another_run=runs_elsewhere(TRIAL_COMMAND),
         )
@@ -277,6 +280,7 @@ class Recorder:
             session_header=target.spec.session_header or self._plan.session_header,
             keeps_answer_lengths=not workload.overrides.output_tokens,
             media=workload.media,
+            kept_replies=self.trial.kept_replies,
             inputs_per_request=workload.inputs_per_request,
             wait_for="all" if drains else "none" if workload.fills_queue else "measured",
         )

@@ -7,12 +7,13 @@ from harness.analysis.digest import Digest
 from harness.errors import InputError
 from harness.store.folder import ResultsFolder
 from harness.store.manifest import Manifest
+from harness.store.records import CHECKING
 from harness.studies.study import PlannedTrial
 from harness.traffic.slices import Bursts
 from harness.traffic.timing import Burst
 
-TrialKey = tuple[str, str, int, tuple[Burst, ...]]
-"""The target, the profile and the round. The trials that size a run share a round, and differ in their bursts."""
+TrialKey = tuple[str, str, str, int, tuple[Burst, ...]]
+"""The target, profile, role and round. The trials that size a run share a round, and differ in their bursts."""
 
 
 def was_stopped(results: ResultsFolder, manifest: Manifest) -> bool:
@@ -43,16 +44,20 @@ def _difference(stored: Manifest, manifest: Manifest) -> str | None:
 
 def key_of(trial: PlannedTrial) -> TrialKey:
     bursts = trial.turns.bursts if isinstance(trial.turns, Bursts) else ()
-    return trial.target.label, trial.workload.name, trial.round, tuple(bursts)
+    return trial.target.label, trial.workload.name, trial.role, trial.round, tuple(bursts)
 
 
 def finished_trials(results: ResultsFolder) -> dict[TrialKey, Digest]:
-    """One that was cut short moves to `interrupted/`, so that its new run replaces it."""
-    finished = {}
+    """One that was cut short moves to `interrupted/`, so that its new run replaces it.
+
+    So do checked requests, whose prompts are new in each run.
+    """
+    finished: dict[TrialKey, Digest] = {}
     for folder in results.trial_folders():
-        if folder.read_info().partial or (trial := Digest.of(folder.read())).crashed:
+        info = folder.read_info()
+        if info.partial or info.role in CHECKING or (trial := Digest.of(folder.read())).crashed:
             results.set_aside(folder)
         else:
             bursts = tuple(each.burst for each in trial.info.slices if each.burst)
-            finished[trial.info.target, trial.info.profile, trial.info.round, bursts] = trial
+            finished[trial.info.target, trial.info.profile, trial.info.role, trial.info.round, bursts] = trial
     return finished

@@ -22,7 +22,7 @@ from harness.generator.jobs import TRIAL_COMMAND
 from harness.processes import Child, confined_to, started
 from harness.runner.idle import IdleWait, Leftovers, leftovers_in
 from harness.store.folder import TrialFolder
-from harness.store.records import RequestRecord
+from harness.store.records import CHECKING, RequestRecord
 from harness.studies.study import PlannedTrial, Requirements
 from harness.traffic.rows import Vocabulary, tenants_of
 from harness.traffic.tenant import Tenant
@@ -183,7 +183,7 @@ class Sessions:
         was_lost = trial.info.expected_requests is None
         # A server may still be working on requests that timed out or were abandoned.
         leftovers = leftovers_in(trial.records) or (Leftovers() if was_lost else None)
-        is_used_up = self._requirements.plan.fresh and trial.info.role != "bursts"
+        is_used_up = self._requirements.plan.fresh and trial.info.role not in ("bursts", *CHECKING)
         is_busy = leftovers is not None and not warm.target.cancels_on_disconnect
         was_waited_for = bool(trial.info.slices) and not was_lost
         if leftovers and is_busy and not was_waited_for:

@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import itertools
 import os
+import random
 import re
 import shlex
 import tempfile
@@ -66,14 +67,31 @@ class TrialFolder:
 
     def end_window_at(self, end_s: float) -> None:
         """Requests due later were recorded as measured, before it was known that they are cool-down."""
+        for record in self._rewritten_records():
+            if record.phase == "measured" and record.due_s >= end_s:
+                record.phase = "cooldown"
+
+    def thin_replies(self, count: int) -> None:
+        """Keep a random sample of this many replies. Each later candidate takes the place of an earlier one."""
+        sample: list[str] = []
+        for record in self._rewritten_records():
+            if record.reply is not None:
+                if len(sample) == count:
+                    sample.pop(random.randrange(count))
+                sample.append(record.id)
+        kept = set(sample)
+        for record in self._rewritten_records():
+            if record.id not in kept:
+                record.reply = None
+
+    def _rewritten_records(self) -> Iterator[RequestRecord]:
+        """Yield every record, and store it again as the caller leaves it."""
         path = self.lines_path("requests")
         draft = path.with_suffix(".part")
         with draft.open("wb") as file:
             for lines in whole_lines(path):
                 records = msgspec.json.Decoder(RequestRecord).decode_lines(lines)
-                for record in records:
-                    if record.phase == "measured" and record.due_s >= end_s:
-                        record.phase = "cooldown"
+                yield from records
                 file.write(msgspec.json.Encoder().encode_lines(records))
         draft.replace(path)
 

@@ -8,6 +8,8 @@ from harness.apis.secrets import without_secret_values
 from harness.traffic.timing import Burst
 
 FORMAT = 2
+MAX_DISTANCE = 0.005
+"""How far a reply's numbers may move under load. Rounding in bfloat16 moves an embedding a hundred times less."""
 
 
 class Origin(Struct, frozen=True):
@@ -63,6 +65,11 @@ class Question(Struct, frozen=True, kw_only=True):
     on_inconclusive: Literal["pass", "fail"] | None = None
     max_rate_rps: float | None = None
     launch_rate_rps: float | None = None
+    verifies: bool = False
+    """Whether the user asked for the replies to be checked. A gate may check them unasked."""
+    wrong_rate: str | None = None
+    """The user's clause or tolerance on wrong replies. It is judged apart from those in `slos`."""
+    max_distance: float = MAX_DISTANCE
 
 
 class CurveDesign(Struct, frozen=True, kw_only=True):
@@ -92,6 +99,8 @@ class Design(Struct, frozen=True, kw_only=True):
     round_s: float = 0
     """The time for one round of slices and bursts, over all targets."""
     may_slice: bool = False
+    verifies: bool = False
+    """Whether each target's replies are checked, after its first hold."""
     restart_rounds: tuple[int, ...] = ()
     """The rounds that begin with a new process of each target that restarts quickly."""
     curves: dict[str, CurveDesign] = {}

@@ -16,14 +16,32 @@ RETRIED = "retried"
 GENERATOR_LIMIT = "generator_limit"
 LATE_READ_MS = 4.5
 
-Role = Literal["probe", "search", "measured", "sliced", "saturating", "bursts", "recovery"]
+Role = Literal["probe", "search", "measured", "sliced", "saturating", "bursts", "recovery", "checked", "alone"]
 """Why a trial ran.
 
 A `probe` looks for a target's peak throughput. A `search` trial tries one rate, for a capacity search or a
 calibration. A `measured` trial is a hold of the user's traffic, and in `sliced` trials the targets take turns at it.
 A gate compares throughput in `saturating` trials. `bursts` measure the cost curve, or size the run if their round is 0.
-A `recovery` trial is a spike and then one rate, and shows whether goodput returns.
+A `recovery` trial is a spike and then one rate, and shows whether goodput returns. Checked requests are sent
+under load in a `checked` trial, and one at a time in an `alone` trial.
 """
+CHECKING: tuple[Role, ...] = ("checked", "alone")
+Loop = Literal["start", "end"]
+"""A reply repeats a few characters from its start, or it ends by repeating some."""
+
+
+class Fingerprint(Struct, frozen=True, gc=False):
+    checksum: int
+    loop: Loop | None
+
+
+class EarlyReply(Struct, frozen=True):
+    """The reply to one of the requests that are sent alone before any load."""
+
+    length_class: str
+    output_tokens: int
+    """How many it asked for."""
+    fingerprint: Fingerprint
 
 
 class RequestRecord(Struct, kw_only=True, gc=False):
@@ -89,6 +107,15 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     """The replica that a header of the reply named."""
     address: str | None = None
     """Where it was sent, if the target has several addresses."""
+    checksum: int | None = None
+    loop: str | None = None
+    """These two are the `Fingerprint` of the reply's text."""
+    check_number: int | None = None
+    """Set for a checked request. It stays the same when that is sent again alone."""
+    check_words: str | None = None
+    """The list that a checked request asked for."""
+    reply: str | None = None
+    """Its text, or its numbers as JSON. It is stored only for a checked request, or under `--keep-replies`."""
     error: str | None
     error_message: str | None
 
@@ -230,6 +257,7 @@ class TrialInfo(Struct, kw_only=True):
     """Whether some of its load began although the server was not seen to have finished with earlier load."""
     has_other_clients: bool = False
     """Whether the server's gauges showed requests that were not ours, while we sent none."""
+    early_replies: list[EarlyReply] = []
     telemetry_gaps: list[Gap] = []
     scrapes: Scrapes | None = None
 

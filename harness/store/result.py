@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from harness.store.cache import Cache
+from harness.store.replies import Replies
 
 
 class Problem(Struct, frozen=True):
@@ -359,6 +360,7 @@ class Result(Struct, kw_only=True):
     windows: list[TimeWindow] = []
     drift: list[Drift] = []
     cache: Cache | None = None
+    replies: Replies | None = None
     conversations: Conversations | None = None
     retries: Retries | None = None
     fleet: Fleet | None = None

@@ -11,6 +11,7 @@ Verdict = Literal["pass", "fail", "inconclusive", "invalid"]
 
 # The `rule` of each health check. Programs match on these values.
 STAYS_UP, NOT_OVERLOADED, FINISHES, SEARCH_RUNS = "no_crash", "no_overload", "run_finished", "capacity"
+NOT_DEGENERATE, WRONG_RATE = "no_degenerate_replies", "wrong_rate"
 # The values of `Capacity.limited_by` and `CurvePoint.missed` that are not a clause's text.
 GENERATOR, SATURATION, MAX_RATE, BUDGET = "generator", "saturation", "--max-rate", "--budget"
 CRASH, NO_REQUESTS, UNFINISHED, QUOTA = "crash", "no_requests", "unfinished", "quota"
@@ -21,6 +22,7 @@ def in_words(stored: str) -> str:
     return {
         STAYS_UP: "must not crash",
         NOT_OVERLOADED: "must not be overloaded",
+        NOT_DEGENERATE: "replies must not degenerate",
         FINISHES: "the run must finish",
         UNFINISHED: "an unfinished search",
         QUOTA: "a quota",

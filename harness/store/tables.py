@@ -33,6 +33,7 @@ ADDED_COLUMNS = {
     *("choices", "hidden_tokens", "first_output_tokens", "was_resent", "turn"),
     *("tenant", "attempt", "retrying_s"),
     *("replica", "address"),
+    *("checksum", "loop", "check_number", "check_words", "reply"),
     *("least_tokens", "most_tokens", "tpot_low_ms", "tpot_high_ms", "is_length_forced", "hit_quota"),
 }
 """A file from an earlier release lacks these columns, which are then read as null."""

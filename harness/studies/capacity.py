@@ -42,6 +42,7 @@ from harness.studies.search_plan import (
 )
 from harness.studies.sizing import rough_peak_rps
 from harness.studies.study import Judgement, Observer, PlannedTrial, Script, Study
+from harness.studies.verify import verify
 from harness.traffic.mix import Mix
 from harness.traffic.workload import Workload
 
@@ -72,7 +73,7 @@ class CapacitySearch(Study):
             found = _replayed(self.manifest, digests, capacity.target, capacity.profile)
             storms = add_recovery(capacity, found, self.manifest, digests)
             summary.findings = storms + [each for each in summary.findings if not _is_among(each, storms)]
-        conclude(summary, self.manifest)
+        conclude(summary, self.manifest, digests)
         return Judgement(summary, evidence)
 
 
@@ -156,6 +157,8 @@ def _search_in_turns(
                 missed = next(point.missed for point in own.tries.points if point.step == step)
                 experiment.observer.say(f"    missed: {in_words(missed)}" if missed else "    met")
             steps[target.label] = own.next_step(left_s[target.label])
+            if not steps[target.label]:
+                yield from verify(experiment, planned, own.tries.reported.trials[-1])
     for own in searches.values():
         experiment.stop("budget" if own.next_step() else "decided")
     return {(label, name): own for label, own in searches.items()}

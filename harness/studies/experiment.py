@@ -15,6 +15,7 @@ from harness.plan.design import Sized
 from harness.plan.inputs import TRIAL_TIME_PER_WINDOW, Inputs
 from harness.plan.manifest import new_manifest, profile_info
 from harness.store.manifest import Design, StoppedBy
+from harness.store.records import CHECKING
 from harness.studies.study import Observer, PlannedTrial, Requirements, Script
 from harness.traffic.workload import Workload
 from harness.values import as_flag_value, span
@@ -44,7 +45,9 @@ class Experiment:
 
     @property
     def spent_s(self) -> float:
-        return sum(each.info.load_s or 0 for each in self.digests if not each.info.is_stored)
+        """The check of replies comes on top of a default budget, which was sized without it."""
+        live = [each.info for each in self.digests if not each.info.is_stored]
+        return sum(each.load_s or 0 for each in live if self.inputs.plan.budget_s or each.role not in CHECKING)
 
     @property
     def left_s(self) -> float:
@@ -99,7 +102,10 @@ class Experiment:
 
     def _time_notice(self, sized: Sequence[Sized]) -> str:
         design, rounds = self.design, self.design.looks[-1]
-        starts = ", plus the time to start servers" if any(each.is_started for each in self.targets) else ""
+        extras = ["start servers"] if any(each.is_started for each in self.targets) else []
+        if design.verifies and not self.inputs.plan.budget_s:
+            extras.append("check replies")
+        starts = f", plus the time to {' and '.join(extras)}" if extras else ""
         if design.budget_s:
             limit = f"at most {span(design.budget_s)} under load{starts}"
             return f"this takes {limit}, and stops as soon as it knows (--budget)"

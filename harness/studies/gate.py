@@ -9,6 +9,7 @@ from harness.analysis.digest import Digest, trials_of
 from harness.analysis.metric import COST, ERROR_RATE, THROUGHPUT
 from harness.analysis.pairing import BETWEEN_PROCESSES, BETWEEN_RUNS
 from harness.analysis.queue_fit import LONG_LATENCY_S
+from harness.analysis.replies import replies_by_target
 from harness.analysis.summary import (
     add_comparisons,
     check_slos,
@@ -19,6 +20,7 @@ from harness.analysis.summary import (
     warn_of_unlike_sides,
 )
 from harness.analysis.verdicts.gate_checks import gate_checks
+from harness.analysis.verdicts.reply_checks import reply_checks
 from harness.analysis.verdicts.rules import Tolerance, parse_tolerance
 from harness.endpoints.parse import parse_targets
 from harness.errors import InputError
@@ -73,7 +75,7 @@ class Gate(Study):
         summary.checks = gate_checks(manifest, digests) + slos
         add_comparisons(summary, manifest, digests, evidence, rank=False)
         add_predictions(summary, manifest, evidence)
-        conclude(summary, manifest)
+        conclude(summary, manifest, digests)
         return Judgement(summary, evidence)
 
 
@@ -118,7 +120,12 @@ def _look(experiment: Experiment, works: Sequence[Work], sized: Sequence[Sized])
     has_failed_slo = any(each.verdict == "fail" and each.profile not in open_slos for each in slos)
     if any(each.crashed and each.info.round for each in digests):  # A crash while sizing only limited the bursts.
         return {}
-    if has_failed_slo or any(each.verdict == "fail" for each in checks):
+    has_wrong_replies = any(
+        each.verdict == "fail" and each.target == candidate
+        for name in manifest.question.slos
+        for each in reply_checks(manifest, name, replies_by_target(manifest, digests, name))
+    )
+    if has_failed_slo or has_wrong_replies or any(each.verdict == "fail" for each in checks):
         # A short hold is still worth its time, since it shows what the change does to the traffic, and why.
         short = {each.workload.name for each in sized if each.latency_s < LONG_LATENCY_S}
         return {each: experiment.targets for each in works if not each.played and each.name in short}

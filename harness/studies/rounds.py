@@ -6,6 +6,7 @@ from harness.analysis.digest import Digest
 from harness.endpoints.target import Target
 from harness.studies.experiment import Experiment
 from harness.studies.study import PlannedTrial, Script
+from harness.studies.verify import verify
 from harness.studies.work import Work
 
 Wanted = Mapping[Work, Sequence[Target]]
@@ -63,7 +64,10 @@ def _play_step(
     for group in groups:
         restarting = [each.renewed() if each.target.label not in renewed else each for each in group]
         renewed.update(each.target.label for each in group)
-        played += yield from experiment.play(*restarting)
+        digests = yield from experiment.play(*restarting)
+        played += digests
+        if group[0].role == "measured":
+            yield from verify(experiment, group[0], digests[0])
     for work, own in planned.items():
         kinds = {(each.workload.name, each.role) for each in own}
         work.note([each for each in played if (each.info.profile, each.info.role) in kinds])

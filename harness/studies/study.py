@@ -50,6 +50,7 @@ class PlannedTrial:
     looks: Looks | None = None
     burst_streams: int | None = None
     """The most streams that the target ran at once in the bursts that sized the run."""
+    kept_replies: int = 0
 
     @property
     def classes(self) -> list[RequestClass]:
@@ -160,5 +161,5 @@ class Study:
         add_comparisons(summary, manifest, digests, evidence, rank=True)
         add_predictions(summary, manifest, evidence)
         summary.one_lost = list(losses_in(summary, manifest.question, digests))
-        conclude(summary, manifest)
+        conclude(summary, manifest, digests)
         return Judgement(summary, evidence)

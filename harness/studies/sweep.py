@@ -10,7 +10,7 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from harness.analysis.digest import Digest, trials_of
-from harness.analysis.summary import describe, gather_evidence
+from harness.analysis.summary import describe, gather_evidence, judge_replies
 from harness.analysis.verdicts.sweep_points import is_past_overload, lengths_of, pace_of, sweep_points
 from harness.endpoints.target import Target
 from harness.errors import InputError
@@ -54,7 +54,12 @@ class Sweep(Study):
 
     def judge(self, digests: Sequence[Digest]) -> Judgement:
         summary = describe(self.manifest, digests, evidence := gather_evidence(self.manifest, digests))
-        summary.sweep = sweep_points(summary.results, self.manifest, evidence)
+        unproven = {
+            (each.target, each.profile)
+            for each in judge_replies(summary, self.manifest, digests)
+            if each.verdict != "pass"
+        }
+        summary.sweep = sweep_points(summary.results, self.manifest, evidence, unproven)
         judged = [each.meets_slo for each in summary.sweep if each.meets_slo is not None]
         summary.verdict = "fail" if judged and not any(judged) and not summary.partial else None
         return Judgement(summary, evidence)

@@ -107,7 +107,7 @@ def _judge(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
             summary.tuning.best = None
         # It is no fault that other settings miss the SLO, so only the first one's checks are kept.
         summary.checks = [check for check in summary.checks if check.target == summary.tuning.confirmed[0].target]
-    conclude(summary, manifest)
+    conclude(summary, manifest, digests)
     return Judgement(summary, evidence)
 
 

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, ClassVar, NamedTuple
 
 from msgspec import Raw, Struct, msgpack
 
@@ -128,7 +128,18 @@ class Sessions(Struct, frozen=True, tag=True):
     """The largest prompt and output together, as they are played."""
 
 
-PromptSource = Prefixes | Texts | Bodies | Sessions
+class Checks(Struct, frozen=True, tag=True):
+    """Checked requests. An item is a request's number times `WORDINGS`, plus which of its wordings to send."""
+
+    WORDINGS: ClassVar[int] = 4
+    """They differ only in a number in the prompt's first line."""
+
+    key: str
+    """Equal keys give equal requests."""
+    keeps_text: bool
+
+
+PromptSource = Prefixes | Texts | Bodies | Sessions | Checks
 
 
 class RequestClass(NamedTuple):

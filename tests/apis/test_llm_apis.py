@@ -58,7 +58,7 @@ def as_event(fields):
 
 def read(api, pieces, head=HEAD, **route):
     """Piece n arrives at time n."""
-    reply = HttpReply(api_for(api, **route), keeps_text=True)
+    reply = HttpReply(api_for(api, **route))
     reply.feed(head, 0)
     for at_s, piece in enumerate(pieces):
         reply.feed(chunk(piece), at_s)

@@ -8,8 +8,11 @@ from harness.analysis.groups import By
 from harness.analysis.metric import COST, RATES, TIMES, Metric
 from harness.errors import InputError, unknown
 from harness.store.manifest import Question
+from harness.store.summary import WRONG_RATE
 
 MAX_RULES = 100
+LOWEST_WRONG_PERCENT = 0.1
+"""It takes 4,600 checked requests to prove."""
 _NUMBER = r"([0-9]{1,12}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})"
 _METRIC = r"\s*(\w+)(?:\.([\w.]+))?\s*(?:\[\s*(\w+)\s*=([^\]]+)\])?\s*"
 _TIME_UNITS_MS = {"us": 0.001, "ms": 1, "s": 1000, "m": 60_000}
@@ -81,9 +84,25 @@ def parse_tolerance(text: str) -> Tolerance:
     return Tolerance(text.strip(), metric, fraction if metric.name == "error_rate" else ratio)
 
 
+def is_on_wrong_rate(text: str) -> bool:
+    return bool(re.match(rf"\s*{WRONG_RATE}\b", text, re.IGNORECASE))
+
+
+def wrong_rate_limit(text: str) -> float:
+    """Read `wrong_rate<1%`, or a gate's `wrong_rate=1%`, as a fraction."""
+    found = re.fullmatch(rf"\s*{WRONG_RATE}\s*(?:<=?|=)\s*{_NUMBER}\s*%\s*", text, re.IGNORECASE)
+    if not found:
+        raise InputError(
+            f"{text!r} is no rule on wrong replies, which covers all requests: write it like wrong_rate<1%"
+        )
+    if not LOWEST_WRONG_PERCENT <= float(found[1]) < 100:
+        raise InputError(f"{text!r} cannot be judged: give a limit of at least {LOWEST_WRONG_PERCENT}%, and under 100%")
+    return round(float(found[1]) / 100, 15)
+
+
 def _metric(name: str, statistic: str | None, by: str | None, group: str | None) -> Metric:
     if (name := name.lower()) not in (known := (*TIMES, *RATES, "error_rate", COST.name)):
-        raise unknown("metric", name, known)
+        raise unknown("metric", name, [*known, WRONG_RATE])
     if by and by not in get_args(By):
         raise unknown("kind of group", by, get_args(By))
     scope = (cast(By, by), group.strip()) if by and group else None

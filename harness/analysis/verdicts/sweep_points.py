@@ -1,6 +1,6 @@
 """The table of a sweep: each point's figures, the frontier, and the best point that meets the SLO."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from harness.analysis.digest import Digest, mostly_overloaded
@@ -28,8 +28,12 @@ def is_past_overload(rounds: Sequence[Digest]) -> bool:
 
 
 def sweep_points(
-    results: Sequence[Result], manifest: Manifest, evidence: Mapping[tuple[str, str], Evidence]
+    results: Sequence[Result],
+    manifest: Manifest,
+    evidence: Mapping[tuple[str, str], Evidence],
+    doubted: Container[tuple[str, str]] = (),
 ) -> list[SweepPoint]:
+    """`doubted` has the target and profile of each point whose replies did not pass their check."""
     found, points = {(each.target, each.profile): each for each in results}, []
     for target in manifest.targets:
         overloaded = set()
@@ -39,6 +43,8 @@ def sweep_points(
             if result := found.get((target.label, profile.name)):
                 rounds = evidence[target.label, profile.name].rounds
                 _fill(point, result, rounds, clauses_of(manifest.question, profile.name))
+                if (target.label, profile.name) in doubted:
+                    point.status, point.meets_slo = "invalid", False if manifest.question.slos[profile.name] else None
                 overloaded |= {lengths_of(profile.point)} if is_past_overload(rounds) else set()
             elif lengths_of(profile.point) in overloaded:
                 point.status = "skipped"
