@@ -24,6 +24,10 @@ class Command(NamedTuple):
     """The settings for which it takes several values."""
     without: tuple[str, ...] = ()
     """The settings that other commands all take, and that mean nothing to it."""
+    refused: tuple[str, ...] = ()
+    """The settings that no help offers, and that its study refuses with a reason, even from a config file."""
+    main: tuple[str, ...] = ()
+    """The settings that `--help` shows, in that order. `--help-all` shows the rest."""
 
     @property
     def study_class(self) -> type["Study"]:
@@ -36,6 +40,8 @@ class Command(NamedTuple):
         return [key for key in taken if key not in self.without]
 
 
+WORK = ("profile", "prompt_tokens", "output_tokens", "model")
+
 COMPARE = Command(
     "compare",
     "compare:Compare",
@@ -43,6 +49,7 @@ COMPARE = Command(
     ("load", "concurrency", "vary"),
     targets_help="Modes like dynamic:max_wait_ms=10, URLs or TOML files. The first is the baseline.",
     default_targets=("none", "static", "dynamic", "continuous"),
+    main=("rate", *WORK, "vary", "slo", "budget"),
 )
 RUN = Command(
     "run",
@@ -51,6 +58,7 @@ RUN = Command(
     ("load", "concurrency", "slo_window", "abort_early"),
     ("target",),
     "A mode like dynamic:max_wait_ms=10, a URL or a TOML file.",
+    main=("slo", "rate", "concurrency", "duration", *WORK, "api_key_env"),
 )
 GATE = Command(
     "gate",
@@ -62,12 +70,15 @@ the medians of latency and TPOT at 25%, the tails of latency and TTFT at 50%, an
     ("load", "concurrency", "tolerance"),
     ("baseline", "candidate"),
     "A mode, a URL, a TOML file, or a results FOLDER[:LABEL].",
+    main=("tolerance", "rate", *WORK, "budget", "on_inconclusive"),
 )
 CAPACITY = Command(
     "capacity",
     "capacity:CapacitySearch",
     "Find the highest rate that meets --slo, or else the saturation rate.",
     ("max_rate", "launch_rate"),
+    refused=("max_requests",),
+    main=("slo", "launch_rate", "max_rate", *WORK, "budget", "api_key_env"),
 )
 TUNE = Command(
     "tune",
@@ -77,6 +88,8 @@ TUNE = Command(
 With a rate, it finds the setting with the most margin under --slo. Without one, it finds the highest rate.""",
     ("load", "vary", "calibration"),
     targets_help="Modes or TOML files, each with its starting setting; or one URL.",
+    refused=("replay", "images", "image_size", "audio", "max_requests", "inputs_per_request"),
+    main=("slo", "vary", "rate", *WORK, "budget"),
 )
 SWEEP = Command(
     "sweep",
@@ -86,6 +99,8 @@ SWEEP = Command(
 Give lists, as in --concurrency 1,4,16 --prompt-tokens 128,1024. After a stop, repeat it with the same --out.""",
     ("concurrency",),
     lists=("concurrency", "rate", "prompt_tokens", "output_tokens"),
+    refused=("budget",),
+    main=("concurrency", "rate", *WORK, "slo", "duration"),
 )
 PROBE = Command(
     "probe",
@@ -99,6 +114,7 @@ It briefly fills the server, unless --rate or --concurrency says how much load i
         *("duration", "warmup", "cooldown", "workers", "remote_workers", "master", "join_timeout"),
         *("give_up_after", "retries"),
     ),
+    main=(*WORK, "rate", "concurrency", "replica_header", "api_key_env"),
 )
 COMMANDS = [
     COMPARE,

@@ -14,7 +14,8 @@ from typing import Annotated
 import typer
 
 from harness.cli.commands import COMMANDS
-from harness.cli.flags import add_flags
+from harness.cli.flags import add_flags, flag_of
+from harness.cli.help import StudyCommand
 from harness.cli.measure import typer_function
 from harness.cli.printing import print_error
 from harness.cli.tools import PREVIEW_SETTINGS, profiles, report, serve, trend, worker
@@ -27,11 +28,11 @@ app = typer.Typer(
     help="Load-test batching inference servers, and see why the tail is slow. Start with: bench compare",
     add_completion=False,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in COMMANDS:
-    app.command(command.name, help=command.help)(typer_function(command))
-for function in (serve, report, trend, add_flags(profiles, PREVIEW_SETTINGS), worker):
+    app.command(command.name, cls=StudyCommand, help=command.help)(typer_function(command))
+for function in (serve, report, trend, add_flags(profiles, map(flag_of, PREVIEW_SETTINGS)), worker):
     app.command()(function)
 
 

@@ -33,8 +33,8 @@ def add_to_step_summary(folder: Path) -> None:
             print(f"warning: cannot write $GITHUB_STEP_SUMMARY: {error.strerror}", file=sys.stderr)
 
 
-def show(outcome: Outcome, as_json: bool) -> None:
+def show(outcome: Outcome, as_json: bool, verbose: bool) -> None:
     if as_json:
         print_json(outcome.folder)
     else:
-        print(f"\n{outcome}")
+        print(f"\n{outcome.verbose_text if verbose else outcome.text}")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from harness import values
-from harness.cli.flags import JsonFlag, OutFlag
+from harness.cli.flags import JsonFlag, OutFlag, VerboseFlag
 from harness.cli.printing import add_to_step_summary, print_json, print_text, show
 from harness.errors import InputError
 from harness.settings import LENGTHS, SETTINGS, TRACES, Plan
@@ -42,6 +42,7 @@ def report(
         Path | None, Option(help="A new or empty folder. Without it, one folder is rebuilt in place.")
     ] = None,
     as_json: JsonFlag = False,
+    verbose: VerboseFlag = False,
 ) -> int:
     """Rebuild a results folder's reports, or compare several folders."""
     from harness.cli.report import rebuild
@@ -49,12 +50,12 @@ def report(
     from harness.store.folder import ResultsFolder
 
     if perfetto:
-        if len(folders) > 1 or out or as_json:
+        if len(folders) > 1 or out or as_json or verbose:
             raise InputError("--perfetto takes one folder, and no other flag")
         print(export(ResultsFolder(folders[0]), perfetto))
         return 0
     outcome = rebuild(folders, out)
-    show(outcome, as_json)
+    show(outcome, as_json, verbose)
     return outcome.exit_code
 
 
@@ -114,5 +115,8 @@ def worker(
     from harness.runner.progress import TerminalProgress
     from harness.runner.worker import work_for
 
-    work_for(WorkerJob(Address(*values.host_and_port("--master", master)), exit_when_done), TerminalProgress().say)
+    work_for(
+        WorkerJob(Address(*values.host_and_port("--master", master)), exit_when_done),
+        TerminalProgress(keeps_lines=True).say,
+    )
     return 0

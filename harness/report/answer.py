@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
-from harness.report import checks, curves, differences, notes, recovery, replica_needs
+from msgspec.structs import replace
+
+from harness.report import names, notes
 from harness.report.headline import headline_and_reasons
-from harness.report.text import rate
+from harness.report.next_step import next_step
+from harness.report.text import Detail
 from harness.store.manifest import Manifest
 from harness.store.outcome import exit_code, overall_verdict
 from harness.store.summary import Summary, Verdict
@@ -17,75 +20,50 @@ class Answer:
     exit_code: int
     headline: str
     reasons: list[str]
+    main_reasons: list[str]
+    """Those of the reasons that give the verdict's size, its cause, or a limit on what it means."""
     warnings: list[str]
     next_step: str
     summary: Summary
     manifest: Manifest
+    """These two are as a reader sees them: targets have their short names, and only advice that helps is left."""
+    short_names: dict[str, str]
+    """By the stored label, where that differs."""
+    full_names: dict[str, str]
+    """By the short name, of the targets whose names need explaining."""
+
+    def stored_label(self, name: str) -> str:
+        return next((label for label, short in self.short_names.items() if short == name), name)
 
 
-def answer_of(summary: Summary, manifest: Manifest) -> Answer:
+def answer_of(stored_summary: Summary, stored_manifest: Manifest) -> Answer:
+    simulation = stored_manifest.simulation
+    simulated = [each.target for each in simulation.predictions] if simulation else []
+    short_names = names.short_names(stored_manifest.targets, simulated)
+    manifest = names.renamed(stored_manifest, short_names)
+    summary = _without_idle_advice(names.renamed(stored_summary, short_names))
     verdict = overall_verdict(summary, manifest.ended_early)
     headline, reasons = headline_and_reasons(verdict, summary, manifest)
     return Answer(
         verdict=verdict,
         exit_code=exit_code(summary, manifest.question.on_inconclusive, manifest.ended_early),
         headline=headline,
-        reasons=reasons,
-        warnings=notes.run_warnings(summary, manifest),
-        next_step=_next_step(verdict, summary, manifest),
+        reasons=[str(each) for each in reasons],
+        main_reasons=[each for each in reasons if not isinstance(each, Detail)],
+        warnings=[names.in_text(each, short_names) for each in notes.run_warnings(summary, manifest)],
+        next_step=next_step(verdict, summary, manifest),
         summary=summary,
         manifest=manifest,
+        short_names=short_names,
+        full_names=names.full_names(stored_manifest.targets, short_names),
     )
 
 
-def _next_step(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> str:
-    problems = [each for result in summary.results for each in result.problems if each.invalidates]
-    deciding = next((each for each in summary.checks if each.verdict == verdict), None)
-    if problems and verdict != "fail" and not summary.tuning:
-        return f"Measure again, once this is put right: {problems[0].message}."
-    if verdict in ("invalid", "inconclusive") and deciding and deciding.reason:
-        return f"Do not decide on this run. For {deciding.rule}, {deciding.reason}."
-    if verdict == "invalid":
-        return "Do not decide on this run: measure again."
-    if summary.tuning and summary.tuning.unconfirmed:
-        return "To confirm another setting, give bench tune a target file that starts the server."
-    if summary.tuning and summary.tuning.best:
-        return f"Set your server like {summary.tuning.best}, and confirm it there with bench run --slo."
-    if summary.sweep and verdict != "fail":
-        return "Choose the point of the chart that suits your users, and check it against your SLO."
-    if fragile := next(filter(recovery.is_below_capacity, summary.capacity), None):
-        step = recovery.next_step(fragile, summary)
-        return f"For {fragile.target}: {step}" if len(manifest.targets) > 1 else step
-    if any(each.at_least_rps for each in summary.capacity):
-        return "The true limit is higher. To find it, lift what ended the search."
-    if found := next((each for each in summary.capacity if each.max_rps), None):
-        plan = f"at most {rate(found.max_rps)} {recovery.unit_of(found)} a second {replica_needs.where(found)}"
-        if found.one_lost:
-            plan += f", or {rate(found.one_lost.max_rps)} to survive the loss of one"
-        return f"Plan for {plan}, and soak-test that rate."
-    if verdict == "inconclusive":
-        return "Do not decide on this run: measure for longer."
-    if verdict == "pass" and checks.is_gate(summary):
-        return "Merge the change: it is within every tolerance."
-    if verdict == "pass" and (loss := next((each for each in summary.one_lost if each.survives is False), None)):
-        return f"To survive the loss of a replica, add one, or keep the rate within {rate(loss.max_rps)} a second."
-    if verdict == "pass":
-        return "Find the headroom with bench capacity."
-    if deciding and checks.is_tolerance(deciding):
-        changed = differences.changed_by_candidate(manifest)
-        cause = f"change of {' and '.join(changed)}" if changed else "change"
-        return f"Undo or fix the {cause}. If the slowdown is intended, raise the --tolerance."
-    if curves.stand_alone(summary):
-        return "Bursts show no queue. To see the latency of your traffic, use bench run."
-    winners = list(dict.fromkeys(each.winner for each in summary.rankings if each.winner))
-    if len(winners) > 1 and not verdict:
-        return "Choose by the profile that is most like your traffic."
-    if winners and not verdict:
-        return f"Use {winners[0]} for traffic like this, and check it against your SLO with bench run --slo."
-    for finding in notes.top_findings(summary):
-        if not deciding or finding.target == deciding.target:
-            subjects = [f"replica {finding.replica}"] if finding.replica else []
-            if len(summary.results) > 1:
-                subjects.append(finding.target)
-            return f"For {' of '.join(subjects)}: {finding.advice}" if subjects else finding.advice
-    return "Lower the rate, or add replicas." if verdict else "Give an --slo to get a verdict."
+def _without_idle_advice(summary: Summary) -> Summary:
+    """A finding that would not help this run keeps only what it observed."""
+    helpful = notes.helpful_findings(summary)
+    findings = [
+        each if each in helpful else replace(each, message=notes.observation(each), advice="", prediction=None)
+        for each in summary.findings
+    ]
+    return replace(summary, findings=findings)

@@ -49,6 +49,9 @@ TERMS = {
     MISSING: "not measured, too few requests, or not exposed by the server",
 }
 MAX_TRIGGERS, MAX_SPIKES, MAX_SWEEP_SECTIONS = 8, 50, 12
+CAUSE = "main cause of\nthe slowest 5%"
+MEASURED_PARTS = ("send_lag", "retrying")
+"""The client times these itself, so they are exact even in an estimated split."""
 
 
 @dataclass(frozen=True)
@@ -79,16 +82,20 @@ class Section:
         return f"{', '.join(models)}; {pace}; {extent}"
 
     @property
+    def title(self) -> str:
+        return f"{self.profile}: {self.setting}"
+
+    @property
     def exhibits(self) -> list[Exhibit]:
         tables = [self.overview, self.turns, self.cache]
         if self.is_ranked:
             tables.append(self.brief_ratios)
-        overall = Exhibit(f"{self.profile}: {self.setting}", tables, self.notes)
+        overall = Exhibit(self.title, tables, self.notes)
         return [overall, *tenants.exhibits(self.results), *replicas.exhibits(self.results)]
 
     @property
     def overview(self) -> Table:
-        return Table.of(map(_overview_row, self.results))
+        return Table.of(map(overview_row, self.results))
 
     @property
     def notes(self) -> list[str]:
@@ -99,24 +106,24 @@ class Section:
         rows = []
         for result in self.results:
             if split := result.tail_ms or result.estimated_tail_ms:
-                label = result.target if result.tail_ms else f"{result.target} {ESTIMATED}"
-                rows.append(self._split_row(label, split))
+                rows.append(self._split_row(result.target, split))
             for tenant in result.tenants:
                 if split := tenant.tail_ms or tenant.estimated_tail_ms:
-                    label = tenants.label(result, tenant, self.results)
-                    rows.append(self._split_row(label if tenant.tail_ms else f"{label} {ESTIMATED}", split))
+                    rows.append(self._split_row(tenants.label(result, tenant, self.results), split))
             for replica in replicas.shown(result):
                 if split := replica.tail_ms or replica.estimated_tail_ms:
-                    label = replicas.label(result, replica, self.results)
-                    rows.append(self._split_row(label if replica.tail_ms else f"{label} {ESTIMATED}", split))
+                    rows.append(self._split_row(replicas.label(result, replica, self.results), split))
         return Table.of(rows)
 
     def _split_row(self, label: str, split: AnySplit) -> Row:
         names, parts = names_of(split), asdict(split)
         if not any(result.retries for result in self.results):
             del parts["retrying"]
-        total = {"target": label, "mean latency": number(sum(known_parts(split).values()))}
-        return total | {names[part][0]: number(value) for part, value in parts.items()}
+        row = {"target": label, "mean latency": number(sum(known_parts(split).values()))}
+        for part, value in parts.items():
+            is_estimate = isinstance(split, PartialSplit) and value is not None and part not in MEASURED_PARTS
+            row[names[part][0]] = ESTIMATED + number(value) if is_estimate else number(value)
+        return row
 
     @property
     def reported_tail(self) -> Table:
@@ -207,7 +214,7 @@ class Section:
         return Table.of(
             {"target": result.target, "group": f"{each.by}: {each.name}"}
             | _counts(each.requests)
-            | {f"{name} ms": percentile(each.latency_ms, name) for name in ("p50", "p90", "p99")}
+            | {f"{name} ms": percentile(each.latency_ms, name) for name in ("p50", "p90", "p95", "p99")}
             for result in self.results
             for each in result.groups
             if each.by != "turn"
@@ -242,7 +249,7 @@ class Section:
     def brief_ratios(self) -> Table:
         """The main ratios to the baseline, with one row per target."""
         metrics = ("latency.p50", "latency.p95", "throughput", "ttft.mean")
-        found = {(each.candidate, each.metric): _ratio_text(each) for each in self.comparisons}
+        found = {(each.candidate, each.metric): ratio_text(each) for each in self.comparisons}
         return Table.of(
             {f"over\n{self.results[0].target[:24]}": target}
             | {f"{metric}\nratio (95% interval)": found.get((target, metric), MISSING) for metric in metrics}
@@ -259,7 +266,7 @@ def _interval(each: Comparison) -> str | None:
     return f"{ratio(each.low)} to {ratio(each.high)}" if each.low and each.high else None
 
 
-def _ratio_text(each: Comparison) -> str:
+def ratio_text(each: Comparison) -> str:
     return f"{ratio(each.ratio)}× ({_interval(each) or 'unknown'})" if each.ratio else f"{each.outcome}: failures"
 
 
@@ -293,7 +300,7 @@ def model_on_device(result: Result) -> str:
     return f"{result.model}{place}{attention}"
 
 
-def _overview_row(result: Result) -> Row:
+def overview_row(result: Result) -> Row:
     batches = result.batches or BatchStatistics()
     size = batches.mean_size or (result.timing.mean_size if result.timing else None)
     size_mark = ESTIMATED if size and (batches.source == "timing" or not batches.mean_size) else ""
@@ -311,13 +318,13 @@ def _overview_row(result: Result) -> Row:
         **failure_cells(result.requests),
         "mean\nbatch": size_mark + number(size),
         "padding": percent(batches.padding_ratio),
-        "main cause of\nthe slowest 5%": f"{cause.name} {cause_mark}{percent(cause.fraction)}" if cause else MISSING,
+        CAUSE: f"{cause.name} {cause_mark}{percent(cause.fraction)}" if cause else MISSING,
     }
 
 
 def _batching_row(target: str, batches: BatchStatistics) -> Row:
-    return {
-        "target": f"{target} {ESTIMATED}" if batches.source == "timing" else target,
+    is_estimate = batches.source == "timing"
+    figures = {
         "mean\nsize": number(batches.mean_size),
         "median\nsize": number(batches.median_size),
         "queue p99,\nrequests": number(batches.queue_depth_p99),
@@ -328,10 +335,13 @@ def _batching_row(target: str, batches: BatchStatistics) -> Row:
         "token\nefficiency": percent(batches.token_efficiency),
         "device\nutilisation": percent(batches.busy_fraction),
         "KV use,\nat most": percent(batches.kv_used_max_fraction),
-        "requests\njoined": percent(batches.joined_fraction),
+        "requests\njoined": MISSING if is_estimate else percent(batches.joined_fraction),
         "CUDA graph\npadding": percent(batches.graph_padding_ratio),
         "step time\non the GPU": percent(batches.device_time_fraction),
     }
+    if is_estimate:
+        figures = {header: cell if cell == MISSING else ESTIMATED + cell for header, cell in figures.items()}
+    return {"target": target} | figures
 
 
 def _counts(requests: Counts) -> Row:

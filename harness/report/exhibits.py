@@ -1,6 +1,6 @@
 """The tables behind an answer, which every format lays out alike."""
 
-from harness.report import content, curves, replicas, sweep, tenants
+from harness.report import checks, content, curves, replicas, sweep, tenants
 from harness.report.causes import main_cause
 from harness.report.text import Exhibit, Row, Table, failure_cells, number, percentile_cells
 from harness.store.result import Group
@@ -16,6 +16,13 @@ def of_results(summary: Summary) -> list[Exhibit]:
     if summary.sweep:
         return [Exhibit(sweep.setting(summary), [sweep.table(summary.sweep)], sweep.notes(summary))]
     return [each for section in content.sections(summary) for each in section.exhibits]
+
+
+def of_classes(summary: Summary) -> list[Exhibit]:
+    tables = {section.profile: section.groups for section in content.sections(summary) if not summary.sweep}
+    return [
+        Exhibit(f"{profile}: latency by kind of request", [each], []) for profile, each in tables.items() if each.rows
+    ]
 
 
 def terms(summary: Summary) -> dict[str, str]:
@@ -61,13 +68,19 @@ def _tenant_row(point: CurvePoint, tenant: Group) -> Row:
 
 
 def _rate_row(point: CurvePoint) -> Row:
+    """A figure that the SLO names is given once, as its clause counts it."""
+    named = checks.clause_cells(point.figures)
+    usual = {
+        **percentile_cells("latency", point.latency_ms, "mean", "p50", "p99"),
+        **percentile_cells("TTFT", point.ttft_ms, "p99"),
+        **percentile_cells("TPOT", point.tpot_ms, "p50"),
+    }
     return {
         **_rate_cell(point),
         "served\nreq/s": number(point.throughput_rps),
         "output\ntok/s": number(point.output_tokens_per_s or None),
-        **percentile_cells("latency", point.latency_ms, "mean", "p50", "p99"),
-        **percentile_cells("TTFT", point.ttft_ms, "p99"),
-        **percentile_cells("TPOT", point.tpot_ms, "p50"),
+        **{header: cell for header, cell in usual.items() if header not in named},
+        **named,
         **failure_cells(point.requests),
         "outcome": _outcome(point),
     }

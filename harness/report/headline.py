@@ -1,9 +1,10 @@
 """The sentence that gives a verdict, and the sentences that back it up."""
 
-from harness.report import checks, differences, recovery, statements
-from harness.report.text import in_series, number
+from harness.analysis.findings.relevance import explains, metric_name
+from harness.report import checks, differences, notes, recovery, statements
+from harness.report.text import Detail, in_series, number, percent
 from harness.store.manifest import Manifest
-from harness.store.summary import FINISHES, Check, Summary, Verdict, in_words
+from harness.store.summary import FINISHES, STAYS_UP, Check, Summary, Verdict, in_words
 
 MAX_MISSES = 3
 
@@ -11,7 +12,9 @@ MAX_MISSES = 3
 def headline_and_reasons(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> tuple[str, list[str]]:
     """The headline has no full stop, and every reason has one."""
     sentences = statements.of_summary(summary)
-    is_one_finding = summary.tuning or (verdict == "pass" and len(summary.capacity) == 1)
+    has_crashed = any(check.rule == STAYS_UP and check.verdict == "fail" for check in summary.checks)
+    is_one_search = len(summary.capacity) == 1 and summary.capacity[0].verdict == verdict and not has_crashed
+    is_one_finding = summary.tuning or is_one_search
     if verdict and verdict != "invalid" and is_one_finding:
         lengths = statements.lengths_of(summary.capacity) if summary.tuning else ""
         headline = f"{verdict.upper()}: {sentences.pop(0).removesuffix('.')}{lengths}"
@@ -25,8 +28,13 @@ def headline_and_reasons(verdict: Verdict | None, summary: Summary, manifest: Ma
         headline += recovery.caveat(summary.capacity[0])
     for each in summary.capacity:
         sentences += recovery.sentences(each, f"{each.target} on {each.profile}" if summary.capacity[1:] else "it")
-    reasons = [*_gate_failure(summary, manifest), *sentences, *_clause_sentences(summary)]
-    return headline.removesuffix("."), reasons + _circumstances(verdict, summary, manifest)
+    reasons = [*_provisos(verdict, summary, manifest), *_sizes(verdict, summary), *_causes(summary, manifest)]
+    return headline.removesuffix("."), [*reasons, *sentences, *_circumstances(verdict, summary, manifest)]
+
+
+def _causes(summary: Summary, manifest: Manifest) -> list[str]:
+    """Why the verdict is what it is. To give another kind of cause, add its sentences here."""
+    return [*_gate_failure(summary, manifest), *_clause_failure(summary)]
 
 
 def _verdict_text(verdict: Verdict, summary: Summary, manifest: Manifest) -> str:
@@ -35,6 +43,8 @@ def _verdict_text(verdict: Verdict, summary: Summary, manifest: Manifest) -> str
         if manifest.ended_early or any(check.rule == FINISHES for check in deciding):
             return "the run ended early, so nothing passes"
         return "the measurement cannot be trusted, so nothing was proven"
+    if crashed := [check.target for check in deciding if check.rule == STAYS_UP and verdict == "fail"]:
+        return f"{in_series(crashed)} crashed under load"
     if summary.sweep:
         return "no point met the SLO"
     if summary.capacity:
@@ -42,17 +52,23 @@ def _verdict_text(verdict: Verdict, summary: Summary, manifest: Manifest) -> str
         return f"{found} of {len(summary.capacity)} searches confirmed a rate that meets the SLO"
     if verdict == "pass":
         return _promise(summary, manifest)
-    count = f"({len(deciding)} of {len(summary.checks)} checks)"
+    count = f" ({len(deciding)} of {len(summary.checks)} checks)" if len(summary.checks) > 1 else ""
     if verdict == "inconclusive":
-        rules = (each.rule if each.metric or each.unit else f'"{in_words(each.rule)}"' for each in deciding)
-        return f"could not show {in_series(rules)} to hold or fail {count}"
+        if all(map(checks.is_tolerance, deciding)):
+            metrics = in_series(each.metric or each.rule for each in deciding)
+            return f"could not tell whether the change in {metrics} is within its tolerance{count}"
+        return f"could not show {in_series(map(checks.subject_of, deciding))} to hold or fail{count}"
     if check := _failed_tolerance(summary):
         before, after = checks.sides_of(check)
         metric = f"{check.metric} ({check.point})" if check.point else check.metric
         where = f" on {check.profile}" if len({each.profile for each in summary.checks}) > 1 else ""
         change = f"changed by {checks.value_of(check)}, from {before} to {after}"
         return f"{metric}{where} {change}, beyond the tolerance {check.rule}"
-    return f"{in_series(in_words(check.rule) for check in deciding)} {count}"
+    broken = in_series(map(checks.subject_of, deciding))
+    if checks.is_gate(summary):
+        return f"the candidate misses {broken}{count}"
+    targets = list(dict.fromkeys(check.target for check in deciding))
+    return f"{in_series(targets)} {'miss' if targets[1:] else 'misses'} {broken}{count}"
 
 
 def _promise(summary: Summary, manifest: Manifest) -> str:
@@ -112,31 +128,81 @@ def _gate_failure(summary: Summary, manifest: Manifest) -> list[str]:
     return [*sentences, f"Also failed: {in_series(others)}."] if others else sentences
 
 
-def _clause_sentences(summary: Summary) -> list[str]:
-    """The size of each miss of an SLO, or else the clause that came nearest to its limit."""
-    clauses = [each for each in summary.checks if each.unit and not checks.is_tolerance(each)]
-    if clauses and (summary.tuning or summary.capacity):
-        return [f"The SLO is {in_series(each.rule for each in clauses)}."]
-    missed = [each for each in clauses if each.verdict == "fail" and each.value is not None]
-    timed = [each for each in clauses if each.unit == "ms" and each.value and each.limit]
-    timed.sort(key=lambda each: -(each.value or 0) / (each.limit or 1))
-    return [
-        f"The {each.metric} of {each.target} was {checks.value_of(each)}, against {each.rule}."
-        for each in missed[:MAX_MISSES] or timed[:1]
-    ]
+def _clause_failure(summary: Summary) -> list[str]:
+    """A finding that explains a missed limit on a time gives its cause. Without one, the result's figures must."""
+    check = checks.deciding(summary, "fail")
+    if not check or check.unit != "ms" or check.value is None or summary.capacity:
+        return []
+    own = [each for each in summary.findings if (each.target, each.profile) == (check.target, check.profile)]
+    if any(explains(each, check) for each in own):
+        return []
+    name = metric_name(check.rule)
+    if name == "latency":
+        return [notes.observation(each) for each in own if each.code == "largest_part"]
+    results = (each for each in summary.results if (each.target, each.profile) == (check.target, check.profile))
+    times = getattr(next(results, None), f"{name}_ms", None)
+    if not (times and times.p50 and check.limit) or check.metric not in (f"{name}.p{each}" for each in (90, 95, 99)):
+        return []
+    if times.p50 > check.limit:
+        return [f"Most requests miss it: the median was {number(times.p50)} ms."]
+    return [f"Only the tail misses it: the median was {number(times.p50)} ms."]
 
 
-def _circumstances(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> list[str]:
+def _sizes(verdict: Verdict | None, summary: Summary) -> list[str]:
+    """How far the figures that decided are from their limits. For a pass, that is the nearest one."""
+    if summary.tuning or summary.capacity:
+        return []
+    measured = [each for each in summary.checks if each.verdict == verdict and each.value is not None]
+    measured.sort(key=checks.share_of_limit, reverse=True)
+    if verdict == "pass":
+        return [f"Nearest to its limit: {_size(each, summary)}." for each in measured[:1]]
+    if verdict == "fail":  # The headline has the size of a gate's failure.
+        measured = [each for each in measured if not checks.is_tolerance(each)]
+    sentences = [f"The {_size(each, summary)}." for each in measured[:MAX_MISSES]]
+    sentences[1:] = map(Detail, sentences[1:])  # The table of checks has them.
+    if verdict == "inconclusive" and any(map(checks.is_tolerance, measured)):
+        sentences.insert(1, checks.HOW_TOLERANCES_PASS)
+    return sentences
+
+
+def _size(check: Check, summary: Summary) -> str:
+    assert check.value is not None
+    subject = f"{check.metric} ({check.point})" if check.point else str(check.metric)
+    if len({each.target for each in summary.checks}) > 1:
+        subject += f" of {check.target}"
+    if len({each.profile for each in summary.checks}) > 1:
+        subject += f" on {check.profile}"
+    value, limit = checks.value_of(check), checks.figure(check.limit, check.unit)
+    if checks.is_tolerance(check):
+        interval = "" if check.low is None and check.high is None else f" (interval {checks.interval(check)})"
+        return f"{subject} changed by {value}{interval}, where {limit} is allowed"
+    if check.unit == "per_s":
+        return f"{subject} was {value}, where {check.rule} needs {limit}"
+    share = checks.share_of_limit(check)
+    size = f"{share:.1f} times" if share >= 2 else f"{percent(share)} of"
+    return f"{subject} was {value}, {size} the limit of {check.rule}"
+
+
+def _provisos(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> list[str]:
+    """What a reader needs in order to read the verdict rightly. It comes first, so that no screen leaves it out."""
     sentences = []
-    codes = {problem.code for result in summary.results for problem in result.problems}
-    if verdict not in (None, "pass") and codes & {"busy_host", "another_run"}:
-        sentences.append("The machine was busy with other work.")
-    if checks.is_gate(summary):
-        sentences.append(f"The candidate is {manifest.targets[1].label}, and the baseline {manifest.targets[0].label}.")
     if verdict == "inconclusive" and manifest.question.on_inconclusive:
         sentences.append(f"By --on-inconclusive, the exit code is that of a {manifest.question.on_inconclusive}.")
     if summary.earlier_verdict:
         today = verdict.upper() if verdict else "no verdict"
         earlier = summary.earlier_verdict.upper()
         sentences.append(f"An earlier release gave these trials {earlier}, and today's rules give {today}.")
+    return sentences
+
+
+def _circumstances(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> list[str]:
+    sentences: list[str] = []
+    clauses = [each.rule for each in summary.checks if each.unit]
+    if clauses and (summary.tuning or summary.capacity):
+        sentences.append(f"The SLO is {in_series(clauses)}.")
+    codes = {problem.code for result in summary.results for problem in result.problems}
+    if verdict not in (None, "pass") and codes & {"busy_host", "another_run"}:
+        sentences.append(Detail("The machine was busy with other work."))
+    if checks.is_gate(summary):
+        sentences.append(f"The candidate is {manifest.targets[1].label}, and the baseline {manifest.targets[0].label}.")
     return sentences

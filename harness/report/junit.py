@@ -6,8 +6,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from harness.report import checks, differences, statements
 from harness.report.answer import Answer
 from harness.report.text import printable
-from harness.store.manifest import Manifest
-from harness.store.summary import Summary, Verdict
+from harness.store.summary import Verdict
 
 COUNTS = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
 
@@ -16,7 +15,7 @@ def render(answer: Answer) -> bytes:
     said = " ".join([f"{answer.headline}.", *answer.reasons, *answer.warnings])
     whole: tuple[str, str, Verdict, str] = ("the run", "verdict", answer.verdict or "pass", said)
     cases = []
-    for subject, name, verdict, detail in [*_judged(answer.summary, answer.manifest), whole]:
+    for subject, name, verdict, detail in [*_judged(answer), whole]:
         case = testcase(subject, name, verdict, f"{verdict}: {detail}", [detail])
         # CI shows a skipped case as green, so only what the exit code lets through is skipped.
         is_let_through = verdict == "inconclusive" and answer.manifest.question.on_inconclusive == "pass"
@@ -26,24 +25,28 @@ def render(answer: Answer) -> bytes:
     return document(answer.manifest.command, cases)
 
 
-def _judged(summary: Summary, manifest: Manifest) -> Iterator[tuple[str, str, Verdict, str]]:
-    """The subject, name, verdict and detail of each thing that was judged."""
+def _judged(answer: Answer) -> Iterator[tuple[str, str, Verdict, str]]:
+    """The subject, name, verdict and detail of each thing that was judged.
+
+    CI follows a case from run to run by its subject, so that has the stored label.
+    """
+    summary, manifest, label = answer.summary, answer.manifest, answer.stored_label
     for check in summary.checks:
         measured = None if check.value is None else f"{checks.value_of(check)} ({checks.interval(check)})"
         causes = differences.failure_cause(check, summary, manifest) if check.verdict == "fail" else []
         detail = "; ".join(filter(None, [check.point, measured, check.reason, " ".join(causes)]))
-        yield f"{check.target} on {check.profile}", check.rule, check.verdict, detail
+        yield f"{label(check.target)} on {check.profile}", check.rule, check.verdict, detail
     for ranking in summary.rankings:
         yield ranking.profile, "best target", "pass", " ".join(statements.of_ranking(ranking, summary))
     if summary.tuning:  # Only the chosen setting is judged.
         return
     for each in summary.capacity:
         detail = " ".join(statements.of_capacity(each))
-        yield f"{each.target} on {each.profile}", "highest rate", each.verdict or "pass", detail
+        yield f"{label(each.target)} on {each.profile}", "highest rate", each.verdict or "pass", detail
     for result in summary.results:
         detail = "; ".join(problem.message for problem in result.problems)
         verdict: Verdict = "pass" if result.valid else "invalid"
-        yield f"{result.target} on {result.profile}", "valid measurement", verdict, detail
+        yield f"{label(result.target)} on {result.profile}", "valid measurement", verdict, detail
 
 
 def testcase(subject: str, name: str, verdict: Verdict, message: str, lines: Iterable[str]) -> Element:

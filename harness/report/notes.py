@@ -1,47 +1,102 @@
 """The sentences beside the tables: problems, failures, what a server says, and the top findings."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
-from harness.analysis.findings import RULES
+from harness.analysis.findings.relevance import helpful
 from harness.analysis.overload import SHED_FRACTION
 from harness.report.causes import PHASES
 from harness.report.text import MISSING, money, number, percent
 from harness.store.manifest import Manifest
 from harness.store.records import GAVE_UP
 from harness.store.result import Problem, Recovery, Result, Retries
-from harness.store.summary import Finding, Summary
+from harness.store.summary import Finding, Summary, in_words
 from harness.values import span
 
-TOP_FINDINGS = 4
-SERIOUS_CAVEATS = (
-    "partial",
-    "target_stalled",
-    "died_in_probe",
-    "another_run",
-    "busy_host",
-    "other_machine",
-    "unlike_sides",
-    "attention_fallback",
-    "output_length_mismatch",
-    "short_window",
-    "telemetry_gap",
-    "timing_disagrees",
-    "window_missed",
-    "limit_too_short",
+TOP_FINDINGS = 3
+MINOR_PROBLEMS = (
+    *("partial_join", "telemetry_gap", "timing_disagrees", "clock_uncertain", "replica_header_unused"),
+    *("metrics_gap", "metrics_other_model", "metrics_reset", "metrics_unstable", "abandoned_unknown"),
 )
+"""These limit only how far a result can be explained, and leave its figures and its verdict as they are."""
+
+
+def helpful_findings(summary: Summary) -> list[Finding]:
+    """Every point of a sweep has a largest part, and they would only repeat one another."""
+    return [each for each in helpful(summary) if not (summary.sweep and each.code == "largest_part")]
 
 
 def top_findings(summary: Summary) -> list[Finding]:
-    """The most important findings. Every code and every target appears once before any appears twice."""
-    codes = [rule.__name__ for rule in RULES]
-    left = sorted(summary.findings, key=lambda finding: codes.index(finding.code))
-    if summary.sweep:  # Every point has one of these, and they would only repeat one another.
-        left = [each for each in left if each.code not in ("largest_part", "long_requests")]
+    """The most important of the helpful findings. No code and no target appears twice before the others have once."""
+    left = helpful_findings(summary)
     top: list[Finding] = []
     while left and len(top) < TOP_FINDINGS:
         repeats = [sum((each.code == other.code) + (each.target == other.target) for other in top) for each in left]
         top.append(left.pop(repeats.index(min(repeats))))
     return top
+
+
+def observation(finding: Finding) -> str:
+    return finding.message.removesuffix(finding.advice).rstrip()
+
+
+def full_name(name: str, label: str) -> str:
+    return f"{name} stands for {label}"
+
+
+def full_names(labels_by_name: Mapping[str, str]) -> list[str]:
+    return [full_name(name, label) for name, label in labels_by_name.items()]
+
+
+def subject_of(target: str, profile: str, summary: Summary) -> str:
+    """As much of the target and the profile as it takes to tell a result from the others. It may be nothing."""
+    parts = []
+    if len({each.target for each in summary.results}) > 1:
+        parts.append(target)
+    if len({each.profile for each in summary.results}) > 1:
+        parts.append(profile)
+    return " on ".join(parts)
+
+
+def caveats(summary: Summary, said: str) -> list[str]:
+    """All that limits what the verdict or the figures mean, the gravest first, unless it is in the text `said`."""
+    subjects: dict[Hashable, list[str]] = {}
+    texts: dict[Hashable, str] = {}
+    for subject, key, text in _caveats(summary):
+        subjects.setdefault(key, []).append(subject)
+        texts.setdefault(key, text)
+    found = []
+    for key, text in texts.items():
+        first, *others = subjects[key]
+        if text in said:
+            continue
+        if others:
+            first += f" (likewise {others[0]})" if len(others) == 1 else f" (likewise {len(others)} more)"
+        found.append(f"{first}: {text}" if first else text)
+    return found + summary.not_gated
+
+
+def _caveats(summary: Summary) -> Iterator[tuple[str, Hashable, str]]:
+    """Each has a subject, a key that it shares with those that differ only in their figures, and a text."""
+    problems = [(result, each) for result in summary.results for each in result.problems]
+    for result, problem in sorted(problems, key=lambda pair: not pair[1].invalidates):
+        if problem.invalidates or problem.code not in MINOR_PROBLEMS:
+            subject = subject_of(result.target, result.profile, summary)
+            yield subject, (problem.code, problem.invalidates), _problem_text(problem)
+    for result in summary.results:
+        failures = [text for _, text in sorted(_failure_notes(result), reverse=True)]
+        if failures:
+            more = f" (of {result.requests.faults:,} failures in all)" if failures[1:] else ""
+            yield subject_of(result.target, result.profile, summary), "failed", failures[0] + more
+    for curve in summary.curves:
+        if curve.failed_requests and not curve.replica:
+            yield curve.target, "failed in bursts", f"{curve.failed_requests:,} requests of its bursts failed"
+    for check in summary.checks:
+        if (
+            check.reason
+            and check.verdict == summary.verdict
+            and not (check.verdict == "inconclusive" and check.needed_rounds)
+        ):
+            yield in_words(check.rule), check.reason, check.reason
 
 
 def run_warnings(summary: Summary, manifest: Manifest) -> list[str]:
@@ -76,12 +131,15 @@ def design_notes(summary: Summary) -> list[str]:
 
 def result_warnings(summary: Summary) -> list[str]:
     """What a reader must know before trusting a result's figures."""
-    return once_each(
-        (f"{result.target} on {result.profile}{' is INVALID' * problem.invalidates}", _key(problem), problem.message)
-        for result in summary.results
-        for problem in result.problems
-        if problem.invalidates or problem.code in SERIOUS_CAVEATS
-    )
+    found = []
+    for result in summary.results:
+        subject = f"{result.target} on {result.profile}"
+        for problem in result.problems:
+            if problem.invalidates:
+                found.append((f"{subject} is INVALID", _key(problem), problem.message))
+            elif problem.code not in MINOR_PROBLEMS:
+                found.append((subject, _key(problem), problem.message))
+    return once_each(found)
 
 
 def once_each(notes: Iterable[tuple[str, Hashable, str]]) -> list[str]:
@@ -89,17 +147,22 @@ def once_each(notes: Iterable[tuple[str, Hashable, str]]) -> list[str]:
     by_key: dict[Hashable, list[tuple[str, str]]] = {}
     for subject, key, text in notes:
         by_key.setdefault(key, []).append((subject, text))
-    return [
-        f"{subject}: {text}" + f" (likewise for {'; '.join(name for name, _ in others)})" * bool(others)
-        for (subject, text), *others in by_key.values()
-    ]
+    lines = []
+    for (subject, text), *others in by_key.values():
+        likewise = f" (likewise for {'; '.join(name for name, _ in others)})" if others else ""
+        lines.append(f"{subject}: {text}{likewise}")
+    return lines
 
 
 def coded_notes(result: Result) -> Iterator[tuple[Hashable, str]]:
     """Each note with a key for `once_each`. Problems that differ only in their figures have the same key."""
     for problem in sorted(result.problems, key=lambda problem: not problem.invalidates):
-        yield _key(problem), f"INVALID: {problem.message}" if problem.invalidates else problem.message
+        yield _key(problem), _problem_text(problem)
     yield from ((note, note) for note in _other_notes(result))
+
+
+def _problem_text(problem: Problem) -> str:
+    return f"INVALID: {problem.message}" if problem.invalidates else problem.message
 
 
 def _key(problem: Problem) -> Hashable:
@@ -129,11 +192,16 @@ def _other_notes(result: Result) -> Iterator[str]:
     for tenant in result.tenants:
         if refused := tenant.requests.throttled:
             yield f"{tenant.name} was throttled as intended, in {refused:,} of {tenant.requests.scheduled:,} requests"
+    yield from (text for _, text in _failure_notes(result))
+
+
+def _failure_notes(result: Result) -> Iterator[tuple[int, str]]:
+    """The count of each cause, and its note."""
     for cause, count in result.errors.items():
         faults = count - result.throttled.get(cause, 0)
         what = f"users gave up in the end ({cause})" if cause == GAVE_UP else f"failed with {cause}"
         if faults:
-            yield f"{faults:,} {what}, for example: {result.error_samples[cause]}"
+            yield faults, f"{faults:,} {what}, for example: {result.error_samples[cause]}"
 
 
 def _overload_sign(result: Result) -> str:
@@ -185,7 +253,7 @@ def _timing_note(result: Result) -> str | None:
     if not (timing := result.timing) or not result.requests.ok:
         return None
     if timing.reason:
-        remedy = ". For the server's own figures, give --metrics-url or --batch-log" * (not result.batches)
+        remedy = "" if result.batches else ". For the server's own figures, give --metrics-url or --batch-log"
         return f"batches could not be estimated from timing, as {timing.reason}{remedy}"
     facts = []
     if not (result.batches and result.batches.source == "metrics" and result.batches.mean_size):

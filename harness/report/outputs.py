@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.analysis.digest import Digest
 from harness.analysis.summary import EvidenceByResult
-from harness.report import junit, markdown, spreadsheets, terminal
+from harness.report import junit, markdown, screen, spreadsheets, terminal
 from harness.report.answer import answer_of
 from harness.report.html import page
 from harness.store.folder import ResultsFolder, TrialFolder, as_json, write_file, writing_in
@@ -27,6 +27,7 @@ def write_outputs(
     evidence: EvidenceByResult,
 ) -> Outcome:
     answer = answer_of(summary, manifest)
+    by_name = {(answer.short_names.get(label, label), profile): each for (label, profile), each in evidence.items()}
     with writing_in(results):
         write_file(results.path / "summary.json", as_json(summary))
         write_file(results.path / "junit.xml", junit.render(answer))
@@ -36,10 +37,11 @@ def write_outputs(
             write_file(results.path / name, data)
         for path, data in _trial_files(digests):
             write_file(path, data)
-        write_file(results.path / "report.html", page.render(answer, evidence).encode())
+        write_file(results.path / "report.html", page.render(answer, by_name).encode())
     width = max(MIN_WIDTH, min(shutil.get_terminal_size((DEFAULT_WIDTH, 0)).columns, MAX_WIDTH))
-    text = terminal.render(answer, results.path / "report.html", width)
-    return Outcome(results.path, answer.exit_code, summary, text, manifest.ended_early)
+    text = screen.render(answer, results.path / "report.html", width)
+    verbose_text = terminal.render(answer, results.path / "report.html", width)
+    return Outcome(results.path, answer.exit_code, summary, text, manifest.ended_early, verbose_text)
 
 
 def write_failure(results: ResultsFolder, manifest: Manifest, cause: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from harness.report import cache, curves, differences, replica_needs, sweep, tuning
-from harness.report.text import MISSING, number, percentile, rate, ratio
+from harness.report.text import MISSING, Detail, number, percentile, rate, ratio
 from harness.store.summary import (
     BUDGET,
     GENERATOR,
@@ -111,7 +111,7 @@ def of_capacity(each: Capacity) -> Iterator[str]:
             bracket = f"between {rate(each.max_rps)} and {rate(each.upper_rps)}"
             yield f"The true limit lies {bracket}, probably near {rate(each.estimated_rps)}."
         if each.predicted_rps:
-            yield f"A limit of {rate(each.predicted_rps)} was predicted before the search."
+            yield Detail(f"A limit of {rate(each.predicted_rps)} was predicted before the search.")
     else:
         yield f"{subject} reaches {SATURATION} at about {found}."
     yield from replica_needs.of_capacity(each)
@@ -136,9 +136,9 @@ def of_ranking(each: Ranking, summary: Summary) -> Iterator[str]:
         first = next((curve.target for curve in curves.on_profile(summary, each.profile)), None)
         if first in each.order[:2]:
             other = each.order[1] if first == each.winner else each.winner
-            yield from curves.change_sentences(summary, each.profile, other)
+            yield from map(Detail, curves.change_sentences(summary, each.profile, other))
         yield from differences.part_sentences(margin, summary, is_slower=False)
-        yield from differences.settings_sentences(margin.changed_settings)
+        yield from map(Detail, differences.settings_sentences(margin.changed_settings))
     if len(each.order) > 2 and len(each.groups) > 1:
         order = ", then ".join(" ≈ ".join(group) for group in each.groups)
         ties = " (≈ joins targets that are within the noise)" if len(each.groups) < len(each.order) else ""
@@ -147,4 +147,5 @@ def of_ranking(each: Ranking, summary: Summary) -> Iterator[str]:
     for metric, labels in each.leaders.items():
         metrics.setdefault(" ≈ ".join(labels), []).append(metric)
     if each.leaders.keys() - {each.metric}:
-        yield "Leaders: " + "; ".join(f"{labels} on {' and '.join(own)}" for labels, own in metrics.items()) + "."
+        leaders = "; ".join(f"{labels} on {' and '.join(own)}" for labels, own in metrics.items())
+        yield f"Leaders: {leaders}." if len(metrics) > 1 else Detail(f"Leaders: {leaders}.")

@@ -1,13 +1,14 @@
-"""The summary for a terminal. Plain text: nothing in a label or a message can become markup."""
+"""The whole answer, as `--verbose` prints it. Plain text: nothing in a label or a message can become markup."""
 
 import textwrap
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 
 from harness.report import checks, exhibits, notes, tuning
 from harness.report.answer import Answer
 from harness.report.text import Exhibit, Table, inert, printable
-from harness.store.summary import Check, Summary
+from harness.store.summary import Summary
 
 
 def render(answer: Answer, report_path: Path, width: int) -> str:
@@ -15,39 +16,33 @@ def render(answer: Answer, report_path: Path, width: int) -> str:
     terms = [f"  {name:<14} {meaning}" for name, meaning in exhibits.terms(summary).items()]
     paragraphs = [[textwrap.fill(each, width, subsequent_indent=" " * 17) for each in terms]]
     paragraphs += _exhibits(exhibits.of_results(summary), width)
+    paragraphs += _exhibits(exhibits.of_classes(summary), width)
     paragraphs.append(list(_findings(summary, width)))
     paragraphs += _exhibits(exhibits.of_curves(summary) + exhibits.of_capacities(summary), width)
     paragraphs += _exhibits(tuning.exhibits(summary), width)
     for each in tuning.configs_of_best(summary, answer.manifest):
         lines = [f"    {printable(line)}" for line in each.lines]
         paragraphs.append(_wrap([f"For {each.server}. {each.difference}"], width) + lines)
-    paragraphs += _exhibits(checks.exhibits(_worth_listing(summary.checks), summary.not_gated), width)
+    paragraphs += _exhibits(checks.exhibits(checks.worth_listing(summary.checks), summary.not_gated), width)
     paragraphs.append(_wrap(notes.design_notes(summary), width))
+    paragraphs.append(_wrap(notes.full_names(answer.full_names), width))
     paragraphs.append(_wrap([*answer.warnings, f"{answer.headline}.", *answer.reasons], width))
     paragraphs.append([*_wrap([f"Next: {answer.next_step}"], width), f"Report: {printable(str(report_path))}"])
     return inert("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
 
 
-def _worth_listing(all_checks: list[Check]) -> list[Check]:
-    """A failure ends a run, and the checks that it left unmeasured would only bury it."""
-    if all(check.verdict != "fail" for check in all_checks):
-        return all_checks
-    return [check for check in all_checks if check.verdict == "fail" or check.value is not None]
-
-
 def _findings(summary: Summary, width: int) -> Iterator[str]:
-    top = notes.top_findings(summary)
-    if not top:
-        return
-    yield "Findings"
+    """Those that would help come first."""
+    if summary.findings:
+        yield "Findings"
+    helpful = notes.helpful_findings(summary)
+    others = [] if summary.sweep else [each for each in summary.findings if each not in helpful]
     names_profile = len({result.profile for result in summary.results}) > 1
-    for each in top:
+    for each in helpful + others:
         subject = f"{each.target} on {each.profile}" if names_profile else each.target
         yield from _wrap([f"- {subject}: {each.message}"], width)
         if each.prediction:  # A command stays on one line, so that it can be copied.
             yield f"  To confirm: {printable(each.prediction.command)}"
-    if len(summary.findings) > len(top):
-        yield f"- and {len(summary.findings) - len(top)} more, in the report"
 
 
 def _exhibits(shown: list[Exhibit], width: int) -> Iterator[list[str]]:
@@ -55,7 +50,7 @@ def _exhibits(shown: list[Exhibit], width: int) -> Iterator[list[str]]:
         yield _wrap([exhibit.title], width)
         for table in exhibit.tables:
             if table.rows:
-                yield from _table(table, width)
+                yield from table_parts(table, width)
         yield _wrap(exhibit.notes, width)
 
 
@@ -63,18 +58,34 @@ def _wrap(texts: list[str], width: int) -> list[str]:
     return [textwrap.fill(printable(text), width, subsequent_indent="  ", break_on_hyphens=False) for text in texts]
 
 
-def _table(table: Table, width: int) -> Iterator[list[str]]:
+def width_of(table: Table) -> int:
+    """The width that it needs to be laid out in one piece."""
+    widths = [max(map(len, column)) for column in _columns(table)]
+    return sum(widths) + len(widths)
+
+
+def _columns(table: Table) -> list[list[str]]:
+    """The two lines of each header, and then its cells."""
+    columns = []
+    for number, header in enumerate(table.headers):
+        upper, _, lower = header.rpartition("\n")
+        columns.append([printable(each) for each in (upper, lower, *(row[number] for row in table.rows))])
+    return columns
+
+
+def table_parts(table: Table, width: int) -> Iterator[list[str]]:
     """Lay out a table. Columns that do not fit continue in a table below, and an overlong label gets its own line."""
-    columns = [
-        [*header.rpartition("\n")[::2], *(printable(row[number]) for row in table.rows)]
-        for number, header in enumerate(table.headers)
-    ]
-    labels, *others = columns
-    widths = [max(map(len, column)) for column in others]
-    label_width = min(max(map(len, labels)), max(width // 3, width - sum(widths) - len(widths) - 2))
-    while others:
-        count = max(1, sum(label_width + sum(widths[: n + 1]) + n + 2 <= width for n in range(len(others))))
-        yield list(_lines(labels, label_width, others[:count], count == len(others) and table.ends_in_words, width))
+    labels, *others = _columns(table)
+    widths = [max(map(len, column)) + 1 for column in others]  # Each has a space before it.
+    room_for_labels = max(width // 3, width - sum(widths) - 1)
+    label_width = min(max(map(len, labels)), room_for_labels)
+    while True:
+        fitting = [end for end in accumulate(widths) if label_width + end < width]
+        count = max(1, len(fitting))
+        is_last = count >= len(others)
+        yield list(_lines(labels, label_width, others[:count], bool(others) and is_last and table.ends_in_words, width))
+        if is_last:
+            return
         others, widths = others[count:], widths[count:]
 
 

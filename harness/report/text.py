@@ -16,6 +16,10 @@ Row = dict[str, str]
 """The cells of one row of a table, by their headers."""
 
 
+class Detail(str):
+    """A sentence that backs up a verdict, but that one screen can do without."""
+
+
 @dataclass(frozen=True)
 class Table:
     headers: list[str]
@@ -30,6 +34,10 @@ class Table:
         headers = list(rows[0]) if rows else []
         kept = headers[:1] + [header for header in headers[1:] if any(row[header] != MISSING for row in rows)]
         return cls(kept, [[row[header] for header in kept] for row in rows])
+
+    def without(self, header: str) -> "Table":
+        kept = [number for number, each in enumerate(self.headers) if each != header]
+        return Table([self.headers[number] for number in kept], [[row[number] for number in kept] for row in self.rows])
 
     @property
     def ends_in_words(self) -> bool:
@@ -101,7 +109,8 @@ def percentile(distribution: Distribution | None, name: str) -> str:
     if not distribution or (value := getattr(distribution, name)) is None:
         return MISSING
     beyond = distribution.samples * {"p50": 500, "p90": 100, "p95": 50, "p99": 10, "p999": 1}.get(name, 0) // 1000
-    return number(value) + FEW * (name[0] == "p" and beyond < FEW_BEYOND)
+    has_few = name.startswith("p") and beyond < FEW_BEYOND
+    return number(value) + FEW if has_few else number(value)
 
 
 def percentile_cells(metric: str, distribution: Distribution | None, *names: str) -> Row:

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -41,14 +41,20 @@ class Progress(Observer):
 
 
 DRAW_EVERY_S, LINE_EVERY_S = 0.9, 10
+RECENT_LINES = 12
 
 
 class TerminalProgress(Progress):
-    def __init__(self) -> None:
+    """A terminal shows the latest lines until `close`, and then erases them. A log keeps every line."""
+
+    def __init__(self, keeps_lines: bool) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._is_live = self._console.is_terminal and not self._console.is_dumb_terminal
         # It is drawn only on `tick`, because a refresh thread would take the generator's core ten times a second.
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
+        self._keeps_lines = keeps_lines or not self._is_live
+        self._recent: deque[Text] = deque(maxlen=RECENT_LINES)
+        self._status: list[RenderableType] = []
         self._coming: deque[Workload] = deque()
         self._workload: Workload | None = None
         self._figures: LiveFigures | None = None
@@ -58,7 +64,12 @@ class TerminalProgress(Progress):
         self._limit_s: float | None = None
 
     def say(self, text: str) -> None:
-        self._console.print(inert(printable(text)), soft_wrap=True)
+        line = inert(printable(text))
+        if self._keeps_lines:
+            self._console.print(line, soft_wrap=True)
+        else:
+            self._recent.append(Text(line))
+            self._draw()
 
     def expect(self, workloads: Sequence[Workload]) -> None:
         self._coming = deque(workloads)
@@ -73,8 +84,6 @@ class TerminalProgress(Progress):
         self._scope = f" of {workload.name}" if self._coming else " of this trial"
         if self._coming:
             self._coming.popleft()
-        if self._is_live:
-            self._live.start()
 
     def follow(self, folder: TrialFolder) -> None:
         assert self._workload
@@ -99,7 +108,8 @@ class TerminalProgress(Progress):
             line = Table.grid(padding=(0, 2))
             bar = ProgressBar(total=1, completed=min(0.97, elapsed_s / expected_s), width=20)
             line.add_row(Text(self._step, no_wrap=True, overflow="ellipsis"), bar, Text(printable(timing)))
-            self._live.update(Group(line, Text(f"    {figures}")), refresh=True)
+            self._status = [line, Text(f"    {figures}")]
+            self._draw()
         elif now_s >= self._said_s + LINE_EVERY_S:
             self._said_s = now_s
             self.say(f"{self._step}: {timing}; {figures}")
@@ -110,13 +120,22 @@ class TerminalProgress(Progress):
         if self._limit_s is not None:
             self._limit_s -= self._trials * min(took_s, self._expected_s(self._workload) - self._overhead_s)
         self._overhead_s = max(0, self._overhead_s + took_s - self._expected_s(self._workload))
-        self.close()
+        self._workload = self._figures = None
+        self._status = []
+        self._draw()
         self.say(f"{self._step:<26} {outcome}")
 
     def close(self) -> None:
+        """What is said after this is about how the run ended, so it stays."""
         self._workload = self._figures = None
+        self._keeps_lines = True
         self._live.update("")
         self._live.stop()
+
+    def _draw(self) -> None:
+        if self._is_live:
+            self._live.start()
+            self._live.update(Group(*self._recent, *self._status), refresh=True)
 
     def _expected_s(self, workload: Workload) -> float:
         return workload.timing.warmup_s + workload.timing.duration_s + self._overhead_s

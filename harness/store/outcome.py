@@ -18,6 +18,8 @@ class Outcome:
     """What `bench` would print."""
     error: str | None = None
     """Why the run ended early, if it did."""
+    verbose_text: str = field(default="", repr=False)
+    """What it would print with `--verbose`."""
 
     @property
     def verdict(self) -> Verdict | None:

@@ -173,6 +173,8 @@ class CurvePoint(Struct, kw_only=True):
     """The rule that a confirmation could show neither to hold nor to fail."""
     tenants: list[Group] = []
     """Each tenant's counts and times at this rate."""
+    figures: dict[str, float | None] = {}
+    """The value of each metric that the SLO names. It is None if it has no sample, or falls on a failed request."""
 
 
 class ConversationLoad(Struct, kw_only=True):

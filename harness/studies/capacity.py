@@ -276,4 +276,5 @@ def _curve_point(point: Point) -> CurvePoint:
         missed=None if point.is_unproven else point.missed,
         unproven=point.missed if point.is_unproven else None,
         tenants=result.tenants,
+        figures={check.metric: check.value for check in point.checks if check.metric},
     )

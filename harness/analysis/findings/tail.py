@@ -10,6 +10,8 @@ from harness.store.result import Result
 LONG = 1.5
 """The slowest requests are long if they have this multiple of the typical request's tokens."""
 MIN_Z = 3
+SECOND_PART = 0.2
+"""A second part is named if it is this fraction of the whole."""
 ACTIVITIES = {
     "send_lag": "in the load generator, which sent them late",
     "transport": "in the network and the HTTP layer",
@@ -67,7 +69,7 @@ def largest_part(result: Result, evidence: Evidence) -> Symptom | None:
     parts = tail_parts_ms(result, evidence)
     part, total_ms = str(parts.index[0]), float(parts.sum())
     shares = [f"{value / total_ms:.0%} {ACTIVITIES[str(name)]}" for name, value in parts.items()]
-    named = shares[: 2 if len(parts) > 1 and parts.iloc[1] >= 0.2 * total_ms else 1]
+    named = shares[: 2 if len(parts) > 1 and parts.iloc[1] >= SECOND_PART * total_ms else 1]
     spent = f", and spent {', and '.join(named)}" if part != "unknown" else ""
     sentence = f"The slowest 5% took {ms(total_ms)} against a typical {ms(evidence.typical.latency_ms.mean())}{spent}."
     if part == "padding" and (log := evidence.batches) is not None:
