@@ -25,6 +25,7 @@ def typer_function(command: Command) -> Callable[..., int]:
         out: OutFlag = None,
         as_json: JsonFlag = False,
         verbose: VerboseFlag = False,
+        help_all: HelpAllFlag = False,
         **flags: Any,
     ) -> int:
         from harness.cli.execute import execute

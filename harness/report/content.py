@@ -65,12 +65,16 @@ class Section:
 
     @property
     def setting(self) -> str:
-        first = self.results[0]
         models = dict.fromkeys(map(model_on_device, self.results))
+        return f"{', '.join(models)}; {self.load}"
+
+    @property
+    def load(self) -> str:
+        first = self.results[0]
         if first.loop == "closed":
             pace = f"closed loop, {first.concurrency} in flight"
         elif len({each.rate_rps for each in self.results}) > 1:
-            return f"{', '.join(models)}; each target at the rate found for it"
+            return "each target at the rate found for it"
         else:
             counts = _span(each.requests.scheduled for each in self.results)
             pace = f"{counts} requests each at {number(first.offered_rps)}/s"
@@ -79,18 +83,14 @@ class Section:
         extent = f"{_span(each.rounds for each in self.results)} × {windows} s measured"
         if any(each.partial for each in self.results):
             extent = f"{_span(round(each.rounds * each.duration_s, 1) for each in self.results)} s in all"
-        return f"{', '.join(models)}; {pace}; {extent}"
-
-    @property
-    def title(self) -> str:
-        return f"{self.profile}: {self.setting}"
+        return f"{pace}; {extent}"
 
     @property
     def exhibits(self) -> list[Exhibit]:
         tables = [self.overview, self.turns, self.cache]
         if self.is_ranked:
             tables.append(self.brief_ratios)
-        overall = Exhibit(self.title, tables, self.notes)
+        overall = Exhibit(f"{self.profile}: {self.setting}", tables, self.notes)
         return [overall, *tenants.exhibits(self.results), *replicas.exhibits(self.results)]
 
     @property

@@ -1,7 +1,7 @@
 """The sentence that gives a verdict, and the sentences that back it up."""
 
 from harness.analysis.findings.relevance import explains, metric_name
-from harness.report import checks, differences, notes, recovery, statements
+from harness.report import checks, differences, notes, recovery, replica_needs, statements
 from harness.report.text import Detail, in_series, number, percent
 from harness.store.manifest import Manifest
 from harness.store.summary import FINISHES, STAYS_UP, Check, Summary, Verdict, in_words
@@ -28,7 +28,7 @@ def headline_and_reasons(verdict: Verdict | None, summary: Summary, manifest: Ma
         headline += recovery.caveat(summary.capacity[0])
     for each in summary.capacity:
         sentences += recovery.sentences(each, f"{each.target} on {each.profile}" if summary.capacity[1:] else "it")
-    reasons = [*_provisos(verdict, summary, manifest), *_sizes(verdict, summary), *_causes(summary, manifest)]
+    reasons = [*_provisos(verdict, summary, manifest), *_sizes(verdict, summary, manifest), *_causes(summary, manifest)]
     return headline.removesuffix("."), [*reasons, *sentences, *_circumstances(verdict, summary, manifest)]
 
 
@@ -148,24 +148,24 @@ def _clause_failure(summary: Summary) -> list[str]:
     return [f"Only the tail misses it: the median was {number(times.p50)} ms."]
 
 
-def _sizes(verdict: Verdict | None, summary: Summary) -> list[str]:
+def _sizes(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> list[str]:
     """How far the figures that decided are from their limits. For a pass, that is the nearest one."""
     if summary.tuning or summary.capacity:
         return []
     measured = [each for each in summary.checks if each.verdict == verdict and each.value is not None]
     measured.sort(key=checks.share_of_limit, reverse=True)
     if verdict == "pass":
-        return [f"Nearest to its limit: {_size(each, summary)}." for each in measured[:1]]
+        return [f"Nearest to its limit: {_size(each, summary, manifest)}." for each in measured[:1]]
     if verdict == "fail":  # The headline has the size of a gate's failure.
         measured = [each for each in measured if not checks.is_tolerance(each)]
-    sentences = [f"The {_size(each, summary)}." for each in measured[:MAX_MISSES]]
+    sentences = [f"The {_size(each, summary, manifest)}." for each in measured[:MAX_MISSES]]
     sentences[1:] = map(Detail, sentences[1:])  # The table of checks has them.
     if verdict == "inconclusive" and any(map(checks.is_tolerance, measured)):
         sentences.insert(1, checks.HOW_TOLERANCES_PASS)
     return sentences
 
 
-def _size(check: Check, summary: Summary) -> str:
+def _size(check: Check, summary: Summary, manifest: Manifest) -> str:
     assert check.value is not None
     subject = f"{check.metric} ({check.point})" if check.point else str(check.metric)
     if len({each.target for each in summary.checks}) > 1:
@@ -176,6 +176,9 @@ def _size(check: Check, summary: Summary) -> str:
     if checks.is_tolerance(check):
         interval = "" if check.low is None and check.high is None else f" (interval {checks.interval(check)})"
         return f"{subject} changed by {value}{interval}, where {limit} is allowed"
+    clauses = manifest.question.slos.get(check.profile, [])
+    if manifest.question.slo_window_s and check.rule not in clauses:
+        subject += " in its worst window"
     if check.unit == "per_s":
         return f"{subject} was {value}, where {check.rule} needs {limit}"
     share = checks.share_of_limit(check)
@@ -185,7 +188,7 @@ def _size(check: Check, summary: Summary) -> str:
 
 def _provisos(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> list[str]:
     """What a reader needs in order to read the verdict rightly. It comes first, so that no screen leaves it out."""
-    sentences = []
+    sentences = replica_needs.on_estimated_sizes(summary)
     if verdict == "inconclusive" and manifest.question.on_inconclusive:
         sentences.append(f"By --on-inconclusive, the exit code is that of a {manifest.question.on_inconclusive}.")
     if summary.earlier_verdict:

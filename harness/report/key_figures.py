@@ -8,7 +8,7 @@ from harness.report.text import MISSING, Row, Table, percentile, rate
 from harness.store.result import Result
 from harness.store.summary import Capacity, Summary, Tuning, in_words
 
-MAX_CLASSES = 3
+MAX_CLASSES, LONGEST_TITLE = 3, 80
 SPARE_FIRST = (
     *("padding", "peak\nreq/s", "latency\nmean ms", "output\ntok/s", "offered\nreq/s", "cost per\n1k req"),
     *("latency\np99 ms", "TTFT\np99 ms", "mean\nbatch", "mean\nstep ms", "share of\nslowest 5%", "TPOT\np50 ms"),
@@ -23,7 +23,8 @@ class KeyFigures(NamedTuple):
     is_main: Sequence[bool] = ()
     """For each row, whether it is among the last to be left out."""
     needed: Sequence[str] = ()
-    """The headers of the columns that are never spare."""
+    """The headers of the columns that are the last to be left out."""
+    remarks: Sequence[str] = ()
 
     @property
     def spare_columns(self) -> list[str]:
@@ -47,12 +48,19 @@ def of(summary: Summary) -> KeyFigures | None:
     return _of_curves(summary) if summary.curves else None
 
 
+def _title(section: content.Section) -> str:
+    """The models are left out if there is no room for them."""
+    whole = f"{section.profile}: {section.setting}"
+    return whole if len(whole) <= LONGEST_TITLE else f"{section.profile}: {section.load}"
+
+
 def _of_checks(summary: Summary) -> KeyFigures:
     listed = checks.worth_listing(summary.checks)
     [exhibit] = checks.exhibits(listed, ())
     sections = content.sections(summary)
-    title = sections[0].title if len(sections) == 1 else exhibit.title
-    return KeyFigures(title, exhibit.tables[0], [each.verdict == summary.verdict for each in listed])
+    title = _title(sections[0]) if len(sections) == 1 else exhibit.title
+    is_main = [each.verdict == summary.verdict for each in listed]
+    return KeyFigures(title, exhibit.tables[0], is_main, needed=["value", "change", "interval"])
 
 
 def _of_search(search: Capacity) -> KeyFigures:
@@ -104,12 +112,9 @@ def _of_sweep(summary: Summary) -> KeyFigures:
     has_best = any(each.is_best for each in summary.sweep)
     is_main = [each.is_best if has_best else each.on_frontier for each in summary.sweep]
     axes = table.headers[: table.headers.index("served\nreq/s")] if "served\nreq/s" in table.headers else []
-    judged = [header for header in table.headers if header in checks.clause_cells(_sweep_metrics(summary))]
+    metrics = {metric for each in summary.sweep for metric in each.slo_figures}
+    judged = [header for header in table.headers if header.partition("\n")[0] in metrics]
     return KeyFigures(exhibit.title, table, is_main, [*axes, *judged, "output\ntok/s", "tok/s\nper user"])
-
-
-def _sweep_metrics(summary: Summary) -> dict[str, None]:
-    return {}
 
 
 def _of_curves(summary: Summary) -> KeyFigures | None:
@@ -124,18 +129,19 @@ def _of_results(summary: Summary) -> KeyFigures:
     sections = content.sections(summary)
     first = summary.results[0]
     if len(summary.results) == 1 and first.tenants:
-        return KeyFigures(sections[0].title, tenants.overview([first]))
+        return KeyFigures(_title(sections[0]), tenants.overview([first]))
     if len(summary.results) == 1 and first.fleet:
         at_fault = {each.replica for each in summary.findings}
         is_main = [each.name in at_fault for each in replicas.shown(first)]
-        return KeyFigures(sections[0].title, replicas.overview(first), is_main, ["share", "slowness"])
+        [exhibit] = replicas.exhibits([first])
+        return KeyFigures(exhibit.title, exhibit.tables[0], is_main, ["share", "slowness"], exhibit.notes)
     rows, is_main = [], []
     winners = {each.profile: each.order[0] for each in summary.rankings}
     for section in sections:
         for result in section.results:
             rows.append(_result_row(result, summary))
             is_main.append(winners.get(result.profile) == result.target)
-    title = sections[0].title if len(sections) == 1 else f"{len(sections)} profiles"
+    title = _title(sections[0]) if len(sections) == 1 else f"{len(sections)} profiles"
     needed = ["profile", "latency\np95 ms", "cache\nhits", *(_ratio_cells(first, summary))]
     return KeyFigures(title, Table.of(rows), is_main, needed)
 

@@ -75,11 +75,18 @@ def caveats(summary: Summary, said: str) -> list[str]:
     return found + summary.not_gated
 
 
+def _limits_the_answer(problem: Problem, summary: Summary) -> bool:
+    """A window that missed the SLO adds nothing to a run that did not pass it as a whole."""
+    if problem.code == "window_missed":
+        return summary.verdict == "pass"
+    return problem.invalidates or problem.code not in MINOR_PROBLEMS
+
+
 def _caveats(summary: Summary) -> Iterator[tuple[str, Hashable, str]]:
     """Each has a subject, a key that it shares with those that differ only in their figures, and a text."""
     problems = [(result, each) for result in summary.results for each in result.problems]
     for result, problem in sorted(problems, key=lambda pair: not pair[1].invalidates):
-        if problem.invalidates or problem.code not in MINOR_PROBLEMS:
+        if _limits_the_answer(problem, summary):
             subject = subject_of(result.target, result.profile, summary)
             yield subject, (problem.code, problem.invalidates), _problem_text(problem)
     for result in summary.results:
@@ -137,7 +144,7 @@ def result_warnings(summary: Summary) -> list[str]:
         for problem in result.problems:
             if problem.invalidates:
                 found.append((f"{subject} is INVALID", _key(problem), problem.message))
-            elif problem.code not in MINOR_PROBLEMS:
+            elif _limits_the_answer(problem, summary):
                 found.append((subject, _key(problem), problem.message))
     return once_each(found)
 

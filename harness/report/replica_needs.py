@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from harness.report.text import percent, rate
+from harness.report.text import Detail, percent, rate
 from harness.store.summary import Capacity, ReplicaLoss, Summary
 
 
@@ -57,20 +57,21 @@ def of_loss(loss: ReplicaLoss, subject: str = "it") -> Iterator[str]:
     lost = f"If {subject} lost one of its {loss.fleet_size} replicas"
     held = f"{rate(loss.max_rps)} a second"
     if loss.estimated_rps and rate(loss.estimated_rps) != rate(loss.max_rps):
-        held += f" (the limit is probably near {rate(loss.estimated_rps)})"
+        held += f", with its limit near {rate(loss.estimated_rps)}"
     asked = f"{rate(loss.rate_rps)} a second"
     if not loss.rate_rps:
-        yield f"{lost}, it would hold {held}."
+        yield f"{lost}, it would hold {held} (an estimate)."
     elif loss.survives:
-        yield f"{lost}, it would still hold {asked}, and up to {held}."
+        yield f"{lost}, it would still hold {asked}, and up to {held} (an estimate)."
     elif loss.survives is False:
-        yield f"{lost}, it would not hold {asked}, but only {held}."
+        yield f"{lost}, it would not hold {asked}, but only {held} (an estimate)."
     elif loss.estimated_rps:
-        yield f"{lost}, {asked} would be too near its limit to count on: it would hold {held}."
+        yield f"{lost}, {asked} would be too near its limit to count on: it would hold {held} (an estimate)."
     else:
         needed_rps = loss.rate_rps * loss.held_rps / loss.max_rps
-        yield f"{lost}, it would hold at least {held}. To show that it would hold {asked}, pass at {rate(needed_rps)}."
-    yield _assumptions(loss)
+        proof = f"To show that it would hold {asked}, pass at {rate(needed_rps)}."
+        yield f"{lost}, it would hold at least {held} (an estimate). {proof}"
+    yield Detail(_assumptions(loss))
 
 
 def _assumptions(loss: ReplicaLoss) -> str:

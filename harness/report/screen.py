@@ -29,17 +29,17 @@ class Room(NamedTuple):
 
 
 ROOMS = [
-    Room(findings=3, rows=16, reasons=8, names=4),
-    Room(findings=3, rows=12, reasons=6, names=4),
-    Room(findings=2, rows=12, reasons=6, names=4),
-    Room(findings=2, rows=8, reasons=5, names=2),
-    Room(findings=1, rows=8, reasons=5, names=2),
-    Room(findings=1, rows=6, reasons=4, names=2),
-    Room(findings=1, rows=4, reasons=3, names=2),
+    Room(findings=3, rows=16, reasons=12, names=4),
+    Room(findings=3, rows=12, reasons=8, names=4),
+    Room(findings=2, rows=12, reasons=8, names=4),
+    Room(findings=2, rows=8, reasons=8, names=2),
+    Room(findings=1, rows=8, reasons=8, names=2),
+    Room(findings=1, rows=6, reasons=6, names=2),
+    Room(findings=1, rows=4, reasons=4, names=2),
     Room(findings=0, rows=4, reasons=3, names=2),
     Room(findings=0, rows=4, reasons=3, names=1, caveat_lines=2, lines=3),
-    Room(findings=0, rows=3, reasons=2, names=1, caveat_lines=2, lines=2),
-    Room(findings=0, rows=3, reasons=2, names=1, caveat_lines=1, lines=2),
+    Room(findings=0, rows=4, reasons=2, names=1, caveat_lines=2, lines=2),
+    Room(findings=0, rows=4, reasons=2, names=1, caveat_lines=1, lines=2),
     Room(findings=0, rows=2, reasons=1, names=0, caveat_lines=1, lines=2, caveats=6),
 ]
 """The first with which the answer fits is used. The caveats are the last to give way."""
@@ -62,18 +62,32 @@ def render(answer: Answer, report_path: Path, width: int) -> str:
 
 
 def _table(figures: KeyFigures, room: Room, width: int) -> list[str]:
-    table = _with_rows(figures, room.rows)
-    for header in figures.spare_columns:
-        if terminal.width_of(table) <= width:
-            break
-        table = table.without(header)
+    table = _narrowed(_with_rows(figures, room.rows), figures, width)
     if not table.rows:
         return []
-    lines = _wrapped(figures.title, min(2, room.caveat_lines), width) + next(terminal.table_parts(table, width))
+    lines = _wrapped(figures.title, 1, width) + next(terminal.table_parts(table, width))
     remarks = [f"{mark} {meaning}" for mark, meaning in Table([], table.rows).terms_used(MARKS).items()]
     if left_out := len(figures.table.rows) - len(table.rows):
         remarks.append(f"{left_out} more in the report")
-    return lines + _wrapped("; ".join(remarks), 1, width)
+    return lines + _wrapped("; ".join([*remarks, *figures.remarks]), 2, width)
+
+
+def _narrowed(table: Table, figures: KeyFigures, width: int) -> Table:
+    """A long label gets a line of its own before a needed column goes."""
+    for header in figures.spare_columns:
+        if terminal.width_of(table) > width:
+            table = table.without(header)
+    if terminal.width_of(table) <= width:
+        return table
+    rows = [[_clipped(row[0], width), *(_clipped(cell, width // 3) for cell in row[1:])] for row in table.rows]
+    table = Table([_clipped(each, width // 3) for each in table.headers], rows)
+    while len(table.headers) > 2 and len(list(terminal.table_parts(table, width))) > 1:
+        table = table.without(table.headers[-2])
+    return table
+
+
+def _clipped(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
 def _with_rows(figures: KeyFigures, count: int) -> Table:
@@ -124,4 +138,4 @@ def _wrapped(text: str, most_lines: int, width: int) -> list[str]:
     wrapper = textwrap.TextWrapper(width, max_lines=most_lines, placeholder=" …")
     wrapper.subsequent_indent = "  "
     wrapper.break_on_hyphens = False
-    return wrapper.wrap(printable(text))
+    return wrapper.wrap(inert(printable(text)))

@@ -34,7 +34,6 @@ def of_summary(summary: Summary) -> list[str]:
         sentences += of_capacity(capacity)
     for loss in summary.one_lost:
         sentences += replica_needs.of_loss(loss, f"{loss.target} on {loss.profile}" if summary.results[1:] else "it")
-    sentences += replica_needs.on_estimated_sizes(summary)
     for ranking in summary.rankings:
         sentences += of_ranking(ranking, summary)
     for probe in summary.probes:
@@ -54,6 +53,8 @@ def of_results(summary: Summary) -> list[str]:
         throttled = f", and {each.requests.throttled:,} were throttled as intended" if each.requests.throttled else ""
         failed = f"{each.requests.faults:,} of {each.requests.scheduled:,} requests failed{throttled}."
         sentences.append(f"Latency: {figures}. {failed}" if figures else failed)
+    if len(summary.results) > 1:  # The table has them all.
+        sentences[1:] = map(Detail, sentences[1:])
     return sentences
 
 

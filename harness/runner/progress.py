@@ -10,12 +10,14 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from harness.report.names import in_text, short_names
 from harness.report.text import inert, printable
+from harness.runner.time_left import TimeLeft
 from harness.runner.watch import LiveFigures
 from harness.store.folder import TrialFolder
-from harness.studies.study import Observer
+from harness.store.manifest import TargetInfo
+from harness.studies.study import Observer, PlannedTrial
 from harness.traffic.workload import Workload
-from harness.values import span
 
 
 class Progress(Observer):
@@ -50,80 +52,73 @@ class TerminalProgress(Progress):
     def __init__(self, keeps_lines: bool) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._is_live = self._console.is_terminal and not self._console.is_dumb_terminal
-        # It is drawn only on `tick`, because a refresh thread would take the generator's core ten times a second.
+        # It is not drawn by a refresh thread, which would take the generator's core ten times a second.
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._keeps_lines = keeps_lines or not self._is_live
         self._recent: deque[Text] = deque(maxlen=RECENT_LINES)
         self._status: list[RenderableType] = []
-        self._coming: deque[Workload] = deque()
+        self._short_names: dict[str, str] = {}
+        self._announced: Sequence[PlannedTrial] = ()
+        self._time_left = TimeLeft()
         self._workload: Workload | None = None
         self._figures: LiveFigures | None = None
-        self._step = self._scope = ""
-        self._began_s = self._read_s = self._said_s = 0.0
-        self._overhead_s, self._trials = 1.0, 1
-        self._limit_s: float | None = None
+        self._step = ""
+        self._trials = 1
+        self._read_s = self._said_s = 0.0
 
     def say(self, text: str) -> None:
-        line = inert(printable(text))
-        if self._keeps_lines:
-            self._console.print(line, soft_wrap=True)
-        else:
-            self._recent.append(Text(line))
-            self._draw()
+        self._show(in_text(text, self._short_names))
+
+    def announce(self, trials: Sequence[PlannedTrial], targets: Sequence[TargetInfo]) -> None:
+        self._announced = trials
+        self._short_names = short_names(targets)
 
     def expect(self, workloads: Sequence[Workload]) -> None:
-        self._coming = deque(workloads)
+        self._time_left.expect(workloads)
 
     def limit(self, load_left_s: float) -> None:
-        self._limit_s = load_left_s
+        self._time_left.limit(load_left_s)
 
     def begin(self, step: str, workload: Workload, trials: int) -> None:
-        self._trials = trials
-        self._step, self._workload, self._figures = f"  {printable(step)}", workload, None
-        self._began_s = self._said_s = time.monotonic()
-        self._scope = f" of {workload.name}" if self._coming else " of this trial"
-        if self._coming:
-            self._coming.popleft()
+        self._step = f"  {printable(in_text(step, self._short_names))}"
+        self._workload, self._trials = workload, trials
+        self._figures = None
+        self._said_s = self.now_s()
+        planned = next(each for each in self._announced if each.workload is workload)
+        self._time_left.begin(planned, trials, self.now_s())
 
     def follow(self, folder: TrialFolder) -> None:
         assert self._workload
         self._figures = LiveFigures(folder, self._workload)
+        self._time_left.load_starts(self.now_s())
 
     def tick(self) -> None:
-        if not self._workload or (now_s := time.monotonic()) < self._read_s + DRAW_EVERY_S:
+        now_s = self.now_s()
+        if not self._workload or now_s < self._read_s + DRAW_EVERY_S:
             return
         self._read_s = now_s
+        figures = "starting" if self._trials == 1 else f"{self._trials} targets"
         if self._figures:
             self._figures.update()
-        elapsed_s, expected_s = now_s - self._began_s, self._trials * self._expected_s(self._workload)
-        left_s = max(1, expected_s - elapsed_s) + sum(map(self._expected_s, self._coming))
-        if self._limit_s is not None:
-            timing = f"at most {span(max(1, self._limit_s - elapsed_s))} of load left in all"
-        elif self._workload.concurrency and self._workload.requests:  # Its length is not known in advance.
-            timing = f"{elapsed_s:.0f} s"
-        else:
-            timing = f"{span(left_s)} left{self._scope}"
-        figures = str(self._figures or ("starting" if self._trials == 1 else f"{self._trials} targets"))
+            self._time_left.saw_latency(self._figures.slowest_s)
+            figures = str(self._figures)
+        timing = self._time_left.in_words(now_s)
         if self._is_live:
+            bar = ProgressBar(total=1, completed=self._time_left.done_fraction(now_s) or 0, width=20)
             line = Table.grid(padding=(0, 2))
-            bar = ProgressBar(total=1, completed=min(0.97, elapsed_s / expected_s), width=20)
-            line.add_row(Text(self._step, no_wrap=True, overflow="ellipsis"), bar, Text(printable(timing)))
-            self._status = [line, Text(f"    {figures}")]
+            line.add_row(Text(self._step, no_wrap=True, overflow="ellipsis"), bar)
+            self._status = [line, Text(f"    {printable(timing)}"), Text(f"    {figures}")]
             self._draw()
         elif now_s >= self._said_s + LINE_EVERY_S:
             self._said_s = now_s
-            self.say(f"{self._step}: {timing}; {figures}")
+            self._show(f"{self._step}: {timing}; {figures}")
 
     def end(self, outcome: str) -> None:
-        assert self._workload
-        took_s = (time.monotonic() - self._began_s) / self._trials
-        if self._limit_s is not None:
-            self._limit_s -= self._trials * min(took_s, self._expected_s(self._workload) - self._overhead_s)
-        self._overhead_s = max(0, self._overhead_s + took_s - self._expected_s(self._workload))
+        self._time_left.end(self.now_s())
         self._workload = self._figures = None
         self._status = []
         self._draw()
-        self.say(f"{self._step:<26} {outcome}")
+        self._show(f"{self._step:<26} {outcome}")
 
     def close(self) -> None:
         """What is said after this is about how the run ended, so it stays."""
@@ -132,10 +127,15 @@ class TerminalProgress(Progress):
         self._live.update("")
         self._live.stop()
 
+    def _show(self, text: str) -> None:
+        line = inert(printable(text))
+        if self._keeps_lines:
+            self._console.print(line, soft_wrap=True)
+        else:
+            self._recent.append(Text(line))
+            self._draw()
+
     def _draw(self) -> None:
         if self._is_live:
             self._live.start()
             self._live.update(Group(*self._recent, *self._status), refresh=True)
-
-    def _expected_s(self, workload: Workload) -> float:
-        return workload.timing.warmup_s + workload.timing.duration_s + self._overhead_s

@@ -52,6 +52,7 @@ class Experiment:
 
     def play(self, *trials: PlannedTrial) -> Script[Sequence[Digest]]:
         """Play trials, and check that their replies hold what the user's rules need."""
+        self.observer.announce(trials, self.manifest.targets)
         if self.design.budget_s:
             self.observer.limit(self.left_s)
         digests = yield [dataclasses.replace(each, burst_streams=self._burst_streams(each)) for each in trials]

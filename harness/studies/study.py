@@ -8,7 +8,7 @@ from harness.analysis.digest import Digest
 from harness.analysis.summary import EvidenceByResult, add_comparisons, check_slos, conclude, describe, gather_evidence
 from harness.endpoints.target import Target
 from harness.settings import Plan
-from harness.store.manifest import Manifest
+from harness.store.manifest import Manifest, TargetInfo
 from harness.store.records import Role
 from harness.store.summary import Summary
 from harness.studies.predictions import add_predictions
@@ -87,6 +87,9 @@ class Observer:
 
     def say(self, text: str) -> None:
         pass
+
+    def announce(self, trials: Sequence[PlannedTrial], targets: Sequence[TargetInfo]) -> None:
+        """These trials are played next. `targets` are all of the run's."""
 
     def expect(self, workloads: Sequence[Workload]) -> None:
         """Announce the trials that are known to come next, for an estimate of the time left."""

@@ -14,6 +14,7 @@ from harness.report.answer import answer_of
 from harness.report.headline import headline_and_reasons
 from harness.studies.capacity import CapacitySearch
 from tests.support.answers import OUTCOMES, hand_made, written
+from tests.support.screen import assert_fits
 from tests.support.simulated import DECODER, simulate
 from tests.support.trials import formula
 
@@ -60,6 +61,8 @@ def test_every_output_gives_the_same_answer(tmp_path, command, outcome, override
     headline = first("h1", page)
     assert re.match(r"(?:([A-Z]{4,}): )?", headline)[1] == word
     assert headline in flowed(run.text)
+    assert headline in flowed(run.verbose_text)
+    assert_fits(run.text)
     markdowns = [as_html(run.folder / name) for name in ("summary.md", "report.md")]
     assert {first("h2", each) for each in markdowns} == {f"bench {command}: {headline}"}
 
@@ -75,7 +78,7 @@ def test_every_output_gives_the_same_answer(tmp_path, command, outcome, override
     assert [case[0].get("type", "pass") for case in suite[: len(verdicts)]] == verdicts
     if word == "FAIL":
         verdicts = [check.verdict for check in summary.checks if check.value is not None]
-    in_terminal = run.text.partition("Checks\n\n")[2].partition("\n\n")[0]
+    in_terminal = run.verbose_text.partition("Checks\n\n")[2].partition("\n\n")[0]
     assert re.findall(f"(?m) ({VERDICT})$", in_terminal) == verdicts
 
 
@@ -88,7 +91,11 @@ def test_every_output_gives_the_same_answer(tmp_path, command, outcome, override
             "PASS: the candidate is within cost=10% and latency.p50=25%, "
             "at 100 requests a second and in bursts of up to 26",
         ),
-        ("gate", "inconclusive", "INCONCLUSIVE: could not show latency.p50=25% to hold or fail (1 of 2 checks)"),
+        (
+            "gate",
+            "inconclusive",
+            "INCONCLUSIVE: could not tell whether the change in latency.p50 is within its tolerance (1 of 2 checks)",
+        ),
         ("run", "pass", "PASS: a meets latency.p50<1s, at 100 requests a second"),
     ],
 )
@@ -115,7 +122,7 @@ def test_an_earlier_releases_verdict_is_in_every_report(tmp_path):
 @pytest.mark.parametrize("outcome", ["pass", "inconclusive"])
 def test_only_a_known_answer_is_said_to_be_known(tmp_path, outcome):
     run = written(tmp_path, *hand_made("run", outcome))
-    assert ("the answer was known" in flowed(run.text)) == (outcome == "pass")
+    assert ("the answer was known" in flowed(run.verbose_text)) == (outcome == "pass")
 
 
 def test_a_gated_metric_has_only_its_checks_interval(tmp_path):

@@ -48,7 +48,9 @@ def test_text_stays_text_in_markdown_junit_csv_and_the_terminal(nasty):
             assert [cell for cell in cells if cell.startswith(("=", "@"))] == []
     assert "[b]c[/b]" in nasty.text
     assert "\x1b" not in nasty.text
-    assert max(map(len, nasty.text.splitlines()[:-1])) <= 80
+    assert "\x1b" not in nasty.verbose_text
+    for text in (nasty.text, nasty.verbose_text):
+        assert max(map(len, text.splitlines()[:-1])) <= 80
     assert [path.name for path in nasty.folder.parent.iterdir()] == ["out"]
 
 

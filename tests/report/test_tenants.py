@@ -15,7 +15,10 @@ def test_every_output_has_the_tenants_and_names_the_noisy_one(tmp_path):
     made = mixed(tmp_path, bulk_rps=0.8, duration_s=60)
     outcome = stored(tmp_path / "out", [made], command="run", slos=[CHAT_RULE])
     share = f"{outcome.summary.findings[0].evidence['prefill_fraction']:.0%}"
-    for text in (outcome.text, *((outcome.folder / name).read_text() for name in ("summary.md", "report.html"))):
+    for text in (
+        outcome.verbose_text,
+        *((outcome.folder / name).read_text() for name in ("summary.md", "report.html")),
+    ):
         assert "p, by tenant" in text
         assert f"prefills cause {share} of chat" in " ".join(text.split())
     [charge] = [
@@ -29,7 +32,7 @@ def test_every_output_has_the_tenants_and_names_the_noisy_one(tmp_path):
 
 def test_no_output_calls_a_meant_refusal_a_failure(tmp_path):
     outcome = stored(tmp_path, [two_tenants(throttled=True)], command="run")
-    for text in (outcome.text, *((outcome.folder / name).read_text() for name in ("report.md", "report.html"))):
+    for text in (outcome.verbose_text, *((outcome.folder / name).read_text() for name in ("report.md", "report.html"))):
         text = " ".join(text.split())
         assert "bulk was throttled as intended, in 100 of 200 requests" in text
         assert ("0 of 300 requests failed" in text, "100 of 300" in text, "failed with" in text) == (True, False, False)
