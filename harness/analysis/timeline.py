@@ -20,6 +20,7 @@ MAX_BINS, MIN_BINS, REQUESTS_IN_A_BIN = 240, 10, 12
 NEIGHBOURS = 12
 CALM_FRACTION = 0.25
 """The baseline load is measured over this last fraction of the gap between two spikes."""
+TIME_COLUMNS = ("latency_ms", "ttft_ms", "tpot_ms")
 SCRAPED: tuple[Field, ...] = ("queue_depth", "mean_size", "kv_used_fraction")
 
 
@@ -28,11 +29,11 @@ def over_the_run(evidence: Evidence, has_sizes: bool = True) -> pd.DataFrame:
 
     `has_sizes` is false if the server's metrics are too coarse to give batch sizes.
     """
-    total_s, placed = evidence.offsets_s[-1], list(zip(evidence.rounds, evidence.offsets_s, strict=False))
-    columns = ["ok", "is_meant_refusal", "latency_ms"]
+    placed = list(zip(evidence.rounds, evidence.offsets_s, strict=False))
+    columns = ["ok", "is_meant_refusal", *TIME_COLUMNS]
     requests = pd.concat([each.measured[columns].assign(at_s=each.measured.due_s + at_s) for each, at_s in placed])
     count = int(np.clip(len(requests) // REQUESTS_IN_A_BIN, MIN_BINS, MAX_BINS))
-    bin_s = total_s / count
+    bin_s = evidence.offsets_s[-1] / count
 
     def bins(frame: pd.DataFrame) -> np.ndarray:
         return np.minimum(frame.at_s.to_numpy() // bin_s, count - 1).astype(int)
@@ -45,14 +46,20 @@ def over_the_run(evidence: Evidence, has_sizes: bool = True) -> pd.DataFrame:
     failed = requests[~requests.ok & ~requests.is_meant_refusal]
     table["failed_rps"] = np.bincount(bins(failed), minlength=count) / bin_s
     succeeded = requests[requests.ok]
-    table["latency_ms"] = succeeded.latency_ms.groupby(bins(succeeded)).quantile(0.95, interpolation="higher")
+    withheld = {f"{name}_ms" for trial in evidence.rounds for name in trial.withheld}
+    for column in TIME_COLUMNS:
+        if column not in withheld:
+            by_bin = succeeded[column].astype(float).groupby(bins(succeeded))
+            table[column] = by_bin.quantile(0.95, interpolation="higher")
     if (batches := evidence.batches) is not None:
         table["queue_depth"] = evidence.queue_depths.depth.groupby(bins(evidence.queue_depths)).mean()
         table["mean_size"] = batches.members.groupby(bins(batches)).mean()
         table["kv_used_fraction"] = batches.kv_used_fraction.groupby(bins(batches)).mean()
     for field in SCRAPED if has_sizes else ("queue_depth", "kv_used_fraction"):
-        is_known = field in table and table[field].notna().any()
-        if not is_known and len(scraped := pd.concat([_scraped(trial, field, at_s) for trial, at_s in placed])):
+        if field in table and table[field].notna().any():
+            continue
+        scraped = pd.concat([_scraped(trial, field, at_s) for trial, at_s in placed])
+        if len(scraped):
             sums = scraped.groupby(bins(scraped)).sum()
             means = sums.top / sums.bottom.where(sums.bottom > 0)
             table[field] = means.where(means >= 1) if field == "mean_size" else means
@@ -144,7 +151,8 @@ def around(trial: Trial, split: pd.DataFrame, row: int) -> Moment:
         during = log.index[(log.end_s > zero_s) & (log.start_s < zero_s + end_s - due_s)]
         pieces = trial.batch_members(during.min(), during.max() + 1) if len(during) else [(shared, shared)]
         numbers, rows = (np.concatenate(column) for column in zip(*pieces, strict=True))
-        shared = rows[np.isin(numbers, own := numbers[rows == row])]
+        own = numbers[rows == row]
+        shared = rows[np.isin(numbers, own)]
         near = log.loc[during, ["worker", "start_s", "end_s"]]
         near = near[near.worker.isin(log.worker[own])]
         batches = pd.DataFrame(

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 
+from harness.analysis.metric import RATES, TIMES
 from harness.analysis.verdicts.sweep_points import lengths_of
-from harness.report import content
-from harness.report.text import FEW, MISSING, Table, money, number, percent, percentile, percentile_cells, setting_text
+from harness.report import checks, content
+from harness.report.text import FEW, MISSING, Row, Table, money, number, percent, percentile_cells, setting_text
 from harness.store.summary import Summary, SweepPoint
 
 AXES = {"prompt_tokens": "prompt\ntokens", "output_tokens": "reply\ntokens", "concurrency": "users", "rate": "rate"}
 STATUSES = {"skipped": "skipped: past overload", "not_run": "not run", "partial": "cut short"}
 TERMS = {
-    "tok/s per user": "how fast one user's tokens arrive: 1 / TPOT",
+    "tok/s per user": "how fast one user's tokens arrive: 1 / the mean TPOT or, without streaming, tokens over latency",
     **{name: content.TERMS[name] for name in ("TTFT", "TPOT")},
     "frontier": "no other point of the same lengths is faster both in total and for each user",
     FEW: content.TERMS[FEW],
@@ -19,28 +20,57 @@ MAX_NAMED = 3
 
 
 def table(points: Sequence[SweepPoint]) -> Table:
-    has_failures = any(each.error_rate for each in points)
-    whole = Table.of(
-        {
-            "target": each.target,
-            **{header: setting_text(each.point.get(key, MISSING)) for key, header in AXES.items()},
-            "served\nreq/s": number(each.throughput_rps),
-            "output\ntok/s": number(each.output_tokens_per_s),
-            "tok/s\nper user": number(each.tokens_per_s_per_user),
-            **percentile_cells("TTFT", each.ttft_ms, "p50", "p95"),
-            **percentile_cells("TPOT", each.tpot_ms, "p50"),
-            **percentile_cells("latency", each.latency_ms, "p50"),
-            "latency\np95 ms": MISSING if each.tpot_ms else percentile(each.latency_ms, "p95"),
-            "failed": percent(each.error_rate) if has_failures else MISSING,
-            "cost per\n1M tok": money(each.cost.per_million_output_tokens if each.cost else None),
-            "cost per\n1k req": money(each.cost.per_thousand_requests if each.cost else None),
-            "note": _note(each),
-        }
-        for each in points
-    )
+    whole = Table.of(_row(each, points) for each in points)
     if len({each.target for each in points}) > 1:
         return whole
     return Table(whole.headers[1:], [row[1:] for row in whole.rows])
+
+
+def _row(point: SweepPoint, points: Sequence[SweepPoint]) -> Row:
+    axes = AXES | {"rate": "conversations\na second"} if _counts_conversations(points) else AXES
+    return {
+        "target": point.target,
+        **{header: setting_text(point.point.get(key, MISSING)) for key, header in axes.items()},
+        "served\nreq/s": number(point.throughput_rps),
+        "output\ntok/s": number(point.output_tokens_per_s),
+        "tok/s\nper user": number(point.tokens_per_s_per_user),
+        **_time_cells(point, points),
+        "failed": percent(point.error_rate) if any(each.error_rate for each in points) else MISSING,
+        "cost per\n1M tok": money(point.cost.per_million_output_tokens if point.cost else None),
+        "cost per\n1k req": money(point.cost.per_thousand_requests if point.cost else None),
+        "note": _note(point),
+    }
+
+
+def _time_cells(point: SweepPoint, points: Sequence[SweepPoint]) -> Row:
+    """The figures that an SLO names take the place of the usual percentiles."""
+    is_streamed = any(each.tpot_ms for each in points)
+    cells = percentile_cells("TPOT", point.tpot_ms, "mean")
+    if metrics := dict.fromkeys(name for each in points for name in each.slo_figures):
+        if "tpot.mean" in metrics:
+            cells = {}
+        return cells | dict(_slo_cell(metric, point) for metric in metrics)
+    cells |= percentile_cells("TTFT", point.ttft_ms, "p50", "p95")
+    return cells | percentile_cells("latency", point.latency_ms, *(["p50"] if is_streamed else ["p50", "p95"]))
+
+
+def _slo_cell(metric: str, point: SweepPoint) -> tuple[str, str]:
+    unit = unit_of(metric)
+    value = point.slo_figures.get(metric)
+    if unit == "ms":
+        return f"{metric}\nms", number(value)
+    return metric, checks.figure(value, unit)
+
+
+def unit_of(metric: str) -> str:
+    """The unit of a stored figure, by its metric's name, such as `ttft.p95[length=short]`."""
+    if metric.startswith(TIMES):
+        return "ms"
+    return "per_s" if metric.startswith((*RATES, "max_rps")) else "fraction"
+
+
+def _counts_conversations(points: Sequence[SweepPoint]) -> bool:
+    return any(each.counts_conversations and "rate" in each.point for each in points)
 
 
 def by_lengths(points: Iterable[SweepPoint]) -> dict[tuple[str, ...], list[SweepPoint]]:
@@ -73,6 +103,8 @@ def answers(points: Sequence[SweepPoint]) -> list[str]:
         elif has_slo:
             subject = f"No point with {' and '.join(sizes)} tokens" if sizes else "No point"
             sentences.append(f"{subject} met the SLO.")
+    if _counts_conversations(points):
+        sentences.append("The rate counts conversations, and what was served counts their turns.")
     if any(each.is_best for each in points):
         sentences.append("That rests on the measured figures, with no interval: confirm it with bench run --slo.")
     if skipped := sum(each.status == "skipped" for each in points):
@@ -86,19 +118,23 @@ def notes(summary: Summary) -> list[str]:
     """Each kind of problem or error once for each target, with the points that had it."""
     found: dict[tuple[str, str], tuple[str, list[str]]] = {}
     for result in summary.results:
-        texts = {each.code: "INVALID: " * each.invalidates + each.message for each in result.problems}
+        texts = {
+            each.code: f"INVALID: {each.message}" if each.invalidates else each.message for each in result.problems
+        }
         faults = [cause for cause, count in result.errors.items() if count > result.throttled.get(cause, 0)]
         texts |= {cause: f"failed with {cause}: {result.error_samples[cause]}" for cause in faults}
         for code, text in texts.items():
             found.setdefault((result.target, code), (text, []))[1].append(result.profile)
-    return [
-        f"{target} at {first}: {text}" + f" (also at {_some(others)})" * bool(others)
-        for (target, _), (text, (first, *others)) in found.items()
-    ]
+    for point in summary.sweep:
+        if point.doubt and not point.missed:
+            found.setdefault((point.target, "doubt"), (f"unproven, as {point.doubt}", []))[1].append(point.profile)
+    return [f"{target} at {first}: {text}{_also_at(others)}" for (target, _), (text, (first, *others)) in found.items()]
 
 
-def _some(names: Sequence[str]) -> str:
-    return "; ".join(names) if len(names) <= MAX_NAMED else f"{len(names)} more points"
+def _also_at(names: Sequence[str]) -> str:
+    if len(names) > MAX_NAMED:
+        return f" (also at {len(names)} more points)"
+    return f" (also at {'; '.join(names)})" if names else ""
 
 
 def _speed(point: SweepPoint) -> str:
@@ -110,6 +146,10 @@ def _speed(point: SweepPoint) -> str:
 def _note(point: SweepPoint) -> str:
     if point.status != "measured":
         return STATUSES.get(point.status, point.status)
-    if point.is_best or point.meets_slo is False:
-        return "best" if point.is_best else "misses SLO"
+    if point.missed:
+        return f"misses {', '.join(each.rule for each in point.missed)}"
+    if point.doubt:
+        return "unproven"
+    if point.is_best:
+        return "best"
     return "frontier" if point.on_frontier else MISSING

@@ -2,9 +2,11 @@
 
 import os
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 from harness.report import junit, markdown
@@ -12,18 +14,31 @@ from harness.report.causes import CAUSES
 from harness.report.differences import settings_sentences
 from harness.report.html.page import render_page
 from harness.report.html.plotly import INK, Figure, Look, axis, axis_from_zero, label, look_of
-from harness.report.text import number, printable
+from harness.report.text import MISSING, Row, Table, number, printable
 from harness.stats.change_points import MIN_RUNS
 from harness.store.folder import as_json
-from harness.store.history import Change, History, Run, Series
+from harness.store.history import Change, History, Level, Run, Series
 
-COMMIT_CHARACTERS, MAX_TICKS = 8, 6
+COMMIT_CHARACTERS, MAX_TICKS = 8, 4
+MIN_CHARTED = 3
+"""A series of fewer runs has only its table."""
+MAX_TERMINAL_SENTENCES = 5
+
+
+class Shown(NamedTuple):
+    """One series on the page. Its table has the latest run first, and a link for each row."""
+
+    name: str
+    figures: list[Figure]
+    table: Table
+    links: list[str]
 
 
 def files(history: History, command: str, folder: Path) -> dict[str, bytes]:
     """One JUnit case holds the verdict, so it is red exactly when the exit code is not 0."""
     verdict = history.verdict or "pass"
-    case = junit.testcase("trend", "no lasting change for the worse", verdict, heading(history), _as_text(history))
+    as_text = _as_text(history, sentences(history))
+    case = junit.testcase("trend", "no lasting change for the worse", verdict, heading(history), as_text)
     return {
         "summary.json": as_json(history),
         "summary.md": markdown.paragraphs(f"bench trend: {heading(history)}", sentences(history)).encode(),
@@ -34,27 +49,44 @@ def files(history: History, command: str, folder: Path) -> dict[str, bytes]:
 
 def page(history: History, command: str, folder: Path) -> bytes:
     """`folder` is where the page will be, since it links to each run's report."""
-    links = {each.folder: quote(os.path.relpath(Path(each.folder, "report.html"), folder)) for each in history.runs}
+    links = {each.folder: _link(each.folder, folder) for each in history.runs}
+    changed = {each.series for each in history.changes}
+    charted = [each for each in history.series if len(each.points) >= MIN_CHARTED]
+    charted.sort(key=lambda each: each.name not in changed)
+    short = [each for each in history.series if len(each.points) < MIN_CHARTED]
     return render_page(
         "trend.html.j2",
         history=history,
         heading=heading(history),
         sentences=sentences(history),
+        next_step=next_step(history),
         command=command,
-        charts=[list(_figures(history, each)) for each in history.series],
-        links=links,
+        charted=[_shown(history, each, links) for each in charted],
+        short=[_shown(history, each, links) for each in short],
+        runs=Table.of(map(_run_row, reversed(history.runs))),
+        run_links=[links[each.folder] for each in reversed(history.runs)],
         looks={},
     ).encode()
 
 
+def _link(run_folder: str, page_folder: Path) -> str:
+    return "./" + quote(os.path.relpath(Path(run_folder, "report.html"), page_folder))
+
+
 def for_terminal(history: History, folder: Path) -> str:
-    lines = [textwrap.fill(each, 100, break_long_words=False, break_on_hyphens=False) for each in _as_text(history)]
-    return "\n\n".join([*lines, printable(f"Report: {folder / 'report.html'}")])
+    said = sentences(history)
+    if len(said) > MAX_TERMINAL_SENTENCES + 1:
+        said = [*said[:MAX_TERMINAL_SENTENCES], f"The page has {len(said) - MAX_TERMINAL_SENTENCES} more notes."]
+    fill = partial(textwrap.fill, width=100, break_long_words=False, break_on_hyphens=False)
+    last_lines = [printable(f"Report: {folder / 'report.html'}")]
+    if step := next_step(history):
+        last_lines.insert(0, fill(printable(f"Next: {step}")))
+    return "\n\n".join([*map(fill, _as_text(history, said)), "\n".join(last_lines)])
 
 
-def _as_text(history: History) -> list[str]:
+def _as_text(history: History, said: Sequence[str]) -> list[str]:
     runs = f"{len(history.runs)} runs from {history.runs[0].created[:10]} to {history.runs[-1].created[:10]}"
-    return list(map(printable, [runs, *sentences(history), heading(history)]))
+    return list(map(printable, [runs, *said, heading(history)]))
 
 
 def heading(history: History) -> str:
@@ -70,8 +102,18 @@ def heading(history: History) -> str:
     return f"{word}No lasting change in {len(history.runs)} runs"
 
 
+def next_step(history: History) -> str | None:
+    if history.verdict != "invalid" and any(each.is_worse and each.persists for each in history.changes):
+        return "Find what changed in that run, and confirm it with bench gate on the builds before and after."
+    if history.unmeasured:
+        folder = history.unmeasured[-1].folder
+        return f"Fix what spoiled {folder} and run it again. If that series has ended, leave out its skipped runs."
+    return None
+
+
 def sentences(history: History) -> list[str]:
-    runs, found = {each.folder: each for each in history.runs}, []
+    runs = {each.folder: each for each in history.runs}
+    found = []
     together: dict[tuple[str, str, str], list[Change]] = {}
     for each in history.changes:
         together.setdefault((each.series, each.folder, each.kind), []).append(each)
@@ -88,7 +130,7 @@ def _change_sentences(changes: list[Change], run: Run) -> Iterator[str]:
     when = ", ".join(filter(None, [run.created[:10], run.commit and f"commit {run.commit[:COMMIT_CHARACTERS]}"]))
     began = "a lasting change began in" if first.kind == "step" else "a slow creep began at about"
     sizes = [
-        f"{each.metric} {each.ratio - 1:+.1%} ({_level(each.before, each)} to {_level(each.after, each)})"
+        f"{each.metric} {each.ratio - 1:+.1%} ({_value(each.before, each.metric)} to {_value(each.after, each.metric)})"
         for each in changes
     ]
     yield f"For {first.series}, {began} {run.folder} ({when}): {', '.join(sizes)}."
@@ -102,42 +144,78 @@ def _change_sentences(changes: list[Change], run: Run) -> Iterator[str]:
         yield "A later change undid it."
 
 
-def _level(value: float, change: Change) -> str:
-    return f"{value:.1%}" if change.metric == "success_rate" else f"{number(value)}{_unit(change.metric)}"
+def _value(value: float, metric: str) -> str:
+    return f"{value:.1%}" if metric == "success_rate" else f"{number(value)}{_unit(metric)}"
 
 
 def _unit(metric: str) -> str:
     return " ms" if "." in metric else "" if metric == "success_rate" else "/s"
 
 
-def _figures(history: History, series: Series) -> Iterator[Figure]:
-    """Runs are spaced evenly, since several may share a day."""
+def _shown(history: History, series: Series, links: Mapping[str, str]) -> Shown:
     by_folder = {each.folder: each for each in history.runs}
     runs = [by_folder[each.folder] for each in series.points]
-    places = {each.folder: place for place, each in enumerate(runs, 1)}
-    names = [
-        f"{label(each.created[:10])}<br>{label((each.commit or each.created[11:16])[:COMMIT_CHARACTERS])}"
-        for each in runs
-    ]
-    step = len(runs) // MAX_TICKS + 1
-    run_axis = axis(tickvals=list(places.values())[::step], ticktext=names[::step], showgrid=False)
+    rows = []
+    for run, point in zip(runs, series.points, strict=True):
+        cells = {metric: _level_text(point.metrics.get(metric), metric) for metric in series.metric_names}
+        rows.append({"run": Path(run.folder).name, "started": run.created[:10], **cells})
+    figures = []
     for metric in series.metric_names:
-        levels = {each.folder: each.metrics[metric] for each in series.points if metric in each.metrics}
-        if metric == "success_rate" and all(each.value == 1 for each in levels.values()):
-            continue
-        points, above, below, hover = [], [], [], []
-        for folder, level in levels.items():
-            points.append((places[folder], level.value))
+        values = [each.metrics[metric].value for each in series.points if metric in each.metrics]
+        if len(values) >= MIN_CHARTED and not (metric == "success_rate" and min(values) == 1):
+            figures.append(_figure(series, metric, runs, links))
+            _mark_changes(figures[-1], [each for each in history.changes if each.series == series.name], metric, runs)
+    return Shown(series.name, figures, Table.of(reversed(rows)), [links[each.folder] for each in reversed(runs)])
+
+
+def _level_text(level: Level | None, metric: str) -> str:
+    if not level:
+        return MISSING
+    bounds = f" ({number(level.low)} to {number(level.high)})" if level.low and level.high else ""
+    return _value(level.value, metric) + bounds
+
+
+def _run_row(run: Run) -> Row:
+    return {
+        "report": run.folder,
+        "started": run.created.replace("T", " ").replace("+00:00", " UTC"),
+        "command": run.command,
+        "verdict": run.verdict or MISSING,
+        "commit": run.commit[:12] if run.commit else MISSING,
+        "targets": ", ".join(run.targets),
+        "CI job": run.ci_job or MISSING,
+    }
+
+
+def _figure(series: Series, metric: str, runs: Sequence[Run], links: Mapping[str, str]) -> Figure:
+    """Runs are spaced evenly, since several may share a day. Each point links to its run's report."""
+    names = [f"{label(each.created[:10])}<br>{label(_commit_or_time(each))}" for each in runs]
+    step = len(runs) // MAX_TICKS + 1
+    run_axis = axis(tickvals=list(range(1, len(runs) + 1, step)), ticktext=names[::step], showgrid=False)
+    value_axis = axis_from_zero(tickformat=".0%") if metric == "success_rate" else axis_from_zero(_unit(metric))
+    figure = Figure(metric, run_axis, value_axis, height=260, meta={"names": names})
+    points, above, below, hover, addresses = [], [], [], [], []
+    for place, (run, point) in enumerate(zip(runs, series.points, strict=True), 1):
+        if level := point.metrics.get(metric):
+            points.append((place, level.value))
             above.append((level.high or level.value) - level.value)
             below.append(level.value - (level.low or level.value))
-            hover.append(f"{label(folder)}<br>{names[places[folder] - 1]}<br>{level.value:.4g}{_unit(metric)}")
-        bars = {"array": above, "arrayminus": below, "thickness": 1, "width": 2}
-        figure = Figure(metric, run_axis, axis_from_zero(_unit(metric)), height=260)
-        figure.add(metric, look_of(0), points, error_y=bars, text=hover, hoverinfo="text")
-        for each in history.changes:
-            if (each.series, each.metric) == (series.name, metric):
-                figure.add_mark("change", look_of(5), places[each.folder], f"{each.ratio - 1:+.0%}", 0.3)
-        for earlier, run in pairwise(runs):
-            if run.machine != earlier.machine:
-                figure.add_mark("machine", Look(INK), places[run.folder] - 0.5, "new machine", 0.1)
-        yield figure
+            hover.append(f"{Path(run.folder).name}, {run.created[:10]}: {_level_text(level, metric)}")
+            addresses.append(links[run.folder])
+    bars = {"array": above, "arrayminus": below, "thickness": 1, "width": 2}
+    figure.add(metric, look_of(0), points, hover=hover, error_y=bars, customdata=addresses, marker={"size": 7})
+    return figure
+
+
+def _commit_or_time(run: Run) -> str:
+    return run.commit[:COMMIT_CHARACTERS] if run.commit else run.created[11:16]
+
+
+def _mark_changes(figure: Figure, changes: Sequence[Change], metric: str, runs: Sequence[Run]) -> None:
+    places = {each.folder: place for place, each in enumerate(runs, 1)}
+    for each in changes:
+        if each.metric == metric:
+            figure.add_mark("change", look_of(5), places[each.folder], f"{each.ratio - 1:+.0%}", 0.3)
+    for earlier, run in pairwise(runs):
+        if run.machine != earlier.machine:
+            figure.add_mark("machine", Look(INK), places[run.folder] - 0.5, "new machine", 0.1)

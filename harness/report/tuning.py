@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from harness.analysis.verdicts.rules import parse_clause
 from harness.report import checks
+from harness.report.sweep import unit_of
 from harness.report.text import Exhibit, Row, Table, number, percent, rate
 from harness.store.manifest import Manifest, Prediction, TargetInfo
-from harness.store.summary import Confirmed, Summary, Tuning, in_words
+from harness.store.summary import Check, Confirmed, Summary, Tuning, in_words
 
 BEYOND = "†"
 MAX_ROWS = 12
+MAX_RPS = "max_rps"
 BEST_EFFORT = {
     "bucketed": " It has no buckets: send each range of lengths to a model of its own.",
     "adaptive": " It does not adapt its limit, so this is only the nearest fixed setting.",
@@ -31,32 +33,39 @@ def answers(summary: Summary) -> list[str]:
     if summary.tuning.unconfirmed:
         return [_as_it_is(first), _best_unconfirmed(summary.tuning.unconfirmed[0])]
     for each in summary.capacity:
-        if each.at_least_rps and each.at_least_rps > (first.measured.get("max_rps") or 0):
+        if each.at_least_rps and each.at_least_rps > (first.measured.get(MAX_RPS) or 0):
             tried += f" The load generator saturated after {each.target} held {rate(each.at_least_rps)} a second."
-    passed = sum(each.verdict == "pass" for each in summary.tuning.confirmed)
-    most = f", the most of the {passed} that passed" if passed > 1 else ", and no other was shown to"
-    if len(summary.tuning.confirmed) == 1:
-        most = ""
-    if summary.tuning.best:
-        rate_rps = first.measured.get("max_rps")
-        held = f"held the SLO up to {rate(rate_rps)} requests a second"
-        met = f"met the SLO with {percent(first.margin)} to spare"
-        return [f"Use {first.target}.", f"Live, it {held if rate_rps else met}{most}.", tried]
-    gap = f" by {percent(-first.margin)}" if first.margin and first.margin < 0 else ""
-    misses = [
-        f"{check.rule} by {percent(abs(check.value / check.limit - 1))}"
-        if check.value is not None and check.limit and not parse_clause(check.rule).is_met_by(check.value)
-        else in_words(check.rule)
-        for check in summary.checks
-        if check.verdict == "fail"
-    ] or [
-        in_words(each.limited_by) + gap
-        for each in summary.capacity
-        if each.target == first.target and each.verdict == "fail"
-    ]
+    return [*(_chosen(summary.tuning) if summary.tuning.best else [_nearest(first, summary)]), tried]
+
+
+def _chosen(tuning: Tuning) -> list[str]:
+    best = tuning.confirmed[0]
+    outcome = f"met the SLO with {percent(best.margin)} to spare"
+    if rate_rps := best.measured.get(MAX_RPS):
+        outcome = f"held the SLO up to {rate(rate_rps)} requests a second"
+    passed = sum(each.verdict == "pass" for each in tuning.confirmed)
+    if passed > 1:
+        outcome += f", the most of the {passed} that passed"
+    elif len(tuning.confirmed) > 1:
+        outcome += ", and no other was shown to"
+    return [f"Use {best.target}.", f"Live, it {outcome}."]
+
+
+def _nearest(nearest: Confirmed, summary: Summary) -> str:
+    misses = [_miss(check) for check in summary.checks if check.verdict == "fail"]
+    if not misses:
+        gap = f" by {percent(-nearest.margin)}" if nearest.margin and nearest.margin < 0 else ""
+        searches = [each for each in summary.capacity if each.target == nearest.target and each.verdict == "fail"]
+        misses = [in_words(each.limited_by) + gap for each in searches]
     if misses:
-        return [f"No setting met the SLO. The nearest, {first.target}, missed {' and '.join(misses)}.", tried]
-    return [f"No setting was shown to meet the SLO. The nearest was {first.target}.", tried]
+        return f"No setting met the SLO. The nearest, {nearest.target}, missed {' and '.join(misses)}."
+    return f"No setting was shown to meet the SLO. The nearest was {nearest.target}."
+
+
+def _miss(check: Check) -> str:
+    if check.value is not None and check.limit and not parse_clause(check.rule).is_met_by(check.value):
+        return f"{check.rule} by {percent(abs(check.value / check.limit - 1))}"
+    return in_words(check.rule)
 
 
 def _as_it_is(url: Confirmed) -> str:
@@ -112,13 +121,21 @@ def configs_of_best(summary: Summary, manifest: Manifest) -> list[EquivalentConf
 
 
 def _confirmed(tuning: Tuning) -> Table:
-    names = dict.fromkeys(name for each in tuning.confirmed for name in each.measured)
+    """After a search for the highest rate, only the rates have both figures: the times are at two different rates."""
+    names = list(dict.fromkeys(name for each in tuning.confirmed for name in each.measured))
+    is_search = MAX_RPS in names
+    names.sort(key=lambda name: name != MAX_RPS)
     rows = []
     for each in tuning.confirmed:
         row = {"setting": each.target}
         for name in names:
-            row[f"{name}\nsimulated"] = _marked(_figure(name, each.predicted.get(name)), each.extrapolated)
-            row[f"{name}\nmeasured"] = _figure(name, each.measured.get(name))
+            measured = _figure(name, each.measured.get(name))
+            if is_search and name != MAX_RPS:
+                row[f"{name}\nlive, at its rate"] = measured
+                continue
+            title = "highest rate" if name == MAX_RPS else name
+            row[f"{title}\nsimulated"] = _marked(_figure(name, each.predicted.get(name)), each.extrapolated)
+            row[f"{title}\nmeasured"] = measured
         rows.append(row | {"live": each.verdict})
     return Table.of(rows)
 
@@ -150,9 +167,7 @@ def _marked(figure: str, is_extrapolated: bool) -> str:
 
 
 def _figure(name: str, value: float | None) -> str:
-    if value is not None and name.startswith("error_rate"):
-        return f"{value:.2%}"
-    return checks.figure(value, "ms" if "." in name.partition("[")[0] else "per_s")
+    return f"{rate(value)}/s" if value and name == MAX_RPS else checks.figure(value, unit_of(name))
 
 
 def equivalent_configs(target: TargetInfo) -> Iterator[EquivalentConfig]:

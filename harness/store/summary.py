@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from harness.store.manifest import FORMAT, Prediction, StepCost, StoppedBy
-from harness.store.result import Cost, Counts, Distribution, Group, PartialSplit, Result
+from harness.store.result import Cost, Counts, Distribution, Group, Miss, PartialSplit, Result
 
 Verdict = Literal["pass", "fail", "inconclusive", "invalid"]
 
@@ -303,7 +303,15 @@ class SweepPoint(Struct, kw_only=True):
     status: Literal["measured", "overloaded", "invalid", "partial", "skipped", "not_run"]
     on_frontier: bool = False
     meets_slo: bool | None = None
+    slo_figures: dict[str, float | None] = {}
+    """The figure of each metric that the SLO names. A failed request counts as slower than any other."""
+    missed: list[Miss] = []
+    """The clauses whose figures break their limits. With none, `meets_slo` may still be False: see `doubt`."""
+    doubt: str | None = None
+    """Why its figures cannot pass a clause, whatever they are."""
     is_best: bool = False
+    counts_conversations: bool = False
+    """Whether its rate is that of conversations, each of several requests."""
     throughput_rps: float | None = None
     output_tokens_per_s: float | None = None
     tokens_per_s_per_user: float | None = None

@@ -9,7 +9,7 @@ from harness.analysis.verdicts.clauses import clause_doubts
 from harness.analysis.verdicts.ranked_settings import figures_of
 from harness.analysis.verdicts.rules import Clause, clauses_of
 from harness.store.manifest import Manifest
-from harness.store.result import Result
+from harness.store.result import Miss, Result
 from harness.store.summary import SweepPoint
 
 
@@ -30,7 +30,8 @@ def is_past_overload(rounds: Sequence[Digest]) -> bool:
 def sweep_points(
     results: Sequence[Result], manifest: Manifest, evidence: Mapping[tuple[str, str], Evidence]
 ) -> list[SweepPoint]:
-    found, points = {(each.target, each.profile): each for each in results}, []
+    found = {(each.target, each.profile): each for each in results}
+    points = []
     for target in manifest.targets:
         overloaded = set()
         for profile in manifest.profiles:
@@ -39,7 +40,8 @@ def sweep_points(
             if result := found.get((target.label, profile.name)):
                 rounds = evidence[target.label, profile.name].rounds
                 _fill(point, result, rounds, clauses_of(manifest.question, profile.name))
-                overloaded |= {lengths_of(profile.point)} if is_past_overload(rounds) else set()
+                if is_past_overload(rounds):
+                    overloaded.add(lengths_of(profile.point))
             elif lengths_of(profile.point) in overloaded:
                 point.status = "skipped"
             points.append(point)
@@ -52,7 +54,10 @@ def _fill(point: SweepPoint, result: Result, rounds: Sequence[Digest], clauses: 
     point.status = "invalid" if not result.valid else "overloaded" if result.overloaded else "measured"
     if result.partial and point.status == "measured":
         point.status = "partial"
-    point.throughput_rps, point.error_rate, point.cost = result.throughput_rps, result.error_rate, result.cost
+    point.counts_conversations = result.conversations is not None
+    point.throughput_rps = result.throughput_rps
+    point.error_rate = result.error_rate
+    point.cost = result.cost
     point.output_tokens_per_s = result.output_tokens_per_s or None
     point.latency_ms, point.ttft_ms, point.tpot_ms = result.latency_ms, result.ttft_ms, result.tpot_ms
     if result.tpot_ms and result.tpot_ms.mean:
@@ -60,13 +65,20 @@ def _fill(point: SweepPoint, result: Result, rounds: Sequence[Digest], clauses: 
     elif result.output_tokens and result.latency_ms:
         point.tokens_per_s_per_user = 1000 * result.output_tokens / result.requests.ok / result.latency_ms.mean
     if clauses and point.status in ("measured", "overloaded"):
-        figures = figures_of([each.metric for each in clauses], rounds, clauses)
-        is_in_doubt = any(doubt for each in clauses for doubt in clause_doubts(each, clauses, rounds))
-        point.meets_slo = (
-            point.status == "measured"
-            and not is_in_doubt
-            and all((value := figures[str(each.metric)]) is not None and each.is_met_by(value) for each in clauses)
-        )
+        point.slo_figures = figures_of([each.metric for each in clauses], rounds, clauses)
+        point.missed = [Miss(each.text, each.metric.name) for each in clauses if _is_missed(each, point, rounds)]
+        point.doubt = next((doubt for each in clauses for doubt in clause_doubts(each, clauses, rounds)), None)
+        if not point.doubt and not point.missed and None in point.slo_figures.values():
+            point.doubt = "nothing measured one of its clauses"
+        point.meets_slo = point.status == "measured" and not point.missed and not point.doubt
+
+
+def _is_missed(clause: Clause, point: SweepPoint, rounds: Sequence[Digest]) -> bool:
+    """A figure that has samples and no value fell on a failed request."""
+    value = point.slo_figures[str(clause.metric)]
+    if value is None:
+        return any(len(clause.metric.sample(trial)) for trial in rounds)
+    return not clause.is_met_by(value)
 
 
 def _mark(points: Sequence[SweepPoint]) -> None:
@@ -83,6 +95,7 @@ def _mark(points: Sequence[SweepPoint]) -> None:
 
     highest = 0.0
     for each in sorted(points, key=lambda each: (-speed(each), -total(each))):
-        each.on_frontier, highest = total(each) > highest, max(highest, total(each))
+        each.on_frontier = total(each) > highest
+        highest = max(highest, total(each))
     if best := max((each for each in points if each.meets_slo), key=total, default=None):
         best.is_best = True

@@ -1,6 +1,6 @@
 """Bars drawn in plain HTML: where the time went, and the timeline around a slow request."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +10,11 @@ from msgspec.structs import asdict
 from harness.analysis.evidence import Evidence
 from harness.analysis.join import PARTS
 from harness.analysis.timeline import Moment, around
-from harness.report.causes import CAUSES, AnySplit, names_of
+from harness.report import replicas
+from harness.report.causes import CAUSES, AnySplit, names_of, tail_split
 from harness.report.html.plotly import GREY, PART_COLOURS
 from harness.report.text import ESTIMATED, number
-from harness.store.result import PartialSplit
+from harness.store.result import PartialSplit, Result
 
 MAX_BATCHES = 80
 OWN, OTHERS, WAITING = PART_COLOURS["compute"], GREY, "#f3e3c3"
@@ -44,26 +45,44 @@ class SlowRequest(NamedTuple):
     ticks: list[tuple[float, str]]
 
 
-def split_lane(name: str, split: AnySplit | None) -> Lane | None:
-    if not split:
-        return None
+def split_lanes(results: Sequence[Result], with_replicas: bool) -> dict[str, list[Lane]]:
+    """The lanes of each figure that has any, by its title."""
+    typical: dict[str, AnySplit | None] = {}
+    slow: dict[str, AnySplit | None] = {}
+    for result in results:
+        typical[result.target] = result.typical_ms or result.estimated_typical_ms
+        slow[result.target] = tail_split(result)
+        for each in replicas.shown(result) if with_replicas else []:
+            slow[replicas.label(result, each, results)] = each.tail_ms or each.estimated_tail_ms
+    figures = {"Typical requests: the middle half": typical, "The slowest 5%": slow}
+    return {
+        title: [_split_lane(name, split) for name, split in splits.items() if split]
+        for title, splits in figures.items()
+        if any(splits.values())
+    }
+
+
+def _split_lane(name: str, split: AnySplit) -> Lane:
+    """The total is measured, even if its parts are estimated."""
     parts = {part: value for part, value in asdict(split).items() if value and value > 0}
     total_ms = sum(parts.values())
+    mark = ESTIMATED if isinstance(split, PartialSplit) else ""
     pieces = []
     left = 0.0
     for part, value_ms in parts.items():
         width = 100 * value_ms / total_ms
         cause, _ = names_of(split)[part]
-        text = f"{cause} {number(value_ms)}" if width > 40 else number(value_ms)
-        title = f"{cause}: {number(value_ms)} ms, {width:.0f}%"
+        figure = mark + number(value_ms)
+        text = f"{cause} {figure}" if width > 40 else figure
+        title = f"{cause}: {figure} ms, {width:.0f}%"
         pieces.append(Piece(round(left, 2), round(width, 2), PART_COLOURS[part], title, text if width > 11 else ""))
         left += width
-    mark = ESTIMATED if isinstance(split, PartialSplit) else ""
-    return Lane(name, pieces, f"{mark}{number(total_ms)} ms")
+    return Lane(name, pieces, f"{number(total_ms)} ms")
 
 
 def slowest(evidence: Evidence, count: int) -> Iterator[SlowRequest]:
     kind = "estimated time" if evidence.is_estimate else "time"
+    mark = ESTIMATED if evidence.is_estimate else ""
     for found in evidence.succeeded.nlargest(count, "latency_ms").to_dict("records"):
         trial, row = evidence.whole.rounds[found["trial"]], found["row"]
         request = trial.requests.loc[row]
@@ -77,7 +96,7 @@ def slowest(evidence: Evidence, count: int) -> Iterator[SlowRequest]:
         detail = f"{', '.join(facts)}."
         if parts := [part for part in PARTS if found[part] >= 0.005 * found["latency_ms"]]:
             parts.sort(key=found.__getitem__, reverse=True)
-            ranked = [f"{CAUSES[part][0]} {number(found[part])} ms" for part in parts]
+            ranked = [f"{CAUSES[part][0]} {mark}{number(found[part])} ms" for part in parts]
             heading += f": {ranked[0]}"
             detail += f" Its {kind}: {', '.join(ranked)}."
         yield SlowRequest(heading, detail, *_timeline(around(trial, trial.split, row), found["latency_ms"]))

@@ -9,8 +9,10 @@ import numpy as np
 from harness.analysis.evidence import Evidence
 from harness.analysis.metric import TIMES, Metric
 from harness.analysis.verdicts.rules import Clause
-from harness.report.html.plotly import INK, Figure, Json, Look, axis, axis_from_zero, label, log_axis
+from harness.report import replicas
+from harness.report.html.plotly import INK, Figure, Json, Look, axis, axis_from_zero, label, log_axis, look_of
 from harness.report.text import FEW_BEYOND, number
+from harness.stats.intervals import Sample
 from harness.store.histogram import rank
 from harness.store.result import Result
 from harness.store.summary import Curve
@@ -38,31 +40,34 @@ def by_percentile(targets: Sequence[Series], clauses: Sequence[Clause]) -> Itera
     for name in TIMES:
         figure = Figure(TITLES[name], percent_axis, log_axis("ms"))
         for result, evidence, look in targets:
-            ordered = np.concatenate([Metric(name, counts_failures=False).sample(trial) for trial in evidence.timed])
-            ordered.sort()
-            ranks = [(percent, at) for percent in sorted({50, *PERCENTS}) if (at := rank(percent, len(ordered)))]
-            firm = sum(len(ordered) - at >= FEW_BEYOND for _, at in ranks)
-            parts = [(ranks[:firm], "solid", "lines+markers"), (ranks[max(0, firm - 1) :], "dot", "lines")]
-            for part, dash, mode in parts:
-                if len(part) > 1:
-                    points = [(100 / (100 - percent), ordered[at - 1]) for percent, at in part]
-                    hover = [f"p{percent:g}: {number(ordered[at - 1])} ms" for percent, at in part]
-                    style = {"mode": mode, "line": {"dash": dash}, "marker": {"size": 7, "maxdisplayed": 4}}
-                    figure.add(result.target, look, points, text=hover, hoverinfo="name+text", **style)
+            successes = Metric(name, counts_failures=False)
+            ordered_ms = np.sort(np.concatenate([successes.sample(trial) for trial in evidence.timed]))
+            _add_percentiles(figure, result.target, look, ordered_ms)
         if figure.traces:
             for clause in clauses:
                 if clause.metric.name == name and clause.metric.percent and not clause.metric.group:
                     figure.add_limit(clause.text, clause.limit)
                     crossing = (100 / (100 - clause.metric.percent), clause.limit)
-                    figure.add(clause.text, Look(INK, "x-thin-open"), [crossing], hoverinfo="name")
+                    figure.add(clause.text, Look(INK, "x-thin-open"), [crossing], hover=False)
             yield figure
+
+
+def _add_percentiles(figure: Figure, target: str, look: Look, ordered_ms: Sample) -> None:
+    """The line is solid as far as enough samples lie beyond it, and dotted from there."""
+    ranks = [(percent, at) for percent in sorted({50, *PERCENTS}) if (at := rank(percent, len(ordered_ms)))]
+    firm = sum(len(ordered_ms) - at >= FEW_BEYOND for _, at in ranks)
+    for part, dash, mode in [(ranks[:firm], "solid", "lines+markers"), (ranks[max(0, firm - 1) :], "dot", "lines")]:
+        if len(part) > 1:
+            points = [(100 / (100 - percent), ordered_ms[at - 1]) for percent, at in part]
+            hover = [f"p{percent:g}: {number(ordered_ms[at - 1])} ms" for percent, at in part]
+            marker = {"size": 7, "maxdisplayed": 4}
+            figure.add(target, look, points, hover=hover, mode=mode, line={"dash": dash}, marker=marker)
 
 
 def by_batch_size(targets: Sequence[Series]) -> Iterator[Figure]:
     largest = max((max(each.result.batches.size_counts or [1]) for each in targets if each.result.batches), default=1)
-    size_axis = axis_from_zero("batch size, requests", **({"dtick": 1} if largest <= 10 else {}))
-    slots_axis = size_axis | {"title": {"text": "batch size, with idle slots"}}
-    sizes = Figure("Batch sizes", size_axis, axis_from_zero("share of batches", tickformat=".0%"))
+    slots_axis = _size_axis(largest, "batch size, with idle slots")
+    sizes = Figure("Batch sizes", _size_axis(largest), axis_from_zero("share of batches", tickformat=".0%"))
     times = Figure("Batch time by size: median and quartiles", slots_axis, axis_from_zero("ms"))
     for result, evidence, look in targets:
         if counts := result.batches and result.batches.size_counts:
@@ -77,19 +82,49 @@ def by_batch_size(targets: Sequence[Series]) -> Iterator[Figure]:
     return (figure for figure in (sizes, times) if figure.traces)
 
 
+def curve_name(curve: Curve) -> str:
+    return f"replica {curve.replica} of {curve.target}" if curve.replica else curve.target
+
+
+def curve_looks(curves: Sequence[Curve], looks: Mapping[str, Look]) -> dict[str, Look]:
+    """The look of each curve that has a line. Replicas take the looks that follow those of the targets."""
+    drawn = [each for each in curves if each.step_ms]
+    own = {each.target: looks[each.target] for each in drawn if not each.replica}
+    of_replicas = [curve_name(each) for each in drawn if each.replica]
+    return own | {name: look_of(place) for place, name in enumerate(of_replicas, len(looks))}
+
+
 def by_cost(curves: Sequence[Curve], looks: Mapping[str, Look]) -> Iterator[Figure]:
     """Steps and whole calls are different work, so they never share a chart."""
     for streams, title in ((True, "Step time by batch size"), (False, "Call time by batch size")):
-        drawn = {each.target: each.step_ms for each in curves if each.step_ms and each.streams == streams}
-        if not drawn:
-            continue
-        largest = max(max(step_ms) for step_ms in drawn.values())
-        ticks = [2**power for power in range(largest.bit_length() + 1)]
-        size_axis = log_axis("batch size, requests", tickvals=ticks, ticktext=list(map(str, ticks)))
-        figure = Figure(title, size_axis, axis_from_zero("ms"))
-        for target, step_ms in drawn.items():
-            figure.add(target, looks[target], sorted(step_ms.items()), hoverinfo="name+x+y")
-        yield figure
+        drawn = {curve_name(each): each.step_ms for each in curves if each.step_ms and each.streams == streams}
+        if drawn:
+            yield _times_by_size(title, drawn, curve_looks(curves, looks))
+
+
+def replica_looks(result: Result, looks: Mapping[str, Look]) -> dict[str, Look]:
+    names = [f"replica {each.name}" for each in replicas.shown(result) if each.step_ms]
+    return {name: look_of(place) for place, name in enumerate(names, len(looks))}
+
+
+def by_replica(result: Result, looks: Mapping[str, Look]) -> Iterator[Figure]:
+    """Each replica's cost curve under the traffic."""
+    if drawn := {f"replica {each.name}": each.step_ms for each in replicas.shown(result) if each.step_ms}:
+        title = "Step time by batch size, estimated" if result.timing else "Step time by batch size"
+        yield _times_by_size(title, drawn, replica_looks(result, looks))
+
+
+def _times_by_size(title: str, lines: Mapping[str, Mapping[int, float]], looks: Mapping[str, Look]) -> Figure:
+    figure = Figure(title, _size_axis(max(max(times_ms) for times_ms in lines.values())), axis_from_zero("ms"))
+    for name, times_ms in lines.items():
+        points = sorted(times_ms.items())
+        hover = [f"batch of {size}: {number(time_ms)} ms" for size, time_ms in points]
+        figure.add(name, looks[name], points, hover=hover)
+    return figure
+
+
+def _size_axis(largest: int, title: str = "batch size, requests") -> Json:
+    return axis_from_zero(title, dtick=1) if largest <= 10 else axis_from_zero(title)
 
 
 def by_group(targets: Sequence[Series]) -> Iterator[Figure]:
@@ -109,6 +144,6 @@ def by_group(targets: Sequence[Series]) -> Iterator[Figure]:
                     points.append((names.index(each.name) + shift, times.p50))
                     rises_ms.append((times.p90 or times.p50) - times.p50)
             bars = {"array": rises_ms, "arrayminus": [0] * len(points), "width": 3}
-            style = {"mode": "markers", "marker": {"size": 10}, "hoverinfo": "name+y"}
+            style = {"mode": "markers", "marker": {"size": 10}}
             figure.add(result.target, look, points, error_y=bars, **style)
         yield figure

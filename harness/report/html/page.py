@@ -1,5 +1,6 @@
 """Renders the HTML page from an answer and the evidence behind it."""
 
+from functools import cache
 from importlib.resources import files
 
 import jinja2
@@ -21,17 +22,24 @@ from harness.report import (
     tuning,
 )
 from harness.report.answer import Answer
-from harness.report.html import bars, charts, plotly, rate_charts, time_chart
+from harness.report.html import bars, charts, check_charts, plotly, rate_charts, time_chart
 from harness.report.html.glossary import Glossary
 from harness.report.html.views import views_of
 
 SLOWEST, ALL_SLOWEST = 5, 120
 # The modules that the templates call, by their own names.
 WORDS = (causes, checks, content, curves, differences, exhibits, notes, replicas, tenants, text, tuning)
-PICTURES = (bars, charts, plotly, rate_charts, time_chart)
+PICTURES = (bars, charts, check_charts, plotly, rate_charts, time_chart)
 
 
 def render_page(template: str, **values: object) -> str:
+    plotly_js = Markup(files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8"))
+    return _environment().get_template(template).render(plotly_js=plotly_js, glossary=Glossary(), **values)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    """It keeps the compiled templates."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("harness.report"),
         autoescape=True,
@@ -41,8 +49,7 @@ def render_page(template: str, **values: object) -> str:
         lstrip_blocks=True,
     )
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in WORDS + PICTURES}
-    plotly_js = Markup(files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8"))
-    return environment.get_template(template).render(plotly_js=plotly_js, glossary=Glossary(), **values)
+    return environment
 
 
 def render(answer: Answer, evidence: EvidenceByResult) -> str:
@@ -58,6 +65,7 @@ def render(answer: Answer, evidence: EvidenceByResult) -> str:
         summary=answer.summary,
         manifest=answer.manifest,
         sections=sections,
+        evidence=evidence,
         looks=looks,
         views=views,
         clauses=clauses,

@@ -1,7 +1,7 @@
 """Figures in the JSON format that plotly.js draws, and their colours."""
 
 import html
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,7 +11,8 @@ from harness.report.text import printable
 
 Json = dict[str, Any]
 Point = tuple[Any, float | None]
-INK, GRID, GREY = "#1f2933", "#e8ebee", "#b8c2cc"
+INK, PAGE, GRID, GREY, BROKEN = "#1f2933", "#ffffff", "#e8ebee", "#b8c2cc", "#fde7da"
+"""These are the light theme's. The page's script has the dark theme's counterpart of each."""
 # Palettes that colour-blind readers can tell apart: Okabe and Ito's for targets, and Paul Tol's light one for parts.
 _TARGETS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999")
 _SYMBOLS = {
@@ -47,7 +48,8 @@ class Look(NamedTuple):
 
 def look_of(number: int) -> Look:
     """Return a target's colour and marker. Eight colours and seven shapes give 56 distinct combinations."""
-    return Look(_TARGETS[number % len(_TARGETS)], *list(_SYMBOLS.items())[number % len(_SYMBOLS)])
+    symbol = list(_SYMBOLS)[number % len(_SYMBOLS)]
+    return Look(_TARGETS[number % len(_TARGETS)], symbol, _SYMBOLS[symbol])
 
 
 class Figure:
@@ -56,10 +58,23 @@ class Figure:
         self.layout: Json = {"xaxis": xaxis, "yaxis": yaxis, "height": height, **layout}
         self.traces: list[Json] = []
 
-    def add(self, name: str, look: Look, points: Iterable[Point], **style: Any) -> None:
-        """`style` has Plotly's keys of a trace. The look gives the colour of its `line`, `marker` and `error_y`."""
+    def add(
+        self, name: str, look: Look, points: Iterable[Point], hover: Sequence[str] | bool = True, **style: Any
+    ) -> None:
+        """`style` has Plotly's keys of a trace. The look gives the colour of its `line`, `marker` and `error_y`.
+
+        `hover` has a text for each point's tooltip. With True that gives the value, and with False there is none.
+        """
         points = list(points)
-        trace = {"name": label(name), "mode": "lines+markers", "cliponaxis": False, **style}
+        # Markers may overlap the plot's edge. Error bars may not: after a zoom, those outside it would still show.
+        trace = {"name": label(name), "mode": "lines+markers", "cliponaxis": "error_y" in style, **style}
+        if hover is False:
+            trace["hoverinfo"] = "skip"
+        elif hover is True:
+            trace["hovertemplate"] = "%{fullData.name}: %{y}<extra></extra>"
+        else:
+            trace["hovertext"] = [label(each) for each in hover]
+            trace["hovertemplate"] = "%{fullData.name}<br>%{hovertext}<extra></extra>"
         trace["x"] = [_short(x) for x, _ in points]
         trace["y"] = [_short(y) for _, y in points]
         trace["line"] = {"color": look.colour, "width": 1.75, "dash": "solid"} | style.get("line", {})
@@ -71,18 +86,24 @@ class Figure:
 
     def add_limit(self, text: str, limit: float) -> None:
         """Draw a horizontal line across the plot. It is a trace, so that the axis range includes it."""
-        shown = {"mode": "lines+text", "text": [label(text), ""], "textposition": "top right", "hoverinfo": "skip"}
+        shown = {"mode": "lines+text", "text": [label(text), ""], "textposition": "top right"}
         # A limit on the markers that are shown would hide the text too.
         style = {"xaxis": "x9", "line": {"width": 1, "dash": "dash"}, "marker": {}}
-        self.add(text, Look(INK), [(0, limit), (1, limit)], **style, **shown)
+        self.add(text, Look(INK), [(0, limit), (1, limit)], hover=False, **style, **shown)
         self.layout["xaxis9"] = {"overlaying": "x", **_OVERLAY}
 
     def add_mark(self, name: str, look: Look, x: float, text: str, height: float = 0.5) -> None:
         """Draw an upright line through the plot, with a text at this share of its height."""
         shown = {"mode": "lines+text", "text": ["", label(text), ""], "textposition": "middle left"}
         points = [(x, 0), (x, height), (x, 1)]
-        self.add(name, look, points, yaxis="y9", line={"dash": "dot"}, marker={"size": 8}, hoverinfo="skip", **shown)
-        self.layout["yaxis9"] = {"overlaying": "y", **_OVERLAY}
+        self.add(name, look, points, hover=False, yaxis="y99", line={"dash": "dot"}, marker={"size": 8}, **shown)
+        self.layout["yaxis99"] = {"overlaying": "y", **_OVERLAY}
+
+    def add_off_scale(self, name: str, look: Look, xs: Sequence[float], hover: Sequence[str]) -> None:
+        """Draw crosses along the top edge, for values that are above any number."""
+        crosses = {"size": 10, "symbol": "x"}
+        self.add(name, look, [(x, 1) for x in xs], hover=hover, yaxis="y99", mode="markers", marker=crosses)
+        self.layout["yaxis99"] = {"overlaying": "y", **_OVERLAY}
 
     @property
     def json(self) -> Markup:
@@ -90,7 +111,9 @@ class Figure:
             "margin": {"l": 56, "r": 16, "t": 22, "b": 44},
             "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
             "showlegend": False,
-            "hoverlabel": {"namelength": -1},
+            "paper_bgcolor": PAGE,
+            "plot_bgcolor": PAGE,
+            "hoverlabel": {"bgcolor": PAGE, "bordercolor": GREY, "font": {"color": INK}},
         }
         layout |= self.layout
         for name, own in self.layout.items():
@@ -109,6 +132,7 @@ def axis(title: str = "", **more: Any) -> Json:
         "automargin": True,
         "exponentformat": "none",
         "separatethousands": True,
+        "hoverformat": ".1%" if "%" in more.get("tickformat", "") else ",.4~r",
         **more,
     }
 

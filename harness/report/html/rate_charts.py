@@ -7,10 +7,10 @@ from dataclasses import replace
 from harness.analysis.metric import TIMES, Metric
 from harness.analysis.verdicts.rules import Clause
 from harness.analysis.verdicts.sweep_points import pace_of
-from harness.report import sweep
-from harness.report.html.plotly import GREY, INK, Figure, Look, Point, axis_from_zero, label, log_axis
+from harness.report import recovery, sweep
+from harness.report.html.plotly import GREY, INK, Figure, Look, Point, axis_from_zero, log_axis
 from harness.report.statements import was_met
-from harness.report.text import percentile, rate
+from harness.report.text import number, percentile, rate
 from harness.store.manifest import Prediction
 from harness.store.summary import Capacity, SweepPoint
 
@@ -18,10 +18,14 @@ MAX_SWEEP_CHARTS = 12
 
 
 def by_rate(searches: Sequence[Capacity], clauses: Sequence[Clause], looks: Mapping[str, Look]) -> Iterator[Figure]:
+    if not searches:
+        return
     metrics = [clause.metric for clause in clauses if clause.metric.name in TIMES]
     limited = [metric for metric in metrics if metric.tenant or not metric.group]
     for metric in dict.fromkeys([*limited, Metric("latency", 50), Metric("latency", 99)]):
-        figure = Figure(str(metric), axis_from_zero("offered, requests/s"), log_axis("ms"))
+        figure = Figure(
+            str(metric), axis_from_zero(f"offered, {recovery.unit_of(searches[0])} a second"), log_axis("ms")
+        )
         for capacity in searches:
             _add_search(figure, capacity, metric, looks[capacity.target])
         if figure.traces:
@@ -50,7 +54,7 @@ def _add_search(figure: Figure, capacity: Capacity, metric: Metric, look: Look) 
                 hover.append(f"{stage} at {each.rate_rps:g}/s: {percentile(times, statistic)} ms")
         if points:
             marker = {"symbol": symbols, "size": size}
-            figure.add(capacity.target, look, points, mode=mode, marker=marker, text=hover, hoverinfo="name+text")
+            figure.add(capacity.target, look, points, mode=mode, marker=marker, hover=hover)
 
 
 def by_setting(
@@ -70,12 +74,12 @@ def by_setting(
     }
 
     def add(name: str, look: Look, targets: Sequence[str], size: int) -> None:
-        shown = {"mode": "markers", "text": list(map(label, targets)), "hoverinfo": "x+y+text"}
-        figure.add(name, look, [places[each] for each in targets], marker={"size": size}, **shown)
+        hover = [f"{each}: {number(places[each][1])} ms, {rate(places[each][0])}/s" for each in targets]
+        figure.add(name, look, [places[each] for each in targets], hover=hover, mode="markers", marker={"size": size})
 
     add("simulated", Look(GREY), list(places), 5)
     if places:
-        figure.add("frontier", Look(INK), _frontier_steps(places.values()), mode="lines", hoverinfo="skip")
+        figure.add("frontier", Look(INK), _frontier_steps(places.values()), hover=False, mode="lines")
     for target in filter(places.__contains__, looks):
         add(target, looks[target], [target], 12)
     if best in places:
@@ -118,13 +122,13 @@ def _sweep_figure(title: str, points: Sequence[SweepPoint], looks: Mapping[str, 
     yaxis = axis_from_zero("total tokens a second" if has_tokens else "requests a second")
     figure = Figure(title, xaxis, yaxis, height=360)
     frontier = sorted((each for each in points if each.on_frontier), key=sweep.total_speed)
-    figure.add("frontier", Look("#C5CBD3"), places(frontier), mode="lines", line={"width": 7}, hoverinfo="skip")
+    figure.add("frontier", Look("#C5CBD3"), places(frontier), hover=False, mode="lines", line={"width": 7})
     for target, look in looks.items():
         own = [each for each in points if each.target == target]
         texts = [f"{pace_of(each.point):g}" + (" !" if each.status == "overloaded" else "") for each in own]
         shown = {"mode": "lines+markers+text", "text": texts, "textposition": "top right"}
-        figure.add(target, look, places(own), marker={"size": 8}, **shown)
+        figure.add(target, look, places(own), hover=[each.profile for each in own], marker={"size": 8}, **shown)
     best = places(each for each in points if each.is_best)
     ring = {"size": 20, "line": {"width": 2}}
-    figure.add("best under the SLO", Look(INK, "circle-open"), best, mode="markers", marker=ring)
+    figure.add("best under the SLO", Look(INK, "circle-open"), best, hover=False, mode="markers", marker=ring)
     return figure

@@ -1,0 +1,166 @@
+"""The charts behind a verdict: each clause of an SLO over time, and a gate's changes against their tolerances."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from harness.analysis.metric import TIMES, Metric
+from harness.analysis.summary import EvidenceByResult
+from harness.analysis.verdicts.breaches import Course, course_of, is_beyond, stretches
+from harness.analysis.verdicts.rules import Clause, clauses_of
+from harness.analysis.verdicts.windows import Judged
+from harness.report import checks
+from harness.report.answer import Answer
+from harness.report.html.plotly import BROKEN, INK, Figure, Json, Look, axis, axis_from_zero, label, log_axis
+from harness.report.html.time_chart import ACROSS, MAX_SHAPES, time_axis
+from harness.report.text import in_series
+from harness.store.summary import Check
+
+MAX_DOTS, MAX_STRETCHES = 600, 4
+SHADE = ACROSS | {"type": "rect", "fillcolor": BROKEN, "line": {"width": 0}, "name": "broken"}
+STATES = {
+    "met": "met",
+    "missed": "broken",
+    "too_few": "too few requests to judge",
+    "spoiled": "spoiled by a pause of the load generator",
+}
+VERDICT_COLOURS = {"pass": "#009E73", "fail": "#D55E00", "inconclusive": "#E69F00", "invalid": "#CC79A7"}
+
+
+class Reading(NamedTuple):
+    """What the chart of a clause shows of one target."""
+
+    check: Check
+    """The verdict on the whole run."""
+    in_windows: Check | None
+    """The verdict under `--slo-window`."""
+    when: str
+
+
+class ClauseChart(NamedTuple):
+    figure: Figure
+    readings: list[Reading]
+
+
+def by_clause(
+    answer: Answer, profile: str, evidence: EvidenceByResult, looks: Mapping[str, Look]
+) -> Iterator[ClauseChart]:
+    """A chart for each clause that was checked on this profile, with a line for each target."""
+    question = answer.manifest.question
+    clauses = clauses_of(question, profile)
+    own = [each for each in answer.summary.checks if each.profile == profile and (each.target, profile) in evidence]
+    for clause in clauses:
+        wholes = {each.target: each for each in own if each.rule == clause.text}
+        if not wholes:
+            continue
+        longest = max((evidence[target, profile] for target in wholes), key=lambda each: each.offsets_s[-1])
+        figure = Figure(clause.text, time_axis(longest), _value_axis(clause.metric), height=260)
+        readings = []
+        for target, check in wholes.items():
+            course = course_of(clause, clauses, evidence[target, profile], question.slo_window_s)
+            _add_course(figure, target, looks[target], course, check.unit, MAX_DOTS // len(wholes))
+            if len(wholes) == 1:
+                broken = stretches(each for each in course.windows if each.state == "missed")[:MAX_SHAPES]
+                figure.layout["shapes"] = [SHADE | {"x0": each.start_s, "x1": each.end_s} for each in broken]
+            readings.append(Reading(check, _window_check(check, own), _when(clause, course.windows)))
+        figure.add_limit(f"limit {checks.figure(clause.limit, readings[0].check.unit)}", clause.limit)
+        yield ClauseChart(figure, readings)
+
+
+def _window_check(whole: Check, all_checks: Sequence[Check]) -> Check | None:
+    alike = (each for each in all_checks if (each.target, each.metric) == (whole.target, whole.metric))
+    return next((each for each in alike if each.limit == whole.limit and each.rule != whole.rule), None)
+
+
+def _value_axis(metric: Metric) -> Json:
+    if metric.name in TIMES:
+        return log_axis("ms")
+    return axis_from_zero("a second") if metric.higher_is_better else axis_from_zero("of requests", tickformat="~%")
+
+
+def _add_course(figure: Figure, target: str, look: Look, course: Course, unit: str | None, most_dots: int) -> None:
+    if 0 < len(course.requests_ms) <= most_dots:
+        dots = {"size": 4, "opacity": 0.35, "symbol": "circle"}
+        figure.add(target, look, course.requests_ms.items(), hover=False, mode="markers", marker=dots)
+
+    def middle_s(window: Judged) -> float:
+        return (window.span.start_s + window.span.end_s) / 2
+
+    def hover(window: Judged) -> str:
+        value = "failed requests" if math.isinf(window.value) else checks.figure(window.value, unit)
+        return f"{_seconds(window.span.start_s)} to {_seconds(window.span.end_s)} s: {value}, {STATES[window.state]}"
+
+    windows = course.windows
+    figure.add(
+        target,
+        look,
+        [(middle_s(each), each.value if math.isfinite(each.value) else None) for each in windows],
+        hover=list(map(hover, windows)),
+        marker={"size": 8 if len(windows) <= 60 else 3, "symbol": [_symbol(look, each) for each in windows]},
+        meta="windows",
+    )
+    if failed := [each for each in windows if math.isinf(each.value)]:
+        figure.add_off_scale(target, look, list(map(middle_s, failed)), list(map(hover, failed)))
+
+
+def _symbol(look: Look, window: Judged) -> str:
+    return look.symbol if window.state in ("met", "missed") else f"{look.symbol}-open"
+
+
+def _when(clause: Clause, windows: Sequence[Judged]) -> str:
+    missed = [each for each in windows if each.state == "missed"]
+    unjudged = [each for each in windows if each.state in ("too_few", "spoiled")]
+    if all(math.isnan(each.value) for each in windows):
+        return "Nothing measured it."
+    sentences = []
+    if missed:
+        sentences.append(f"Broken in {len(missed)} of {_windows(len(windows))}: {_times(missed)}.")
+    elif len(unjudged) < len(windows):
+        sentences.append(f"Met in {len(windows) - len(unjudged)} of {_windows(len(windows))}.")
+    if unjudged:
+        causes = in_series(STATES[each.state] for each in unjudged)
+        sentences.append(f"{_windows(len(unjudged))} had no verdict: {causes}.")
+    if beyond := [each for each in unjudged if is_beyond(clause, each)]:
+        sentences.append(f"Of those, the figure was beyond the limit {_times(beyond)}.")
+    return " ".join(sentences)
+
+
+def _windows(count: int) -> str:
+    return "1 window" if count == 1 else f"{count:,} windows"
+
+
+def _times(windows: Sequence[Judged]) -> str:
+    joined = stretches(windows)
+    texts = [f"{_seconds(each.start_s)} to {_seconds(each.end_s)} s" for each in joined[:MAX_STRETCHES]]
+    if len(joined) > MAX_STRETCHES:
+        texts.append(f"{len(joined) - MAX_STRETCHES} later")
+    return f"from {in_series(texts)}"
+
+
+def _seconds(time_s: float) -> str:
+    return f"{time_s:,.0f}" if time_s >= 100 else f"{time_s:.3g}"
+
+
+def of_tolerances(all_checks: Sequence[Check]) -> list[Figure]:
+    """One chart, or none if no check has a ratio. Each has a row, on which its tolerance is an upright bar."""
+    shown = [each for each in all_checks if each.unit == "ratio" and each.value and each.limit]
+    if not shown:
+        return []
+    has_profiles = len({each.profile for each in shown}) > 1
+    names = [label(f"{each.metric} on {each.profile}" if has_profiles else f"{each.metric}") for each in shown]
+    row_axis = axis(tickvals=list(range(len(shown))), ticktext=names, range=[len(shown) - 0.5, -0.5], fixedrange=True)
+    change_axis = axis("the candidate's change", tickformat="+~%", rangemode="tozero", zeroline=True, zerolinecolor=INK)
+    title = "Each change with its interval, and its tolerance as a bar"
+    figure = Figure(title, change_axis, row_axis, height=80 + 34 * len(shown))
+    for row, check in enumerate(shown):
+        assert check.value and check.limit
+        look = Look(VERDICT_COLOURS[check.verdict])
+        if check.low and check.high:
+            ends = [(check.low - 1, row), (check.high - 1, row)]
+            figure.add(check.verdict, look, ends, hover=False, mode="lines", line={"width": 4})
+        hover = [f"{checks.value_of(check)}, interval {checks.interval(check)}"]
+        figure.add(check.verdict, look, [(check.value - 1, row)], hover=hover, mode="markers", marker={"size": 11})
+        bar = {"size": 18, "line": {"width": 2.5}}
+        limit = [(check.limit - 1, row)]
+        figure.add("tolerance", Look(INK, "line-ns-open"), limit, hover=[check.rule], mode="markers", marker=bar)
+    return [figure]
