@@ -99,7 +99,7 @@ SWEEP = Command(
 Give lists, as in --concurrency 1,4,16 --prompt-tokens 128,1024. After a stop, repeat it with the same --out.""",
     ("concurrency",),
     lists=("concurrency", "rate", "prompt_tokens", "output_tokens"),
-    refused=("budget",),
+    refused=("budget", "speed"),
     main=("concurrency", "rate", *WORK, "slo", "duration"),
 )
 PROBE = Command(
@@ -114,6 +114,7 @@ It briefly fills the server, unless --rate or --concurrency says how much load i
         *("duration", "warmup", "cooldown", "workers", "remote_workers", "master", "join_timeout"),
         *("give_up_after", "retries"),
     ),
+    refused=("speed", "loop"),
     main=(*WORK, "rate", "concurrency", "replica_header", "api_key_env"),
 )
 COMMANDS = [

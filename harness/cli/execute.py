@@ -11,6 +11,7 @@ from harness.cli.commands import COMMANDS, Command
 from harness.cli.config import read_config
 from harness.errors import DefaultLengths, InputError
 from harness.plan.criteria import with_tenant_rules
+from harness.report.text import in_series
 from harness.runner.loop import run_live
 from harness.runner.progress import Progress
 from harness.settings import SETTINGS, Plan, checked, flag_name, overridden_by
@@ -28,7 +29,7 @@ def execute(
     settings = checked(given, command.lists)
     for key in settings:
         if key not in command.settings:
-            owners = " and ".join(each.name for each in COMMANDS if key in each.settings)
+            owners = in_series(each.name for each in COMMANDS if key in each.settings and key not in each.refused)
             raise InputError(f"{flag_name(key)} is for {owners}, and not for {command.name}")
     if config:
         named, defaults = read_config(config, command)

@@ -15,10 +15,10 @@ import typer
 
 from harness.cli.commands import COMMANDS
 from harness.cli.flags import add_flags, flag_of
-from harness.cli.help import StudyCommand
+from harness.cli.help import with_brief_help
 from harness.cli.measure import typer_function
 from harness.cli.printing import print_error
-from harness.cli.tools import PREVIEW_SETTINGS, profiles, report, serve, trend, worker
+from harness.cli.tools import MAIN_PREVIEW_SETTINGS, PREVIEW_SETTINGS, profiles, report, serve, trend, worker
 from harness.errors import InputError, StorageError, TargetError
 from harness.store.outcome import Interrupted
 
@@ -31,9 +31,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in COMMANDS:
-    app.command(command.name, cls=StudyCommand, help=command.help)(typer_function(command))
-for function in (serve, report, trend, add_flags(profiles, map(flag_of, PREVIEW_SETTINGS)), worker):
+    app.command(command.name, cls=with_brief_help(command.main), help=command.help)(typer_function(command))
+for function in (serve, report, trend):
     app.command()(function)
+app.command(cls=with_brief_help(MAIN_PREVIEW_SETTINGS))(add_flags(profiles, map(flag_of, PREVIEW_SETTINGS)))
+app.command()(worker)
 
 
 def _show_version(wanted: bool) -> None:

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from harness import values
 from harness.cli.flags import JsonFlag, OutFlag, VerboseFlag
+from harness.cli.help import HelpAllFlag
 from harness.cli.printing import add_to_step_summary, print_json, print_text, show
 from harness.errors import InputError
 from harness.settings import LENGTHS, SETTINGS, TRACES, Plan
@@ -17,6 +18,7 @@ from targets.settings import Launch, parse_setup
 PERFETTO = "Only export this trial, by its number under trials/, as a Chrome trace."
 FAIL = "Exit with 1 if a metric has become worse and stayed so, 3 if runs are too few, or 4 if the latest is unusable."
 SHOWN_AT_RPS = 100
+MAIN_PREVIEW_SETTINGS = ["rate", "duration", "turns", "prompt_tokens", "output_tokens", "prompts", "replay", "columns"]
 PREVIEW_SETTINGS = [
     *("rate", "tenant", "arrivals", "burstiness", "requests", "seed", "duration", "turns", "think"),
     *(key for key, setting in SETTINGS.items() if setting.panel in (LENGTHS, TRACES)),
@@ -80,7 +82,9 @@ def trend(
 
 
 def profiles(
-    name: Annotated[str | None, Argument(help="A built-in name, a .toml file or a trace.")] = None, **flags: Any
+    name: Annotated[str | None, Argument(help="A built-in name, a .toml file or a trace.")] = None,
+    help_all: HelpAllFlag = False,
+    **flags: Any,
 ) -> int:
     """List the built-in profiles, or preview one's rate and lengths. Sends nothing."""
     from harness.endpoints.samples import sample_warnings

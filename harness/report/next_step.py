@@ -183,8 +183,8 @@ def _without_a_winner(ranking: Ranking, summary: Summary) -> str:
         return f"Compare them again, once this is put right: {ranking.reason}."
     choice = f"This run does not tell {in_series(leaders)} apart: choose on other grounds, such as cost"
     if summary.design and summary.design.stopped_by in ("budget", "rounds"):
-        return f"{choice}, or raise --{summary.design.stopped_by} to look for a smaller difference."
-    return f"{choice}."
+        return f"{choice}, or try again with more load or a higher --{summary.design.stopped_by}."
+    return f"{choice}, or try again with more load."
 
 
 def _advice_of(finding: Finding, summary: Summary) -> str:

@@ -129,5 +129,7 @@ PAGES = {
     "busy host": busy_host,
     "all failed": lambda folder: stored(folder, [trial(evenly(0.1, 50, error="timeout"))], command="run").folder,
     "no requests": lambda folder: stored(folder, [trial([], [], [])], command="run").folder,
-    "one request": lambda folder: stored(folder, [trial(evenly(0.1, 1))], command="run", slos=["latency.p99<1s"]).folder,
+    "one request": lambda folder: (
+        stored(folder, [trial(evenly(0.1, 1))], command="run", slos=["latency.p99<1s"]).folder
+    ),
 }
