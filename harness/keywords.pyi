@@ -71,6 +71,8 @@ class Settings(TypedDict, total=False):
     batch_log: list[str] | str
     triton_trace: str
     telemetry: bool
+    export: str
+    traceparent: bool
     workers: int
     remote_workers: int
     master: str

@@ -19,7 +19,7 @@ from harness.traffic.patience import MAX_RETRIES
 
 TRAFFIC, TIMING, LENGTHS, REQUESTS = "Traffic", "Timing (10, 10s, 500ms or 2m)", "Lengths", "Requests"
 VERDICTS, TRACES, EXTERNAL, WORKERS, TUNING = "Verdicts", "Traces", "External servers", "Workers", "Settings to try"
-CONTENT, CLIENTS = "Sessions and media", "Impatient clients"
+CONTENT, CLIENTS, MONITORING = "Sessions and media", "Impatient clients", "Monitoring"
 TIMEOUT_FACTOR, LONGEST_DEFAULT_TIMEOUT_S = 3, 86_400
 PACE_KEYS = frozenset({"rate", "load", "concurrency"})
 LINKED_KEYS = (PACE_KEYS, frozenset({"arrivals", "burstiness"}))
@@ -154,7 +154,8 @@ class Plan:
         "length_scale", float, LENGTHS, "Multiply the profile's or trace's lengths.", 1, parse=values.positive,
         is_workload=True)
     prompts: str | None = _setting(
-        "prompts", str, LENGTHS, "A file of prompts: JSON Lines, CSV, text or ShareGPT.", is_path=True)
+        "prompts", str, LENGTHS, "A file of prompts (JSON Lines, CSV, Parquet, text or ShareGPT), or hf://OWNER/NAME.",
+        is_path=True)
     samples: str | None = _setting(
         "samples", str, LENGTHS, "Real inputs: .npz, .npy or JSON for tensors, or .wav for transcriptions.",
         is_path=True)
@@ -257,6 +258,14 @@ class Plan:
     telemetry: bool = _setting(
         "telemetry", bool, EXTERNAL,
         "Use the server's batch log and metrics. On by default. Without them, batches are estimated from timing.", True)
+
+    export_url: str | None = _setting(
+        "export", str, MONITORING,
+        "Send live figures and the result to this OTLP/HTTP URL, or to a Pushgateway's /metrics/job/NAME.",
+        parse=values.http_url, is_secret=True)
+    traceparent: bool | None = _setting(
+        "traceparent", bool, MONITORING, "Send a W3C traceparent with each request, to find it in the server's traces.",
+        parse=lambda _, is_on: is_on or None, is_workload=True)
 
     workers: int | None = _setting(
         "workers", _whole_number(0, 256), WORKERS,

@@ -3,6 +3,7 @@
 import math
 import re
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -117,6 +118,18 @@ def host_and_port(flag: str, text: str) -> tuple[str, int]:
     if not found or not 0 < int(found[2] or MASTER_PORT) < 2**16:
         raise InputError(f"{flag} {text!r} is not an address: write HOST or HOST:PORT, like 10.0.0.5:{MASTER_PORT}")
     return found[1], int(found[2] or MASTER_PORT)
+
+
+def http_url(flag: str, text: str) -> str:
+    """The error does not repeat the text, which may hold a password."""
+    try:
+        parts = urlsplit(text)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not text.isprintable() or " " in text:
+        raise InputError(f"{flag} is not an HTTP URL: write one like http://localhost:4318")
+    return text
 
 
 def json_object(flag: str, given: str | dict[str, Any]) -> dict[str, Any]:

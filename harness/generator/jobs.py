@@ -32,6 +32,9 @@ class LoadPlan(Struct, frozen=True, kw_only=True):
     endpoint: Endpoint
     secret_names: SecretNames = SecretNames()
     trial_id: str
+    record_suffix: str = ""
+    """Every slice of a trial sends the same ids. This is added to them in its records, and so in its trace ids."""
+    sends_traceparent: bool = False
     routes: list[Route]
     vocabulary: Vocabulary = Vocabulary()
     timing: Timing

@@ -15,7 +15,7 @@ from harness.generator.media import MediaMaker
 from harness.generator.prompts import Prompts
 from harness.generator.reply import Reply
 from harness.generator.sessions import OpenSession, Origin
-from harness.generator.transports import Transport, Writer, transport_of
+from harness.generator.transports import TracedWriter, Transport, Writer, transport_of
 from harness.traffic import outline
 from harness.traffic.rows import Bodies, ChatMessage, MediaMessage, Row, Sessions, Texts
 from harness.traffic.sessions import Turn, first_turn, place_of, turns_of
@@ -250,6 +250,8 @@ def _sender(plan: LoadPlan, route: Route, prompts: Prompts, think_s: float | Tim
     api = api_class(route.api)(endpoint, route, plan.inputs_per_request)
     transport = transport_of(endpoint)
     writers = [transport.writer(each, route.path, api, plan.timeout_s) for each in endpoint.at_each_origin]
+    if plan.sends_traceparent:
+        writers = [TracedWriter(each, plan.record_suffix) for each in writers]
     return Sender(route, endpoint, api, transport, writers, prompts, think_s)
 
 

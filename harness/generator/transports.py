@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from harness.apis.base import Api
 from harness.apis.endpoint import Endpoint
+from harness.apis.trace_context import TRACEPARENT, traceparent
 from harness.generator.http import HttpReply, HttpWriter
 from harness.generator.reply import Reply
 
@@ -13,6 +14,15 @@ class Writer(Protocol):
     """Turns the bodies of one route into what a connection sends."""
 
     def payload(self, request_id: str, headers: Mapping[str, str], body: bytes) -> bytes: ...
+
+
+class TracedWriter(NamedTuple):
+    writer: Writer
+    record_suffix: str
+
+    def payload(self, request_id: str, headers: Mapping[str, str], body: bytes) -> bytes:
+        traced = {**headers, TRACEPARENT: traceparent(request_id + self.record_suffix)}
+        return self.writer.payload(request_id, traced, body)
 
 
 class Transport(NamedTuple):

@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 
 from harness.analysis.verdicts.rules import Clause
 from harness.apis import api_class
+from harness.apis.endpoint import Endpoint
 from harness.apis.route import Route
+from harness.apis.trace_context import TRACEPARENT
 from harness.endpoints.liveness import Liveness
 from harness.errors import InputError, TargetError
 from harness.generator.jobs import (
@@ -70,6 +72,8 @@ class Recorder:
             raise InputError(f"conversations need replies with a text, which {trial.target.label} does not give")
         if trial.workload.media and not all(map(_takes_media, self._routing.routes)):
             raise InputError(f"--images and --audio go in chat requests, which {trial.target.label} does not take")
+        if plan.traceparent and _has_own_traceparent(self._session.client.endpoint):
+            raise InputError(f"{trial.target.label} is given a traceparent header: leave out that, or --traceparent")
         self._routes = self._routing.routes
         self._workers = Workers()
         self._trial_id = secrets.token_hex(4)
@@ -80,8 +84,16 @@ class Recorder:
         self._looks = LiveLooks(trial.looks, folder, self._info, progress) if trial.looks else None
 
     @property
+    def info(self) -> TrialInfo:
+        return self._info
+
+    @property
     def load_s(self) -> float:
         return self._info.load_s or 0
+
+    @property
+    def _record_suffix(self) -> str:
+        return f".{len(self._info.slices)}" if self.trial.turns else ""
 
     def play_unbroken(self, clauses: Sequence[Clause]) -> None:
         """Under `--abort-early`, the trial ends once it can no longer meet one of the clauses."""
@@ -122,7 +134,7 @@ class Recorder:
             path.unlink()
         records = msgspec.json.Decoder(RequestRecord).decode_lines(lines[: lines.rfind(b"\n") + 1])
         for record in records:
-            record.id = f"{record.id}.{len(info.slices)}"
+            record.id += self._record_suffix
             for name in RECORD_TIMES:
                 if (time_s := getattr(record, name)) is not None:
                     setattr(record, name, time_s + start_s)
@@ -251,6 +263,7 @@ class Recorder:
             inputs_per_request=workload.inputs_per_request,
             tokens_per_word=self._warm.vocabulary.tokens_per_word,
             added_tokens=self._warm.vocabulary.added_tokens,
+            sends_traceparent=bool(self._plan.traceparent),
             proxy_bypassed=session.bypasses_proxy,
             beside_another_run=runs_elsewhere(TRIAL_COMMAND),
         )
@@ -265,6 +278,8 @@ class Recorder:
             endpoint=endpoint,
             secret_names=secret_names,
             trial_id=self._trial_id,
+            record_suffix=self._record_suffix,
+            sends_traceparent=self._info.sends_traceparent,
             routes=self._routes,
             vocabulary=self._warm.vocabulary,
             timing=timing,
@@ -305,6 +320,11 @@ def _next_message(generator: Child, must_halt: Callable[[], bool], deadline_s: f
             generator.send_line(HALT)
             is_halting = True
     return msgspec.json.decode(line, type=_Message) if line else None
+
+
+def _has_own_traceparent(endpoint: Endpoint) -> bool:
+    names = [*endpoint.headers, *(name for tenant in endpoint.tenants.values() for name in tenant.headers)]
+    return TRACEPARENT in map(str.lower, names)
 
 
 def _takes_media(route: Route) -> bool:

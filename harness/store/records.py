@@ -224,6 +224,8 @@ class TrialInfo(Struct, kw_only=True):
     """Under `--abort-early`, the clause that the trial could no longer meet. The trial then stays partial."""
     server_memory: list[tuple[float, float]] = []
     """In a long trial, times in the window and the server's resident memory in bytes, if that can be seen."""
+    sends_traceparent: bool = False
+    """If so, `harness.apis.trace_context.trace_id` gives the trace of each record."""
     proxy_bypassed: bool = False
     beside_another_run: bool = False
     began_busy: bool = False
