@@ -16,12 +16,6 @@ def test_the_workflows_actions_run_on_node_24():
     assert versions.keys() == FIRST_ON_NODE_24.keys()
 
 
-def test_the_workflow_comments_on_a_forks_own_pull_requests():
-    """`head.repo.fork` is true of every pull request in a repository that is itself a fork."""
-    assert "head.repo.fork" not in WORKFLOW.read_text()
-    assert "head.repo.full_name == github.repository" in WORKFLOW.read_text()
-
-
 def test_the_image_installs_its_packages_where_there_is_a_compiler_and_ships_none():
     _, *stages = re.split(r"(?m)^FROM ", (ROOT / "deploy/Dockerfile").read_text())
     installing = [stage.split()[0] for stage in stages if "pip install" in stage]

@@ -6,6 +6,11 @@ permissions:
   contents: read
   pull-requests: write
 
+# An older commit's run must not finish last, and overwrite the comment.
+concurrency:
+  group: performance-${{ github.ref }}
+  cancel-in-progress: true
+
 jobs:
   gate:
     runs-on: ubuntu-latest
@@ -15,19 +20,12 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
-      - name: Install
-        run: pip install -r requirements-bench.txt  # This file lists batchlens and your server.
-      - name: Gate  # This step also writes the job summary.
-        run: bench gate --config bench.toml --out gate
-      - name: Comment  # A pull request from another repository, or from Dependabot, has a token that cannot write.
-        if: >-
-          !cancelled() && hashFiles('gate/summary.md') != ''
-          && github.event.pull_request.head.repo.full_name == github.repository
-          && github.actor != 'dependabot[bot]'
-        env:
-          GH_TOKEN: ${{ github.token }}
-          NUMBER: ${{ github.event.pull_request.number }}
-        run: gh pr comment "$NUMBER" --body-file gate/summary.md
+      - name: Install your server
+        run: pip install -r requirements.txt
+      - uses: OWNER/batchlens@main  # Name the repository that you get batchlens from, and pin a tag or a commit.
+        with:
+          config: bench.toml
+          out: gate
       - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:

@@ -9,6 +9,7 @@ from harness.analysis.verdicts.rules import clauses_of
 from harness.endpoints.readiness import Waiting
 from harness.errors import TargetError
 from harness.processes import confined_to
+from harness.runner.export.exporter import Exporter
 from harness.runner.progress import Progress
 from harness.runner.recorder import Recorder, play_in_turns
 from harness.runner.sessions import Sessions
@@ -23,10 +24,17 @@ from harness.traffic.rows import Vocabulary
 
 
 class LivePlayer:
-    def __init__(self, requirements: Requirements | None, question: Question, progress: Progress) -> None:
+    def __init__(
+        self,
+        requirements: Requirements | None,
+        question: Question,
+        progress: Progress,
+        exporter: Exporter | None = None,
+    ) -> None:
         """A study that only judges stored trials has no requirements."""
         self._requirements = requirements or Requirements(Plan(), [], [], Vocabulary())
         self._question, self._progress = question, progress
+        self._exporter = exporter or Exporter()
         self._workers = given_workers(self._requirements.plan)
         self._workers_to_dismiss = 0
         self._sessions = Sessions(self._requirements, Waiting(progress.tick, progress.say))
@@ -71,10 +79,11 @@ class LivePlayer:
         try:
             with confined_to(first.target.cores.generator):
                 recorders = [Recorder(*each, plan, self._progress) for each in zip(trials, warm, folders, strict=True)]
-                if first.turns:
-                    play_in_turns(recorders, plan.seed)
-                else:
-                    recorders[0].play_unbroken(clauses_of(self._question, first.workload.name))
+                with self._exporter.following((each.info, each.records_path) for each in recorders):
+                    if first.turns:
+                        play_in_turns(recorders, plan.seed)
+                    else:
+                        recorders[0].play_unbroken(clauses_of(self._question, first.workload.name))
         except (Interrupted, KeyboardInterrupt):
             with suppress(OSError):  # the JSON Lines files can be read as they are
                 for folder in folders:

@@ -44,7 +44,7 @@ class LiveLooks:
         end_s = rounds * self._looks.round_s
         if not self._look:
             if self._now_s() >= end_s + self._delay_s:
-                pool = ThreadPoolExecutor(1, initializer=_yield_to_the_load)
+                pool = ThreadPoolExecutor(1, initializer=yield_to_the_load)
                 self._look = pool.submit(self._is_answered, rounds, end_s)
                 pool.shutdown(wait=False)
             return False
@@ -75,7 +75,7 @@ class LiveLooks:
         return time.time() - (self._info.started_unix_s or math.inf)
 
 
-def _yield_to_the_load() -> None:
+def yield_to_the_load() -> None:
     """Only on Linux does a thread have a priority of its own."""
     if sys.platform == "linux":
         os.nice(NICENESS)

@@ -18,6 +18,7 @@ from harness.errors import InputError, TargetError
 from harness.processes import available_cores
 from harness.report.outputs import write_failure, write_outputs
 from harness.runner.ci import ci_job, commit
+from harness.runner.export.exporter import Exporter, UrlExporter
 from harness.runner.live import LivePlayer
 from harness.runner.progress import Progress
 from harness.runner.resume import finished_trials, key_of, was_stopped
@@ -47,18 +48,35 @@ def run_live(study: Study, arguments: Sequence[str], out: Path | None, progress:
     `arguments` are those of `bench` that would repeat the run, starting with the command. If a target is lost after
     something was measured, the run ends and `Outcome.error` says why. If it is lost before that, this raises.
     """
+    url = study.requirements.plan.export_url if study.requirements else None
+    exporter = UrlExporter(url, progress.say) if url else Exporter()
+    outcome = None
+    try:
+        outcome = _run_and_report(study, arguments, out, progress, exporter)
+        return outcome
+    except Interrupted as interruption:
+        outcome = interruption.outcome
+        raise
+    finally:
+        exporter.finish(outcome)
+
+
+def _run_and_report(
+    study: Study, arguments: Sequence[str], out: Path | None, progress: Progress, exporter: Exporter
+) -> Outcome:
     manifest = study.manifest
     _describe_run(manifest, arguments)
     resumes = bool(out and study.can_resume and was_stopped(ResultsFolder(out), manifest))
     with ExitStack() as stack:
         try:
-            player = stack.enter_context(LivePlayer(study.requirements, manifest.question, progress))
+            player = stack.enter_context(LivePlayer(study.requirements, manifest.question, progress, exporter))
         except TargetError as error:
             if out and ResultsFolder(out).is_free:
                 write_failure(ResultsFolder(out), manifest, str(error))
             raise
         results = ResultsFolder(out) if out and resumes else ResultsFolder.create(out, manifest.command)
         stack.enter_context(results.locked())
+        exporter.start(f"{manifest.created.removesuffix('+00:00')}Z {results.path.resolve().name}")
         finished = finished_trials(results) if resumes else {}
         if finished:
             progress.say(f"going on after the {len(finished)} trials that {results.path} already has")

@@ -88,6 +88,10 @@ class Recorder:
         return self._info
 
     @property
+    def records_path(self) -> Path:
+        return self._records_path
+
+    @property
     def load_s(self) -> float:
         return self._info.load_s or 0
 

@@ -58,10 +58,10 @@ def seal(lines_path: Path, record_type: type[Struct]) -> None:
         pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer,
         ThreadPoolExecutor(PARSING_THREADS) as pool,
     ):
-        parsing = deque(pool.submit(_parse, text, schema) for text in islice(texts, PARSING_THREADS))
+        parsing = deque(pool.submit(parse_lines, text, schema) for text in islice(texts, PARSING_THREADS))
         while parsing:
             writer.write_table(parsing.popleft().result())
-            parsing.extend(pool.submit(_parse, text, schema) for text in islice(texts, 1))
+            parsing.extend(pool.submit(parse_lines, text, schema) for text in islice(texts, 1))
     lines_path.unlink()
 
 
@@ -171,7 +171,7 @@ def _count_values(path: Path, name: str) -> int:
 
 
 def _blocks(lines_path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
-    return (_parse(text, schema) for text in whole_lines(lines_path))
+    return (parse_lines(text, schema) for text in whole_lines(lines_path))
 
 
 def whole_lines(lines_path: Path) -> Iterator[bytes]:
@@ -185,7 +185,7 @@ def whole_lines(lines_path: Path) -> Iterator[bytes]:
                 return
 
 
-def _parse(text: bytes, schema: pa.Schema) -> pa.Table:
+def parse_lines(text: bytes, schema: pa.Schema) -> pa.Table:
     options = pyarrow.json.ReadOptions(block_size=len(text) + 1, use_threads=False)
     parsing = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
     return pyarrow.json.read_json(io.BytesIO(text), options, parsing)

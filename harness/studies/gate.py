@@ -33,8 +33,9 @@ from harness.studies.predictions import add_predictions
 from harness.studies.rounds import Wanted, play_rounds
 from harness.studies.sizing import for_a_gate, like_stored, with_rate
 from harness.studies.stored import Stored, adopt, from_stored_sides, read_stored
-from harness.studies.study import Judgement, Observer, Script, Study
+from harness.studies.study import Judgement, Observer, Requirements, Script, Study
 from harness.studies.work import BurstWork, TrafficWork, Work
+from harness.traffic.rows import Vocabulary
 
 GATE_LOAD = 0.2
 """A queue magnifies the machine's noise, so the traffic is light. The bursts cover full batches."""
@@ -47,7 +48,8 @@ class Gate(Study):
         baseline, candidate = sides = [read_stored(text) for text in targets]
         if baseline and candidate:
             manifest, trials = from_stored_sides(baseline, candidate, plan)
-            return cls(manifest, stored=trials)
+            no_load = Requirements(Plan(export_url=plan.export_url), [], [], Vocabulary())
+            return cls(manifest, requirements=no_load, stored=trials)
         live = [text for text, side in zip(targets, sides, strict=True) if not side]
         if stored := baseline or candidate:
             inputs = stored.inputs_for(live, plan, Pacing(1, BUDGET_S))

@@ -147,7 +147,7 @@ def _roles_of(source: Profile | Trace) -> Iterable[str]:
         return tables.COLUMNS
     if isinstance(source, Trace | RowProfile):
         return trace.COLUMNS
-    return prompt_file.COLUMNS if any(prompt_file.has_columns(Path(name)) for name in source.prompt_files) else ()
+    return prompt_file.COLUMNS if any(file.has_columns for file in source.prompt_files.values()) else ()
 
 
 def _require_use_of_columns(options: SourceOptions, roles: Sequence[str]) -> None:
@@ -210,13 +210,16 @@ def _load_profile(path: Path, options: SourceOptions, tokenizer: Tokenizer | Non
     has_turns = options.has_turns or bool(settings.turns)
     folder = Path() if options.prompts else path.parent
     names = {each.prompts for each in settings.lengths if each.prompts}
-    files = {name: prompt_file.read_prompt_file(folder / name, options.columns, tokenizer, has_turns) for name in names}
+    files = {name: prompt_file.read_prompts(name, folder, options.columns, tokenizer, has_turns) for name in names}
     for each in settings.lengths:
         if each.prompts and not each.output_tokens and np.isnan(files[each.prompts].output_tokens).any():
             raise InputError(f"{path}: {each.prompts} does not give every output's length, so set output_tokens")
     classes = [each.request_class(number, files) for number, each in enumerate(settings.lengths, 1)]
     advice = "To use a column, see --columns. To send whole bodies, use --replay."
     warnings = [text for name, file in files.items() for text in left_out_warnings(name, file.left_out, advice)]
+    for name, file in files.items():
+        if file.is_cut:
+            warnings.append(f"only the first {len(file.turns):,} prompts of {name} are used")
     return Profile(settings, files, own_classes=classes, warnings=warnings)
 
 

@@ -34,7 +34,7 @@ class LengthClass(Struct, frozen=True, forbid_unknown_fields=True):
     """If this is unset, requests go to the target's only model, or to the one that --model names."""
     shared_prefix: SharedPrefix | None = None
     prompts: str | None = None
-    """The path of a prompt file, relative to the profile's folder."""
+    """The path of a prompt file, relative to the profile's folder, or a data set's `hf://` name."""
     verbatim: bool = False
 
     def __post_init__(self) -> None:
@@ -78,7 +78,9 @@ class Profile(Source):
     def description(self) -> str:
         """A description of lengths and shared prefixes does not hold for prompts that come from a file."""
         if all(each.prompts for each in self.settings.lengths):
-            return f"Prompts from {', '.join(self.prompt_files)}"
+            files = self.prompt_files.items()
+            names = [f"{name} ({file.version})" if file.version else name for name, file in files]
+            return f"Prompts from {', '.join(names)}"
         if self.classes != self.own_classes:
             return "The profile's arrivals, with lengths from the flags in place of those that define its classes"
         return self.settings.description

@@ -3,7 +3,8 @@
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -13,7 +14,7 @@ from msgspec import Raw
 from numpy.typing import NDArray
 
 from harness.errors import InputError, unreadable
-from harness.traffic.files.columns import Columns, plain
+from harness.traffic.files.columns import Columns, LeftOut, plain
 from harness.traffic.files.limits import Limits
 from harness.traffic.files.table import TABLE_SUFFIXES, Cell, RowReader, Table, text_of
 from harness.traffic.files.text import format_suffix, numbered_lines, open_text
@@ -40,6 +41,8 @@ CHARACTERS_PER_TOKEN = 4
 BATCH_CHARACTERS = 2**20
 BATCH_PROMPTS = 1000
 LONGEST_COUNT = 60
+DATA_SET_PROMPTS = 50_000
+"""The most that are taken from a data set on the hub, which may have billions."""
 
 
 @dataclass(frozen=True)
@@ -54,50 +57,109 @@ class PromptFile:
     """The questions of each prompt. There is one, unless the file was read as conversations."""
     left_out: list[str]
     """The names of the file's fields that are not sent."""
+    has_columns: bool
+    version: str | None = None
+    """For a data set, the config, split and commit that were read."""
+    is_cut: bool = False
+    """Whether it is only the start of a data set."""
+
+
+def read_prompts(
+    name: str, folder: Path, mapped: Mapping[str, str], tokenizer: Tokenizer | None, as_conversations: bool
+) -> PromptFile:
+    """`name` is a path from the folder, or a data set's `hf://` name."""
+    if not name.startswith("hf://"):
+        return read_prompt_file(folder / name, mapped, tokenizer, as_conversations)
+    try:
+        from harness.traffic.hub import DataSet
+    except ImportError:
+        raise InputError(f"{name} needs the huggingface_hub package: run pip install -U huggingface_hub") from None
+    data_set = DataSet(name)
+    prompts = _Prompts(mapped, tokenizer, as_conversations)
+    for path in data_set.files():
+        prompts.add_file(path, at_most=DATA_SET_PROMPTS - len(prompts))
+        if len(prompts) == DATA_SET_PROMPTS:
+            break
+    is_cut = len(prompts) == DATA_SET_PROMPTS or data_set.fetched < len(data_set.part.files)
+    return replace(prompts.finish(name), version=data_set.version, is_cut=is_cut)
 
 
 def read_prompt_file(
     path: Path, mapped: Mapping[str, str], tokenizer: Tokenizer | None = None, as_conversations: bool = False
 ) -> PromptFile:
     """`mapped` gives the column name for a role, in place of the usual names."""
-    count = tokenizer.count if tokenizer else _estimate
-    writer = SpoolWriter()
-    prompt_tokens = array("q")
-    answer_tokens = array("q")
-    turns = array("q")
-    try:
-        limits = Limits(path)
-        table = _PromptTable(limits, mapped, as_conversations) if has_columns(path) else None
-        for batch in _batches(limits, table or _lines(limits)):
-            prompt_tokens.extend(count([as_text(each.prompt) for each in batch]))
-            answer_tokens.extend(count([each.answer for each in batch]))
-            later_tokens = iter(count([answer for each in batch for _, answer in each.later]))
-            for each in batch:
-                follow_ups = [FollowUp(text, next(later_tokens) or None) for text, _ in each.later]
-                writer.add(Recorded.of(each.prompt, follow_ups).encode())
-                turns.append(1 + len(follow_ups))
-    except OSError as error:
-        raise unreadable(path, error) from None
-    if not turns:
-        raise InputError(f"{path} holds no prompt")
-    lengths = np.array(prompt_tokens) + (tokenizer.vocabulary.special_tokens if tokenizer else 0)
-    if lengths.max() > MAX_TOKENS:
-        raise _too_long(path, int(lengths.argmax()) + 1)
-    answered = np.where(answer_tokens, answer_tokens, np.nan)
-    stated = table.stated_output_tokens() if table else np.full(len(turns), np.nan)
-    spool = writer.finish()
-    extremes = [Recorded.decode(spool.read(int(at))).prompt for at in (lengths.argmin(), lengths.argmax())]
-    return PromptFile(
-        Texts(extremes, verbatim=False, counted=tokenizer is not None, spool=spool, has_follow_ups=max(turns) > 1),
-        prompt_tokens=lengths,
-        output_tokens=np.where(np.isnan(stated), answered, stated),
-        turns=np.array(turns),
-        left_out=list(table.rows.left_out) if table else [],
-    )
+    prompts = _Prompts(mapped, tokenizer, as_conversations)
+    prompts.add_file(path)
+    return prompts.finish(str(path))
 
 
-def has_columns(path: Path) -> bool:
-    return format_suffix(path) in TABLE_SUFFIXES
+class _Prompts:
+    """Gathers the prompts of one file, or of several in order."""
+
+    def __init__(self, mapped: Mapping[str, str], tokenizer: Tokenizer | None, as_conversations: bool) -> None:
+        self._mapped = mapped
+        self._tokenizer = tokenizer
+        self._as_conversations = as_conversations
+        self._writer = SpoolWriter()
+        self._prompt_tokens = array("q")
+        self._answer_tokens = array("q")
+        self._turns = array("q")
+        self._stated_tokens: list[NDArray[np.float64]] = []
+        self._left_out = LeftOut()
+        self._has_columns = False
+
+    def __len__(self) -> int:
+        return len(self._turns)
+
+    def add_file(self, path: Path, at_most: int | None = None) -> None:
+        before = len(self)
+        try:
+            limits = Limits(path)
+            is_table = format_suffix(path) in TABLE_SUFFIXES
+            table = _PromptTable(limits, self._mapped, self._as_conversations) if is_table else None
+            for batch in _batches(limits, islice(table or _lines(limits), at_most)):
+                self._add_batch(batch)
+        except OSError as error:
+            raise unreadable(path, error) from None
+        if len(self) == before:
+            return
+        if table:
+            self._stated_tokens.append(table.stated_output_tokens())
+            self._left_out.update(table.rows.left_out)
+            self._has_columns = True
+        else:
+            self._stated_tokens.append(np.full(len(self) - before, np.nan))
+
+    def _add_batch(self, batch: list[Exchange]) -> None:
+        count = self._tokenizer.count if self._tokenizer else _estimate
+        self._prompt_tokens.extend(count([as_text(each.prompt) for each in batch]))
+        self._answer_tokens.extend(count([each.answer for each in batch]))
+        later_tokens = iter(count([answer for each in batch for _, answer in each.later]))
+        for each in batch:
+            follow_ups = [FollowUp(text, next(later_tokens) or None) for text, _ in each.later]
+            self._writer.add(Recorded.of(each.prompt, follow_ups).encode())
+            self._turns.append(1 + len(follow_ups))
+
+    def finish(self, name: str) -> PromptFile:
+        if not self._turns:
+            raise InputError(f"{name} holds no prompt")
+        tokenizer = self._tokenizer
+        lengths = np.array(self._prompt_tokens) + (tokenizer.vocabulary.special_tokens if tokenizer else 0)
+        if lengths.max() > MAX_TOKENS:
+            raise _too_long(name, int(lengths.argmax()) + 1)
+        answered = np.where(self._answer_tokens, self._answer_tokens, np.nan)
+        stated = np.concatenate(self._stated_tokens)
+        spool = self._writer.finish()
+        extremes = [Recorded.decode(spool.read(int(at))).prompt for at in (lengths.argmin(), lengths.argmax())]
+        has_follow_ups = max(self._turns) > 1
+        return PromptFile(
+            Texts(extremes, verbatim=False, counted=tokenizer is not None, spool=spool, has_follow_ups=has_follow_ups),
+            prompt_tokens=lengths,
+            output_tokens=np.where(np.isnan(stated), answered, stated),
+            turns=np.array(self._turns),
+            left_out=list(self._left_out),
+            has_columns=self._has_columns,
+        )
 
 
 def _batches(limits: Limits, exchanges: Iterable[Exchange]) -> Iterator[list[Exchange]]:
@@ -120,7 +182,7 @@ def _batches(limits: Limits, exchanges: Iterable[Exchange]) -> Iterator[list[Exc
     yield batch
 
 
-def _too_long(path: Path, number: int) -> InputError:
+def _too_long(path: Path | str, number: int) -> InputError:
     return InputError(f"{path}: prompt {number} is over the limit of {MAX_TOKENS:,} tokens")
 
 
