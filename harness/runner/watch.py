@@ -101,6 +101,11 @@ class LiveFigures:
             at_s = self._last_end_s if lines else now_s - self._zero_s
             self._in_flight = self._concurrency or max(0, int(np.searchsorted(self._due_s, at_s)) - self._ended)
 
+    @property
+    def slowest_s(self) -> float:
+        """The longest latency among the latest replies, or 0 before the first."""
+        return max(self._latencies_ms, default=0) / 1000
+
     def __str__(self) -> str:
         if not self._ended:
             return "no reply yet"
@@ -110,8 +115,8 @@ class LiveFigures:
         if not self._has_turns:  # The schedule does not say when a later turn was sent.
             figures.append(f"{self._in_flight:,} in flight")
         figures += [f"latency p50 {p50} p99 {p99} ms", f"{self._ended - ok:,} failed"]
-        silent_s, slowest_s = now_s - self._heard_s, max(self._latencies_ms, default=0) / 1000
-        if self._in_flight and silent_s > max(SILENT_S, 2 * slowest_s):
+        silent_s = now_s - self._heard_s
+        if self._in_flight and silent_s > max(SILENT_S, 2 * self.slowest_s):
             figures.insert(0, f"NO REPLY for {silent_s:.0f} s")
         if self._sizes:
             figures.append(f"batch {np.mean(self._sizes):.1f}")

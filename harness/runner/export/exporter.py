@@ -76,7 +76,7 @@ class UrlExporter(Exporter):
     def finish(self, outcome: Outcome | None) -> None:
         if not self._thread.is_alive():
             return
-        if outcome:
+        if outcome is not None:
             self._result = list(of_summary(outcome.summary, overall_verdict(outcome.summary, outcome.error)))
         self._is_over.set()
         self._thread.join(LAST_WAIT_AFTER_FAILURE_S if self._is_failing else LAST_WAIT_S)
