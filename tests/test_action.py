@@ -19,6 +19,7 @@ INSTALL, GATE, COMMENT = ACTION["runs"]["steps"]
 ISSUES = "/api/v3/repos/o/r/issues"
 BOT, PERSON = {"login": "github-actions[bot]", "type": "Bot"}, {"login": "someone", "type": "User"}
 AWKWARD = '-a "$(touch ran)" `touch ran` ${{ github.token }}'
+LACKING = {"": "torch", "--export http://127.0.0.1:9": "opentelemetry", "--prompts hf://o/n": "-U huggingface_hub"}
 
 
 class GitHub:
@@ -109,7 +110,8 @@ def _value_of(expression, context):
 def job(tmp_path):
     github = GitHub()
     with mock_server(github) as (url, _):
-        yield Job(tmp_path, github, url)
+        (tmp_path / "with spaces é").mkdir()
+        yield Job(tmp_path / "with spaces é", github, url)
 
 
 def test_no_script_holds_an_expression_and_only_the_comment_gets_the_token():
@@ -150,21 +152,28 @@ def test_a_gate_that_cannot_run_takes_down_an_earlier_pass(job):
 
 
 @pytest.mark.wheel
-def test_all_the_steps_install_the_light_build_and_fail_a_slower_candidate(job):
+def test_the_steps_install_a_small_build_that_fails_a_slower_candidate_and_says_what_it_lacks(job):
     listed = subprocess.run(["git", "ls-files", "-z"], cwd=ROOT, capture_output=True, text=True, check=True)
     for name in listed.stdout.split("\0")[:-1]:
         (job.folder / "action" / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, job.folder / "action" / name)
     job.variables.pop("PYTHONPATH", None)
+    job.variables["HF_HUB_OFFLINE"] = "1"
+    for name in ("harness.py", "profiles.py", "targets.py", "locust.py", "pip.py", "venv.py"):
+        (job.folder / name).write_text("raise SystemExit('shadowed')")
     config = 'targets = ["none", "none:fixed_ms=20"]\nmodel = "synthetic"\nrate = 20\n'
     (job.folder / AWKWARD).write_text(config)
-    done = job.run([INSTALL, GATE, COMMENT], config=AWKWARD, out="my results", python=sys.executable, extras="otlp,hub")
+    done = job.run([INSTALL, GATE, COMMENT], config=AWKWARD, out="my results", python=sys.executable)
     assert done.returncode == 1, done.stderr
     summary = (job.folder / "my results/summary.md").read_text().strip()
     assert summary in job.texts[0] and summary in (job.folder / "STEP_SUMMARY").read_text()
     [packages] = (job.folder / "temp/batchlens").glob("lib/*/site-packages")
-    assert [(packages / name).exists() for name in ("torch", "opentelemetry", "huggingface_hub")] == [False, True, True]
-    shutil.rmtree(job.folder / "temp")
+    assert sum(each.stat().st_size for each in packages.rglob("*") if each.is_file() and each.suffix != ".pyc") < 500e6
+    for flags, package in LACKING.items():
+        command = [job.folder / "temp/batchlens/bin/bench", "run", "none", "--rate", "20", *flags.split()]
+        done = subprocess.run(command, cwd=job.folder, env=job.variables, capture_output=True, text=True)
+        assert (done.returncode, f"pip install {package}" in done.stderr) == (2, True), done.stderr
+    shutil.move(job.folder, "/tmp/r/tools-job")  # TEMP
 
 
 @pytest.mark.servers

@@ -56,9 +56,11 @@ def locate(url: str, api: ApiName | None, model: str | None) -> "Location":
     parts = urlsplit(url)
     if parts.scheme.startswith("grpc"):
         return _locate_grpc(f"{parts.scheme}://{parts.netloc}", parts.path, api, model)
-    origin, requested = f"{parts.scheme}://{parts.netloc}", api_class(api) if api else None
+    origin = f"{parts.scheme}://{parts.netloc}"
+    requested = api_class(api) if api else None
     for name in dict.fromkeys([api, *APIS] if api else APIS):
-        if location := api_class(name).locate(origin, parts.path, requested):
+        location = api_class(name).locate(origin, parts.path, requested)
+        if location:
             return location._replace(api=name, model=location.model or model)
     return api_class(api).locate_without_route(origin, parts.path)._replace(api=api, model=model)
 

@@ -163,7 +163,8 @@ class Api(ABC):
     @classmethod
     def locate(cls, origin: str, path: str, requested: type["Api"] | None) -> Location | None:
         """Return the location if the path ends in this API's route. `requested` is the API that the user named."""
-        if not (found := re.search(f"{cls.url_pattern}/*$", path)):
+        found = re.search(f"{cls.url_pattern}/*$", path)
+        if not found:
             return None
         groups = found.groupdict("")
         model = unquote(groups.get("model", "")) or None

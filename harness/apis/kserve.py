@@ -81,7 +81,8 @@ class KServe(Api):
 
     @classmethod
     def list_models(cls, server: Server, response: Response) -> list[ListedModel]:
-        if listed := super().list_models(server, response):
+        listed = super().list_models(server, response)
+        if listed:
             return listed
         index = server.client.read(f"{server.location.root}/v2/repository/index", list[_IndexEntry], "POST") or []
         return list(map(ListedModel, dict.fromkeys(model.name for model in index if model.state == "READY")))
@@ -102,7 +103,8 @@ class KServe(Api):
     def input_tensors(cls, server: Server, model: str) -> list[Tensor]:
         """Without a model configuration, a variable first dimension is taken to be the batch dimension."""
         path = model_path(server.location, model)
-        metadata, config = read_metadata(server, path, _Metadata), server.client.read(f"{path}/config", _Config)
+        metadata = read_metadata(server, path, _Metadata)
+        config = server.client.read(f"{path}/config", _Config)
         optional = {each.name for each in config.input if each.optional} if config else set()
         optional -= {SAMPLING, *server.input_choices}
         decoupled = is_decoupled(server, model)
@@ -186,7 +188,8 @@ class KServe(Api):
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
         if self._is_decoupled:
             event = msgspec.json.decode(data, type=dict[str, Any])
-            if isinstance(text := event.get(TEXT_OUTPUT), str) and self._sampling is not None:
+            text = event.get(TEXT_OUTPUT)
+            if isinstance(text, str) and self._sampling is not None:
                 return text_reply(text)
             return ParsedReply(has_output=bool(event.keys() - NAMES_IN_EVERY_EVENT), error=event.get("error"))
         reply = msgspec.json.decode(data[: int(headers.get(JSON_LENGTH, len(data)))], type=_Reply)

@@ -61,7 +61,8 @@ class KServeGrpc(KServe):
 
     @classmethod
     def request_path(cls, server: Server, model: str) -> str:
-        if unusable := _unusable_fields(server.client.endpoint.extra_body):
+        unusable = _unusable_fields(server.client.endpoint.extra_body)
+        if unusable:
             cause = f"a gRPC request has no place for {unusable} of --extra-body"
             raise InputError(f"""{cause}: it takes only plain values, as in '{{"parameters": {{"priority": 1}}}}'""")
         return SERVICE + ("ModelStreamInfer" if is_decoupled(server, model) else "ModelInfer")
@@ -74,7 +75,8 @@ class KServeGrpc(KServe):
             return ControlCall(f"{SERVICE}ServerLive", b"", lambda _: {})
         if path == "/v2/repository/index":
             return ControlCall(f"{SERVICE}RepositoryIndex", b"", lambda data: INDEX.as_json(data).get("models", []))
-        if not (found := re.fullmatch(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/\w+|)", path)):
+        found = re.fullmatch(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/\w+|)", path)
+        if not found:
             return None
         calls = {
             "": ("ModelMetadata", _metadata),
@@ -115,7 +117,8 @@ class KServeGrpc(KServe):
         if not self._is_decoupled:
             return OUTPUT if INFER_REPLY.decode(data).outputs else ParsedReply()
         reply = STREAM_REPLY.decode(data)
-        if message := reply.error_message:
+        message = reply.error_message
+        if message:
             is_shed = "maximum queue size" in message or "timeout expired" in message
             return ParsedReply(error=message, error_cause="overload_in_reply" if is_shed else None)
         if self._sampling is not None:
@@ -127,7 +130,8 @@ class KServeGrpc(KServe):
 
 
 def _unusable_fields(extra_body: Mapping[str, Any]) -> str:
-    if not isinstance(parameters := extra_body.get("parameters", {}), dict):
+    parameters = extra_body.get("parameters", {})
+    if not isinstance(parameters, dict):
         return "parameters"
     is_plain = {
         key: type(each) in PARAMETER_FIELDS and not (isinstance(each, int) and abs(each) >= 2**63)

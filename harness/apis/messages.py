@@ -82,9 +82,9 @@ class Messages(OpenAi):
         if event.message and event.message.usage:  # Its count of output tokens is only a placeholder.
             return ParsedReply(reported=_prompt_counts(event.message.usage))
         reported = None
-        if usage := event.usage:
-            reported = _prompt_counts(usage)
-            reported.output_tokens = usage.output_tokens
+        if event.usage:
+            reported = _prompt_counts(event.usage)
+            reported.output_tokens = event.usage.output_tokens
             reported.reasoning_tokens = (usage.output_tokens_details or _Details()).thinking_tokens
         blocks = event.content or [delta]
         text = "".join(each.text or "" for each in blocks)

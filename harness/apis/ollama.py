@@ -93,7 +93,9 @@ class Ollama(Api):
 
     def logged_body(self, body: bytes, sets_model: bool, max_tokens: int | None) -> bytes:
         changes: dict[str, object] = {} if self.streamed else {"stream": False}
-        if options := ({"num_predict": max_tokens} if max_tokens else {}) | self._options:
+        limit = {"num_predict": max_tokens} if max_tokens else {}
+        options = limit | self._options
+        if options:
             own = msgspec.json.decode(body).get("options")
             changes["options"] = merged(own if isinstance(own, dict) else {}, options)
         return with_fields(super().logged_body(body, sets_model, max_tokens), changes)

@@ -91,7 +91,8 @@ class OpenAi(Api):
         if message.error or message.object == "error":  # SGLang's errors can come without the wrapper
             return ParsedReply(error=message.error or msgspec.json.decode(data))
         reported = _reported(message) if message.usage or message.timings or message.metrics else None
-        if self.streamed and (token := _plain_token(message)):
+        token = _plain_token(message) if self.streamed else None
+        if token:
             return ParsedReply(True, token, reported=reported)
         with_output, blank = [], []
         text = aside = ""
@@ -218,7 +219,8 @@ def _plain_token(message: _Message) -> str | None:
     choice = message.choices[0]
     if choice.index or choice.finish_reason:
         return None
-    if not (part := choice.delta):
+    part = choice.delta
+    if not part:
         return choice.text
     is_plain = isinstance(part.content, str) and not (part.reasoning or part.reasoning_content or part.tool_calls)
     return part.content if is_plain else None
@@ -233,7 +235,8 @@ def _reported(message: _Message) -> Reported:
     usage = message.usage or _Usage()
     reported = Reported(usage.prompt_tokens, usage.completion_tokens)
     details = usage.completion_tokens_details
-    if isinstance(details, dict) and isinstance(reasoning := details.get("reasoning_tokens"), int):
+    reasoning = details.get("reasoning_tokens") if isinstance(details, dict) else None
+    if isinstance(reasoning, int):
         _count_reasoning(reported, reasoning, usage.total_tokens)
     if usage.prompt_tokens_details or message.timings or message.metrics:
         try:

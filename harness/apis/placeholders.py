@@ -17,7 +17,8 @@ def fill(template: Any, values: Mapping[str, object]) -> Any:
         return [fill(item, values) for item in template]
     if not isinstance(template, str):
         return template
-    if whole := _PLACEHOLDER.fullmatch(template):
+    whole = _PLACEHOLDER.fullmatch(template)
+    if whole:
         return values.get(whole[1], template)
     return _PLACEHOLDER.sub(lambda found: as_string(values.get(found[1], found[0])), template)
 

@@ -39,8 +39,9 @@ class Message:
         return encoded
 
     def decode(self, data: bytes) -> Any:
+        message = self._class()
         try:
-            (message := self._class()).ParseFromString(data)
+            message.ParseFromString(data)
         except DecodeError:
             raise ValueError("it is not the protobuf message that the call should return") from None
         return message

@@ -9,7 +9,8 @@ def last_replica_in(value: bytes) -> str:
     Of a URL only the host and port are kept, since the rest may hold a key.
     """
     text = value.decode(errors="replace")
-    if urls := re.findall(r"(?:^|[, ])\w{1,10}://(?:[^/?#\s]*@)?([^/?#,\s]*)", text):
+    urls = re.findall(r"(?:^|[, ])\w{1,10}://(?:[^/?#\s]*@)?([^/?#,\s]*)", text)
+    if urls:
         text = urls[-1]
     name = re.split(r",| : ", text)[-1].strip()
     return "".join(filter(str.isprintable, name))

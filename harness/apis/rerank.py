@@ -44,7 +44,10 @@ class Rerank(Api):
     @classmethod
     def list_models(cls, server: Server, response: Response) -> list[ListedModel]:
         listed = super().list_models(server, response)
-        return [ListedModel(info.model_id)] if not listed and (info := _tei_info(server)) else listed
+        if listed:
+            return listed
+        info = _tei_info(server)
+        return [ListedModel(info.model_id)] if info else []
 
     @classmethod
     def dialect(cls, server: Server) -> str | None:

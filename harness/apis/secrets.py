@@ -83,7 +83,8 @@ def without_secrets(text: str, secrets: Iterable[str]) -> str:
     """Put `...` in place of each secret in a target's text or a flag's value, as in `FILE.toml:api_key=...`."""
 
     def setting(found: re.Match[str]) -> str:
-        name, value = found[1], found[2].strip()
+        name = found[1]
+        value = found[2].strip()
         return f"{name}=..." if is_secret(name, value) and not _QUANTITY.fullmatch(value) else found[0]
 
     for secret in sorted(secrets, key=len, reverse=True):
@@ -109,6 +110,8 @@ def without_query_secrets(text: str) -> str:
 
     def field(text: str) -> str:
         name, equals, _ = text.partition("=")
-        return text if name in PUBLIC_QUERY_KEYS else f"{name}=..." if equals else "..."
+        if name in PUBLIC_QUERY_KEYS:
+            return text
+        return f"{name}=..." if equals else "..."
 
     return _URL_QUERY.sub(lambda found: found[1] + "&".join(map(field, found[2].split("&"))), text)

@@ -28,7 +28,8 @@ class Tei(Api):
         return msgspec.json.encode(self._with_extra_body(fields))
 
     def parse(self, data: bytes, headers: Headers) -> ParsedReply:
-        if isinstance(vectors := _decode(data), dict):
+        vectors = _decode(data)
+        if isinstance(vectors, dict):
             return ParsedReply(error=vectors.get("error"))
         return ParsedReply(has_output=bool(vectors), results=len(vectors), reported=reported_times(headers))
 

@@ -47,10 +47,12 @@ def with_choices(
         raise unknown(f"input of {model}:", name, [tensor.name for tensor in found])
     tensors = []
     for tensor in found:
-        if choice := choices.get(tensor.name):
+        choice = choices.get(tensor.name)
+        if choice:
             tensor = replace(tensor, shape=tensor.shape if choice.shape is None else choice.shape, value=choice.value)
         tensor = replace(tensor, samples=samples.get(tensor.name, []))
-        if fault := _fault(tensor, inputs):
+        fault = _fault(tensor, inputs)
+        if fault:
             raise InputError(f"the input {tensor.name} of {model} {fault}")
         tensors.append(tensor)
     return tensors
@@ -76,7 +78,8 @@ def _fault(tensor: Tensor, inputs: int) -> str | None:
 
 
 def shape_of(tensor: Tensor, inputs: Inputs) -> list[int]:
-    return [len(inputs.prompts)] * tensor.batched + item_shape(tensor, inputs)
+    shape = item_shape(tensor, inputs)
+    return [len(inputs.prompts), *shape] if tensor.batched else list(shape)
 
 
 def raw_bytes(tensor: Tensor, inputs: Inputs) -> bytes:
@@ -104,7 +107,8 @@ def item_values(tensor: Tensor, inputs: Inputs, item: int) -> tuple[list[Scalar]
     if tensor.samples:
         return _unpack(tensor, _sample(tensor, inputs, item).data), 0, 0
     count = math.prod(item_shape(tensor, inputs))
-    varied, name = min(count, VARIED_VALUES), tensor.name.lower()
+    varied = min(count, VARIED_VALUES)
+    name = tensor.name.lower()
     if tensor.value is not None:
         return [], tensor.value, count
     if tensor.datatype == "BYTES":
@@ -136,7 +140,8 @@ def _sample(tensor: Tensor, inputs: Inputs, item: int) -> Sample:
 
 def _pack(tensor: Tensor, given: list[Scalar]) -> bytes:
     if tensor.datatype == "BYTES":
-        return b"".join(struct.pack("<I", len(data := str(each).encode())) + data for each in given)
+        texts = [str(each).encode() for each in given]
+        return b"".join(struct.pack("<I", len(text)) + text for text in texts)
     if tensor.datatype == "BF16":  # the top half of a float32
         return b"".join(struct.pack("<f", each)[2:] for each in given)
     return struct.pack(f"<{len(given)}{STRUCT_CODES[tensor.datatype]}", *given)

@@ -57,7 +57,8 @@ class TfServing(Api):
     def input_tensors(cls, server: Server, model: str) -> list[Tensor]:
         metadata = read_metadata(server, f"{model_path(server.location, model)}/metadata", _Metadata).metadata
         signatures = {name: each for group in metadata.values() for name, each in group.signature_def.items()}
-        if (name := str(server.client.endpoint.extra_body.get("signature_name", "serving_default"))) not in signatures:
+        name = str(server.client.endpoint.extra_body.get("signature_name", "serving_default"))
+        if name not in signatures:
             raise unknown("signature_name for --extra-body:", name, signatures)
         return [
             Tensor(key, TF_DATATYPES.get(kind, kind), sizes[1:], batched=bool(sizes))

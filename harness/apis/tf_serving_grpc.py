@@ -30,7 +30,8 @@ METADATA_REPLY = Message(metadata=(2, map_of({"value": (2, {"signature_def": (1,
 class TfServingGrpc(TfServing):
     @classmethod
     def request_path(cls, server: Server, model: str) -> str:
-        if unusable := server.client.endpoint.extra_body.keys() - {"signature_name"}:
+        unusable = server.client.endpoint.extra_body.keys() - {"signature_name"}
+        if unusable:
             raise InputError(
                 f"a gRPC request has no place for {min(unusable)} of --extra-body, only for signature_name"
             )
@@ -42,7 +43,8 @@ class TfServingGrpc(TfServing):
     def control_call(cls, path: str) -> ControlCall | None:
         if path == cls.listing_route:
             return ControlCall("/grpc.health.v1.Health/Check", b"", lambda _: {})
-        if not (found := re.fullmatch(r"/v1/models/([^/]+)(/versions/[0-9]+|/labels/[^/]+|)/metadata", path)):
+        found = re.fullmatch(r"/v1/models/([^/]+)(/versions/[0-9]+|/labels/[^/]+|)/metadata", path)
+        if not found:
             return None
         request = METADATA.encode(model_spec=_model_spec(unquote(found[1]), found[2]), metadata_field=["signature_def"])
         return ControlCall(f"{SERVICE}GetModelMetadata", request, _metadata)
@@ -68,7 +70,8 @@ def _model_spec(model: str, version: str) -> dict[str, object]:
 
 
 def _tensor(tensor: Tensor, inputs: Inputs) -> dict[str, object]:
-    data, sizes = raw_bytes(tensor, inputs), [{"size": size} for size in shape_of(tensor, inputs)]
+    data = raw_bytes(tensor, inputs)
+    sizes = [{"size": size} for size in shape_of(tensor, inputs)]
     content = {"string_val": list(strings_in(data))} if tensor.datatype == "BYTES" else {"tensor_content": data}
     return {"dtype": DATATYPE_NUMBERS[tensor.datatype], "tensor_shape": {"dim": sizes}, **content}
 

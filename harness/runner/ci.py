@@ -14,7 +14,8 @@ def commit(environment: Mapping[str, str]) -> str | None:
 def ci_job(environment: Mapping[str, str]) -> str | None:
     """The job's URL, without any password or query."""
     url = next(filter(None, map(environment.get, JOBS)), None)
-    if run := environment.get("GITHUB_RUN_ID"):
+    run = environment.get("GITHUB_RUN_ID")
+    if run:
         server = environment.get("GITHUB_SERVER_URL", "https://github.com")
         url = f"{server}/{environment.get('GITHUB_REPOSITORY', '')}/actions/runs/{run}"
     return url and re.sub(r"(?<=://)[^/]*@|[?#].*", "", url)

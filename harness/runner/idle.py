@@ -53,13 +53,15 @@ class IdleWait:
         self.has_other_clients = bool(held and held.requests)
 
     def expect(self, leftovers: Leftovers) -> None:
-        self._leftovers, self._left_at_s = leftovers, time.monotonic()
+        self._leftovers = leftovers
+        self._left_at_s = time.monotonic()
 
     def wait(self) -> bool:
         """Return False if the server may still be busy. It is then checked again by the next call."""
         if self._leftovers is None:
             return True
-        self._began_s, self._has_said = time.monotonic(), False
+        self._began_s = time.monotonic()
+        self._has_said = False
         is_idle = self._by_gauges()
         if is_idle is None:
             is_idle = self._by_timing(self._leftovers)

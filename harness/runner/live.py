@@ -62,7 +62,8 @@ class LivePlayer:
         return [digest for group in together for digest in self._play_together(group, results)]
 
     def _play_together(self, trials: Sequence[PlannedTrial], results: ResultsFolder) -> list[Digest]:
-        first, plan = trials[0], self._requirements.plan
+        first = trials[0]
+        plan = self._requirements.plan
         who = "in turns" if len(trials) > 1 else first.target.label
         self._sessions.await_idle()
         self._progress.begin(f"{first.title}  {who}", first.workload, len(trials))
@@ -102,7 +103,8 @@ class LivePlayer:
             self._workers_to_dismiss = sum(
                 each.exits_when_done for each in digest.info.workers if each.requests is not None
             )
-            if clause := digest.info.aborted_by:
+            clause = digest.info.aborted_by
+            if clause:
                 raise TargetError(f"{trial.target.label} could no longer meet {clause}, so --abort-early ended the run")
             if digest.crashed and not trial.target.is_started:
                 cause = f"{trial.target.label} stopped answering and did not come back"
@@ -119,5 +121,6 @@ def _in_brief(digests: Sequence[Digest]) -> str:
     if first.info.fills_queue:
         rates = " and ".join(f"{each.throughput_rps:.1f}" for each in digests)
         return f"{slices}{rates} requests/s"
-    ok, measured = sum(len(each.succeeded) for each in digests), sum(len(each.measured) for each in digests)
+    ok = sum(len(each.succeeded) for each in digests)
+    measured = sum(len(each.measured) for each in digests)
     return f"{slices}{ok} ok, {measured - ok} failed"

@@ -50,7 +50,8 @@ class LiveLooks:
             return False
         if not self._look.done():
             return False
-        is_answered, self._look = self._look.result(), None
+        is_answered = self._look.result()
+        self._look = None
         if is_answered:
             self.rounds = rounds
             self._coming.clear()

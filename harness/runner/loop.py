@@ -104,14 +104,16 @@ def _run_and_report(
                 results.write_run(_unfinished(manifest), study.stored)
                 run_study(study, play)
             except TargetError as error:
-                if (outcome := report_so_far(str(error).partition("\n")[0])) is None:
+                outcome = report_so_far(str(error).partition("\n")[0])
+                if outcome is None:
                     write_failure(results, manifest, str(error))
                     raise
                 return dataclasses.replace(outcome, error=str(error))
             except (Interrupted, KeyboardInterrupt) as interruption:
                 progress.close()
                 progress.say("stopped: reporting what was measured")
-                if (outcome := report_so_far("it was interrupted")) is None:
+                outcome = report_so_far("it was interrupted")
+                if outcome is None:
                     progress.say("too little had been measured, so there is no report")
                 if isinstance(interruption, Interrupted):
                     interruption.outcome = outcome
@@ -132,12 +134,14 @@ def report_on(results: ResultsFolder, study_class: type[Study]) -> Outcome:
     """Judge a results folder and write its reports. A live run ends here too, so both give the same output."""
     study = study_class(results.read_manifest())
     by_folder = {folder: Digest.of(trial) for folder, trial in results.read_trials().items()}
-    if not study.can_judge(digests := list(by_folder.values())):
+    digests = list(by_folder.values())
+    if not study.can_judge(digests):
         raise NothingMeasured(f"{results.path} holds no measured trial, so there is nothing to report: run it again")
     summary, evidence = study.judge(digests)
     with writing_in(results):
         results.keep_earlier_summary(results)
-    if (earlier_verdict := results.earlier_verdict()) != summary.verdict:
+    earlier_verdict = results.earlier_verdict()
+    if earlier_verdict != summary.verdict:
         summary.earlier_verdict = earlier_verdict
     return write_outputs(results, study.manifest, by_folder, summary, evidence)
 
@@ -150,13 +154,15 @@ def _unfinished(manifest: Manifest) -> Manifest:
 def _describe_run(manifest: Manifest, arguments: Sequence[str]) -> None:
     cpu_info = Path("/proc/cpuinfo")
     processor = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
-    manifest.command, manifest.arguments = arguments[0], list(arguments)
+    manifest.command = arguments[0]
+    manifest.arguments = list(arguments)
     manifest.created = datetime.now(UTC).isoformat(timespec="seconds")
     manifest.versions = {"python": platform.python_version()}
     for name in PACKAGES:
         with suppress(PackageNotFoundError):  # The light install has no torch.
             manifest.versions[name] = version(name)
-    manifest.commit, manifest.ci_job = commit(os.environ), ci_job(os.environ)
+    manifest.commit = commit(os.environ)
+    manifest.ci_job = ci_job(os.environ)
     manifest.machine = {
         "platform": platform.platform(),
         "processor": processor[1] if processor else platform.processor(),

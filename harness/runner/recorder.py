@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -127,7 +128,8 @@ class Recorder:
 
     def play_slice(self, piece: Slice) -> bool:
         """Play one slice, and add its records to the trial's. Return False if the trial cannot go on."""
-        info, path = self._info, self._folder.lines_path("slice")
+        info = self._info
+        path = self._folder.lines_path("slice")
         start_s = self.load_s + piece.timing.warmup_s if piece.start_s is None else piece.start_s
         self._write_schedule(piece.schedule)
         path.write_bytes(b"")
@@ -140,7 +142,8 @@ class Recorder:
         for record in records:
             record.id += self._record_suffix
             for name in RECORD_TIMES:
-                if (time_s := getattr(record, name)) is not None:
+                time_s = getattr(record, name)
+                if time_s is not None:
                     setattr(record, name, time_s + start_s)
         with self._records_path.open("ab") as file:
             file.write(msgspec.json.Encoder().encode_lines(records))
@@ -154,7 +157,8 @@ class Recorder:
     def finish(self) -> None:
         stolen_s, wanted_s = (now - then for now, then in zip(cpu_seconds(), self._cpu_before_s, strict=True))
         info = self._info
-        info.partial, info.stolen_cpu_fraction = bool(info.aborted_by), stolen_s / max(1, wanted_s)
+        info.partial = bool(info.aborted_by)
+        info.stolen_cpu_fraction = stolen_s / max(1, wanted_s)
         info.beside_another_run = info.beside_another_run or runs_elsewhere(TRIAL_COMMAND)
         self._folder.write_info(info)
 
@@ -278,6 +282,7 @@ class Recorder:
         # The next trial must find the server empty, so it is drained unless it drops the requests, or will be stopped.
         is_emptied = target.cancels_on_disconnect or (target.is_started and self._plan.fresh)
         drains = self.trial.drains and not is_emptied
+        unless_drained: Literal["none", "measured"] = "none" if workload.fills_queue else "measured"
         return LoadPlan(
             endpoint=endpoint,
             secret_names=secret_names,
@@ -297,7 +302,7 @@ class Recorder:
             keeps_answer_lengths=not workload.overrides.output_tokens,
             media=workload.media,
             inputs_per_request=workload.inputs_per_request,
-            wait_for="all" if drains else "none" if workload.fills_queue else "measured",
+            wait_for="all" if drains else unless_drained,
         )
 
 

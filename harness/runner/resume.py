@@ -19,7 +19,8 @@ def was_stopped(results: ResultsFolder, manifest: Manifest) -> bool:
     """Whether the folder holds an unfinished run of this command. Raises if that run measured something else."""
     if not (results.path / "manifest.json").is_file():
         return False
-    if (stored := results.read_manifest()).command != manifest.command or not stored.ended_early:
+    stored = results.read_manifest()
+    if stored.command != manifest.command or not stored.ended_early:
         return False
     difference = _difference(stored, manifest)
     if difference:

@@ -63,7 +63,8 @@ class WarmTarget:
             return None
         repeats = []
         for number, row in enumerate(trial.workload.schedule(seed, trial.round)[:requests]):
-            if count := counts[row["length_class"]]:
+            count = counts[row["length_class"]]
+            if count:
                 prompt = trial.workload.name, int(row["length_class"]), int(row["item"]) % count
                 if prompt in self.sent_prompts:
                     repeats.append(number)
@@ -83,7 +84,8 @@ class WarmTarget:
         """Wait until the server has finished with the requests of a slice or burst that were left."""
         if self.target.cancels_on_disconnect or not any(record.error for record in records):
             return
-        if leftovers := leftovers_in(pd.DataFrame(map(asdict, records))):
+        leftovers = leftovers_in(pd.DataFrame(map(asdict, records)))
+        if leftovers:
             self.idle.expect(leftovers)
             self.was_busy |= not self.idle.wait()
 
@@ -143,7 +145,8 @@ class Sessions:
             self._waiting.say(f"{' and '.join(lost)} of {target.label} ended, so its fleet is started again")
             self.stop(known)
         self._make_room_for(target)
-        if warm := self._warm.pop(target.label, None):
+        warm = self._warm.pop(target.label, None)
+        if warm:
             self._warm[target.label] = warm
             warm.start_generator(folder)
             if warm.is_paused:
@@ -170,7 +173,8 @@ class Sessions:
 
     def try_extremes(self, warm: WarmTarget, trial: PlannedTrial) -> None:
         """This is done once for each target and profile, before their first trial."""
-        if (key := (trial.target.label, trial.workload.name)) not in self._tried:
+        key = (trial.target.label, trial.workload.name)
+        if key not in self._tried:
             self._tried.add(key)
             warm.session.try_extremes(trial.workload, trial.round, warm.vocabulary, self._requirements.plan)
             if warm.idle.has_gauges and not warm.idle.has_other_clients:  # A long stream was left before its end.

@@ -65,7 +65,8 @@ class _Tail:
             start = max(self._seen_bytes, self._path.stat().st_size - at_most_bytes if at_most_bytes else 0)
             file.seek(start)
             data = file.read()
-        is_cut, self._seen_bytes = start > self._seen_bytes, start + data.rfind(b"\n") + 1
+        is_cut = start > self._seen_bytes
+        self._seen_bytes = start + data.rfind(b"\n") + 1
         return data[data.find(b"\n") + 1 if is_cut else 0 : data.rfind(b"\n") + 1]
 
 
@@ -73,7 +74,8 @@ class LiveFigures:
     """This shares a core with the load generator, so it counts bytes, and parses only the latest few records."""
 
     def __init__(self, folder: TrialFolder, workload: Workload) -> None:
-        self._requests, self._batches = _Tail(folder.lines_path("requests")), _Tail(folder.lines_path("batches"))
+        self._requests = _Tail(folder.lines_path("requests"))
+        self._batches = _Tail(folder.lines_path("batches"))
         self._concurrency, self._has_turns = workload.concurrency, workload.has_sessions
         self._due_s = np.fromfile(folder.schedule_path, SCHEDULE_ROW)["due_s"][:: workload.inputs_per_request].copy()
         self._zero_s = self._heard_s = np.inf
@@ -83,7 +85,8 @@ class LiveFigures:
         self._sizes: deque[int] = deque(maxlen=RECENT)
 
     def update(self) -> None:
-        now_s, lines = time.monotonic(), self._requests.new_lines()
+        now_s = time.monotonic()
+        lines = self._requests.new_lines()
         self._heard_s = now_s if lines else self._heard_s
         self._ended += lines.count(b"\n") - lines.count(f'"phase":"{RETRIED}"'.encode())
         self._ok += lines.count(b',"error":null')
@@ -109,7 +112,8 @@ class LiveFigures:
     def __str__(self) -> str:
         if not self._ended:
             return "no reply yet"
-        (then_s, before), (now_s, ok) = self._counts[0], self._counts[-1]
+        then_s, before = self._counts[0]
+        now_s, ok = self._counts[-1]
         p50, p99 = (number(exact_percentile(np.sort(self._latencies_ms), percent)) for percent in (50, 99))
         figures = [f"{number((ok - before) / (now_s - then_s))}/s"]
         if not self._has_turns:  # The schedule does not say when a later turn was sent.

@@ -55,7 +55,8 @@ def require_token(master: Address) -> None:
 def _in_load_process(job: WorkerJob | DismissalJob) -> LoadTotals | Refusal | Done:
     with TemporaryDirectory() as folder, started(COMMAND, Path(folder, "log")) as process:
         process.send_line(msgspec.json.encode(job))
-        if not (line := process.read_line(None)):
+        line = process.read_line(None)
+        if not line:
             raise TargetError("\n".join(["the load process ended in the middle of its work:", *process.log_tail()]))
     outcome: LoadTotals | Refusal | Done = msgspec.json.decode(line, type=LoadTotals | Refusal | Done)
     return outcome

@@ -36,7 +36,8 @@ def workers_for(
     if plan.workers is not None or plan.remote_workers or not (workload.rate_rps and len(schedule)):
         return workers
     chunks = schedule["output_tokens"].mean() if endpoint.stream and workload.inputs_per_request == 1 else 0
-    if (needed := processes_needed(workload.requests_per_s, chunks)) > 1:
+    needed = processes_needed(workload.requests_per_s, chunks)
+    if needed > 1:
         count = min(needed, _free_cores() // (2 if endpoint.is_loopback else 1))  # A local server needs cores too.
         if count > 1:
             say(f"  sending from {count} processes, as one may not keep up with this rate (--workers)")

@@ -83,7 +83,8 @@ class Arrivals(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
             points = points[points < last]
         due_s = cycle.times_s(points)
         if self.stages:
-            before, after = points < 0, points >= end
+            before = points < 0
+            after = points >= end
             due_s[before] = np.interp(points[before], [first, 0], [-timing.warmup_s, 0])
             due_s[after] = timing.duration_s + np.interp(points[after], [end, last], [0, timing.cooldown_s])
         return due_s
@@ -131,7 +132,8 @@ class Arrivals(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
     def _shape(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The times within a cycle at which the rate changes, and the rates between them, in any unit."""
-        if spikes := self.spikes:
+        spikes = self.spikes
+        if spikes:
             knots_s = np.array([0, spikes.start_s, spikes.start_s + spikes.length_s, spikes.every_s], dtype=float)
             return knots_s, np.array([1.0, spikes.factor, 1])
         stages = self.stages or [Stage(1, 1)]

@@ -38,7 +38,8 @@ def length_s_of(wav: bytes) -> float:
 
 
 def _wav(channels: int, sample_bytes: int, rate_hz: int, samples: bytes) -> bytes:
-    with wave.open(file := io.BytesIO(), "wb") as sound:
+    file = io.BytesIO()
+    with wave.open(file, "wb") as sound:
         sound.setparams((channels, sample_bytes, rate_hz, 0, "NONE", ""))
         sound.writeframes(samples)
     return file.getvalue()

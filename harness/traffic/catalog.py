@@ -72,7 +72,8 @@ def load_profiles(
     sources: dict[str, Profile | Trace] = {}
     for name in expanded(names):
         path = built_in_profiles().get(name, Path(name))
-        if (stem := name_of(path)) in sources:
+        stem = name_of(path)
+        if stem in sources:
             raise InputError(f"two profiles would both be called {stem!r}: rename {name}")
         tenants = _tenants_in(path)
         if options.raised_tenant and not tenants:

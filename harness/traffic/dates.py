@@ -24,7 +24,8 @@ def seconds_since_earliest(table: Table, cells: "pd.Series[str]") -> NDArray[np.
     without seconds are refused, because each minute's requests would be sent at once.
     """
     table.require(cells, cells.str.contains(r"\d:\d\d:\d\d|T\d{6}").to_numpy(), EXPECTED)
-    if (moments := _parsed(cells, "ISO8601")).notna().all():
+    moments = _parsed(cells, "ISO8601")
+    if moments.notna().all():
         return _as_seconds(moments)
     fraction = r"(?<=:[0-9]{2}:[0-9]{2})"
     whole = cells.str.replace(r"(:[0-9]{2}:[0-9]{2})[.,][0-9]+", r"\1", regex=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 import huggingface_hub as hub
 import msgspec
 from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from harness.errors import InputError, unknown
 from harness.traffic.hub_layout import Config, Part, part_at, part_named
@@ -68,7 +69,7 @@ class DataSet:
     def _list_files(self) -> dict[str, int]:
         """Only a snapshot leaves the listing in the cache. It needs a file to fetch, and these two are small."""
         small = [CARD, ".gitattributes"]
-        with hub.utils.disable_progress_bars():
+        with disable_progress_bars():
             hub.snapshot_download(self._id, repo_type="dataset", revision=self._commit, allow_patterns=small)
         listing = hub.get_cached_repo_tree(self._id, repo_type="dataset", revision=self._commit)
         return {each.path: each.size for each in listing}

@@ -86,7 +86,7 @@ def _splits_of(config: Config, files: Sequence[str]) -> Mapping[str, list[str]]:
     folder = PurePosixPath(config.data_dir)
     if not config.data_files:
         return _splits_by_name(_readable(_matching(files, [str(folder / "**")])), folder)
-    patterns = defaultdict(list)
+    patterns: dict[str, list[str]] = defaultdict(list)
     for entry in _as_list(config.data_files):
         given = entry if isinstance(entry, SplitFiles) else SplitFiles("train", entry)
         patterns[given.split] += [str(folder / path) for path in _as_list(given.path)]

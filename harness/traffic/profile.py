@@ -47,7 +47,8 @@ class LengthClass(Struct, frozen=True, forbid_unknown_fields=True):
         prompts: PromptSource | None = None
         if self.prompts:
             prompts = structs.replace(files[self.prompts].texts, verbatim=self.verbatim)
-        elif prefix := self.shared_prefix:
+        elif self.shared_prefix:
+            prefix = self.shared_prefix
             offsets = np.arange(prefix.count + 1, dtype=np.int64)
             prompts = Prefixes(prefix.tokens, offsets.tobytes(), (offsets[:-1] * MAX_CLASSES + number).tobytes())
         return RequestClass(self.name or self.model or f"class {number}", self.model, prompts)

@@ -237,9 +237,11 @@ class _PromptTable:
             exchange = read_exchange(cell, names["prompt"], self._as_conversations, self.rows.left_out)
         if not exchange:
             return None
-        if system := self._content(cells.get("system", "")):
+        system = self._content(cells.get("system", ""))
+        if system:
             exchange = exchange._replace(prompt=[ChatMessage("system", system), *exchange.prompt])
-        if answer := self._content(cells.get("answer", "")):
+        answer = self._content(cells.get("answer", ""))
+        if answer:
             exchange = exchange._replace(answer=answer)
         return exchange
 

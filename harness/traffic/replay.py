@@ -65,7 +65,9 @@ def read_log(
     writer = SpoolWriter()
     digest = hashlib.sha256()
     left_out = LeftOut()
-    sizes_bytes, outputs, kinds = array("q"), array("q"), array("q")
+    sizes_bytes = array("q")
+    outputs = array("q")
+    kinds = array("q")
     classes: dict[tuple[str, str | None], int] = {}
     times: dict[int, str] = {}
     time_key = None
@@ -127,7 +129,8 @@ def _parse(entry: bytes, mapped: Mapping[str, str], is_table: bool) -> _Line:
     if "time" in mapped and time is None:
         raise ValueError(f"it has no {time_key}")
     if "body" in mapped:
-        place, body = tuple(mapped["body"].split(".")), _as_fields(_at(fields, mapped["body"]))
+        place = tuple(mapped["body"].split("."))
+        body = _as_fields(_at(fields, mapped["body"]))
     else:
         whole_line = {key: value for key, value in fields.items() if key != time_key}
         place, body = _nested_body(fields, MAX_DEPTH) or ((), whole_line)

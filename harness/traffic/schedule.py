@@ -56,7 +56,8 @@ class Lengths:
 def tokens_at(quantiles: NDArray[np.float64], tokens: int | Spread) -> Counts:
     if isinstance(tokens, int):
         return np.full(len(quantiles), tokens)
-    low, high = tokens.min or 1, tokens.max or MAX_TOKENS
+    low = tokens.min or 1
+    high = tokens.max or MAX_TOKENS
     if not (tokens.median and tokens.sigma):
         return np.asarray(low + np.floor(quantiles * (high - low + 1)), dtype=np.int64)
     from scipy.special import ndtr, ndtri  # SciPy is slow to import.

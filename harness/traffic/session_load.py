@@ -83,7 +83,8 @@ class SessionLoad:
 
     @cached_property
     def output_tokens(self) -> Counts:
-        if given := self.overrides.output_tokens:
+        given = self.overrides.output_tokens
+        if given:
             return tokens_at(np.random.default_rng(0).random(len(self.session)), given)
         return _scaled(self.table.output_tokens, self.overrides.scale)
 
@@ -138,7 +139,8 @@ class SessionLoad:
     def prefilled_tokens(self, rate_rps: float) -> Counts:
         """What each turn prefills, if the cache drops the least recently used prompts (Che's approximation)."""
         room_tokens = self.joining.cache_tokens or LONGEST_PRIMING_S * self.joining.prefill_tokens_per_s
-        kept_s, dropped_s = 0.0, float(LOOKBACK_S)
+        kept_s = 0.0
+        dropped_s = float(LOOKBACK_S)
         for _ in range(12):
             middle_s = (kept_s + dropped_s) / 2
             if self.held_tokens(rate_rps, middle_s) <= room_tokens:

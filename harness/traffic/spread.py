@@ -68,7 +68,8 @@ def mean_of(value: float | Spread | TimeSpread) -> float:
 
 def fields_in(text: str) -> dict[str, str] | None:
     """The fields of a spread that is written `LOW-HIGH` or `MEDIAN~SIGMA`, or None for any other text."""
-    if found := re.fullmatch(r"\s*([\w.]+?)\s*(?:-|\.\.|:)\s*([\w.]+)\s*", text):
+    found = re.fullmatch(r"\s*([\w.]+?)\s*(?:-|\.\.|:)\s*([\w.]+)\s*", text)
+    if found:
         return {"min": found[1], "max": found[2]}
     found = re.fullmatch(r"\s*([\w.]+)\s*~\s*([0-9.]+)\s*", text)
     return {"median": found[1], "sigma": found[2]} if found else None

@@ -31,7 +31,9 @@ class Timing(Struct, frozen=True):
         return self.warmup_s + (self.duration_s if self.duration_s < MAX_DURATION_S else 0)
 
     def phase(self, due_s: float) -> Phase:
-        return "warmup" if due_s < 0 else "measured" if due_s < self.duration_s else "cooldown"
+        if due_s < 0:
+            return "warmup"
+        return "measured" if due_s < self.duration_s else "cooldown"
 
 
 class Joining(Struct, frozen=True):

@@ -112,7 +112,8 @@ class Trace(Source):
         return int(min(passes, 1e12)) * len(self.times_s) + int(np.searchsorted(self.times_s, rest_s - 1e-9))
 
     def lengths_of(self, rows: NDArray[np.int64]) -> Lengths:
-        lengths = self.lengths.take(positions := rows % len(self.times_s))
+        positions = rows % len(self.times_s)
+        lengths = self.lengths.take(positions)
         return replace(lengths, item=lengths.item + rows - positions)
 
     def draw_lengths(self, requests: int, inputs: int, rng: np.random.Generator) -> Lengths:
@@ -150,7 +151,8 @@ def read_trace(path: Path, mapped: Mapping[str, str], unit: str | None) -> Trace
     # Break ties by length, so that the file's order does not matter. With prefixes, which grow in file order, keep it.
     order = np.lexsort((times_s,) if "blocks" in table.names else (tokens["output"], tokens["prompt"], times_s))
     times_s = times_s[order]
-    if (is_mooncake or counts_seconds) and len(ticks_s := np.unique(times_s)) < len(times_s):
+    ticks_s = np.unique(times_s) if is_mooncake or counts_seconds else times_s
+    if len(ticks_s) < len(times_s):
         tick_s = 1 if counts_seconds else float(np.median(np.diff(ticks_s)))
         if counts_seconds:
             order = order[_shuffled_ties(times_s)]
@@ -171,7 +173,8 @@ def is_burstgpt(table: Table) -> bool:
 
 def without_failures(table: Table, notes: list[str]) -> Table:
     """BurstGPT gives a failed request no output."""
-    if not (failed := table.tokens("output") == 0).any():
+    failed = table.tokens("output") == 0
+    if not failed.any():
         return table
     notes.append(f"{failed.sum():,} failed requests left out")
     return replace(table, cells=table.cells[~failed])
@@ -272,7 +275,8 @@ def _with_decimal_points(cells: "pd.Series[str]") -> "pd.Series[str]":
 
 def _has_thousands_points(cells: "pd.Series[str]") -> bool:
     """Whether points separate thousands, as in 500 and 1.200. Written with decimals, those would be 500 and 1.2."""
-    whole, grouped = cells.str.fullmatch("[0-9]{1,3}"), cells.str.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}")
+    whole = cells.str.fullmatch("[0-9]{1,3}")
+    grouped = cells.str.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}")
     return bool((whole | grouped).all() and whole.any() and cells[grouped].str.endswith("0").any())
 
 
@@ -315,7 +319,8 @@ def read_prefixes(table: Table, order: NDArray[np.intp], prompt_tokens: NDArray[
     """
     decode = msgspec.json.Decoder(list[int], strict=False).decode
     limits = Limits(table.path)
-    offsets, ids = array("q", [0]), array("q")
+    offsets = array("q", [0])
+    ids = array("q")
     for line, cell in zip(table.cells.index[order].tolist(), table.cells.blocks.to_numpy()[order], strict=True):
         try:
             ids.fromlist(decode(cell or "[]"))
@@ -324,6 +329,7 @@ def read_prefixes(table: Table, order: NDArray[np.intp], prompt_tokens: NDArray[
         limits.check_values(len(ids))
         offsets.append(len(ids))
     full_blocks = np.diff(offsets) - 1
-    room = np.median(prompt_tokens[several] / full_blocks[several]) if (several := full_blocks > 0).any() else np.inf
+    several = full_blocks > 0
+    room = np.median(prompt_tokens[several] / full_blocks[several]) if several.any() else np.inf
     block_tokens = max(size for size in (2**power for power in range(BLOCK_TOKENS.bit_length())) if size < max(room, 2))
     return Prefixes(block_tokens, offsets.tobytes(), ids.tobytes())

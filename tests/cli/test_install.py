@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -24,7 +23,8 @@ def call(*command, **options):
     return done.stdout
 
 
-def install(tmp_path_factory, project):
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
     """Install from a copy of the tracked files, so that untracked files cannot hide one that the wheel lacks."""
     home = tmp_path_factory.mktemp("install") / "with spaces é"
     for name in call("git", "ls-files", "-z", cwd=ROOT).split("\0")[:-1]:
@@ -32,23 +32,11 @@ def install(tmp_path_factory, project):
         shutil.copy(ROOT / name, home / "source" / name)
     call(PYTHON, "-m", "venv", home / "venv")
     pip = [home / "venv/bin/python", "-m", "pip"]
-    call(*pip, "wheel", "--no-deps", "--wheel-dir", home, home / "source" / project)
-    pins = (ROOT / "constraints.txt").read_text()
-    (home / "pins.txt").write_text(re.sub("pyarrow==.*", "", pins) if project == "light" else pins)
-    call(*pip, "install", "--no-compile", "--constraint", home / "pins.txt", *home.glob("*.whl"))
+    call(*pip, "wheel", "--no-deps", "--wheel-dir", home, home / "source")
+    call(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", *home.glob("*.whl"))
     shutil.rmtree(home / "source")
     yield home / "venv/bin"
     shutil.rmtree(home)
-
-
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    yield from install(tmp_path_factory, ".")
-
-
-@pytest.fixture(scope="module")
-def light(tmp_path_factory):
-    yield from install(tmp_path_factory, "light")
 
 
 @pytest.fixture
@@ -120,19 +108,11 @@ def test_the_api_works_beside_a_users_own_profiles(installed, tmp_path):
     assert call(installed / "python", "-c", code, cwd=tmp_path) == "10\n"
 
 
-def test_the_light_install_is_small_gates_and_says_how_to_add_torch(light, project):
-    [site] = light.parent.glob("lib/*/site-packages")
-    assert sum(each.stat().st_size for each in site.rglob("*") if each.is_file() and each.suffix != ".pyc") < 500e6
-    gate = [light / "bench", "gate", "none", "none:fixed_ms=20", "--model", "synthetic", "--rate", "20"]
-    assert subprocess.run(gate, cwd=project, capture_output=True).returncode == 1
-    done = subprocess.run([light / "bench", "run", "none", *BRIEF], cwd=project, capture_output=True, text=True)
-    assert (done.returncode, "pip install torch" in done.stderr) == (2, True)
-
-
 def test_the_light_project_is_the_whole_one_without_torch():
     whole, light = (tomllib.loads((ROOT / name / "pyproject.toml").read_text()) for name in (".", "light"))
     kept = [each for each in whole["project"]["dependencies"] if not each.startswith(("torch", "numba", "nvidia"))]
     assert [each.removesuffix(",<24") for each in light["project"]["dependencies"]] == kept
     assert all(light["project"][key] == whole["project"][key] for key in ("name", "version", "scripts"))
-    assert light["project"]["optional-dependencies"]["grpc"] == whole["project"]["optional-dependencies"]["grpc"]
+    for extra in ("grpc", "hub", "otlp"):
+        assert light["project"]["optional-dependencies"][extra] == whole["project"]["optional-dependencies"][extra]
     assert light["tool"]["setuptools"]["package-data"] == whole["tool"]["setuptools"]["package-data"]

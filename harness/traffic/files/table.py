@@ -107,7 +107,8 @@ class RowReader:
                 except (msgspec.DecodeError, RecursionError) as error:
                     where = f"{self.path}, {self.counted_in} {number}"
                     raise InputError(f"{where} is not JSON with one object for each row: {error}") from None
-                if role := self._columns.lacking(keys):
+                role = self._columns.lacking(keys)
+                if role:
                     raise self._columns.missing(f"{self.path}, {self.counted_in} {number}", role, list(fields))
                 yield number, cells, keys
 

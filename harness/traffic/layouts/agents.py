@@ -49,12 +49,14 @@ _decode_ids = msgspec.json.Decoder(list[int] | None, strict=False).decode
 
 
 def read_agents(paths: Sequence[Path]) -> SessionFile:
-    writer, left_out = SessionWriter(), LeftOut()
+    writer = SessionWriter()
+    left_out = LeftOut()
     notes: dict[str, None] = {}
     for path in paths:
         for where, fields in _objects(path):
             reader = _SessionReader(_typed(fields, _Session, where, left_out), where, left_out)
-            if turns := reader.read():
+            turns = reader.read()
+            if turns:
                 writer.add(turns, where)
             else:
                 left_out.add("sessions with no requests")

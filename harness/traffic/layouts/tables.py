@@ -82,7 +82,10 @@ def _sessions(order: Numbers, numbers: Numbers) -> Iterator[list[int]]:
 def _times_s(table: Table, unit: str | None, is_aiperf: bool, notes: list[str]) -> Times:
     """A row without a time has NaN."""
     times_s = np.full(len(table.cells), np.nan)
-    if "time" not in table.names or not (is_timed := (table.cells["time"] != "").to_numpy()).any():
+    if "time" not in table.names:
+        return times_s
+    is_timed = (table.cells["time"] != "").to_numpy()
+    if not is_timed.any():
         return times_s
     timed = replace(table, cells=table.cells[is_timed])
     is_numeric = timed.cells["time"].str.fullmatch(r"[0-9.eE+]+").all()
@@ -131,7 +134,8 @@ def _roots_and_depths(table: Table, parents: Numbers) -> tuple[Numbers, Numbers]
     for _ in range(len(parents).bit_length()):
         depths = depths + depths[ancestors]
         ancestors = ancestors[ancestors]
-    if (is_circular := parents[ancestors] != NO_PARENT).any():
+    is_circular = parents[ancestors] != NO_PARENT
+    if is_circular.any():
         raise table.fault(table.cells.index[is_circular.argmax()], "its parents form a cycle, so it can never be sent")
     return ancestors, depths
 

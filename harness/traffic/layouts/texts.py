@@ -101,17 +101,19 @@ class _Start(NamedTuple):
 
 
 def read_texts(path: Path) -> SessionFile:
-    limits, left_out = Limits(path), LeftOut()
+    limits = Limits(path)
+    left_out = LeftOut()
     sessions = _sessions(limits, left_out)
     started = {child for each in sessions.values() for child in each.children}
     roots = [name for name in sessions if name not in started]
-    starts_ms = {name: each[0].timestamp for name in roots if (each := sessions[name].turns)}
+    starts_ms = {name: sessions[name].turns[0].timestamp for name in roots if sessions[name].turns}
     has_starts = len(starts_ms) == len(roots) and None not in starts_ms.values()
     if has_starts:
         roots.sort(key=lambda name: starts_ms[name] or 0)
     elif any(each is not None for each in starts_ms.values()):
         left_out.add("timestamp of first turns, which only some have")
-    builder, writer = _Builder(path, sessions, left_out), SessionWriter()
+    builder = _Builder(path, sessions, left_out)
+    writer = SessionWriter()
     for name in roots:
         writer.add(builder.build(name), f"{path}: the session {name[:60]!r}")
         limits.check_rows(writer.turns, "turns")
@@ -215,7 +217,8 @@ class _Builder:
                     messages=messages,
                 )
             )
-            start, before = _Start((own,), continues=True), turn
+            start = _Start((own,), continues=True)
+            before = turn
             for fork in turn.forks:
                 self._add(fork if isinstance(fork, str) else fork.child, start)
             for spawn in (_Spawn([each]) if isinstance(each, str) else each for each in turn.spawns):
