@@ -9,6 +9,7 @@ from harness.analysis.verdicts.rules import clauses_of
 from harness.endpoints.readiness import Waiting
 from harness.errors import TargetError
 from harness.processes import confined_to
+from harness.runner.export.exporter import Exporter
 from harness.runner.progress import Progress
 from harness.runner.recorder import Recorder, play_in_turns
 from harness.runner.sessions import Sessions
@@ -23,10 +24,17 @@ from harness.traffic.rows import Vocabulary
 
 
 class LivePlayer:
-    def __init__(self, requirements: Requirements | None, question: Question, progress: Progress) -> None:
+    def __init__(
+        self,
+        requirements: Requirements | None,
+        question: Question,
+        progress: Progress,
+        exporter: Exporter | None = None,
+    ) -> None:
         """A study that only judges stored trials has no requirements."""
         self._requirements = requirements or Requirements(Plan(), [], [], Vocabulary())
         self._question, self._progress = question, progress
+        self._exporter = exporter or Exporter()
         self._workers = given_workers(self._requirements.plan)
         self._workers_to_dismiss = 0
         self._sessions = Sessions(self._requirements, Waiting(progress.tick, progress.say))
@@ -54,7 +62,8 @@ class LivePlayer:
         return [digest for group in together for digest in self._play_together(group, results)]
 
     def _play_together(self, trials: Sequence[PlannedTrial], results: ResultsFolder) -> list[Digest]:
-        first, plan = trials[0], self._requirements.plan
+        first = trials[0]
+        plan = self._requirements.plan
         who = "in turns" if len(trials) > 1 else first.target.label
         self._sessions.await_idle()
         self._progress.begin(f"{first.title}  {who}", first.workload, len(trials))
@@ -71,10 +80,11 @@ class LivePlayer:
         try:
             with confined_to(first.target.cores.generator):
                 recorders = [Recorder(*each, plan, self._progress) for each in zip(trials, warm, folders, strict=True)]
-                if first.turns:
-                    play_in_turns(recorders, plan.seed)
-                else:
-                    recorders[0].play_unbroken(clauses_of(self._question, first.workload.name))
+                with self._exporter.following((each.info, each.records_path) for each in recorders):
+                    if first.turns:
+                        play_in_turns(recorders, plan.seed)
+                    else:
+                        recorders[0].play_unbroken(clauses_of(self._question, first.workload.name))
         except (Interrupted, KeyboardInterrupt):
             with suppress(OSError):  # the JSON Lines files can be read as they are
                 for folder in folders:
@@ -93,7 +103,8 @@ class LivePlayer:
             self._workers_to_dismiss = sum(
                 each.exits_when_done for each in digest.info.workers if each.requests is not None
             )
-            if clause := digest.info.aborted_by:
+            clause = digest.info.aborted_by
+            if clause:
                 raise TargetError(f"{trial.target.label} could no longer meet {clause}, so --abort-early ended the run")
             if digest.crashed and not trial.target.is_started:
                 cause = f"{trial.target.label} stopped answering and did not come back"
@@ -110,5 +121,6 @@ def _in_brief(digests: Sequence[Digest]) -> str:
     if first.info.fills_queue:
         rates = " and ".join(f"{each.throughput_rps:.1f}" for each in digests)
         return f"{slices}{rates} requests/s"
-    ok, measured = sum(len(each.succeeded) for each in digests), sum(len(each.measured) for each in digests)
+    ok = sum(len(each.succeeded) for each in digests)
+    measured = sum(len(each.measured) for each in digests)
     return f"{slices}{ok} ok, {measured - ok} failed"

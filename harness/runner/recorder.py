@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -14,7 +15,9 @@ from numpy.typing import NDArray
 
 from harness.analysis.verdicts.rules import Clause
 from harness.apis import api_class
+from harness.apis.endpoint import Endpoint
 from harness.apis.route import Route
+from harness.apis.trace_context import TRACEPARENT
 from harness.endpoints.liveness import Liveness
 from harness.errors import InputError, TargetError
 from harness.generator.jobs import (
@@ -70,6 +73,8 @@ class Recorder:
             raise InputError(f"conversations need replies with a text, which {trial.target.label} does not give")
         if trial.workload.media and not all(map(_takes_media, self._routing.routes)):
             raise InputError(f"--images and --audio go in chat requests, which {trial.target.label} does not take")
+        if plan.traceparent and _has_own_traceparent(self._session.client.endpoint):
+            raise InputError(f"{trial.target.label} is given a traceparent header: leave out that, or --traceparent")
         self._routes = self._routing.routes
         self._workers = Workers()
         self._trial_id = secrets.token_hex(4)
@@ -80,8 +85,20 @@ class Recorder:
         self._looks = LiveLooks(trial.looks, folder, self._info, progress) if trial.looks else None
 
     @property
+    def info(self) -> TrialInfo:
+        return self._info
+
+    @property
+    def records_path(self) -> Path:
+        return self._records_path
+
+    @property
     def load_s(self) -> float:
         return self._info.load_s or 0
+
+    @property
+    def _record_suffix(self) -> str:
+        return f".{len(self._info.slices)}" if self.trial.turns else ""
 
     def play_unbroken(self, clauses: Sequence[Clause]) -> None:
         """Under `--abort-early`, the trial ends once it can no longer meet one of the clauses."""
@@ -111,7 +128,8 @@ class Recorder:
 
     def play_slice(self, piece: Slice) -> bool:
         """Play one slice, and add its records to the trial's. Return False if the trial cannot go on."""
-        info, path = self._info, self._folder.lines_path("slice")
+        info = self._info
+        path = self._folder.lines_path("slice")
         start_s = self.load_s + piece.timing.warmup_s if piece.start_s is None else piece.start_s
         self._write_schedule(piece.schedule)
         path.write_bytes(b"")
@@ -122,9 +140,10 @@ class Recorder:
             path.unlink()
         records = msgspec.json.Decoder(RequestRecord).decode_lines(lines[: lines.rfind(b"\n") + 1])
         for record in records:
-            record.id = f"{record.id}.{len(info.slices)}"
+            record.id += self._record_suffix
             for name in RECORD_TIMES:
-                if (time_s := getattr(record, name)) is not None:
+                time_s = getattr(record, name)
+                if time_s is not None:
                     setattr(record, name, time_s + start_s)
         with self._records_path.open("ab") as file:
             file.write(msgspec.json.Encoder().encode_lines(records))
@@ -138,7 +157,8 @@ class Recorder:
     def finish(self) -> None:
         stolen_s, wanted_s = (now - then for now, then in zip(cpu_seconds(), self._cpu_before_s, strict=True))
         info = self._info
-        info.partial, info.stolen_cpu_fraction = bool(info.aborted_by), stolen_s / max(1, wanted_s)
+        info.partial = bool(info.aborted_by)
+        info.stolen_cpu_fraction = stolen_s / max(1, wanted_s)
         info.beside_another_run = info.beside_another_run or runs_elsewhere(TRIAL_COMMAND)
         self._folder.write_info(info)
 
@@ -251,6 +271,7 @@ class Recorder:
             inputs_per_request=workload.inputs_per_request,
             tokens_per_word=self._warm.vocabulary.tokens_per_word,
             added_tokens=self._warm.vocabulary.added_tokens,
+            sends_traceparent=bool(self._plan.traceparent),
             proxy_bypassed=session.bypasses_proxy,
             beside_another_run=runs_elsewhere(TRIAL_COMMAND),
         )
@@ -261,10 +282,13 @@ class Recorder:
         # The next trial must find the server empty, so it is drained unless it drops the requests, or will be stopped.
         is_emptied = target.cancels_on_disconnect or (target.is_started and self._plan.fresh)
         drains = self.trial.drains and not is_emptied
+        unless_drained: Literal["none", "measured"] = "none" if workload.fills_queue else "measured"
         return LoadPlan(
             endpoint=endpoint,
             secret_names=secret_names,
             trial_id=self._trial_id,
+            record_suffix=self._record_suffix,
+            sends_traceparent=self._info.sends_traceparent,
             routes=self._routes,
             vocabulary=self._warm.vocabulary,
             timing=timing,
@@ -278,7 +302,7 @@ class Recorder:
             keeps_answer_lengths=not workload.overrides.output_tokens,
             media=workload.media,
             inputs_per_request=workload.inputs_per_request,
-            wait_for="all" if drains else "none" if workload.fills_queue else "measured",
+            wait_for="all" if drains else unless_drained,
         )
 
 
@@ -305,6 +329,11 @@ def _next_message(generator: Child, must_halt: Callable[[], bool], deadline_s: f
             generator.send_line(HALT)
             is_halting = True
     return msgspec.json.decode(line, type=_Message) if line else None
+
+
+def _has_own_traceparent(endpoint: Endpoint) -> bool:
+    names = [*endpoint.headers, *(name for tenant in endpoint.tenants.values() for name in tenant.headers)]
+    return TRACEPARENT in map(str.lower, names)
 
 
 def _takes_media(route: Route) -> bool:
