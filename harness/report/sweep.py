@@ -103,10 +103,10 @@ def answers(points: Sequence[SweepPoint]) -> list[str]:
         elif has_slo:
             subject = f"No point with {' and '.join(sizes)} tokens" if sizes else "No point"
             sentences.append(f"{subject} met the SLO.")
-    if _counts_conversations(points):
-        sentences.append("The rate counts conversations, and what was served counts their turns.")
     if any(each.is_best for each in points):
         sentences.append("That rests on the measured figures, with no interval: confirm it with bench run --slo.")
+    if _counts_conversations(points):
+        sentences.append("The rate counts conversations, and what was served counts their turns.")
     if skipped := sum(each.status == "skipped" for each in points):
         sentences.append(f"Skipped {skipped} of {len(points)} points, as a lower pace had overloaded their target.")
     if any(each.status in ("not_run", "partial") for each in points):

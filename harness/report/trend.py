@@ -17,11 +17,11 @@ from harness.report.html.plotly import INK, Figure, Look, axis, axis_from_zero, 
 from harness.report.text import MISSING, Row, Table, number, printable
 from harness.stats.change_points import MIN_RUNS
 from harness.store.folder import as_json
-from harness.store.history import Change, History, Level, Run, Series
+from harness.store.history import Change, History, Level, Point, Run, Series
 
 COMMIT_CHARACTERS, MAX_TICKS = 8, 4
 MIN_CHARTED = 3
-"""A series of fewer runs has only its table."""
+"""A series of fewer runs has only rows in a table."""
 MAX_TERMINAL_SENTENCES = 5
 
 
@@ -53,7 +53,8 @@ def page(history: History, command: str, folder: Path) -> bytes:
     changed = {each.series for each in history.changes}
     charted = [each for each in history.series if len(each.points) >= MIN_CHARTED]
     charted.sort(key=lambda each: each.name not in changed)
-    short = [each for each in history.series if len(each.points) < MIN_CHARTED]
+    short = [(each, point) for each in history.series if len(each.points) < MIN_CHARTED for point in each.points]
+    short_metrics = list(dict.fromkeys(name for _, point in short for name in point.metrics))
     return render_page(
         "trend.html.j2",
         history=history,
@@ -62,7 +63,8 @@ def page(history: History, command: str, folder: Path) -> bytes:
         next_step=next_step(history),
         command=command,
         charted=[_shown(history, each, links) for each in charted],
-        short=[_shown(history, each, links) for each in short],
+        short=Table.of(_short_row(series, point, short_metrics) for series, point in short),
+        short_links=[links[point.folder] for _, point in short],
         runs=Table.of(map(_run_row, reversed(history.runs))),
         run_links=[links[each.folder] for each in reversed(history.runs)],
         looks={},
@@ -173,6 +175,11 @@ def _level_text(level: Level | None, metric: str) -> str:
         return MISSING
     bounds = f" ({number(level.low)} to {number(level.high)})" if level.low and level.high else ""
     return _value(level.value, metric) + bounds
+
+
+def _short_row(series: Series, point: Point, metrics: Sequence[str]) -> Row:
+    cells = {name: _value(point.metrics[name].value, name) if name in point.metrics else MISSING for name in metrics}
+    return {"series": series.name, "run": Path(point.folder).name, **cells}
 
 
 def _run_row(run: Run) -> Row:

@@ -1,13 +1,13 @@
 """Reports what `bench tune` found. Every simulated figure is labelled as simulated."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from harness.analysis.verdicts.rules import parse_clause
 from harness.report import checks
 from harness.report.sweep import unit_of
-from harness.report.text import Exhibit, Row, Table, number, percent, rate
+from harness.report.text import MISSING, Exhibit, Row, Table, in_series, number, percent, rate
 from harness.store.manifest import Manifest, Prediction, TargetInfo
 from harness.store.summary import Check, Confirmed, Summary, Tuning, in_words
 
@@ -85,13 +85,13 @@ def exhibits(summary: Summary) -> list[Exhibit]:
     tuning = summary.tuning
     if not tuning:
         return []
-    confirmed = _confirmed(tuning)
+    confirmed = _confirmed(tuning, summary)
     shown = tuning.simulated_frontier[:: len(tuning.simulated_frontier) // MAX_ROWS + 1]
     frontier = Table.of(map(_frontier_row, shown))
     marks = {BEYOND: f"{BEYOND} marks a simulated figure whose batches were larger than those in the calibration."}
-    used = confirmed.terms_used(marks) | frontier.terms_used(marks)
+    used = confirmed[0].terms_used(marks) | frontier.terms_used(marks)
     unconfirmed = Table.of(map(_unconfirmed_row, tuning.unconfirmed))
-    found = [Exhibit("Simulated and measured figures", [confirmed], [_cost_note(tuning), *used.values()])]
+    found = [Exhibit("Simulated and measured figures", confirmed, [_cost_note(tuning), *used.values()])]
     if unconfirmed.rows:
         notes = ["None of these ran live, and the verdict does not rest on them."]
         notes += unconfirmed.terms_used(marks).values()
@@ -120,24 +120,30 @@ def configs_of_best(summary: Summary, manifest: Manifest) -> list[EquivalentConf
     return [each for target in manifest.targets if target.label == best for each in equivalent_configs(target)]
 
 
-def _confirmed(tuning: Tuning) -> Table:
-    """After a search for the highest rate, only the rates have both figures: the times are at two different rates."""
+def _side_by_side(setting: Confirmed, names: Sequence[str]) -> Row:
+    row = {"setting": setting.target}
+    for name in names:
+        title = "highest rate" if name == MAX_RPS else name
+        row[f"{title}\nsimulated"] = _marked(_figure(name, setting.predicted.get(name)), setting.extrapolated)
+        row[f"{title}\nmeasured"] = _figure(name, setting.measured.get(name))
+    return row | {"live": setting.verdict}
+
+
+def _measured_row(setting: Confirmed, names: Sequence[str], summary: Summary) -> Row:
+    rates = in_series(rate(each.rate_rps) for each in summary.results if each.target == setting.target)
+    cells = {f"{name}\nmeasured": _figure(name, setting.measured.get(name)) for name in names if name != MAX_RPS}
+    return {"setting": setting.target, "measured\nat req/s": rates or MISSING, **cells}
+
+
+def _confirmed(tuning: Tuning, summary: Summary) -> list[Table]:
+    """In a search for the highest rate, the times were simulated at one rate and measured at another."""
     names = list(dict.fromkeys(name for each in tuning.confirmed for name in each.measured))
-    is_search = MAX_RPS in names
-    names.sort(key=lambda name: name != MAX_RPS)
-    rows = []
-    for each in tuning.confirmed:
-        row = {"setting": each.target}
-        for name in names:
-            measured = _figure(name, each.measured.get(name))
-            if is_search and name != MAX_RPS:
-                row[f"{name}\nlive, at its rate"] = measured
-                continue
-            title = "highest rate" if name == MAX_RPS else name
-            row[f"{title}\nsimulated"] = _marked(_figure(name, each.predicted.get(name)), each.extrapolated)
-            row[f"{title}\nmeasured"] = measured
-        rows.append(row | {"live": each.verdict})
-    return Table.of(rows)
+    if MAX_RPS not in names:
+        return [Table.of(_side_by_side(each, names) for each in tuning.confirmed)]
+    return [
+        Table.of(_side_by_side(each, [MAX_RPS]) for each in tuning.confirmed),
+        Table.of(_measured_row(each, names, summary) for each in tuning.confirmed),
+    ]
 
 
 def _unconfirmed_row(each: Prediction) -> Row:

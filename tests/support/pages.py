@@ -73,7 +73,7 @@ def tenants(folder):
 def sweep(folder):
     """A step takes 4 ms, and 1 ms more for each request in it."""
     plan = Plan.of(slo="tpot.p90<7ms", turns=2, think=0.1, duration=10)
-    study = Sweep.prepare([DECODER], dataclasses.replace(plan, axes={"rate": [1, 10]}), Observer())
+    study = Sweep.prepare([f"a={DECODER}"], dataclasses.replace(plan, axes={"rate": [1, 10]}), Observer())
     study.manifest.command = "sweep"
     digests = run_study(study, SimulatedPlayer(formula("decoder", step=4, sequence=1), machine=Machine()))
     return rebuild([store(folder, study, digests).path]).folder
@@ -129,5 +129,7 @@ PAGES = {
     "busy host": busy_host,
     "all failed": lambda folder: stored(folder, [trial(evenly(0.1, 50, error="timeout"))], command="run").folder,
     "no requests": lambda folder: stored(folder, [trial([], [], [])], command="run").folder,
-    "one request": lambda folder: stored(folder, [trial(evenly(0.1, 1))], command="run", slos=["latency.p99<1s"]).folder,
+    "one request": lambda folder: (
+        stored(folder, [trial(evenly(0.1, 1))], command="run", slos=["latency.p99<1s"]).folder
+    ),
 }

@@ -102,16 +102,14 @@ def by_cost(curves: Sequence[Curve], looks: Mapping[str, Look]) -> Iterator[Figu
             yield _times_by_size(title, drawn, curve_looks(curves, looks))
 
 
-def replica_looks(result: Result, looks: Mapping[str, Look]) -> dict[str, Look]:
-    names = [f"replica {each.name}" for each in replicas.shown(result) if each.step_ms]
-    return {name: look_of(place) for place, name in enumerate(names, len(looks))}
-
-
-def by_replica(result: Result, looks: Mapping[str, Look]) -> Iterator[Figure]:
-    """Each replica's cost curve under the traffic."""
-    if drawn := {f"replica {each.name}": each.step_ms for each in replicas.shown(result) if each.step_ms}:
-        title = "Step time by batch size, estimated" if result.timing else "Step time by batch size"
-        yield _times_by_size(title, drawn, replica_looks(result, looks))
+def by_replica(result: Result, looks: Mapping[str, Look]) -> tuple[Figure, dict[str, Look]] | None:
+    """The replicas' cost curves under the traffic, and their looks. One curve alone would compare nothing."""
+    drawn = {f"replica {each.name}": each.step_ms for each in replicas.shown(result) if each.step_ms}
+    if len(drawn) < 2:
+        return None
+    own_looks = {name: look_of(place) for place, name in enumerate(drawn, len(looks))}
+    title = "Step time by batch size, estimated" if result.timing else "Step time by batch size"
+    return _times_by_size(title, drawn, own_looks), own_looks
 
 
 def _times_by_size(title: str, lines: Mapping[str, Mapping[int, float]], looks: Mapping[str, Look]) -> Figure:

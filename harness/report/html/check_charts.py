@@ -1,10 +1,11 @@
 """The charts behind a verdict: each clause of an SLO over time, and a gate's changes against their tolerances."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from harness.analysis.metric import TIMES, Metric
+from harness.analysis.metric import TIMES
 from harness.analysis.summary import EvidenceByResult
 from harness.analysis.verdicts.breaches import Course, course_of, is_beyond, stretches
 from harness.analysis.verdicts.rules import Clause, clauses_of
@@ -13,7 +14,7 @@ from harness.report import checks
 from harness.report.answer import Answer
 from harness.report.html.plotly import BROKEN, INK, Figure, Json, Look, axis, axis_from_zero, label, log_axis
 from harness.report.html.time_chart import ACROSS, MAX_SHAPES, time_axis
-from harness.report.text import in_series
+from harness.report.text import MISSING, in_series
 from harness.store.summary import Check
 
 MAX_DOTS, MAX_STRETCHES = 600, 4
@@ -22,7 +23,7 @@ STATES = {
     "met": "met",
     "missed": "broken",
     "too_few": "too few requests to judge",
-    "spoiled": "spoiled by a pause of the load generator",
+    "spoiled": "a pause of the load generator",
 }
 VERDICT_COLOURS = {"pass": "#009E73", "fail": "#D55E00", "inconclusive": "#E69F00", "invalid": "#CC79A7"}
 
@@ -35,6 +36,11 @@ class Reading(NamedTuple):
     in_windows: Check | None
     """The verdict under `--slo-window`."""
     when: str
+
+    @property
+    def whole(self) -> str:
+        value = checks.value_of(self.check)
+        return "The whole run has no figure." if value == MISSING else f"Over the whole run: {value}."
 
 
 class ClauseChart(NamedTuple):
@@ -54,13 +60,13 @@ def by_clause(
         if not wholes:
             continue
         longest = max((evidence[target, profile] for target in wholes), key=lambda each: each.offsets_s[-1])
-        figure = Figure(clause.text, time_axis(longest), _value_axis(clause.metric), height=260)
+        figure = Figure(clause.text, time_axis(longest), _value_axis(clause), height=260)
         readings = []
         for target, check in wholes.items():
             course = course_of(clause, clauses, evidence[target, profile], question.slo_window_s)
             _add_course(figure, target, looks[target], course, check.unit, MAX_DOTS // len(wholes))
             if len(wholes) == 1:
-                broken = stretches(each for each in course.windows if each.state == "missed")[:MAX_SHAPES]
+                broken = stretches(each for each in course.windows if is_beyond(clause, each))[:MAX_SHAPES]
                 figure.layout["shapes"] = [SHADE | {"x0": each.start_s, "x1": each.end_s} for each in broken]
             readings.append(Reading(check, _window_check(check, own), _when(clause, course.windows)))
         figure.add_limit(f"limit {checks.figure(clause.limit, readings[0].check.unit)}", clause.limit)
@@ -72,10 +78,14 @@ def _window_check(whole: Check, all_checks: Sequence[Check]) -> Check | None:
     return next((each for each in alike if each.limit == whole.limit and each.rule != whole.rule), None)
 
 
-def _value_axis(metric: Metric) -> Json:
-    if metric.name in TIMES:
-        return log_axis("ms")
-    return axis_from_zero("a second") if metric.higher_is_better else axis_from_zero("of requests", tickformat="~%")
+def _value_axis(clause: Clause) -> Json:
+    """It reaches above the limit, to leave room for that line's label."""
+    room = {"include": 1.3 * clause.limit}
+    if clause.metric.name in TIMES:
+        return log_axis("ms", autorangeoptions=room)
+    if clause.metric.higher_is_better:
+        return axis_from_zero("a second", autorangeoptions=room)
+    return axis_from_zero("of the requests", tickformat="~%", autorangeoptions=room)
 
 
 def _add_course(figure: Figure, target: str, look: Look, course: Course, unit: str | None, most_dots: int) -> None:
@@ -108,21 +118,20 @@ def _symbol(look: Look, window: Judged) -> str:
 
 
 def _when(clause: Clause, windows: Sequence[Judged]) -> str:
-    missed = [each for each in windows if each.state == "missed"]
-    unjudged = [each for each in windows if each.state in ("too_few", "spoiled")]
     if all(math.isnan(each.value) for each in windows):
         return "Nothing measured it."
-    sentences = []
-    if missed:
-        sentences.append(f"Broken in {len(missed)} of {_windows(len(windows))}: {_times(missed)}.")
-    elif len(unjudged) < len(windows):
-        sentences.append(f"Met in {len(windows) - len(unjudged)} of {_windows(len(windows))}.")
-    if unjudged:
-        causes = in_series(STATES[each.state] for each in unjudged)
-        sentences.append(f"{_windows(len(unjudged))} had no verdict: {causes}.")
-    if beyond := [each for each in unjudged if is_beyond(clause, each)]:
-        sentences.append(f"Of those, the figure was beyond the limit {_times(beyond)}.")
-    return " ".join(sentences)
+    beyond = [each for each in windows if is_beyond(clause, each)]
+    if not beyond:
+        measured = sum(not math.isnan(each.value) for each in windows)
+        return f"Within the limit in {measured:,} of {_windows(len(windows))}{_unjudged(windows)}."
+    return f"Beyond the limit in {len(beyond):,} of {_windows(len(windows))}, {_times(beyond)}{_unjudged(beyond)}."
+
+
+def _unjudged(windows: Sequence[Judged]) -> str:
+    """The clause that says how many of these windows a verdict would not count."""
+    counts = Counter(each.state for each in windows)
+    parts = [f"{counts[state]:,} with {STATES[state]}" for state in ("too_few", "spoiled") if counts[state]]
+    return f" ({' and '.join(parts)})" if parts else ""
 
 
 def _windows(count: int) -> str:
@@ -150,8 +159,8 @@ def of_tolerances(all_checks: Sequence[Check]) -> list[Figure]:
     names = [label(f"{each.metric} on {each.profile}" if has_profiles else f"{each.metric}") for each in shown]
     row_axis = axis(tickvals=list(range(len(shown))), ticktext=names, range=[len(shown) - 0.5, -0.5], fixedrange=True)
     change_axis = axis("the candidate's change", tickformat="+~%", rangemode="tozero", zeroline=True, zerolinecolor=INK)
-    title = "Each change with its interval, and its tolerance as a bar"
-    figure = Figure(title, change_axis, row_axis, height=80 + 34 * len(shown))
+    title = "Each change and its interval, against its tolerance"
+    figure = Figure(title, change_axis, row_axis, height=80 + 46 * len(shown))
     for row, check in enumerate(shown):
         assert check.value and check.limit
         look = Look(VERDICT_COLOURS[check.verdict])
@@ -162,5 +171,6 @@ def of_tolerances(all_checks: Sequence[Check]) -> list[Figure]:
         figure.add(check.verdict, look, [(check.value - 1, row)], hover=hover, mode="markers", marker={"size": 11})
         bar = {"size": 18, "line": {"width": 2.5}}
         limit = [(check.limit - 1, row)]
-        figure.add("tolerance", Look(INK, "line-ns-open"), limit, hover=[check.rule], mode="markers", marker=bar)
+        text: Json = {"mode": "markers+text", "text": ["limit"], "textposition": "top center"}
+        figure.add("tolerance", Look(INK, "line-ns-open"), limit, hover=[check.rule], marker=bar, **text)
     return [figure]

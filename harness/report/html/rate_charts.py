@@ -10,7 +10,7 @@ from harness.analysis.verdicts.sweep_points import pace_of
 from harness.report import recovery, sweep
 from harness.report.html.plotly import GREY, INK, Figure, Look, Point, axis_from_zero, log_axis
 from harness.report.statements import was_met
-from harness.report.text import number, percentile, rate
+from harness.report.text import Table, number, percentile, rate
 from harness.store.manifest import Prediction
 from harness.store.summary import Capacity, SweepPoint
 
@@ -55,6 +55,21 @@ def _add_search(figure: Figure, capacity: Capacity, metric: Metric, look: Look) 
         if points:
             marker = {"symbol": symbols, "size": size}
             figure.add(capacity.target, look, points, mode=mode, marker=marker, hover=hover)
+
+
+def spikes_tried(capacity: Capacity) -> Table:
+    """What is behind the rate from which the target recovers."""
+    return Table.of(
+        {
+            "steady rate\na second": rate(each.rate_rps),
+            "spike\na second": rate(each.spike_rps),
+            "spike\nlength, s": number(each.spike_s),
+            "watched\nfor, s": number(each.watched_s),
+            "goodput back\nafter, s": number(each.recovery_s),
+            "outcome": each.outcome.replace("_", " "),
+        }
+        for each in (capacity.recovery.trials if capacity.recovery else [])
+    )
 
 
 def by_setting(
@@ -106,7 +121,7 @@ def of_sweep(points: Sequence[SweepPoint], looks: Mapping[str, Look]) -> Iterato
     """Each user's speed against the total throughput, in one chart for each combination of lengths."""
     drawn = [each for each in points if each.status in ("measured", "overloaded") and each.latency_ms]
     for sizes, own in list(sweep.by_lengths(drawn).items())[:MAX_SWEEP_CHARTS]:
-        yield _sweep_figure(", ".join(f"{size} tokens" for size in sizes), own, looks)
+        yield _sweep_figure(", ".join(f"{size} tokens" for size in sizes) or "Throughput against speed", own, looks)
 
 
 def _sweep_figure(title: str, points: Sequence[SweepPoint], looks: Mapping[str, Look]) -> Figure:
@@ -125,9 +140,11 @@ def _sweep_figure(title: str, points: Sequence[SweepPoint], looks: Mapping[str, 
     figure.add("frontier", Look("#C5CBD3"), places(frontier), hover=False, mode="lines", line={"width": 7})
     for target, look in looks.items():
         own = [each for each in points if each.target == target]
-        texts = [f"{pace_of(each.point):g}" + (" !" if each.status == "overloaded" else "") for each in own]
+        texts = [f" {pace_of(each.point):g}" + (" !" if each.status == "overloaded" else "") for each in own]
+        symbols = [f"{look.symbol}-open" if each.meets_slo is False else look.symbol for each in own]
+        marker = {"size": 10, "symbol": symbols, "line": {"width": 1.5, "color": look.colour}}
         shown = {"mode": "lines+markers+text", "text": texts, "textposition": "top right"}
-        figure.add(target, look, places(own), hover=[each.profile for each in own], marker={"size": 8}, **shown)
+        figure.add(target, look, places(own), hover=[each.profile for each in own], marker=marker, **shown)
     best = places(each for each in points if each.is_best)
     ring = {"size": 20, "line": {"width": 2}}
     figure.add("best under the SLO", Look(INK, "circle-open"), best, hover=False, mode="markers", marker=ring)
