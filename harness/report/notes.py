@@ -57,11 +57,11 @@ def subject_of(target: str, profile: str, summary: Summary) -> str:
     return " on ".join(parts)
 
 
-def caveats(summary: Summary, said: str) -> list[str]:
+def caveats(summary: Summary, manifest: Manifest, said: str) -> list[str]:
     """All that limits what the verdict or the figures mean, the gravest first, unless it is in the text `said`."""
     subjects: dict[Hashable, list[str]] = {}
     texts: dict[Hashable, str] = {}
-    for subject, key, text in _caveats(summary):
+    for subject, key, text in _caveats(summary, manifest):
         subjects.setdefault(key, []).append(subject)
         texts.setdefault(key, text)
     found = []
@@ -82,7 +82,7 @@ def _limits_the_answer(problem: Problem, summary: Summary) -> bool:
     return problem.invalidates or problem.code not in MINOR_PROBLEMS
 
 
-def _caveats(summary: Summary) -> Iterator[tuple[str, Hashable, str]]:
+def _caveats(summary: Summary, manifest: Manifest) -> Iterator[tuple[str, Hashable, str]]:
     """Each has a subject, a key that it shares with those that differ only in their figures, and a text."""
     problems = [(result, each) for result in summary.results for each in result.problems]
     for result, problem in sorted(problems, key=lambda pair: not pair[1].invalidates):
@@ -94,6 +94,10 @@ def _caveats(summary: Summary) -> Iterator[tuple[str, Hashable, str]]:
         if failures:
             more = f" (of {result.requests.faults:,} failures in all)" if failures[1:] else ""
             yield subject_of(result.target, result.profile, summary), "failed", failures[0] + more
+    if all(problem.code != "unlike_sides" for _, problem in problems):  # A gate that ends in bursts has no result.
+        for target in manifest.targets:
+            if keys := ", ".join(target.request_differences(manifest.targets[0])):
+                yield target.label, keys, f"its requests differ from the baseline's in {keys}"
     for curve in summary.curves:
         if curve.failed_requests and not curve.replica:
             yield curve.target, "failed in bursts", f"{curve.failed_requests:,} requests of its bursts failed"
@@ -181,17 +185,9 @@ def _other_notes(result: Result) -> Iterator[str]:
     yield from filter(None, [_server_note(result), _timing_note(result)])
     if result.goodput_rps is not None:
         yield f"goodput is {number(result.goodput_rps)} of the {number(result.throughput_rps)} served a second"
-    if cost := result.cost:
-        tokens = f"{money(each)} per million output tokens, and " if (each := cost.per_million_output_tokens) else ""
-        yield f"at this throughput it costs {tokens}{money(cost.per_thousand_requests)} per thousand requests"
     if conversations := result.conversations:
         yield f"{conversations.started:,} conversations started, and a failed turn ended {conversations.failed:,}"
-    if result.spikes:
-        yield _spike_note(result.spikes)
-    if result.audio_s_per_s:
-        yield f"{number(result.audio_s_per_s)} seconds of audio a second"
-    if result.inputs_per_request > 1:
-        yield f"{number(result.inputs_per_s)} inputs a second"
+    yield from special_figures(result)
     if result.overloaded:
         yield f"OVERLOADED: {_overload_sign(result)}; lower the rate until it is stable"
     if result.retries and result.retries.retried:
@@ -200,6 +196,21 @@ def _other_notes(result: Result) -> Iterator[str]:
         if refused := tenant.requests.throttled:
             yield f"{tenant.name} was throttled as intended, in {refused:,} of {tenant.requests.scheduled:,} requests"
     yield from (text for _, text in _failure_notes(result))
+
+
+def special_figures(result: Result) -> Iterator[str]:
+    """The figures that only some runs have, and that such a run was probably made for."""
+    if cost := result.cost:
+        costs = [f"{money(cost.per_thousand_requests)} per thousand requests"]
+        if cost.per_million_output_tokens:
+            costs.insert(0, f"{money(cost.per_million_output_tokens)} per million output tokens")
+        yield f"at this throughput it costs {', and '.join(costs)}"
+    if result.spikes:
+        yield _spike_note(result.spikes)
+    if result.audio_s_per_s:
+        yield f"it served {number(result.audio_s_per_s)} seconds of audio a second"
+    if result.inputs_per_request > 1:
+        yield f"it served {number(result.inputs_per_s)} inputs a second"
 
 
 def _failure_notes(result: Result) -> Iterator[tuple[int, str]]:

@@ -99,12 +99,15 @@ def _with_rows(figures: KeyFigures, count: int) -> Table:
 
 
 def _verdict(answer: Answer, room: Room, width: int) -> list[str]:
-    sentences = [f"{answer.headline}.", *answer.main_reasons[: room.reasons]]
+    reasons = list(answer.main_reasons)
+    if len(answer.summary.results) == 1:
+        reasons += [f"{each[0].upper()}{each[1:]}." for each in notes.special_figures(answer.summary.results[0])]
+    sentences = [f"{answer.headline}.", *reasons[: room.reasons]]
     return [line for each in sentences for line in _wrapped(each, room.lines, width)]
 
 
 def _caveats(answer: Answer, room: Room, width: int) -> list[str]:
-    caveats = [*answer.warnings, *notes.caveats(answer.summary, said=answer.next_step)]
+    caveats = [*answer.warnings, *notes.caveats(answer.summary, answer.manifest, said=answer.next_step)]
     lines = [line for each in caveats[: room.caveats] for line in _wrapped(f"Note: {each}", room.caveat_lines, width)]
     if left_out := len(caveats[room.caveats :]):
         lines.append(f"Note: read the other {left_out} notes before you rely on this, with --verbose")

@@ -49,7 +49,7 @@ def run_live(study: Study, arguments: Sequence[str], out: Path | None, progress:
     something was measured, the run ends and `Outcome.error` says why. If it is lost before that, this raises.
     """
     url = study.requirements.plan.export_url if study.requirements else None
-    exporter = UrlExporter(url, progress.say) if url else Exporter()
+    exporter = UrlExporter(url, progress.warn) if url else Exporter()
     outcome = None
     try:
         outcome = _run_and_report(study, arguments, out, progress, exporter)

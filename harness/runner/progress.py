@@ -26,6 +26,9 @@ class Progress(Observer):
     def now_s(self) -> float:
         return time.monotonic()
 
+    def warn(self, text: str) -> None:
+        """Unlike what is said, this stays on the screen. Any thread may call it."""
+
     def begin(self, step: str, workload: Workload, trials: int) -> None:
         """One trial is about to start, or several that take turns."""
 
@@ -68,6 +71,9 @@ class TerminalProgress(Progress):
 
     def say(self, text: str) -> None:
         self._show(in_text(text, self._short_names))
+
+    def warn(self, text: str) -> None:
+        self._console.print(inert(printable(text)), soft_wrap=True)
 
     def announce(self, trials: Sequence[PlannedTrial], targets: Sequence[TargetInfo]) -> None:
         self._announced = trials
