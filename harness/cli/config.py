@@ -41,7 +41,8 @@ def read_config(path: Path, command: Command) -> tuple[list[str], dict[str, Any]
 def _resolve_target(config: Path, text: str) -> str:
     found = re.fullmatch(r"(?s)([\w.-]+=)?([^:]*)(.*)", text)
     assert found
-    return text if found[3].startswith("://") else (found[1] or "") + _resolve(config, found[2]) + found[3]
+    label, name, keys = found.groups(default="")
+    return text if keys.startswith("://") else label + _resolve(config, name) + keys
 
 
 def _resolve(config: Path, name: str) -> str:

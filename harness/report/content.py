@@ -296,8 +296,8 @@ def command_line(manifest: Manifest) -> str:
 
 def model_on_device(result: Result) -> str:
     attention = f" with {result.attention} attention" if result.attention else ""
-    place = f" on {place}" if (place := result.device or result.server) else ""
-    return f"{result.model}{place}{attention}"
+    place = result.device or result.server
+    return f"{result.model} on {place}{attention}" if place else f"{result.model}{attention}"
 
 
 def overview_row(result: Result) -> Row:

@@ -124,8 +124,10 @@ def replica_sentences(whole: Curve, replicas: Sequence[Curve]) -> Iterator[str]:
     for curve in replicas:
         own_ms = curve.step_ms or {}
         others = [each.step_ms for each in replicas if each is not curve and each.step_ms]
-        if not (size := max((size for size in own_ms if any(size in each for each in others)), default=0)):
+        shared_sizes = [size for size in own_ms if any(size in each for each in others)]
+        if not shared_sizes:
             continue
+        size = max(shared_sizes)
         usual_ms = median(each[size] for each in others if size in each)
         if own_ms[size] > SLOW_FROM * usual_ms:
             times = f"{number(own_ms[size])} ms, against {number(usual_ms)} ms on the others"

@@ -77,10 +77,10 @@ def _rate_row(point: CurvePoint) -> Row:
     }
     return {
         **_rate_cell(point),
+        **named,
         "served\nreq/s": number(point.throughput_rps),
         "output\ntok/s": number(point.output_tokens_per_s or None),
         **{header: cell for header, cell in usual.items() if header not in named},
-        **named,
         **failure_cells(point.requests),
         "outcome": _outcome(point),
     }

@@ -155,6 +155,7 @@ def _sizes(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> lis
     measured = [each for each in summary.checks if each.verdict == verdict and each.value is not None]
     measured.sort(key=checks.share_of_limit, reverse=True)
     if verdict == "pass":
+        measured.sort(key=lambda each: not each.value)  # That nothing failed says least.
         return [f"Nearest to its limit: {_size(each, summary, manifest)}." for each in measured[:1]]
     if verdict == "fail":  # The headline has the size of a gate's failure.
         measured = [each for each in measured if not checks.is_tolerance(each)]

@@ -106,6 +106,8 @@ def _shortened(labels: Sequence[str]) -> dict[str, str]:
             continue
         shared = set.intersection(*map(set, family.values()))
         stem = _short_head(head, heads)
+        if not shared and stem == head and max(map(len, family)) <= LONGEST_SHORT:
+            continue  # Next to nothing could be left out.
         for label, keys in family.items():
             differing = ",".join(key for key in keys if key not in shared)
             stems[label] = stem

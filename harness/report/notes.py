@@ -40,7 +40,7 @@ def observation(finding: Finding) -> str:
 
 
 def full_name(name: str, label: str) -> str:
-    return f"{name} stands for {label}"
+    return f"{name} is {label}"
 
 
 def full_names(labels_by_name: Mapping[str, str]) -> list[str]:

@@ -144,7 +144,7 @@ def test_a_stored_side_refuses_other_requests_and_two_live_sides_name_them(truth
     for name in ("true", "false"):
         (tmp_path / f"{name}.toml").write_text(f"url = '{url}'\nextra_body.kwargs.enable_thinking = {name}")
     live = bench(f"gate a=true.toml b=false.toml {QUICK} --rounds 2", tmp_path)
-    assert "they differ in extra_body.kwargs.enable_thinking" in " ".join(live.stdout.split())
+    assert "differ from the baseline's in extra_body.kwargs.enable_thinking" in " ".join(live.stdout.split())
     for candidate in ("false.toml", "out:b"):
         refused = bench(f"gate out:a {candidate} --out other", tmp_path)
         assert refused.exit_code == 2

@@ -23,6 +23,7 @@ from harness.store.folder import ResultsFolder
 from harness.store.result import BatchStatistics
 from tests.support.commands import BENCH, bench, free_port
 from tests.support.reports import DECODER, nasty_report, stored
+from tests.support.screen import left_on_a_terminal
 from tests.support.trials import evenly, trial
 from tests.support.virtual_clock import simulated
 
@@ -138,6 +139,8 @@ def test_the_live_view_shows_the_load_at_80_columns_without_colour(tmp_path):
     assert re.findall(r"\x1b\[[0-9;]*[349]\dm", shown) == []
     lines = re.sub(r"\x1b\[[0-9;?]*\w", "", shown).splitlines()
     assert max(len(line) for line in lines if "To confirm" not in line) <= 80  # A command stays whole, for copying.
+    report = bench("report out", tmp_path, env=environment).stdout
+    assert left_on_a_terminal(shown) == report.strip()
 
 
 @pytest.mark.parametrize("target", ["dies.toml", "http://127.0.0.1:{port}"])

@@ -159,4 +159,4 @@ def test_files_for_programs_keep_the_full_name_and_those_for_people_give_it(tmp_
     for name in ("summary.md", "report.html"):
         text = (folder / name).read_text()
         assert "PASS: continuous meets" in text
-        assert f"continuous stands for {LONG}" in text
+        assert f"continuous is {LONG}" in text

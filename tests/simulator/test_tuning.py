@@ -243,7 +243,7 @@ def test_tune_confirms_its_pick_live_and_a_sweep_can_calibrate_it(tmp_path):
     tuning = done.summary["tuning"]
     assert done.exit_code == 0
     assert tuning["best"] == "dynamic:max_wait_ms=0"
-    assert "max_queue_delay_microseconds: 0" in done.stdout
+    assert "max_queue_delay_microseconds: 0" in bench("report out --verbose", tmp_path).stdout
     assert tuning["cost"]["cost_ms"]["step"] == approx(4, rel=0.25)
     assert tuning["cost"]["cost_ms"]["sequence"] == approx(0.6, rel=0.25)
     assert bench("report out", tmp_path).stdout == done.stdout

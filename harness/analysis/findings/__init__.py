@@ -92,7 +92,8 @@ def findings(result: Result, evidence: Evidence, target: TargetInfo) -> Iterator
     for rule in _rules_for(result):
         if rule in OF_THE_TAIL and codes & NAME_THE_TAIL:
             continue
-        if (symptom := rule(result, evidence)) and not codes & EXPLAINED_BY.get(symptom.part or "", set()):
+        symptom = rule(result, evidence)
+        if symptom and not codes & EXPLAINED_BY.get(symptom.part or "", set()):
             codes.add(rule.__name__)
             subject = symptom.wait or symptom.part or rule.__name__
             advice = symptom.advice or advice_for(subject, result, evidence, target)

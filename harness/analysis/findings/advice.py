@@ -110,9 +110,13 @@ def advice_for(code: str, result: Result, evidence: Evidence, target: TargetInfo
         server = server_named(result.server)
         own = router_named(evidence.rounds[0].info.router).advice | server.advice
         return own.get(code) or _ADVICE[code][""].format(size=server.batch_size_setting)
-    cases = ["several models"] * (target.settings.get("queues") in ("shared", "per-model"))
-    cases += ["one step"] * _is_one_step(result)
-    cases += target.modes if len(target.modes) == 1 else []
+    cases = []
+    if target.settings.get("queues") in ("shared", "per-model"):
+        cases.append("several models")
+    if _is_one_step(result):
+        cases.append("one step")
+    if len(target.modes) == 1:
+        cases += target.modes
     return _first_match(cases, _ADVICE[code]).format(size=_first_match(cases, _SIZE_SETTINGS))
 
 
@@ -145,4 +149,8 @@ def _is_one_step(result: Result) -> bool:
 
 def _first_match(cases: list[str], table: Mapping[str, str]) -> str:
     """Each key of the table lists the modes or cases that it covers. The empty key is the default."""
-    return next((text for case in cases for key, text in table.items() if f" {case} " in f" {key} "), table[""])
+    for case in cases:
+        for key, text in table.items():
+            if f" {case} " in f" {key} ":
+                return text
+    return table[""]

@@ -98,7 +98,8 @@ def _size_at_start(result: Result, evidence: Evidence) -> float | None:
     """
     if (log := evidence.batches) is not None and len(sizes := log.members[log.trigger != "continue"]):
         return float(sizes.mean()) / result.inputs_per_request
-    return size / result.inputs_per_request if (size := result.batches and result.batches.mean_size) else None
+    size = result.batches.mean_size if result.batches else None
+    return size / result.inputs_per_request if size else None
 
 
 def _waits_ms(result: Result, evidence: Evidence) -> tuple[float, float] | None:

@@ -20,11 +20,16 @@ MAX_SAMPLED_STREAMS = 5000
 def head_of_line(result: Result, evidence: Evidence) -> Symptom | None:
     """Light requests wait behind heavy ones for longer than their own compute time."""
     joined = evidence.joined
-    if joined.empty or not (is_heavy := joined.compute > (heavy_ms := HEAVY * joined.compute.quantile(0.25))).any():
+    if joined.empty:
+        return None
+    heavy_ms = HEAVY * joined.compute.quantile(0.25)
+    is_heavy = joined.compute > heavy_ms
+    if not is_heavy.any():
         return None
     light, blocked_ms = joined[~is_heavy], 0.0
     for number, trial in enumerate(evidence.rounds):
-        if trial.batches is not None and len(own := light[light.trial == number].set_index("row")):
+        own = light[light.trial == number].set_index("row")
+        if trial.batches is not None and len(own):
             heavy_rows = (trial.split.compute > heavy_ms).reindex(trial.records.index, fill_value=False).to_numpy()
             carries_heavy = np.zeros(len(trial.batches), bool)
             for numbers, rows in trial.batch_members():
@@ -52,7 +57,8 @@ def prefill_stall(result: Result, evidence: Evidence) -> Symptom | None:
         return None
     most = MAX_SAMPLED_STREAMS // len(evidence.rounds) + 1
     streams = pd.concat([_stalls_ms(trial, usual_ms, most) for trial in evidence.rounds])
-    if (stalled := streams.dropna()).size < max(5, 0.05 * streams.size):
+    stalled = streams.dropna()
+    if stalled.size < max(5, 0.05 * streams.size):
         return None
     share = stalled.size / streams.size
     return Symptom(

@@ -16,7 +16,7 @@ OF_QUEUES = {"latency", "ttft", "throughput", "goodput", "output_tokens_per_s", 
 IMPROVES = {
     "kv_pressure": OF_QUEUES | OF_GAPS,
     "cache_misses": OF_QUEUES | OF_GAPS,
-    "prefill_stall": OF_GAPS,
+    "prefill_stall": {"itl"},  # Chunks spread a stall over more steps, which leaves a reply's mean gap as it was.
     "long_requests": {"latency"},
 }
 """The metrics that a finding's advice improves, if they are not `OF_QUEUES`."""
