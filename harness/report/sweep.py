@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 
-from harness.analysis.metric import RATES, TIMES
 from harness.analysis.verdicts.sweep_points import lengths_of
 from harness.report import checks, content
 from harness.report.text import FEW, MISSING, Row, Table, money, number, percent, percentile_cells, setting_text
@@ -43,30 +42,16 @@ def _row(point: SweepPoint, points: Sequence[SweepPoint]) -> Row:
 
 
 def _time_cells(point: SweepPoint, points: Sequence[SweepPoint]) -> Row:
-    """The figures that an SLO names take the place of the usual percentiles."""
+    """The figures that an SLO names take the place of the usual tails. The mean TPOT is that of each user's speed."""
+    named = {metric: point.slo_figures.get(metric) for each in points for metric in each.slo_figures}
+    tail = [] if named else ["p95"]
     is_streamed = any(each.tpot_ms for each in points)
-    cells = percentile_cells("TPOT", point.tpot_ms, "mean")
-    if metrics := dict.fromkeys(name for each in points for name in each.slo_figures):
-        if "tpot.mean" in metrics:
-            cells = {}
-        return cells | dict(_slo_cell(metric, point) for metric in metrics)
-    cells |= percentile_cells("TTFT", point.ttft_ms, "p50", "p95")
-    return cells | percentile_cells("latency", point.latency_ms, *(["p50"] if is_streamed else ["p50", "p95"]))
-
-
-def _slo_cell(metric: str, point: SweepPoint) -> tuple[str, str]:
-    unit = unit_of(metric)
-    value = point.slo_figures.get(metric)
-    if unit == "ms":
-        return f"{metric}\nms", number(value)
-    return metric, checks.figure(value, unit)
-
-
-def unit_of(metric: str) -> str:
-    """The unit of a stored figure, by its metric's name, such as `ttft.p95[length=short]`."""
-    if metric.startswith(TIMES):
-        return "ms"
-    return "per_s" if metric.startswith((*RATES, "max_rps")) else "fraction"
+    return {
+        **percentile_cells("TPOT", point.tpot_ms, "mean"),
+        **percentile_cells("TTFT", point.ttft_ms, "p50", *tail),
+        **percentile_cells("latency", point.latency_ms, "p50", *([] if is_streamed else tail)),
+        **checks.clause_cells(named),
+    }
 
 
 def _counts_conversations(points: Sequence[SweepPoint]) -> bool:

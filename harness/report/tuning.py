@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from harness.analysis.metric import RATES, TIMES
 from harness.analysis.verdicts.rules import parse_clause
 from harness.report import checks
-from harness.report.sweep import unit_of
 from harness.report.text import MISSING, Exhibit, Row, Table, in_series, number, percent, rate
 from harness.store.manifest import Manifest, Prediction, TargetInfo
 from harness.store.summary import Check, Confirmed, Summary, Tuning, in_words
@@ -173,7 +173,11 @@ def _marked(figure: str, is_extrapolated: bool) -> str:
 
 
 def _figure(name: str, value: float | None) -> str:
-    return f"{rate(value)}/s" if value and name == MAX_RPS else checks.figure(value, unit_of(name))
+    if name == MAX_RPS:
+        return f"{rate(value)}/s" if value else MISSING
+    if name.startswith(TIMES):
+        return checks.figure(value, "ms")
+    return checks.figure(value, "per_s" if name.startswith(RATES) else "fraction")
 
 
 def equivalent_configs(target: TargetInfo) -> Iterator[EquivalentConfig]:

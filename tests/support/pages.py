@@ -53,15 +53,14 @@ def slo(folder):
 
 
 def soaked(folder):
-    """From 300 s on, a fifth of the requests fail. The server's memory grows a little throughout."""
-    memory = [(at_s, (63 + at_s / 100) * 2**20) for at_s in range(0, 600, 10)]
-    made = soak(error=lambda at_s: "http_500" if at_s >= 300 and at_s % 1 < 0.2 else None, server_memory=memory)
+    """From 300 s on, a fifth of the requests fail."""
+    made = soak(error=lambda at_s: "http_500" if at_s >= 300 and at_s % 1 < 0.2 else None)
     return stored(folder, [made], command="run", slos=["latency.p99<1s"]).folder
 
 
 def gate(folder, service_s=0.02, tolerance="latency.p50=5%"):
     sides = {"a": 0.01, "b": service_s}
-    trials = [queued(20, sides[label], number, target=label) for label in sides for number in range(1, 6)]
+    trials = [queued(20, sides[label], number, 4, target=label) for label in sides for number in range(1, 6)]
     return stored(folder, trials, command="gate", tolerances=[tolerance], rounds=5).folder
 
 
@@ -104,6 +103,35 @@ def busy_host(folder):
     return stored(folder, trials, labels="abc", slos=["latency.p99<1s"]).folder
 
 
+def tuned_for_a_rate(folder):
+    """The setting was simulated at 150 a second, where p95 was 777 ms. Live, it held 100 with a p95 of 50 ms."""
+    summary, manifest, evidence = hand_made("tune", "pass")
+    [setting] = summary.tuning.confirmed
+    setting.predicted = {"latency.p95": 777, "max_rps": 150}
+    setting.measured = {"latency.p95": 50, "max_rps": 100}
+    return written(folder, summary, manifest, evidence).folder
+
+
+def slow_from_the_start(folder):
+    """Every first token takes 2 s, while the server's memory creeps from 63 to 69 MiB."""
+    stream = {"phase": "measured", "itl_ms": [10] * 3, "chunks": 4}
+    records = [record(n, n / 2, 2.03, first_output_s=n / 2 + 2, **stream) for n in range(1200)]
+    memory = [(at_s, (63 + at_s / 100) * 2**20) for at_s in range(0, 600, 10)]
+    made = trial(records, timing=Timing(0, 600, 0), rate_rps=2, server_memory=memory)
+    return stored(folder, [made], command="run", slos=["ttft.p90<1s"]).folder
+
+
+def searched(folder):
+    trials = [queued(rate_rps, 0.01, 1, duration_s=5, role="search") for rate_rps in (30, 60, 95)]
+    return stored(folder, trials, command="capacity", slos=["latency.p80<25ms", "error_rate<5%"]).folder
+
+
+def short_of_requests(folder):
+    """It takes about 460 requests to show the first clause, and ten times as many for the second."""
+    made = trial(evenly(0.01, 200))
+    return stored(folder, [made], command="run", slos=["latency.p99<1s", "error_rate<0.1%"]).folder
+
+
 def released(name):
     return lambda folder: rebuild([ROOT / "tests/released/format-1" / name], folder / name).folder
 
@@ -111,6 +139,10 @@ def released(name):
 PAGES = {
     "slo": slo,
     "soak": soaked,
+    "slow from the start": slow_from_the_start,
+    "short of requests": short_of_requests,
+    "search": searched,
+    "passed slo": released("slo"),
     "failed gate": gate,
     "passed gate": lambda folder: gate(folder, 0.01, "latency.p50=25%"),
     "open gate": lambda folder: gate(folder, 0.0104),
@@ -119,7 +151,7 @@ PAGES = {
     "tie": lambda folder: stored(folder, [queued(60, 0.01, 1, target=label) for label in "ab"]).folder,
     "capacity": released("capacity"),
     "tune": released("tune"),
-    "tune for rate": released("tune-for-rate"),
+    "tune for rate": tuned_for_a_rate,
     "sweep": sweep,
     "trend": trend,
     "tenants": tenants,

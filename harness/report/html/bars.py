@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from harness.analysis.evidence import Evidence
 from harness.analysis.join import PARTS
 from harness.analysis.timeline import Moment, around
+from harness.apis.trace_context import trace_id
 from harness.report import replicas
 from harness.report.causes import CAUSES, AnySplit, names_of, tail_split
 from harness.report.html.plotly import GREY, PART_COLOURS
@@ -92,6 +93,8 @@ def slowest(evidence: Evidence, count: int) -> Iterator[SlowRequest]:
                 facts.append(f"{tokens:,.0f} {side} tokens")
         if request.attempt > 1:
             facts.append(f"{request.attempt:.0f} attempts")
+        if trial.info.sends_traceparent:
+            facts.append(f"trace id {trace_id(request.id)}")
         heading = f"{number(found['latency_ms'])} ms, {request.length_class}"
         detail = f"{', '.join(facts)}."
         if parts := [part for part in PARTS if found[part] >= 0.005 * found["latency_ms"]]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from harness.analysis.metric import TIMES
+from harness.analysis.metric import TIMES, Metric
 from harness.analysis.summary import EvidenceByResult
 from harness.analysis.verdicts.breaches import Course, course_of, is_beyond, stretches
 from harness.analysis.verdicts.rules import Clause, clauses_of
@@ -60,7 +60,7 @@ def by_clause(
         if not wholes:
             continue
         longest = max((evidence[target, profile] for target in wholes), key=lambda each: each.offsets_s[-1])
-        figure = Figure(clause.text, time_axis(longest), _value_axis(clause), height=260)
+        figure = Figure(clause.text, time_axis(longest), value_axis(clause.metric), height=260)
         readings = []
         for target, check in wholes.items():
             course = course_of(clause, clauses, evidence[target, profile], question.slo_window_s)
@@ -78,14 +78,12 @@ def _window_check(whole: Check, all_checks: Sequence[Check]) -> Check | None:
     return next((each for each in alike if each.limit == whole.limit and each.rule != whole.rule), None)
 
 
-def _value_axis(clause: Clause) -> Json:
-    """It reaches above the limit, to leave room for that line's label."""
-    room = {"include": 1.3 * clause.limit}
-    if clause.metric.name in TIMES:
-        return log_axis("ms", autorangeoptions=room)
-    if clause.metric.higher_is_better:
-        return axis_from_zero("a second", autorangeoptions=room)
-    return axis_from_zero("of the requests", tickformat="~%", autorangeoptions=room)
+def value_axis(metric: Metric) -> Json:
+    if metric.name in TIMES:
+        return log_axis("ms")
+    if metric.higher_is_better:
+        return axis_from_zero("a second")
+    return axis_from_zero("of the requests", tickformat="~%")
 
 
 def _add_course(figure: Figure, target: str, look: Look, course: Course, unit: str | None, most_dots: int) -> None:
@@ -158,8 +156,14 @@ def of_tolerances(all_checks: Sequence[Check]) -> list[Figure]:
     has_profiles = len({each.profile for each in shown}) > 1
     names = [label(f"{each.metric} on {each.profile}" if has_profiles else f"{each.metric}") for each in shown]
     row_axis = axis(tickvals=list(range(len(shown))), ticktext=names, range=[len(shown) - 0.5, -0.5], fixedrange=True)
-    change_axis = axis("the candidate's change", tickformat="+~%", rangemode="tozero", zeroline=True, zerolinecolor=INK)
-    title = "Each change and its interval, against its tolerance"
+    change_axis = axis(
+        "the candidate's change, with its interval",
+        tickformat="+~%",
+        rangemode="tozero",
+        zeroline=True,
+        zerolinecolor=INK,
+    )
+    title = "Against each tolerance"
     figure = Figure(title, change_axis, row_axis, height=80 + 46 * len(shown))
     for row, check in enumerate(shown):
         assert check.value and check.limit

@@ -58,6 +58,9 @@ def render(answer: Answer, evidence: EvidenceByResult) -> str:
     sections = content.sections(answer.summary)
     clauses = clauses_by_profile(answer.manifest.question)
     views = {each.profile: views_of(each, evidence, looks, clauses.get(each.profile, [])) for each in sections}
+    clause_charts = {
+        each.profile: list(check_charts.by_clause(answer, each.profile, evidence, looks)) for each in sections
+    }
     lists_of_slowest = sum(1 + len(result.tenants) for result in answer.summary.results)
     return render_page(
         "report.html.j2",
@@ -65,7 +68,7 @@ def render(answer: Answer, evidence: EvidenceByResult) -> str:
         summary=answer.summary,
         manifest=answer.manifest,
         sections=sections,
-        evidence=evidence,
+        clause_charts=clause_charts,
         looks=looks,
         views=views,
         clauses=clauses,

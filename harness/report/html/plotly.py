@@ -90,6 +90,8 @@ class Figure:
         # A limit on the markers that are shown would hide the text too.
         style = {"xaxis": "x9", "line": {"width": 1, "dash": "dash"}, "marker": {}}
         self.add(text, Look(INK), [(0, limit), (1, limit)], hover=False, **style, **shown)
+        # An unseen point above it makes room for the text.
+        self.add(text, Look(INK), [(0, 1.15 * limit)], hover=False, xaxis="x9", mode="markers", marker={"opacity": 0})
         self.layout["xaxis9"] = {"overlaying": "x", **_OVERLAY}
 
     def add_mark(self, name: str, look: Look, x: float, text: str, height: float = 0.5) -> None:
@@ -104,6 +106,10 @@ class Figure:
         crosses = {"size": 10, "symbol": "x"}
         self.add(name, look, [(x, 1) for x in xs], hover=hover, yaxis="y99", mode="markers", marker=crosses)
         self.layout["yaxis99"] = {"overlaying": "y", **_OVERLAY}
+
+    @property
+    def has_limit(self) -> bool:
+        return "xaxis9" in self.layout
 
     @property
     def json(self) -> Markup:

@@ -2,59 +2,69 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from harness.analysis.metric import TIMES, Metric
 from harness.analysis.verdicts.rules import Clause
 from harness.analysis.verdicts.sweep_points import pace_of
-from harness.report import recovery, sweep
+from harness.report import checks, recovery, sweep
+from harness.report.html.check_charts import value_axis
 from harness.report.html.plotly import GREY, INK, Figure, Look, Point, axis_from_zero, log_axis
 from harness.report.statements import was_met
-from harness.report.text import Table, number, percentile, rate
+from harness.report.text import Table, number, rate
 from harness.store.manifest import Prediction
-from harness.store.summary import Capacity, SweepPoint
+from harness.store.summary import Capacity, CurvePoint, SweepPoint
 
 MAX_SWEEP_CHARTS = 12
 
 
 def by_rate(searches: Sequence[Capacity], clauses: Sequence[Clause], looks: Mapping[str, Look]) -> Iterator[Figure]:
-    if not searches:
-        return
-    metrics = [clause.metric for clause in clauses if clause.metric.name in TIMES]
-    limited = [metric for metric in metrics if metric.tenant or not metric.group]
-    for metric in dict.fromkeys([*limited, Metric("latency", 50), Metric("latency", 99)]):
-        figure = Figure(
-            str(metric), axis_from_zero(f"offered, {recovery.unit_of(searches[0])} a second"), log_axis("ms")
-        )
+    """A chart for each metric of the SLO, with the figures that its clause counts. If none is a time, add latency."""
+    rate_axis = axis_from_zero(f"offered, {recovery.unit_of(searches[0])} a second")
+    metrics = [clause.metric for clause in clauses]
+    if not any(metric.name in TIMES for metric in metrics):
+        metrics += [Metric("latency", 50), Metric("latency", 99)]
+    for metric in dict.fromkeys(metrics):
+        figure = Figure(str(metric), rate_axis, value_axis(metric))
         for capacity in searches:
             _add_search(figure, capacity, metric, looks[capacity.target])
-        if figure.traces:
-            for clause in clauses:
-                if clause.metric == metric:
-                    figure.add_limit(clause.text, clause.limit)
-            for capacity in searches:
-                if rate_rps := capacity.max_rps or capacity.at_least_rps:
-                    figure.add_mark(capacity.target, looks[capacity.target], rate_rps, f"{rate(rate_rps)}/s")
-                if rate_rps := capacity.recovers_at_rps:
-                    text = f"recovers at {rate(rate_rps)}/s"
-                    figure.add_mark(capacity.target, looks[capacity.target], rate_rps, text, height=0.85)
-            yield figure
+        if not figure.traces:
+            continue
+        for clause in clauses:
+            if clause.metric == metric:
+                figure.add_limit(clause.text, clause.limit)
+        for capacity in searches:
+            if rate_rps := capacity.max_rps or capacity.at_least_rps:
+                figure.add_mark(capacity.target, looks[capacity.target], rate_rps, f"{rate(rate_rps)}/s", height=0.1)
+            if rate_rps := capacity.recovers_at_rps:
+                text = f"recovers at {rate(rate_rps)}/s"
+                figure.add_mark(capacity.target, looks[capacity.target], rate_rps, text, height=0.25)
+        yield figure
 
 
 def _add_search(figure: Figure, capacity: Capacity, metric: Metric, look: Look) -> None:
-    statistic = str(replace(metric, group=None)).partition(".")[2].replace(".", "")
     for stage, mode, size in (("search", "lines+markers", 7), ("confirmation", "markers", 14)):
         points, symbols, hover = [], [], []
         for each in sorted(capacity.curve, key=lambda each: each.rate_rps):
-            figures = next((own for own in each.tenants if own.name == metric.tenant), None) if metric.tenant else each
-            times = getattr(figures, f"{metric.name}_ms", None)
-            if each.stage == stage and getattr(times, statistic, None):
-                points.append((each.rate_rps, getattr(times, statistic)))
+            value = _figure_at(each, metric)
+            if each.stage == stage and value is not None:
+                points.append((each.rate_rps, value))
                 symbols.append(look.symbol if was_met(each) else f"{look.symbol}-open")
-                hover.append(f"{stage} at {each.rate_rps:g}/s: {percentile(times, statistic)} ms")
+                hover.append(f"{stage} at {each.rate_rps:g}/s: {checks.figure(value, _unit_of(metric))}")
         if points:
-            marker = {"symbol": symbols, "size": size}
-            figure.add(capacity.target, look, points, mode=mode, marker=marker, hover=hover)
+            figure.add(capacity.target, look, points, hover=hover, mode=mode, marker={"symbol": symbols, "size": size})
+
+
+def _figure_at(point: CurvePoint, metric: Metric) -> float | None:
+    if str(metric) in point.figures:
+        return point.figures[str(metric)]
+    usual = {"latency.p50": point.latency_ms.p50, "latency.p99": point.latency_ms.p99} if point.latency_ms else {}
+    return usual.get(str(metric))
+
+
+def _unit_of(metric: Metric) -> str:
+    if metric.name in TIMES:
+        return "ms"
+    return "per_s" if metric.higher_is_better else "fraction"
 
 
 def spikes_tried(capacity: Capacity) -> Table:
