@@ -18,6 +18,7 @@ from harness.errors import InputError, TargetError
 from harness.processes import available_cores
 from harness.report.outputs import write_failure, write_outputs
 from harness.runner.ci import ci_job, commit
+from harness.runner.export.exporter import Exporter, UrlExporter
 from harness.runner.live import LivePlayer
 from harness.runner.progress import Progress
 from harness.runner.resume import finished_trials, key_of, was_stopped
@@ -47,18 +48,35 @@ def run_live(study: Study, arguments: Sequence[str], out: Path | None, progress:
     `arguments` are those of `bench` that would repeat the run, starting with the command. If a target is lost after
     something was measured, the run ends and `Outcome.error` says why. If it is lost before that, this raises.
     """
+    url = study.requirements.plan.export_url if study.requirements else None
+    exporter = UrlExporter(url, progress.warn) if url else Exporter()
+    outcome = None
+    try:
+        outcome = _run_and_report(study, arguments, out, progress, exporter)
+        return outcome
+    except Interrupted as interruption:
+        outcome = interruption.outcome
+        raise
+    finally:
+        exporter.finish(outcome)
+
+
+def _run_and_report(
+    study: Study, arguments: Sequence[str], out: Path | None, progress: Progress, exporter: Exporter
+) -> Outcome:
     manifest = study.manifest
     _describe_run(manifest, arguments)
     resumes = bool(out and study.can_resume and was_stopped(ResultsFolder(out), manifest))
     with ExitStack() as stack:
         try:
-            player = stack.enter_context(LivePlayer(study.requirements, manifest.question, progress))
+            player = stack.enter_context(LivePlayer(study.requirements, manifest.question, progress, exporter))
         except TargetError as error:
             if out and ResultsFolder(out).is_free:
                 write_failure(ResultsFolder(out), manifest, str(error))
             raise
         results = ResultsFolder(out) if out and resumes else ResultsFolder.create(out, manifest.command)
         stack.enter_context(results.locked())
+        exporter.start(f"{manifest.created.removesuffix('+00:00')}Z {results.path.resolve().name}")
         finished = finished_trials(results) if resumes else {}
         if finished:
             progress.say(f"going on after the {len(finished)} trials that {results.path} already has")
@@ -86,14 +104,16 @@ def run_live(study: Study, arguments: Sequence[str], out: Path | None, progress:
                 results.write_run(_unfinished(manifest), study.stored)
                 run_study(study, play)
             except TargetError as error:
-                if (outcome := report_so_far(str(error).partition("\n")[0])) is None:
+                outcome = report_so_far(str(error).partition("\n")[0])
+                if outcome is None:
                     write_failure(results, manifest, str(error))
                     raise
                 return dataclasses.replace(outcome, error=str(error))
             except (Interrupted, KeyboardInterrupt) as interruption:
                 progress.close()
                 progress.say("stopped: reporting what was measured")
-                if (outcome := report_so_far("it was interrupted")) is None:
+                outcome = report_so_far("it was interrupted")
+                if outcome is None:
                     progress.say("too little had been measured, so there is no report")
                 if isinstance(interruption, Interrupted):
                     interruption.outcome = outcome
@@ -114,12 +134,14 @@ def report_on(results: ResultsFolder, study_class: type[Study]) -> Outcome:
     """Judge a results folder and write its reports. A live run ends here too, so both give the same output."""
     study = study_class(results.read_manifest())
     by_folder = {folder: Digest.of(trial) for folder, trial in results.read_trials().items()}
-    if not study.can_judge(digests := list(by_folder.values())):
+    digests = list(by_folder.values())
+    if not study.can_judge(digests):
         raise NothingMeasured(f"{results.path} holds no measured trial, so there is nothing to report: run it again")
     summary, evidence = study.judge(digests)
     with writing_in(results):
         results.keep_earlier_summary(results)
-    if (earlier_verdict := results.earlier_verdict()) != summary.verdict:
+    earlier_verdict = results.earlier_verdict()
+    if earlier_verdict != summary.verdict:
         summary.earlier_verdict = earlier_verdict
     return write_outputs(results, study.manifest, by_folder, summary, evidence)
 
@@ -132,13 +154,15 @@ def _unfinished(manifest: Manifest) -> Manifest:
 def _describe_run(manifest: Manifest, arguments: Sequence[str]) -> None:
     cpu_info = Path("/proc/cpuinfo")
     processor = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
-    manifest.command, manifest.arguments = arguments[0], list(arguments)
+    manifest.command = arguments[0]
+    manifest.arguments = list(arguments)
     manifest.created = datetime.now(UTC).isoformat(timespec="seconds")
     manifest.versions = {"python": platform.python_version()}
     for name in PACKAGES:
         with suppress(PackageNotFoundError):  # The light install has no torch.
             manifest.versions[name] = version(name)
-    manifest.commit, manifest.ci_job = commit(os.environ), ci_job(os.environ)
+    manifest.commit = commit(os.environ)
+    manifest.ci_job = ci_job(os.environ)
     manifest.machine = {
         "platform": platform.platform(),
         "processor": processor[1] if processor else platform.processor(),

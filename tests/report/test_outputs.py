@@ -23,6 +23,7 @@ from harness.store.folder import ResultsFolder
 from harness.store.result import BatchStatistics
 from tests.support.commands import BENCH, bench, free_port
 from tests.support.reports import DECODER, nasty_report, stored
+from tests.support.screen import left_on_a_terminal
 from tests.support.trials import evenly, trial
 from tests.support.virtual_clock import simulated
 
@@ -48,7 +49,9 @@ def test_text_stays_text_in_markdown_junit_csv_and_the_terminal(nasty):
             assert [cell for cell in cells if cell.startswith(("=", "@"))] == []
     assert "[b]c[/b]" in nasty.text
     assert "\x1b" not in nasty.text
-    assert max(map(len, nasty.text.splitlines()[:-1])) <= 80
+    assert "\x1b" not in nasty.verbose_text
+    for text in (nasty.text, nasty.verbose_text):
+        assert max(map(len, text.splitlines()[:-1])) <= 80
     assert [path.name for path in nasty.folder.parent.iterdir()] == ["out"]
 
 
@@ -136,6 +139,8 @@ def test_the_live_view_shows_the_load_at_80_columns_without_colour(tmp_path):
     assert re.findall(r"\x1b\[[0-9;]*[349]\dm", shown) == []
     lines = re.sub(r"\x1b\[[0-9;?]*\w", "", shown).splitlines()
     assert max(len(line) for line in lines if "To confirm" not in line) <= 80  # A command stays whole, for copying.
+    report = bench("report out", tmp_path, env=environment).stdout
+    assert left_on_a_terminal(shown) == report.strip()
 
 
 @pytest.mark.parametrize("target", ["dies.toml", "http://127.0.0.1:{port}"])
