@@ -58,7 +58,7 @@ RUN = Command(
     ("load", "concurrency", "slo_window", "abort_early"),
     ("target",),
     "A mode like dynamic:max_wait_ms=10, a URL or a TOML file.",
-    main=("slo", "rate", "concurrency", "duration", *WORK, "api_key_env"),
+    main=("slo", "rate", "concurrency", "duration", *WORK, "verify", "api_key_env"),
 )
 GATE = Command(
     "gate",
@@ -70,7 +70,7 @@ the medians of latency and TPOT at 25%, the tails of latency and TTFT at 50%, an
     ("load", "concurrency", "tolerance"),
     ("baseline", "candidate"),
     "A mode, a URL, a TOML file, or a results FOLDER[:LABEL].",
-    main=("tolerance", "rate", *WORK, "budget", "on_inconclusive"),
+    main=("tolerance", "rate", *WORK, "budget", "verify", "on_inconclusive"),
 )
 CAPACITY = Command(
     "capacity",

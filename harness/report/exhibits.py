@@ -1,6 +1,6 @@
 """The tables behind an answer, which every format lays out alike."""
 
-from harness.report import checks, content, curves, replicas, sweep, tenants
+from harness.report import checks, content, curves, replicas, replies, sweep, tenants
 from harness.report.causes import main_cause
 from harness.report.text import Exhibit, Row, Table, failure_cells, number, percentile_cells
 from harness.store.result import Group
@@ -16,6 +16,10 @@ def of_results(summary: Summary) -> list[Exhibit]:
     if summary.sweep:
         return [Exhibit(sweep.setting(summary), [sweep.table(summary.sweep)], sweep.notes(summary))]
     return [each for section in content.sections(summary) for each in section.exhibits]
+
+
+def of_replies(summary: Summary) -> list[Exhibit]:
+    return list(replies.exhibits(summary))
 
 
 def of_classes(summary: Summary) -> list[Exhibit]:

@@ -1,10 +1,10 @@
 """The sentence that gives a verdict, and the sentences that back it up."""
 
 from harness.analysis.findings.relevance import explains, metric_name
-from harness.report import checks, differences, notes, recovery, replica_needs, statements
+from harness.report import checks, differences, notes, recovery, replica_needs, replies, statements
 from harness.report.text import Detail, in_series, number, percent
 from harness.store.manifest import Manifest
-from harness.store.summary import FINISHES, STAYS_UP, Check, Summary, Verdict, in_words
+from harness.store.summary import FINISHES, STAYS_UP, WRONG_RATE, Check, Summary, Verdict, in_words
 
 MAX_MISSES = 3
 
@@ -14,7 +14,7 @@ def headline_and_reasons(verdict: Verdict | None, summary: Summary, manifest: Ma
     sentences = statements.of_summary(summary)
     has_crashed = any(check.rule == STAYS_UP and check.verdict == "fail" for check in summary.checks)
     is_one_search = len(summary.capacity) == 1 and summary.capacity[0].verdict == verdict and not has_crashed
-    is_one_finding = summary.tuning or is_one_search
+    is_one_finding = (summary.tuning or is_one_search) and not replies.failures(summary)
     if verdict and verdict != "invalid" and is_one_finding:
         lengths = statements.lengths_of(summary.capacity) if summary.tuning else ""
         headline = f"{verdict.upper()}: {sentences.pop(0).removesuffix('.')}{lengths}"
@@ -34,7 +34,10 @@ def headline_and_reasons(verdict: Verdict | None, summary: Summary, manifest: Ma
 
 def _causes(summary: Summary, manifest: Manifest) -> list[str]:
     """Why the verdict is what it is. To give another kind of cause, add its sentences here."""
-    return [*_gate_failure(summary, manifest), *_clause_failure(summary)]
+    on_replies = list(replies.sentences(summary, manifest.question.verifies))
+    if replies.failures(summary):  # The speed of wrong replies needs no explaining.
+        return on_replies
+    return [*_gate_failure(summary, manifest), *_clause_failure(summary), *on_replies]
 
 
 def _verdict_text(verdict: Verdict, summary: Summary, manifest: Manifest) -> str:
@@ -45,6 +48,8 @@ def _verdict_text(verdict: Verdict, summary: Summary, manifest: Manifest) -> str
         return "the measurement cannot be trusted, so nothing was proven"
     if crashed := [check.target for check in deciding if check.rule == STAYS_UP and verdict == "fail"]:
         return f"{in_series(crashed)} crashed under load"
+    if wrong := [check.target for check in replies.failures(summary)]:
+        return f"{'the candidate' if checks.is_gate(summary) else in_series(wrong)} gives wrong replies"
     if summary.sweep:
         return "no point met the SLO"
     if summary.capacity:
@@ -79,7 +84,7 @@ def _promise(summary: Summary, manifest: Manifest) -> str:
     for profile in profiles:
         own = [check for check in summary.checks if check.profile == profile and check.metric]
         tolerances = in_series(check.rule for check in own if checks.is_tolerance(check))
-        clauses = in_series(check.rule for check in own if not checks.is_tolerance(check))
+        clauses = in_series(_clause_in_words(check) for check in own if not checks.is_tolerance(check))
         claims = [f"is within {tolerances}"] if tolerances else []
         if clauses:
             claims.append(f"meets {clauses}")
@@ -92,6 +97,11 @@ def _promise(summary: Summary, manifest: Manifest) -> str:
         subject = "the candidate"
     promises = (", ".join(filter(None, [claim, *loads])) for claim, loads in loads_by_claim.items())
     return f"{subject} {'; it '.join(promises)}"
+
+
+def _clause_in_words(check: Check) -> str:
+    """The check of replies has a limit even if the user gave none."""
+    return f"{WRONG_RATE}<{check.limit:.0%}" if check.rule == WRONG_RATE else check.rule
 
 
 def _load(profile: str, summary: Summary, manifest: Manifest) -> str:

@@ -1,7 +1,7 @@
 """The one thing to do next. It follows from whatever decided the run: a problem, a check, a search or a ranking."""
 
-from harness.analysis.findings.relevance import OF_GAPS, explains, metric_name
-from harness.report import checks, curves, differences, notes, recovery, replica_needs
+from harness.analysis.findings.relevance import OF_GAPS, OF_REPLIES, explains, metric_name
+from harness.report import checks, curves, differences, notes, recovery, replica_needs, replies
 from harness.report.text import in_series, number, rate
 from harness.store.manifest import Manifest
 from harness.store.result import Result
@@ -47,6 +47,9 @@ def next_step(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> 
         return "Do not decide on this run: measure again."
     if deciding and deciding.rule == STAYS_UP:
         return AFTER_A_CRASH
+    for finding in summary.findings:
+        if finding.code in OF_REPLIES and (replies.failures(summary) or not verdict):
+            return _advice_of(finding, summary)
     if summary.tuning and summary.tuning.unconfirmed:
         return "To confirm another setting, give bench tune a target file that starts the server."
     if summary.tuning and summary.tuning.best:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.analysis.digest import Digest
 from harness.analysis.summary import EvidenceByResult
-from harness.report import junit, markdown, screen, spreadsheets, terminal
+from harness.report import junit, markdown, replies, screen, spreadsheets, terminal
 from harness.report.answer import answer_of
 from harness.report.html import page
 from harness.store.folder import ResultsFolder, TrialFolder, as_json, write_file, writing_in
@@ -35,6 +35,8 @@ def write_outputs(
             write_file(results.path / name, markdown.render(name, answer).encode())
         for name, data in spreadsheets.render(summary):
             write_file(results.path / name, data)
+        if kept := replies.kept_as_json_lines(digests.values()):
+            write_file(results.path / "replies.jsonl", kept)
         for path, data in _trial_files(digests):
             write_file(path, data)
         write_file(results.path / "report.html", page.render(answer, by_name).encode())

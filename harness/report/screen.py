@@ -107,7 +107,7 @@ def _verdict(answer: Answer, room: Room, width: int) -> list[str]:
 
 
 def _caveats(answer: Answer, room: Room, width: int) -> list[str]:
-    caveats = [*answer.warnings, *notes.caveats(answer.summary, answer.manifest, said=answer.next_step)]
+    caveats = [*answer.warnings, *notes.caveats(answer.summary, answer.manifest, said=_said(answer))]
     lines = [line for each in caveats[: room.caveats] for line in _wrapped(f"Note: {each}", room.caveat_lines, width)]
     if left_out := len(caveats[room.caveats :]):
         lines.append(f"Note: read the other {left_out} notes before you rely on this, with --verbose")
@@ -115,8 +115,13 @@ def _caveats(answer: Answer, room: Room, width: int) -> list[str]:
 
 
 def _findings(answer: Answer, room: Room, width: int) -> list[str]:
-    shown = notes.top_findings(answer.summary)[: room.findings]
+    new = [each for each in notes.top_findings(answer.summary) if notes.observation(each) not in _said(answer)]
+    shown = new[: room.findings]
     return [line for each in shown for line in _wrapped(_finding_text(each, answer), room.lines, width)]
+
+
+def _said(answer: Answer) -> str:
+    return " ".join([*answer.main_reasons, answer.next_step])
 
 
 def _finding_text(finding: Finding, answer: Answer) -> str:

@@ -18,7 +18,18 @@ INNER_TABLES = {
     "curve": ("capacity", "curve"),
     "cost_points": ("curves", "points"),
 }
-NESTED = (*INNER_TABLES, "points", "size_counts", "error_samples", "step_ms", "slowed_by", "tenants", "absences")
+NESTED = (
+    *INNER_TABLES,
+    "points",
+    "size_counts",
+    "error_samples",
+    "step_ms",
+    "slowed_by",
+    "tenants",
+    "absences",
+    "traits",
+    "examples",
+)
 
 
 def render(summary: Summary) -> Iterator[tuple[str, bytes]]:
@@ -53,7 +64,7 @@ def render(summary: Summary) -> Iterator[tuple[str, bytes]]:
 
 def _cells(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in row.items():
-        if key in NESTED and prefix in ("", "batches.", "timing."):
+        if key in NESTED and prefix in ("", "batches.", "timing.", "replies."):
             continue
         name = prefix + printable(str(key)).replace(";", " ")
         if isinstance(value, dict):

@@ -16,7 +16,7 @@ def render(answer: Answer, report_path: Path, width: int) -> str:
     terms = [f"  {name:<14} {meaning}" for name, meaning in exhibits.terms(summary).items()]
     paragraphs = [[textwrap.fill(each, width, subsequent_indent=" " * 17) for each in terms]]
     paragraphs += _exhibits(exhibits.of_results(summary), width)
-    paragraphs += _exhibits(exhibits.of_classes(summary), width)
+    paragraphs += _exhibits(exhibits.of_classes(summary) + exhibits.of_replies(summary), width)
     paragraphs.append(list(_findings(summary, width)))
     paragraphs += _exhibits(exhibits.of_curves(summary) + exhibits.of_capacities(summary), width)
     paragraphs += _exhibits(tuning.exhibits(summary), width)

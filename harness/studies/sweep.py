@@ -54,12 +54,8 @@ class Sweep(Study):
 
     def judge(self, digests: Sequence[Digest]) -> Judgement:
         summary = describe(self.manifest, digests, evidence := gather_evidence(self.manifest, digests))
-        unproven = {
-            (each.target, each.profile)
-            for each in judge_replies(summary, self.manifest, digests)
-            if each.verdict != "pass"
-        }
-        summary.sweep = sweep_points(summary.results, self.manifest, evidence, unproven)
+        on_replies = judge_replies(summary, self.manifest, digests)
+        summary.sweep = sweep_points(summary.results, self.manifest, evidence, on_replies)
         judged = [each.meets_slo for each in summary.sweep if each.meets_slo is not None]
         summary.verdict = "fail" if judged and not any(judged) and not summary.partial else None
         return Judgement(summary, evidence)

@@ -6,7 +6,9 @@ from harness.analysis.findings import OF_A_FLEET, RULES
 from harness.analysis.findings.tail import OWN_WORK, SECOND_PART, WAITS
 from harness.store.summary import SATURATION, Check, Finding, Summary
 
+OF_REPLIES = ("degenerate_replies", "wrong_replies")
 FAULTS = {
+    *OF_REPLIES,
     *(rule.__name__ for rule in OF_A_FLEET),
     *("abandoned_work", "retry_storm", "noisy_tenant", "overload", "buffering_proxy", "warm_prefix_cache"),
 }
@@ -24,7 +26,7 @@ IMPROVES = {
 
 def helpful(summary: Summary) -> list[Finding]:
     """The most important comes first."""
-    codes = [rule.__name__ for rule in RULES]
+    codes = [*OF_REPLIES, *(rule.__name__ for rule in RULES)]
     chosen = [each for each in summary.findings if _is_helpful(each, summary)]
     return sorted(chosen, key=lambda finding: codes.index(finding.code))
 

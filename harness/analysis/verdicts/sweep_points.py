@@ -1,6 +1,6 @@
 """The table of a sweep: each point's figures, the frontier, and the best point that meets the SLO."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from harness.analysis.digest import Digest, mostly_overloaded
@@ -10,7 +10,7 @@ from harness.analysis.verdicts.ranked_settings import figures_of
 from harness.analysis.verdicts.rules import Clause, clauses_of
 from harness.store.manifest import Manifest
 from harness.store.result import Miss, Result
-from harness.store.summary import SweepPoint
+from harness.store.summary import Check, SweepPoint
 
 
 def pace_of(point: Mapping[str, Any]) -> float:
@@ -31,8 +31,9 @@ def sweep_points(
     results: Sequence[Result],
     manifest: Manifest,
     evidence: Mapping[tuple[str, str], Evidence],
-    doubted: Container[tuple[str, str]] = (),
+    on_replies: Sequence[Check] = (),
 ) -> list[SweepPoint]:
+    unpassed = {(each.target, each.profile): each for each in on_replies if each.verdict != "pass"}
     found = {(each.target, each.profile): each for each in results}
     points = []
     for target in manifest.targets:
@@ -43,6 +44,8 @@ def sweep_points(
             if result := found.get((target.label, profile.name)):
                 rounds = evidence[target.label, profile.name].rounds
                 _fill(point, result, rounds, clauses_of(manifest.question, profile.name))
+                if check := unpassed.get((target.label, profile.name)):
+                    _hold_against(point, check)
                 if is_past_overload(rounds):
                     overloaded.add(lengths_of(profile.point))
             elif lengths_of(profile.point) in overloaded:
@@ -74,6 +77,14 @@ def _fill(point: SweepPoint, result: Result, rounds: Sequence[Digest], clauses: 
         if not point.doubt and not point.missed and None in point.slo_figures.values():
             point.doubt = "nothing measured one of its clauses"
         point.meets_slo = point.status == "measured" and not point.missed and not point.doubt
+
+
+def _hold_against(point: SweepPoint, on_replies: Check) -> None:
+    """A point whose replies were wrong is on no frontier."""
+    if on_replies.verdict == "fail":
+        point.status = "invalid"
+    if point.meets_slo is not None or on_replies.verdict != "fail":
+        point.meets_slo, point.doubt = False, on_replies.reason
 
 
 def _is_missed(clause: Clause, point: SweepPoint, rounds: Sequence[Digest]) -> bool:
