@@ -173,7 +173,7 @@ def test_the_steps_install_a_small_build_that_fails_a_slower_candidate_and_says_
         command = [job.folder / "temp/batchlens/bin/bench", "run", "none", "--rate", "20", *flags.split()]
         done = subprocess.run(command, cwd=job.folder, env=job.variables, capture_output=True, text=True)
         assert (done.returncode, f"pip install {package}" in done.stderr) == (2, True), done.stderr
-    shutil.move(job.folder, "/tmp/r/tools-job")  # TEMP
+    shutil.rmtree(job.folder / "temp")
 
 
 @pytest.mark.servers

@@ -85,7 +85,7 @@ class Messages(OpenAi):
         if event.usage:
             reported = _prompt_counts(event.usage)
             reported.output_tokens = event.usage.output_tokens
-            reported.reasoning_tokens = (usage.output_tokens_details or _Details()).thinking_tokens
+            reported.reasoning_tokens = (event.usage.output_tokens_details or _Details()).thinking_tokens
         blocks = event.content or [delta]
         text = "".join(each.text or "" for each in blocks)
         thinking = "".join(each.thinking or "" for each in blocks)
