@@ -1,47 +1,113 @@
 """The sentences beside the tables: problems, failures, what a server says, and the top findings."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
-from harness.analysis.findings import RULES
+from harness.analysis.findings.relevance import helpful
 from harness.analysis.overload import SHED_FRACTION
 from harness.report.causes import PHASES
 from harness.report.text import MISSING, money, number, percent
 from harness.store.manifest import Manifest
 from harness.store.records import GAVE_UP
 from harness.store.result import Problem, Recovery, Result, Retries
-from harness.store.summary import Finding, Summary
+from harness.store.summary import Finding, Summary, in_words
 from harness.values import span
 
-TOP_FINDINGS = 4
-SERIOUS_CAVEATS = (
-    "partial",
-    "target_stalled",
-    "died_in_probe",
-    "another_run",
-    "busy_host",
-    "other_machine",
-    "unlike_sides",
-    "attention_fallback",
-    "output_length_mismatch",
-    "short_window",
-    "telemetry_gap",
-    "timing_disagrees",
-    "window_missed",
-    "limit_too_short",
+TOP_FINDINGS = 3
+MINOR_PROBLEMS = (
+    *("partial_join", "telemetry_gap", "timing_disagrees", "clock_uncertain", "replica_header_unused"),
+    *("metrics_gap", "metrics_other_model", "metrics_reset", "metrics_unstable", "abandoned_unknown"),
 )
+"""These limit only how far a result can be explained, and leave its figures and its verdict as they are."""
+
+
+def helpful_findings(summary: Summary) -> list[Finding]:
+    """Every point of a sweep has a largest part, and they would only repeat one another."""
+    return [each for each in helpful(summary) if not (summary.sweep and each.code == "largest_part")]
 
 
 def top_findings(summary: Summary) -> list[Finding]:
-    """The most important findings. Every code and every target appears once before any appears twice."""
-    codes = [rule.__name__ for rule in RULES]
-    left = sorted(summary.findings, key=lambda finding: codes.index(finding.code))
-    if summary.sweep:  # Every point has one of these, and they would only repeat one another.
-        left = [each for each in left if each.code not in ("largest_part", "long_requests")]
+    """The most important of the helpful findings. No code and no target appears twice before the others have once."""
+    left = helpful_findings(summary)
     top: list[Finding] = []
     while left and len(top) < TOP_FINDINGS:
         repeats = [sum((each.code == other.code) + (each.target == other.target) for other in top) for each in left]
         top.append(left.pop(repeats.index(min(repeats))))
     return top
+
+
+def observation(finding: Finding) -> str:
+    return finding.message.removesuffix(finding.advice).rstrip()
+
+
+def full_name(name: str, label: str) -> str:
+    return f"{name} is {label}"
+
+
+def full_names(labels_by_name: Mapping[str, str]) -> list[str]:
+    return [full_name(name, label) for name, label in labels_by_name.items()]
+
+
+def subject_of(target: str, profile: str, summary: Summary) -> str:
+    """As much of the target and the profile as it takes to tell a result from the others. It may be nothing."""
+    parts = []
+    if len({each.target for each in summary.results}) > 1:
+        parts.append(target)
+    if len({each.profile for each in summary.results}) > 1:
+        parts.append(profile)
+    return " on ".join(parts)
+
+
+def caveats(summary: Summary, manifest: Manifest, said: str) -> list[str]:
+    """All that limits what the verdict or the figures mean, the gravest first, unless it is in the text `said`."""
+    subjects: dict[Hashable, list[str]] = {}
+    texts: dict[Hashable, str] = {}
+    for subject, key, text in _caveats(summary, manifest):
+        subjects.setdefault(key, []).append(subject)
+        texts.setdefault(key, text)
+    found = []
+    for key, text in texts.items():
+        first, *others = subjects[key]
+        if text in said:
+            continue
+        if others:
+            first += f" (likewise {others[0]})" if len(others) == 1 else f" (likewise {len(others)} more)"
+        found.append(f"{first}: {text}" if first else text)
+    return found + summary.not_gated
+
+
+def _limits_the_answer(problem: Problem, summary: Summary) -> bool:
+    """A window that missed the SLO adds nothing to a run that did not pass it as a whole."""
+    if problem.code == "window_missed":
+        return summary.verdict == "pass"
+    return problem.invalidates or problem.code not in MINOR_PROBLEMS
+
+
+def _caveats(summary: Summary, manifest: Manifest) -> Iterator[tuple[str, Hashable, str]]:
+    """Each has a subject, a key that it shares with those that differ only in their figures, and a text."""
+    problems = [(result, each) for result in summary.results for each in result.problems]
+    for result, problem in sorted(problems, key=lambda pair: not pair[1].invalidates):
+        if _limits_the_answer(problem, summary):
+            subject = subject_of(result.target, result.profile, summary)
+            yield subject, (problem.code, problem.invalidates), _problem_text(problem)
+    for result in summary.results:
+        failures = [text for _, text in sorted(_failure_notes(result), reverse=True)]
+        if failures:
+            more = f" (of {result.requests.faults:,} failures in all)" if failures[1:] else ""
+            yield subject_of(result.target, result.profile, summary), "failed", failures[0] + more
+    if all(problem.code != "unlike_sides" for _, problem in problems):  # A gate that ends in bursts has no result.
+        for target in manifest.targets:
+            if keys := ", ".join(target.request_differences(manifest.targets[0])):
+                yield target.label, keys, f"its requests differ from the baseline's in {keys}"
+    for curve in summary.curves:
+        if curve.failed_requests and not curve.replica:
+            yield curve.target, "failed in bursts", f"{curve.failed_requests:,} requests of its bursts failed"
+    for check in summary.checks:
+        if (
+            check.reason
+            and check.verdict == summary.verdict
+            and not (check.verdict == "inconclusive" and check.needed_rounds)
+        ):
+            yield in_words(check.rule), check.reason, check.reason
 
 
 def run_warnings(summary: Summary, manifest: Manifest) -> list[str]:
@@ -76,12 +142,15 @@ def design_notes(summary: Summary) -> list[str]:
 
 def result_warnings(summary: Summary) -> list[str]:
     """What a reader must know before trusting a result's figures."""
-    return once_each(
-        (f"{result.target} on {result.profile}{' is INVALID' * problem.invalidates}", _key(problem), problem.message)
-        for result in summary.results
-        for problem in result.problems
-        if problem.invalidates or problem.code in SERIOUS_CAVEATS
-    )
+    found = []
+    for result in summary.results:
+        subject = f"{result.target} on {result.profile}"
+        for problem in result.problems:
+            if problem.invalidates:
+                found.append((f"{subject} is INVALID", _key(problem), problem.message))
+            elif _limits_the_answer(problem, summary):
+                found.append((subject, _key(problem), problem.message))
+    return once_each(found)
 
 
 def once_each(notes: Iterable[tuple[str, Hashable, str]]) -> list[str]:
@@ -89,17 +158,22 @@ def once_each(notes: Iterable[tuple[str, Hashable, str]]) -> list[str]:
     by_key: dict[Hashable, list[tuple[str, str]]] = {}
     for subject, key, text in notes:
         by_key.setdefault(key, []).append((subject, text))
-    return [
-        f"{subject}: {text}" + f" (likewise for {'; '.join(name for name, _ in others)})" * bool(others)
-        for (subject, text), *others in by_key.values()
-    ]
+    lines = []
+    for (subject, text), *others in by_key.values():
+        likewise = f" (likewise for {'; '.join(name for name, _ in others)})" if others else ""
+        lines.append(f"{subject}: {text}{likewise}")
+    return lines
 
 
 def coded_notes(result: Result) -> Iterator[tuple[Hashable, str]]:
     """Each note with a key for `once_each`. Problems that differ only in their figures have the same key."""
     for problem in sorted(result.problems, key=lambda problem: not problem.invalidates):
-        yield _key(problem), f"INVALID: {problem.message}" if problem.invalidates else problem.message
+        yield _key(problem), _problem_text(problem)
     yield from ((note, note) for note in _other_notes(result))
+
+
+def _problem_text(problem: Problem) -> str:
+    return f"INVALID: {problem.message}" if problem.invalidates else problem.message
 
 
 def _key(problem: Problem) -> Hashable:
@@ -111,17 +185,9 @@ def _other_notes(result: Result) -> Iterator[str]:
     yield from filter(None, [_server_note(result), _timing_note(result)])
     if result.goodput_rps is not None:
         yield f"goodput is {number(result.goodput_rps)} of the {number(result.throughput_rps)} served a second"
-    if cost := result.cost:
-        tokens = f"{money(each)} per million output tokens, and " if (each := cost.per_million_output_tokens) else ""
-        yield f"at this throughput it costs {tokens}{money(cost.per_thousand_requests)} per thousand requests"
     if conversations := result.conversations:
         yield f"{conversations.started:,} conversations started, and a failed turn ended {conversations.failed:,}"
-    if result.spikes:
-        yield _spike_note(result.spikes)
-    if result.audio_s_per_s:
-        yield f"{number(result.audio_s_per_s)} seconds of audio a second"
-    if result.inputs_per_request > 1:
-        yield f"{number(result.inputs_per_s)} inputs a second"
+    yield from special_figures(result)
     if result.overloaded:
         yield f"OVERLOADED: {_overload_sign(result)}; lower the rate until it is stable"
     if result.retries and result.retries.retried:
@@ -129,11 +195,31 @@ def _other_notes(result: Result) -> Iterator[str]:
     for tenant in result.tenants:
         if refused := tenant.requests.throttled:
             yield f"{tenant.name} was throttled as intended, in {refused:,} of {tenant.requests.scheduled:,} requests"
+    yield from (text for _, text in _failure_notes(result))
+
+
+def special_figures(result: Result) -> Iterator[str]:
+    """The figures that only some runs have, and that such a run was probably made for."""
+    if cost := result.cost:
+        costs = [f"{money(cost.per_thousand_requests)} per thousand requests"]
+        if cost.per_million_output_tokens:
+            costs.insert(0, f"{money(cost.per_million_output_tokens)} per million output tokens")
+        yield f"at this throughput it costs {', and '.join(costs)}"
+    if result.spikes:
+        yield _spike_note(result.spikes)
+    if result.audio_s_per_s:
+        yield f"it served {number(result.audio_s_per_s)} seconds of audio a second"
+    if result.inputs_per_request > 1:
+        yield f"it served {number(result.inputs_per_s)} inputs a second"
+
+
+def _failure_notes(result: Result) -> Iterator[tuple[int, str]]:
+    """The count of each cause, and its note."""
     for cause, count in result.errors.items():
         faults = count - result.throttled.get(cause, 0)
         what = f"users gave up in the end ({cause})" if cause == GAVE_UP else f"failed with {cause}"
         if faults:
-            yield f"{faults:,} {what}, for example: {result.error_samples[cause]}"
+            yield faults, f"{faults:,} {what}, for example: {result.error_samples[cause]}"
 
 
 def _overload_sign(result: Result) -> str:
@@ -185,7 +271,7 @@ def _timing_note(result: Result) -> str | None:
     if not (timing := result.timing) or not result.requests.ok:
         return None
     if timing.reason:
-        remedy = ". For the server's own figures, give --metrics-url or --batch-log" * (not result.batches)
+        remedy = "" if result.batches else ". For the server's own figures, give --metrics-url or --batch-log"
         return f"batches could not be estimated from timing, as {timing.reason}{remedy}"
     facts = []
     if not (result.batches and result.batches.source == "metrics" and result.batches.mean_size):
