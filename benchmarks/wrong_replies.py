@@ -19,7 +19,7 @@ from tests.support.commands import BENCH
 from tests.support.planted import faulty_server
 from tests.support.real_servers import triton
 
-DECODER = "continuous:model=HuggingFaceTB/SmolLM2-135M-Instruct,dtype=bfloat16,threads=1"
+DECODER = "continuous:model=HuggingFaceTB/SmolLM2-135M-Instruct,threads=1"
 ENCODER = "dynamic:model=sentence-transformers/all-MiniLM-L6-v2,threads=1,max_wait_ms=20"
 SHORT, LONG = "--prompt-tokens 70-100 --output-tokens 16", "--prompt-tokens 450-550 --output-tokens 16"
 SENTENCES = "--prompt-tokens 10-80"
@@ -30,7 +30,7 @@ PLANTED = {
     "foreign-block-short": (DECODER, "foreign_block", SHORT),
     "foreign-block-long": (DECODER, "foreign_block", LONG),
     "lost-token": (f"{DECODER},kv_blocks=48", "lost_token", SHORT),
-    "healthy-text": (f"{DECODER},kv_blocks=48", None, SHORT),
+    "healthy-text": (f"{DECODER},kv_blocks=48,dtype=bfloat16", None, SHORT),
     "healthy-embeddings": (ENCODER, None, SENTENCES),
 }
 

@@ -163,6 +163,7 @@ def _sizes(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> lis
     if summary.tuning or summary.capacity:
         return []
     measured = [each for each in summary.checks if each.verdict == verdict and each.value is not None]
+    measured = [each for each in measured if each.rule != WRONG_RATE]  # Its limit is no allowance of the user's.
     measured.sort(key=checks.share_of_limit, reverse=True)
     if verdict == "pass":
         measured.sort(key=lambda each: not each.value)  # That nothing failed says least.

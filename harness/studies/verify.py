@@ -31,8 +31,11 @@ from harness.traffic.workload import Workload
 MAX_ROUNDS, MAX_GROWTH, SPARE = 4, 2, 1.1
 """A later round has at most `MAX_GROWTH` times the requests of the first."""
 MAX_IN_FLIGHT, BUSY_QUANTILE = 256, 0.99
-LISTS_AT_ONCE = 12
-"""So many doubtful lists are sent alone between looks, since a gross fault is proven long before all have been."""
+LISTS_AT_ONCE, HOPELESS = 3, 12
+"""So many doubtful lists are sent alone between looks, since a gross fault is proven long before all have been.
+
+Once `HOPELESS` have failed alone too, with none answered rightly, no more are tried.
+"""
 
 
 def verify(experiment: Experiment, trial: PlannedTrial, hold: Digest) -> Script[None]:
@@ -97,9 +100,10 @@ class _Verifier:
         return wrong_rate_check(verified(self.verification(), self._hold.info), self._experiment.manifest.question)
 
     def screen(self) -> Script[None]:
-        """A few requests alone show whether the model can be checked at all."""
-        if self.may_go_on:
-            yield from self._send("alone", [number * Checks.WORDINGS for number in range(SCREENED)])
+        """A request alone shows whether the model can be checked at all. If it fails, a few more get their chance."""
+        for numbers in (range(1), range(1, SCREENED)):
+            if self.may_go_on and not self.verification().answers_alone:
+                yield from self._send("alone", [number * Checks.WORDINGS for number in numbers])
 
     def send_under_load(self, count: int) -> Script[None]:
         numbers = range(self._sent, self._sent + count)
@@ -111,7 +115,7 @@ class _Verifier:
             verification = self.verification()
             still_open = [each for each in verification.outcomes if each.status == "open"]
             unchecked = sum(each.status == "unchecked" for each in verification.outcomes)
-            if not still_open or (unchecked >= LISTS_AT_ONCE and not verification.judged):
+            if not still_open or (unchecked >= HOPELESS and not verification.judged):
                 return
             chosen = still_open[:LISTS_AT_ONCE] if still_open[0].request.words else still_open
             items = [each.request.number * Checks.WORDINGS + one for each in chosen for one in each.wanted_wordings]

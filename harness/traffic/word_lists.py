@@ -9,7 +9,7 @@ import re
 LISTED_WORDS = 10
 OWN_TOKENS = 50
 """About how many tokens a prompt has apart from its filler."""
-REPLY_TOKENS = 48
+REPLY_TOKENS = 40
 """This many hold the list and a sentence before it."""
 _WORDS = """apple bear bird boot bread brick brush butter cake camel candle carpet castle chair cheese cherry chicken
 clock cloud coal coat coffee copper corn cotton cow crown desk diamond dog dragon drum duck eagle egg engine fence

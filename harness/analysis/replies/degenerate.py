@@ -52,7 +52,9 @@ def _fingerprints_in(trial: Digest) -> pd.DataFrame:
         sizes = np.array([each.burst.requests if each.burst else 0 for each in slices])
         in_flight = sizes[np.searchsorted([each.start_s for each in slices], records.due_s, "right") - 1]
     else:
-        in_flight = Load.in_flight(records).before(np.minimum(records.sent_s + SENT_TOGETHER_S, records.ended_s))
+        load = Load.in_flight(records)
+        just_after_s = np.minimum(records.sent_s + SENT_TOGETHER_S, records.ended_s)
+        in_flight = np.maximum(load.before(records.sent_s) + 1, load.before(just_after_s))
     table = records[["checksum", "loop", "length_class"]].assign(
         kind="bursts" if slices else "traffic",
         is_later_turn=records.turn.fillna(1) > 1,

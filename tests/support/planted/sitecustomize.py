@@ -8,7 +8,7 @@ import random
 import sys
 from pathlib import Path
 
-STRUCK_SHARE = 0.1
+STRUCK_SHARE = float(os.environ.get("PLANTED_SHARE", "0.1"))
 
 
 class Striker:
