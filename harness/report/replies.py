@@ -1,6 +1,7 @@
 """What a report says of the content of replies: whether they were checked, and each wrong one beside the right one."""
 
 from collections.abc import Iterable, Iterator
+from textwrap import shorten
 
 import msgspec
 
@@ -11,7 +12,7 @@ from harness.store.replies import Replies, WrongReply
 from harness.store.result import Result
 from harness.store.summary import NOT_DEGENERATE, WRONG_RATE, Check, Summary
 
-QUOTED_CHARACTERS = 70
+QUOTED_CHARACTERS = 100
 LIMITS = (
     "This finds gross faults of batching, such as swapped rows. It says nothing of the model's quality, "
     "or of a fault that also occurs alone."
@@ -28,12 +29,14 @@ def failures(summary: Summary) -> list[Check]:
 
 def sentences(summary: Summary, was_asked: bool) -> Iterator[str]:
     """The cause of each failure, and what is known of the other targets that were to be checked."""
-    failed = {(each.target, each.profile): each for each in failures(summary)}
-    for (target, profile), check in failed.items():
-        yield _about(target, profile, summary, f"{check.reason}.")
+    failed = {(each.target, each.profile) for each in failures(summary)}
+    for check in failures(summary):
+        yield _about(check.target, check.profile, summary, f"{check.reason}.")
     for result, replies in _with_replies(summary):
-        if replies.is_proven:
-            yield from map(_example_in_words, replies.examples[:1])
+        if replies.is_proven and (was_asked or replies.method == "numbers"):
+            yield _example_in_words(replies.examples[0])
+        elif replies.is_proven:
+            yield "Only the listed words of those replies were stored. To read them whole, give --verify."
         if (result.target, result.profile) in failed or replies.degenerate:
             continue
         text = _about(result.target, result.profile, summary, _state_in_words(replies))
@@ -54,7 +57,7 @@ def _state_in_words(replies: Replies) -> str:
 
 
 def _example_in_words(example: WrongReply) -> str:
-    wrong, right = (" ".join(each.split())[:QUOTED_CHARACTERS] for each in (example.reply, example.right))
+    wrong, right = (shorten(each, QUOTED_CHARACTERS, placeholder=" …") for each in (example.reply, example.right))
     owner = f", which belongs to {example.owner}," if example.owner else ""
     return f"The request {example.request_id} got “{wrong}”{owner} in place of “{right}”."
 

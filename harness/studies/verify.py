@@ -78,8 +78,8 @@ class _Verifier:
         manifest = experiment.manifest
         # A later run must not find its prompts in the server's cache.
         key = f"{manifest.created} {hold.info.seed} {hold.info.target} {hold.info.profile}"
-        keeps_text = manifest.question.verifies or bool(experiment.inputs.plan.keep_replies)
-        self._classes, self._lengths = _like_requests_of(hold, trial.workload.classes, Checks(key, keeps_text))
+        source = Checks(key, keeps_text=manifest.question.verifies)
+        self._classes, self._lengths = _like_requests_of(hold, trial.workload.classes, source)
         self._sent = SCREENED
         curve = manifest.design.curves.get(hold.info.profile)
         largest_burst = max(each.requests for each in curve.bursts) if curve else 1
