@@ -19,7 +19,6 @@ INSTALL, GATE, COMMENT = ACTION["runs"]["steps"]
 ISSUES = "/api/v3/repos/o/r/issues"
 BOT, PERSON = {"login": "github-actions[bot]", "type": "Bot"}, {"login": "someone", "type": "User"}
 AWKWARD = '-a "$(touch ran)" `touch ran` ${{ github.token }}'
-LACKING = {"": "torch", "--export http://127.0.0.1:9": "opentelemetry", "--prompts hf://o/n": "-U huggingface_hub"}
 
 
 class GitHub:
@@ -169,7 +168,8 @@ def test_the_steps_install_a_small_build_that_fails_a_slower_candidate_and_says_
     assert summary in job.texts[0] and summary in (job.folder / "STEP_SUMMARY").read_text()
     [packages] = (job.folder / "temp/batchlens").glob("lib/*/site-packages")
     assert sum(each.stat().st_size for each in packages.rglob("*") if each.is_file() and each.suffix != ".pyc") < 500e6
-    for flags, package in LACKING.items():
+    export = f"--export {job.variables['GITHUB_API_URL']}"
+    for flags, package in {"": "torch", export: "opentelemetry", "--prompts hf://o/n": "-U huggingface_hub"}.items():
         command = [job.folder / "temp/batchlens/bin/bench", "run", "none", "--rate", "20", *flags.split()]
         done = subprocess.run(command, cwd=job.folder, env=job.variables, capture_output=True, text=True)
         assert (done.returncode, f"pip install {package}" in done.stderr) == (2, True), done.stderr

@@ -19,7 +19,7 @@ from harness.store.records import TrialInfo
 
 EVERY_S, TIMEOUT_S = 5, 3
 LAST_WAIT_S, LAST_WAIT_AFTER_FAILURE_S = 5, 1
-PLACES = "Prometheus takes OTLP at /api/v1/otlp/v1/metrics, and a Pushgateway needs /metrics/job/NAME"
+PLACES = "use a Pushgateway's /metrics/job/NAME, or Prometheus's /api/v1/otlp/v1/metrics with its OTLP receiver on"
 
 THREAD = "batchlens-export"
 LOGGERS = ("httpx", "opentelemetry.exporter.otlp.proto.http.metric_exporter", "opentelemetry.util.re")

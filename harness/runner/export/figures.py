@@ -58,6 +58,9 @@ def _of_result(result: Result) -> Iterator[Figure]:
     if result.batches:
         batch_labels = labels | _fields(result.batches, "source")
         yield from _numbers("result_batches", batch_labels, result.batches, "mean_size")
+    if result.replies and result.replies.method:
+        reply_labels = labels | _fields(result.replies, "method", "is_proven")
+        yield from _numbers("result_replies", reply_labels, result.replies, "checked", "wrong")
     for tenant in result.tenants:
         yield from _of_requests("tenant", labels | {"tenant": tenant.name}, tenant)
 
