@@ -11,12 +11,13 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from prometheus_client.parser import text_string_to_metric_families
 from pytest import approx
 
-from harness.cli.report import rebuild
 from harness.errors import InputError
 from harness.runner.export import exporter
 from harness.runner.export.live import LiveTrial
 from harness.settings import Plan
+from harness.store.outcome import Outcome
 from harness.store.records import RequestRecord, TrialInfo
+from harness.store.summary import Summary
 from harness.traffic.timing import Timing
 from tests.support.commands import Run, eventually, free_port, running
 from tests.support.mock_server import mock_server
@@ -94,8 +95,10 @@ def from_text(body):
 
 
 @pytest.fixture(scope="module")
-def outcome(tmp_path_factory):
-    return rebuild([ROOT / "tests/released/format-1/gate"], tmp_path_factory.mktemp("export") / "gate")
+def outcome():
+    folder = ROOT / "tests/released/format-1/gate"
+    summary = msgspec.json.decode((folder / "summary.json").read_bytes(), type=Summary)
+    return Outcome(folder, 1, summary, "")
 
 
 def exported(url, outcome):
