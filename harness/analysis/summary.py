@@ -20,13 +20,14 @@ from harness.analysis.soak import drifts, windows_of
 from harness.analysis.tenants import add_tenant_figures, goodput_rps
 from harness.analysis.validity import leftover_problems, origin_problems, unlike_sides
 from harness.analysis.verdicts.clauses import slo_checks
-from harness.analysis.verdicts.health_checks import worst
+from harness.analysis.verdicts.health_checks import crash_check, worst
 from harness.analysis.verdicts.reply_checks import disqualify, finding_of, reply_checks
 from harness.analysis.verdicts.rules import clauses_of
 from harness.analysis.verdicts.windows import fail_if_aborted, window_check
 from harness.store.manifest import Manifest, Question, TargetInfo
+from harness.store.records import CHECKING
 from harness.store.result import Problem, Result
-from harness.store.summary import FINISHES, Check, Probe, Summary, TimeUse
+from harness.store.summary import FINISHES, STAYS_UP, Check, Probe, Summary, TimeUse
 
 EvidenceByResult = dict[tuple[str, str], Evidence]
 """The rounds behind each result, by target and profile."""
@@ -181,9 +182,15 @@ def _counts_for_the_verdict(check: Check, summary: Summary, manifest: Manifest) 
     return bool(has_verdict) or (question.verifies and check.verdict == "fail")
 
 
+def _crashes_in_checks(summary: Summary, digests: Sequence[Digest]) -> list[Check]:
+    """An SLO's own check of crashes sees only the holds."""
+    known = {each.target for each in summary.checks if each.rule == STAYS_UP}
+    return crash_check([each for each in digests if each.info.role in CHECKING and each.info.target not in known])
+
+
 def conclude(summary: Summary, manifest: Manifest, digests: Sequence[Digest]) -> None:
     """Judge the replies, and set the overall verdict. Nothing passes in a run that ended early."""
-    on_replies = judge_replies(summary, manifest, digests)
+    on_replies = judge_replies(summary, manifest, digests) + _crashes_in_checks(summary, digests)
     on_replies = [each for each in on_replies if _counts_for_the_verdict(each, summary, manifest)]
     failed = [each for each in on_replies if each.verdict == "fail"]
     summary.checks = [*failed, *summary.checks, *(each for each in on_replies if each.verdict != "fail")]

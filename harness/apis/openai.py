@@ -79,14 +79,16 @@ class OpenAi(Api):
         if self.generates:
             content[self._max_tokens_field] = inputs.max_tokens
         fields = self._with_extra_body(self._fields | content)
-        # A model may refuse any temperature, and a null in the extra body then leaves it out.
-        if inputs.check_seed and self.generates and self._extra_body.get("temperature", 0) is not None:
+        if inputs.check_seed and self.check_method == "copy":
             fields |= GREEDY
         return msgspec.json.encode(fields)
 
     @property
     def check_method(self) -> CheckMethod | None:
-        return "copy" if self.generates else super().check_method
+        """A null in the extra body says that the model refuses a temperature, so its replies are sampled."""
+        if not self.generates:
+            return super().check_method
+        return None if self._extra_body.get("temperature", 0) is None else "copy"
 
     def logged_body(self, body: bytes, sets_model: bool, max_tokens: int | None) -> bytes:
         changes: dict[str, object] = {"model": self._route.model} if sets_model else {}

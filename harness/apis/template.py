@@ -74,10 +74,12 @@ class Templated(Api):
 
     @property
     def check_method(self) -> CheckMethod | None:
-        """Only the template can ask for the likeliest tokens, and a sampled reply may be wrong by chance."""
+        """Only the template can tell the output from a time that it took, and ask for the likeliest tokens."""
+        if not self._template.output:
+            return None
         if not self.generates:
             return super().check_method
-        return "copy" if self._template.output and _is_greedy([self._template.body, self._extra_body]) else None
+        return "copy" if _is_greedy([self._template.body, self._extra_body]) else None
 
     def numbers(self, data: bytes, headers: Headers) -> Rows:
         return rows_in(_at(msgspec.json.decode(data), self._template.output), self.inputs)

@@ -166,6 +166,8 @@ def with_rule_on_replies(plan: Plan) -> Plan:
         raise InputError(f"{rules[0] if rules else '--verify-limit'} needs checked replies: leave out --no-verify")
     if verifies and plan.max_requests:
         raise InputError("--max-requests cannot bound the check of replies, which sends some again: leave it out")
+    if verifies and plan.max_rate_rps:
+        raise InputError("--max-rate cannot bound the check of replies, which is a closed loop: check with bench run")
     return replace(
         plan,
         slos=tuple(each for each in plan.slos if each not in rules),

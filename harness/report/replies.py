@@ -53,6 +53,8 @@ def _state_in_words(replies: Replies) -> str:
         return f"the replies are unchecked, as {replies.unchecked_reason}."
     counts = f"{replies.wrong:,} of {replies.checked:,} checked replies were wrong with {replies.in_flight} in flight"
     doubt = ", which rounding may explain" if replies.wrong and not replies.is_proven else ""
+    if replies.failed:
+        doubt += f", and {replies.failed:,} more got an error"
     return f"{counts}{doubt}: under {checks.figure(replies.high, 'fraction')} have a gross fault of batching."
 
 
@@ -85,6 +87,7 @@ def _counts_row(replies: Replies) -> Row:
         "in flight": f"{replies.in_flight:,}",
         "checked": f"{replies.checked:,}",
         "wrong": f"{replies.wrong:,}",
+        "failed": f"{replies.failed:,}",
         "another\nrequest's": f"{replies.foreign:,}",
         "wrong rate\nat least": checks.figure(replies.low, "fraction"),
         "wrong rate\nat most": checks.figure(replies.high, "fraction"),

@@ -20,6 +20,7 @@ from harness.settings import Plan
 from harness.store.folder import ResultsFolder
 from harness.store.manifest import Question
 from harness.store.outcome import Interrupted
+from harness.store.records import CHECKING
 from harness.studies.study import PlannedTrial, Requirements
 from harness.traffic.rows import Vocabulary
 
@@ -38,6 +39,7 @@ class LivePlayer:
         self._exporter = exporter or Exporter()
         self._workers = given_workers(self._requirements.plan)
         self._workers_to_dismiss = 0
+        self._serving_checks: set[str] = set()
         self._sampled: set[tuple[str, str]] = set()
         self._sessions = Sessions(self._requirements, Waiting(progress.tick, progress.say))
 
@@ -60,9 +62,19 @@ class LivePlayer:
             dismiss_workers(self._workers.master, self._workers_to_dismiss)
 
     def play(self, trials: Sequence[PlannedTrial], results: ResultsFolder) -> list[Digest]:
-        trials = list(map(self._with_sample, trials))
+        trials = [self._with_sample(self._fresh_after_checks(each)) for each in trials]
         together = [trials] if trials[0].turns else [[trial] for trial in trials]
         return [digest for group in together for digest in self._play_together(group, results)]
+
+    def _fresh_after_checks(self, trial: PlannedTrial) -> PlannedTrial:
+        """Under --fresh, the trials of checked requests share one process, which must serve no others."""
+        label = trial.target.label
+        if trial.role in CHECKING:
+            self._serving_checks.add(label)
+        elif label in self._serving_checks and self._requirements.plan.fresh:
+            self._serving_checks.remove(label)
+            return trial.renewed()
+        return trial
 
     def _with_sample(self, trial: PlannedTrial) -> PlannedTrial:
         """The replies that are kept come from each target's first hold on each profile."""

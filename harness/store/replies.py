@@ -42,6 +42,8 @@ class Trait(Struct, kw_only=True):
 class Replies(Struct, kw_only=True):
     checked: int = 0
     wrong: int = 0
+    failed: int = 0
+    """The checked requests that got an error under load. They are not among `checked`."""
     method: Literal["copy", "numbers", "copy and numbers"] | None = None
     """It is None if nothing could be checked."""
     unchecked_reason: str | None = None

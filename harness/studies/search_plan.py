@@ -64,7 +64,12 @@ def search_design(inputs: Inputs, targets: Sequence[Target], starts: Starts, spe
         name: {label: each.predicted_rps for label, each in own.items() if each.predicted_rps}
         for name, own in starts.items()
     }
-    design = Design(order=order_of(targets, inputs.plan), first_pass=looks[0], predicted_rps=predicted_rps)
+    design = Design(
+        order=order_of(targets, inputs.plan),
+        first_pass=looks[0],
+        predicted_rps=predicted_rps,
+        verifies=bool(inputs.plan.verify),
+    )
     if inputs.plan.budget_s and inputs.plan.budget_s < (least_s := spent_s + SPARE_TIME * long_s) and long_s:
         cause = f"a step of the search and its confirmation take up to {span(least_s)} with requests this long"
         raise InputError(f"{cause}: give --budget {as_flag_value(SPARE_TIME * least_s)}, or leave it out")

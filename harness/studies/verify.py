@@ -69,7 +69,7 @@ def _is_wanted(experiment: Experiment, hold: Digest) -> bool:
     if any(each.info.role == "alone" for each in trials_of(experiment.digests, info.target, info.profile)):
         return False
     is_baseline = info.target == manifest.targets[0].label
-    return manifest.question.verifies or not is_baseline or bool(hold.records.checksum.isna().all())
+    return manifest.question.verifies or not is_baseline or bool(hold.records.requested_output_tokens.isna().all())
 
 
 class _Verifier:
@@ -89,7 +89,12 @@ class _Verifier:
 
     @property
     def may_go_on(self) -> bool:
-        return self._experiment.left_s > 0 or not self._experiment.inputs.plan.budget_s
+        return self._left_s > 0
+
+    @property
+    def _left_s(self) -> float:
+        """Only the user's own budget limits the check."""
+        return self._experiment.left_s if self._experiment.inputs.plan.budget_s else MAX_DURATION_S
 
     def verification(self) -> Verification:
         info = self._hold.info
@@ -118,7 +123,7 @@ class _Verifier:
             if not still_open or (unchecked >= HOPELESS and not verification.judged):
                 return
             chosen = still_open[:LISTS_AT_ONCE] if still_open[0].request.words else still_open
-            items = [each.request.number * Checks.WORDINGS + one for each in chosen for one in each.wanted_wordings]
+            items = [each.request.number * Checks.WORDINGS + each.next_wording for each in chosen]
             alone = yield from self._send("alone", items)
             if len(alone.records) < len(items):
                 return
@@ -138,7 +143,7 @@ class _Verifier:
             name=traffic.name,
             source=source,
             overrides=LengthOverrides(),
-            timing=Timing(0, MAX_DURATION_S, 0),
+            timing=Timing(0, self._left_s, 0),
             concurrency=1 if role == "alone" else self.in_flight,
             requests=len(items),
             inputs_per_request=traffic.inputs_per_request,

@@ -51,16 +51,35 @@ def test_the_lists_share_no_word_with_the_text_around_them():
     ("alone", "counts"),
     [
         ([LISTS[7]] * 4, (50, 1)),
-        (["Hello"], (49, 0)),
+        (["Hello", "Hello"], (49, 0)),
+        (["Hello", *[LISTS[7]] * 3], (50, 1)),
         ([LISTS[7], LISTS[7], "Hello", LISTS[7]], (49, 0)),
         ([LISTS[7]], (7, 0)),
     ],
-    ids=["right alone", "no better alone", "a near tie", "not yet settled"],
+    ids=["right alone", "no better alone", "served again by a cache", "a near tie", "not yet settled"],
 )
 def test_a_missing_list_is_wrong_only_if_every_wording_gives_it_alone(alone, counts):
     replies = of_lists({7: "Hello"}, [(7, each) for each in alone])
     assert (replies.checked, replies.wrong) == counts
     assert not replies.is_proven
+
+
+def test_a_skipped_word_that_recurs_alone_is_the_models_own():
+    skipping = " ".join(LISTS[7].split()[:-1])
+    assert of_lists({7: skipping}, [(7, skipping)]).checked == 49
+
+
+def test_a_list_that_is_repeated_belongs_to_no_other_request():
+    rotated = " ".join(LISTS[3].split()[5:] + LISTS[3].split()[:5])
+    loaded = sent("checked", [(3, f"{LISTS[3]} {LISTS[3]}"), (4, rotated)])
+    loaded.records.loc[1, "check_words"] = rotated
+    assert replies_by_target(VERIFYING, [loaded], "p")["a"].wrong == 0
+
+
+def test_a_success_without_the_numbers_that_it_has_alone_is_wrong():
+    loaded, *alone = numbers(VECTORS, VECTORS, VECTORS[:3])
+    loaded.records.loc[:2, "reply"] = None
+    assert replies_by_target(VERIFYING, [loaded, *alone], "p")["a"].wrong == 3
 
 
 def test_a_reply_may_dress_its_list_in_any_way():
@@ -69,7 +88,7 @@ def test_a_reply_may_dress_its_list_in_any_way():
 
 
 def test_one_reply_with_words_of_another_request_is_proof():
-    replies = of_lists({3: f"{LISTS[3]} {' '.join(LISTS[5].split()[2:6])}"}, [])
+    replies = of_lists({3: f"{LISTS[3]} {' '.join(LISTS[5].split()[2:7])}"}, [])
     assert (replies.wrong, replies.is_proven, replies.examples[0].owner) == (1, True, "checked5")
 
 
@@ -128,5 +147,6 @@ def test_an_unasked_gate_blames_only_a_dependence_on_the_batch_that_the_baseline
     gate = manifest_of("gate")
     assert verdicts(quantised, gate) == []
     assert verdicts(VECTORS, gate) == ["fail"]
+    assert verdicts(VECTORS[:0], gate) == ["inconclusive"]
     assert verdicts(quantised, replace(gate, question=replace(gate.question, verifies=True))) == ["fail"]
     assert verdicts(VECTORS, replace(gate, question=replace(gate.question, max_distance=0.2))) == ["pass"]

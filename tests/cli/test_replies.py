@@ -106,6 +106,24 @@ def test_the_faster_side_wins_nothing_if_it_says_the_same_to_every_prompt(tmp_pa
     assert [each["target"] for each in run.summary["findings"] if each["code"] == "degenerate_replies"] == [faulty]
 
 
+@live
+def test_a_sweep_has_no_best_point_among_those_with_wrong_replies(tmp_path):
+    with talker(shouts_when_busy, delay_s=0.1) as (url, _):
+        run = bench(f"sweep {url} {LENGTHS} --concurrency 4,8 --requests 16 --slo wrong_rate<20% --out out", tmp_path)
+    points = [(each["status"], each["meets_slo"], each["is_best"]) for each in run.summary["sweep"]]
+    assert points == [("measured", True, True), ("invalid", False, False)]
+
+
+@pytest.mark.load
+def test_a_search_gives_no_rate_to_a_server_that_swaps_replies(tmp_path):
+    with talker(every(3, lambda own, others: others[0] if "list" in own else own), delay_s=0.1) as (url, _):
+        run = bench(
+            f"capacity {url} {LENGTHS} --rate 30 --duration 2s --budget 60s --slo latency.p50<50ms --verify", tmp_path
+        )
+    [found] = run.summary["capacity"]
+    assert (run.exit_code, found["max_rps"], found["limited_by"]) == (1, None, "wrong_rate")
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

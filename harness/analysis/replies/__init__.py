@@ -52,6 +52,7 @@ def verified(verification: Verification, info: TrialInfo) -> Replies:
     return Replies(
         checked=len(judged),
         wrong=len(wrong),
+        failed=verification.failed,
         method="copy and numbers" if len(has_lists) > 1 else "copy" if any(has_lists) else "numbers",
         in_flight=verification.loaded[0].info.concurrency,
         low=exact.low,
@@ -105,7 +106,7 @@ def _start_of_text(text: str) -> str:
 
 
 def _start_of_numbers(stored: str) -> str:
-    numbers = [number for row in msgspec.json.decode(stored) for number in row]
+    numbers = [number for row in msgspec.json.decode(stored or "[]") for number in row]
     shown = ["NaN" if each is None else f"{each:.3g}" for each in numbers[:SHOWN_NUMBERS]]
     return ", ".join([*shown, "…"] if len(numbers) > SHOWN_NUMBERS else shown)
 

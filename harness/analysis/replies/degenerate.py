@@ -28,6 +28,7 @@ OPENING_TOKENS = 16
 ALIKE_FRACTION, UNLIKE_FRACTION = 0.2, 0.9
 """The share of one side's replies that it takes, if both sides are the same model asked in the same way, and if not."""
 VARIED_FRACTION = 0.1
+SENDER = ["model", "tenant", "is_logged"]
 COLUMNS = ["checksum", "loop", "kind", "length_class", "is_later_turn", "prompt_tokens", "output_tokens", "in_flight"]
 
 
@@ -37,7 +38,7 @@ def fingerprints_of(trials: Sequence[Digest]) -> pd.DataFrame:
     whole = [each for each in usable if each.info.role == "bursts" or not each.info.slices]
     tables = [_fingerprints_in(each) for each in whole if each.records.checksum.notna().any()]
     if not tables:
-        return pd.DataFrame(columns=COLUMNS)
+        return pd.DataFrame(columns=COLUMNS + SENDER)
     early = max((each.info.early_replies for each in whole), key=len)
     rows = [
         (each.fingerprint.checksum, each.fingerprint.loop, "early", each.length_class, False, 1, each.output_tokens, 1)
@@ -55,19 +56,24 @@ def _fingerprints_in(trial: Digest) -> pd.DataFrame:
         load = Load.in_flight(records)
         just_after_s = np.minimum(records.sent_s + SENT_TOGETHER_S, records.ended_s)
         in_flight = np.maximum(load.before(records.sent_s) + 1, load.before(just_after_s))
-    table = records[["checksum", "loop", "length_class"]].assign(
+    table = records[["checksum", "loop", "length_class", "model"]].assign(
+        tenant=records.tenant.fillna(""),
+        is_logged=records.requested_prompt_tokens.isna() & records.outline.isna(),
         kind="bursts" if slices else "traffic",
         is_later_turn=records.turn.fillna(1) > 1,
         prompt_tokens=records.requested_prompt_tokens.fillna(1),
         output_tokens=records.requested_output_tokens.fillna(1),
         in_flight=in_flight,
     )
-    return table.loc[records.checksum.notna(), COLUMNS]
+    return table.loc[records.checksum.notna(), COLUMNS + SENDER]
 
 
 def under_load(replies: pd.DataFrame) -> Degenerate | None:
-    """Bursts and early replies have other lengths than the rest, so only the start of those is compared."""
-    traffic = replies[replies.kind == "traffic"]
+    """Bursts and early replies have other lengths than the rest, so only the start of those is compared.
+
+    So it is for logged requests: a busy moment of a log may be one client's, whose replies are rightly alike.
+    """
+    traffic = replies[(replies.kind == "traffic") & replies.is_logged.eq(False)]
     by_opening = [
         replies.kind == "bursts",
         replies.length_class,
@@ -76,6 +82,8 @@ def under_load(replies: pd.DataFrame) -> Degenerate | None:
     ]
     by_lengths: list[Any] = [
         traffic.length_class,
+        traffic.model,
+        traffic.tenant,
         traffic.is_later_turn,
         np.log2(traffic.output_tokens.astype(float).clip(lower=1)) // 1,
         np.log2(traffic.prompt_tokens.astype(float).clip(lower=1)) // 2,

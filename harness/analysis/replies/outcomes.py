@@ -20,8 +20,8 @@ from harness.stats.intervals import Sample
 from harness.traffic.rows import Checks
 from harness.traffic.word_lists import listed_in
 
-TELLING_WORDS = 4
-"""No two lists have this many words in a row in common, but by a chance of about one in ten million."""
+TELLING_WORDS = 5
+"""This many words in a row are those of a given other list by a chance of under one in ten billion."""
 FARTHEST = 2.0
 MUCH_NEARER = 10
 
@@ -35,14 +35,15 @@ class Answered(NamedTuple):
     number: int
     words: str | None
     reply: str | None
+    has_failed: bool
 
 
 @dataclass(frozen=True)
 class Outcome:
     request: Answered
     status: Literal["right", "wrong", "unchecked", "open"]
-    wanted_wordings: Sequence[int] = ()
-    """For an open one, what must still be sent alone."""
+    next_wording: int = 0
+    """For an open one, what must be sent alone next."""
     alone: str | None = None
     owner: Answered | None = None
     distance: float | None = None
@@ -57,7 +58,9 @@ class Verification:
         self.alone: dict[int, list[Answered]] = defaultdict(list)
         for each in _requests_in(self.alone_trials):
             self.alone[each.number].append(each)
-        requests = [each for each in _requests_in(self.loaded) if each.reply is not None]
+        sent = _requests_in(self.loaded)
+        requests = [each for each in sent if not each.has_failed]
+        self.failed = len(sent) - len(requests)
         self._requests = {each.number: each for each in sorted(requests, key=lambda each: each.number)}
         self._owners = {run: each for each in requests if each.words for run in _runs_in(each.words.split())}
         first_alone = {number: tries[0] for number, tries in self.alone.items()}
@@ -90,26 +93,27 @@ class Verification:
 
     def _of_copy(self, request: Answered) -> Outcome:
         tries = self.alone.get(request.number, [])
-        alone = tries[0].reply if tries and _holds_its_list(tries[0]) else None
+        alone = next((each.reply for each in tries if _holds_its_list(each)), None)
         if owner := self._owner_of_words(request):
             return Outcome(request, "wrong", alone=alone, owner=owner)
         if _holds_its_list(request):
             return Outcome(request, "right")
-        if not all(map(_holds_its_list, tries)):
+        # A prefix cache may serve the same damage to the same wording. The others differ from their start.
+        if not all(map(_holds_its_list, tries[1:] if _lacks_most_of_its_list(request) else tries)):
             return Outcome(request, "unchecked")
         if len(tries) < Checks.WORDINGS:
-            return Outcome(request, "open", range(len(tries), Checks.WORDINGS) if tries else [0])
+            return Outcome(request, "open", len(tries))
         return Outcome(request, "wrong", alone=alone)
 
     def _owner_of_words(self, request: Answered) -> Answered | None:
-        own_runs = _runs_in((request.words or "").split())
-        runs = [run for run in _runs_in(listed_in(request.reply or "")) if run not in own_runs]
+        own_words = set((request.words or "").split())
+        runs = [run for run in _runs_in(listed_in(request.reply or "")) if not own_words.issuperset(run)]
         return next((self._owners[run] for run in runs if run in self._owners), None)
 
     def _of_numbers(self, request: Answered) -> Outcome:
         tries = self.alone.get(request.number, [])
         if not tries:
-            return Outcome(request, "open", [0])
+            return Outcome(request, "open")
         if not all(each.reply for each in tries):
             return Outcome(request, "unchecked")
         loaded, alone = _decoded(request), self._numbers[request.number]
@@ -117,10 +121,11 @@ class Verification:
         if distance <= self._max_distance:
             return Outcome(request, "right", distance=distance)
         if len(tries) == 1:
-            return Outcome(request, "open", [0])
+            return Outcome(request, "open")
         if self._distance(_decoded(tries[1]), alone) > self._max_distance / MUCH_NEARER:
             return Outcome(request, "unchecked")
-        return Outcome(request, "wrong", (), tries[0].reply, self._owner_of_numbers(request, distance), distance)
+        owner = self._owner_of_numbers(request, distance)
+        return Outcome(request, "wrong", alone=tries[0].reply, owner=owner, distance=distance)
 
     def _owner_of_numbers(self, request: Answered, own_distance: float) -> Answered | None:
         """Only a request that was in flight at about the same time can be the owner."""
@@ -134,7 +139,7 @@ class Verification:
         if [len(row) for row in one] != [len(row) for row in other]:
             return FARTHEST
         pairs = enumerate(zip(one, other, strict=True))
-        return max(distance_between(*rows, self._scales.get(position, 0)) for position, rows in pairs)
+        return max((distance_between(*rows, self._scales.get(position, 0)) for position, rows in pairs), default=0)
 
 
 def distance_between(one: Sample, other: Sample, usual_square: float = 0) -> float:
@@ -162,9 +167,11 @@ def _scales_of(replies: Sequence[Numbers]) -> Mapping[int, float]:
 def _requests_in(trials: Sequence[Digest]) -> list[Answered]:
     found = []
     for position, trial in enumerate(trials):
-        records = trial.records[["id", "check_number", "check_words", "reply"]].dropna(subset="check_number")
-        for row, request_id, number, words, reply in records.itertuples(name=None):
-            found.append(Answered(position, row, request_id, int(number), _text_of(words), _text_of(reply)))
+        records = trial.records[["id", "check_number", "check_words", "reply", "error"]].dropna(subset="check_number")
+        for row, request_id, number, words, reply, error in records.itertuples(name=None):
+            found.append(
+                Answered(position, row, request_id, int(number), _text_of(words), _text_of(reply), pd.notna(error))
+            )
     return found
 
 
@@ -180,6 +187,12 @@ def _holds_its_list(request: Answered) -> bool:
     """The prompt ends with the list's first word, so a reply may start after it."""
     wanted = (request.words or "").partition(" ")[2]
     return bool(wanted) and f" {wanted} " in f" {' '.join(listed_in(request.reply or ''))} "
+
+
+def _lacks_most_of_its_list(request: Answered) -> bool:
+    """A near tie costs a word or two."""
+    wanted = set((request.words or "").split())
+    return 2 * len(wanted.intersection(listed_in(request.reply or ""))) < len(wanted)
 
 
 def _runs_in(words: Sequence[str]) -> list[tuple[str, ...]]:

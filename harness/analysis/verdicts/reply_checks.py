@@ -42,20 +42,27 @@ def reply_checks(manifest: Manifest, profile: str, found: Mapping[str, Replies])
             yield Check(target=target, profile=profile, rule=NOT_DEGENERATE, verdict="fail", reason=reason)
         check = wrong_rate_check(replies, question)
         check.target, check.profile = target, profile
-        is_excused = not question.verifies and _may_be_quantised(replies, found.get(baseline))
-        if question.wrong_rate or (check.verdict != "inconclusive" and not is_excused):
+        if not question.verifies and _may_be_quantised(replies):
+            yield from _against_the_baseline(check, replies, found.get(baseline))
+        elif question.wrong_rate or check.verdict != "inconclusive":
             yield check
 
 
-def _may_be_quantised(own: Replies, baseline: Replies | None) -> bool:
-    """Dynamic quantisation makes numbers depend on the batch. Unasked, a gate blames only what the baseline lacks."""
-    if not own.is_proven or own.method != "numbers" or own.foreign:
-        return False
+def _may_be_quantised(replies: Replies) -> bool:
+    """Dynamic quantisation makes numbers depend on the batch."""
+    return replies.is_proven and replies.method == "numbers" and not replies.foreign
+
+
+def _against_the_baseline(check: Check, own: Replies, baseline: Replies | None) -> Iterator[Check]:
+    """Unasked, a gate blames only a dependence on the batch that the baseline lacks."""
     if not (baseline and baseline.checked):
-        return True
-    return (
-        baseline.wrong > 0 and chance_of_so_few([baseline.wrong], [baseline.checked], [own.wrong], [own.checked]) > RISK
-    )
+        remedy = "store it with --verify or, if that is meant, raise --verify-limit"
+        rule_out_verdict(check, f"{check.reason}, and the baseline was not checked: {remedy}")
+        yield check
+    elif (
+        not baseline.wrong or chance_of_so_few([baseline.wrong], [baseline.checked], [own.wrong], [own.checked]) < RISK
+    ):
+        yield check
 
 
 def wrong_in_words(replies: Replies) -> str:

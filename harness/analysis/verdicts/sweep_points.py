@@ -33,7 +33,6 @@ def sweep_points(
     evidence: Mapping[tuple[str, str], Evidence],
     on_replies: Sequence[Check] = (),
 ) -> list[SweepPoint]:
-    unpassed = {(each.target, each.profile): each for each in on_replies if each.verdict != "pass"}
     found = {(each.target, each.profile): each for each in results}
     points = []
     for target in manifest.targets:
@@ -44,8 +43,9 @@ def sweep_points(
             if result := found.get((target.label, profile.name)):
                 rounds = evidence[target.label, profile.name].rounds
                 _fill(point, result, rounds, clauses_of(manifest.question, profile.name))
-                if check := unpassed.get((target.label, profile.name)):
-                    _hold_against(point, check)
+                for check in on_replies:
+                    if (check.target, check.profile) == (target.label, profile.name):
+                        _add_check(point, check, has_slo=bool(manifest.question.wrong_rate))
                 if is_past_overload(rounds):
                     overloaded.add(lengths_of(profile.point))
             elif lengths_of(profile.point) in overloaded:
@@ -79,12 +79,15 @@ def _fill(point: SweepPoint, result: Result, rounds: Sequence[Digest], clauses: 
         point.meets_slo = point.status == "measured" and not point.missed and not point.doubt
 
 
-def _hold_against(point: SweepPoint, on_replies: Check) -> None:
-    """A point whose replies were wrong is on no frontier."""
+def _add_check(point: SweepPoint, on_replies: Check, has_slo: bool) -> None:
+    """A point whose replies were wrong is on no frontier. `has_slo` says whether the user set a limit on those."""
+    if has_slo and point.meets_slo is None:
+        point.meets_slo = point.status == "measured"
     if on_replies.verdict == "fail":
         point.status = "invalid"
-    if point.meets_slo is not None or on_replies.verdict != "fail":
-        point.meets_slo, point.doubt = False, on_replies.reason
+    if on_replies.verdict != "pass" and point.meets_slo is not None:
+        point.meets_slo = False
+        point.doubt = point.doubt or on_replies.reason
 
 
 def _is_missed(clause: Clause, point: SweepPoint, rounds: Sequence[Digest]) -> bool:
