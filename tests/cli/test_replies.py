@@ -116,10 +116,8 @@ def test_a_sweep_has_no_best_point_among_those_with_wrong_replies(tmp_path):
 
 @pytest.mark.load
 def test_a_search_gives_no_rate_to_a_server_that_swaps_replies(tmp_path):
-    with talker(every(3, lambda own, others: others[0] if "list" in own else own), delay_s=0.1) as (url, _):
-        run = bench(
-            f"capacity {url} {LENGTHS} --rate 30 --duration 2s --budget 60s --slo latency.p50<50ms --verify", tmp_path
-        )
+    with talker(every(3, lambda own, others: others[0] if "list" in own else own), delay_s=0.1, slots=4) as (url, _):
+        run = bench(f"capacity {url} {LENGTHS} --rate 30 --duration 2s --verify", tmp_path)
     [found] = run.summary["capacity"]
     assert (run.exit_code, found["max_rps"], found["limited_by"]) == (1, None, "wrong_rate")
 

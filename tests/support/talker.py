@@ -21,9 +21,10 @@ def answer_to(prompt, tokens):
 
 
 @contextmanager
-def talker(fault=lambda own, others: own, delay_s=0.04):
+def talker(fault=lambda own, others: own, delay_s=0.04, slots=1000):
     """`fault` gets the right answer and those of the other requests in flight, and returns what to send."""
     in_flight, lock = [], threading.Lock()
+    free_slots = threading.Semaphore(slots)
 
     def chat(request):
         body = json.loads(request.body)
@@ -32,7 +33,8 @@ def talker(fault=lambda own, others: own, delay_s=0.04):
         with lock:
             text = fault(own, list(in_flight))
             in_flight.append(own)
-        time.sleep(delay_s)
+        with free_slots:
+            time.sleep(delay_s)
         with lock:
             in_flight.remove(own)
         usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": tokens}
