@@ -142,7 +142,9 @@ def on_the_slowest(bursts: Sequence[BurstTimes]) -> list[BurstTimes]:
     ratios = defaultdict(list)
     for times in bursts:
         steps_ms = {name: part.step_ms for name, part in times.parts.items() if part.step_ms > 0}
-        for name in steps_ms if len(steps_ms) > 1 else ():
+        if len(steps_ms) < 2:
+            continue
+        for name in steps_ms:
             ratios[name].append(steps_ms[name] / median(steps_ms.values()))
     slowness = {name: median(own) for name, own in ratios.items()}
     slowest = max(slowness.values(), default=1)

@@ -67,11 +67,14 @@ class Field:
         applies = {THROUGHPUT: self._is_closed_loop, FIRST_TOKEN: self._may_reuse_prefixes}
         for label in list(self._trials)[1:]:
             for metric in COMPARED_METRICS.values():
-                if applies.get(metric, True):
-                    yield from filter(None, [self.compare(metric, self.baseline, label)])
+                if not applies.get(metric, True):
+                    continue
+                if comparison := self.compare(metric, self.baseline, label):
+                    yield comparison
 
     def compare(self, metric: Metric, baseline: str, candidate: str) -> Comparison | None:
-        if (key := (metric, baseline, candidate)) not in self._comparisons:
+        key = metric, baseline, candidate
+        if key not in self._comparisons:
             self._comparisons[key] = _comparison(metric, self._pairings[baseline, candidate])
         return self._comparisons[key]
 
@@ -82,9 +85,13 @@ class Field:
                 continue
             points = []
             for piece in pieces_of(design):
-                if point := point_of(piece, pairing.valid("bursts").candidate):
-                    points.append(point)
-                if point and label != self.baseline and (ratio := pairing.cost_ratio(piece)):
+                point = point_of(piece, pairing.valid("bursts").candidate)
+                if not point:
+                    continue
+                points.append(point)
+                if label == self.baseline:
+                    continue
+                if ratio := pairing.cost_ratio(piece):
                     point.time_ms, point.outcome = ratio.candidate, _outcome(ratio.log, higher_is_better=False)
                     point.ratio, point.low, point.high = (finite(each) or None for each in ratio.log.exp())
             yield curve_of([each for each in trials if each.info.role == "bursts"], design.streams, points)
@@ -127,7 +134,8 @@ class Field:
         close = [pair for pair, distance in rivals.items() if distance < min(rivals.values()) + math.log(CLOSE_RIVAL)]
         pairs = close or list(self._undecided(pairwise(order)))
         for label in self._trials:
-            for each in (self.compare(metric, self.baseline, label) for metric in (MEDIAN, TAIL)):
+            for metric in (MEDIAN, TAIL):
+                each = self.compare(metric, self.baseline, label)
                 if each and each.outcome == "unclear" and not 1 / GLARING < (each.ratio or 1) < GLARING:
                     pairs.append((self.baseline, label))
         playing = {label for pair in pairs for label in pair}
@@ -150,7 +158,9 @@ class Field:
         def score(label: str) -> float:
             units = [unit for trial in self.traffic[label] for unit in metric.units(trial, 1)]
             figure = pooled_figure(units, metric.percent)
-            return math.inf if math.isnan(figure) else -figure if metric.higher_is_better else figure
+            if math.isnan(figure):
+                return math.inf
+            return -figure if metric.higher_is_better else figure
 
         return sorted(self._trials, key=score)
 
@@ -199,7 +209,10 @@ class Field:
 def _comparison(metric: Metric, pairing: Pairing) -> Comparison | None:
     """Unless all the trials behind it are valid, its outcome is unclear."""
     trials = [*pairing.traffic.baseline, *pairing.traffic.candidate]
-    if any(map(metric.is_lacking_in, trials)) or not (ratio := pairing.ratio(metric, pairing.traffic)):
+    if any(map(metric.is_lacking_in, trials)):
+        return None
+    ratio = pairing.ratio(metric, pairing.traffic)
+    if not ratio:
         return None
     value, low, high = (finite(each) or None for each in ratio.log.exp())
     both_answered = all(any(len(each.succeeded) for each in side) for side in pairing.traffic)

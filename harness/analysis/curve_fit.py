@@ -19,7 +19,8 @@ def model_of(bursts: Sequence[BurstTimes], singles: Sequence[Burst], limit: int 
     stepped = [each for each in bursts if each.step_ms > 0]
     if len({each.streams for each in stepped}) < 2:
         return None
-    alone = [own for single in singles if (own := [each for each in stepped if each.burst == single])]
+    by_single = ([each for each in stepped if each.burst == single] for single in singles)
+    alone = [own for own in by_single if own]
     if not alone:
         return None
     step_s, stream_s, context_token_s = _step_costs_s(stepped, alone)

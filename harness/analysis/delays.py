@@ -58,8 +58,10 @@ def _delays(
 ) -> Iterator[Delay]:
     own = users[users.tenant == victim]
     slowest = {metric: _slowest(own, metric) for metric in get_args(Timed) if own[metric].count() >= MIN_REQUESTS}
+    if not slowest:
+        return
     charged_ms = {metric: np.zeros((2, len(tenants), 2)) for metric in slowest}
-    for number, own_shares in enumerate(shares if slowest else ()):
+    for number, own_shares in enumerate(shares):
         by_metric = {metric: each[each.trial == number].set_index("row") for metric, each in slowest.items()}
         charges = _Charges(own_shares, tenants.index(victim), pd.concat(by_metric.values()))
         for metric, requests in by_metric.items():
@@ -105,9 +107,8 @@ class _Charges:
         first_s, ended_s = shares.first_output_s[row], shares.ended_s[row]
         if metric == "tpot":
             return self._of_span(row, first_s, ended_s) * value_ms / max(1000 * (ended_s - first_s), 1e-9)
-        charged_ms = self._of_span(
-            row, shares.arrived_s[row], np.fmin(first_s, ended_s) if metric == "ttft" else ended_s
-        )
+        until_s = np.fmin(first_s, ended_s) if metric == "ttft" else ended_s
+        charged_ms = self._of_span(row, shares.arrived_s[row], until_s)
         for earlier in self._user_of_earlier.index[self._user_of_earlier == row]:
             charged_ms += self._of_span(earlier, shares.arrived_s[earlier], shares.ended_s[earlier])
         return charged_ms

@@ -167,7 +167,8 @@ class Digest(Trial):
 
 
 def _autocorrelation_steps(series: NDArray[np.intp]) -> float:
-    covariances = np.correlate(deviations := series - series.mean(), deviations, "full")[len(series) - 1 :]
+    deviations = series - series.mean()
+    covariances = np.correlate(deviations, deviations, "full")[len(series) - 1 :]
     positive = covariances[: np.argmax(np.r_[covariances, 0] <= 0)]
     return float(positive.sum() / positive[0]) if len(positive) else 0
 

@@ -60,7 +60,8 @@ def mean_estimated_split(requests: pd.DataFrame) -> PartialSplit:
 
 def _phases(slowest: pd.DataFrame, rebuilt: Sequence[Rebuilt]) -> Phases | None:
     own = [each.phases_ms.loc[slowest.row[slowest.trial == number]] for number, each in enumerate(rebuilt)]
-    if not (means := pd.concat(own).mean()).decode:
+    means = pd.concat(own).mean()
+    if not means.decode:
         return None
     queue_ms = float((slowest.send_lag + slowest.fill_wait + slowest.busy_wait).mean())
     retrying_ms = float(slowest.retrying.mean())

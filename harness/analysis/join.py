@@ -70,7 +70,8 @@ def busy_fractions(trial: Trial) -> list[float]:
     if trial.batches is None or trial.batches.empty or start_s is None or trial.info.telemetry_gaps:
         return []
     end_s = start_s + trial.info.timing.duration_s
-    if trial.info.fills_queue and (logged_s := trial.batches.end_s.max()) > start_s:
+    logged_s = trial.batches.end_s.max()
+    if trial.info.fills_queue and logged_s > start_s:
         end_s = min(end_s, logged_s)  # The trial stopped in the middle of a batch, and that batch is never logged.
     busy_s = [
         np.diff(busy_time_s(batches, [start_s, end_s]))[0]

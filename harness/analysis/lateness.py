@@ -1,6 +1,7 @@
 """Checks whether the load generator's own delays distorted the figures."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,12 +12,21 @@ from harness.store.records import LATE_READ_MS
 from harness.store.result import Problem
 from harness.store.trial import Trial
 
-ACCURACY = (LATE_READ_MS, 0.09)
+
+class Accuracy(NamedTuple):
+    ms: float
+    fraction: float
+
+    def allowed_ms(self, true_ms: float) -> float:
+        return max(self.ms, self.fraction * true_ms)
+
+
+ACCURACY = Accuracy(ms=LATE_READ_MS, fraction=0.09)
 """The generator's delays may move a percentile by this many milliseconds or this fraction, whichever is larger.
 
 The promised accuracy is 5 ms or 10%. The rest is left for delays that it cannot measure: its own system calls.
 """
-TAIL_ACCURACY = (50.0, 0.25)
+TAIL_ACCURACY = Accuracy(ms=50.0, fraction=0.25)
 """A shared machine pauses occasionally, so p99 is invalid only past this limit. Past `ACCURACY` it gets a caveat."""
 TURN_MS = 0.5
 """Any client needs about this long between a reply and its next request."""
@@ -37,7 +47,7 @@ def is_moved_by_late_sends(name: str, percent: float, trials: Sequence[Trial]) -
         return False
     seen_ms = np.sort(times[f"{name}_ms"])[position - 1]
     true_ms = np.sort(times[f"{name}_ms"] - times.send_lag_ms)[position - 1]
-    return bool(seen_ms - true_ms > max(ACCURACY[0], ACCURACY[1] * true_ms))
+    return bool(seen_ms - true_ms > ACCURACY.allowed_ms(true_ms))
 
 
 def pauses(trial: Trial) -> pd.DataFrame:
@@ -51,7 +61,7 @@ def pauses(trial: Trial) -> pd.DataFrame:
     lags_ms = pd.concat(
         [requests.send_lag_ms, requests.first_read_lag_ms, requests.last_read_lag_ms], ignore_index=True
     )
-    is_pause = lags_ms > np.fmax(ACCURACY[0], ACCURACY[1] * quick_ms)
+    is_pause = lags_ms > np.fmax(ACCURACY.ms, ACCURACY.fraction * quick_ms)
     ends_s, lengths_s = ends_s[is_pause].astype(float), lags_ms[is_pause] / 1000
     found = {
         "start_s": ends_s - lengths_s,
@@ -72,9 +82,10 @@ def _moved_percentiles(trial: Trial) -> Problem | None:
     caveat = None
     for what, added_ms, base_ms, accuracy in _lateness_effects(trial):
         cause = f"late sends and reads moved {what} by up to {added_ms:.1f} ms"
-        if added_ms > max(accuracy[0], accuracy[1] * base_ms):
-            return Problem("generator_late", f"the load generator fell behind; {cause}: {_remedy(trial)}", True)
-        if added_ms > max(ACCURACY[0], ACCURACY[1] * base_ms):
+        if added_ms > accuracy.allowed_ms(base_ms):
+            message = f"the load generator fell behind; {cause}: {_remedy(trial)}"
+            return Problem("generator_late", message, invalidates=True)
+        if added_ms > ACCURACY.allowed_ms(base_ms):
             caveat = caveat or Problem("generator_hiccup", f"{cause}: for the whole tail, use a quieter machine")
     return caveat
 
@@ -90,14 +101,15 @@ def _idle_users(trial: Trial) -> Problem | None:
     since_s = (requests.due_s + requests.retrying_ms / 1000).clip(0, info.timing.duration_s)
     idle_s = (requests.sent_s.clip(0, info.timing.duration_s) - since_s).sum()
     idle_s += (trial.measured.last_read_lag_ms - LATE_READ_MS).clip(0).sum() / 1000
-    if (share := idle_s / info.concurrency / info.timing.duration_s) <= ACCURACY[1]:
+    share = idle_s / info.concurrency / info.timing.duration_s
+    if share <= ACCURACY.fraction:
         return None
     cause = (
         f"its users waited for the load generator {min(1, share):.0%} of the time, so throughput is that much too low"
     )
     if idle_s * 1000 / len(requests) < TURN_MS:
         return Problem("generator_hiccup", f"{cause}: raise --concurrency for a target this quick")
-    return Problem("generator_late", f"{cause}: {_remedy(trial)}", True)
+    return Problem("generator_late", f"{cause}: {_remedy(trial)}", invalidates=True)
 
 
 def _remedy(trial: Trial) -> str:
@@ -106,7 +118,7 @@ def _remedy(trial: Trial) -> str:
     return "give the generator a core that no other program uses"
 
 
-def _lateness_effects(trial: Trial) -> Iterator[tuple[str, float, float, tuple[float, float]]]:
+def _lateness_effects(trial: Trial) -> Iterator[tuple[str, float, float, Accuracy]]:
     """Yield each percentile's name, the most that generator delays moved it, its value without them, and its limit."""
     # Failed requests count too: late sends distort the load on a failing target, and can even cause its timeouts.
     requests = trial.measured

@@ -36,8 +36,14 @@ class Metric:
     counts_send_lag: bool = True
 
     def __str__(self) -> str:
-        statistic = f".p{self.percent:g}" if self.percent else ".mean" if self.name in TIMES else ""
-        return self.name + statistic + (f"[{'='.join(self.group)}]" if self.group else "")
+        text = self.name
+        if self.percent:
+            text += f".p{self.percent:g}"
+        elif self.name in TIMES:
+            text += ".mean"
+        if self.group:
+            text += f"[{'='.join(self.group)}]"
+        return text
 
     @property
     def higher_is_better(self) -> bool:
@@ -155,7 +161,8 @@ def equal_spans(info: TrialInfo, count: int) -> list[Window]:
 
 def _gaps_ms(trial: Digest, rows: pd.Index) -> tuple[Sample, float]:
     """Return gaps, and how many each stands for. Those of a long trial are taken at evenly spaced ranks."""
-    if (weight := float(trial.records.chunks.sum()) / MAX_GAPS) <= 1:
+    weight = float(trial.records.chunks.sum()) / MAX_GAPS
+    if weight <= 1:
         return np.concatenate([[], *(gaps_ms for _, gaps_ms in trial.gaps_of(rows))]), 1
     histogram = trial.gap_histogram(rows)
     return histogram.at_ranks_ms(np.ceil(np.arange(weight / 2, histogram.count, weight)).astype(int)), weight

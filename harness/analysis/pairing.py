@@ -73,7 +73,10 @@ class Pairing:
         """A gate fails on any one check, so its checks share that risk. A pass needs them all, and shares none."""
         design = self.manifest.design
         checks = sum(map(len, design.tolerances.values())) + sum(len(each.bursts) for each in design.curves.values())
-        overall = (FALSE_FAIL_RISK / checks, FALSE_PASS_RISK) if design.tolerances else (COMPARISON_RISK,) * 2
+        if design.tolerances:
+            overall = FALSE_FAIL_RISK / checks, FALSE_PASS_RISK
+        else:
+            overall = COMPARISON_RISK, COMPARISON_RISK
         rounds = max((each.info.round for side in trials for each in side if not each.info.is_stored), default=1)
         low, high = (risk_at_look(each, design.looks, rounds, self.manifest.reached_limit) for each in overall)
         return Risks(high, low) if higher_is_better else Risks(low, high)
@@ -87,7 +90,7 @@ class Pairing:
         samples = min(sum(len(each.sample) for each in side.values()) for side in keyed)
         if not samples or (metric.percent and not rank(metric.percent, samples)):
             return None
-        keys = sorted(key for key in keyed[0] | keyed[1])
+        keys = sorted(keyed[0] | keyed[1])
         baseline, candidate = ([side.get(key, NO_UNIT) for key in keys] for side in keyed)
         estimate = pooled_ratio(baseline, candidate, metric.percent)
         margin = math.hypot(self._process_margin(trials), self._drift_margin(trials, blocks > 1))
@@ -182,8 +185,9 @@ def _slowness_over_time(trials: Sequence[Digest]) -> np.ndarray:
     """The log of the bursts' times over their usual ones, in each of a few stretches of each trial."""
     by_burst = defaultdict(list)
     answered = [[each for each in trial.bursts if each.whole_ms > 0] for trial in trials]
-    for each in (each for own in answered for each in own):
-        by_burst[each.burst].append(each.whole_ms)
+    for own in answered:
+        for each in own:
+            by_burst[each.burst].append(each.whole_ms)
     usual_ms = {burst: np.median(times_ms) for burst, times_ms in by_burst.items()}
     slowness = [np.log([each.whole_ms / usual_ms[each.burst] for each in own]) for own in answered if own]
     return np.array([np.median(part) for each in slowness for part in np.array_split(each, min(3, len(each)))])

@@ -30,7 +30,8 @@ def peak_problems(probes: Sequence[Digest]) -> Iterator[Problem]:
     if fatal := next((probe for probe in probes if probe.crashed), None):
         cause = f"the server crashed when the peak-throughput probe kept {fatal.info.concurrency} requests in flight"
         yield Problem("died_in_probe", f"{cause}, so the peak is unreliable: see that trial's server.log")
-    if not (probe := best_probe(probes)) or probe.crashed or not probe.has_steady_throughput:
+    probe = best_probe(probes)
+    if not probe or probe.crashed or not probe.has_steady_throughput:
         return
     busy = max(busy_fractions(probe), default=None)
     if busy is not None and busy < SATURATED_FRACTION:

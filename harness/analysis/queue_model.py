@@ -160,7 +160,8 @@ class QueueModel(NamedTuple):
             streams, prefilled, count = len(running), 0.0, 1
             if joins_s > now_s:
                 count = math.ceil(min(until_an_end, (joins_s - now_s) / (self.step_s + stream_s * streams)))
-            elif left[row := waiting[0][1]] > room:
+            elif left[waiting[0][1]] > room:
+                row = waiting[0][1]
                 streams, prefilled = streams + 1, room
                 count = int(min(until_an_end, math.ceil(left[row] / room) - 1))
                 left[row] -= count * room

@@ -114,6 +114,7 @@ def _output_problems(succeeded: pd.DataFrame) -> Iterator[Problem]:
         remedy = "raise --output-tokens if the model reasons first, or give real --prompts if it stops at once"
         yield Problem("no_output", f"{cause}, and are not goodput: {remedy}", invalidates=2 * silent > len(succeeded))
     streams = succeeded[succeeded.first_output_s.notna() & succeeded.choices.notna()]
-    if (hidden := streams.hidden_tokens[streams.hidden_tokens > 0]).any():
+    hidden = streams.hidden_tokens[streams.hidden_tokens > 0]
+    if hidden.any():
         cause = f"{len(hidden):,} replies had hidden reasoning, of {hidden.mean():.0f} tokens on average"
         yield Problem("hidden_reasoning", f"{cause}: TTFT includes it, and TPOT covers only the visible tokens")

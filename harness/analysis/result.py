@@ -201,7 +201,9 @@ def cost_of(result: Result, cost_per_hour: float | None) -> Cost | None:
     if not (cost_per_hour and result.throughput_rps):
         return None
     per_s, tokens_per_s = cost_per_hour / 3600, result.output_tokens_per_s
-    return Cost(1e6 * per_s / tokens_per_s if tokens_per_s else None, 1000 * per_s / result.throughput_rps)
+    per_million_tokens = 1e6 * per_s / tokens_per_s if tokens_per_s else None
+    per_thousand_requests = 1000 * per_s / result.throughput_rps
+    return Cost(per_million_tokens, per_thousand_requests)
 
 
 def _measured(trials: Sequence[Digest]) -> pd.DataFrame:
@@ -244,9 +246,8 @@ def _reported_split(slowest: pd.DataFrame) -> ReportedSplit | None:
 def _groups(first: Digest, measured: pd.DataFrame) -> Iterator[Group]:
     for by in get_args(By):
         column = group_names(by, measured, first.info)
-        has_several = column.nunique() > 1 and not (
-            by == "length" and (column.equals(measured.model) or column.equals(measured.tenant))
-        )
+        repeats_another = by == "length" and (column.equals(measured.model) or column.equals(measured.tenant))
+        has_several = column.nunique() > 1 and not repeats_another
         if by == "length" and (measured[["requested_prompt_tokens", "requested_output_tokens"]].nunique() == 1).all():
             continue
         if has_several or (by == "turn" and measured.turn.any()) or (by == "tenant" and first.info.tenants):

@@ -65,9 +65,11 @@ def metrics_problems(trial: Trial) -> Iterator[Problem]:
     elif not all(source.unbroken.all() for source in sources):
         cause = "its counters were reset, as by a restart"
         yield Problem("metrics_reset", f"{cause}, so its means leave out that moment, and it has no totals")
-    if (trial.records.error == GAVE_UP).any() and isinstance(abandoned := abandoned_in(trial), Unknown):
-        cause = "whether it stops working for clients that have left is not known"
-        yield Problem("abandoned_unknown", f"{cause}, as {abandoned.cause}")
+    if (trial.records.error == GAVE_UP).any():
+        abandoned = abandoned_in(trial)
+        if isinstance(abandoned, Unknown):
+            cause = "whether it stops working for clients that have left is not known"
+            yield Problem("abandoned_unknown", f"{cause}, as {abandoned.cause}")
 
 
 class Figure(NamedTuple):
@@ -158,4 +160,7 @@ def _mean(values: "pd.Series[float]") -> float | None:
 def _finer_mean(replies_ms: "pd.Series[float]", metrics_ms: float | None) -> float | None:
     """The mean of the replies, unless they were cut to whole milliseconds and the metrics have the exact figure."""
     mean_ms = _mean(replies_ms)
-    return metrics_ms if mean_ms is None or (metrics_ms is not None and not (replies_ms % 1).any()) else mean_ms
+    if mean_ms is None:
+        return metrics_ms
+    are_whole = not (replies_ms % 1).any()
+    return metrics_ms if are_whole and metrics_ms is not None else mean_ms

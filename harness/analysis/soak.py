@@ -72,12 +72,14 @@ def drifts(trial: Digest, windows: Sequence[TimeWindow]) -> Iterator[Drift]:
     if not trial.info.concurrency and _rise(loads, 1 + LOAD_CHANGE, 0):
         return
     for name, (figure_of, factor, amount) in DRIFTS.items():
-        if levels := _rise([value for each in windows if (value := figure_of(each)) is not None], factor, amount):
+        values = [value for value in map(figure_of, windows) if value is not None]
+        if levels := _rise(values, factor, amount):
             yield Drift(name, trial.info.round, *levels)
 
 
 def _rise(values: Sequence[float], factor: float, amount: float) -> tuple[float, float] | None:
-    if (count := len(values)) < MIN_WINDOWS:
+    count = len(values)
+    if count < MIN_WINDOWS:
         return None
     score = np.triu(np.sign(np.subtract.outer(values, values).T)).sum()
     ties = np.unique(values, return_counts=True)[1]

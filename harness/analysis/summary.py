@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import product
+from typing import Literal
 
 from harness.analysis.cache import cache_of
 from harness.analysis.comparison import COMPARED_METRICS, PER_TOKEN, Field
@@ -121,7 +122,8 @@ def add_comparisons(
     """Give each target its curve, and compare it with the first. With `rank`, also look for the best target."""
     for profile in profile_names(manifest):
         field = field_of(manifest, digests, profile)
-        curves = list(field.curves(design)) if (design := manifest.design.curves.get(profile)) else []
+        design = manifest.design.curves.get(profile)
+        curves = list(field.curves(design)) if design else []
         summary.curves += curves
         results = [result for result in summary.results if result.profile == profile]
         if len(field.traffic) < 2 or not all(field.traffic.values()):
@@ -214,8 +216,13 @@ def _time_use(manifest: Manifest, digests: Sequence[Digest]) -> TimeUse:
     for each in live:
         if each.info.role != "bursts":
             slices[each.info.target] += len(each.info.slices)
+    kind: Literal["interleaved", "fresh", "blocked"] = "blocked"
+    if slices.total():
+        kind = "interleaved"
+    elif manifest.design.order == "fresh":
+        kind = "fresh"
     return TimeUse(
-        kind="interleaved" if slices.total() else "fresh" if manifest.design.order == "fresh" else "blocked",
+        kind=kind,
         slices=max(slices.values(), default=0),
         starts=len({(each.info.target, each.info.start) for each in live if each.info.start}),
         stopped_by=manifest.stopped_by,
@@ -255,7 +262,8 @@ def _add_windows(result: Result, rounds: Sequence[Digest], question: Question) -
         windows = windows_of(trial, clauses_of(question, result.profile), question.slo_window_s)
         result.windows += windows
         result.drift += drifts(trial, windows)
-    if not question.slo_window_s and (missed := [each for each in result.windows if each.missed]):
+    missed = [each for each in result.windows if each.missed]
+    if missed and not question.slo_window_s:
         cause = f"{len(missed)} of its {len(result.windows)} windows miss {missed[0].missed[0]} or another clause"
         message = f"{cause}, the first at {missed[0].start_s:.0f} s: with --slo-window, that is a fail"
         result.problems.append(Problem("window_missed", message))

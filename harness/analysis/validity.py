@@ -22,12 +22,16 @@ STALLED_REQUESTS, STALLED_S = 10, 5
 
 def trial_problems(trial: Trial) -> Iterator[Problem]:
     info = trial.info
-    yield from [_partial(trial)] if info.partial else _count_problems(trial)
+    if info.partial:
+        yield _partial(trial)
+    else:
+        yield from _count_problems(trial)
     if info.target_exit_code is not None:
         message = f"the server ended with code {info.target_exit_code} under load: see the trial's server.log"
-        yield Problem("target_died", message, True)
+        yield Problem("target_died", message, invalidates=True)
     if info.target_went_silent:
-        yield Problem("target_died", "it stopped answering under load, and did not come back: see its own log", True)
+        message = "it stopped answering under load, and did not come back: see its own log"
+        yield Problem("target_died", message, invalidates=True)
     yield from _stall_problems(trial)
     if info.attention_failure:
         yield Problem("attention_fallback", f"{info.attention_failure}, so the slower plain backend was measured")
@@ -49,13 +53,15 @@ def trial_problems(trial: Trial) -> Iterator[Problem]:
     if "output_tokens_per_s" in trial.withheld:
         cause = "the server gave no usable count of tokens, and its chunks are not one token each"
         yield Problem("tokens_unknown", f"{cause}, so output tokens are not given: turn on its usage reports")
-    if len(starved := trial.records[trial.records.error == GENERATOR_LIMIT]):
+    starved = trial.records[trial.records.error == GENERATOR_LIMIT]
+    if len(starved):
         cause = f"{len(starved)} requests were never sent ({starved.error_message.iloc[0]})"
         remedy = "raise `ulimit -n` or the range of local ports, or lower the rate"
-        yield Problem(GENERATOR_LIMIT, f"{cause}: {remedy}", True)
+        yield Problem(GENERATOR_LIMIT, f"{cause}: {remedy}", invalidates=True)
     if lateness := generator_lateness(trial):
         yield lateness
-    if (error_ms := max((worker.clock_error_ms or 0 for worker in info.workers), default=0)) > CLOCK_ERROR_MS:
+    error_ms = max((worker.clock_error_ms or 0 for worker in info.workers), default=0)
+    if error_ms > CLOCK_ERROR_MS:
         cause = f"a worker's clock is known only to {error_ms:.0f} ms, so its requests may be shifted by that much"
         yield Problem("clock_uncertain", f"{cause}: for exact spikes, put the workers nearer the master")
     if info.telemetry_gaps:
@@ -68,12 +74,13 @@ def result_problems(measured: pd.DataFrame, completed: float, info: TrialInfo) -
     """Check the measured requests of all rounds. `completed` is how many were served in the windows."""
     succeeded = measured if measured.ok.all() else measured[measured.ok]
     if measured.empty:
-        yield Problem("no_requests", "no request was due inside the window: raise the rate or --duration", True)
+        message = "no request was due inside the window: raise the rate or --duration"
+        yield Problem("no_requests", message, invalidates=True)
     elif succeeded.empty:
         remedy = "fix the errors listed"
         if (measured.error == GAVE_UP).all():
             remedy = "their users gave up, so raise --give-up-after or lower the load"
-        yield Problem("all_failed", f"all {len(measured)} requests failed: {remedy}", True)
+        yield Problem("all_failed", f"all {len(measured)} requests failed: {remedy}", invalidates=True)
     else:
         yield from _window_problems(succeeded, completed, info)
         yield from reply_problems(succeeded, info)
@@ -91,7 +98,8 @@ def _partial(trial: Trial) -> Problem:
     else:
         oldest_s, counted = (cancelled.ended_s - cancelled.due_s).max(), (cancelled.phase == "measured").sum()
         message += f". {len(cancelled):,} requests were still in flight, the oldest for {oldest_s:.3g} s"
-        message += f", and the {counted:,} that were due in that time count as failed" if counted else ""
+        if counted:
+            message += f", and the {counted:,} that were due in that time count as failed"
     return Problem("partial", message)
 
 
@@ -113,16 +121,18 @@ def _stall_problems(trial: Trial) -> Iterator[Problem]:
 def _count_problems(trial: Trial) -> Iterator[Problem]:
     info = trial.info
     if info.expected_requests is None:
-        yield Problem("generator_lost", "the load generator did not finish: see the trial's generator.log", True)
+        message = "the load generator did not finish: see the trial's generator.log"
+        yield Problem("generator_lost", message, invalidates=True)
     elif lost := [worker.name for worker in info.workers if worker.requests is None]:
         cause = f"the worker {' and '.join(lost)} was lost, with its share of the load and its last records"
-        yield Problem("worker_lost", f"{cause}: check its machine and network, and run again", True)
+        yield Problem("worker_lost", f"{cause}: check its machine and network, and run again", invalidates=True)
     else:
         counts = [(info.expected_requests, len(trial.records)), (info.scheduled_requests, len(trial.measured))]
-        for requests, records in [*counts, *((worker.requests, worker.records) for worker in info.workers)]:
+        counts += [(worker.requests, worker.records) for worker in info.workers]
+        for requests, records in counts:
             if requests not in (None, records):
                 cause = f"{requests} requests have {records} records"
-                yield Problem("records_lost", f"{cause}: see the trial's generator.log", True)
+                yield Problem("records_lost", f"{cause}: see the trial's generator.log", invalidates=True)
                 break
 
 

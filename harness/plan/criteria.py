@@ -65,9 +65,10 @@ class Criteria:
             if clause.metric.name in TIMES and clause.limit > plan.timeout_s * 1000:
                 raise InputError(f"requests time out before the limit of {clause.text!r}: raise --timeout")
         for rule in criteria._rules:
-            if (group := rule.metric.group) and not any(_applies(rule, each) for each in groups.values()):
-                known = {name for each in groups.values() for name in each[group[0]] or ()}
-                fault = unknown(group[0], group[1], known) if known else f"no profile has a {group[0]}"
+            if rule.metric.group and not any(_applies(rule, each) for each in groups.values()):
+                by, group = rule.metric.group
+                known = {name for each in groups.values() for name in each[by] or ()}
+                fault = unknown(by, group, known) if known else f"no profile has a {by}"
                 raise InputError(f"{rule.text!r}: {fault}")
         return criteria
 
@@ -106,7 +107,9 @@ class Criteria:
     def check_against(self, trial: Digest) -> None:
         """Refuse a rule that a hold shows cannot apply, such as a TTFT on a server that does not stream."""
         info = trial.info
-        for rule in self._rules if info.gives_results else ():
+        if not info.gives_results:
+            return
+        for rule in self._rules:
             metric = rule.metric
             if not _applies(rule, self.groups[info.profile]):
                 continue
@@ -145,7 +148,11 @@ def groups_of(source: Profile | Trace, plan: Plan) -> Groups:
 
 
 def _applies(rule: Clause | Tolerance, groups: Groups) -> bool:
-    return not (group := rule.metric.group) or (names := groups[group[0]]) is None or group[1] in names
+    if not rule.metric.group:
+        return True
+    by, name = rule.metric.group
+    names = groups[by]
+    return names is None or name in names
 
 
 def with_tenant_rules(plan: Plan) -> Plan:

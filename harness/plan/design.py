@@ -25,8 +25,11 @@ from harness.store.manifest import CurveDesign, Design
 from harness.traffic.timing import Timing
 from harness.traffic.workload import Workload
 
-MAX_ROUNDS, SLICED_ROUNDS, ROUNDS_WITH_STARTS = 1000, 8, 3
-"""A default budget has the second if rounds can be of any length, and the third if each starts a server."""
+MAX_ROUNDS = 1000
+SLICED_ROUNDS = 8
+"""The rounds of a default budget, if they can be of any length."""
+ROUNDS_WITH_STARTS = 3
+"""The rounds of a default budget, if each starts a server."""
 EVERY_LOOK_UP_TO, LOOK_GROWTH = 6, 1.5
 RESTART_ROUNDS = (2, 3, 4, 5)
 MIN_BURSTS = 5
@@ -35,11 +38,15 @@ SPARE_OF_A_LONG_ROUND = 0.4
 
 An SLO on several targets drains every hold, and cannot pass without all of its rounds, so each gets this much more.
 """
-SLO_ROUNDS, ENOUGH_TO_PASS_S = 5, 150
-"""An SLO can pass after this many rounds, or once its holds have lasted this long."""
+SLO_ROUNDS = 5
+ENOUGH_TO_PASS_S = 150
+"""An SLO can pass after `SLO_ROUNDS`, or once its holds have lasted this long."""
 
-SCREENED, CHECKS_IN_A_ROUND, LONGEST_REPLY_ALONE_TOKENS = 3, 50, 96
-"""The checked requests that are first sent alone, the fewest that are then sent under load, and a limit on length."""
+SCREENED = 3
+"""The checked requests that are first sent alone."""
+CHECKS_IN_A_ROUND = 50
+"""The fewest checked requests that are then sent under load."""
+LONGEST_REPLY_ALONE_TOKENS = 96
 VERIFYING_SHARE = 0.1
 """A gate checks the replies unasked if that takes no more than this share of its time."""
 
@@ -208,7 +215,8 @@ def with_checks(
 
 def _default_tolerances(design: Design, facts: Facts, has_stored_side: bool) -> dict[str, str | None]:
     """Each default, with the cause if it cannot apply. The drift since a stored run leaves room only for the widest."""
-    cost, median = (TAIL_TOLERANCE,) * 2 if has_stored_side else (COST_TOLERANCE, MEDIAN_TOLERANCE)
+    cost = TAIL_TOLERANCE if has_stored_side else COST_TOLERANCE
+    median = TAIL_TOLERANCE if has_stored_side else MEDIAN_TOLERANCE
     tail = f"p{_tail_percent(design, facts)}={TAIL_TOLERANCE}"
     lacks = {
         name: None if name in facts.shows else f"the baseline's replies have no {name}" for name in ("ttft", "tpot")
@@ -234,7 +242,7 @@ def _error_tolerance(design: Design, facts: Facts) -> str:
 
 
 def _last_risk(design: Design) -> float:
-    return risk_at_look(FALSE_PASS_RISK, design.looks, design.looks[-1], True)
+    return risk_at_look(FALSE_PASS_RISK, design.looks, design.looks[-1], is_last=True)
 
 
 def planned_facts(design: Design, sized: Sized, inputs: Inputs) -> Facts:

@@ -12,7 +12,7 @@ from harness.analysis.queue_fit import MIN_CONVERSATIONS
 from harness.analysis.queue_model import MODELLED_TIMES, TimesMs, Traffic
 from harness.analysis.verdicts.clauses import min_requests
 from harness.analysis.verdicts.rules import Clause
-from harness.plan.session_holds import SessionModel, typical_sessions_seed
+from harness.plan.session_holds import SEED_SPACING, SEEDS, SessionModel, typical_sessions_seed
 from harness.plan.shapes import Speed
 from harness.plan.workloads import long_enough
 from harness.settings import Plan
@@ -26,8 +26,8 @@ LONGEST_WINDOW_FOR_A_TAIL_S = 300
 SPARE_FOR_A_TIME, SPARE_FOR_ERRORS = 2.5, 1.15
 """The requests to plan for a clause, as a multiple of the fewest that could pass it."""
 CONVERSATIONS_TO_FIT = 2 * MIN_CONVERSATIONS
-SEEDS, PLAYED_SEEDS, SEED_SPACING = 400, 24, 2**20
-"""Of this many seeds, those with the most typical lengths are played on the model."""
+PLAYED_SEEDS = 24
+"""Of all the `SEEDS`, this many with the most typical lengths are played on the model."""
 TYPICAL_PERCENTS = (50, 95, 99)
 SAMPLED_CONVERSATIONS, REQUESTS_WITHOUT_LUCK = 2000, 10_000
 PRIMING_LOAD = 0.9
@@ -49,8 +49,10 @@ class LongHolds:
         return min(latency_s, workload.patience.longest_s(latency_s))
 
     def _patient_latency_s(self, workload: Workload) -> float:
-        if workload.session_load and workload.rate_rps and (model := self.speed.fleet):
-            return SessionModel(self._joined(workload, self.speed.latency_s(1)), model).latency_s()
+        if workload.rate_rps:
+            sessions = self._session_model(workload)
+            if sessions:
+                return sessions.latency_s()
         in_flight = workload.concurrency or self.speed.in_flight(workload.requests_per_s)
         # The users of a closed loop that are beyond the batch limit wait for a place.
         queued_s = (workload.concurrency or 0) / self.speed.peak_rps if self.speed.limit else 0
@@ -75,10 +77,16 @@ class LongHolds:
         joining = Joining(latency_s, tokens_per_s or Joining().prefill_tokens_per_s, kv_tokens)
         return replace(workload, joining=joining)
 
+    def _session_model(self, workload: Workload) -> SessionModel | None:
+        if not workload.session_load:
+            return None
+        model = self.speed.fleet
+        return SessionModel(self._joined(workload, self.speed.latency_s(1)), model) if model else None
+
     def peak_rps(self, workload: Workload) -> float:
         """The arrivals a second at which the target would never be idle."""
-        if workload.session_load and (model := self.speed.fleet):
-            return SessionModel(self._joined(workload, self.speed.latency_s(1)), model).peak_rps()
+        if sessions := self._session_model(workload):
+            return sessions.peak_rps()
         return self.speed.peak_rps / workload.mean_turns
 
     def fitted(self, workload: Workload, is_search: bool = False) -> Workload:
@@ -174,9 +182,13 @@ def highest_rps(is_met: Callable[[float], bool], peak_rps: float) -> float | Non
     if math.isinf(peak_rps):
         return None
     low_rps = lowest_rps = peak_rps / RATE_RANGE
+    high_rps = peak_rps
     for _ in range(BISECTIONS):
-        middle_rps = math.sqrt(low_rps * peak_rps)
-        low_rps, peak_rps = (middle_rps, peak_rps) if is_met(middle_rps) else (low_rps, middle_rps)
+        middle_rps = math.sqrt(low_rps * high_rps)
+        if is_met(middle_rps):
+            low_rps = middle_rps
+        else:
+            high_rps = middle_rps
     return low_rps if low_rps > lowest_rps else None
 
 

@@ -98,7 +98,7 @@ def read_inputs(
         profiles[name] = ProfilePlan(name, source, own_plan, targets, criteria.wanted_requests, max_window_s)
     known = {name: None if finds_rate else each.known_workload() for name, each in profiles.items()}
     check_request_budget(list(known.values()), plan, targets)
-    timings = [each.timing if (each := known[name]) else profiles[name].timing_at(None) for name in profiles]
+    timings = [each.timing if each else profiles[name].timing_at(None) for name, each in known.items()]
     if not plan.requests:
         require_room(len(targets) * sum(each.load_s for each in timings), plan)
     warnings = [text for each in sources.values() for text in each.warnings]

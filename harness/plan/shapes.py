@@ -56,7 +56,15 @@ class Shapes:
         mean_prompt, mean_output = min(round(prompts.mean()), long_prompt), round(outputs.mean())
         loads = filter(None, (each.session_load for each in [workload, *workload.tenants]))
         longest_prompt = max([int(prompts.max()), *(int(each.context_tokens.max()) for each in loads)])
-        return cls(commonest, mean_prompt, long_prompt, mean_output, long_output, longest_prompt, int(outputs.max()))
+        return cls(
+            length_class=commonest,
+            mean_prompt_tokens=mean_prompt,
+            long_prompt_tokens=long_prompt,
+            mean_output_tokens=mean_output,
+            long_output_tokens=long_output,
+            longest_prompt_tokens=longest_prompt,
+            longest_output_tokens=int(outputs.max()),
+        )
 
     @property
     def singles(self) -> list[Burst]:

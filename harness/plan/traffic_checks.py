@@ -69,19 +69,21 @@ def check_source(name: str, source: Profile | Trace, plan: Plan, has_turns: bool
     files = files_of(source)
     _check_recorded(name, files, plan)
     for each in [each for file in files if isinstance(file, Profile) for each in file.settings.lengths]:
-        fixed = prompt_tokens or (
-            each.prompt_tokens * plan.length_scale if isinstance(each.prompt_tokens, int) else math.inf
-        )
-        if each.shared_prefix and fixed <= (prefix := each.shared_prefix.tokens * plan.length_scale):
+        if not each.shared_prefix:
+            continue
+        own_tokens = each.prompt_tokens * plan.length_scale if isinstance(each.prompt_tokens, int) else math.inf
+        prefix = each.shared_prefix.tokens * plan.length_scale
+        if (prompt_tokens or own_tokens) <= prefix:
             cause = f"the prompts of {name} would be no more than their shared prefix of {prefix:g} tokens"
             raise InputError(f"{cause}, so a cache could answer them whole: make them longer")
     if plan.concurrency and plan.requests and plan.cooldown_s:
         raise InputError("a closed loop of --requests ends with its last reply: leave out --cooldown")
     if plan.concurrency and (plan.arrivals or plan.burstiness):
         raise InputError("a closed loop has no arrivals of its own: leave out --arrivals and --burstiness")
-    if (inputs := plan.inputs_per_request) > 1:
+    if plan.inputs_per_request > 1:
         drawn = source.draw_lengths(1000, 1, np.random.default_rng(0)).prompt_tokens.mean() * plan.length_scale
-        if (tokens := inputs * (prompt_tokens or drawn)) > MAX_TOKENS:
+        tokens = plan.inputs_per_request * (prompt_tokens or drawn)
+        if tokens > MAX_TOKENS:
             size = f"about {tokens:,.0f} prompt tokens, over the limit of {MAX_TOKENS:,}"
             raise InputError(f"a request of {name} would hold {size}: lower --inputs-per-request")
     if isinstance(source, Trace) and not plan.concurrency:

@@ -107,8 +107,9 @@ class ProfilePlan:
         plan, source = self.plan, self.source
         if isinstance(source, Trace) and source.sessions and not (plan.duration_s or plan.concurrency):
             return plan.requests or round(len(source.times_s) * self.mean_turns)
-        is_once = isinstance(source, RowProfile) and plan.replay and not (plan.duration_s or plan.warmup_s)
-        return plan.requests or (len(source.rows.item) if is_once and isinstance(source, RowProfile) else None)
+        if isinstance(source, RowProfile) and plan.replay and not (plan.duration_s or plan.warmup_s):
+            return plan.requests or len(source.rows.item)
+        return plan.requests or None
 
     def known_workload(self) -> Workload | None:
         """The workload, or None if its rate depends on a probe of the first target."""
@@ -140,7 +141,8 @@ class ProfilePlan:
         if timing.duration_s > MAX_DURATION_S:
             days = timing.duration_s / 86_400
             raise InputError(f"{name} would run for {days:,.0f} days: raise --rate, or give --duration")
-        if not (inputs := requests * plan.inputs_per_request) <= MAX_TRIAL_INPUTS:
+        inputs = requests * plan.inputs_per_request
+        if not inputs <= MAX_TRIAL_INPUTS:
             size = f"about {inputs:,.0f} prompts, over the limit of {MAX_TRIAL_INPUTS:,}"
             raise InputError(f"a trial of {name} would schedule {size}: lower the rate, --duration or --requests")
         pace = {"rate_rps": rate_rps, "concurrency": plan.concurrency, "requests": self.requests}
@@ -211,7 +213,8 @@ class ProfilePlan:
         needed_s = max(MIN_DEFAULT_REQUESTS, self.wanted_requests) / rate_rps / self.plan.rounds
         window_s = max(shortest_s, math.ceil(min(needed_s, LONGEST_DEFAULT_WINDOW_S)))
         window_s = min(window_s, self.max_window_s)
-        if isinstance(self.source, Profile) and (cycle_s := self.source.settings.cycle_s):
+        if isinstance(self.source, Profile) and self.source.settings.cycle_s:
+            cycle_s = self.source.settings.cycle_s
             return cycle_s if self.source.settings.stages else max(2, math.ceil(window_s / cycle_s)) * cycle_s
         return window_s
 
@@ -244,7 +247,8 @@ def _replay_timing(trace: Trace, rate_rps: float, plan: Plan) -> Timing:
 def media_of(plan: Plan) -> Media | None:
     width, height = map(int, (plan.image_size or DEFAULT_IMAGE_SIZE).split("x"))
     media = Media(plan.images or 0, width, height, plan.audio_s or 0)
-    if (size_bytes := 3 * media.images * width * height + AUDIO_BYTES_PER_S * media.audio_s) > MAX_MEDIA_BYTES:
+    size_bytes = 3 * media.images * width * height + AUDIO_BYTES_PER_S * media.audio_s
+    if size_bytes > MAX_MEDIA_BYTES:
         cause = (
             f"each request would hold {size_bytes / 2**20:,.0f} MiB of media, over the limit of {MAX_MEDIA_BYTES >> 20}"
         )

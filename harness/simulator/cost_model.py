@@ -1,6 +1,7 @@
 """Fit the cost of a step to the batches of live trials."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -50,8 +51,13 @@ def fit(trials: Sequence[Digest], needs_sizes: bool) -> CostModel:
     coefficients = _coefficients(sample, exponent)
     factors = np.minimum(sample.ms.to_numpy() / (_terms(sample, exponent) @ coefficients), PAUSE_FACTOR)
     noise, info = np.quantile(factors, LEVELS), trials[0].info
+    kind: Literal["decoder", "encoder", "one-step"] = "one-step"
+    if info.model_kind == "decoder":
+        kind = "decoder"
+    elif info.model_kind == "encoder":
+        kind = "encoder"
     return CostModel(
-        kind="decoder" if info.model_kind == "decoder" else "encoder" if info.model_kind == "encoder" else "one-step",
+        kind=kind,
         kv_tokens=info.kv_tokens,
         cost_ms=dict(zip(TERMS, (coefficients * factors.mean()).tolist(), strict=True)),
         exponent=exponent,
@@ -143,7 +149,8 @@ def _overhead_ms(trials: Sequence[Digest]) -> list[float]:
     Open-loop trials are preferred, because under saturation the network and the HTTP front end have their own queues.
     """
     trials = [trial for trial in trials if trial.info.rate_rps] or trials
-    if len(joined := Evidence(trials).joined):
+    joined = Evidence(trials).joined
+    if len(joined):
         # If a policy never waits, the apparent fill wait is the time that an idle engine takes to wake.
         waking_ms = joined.fill_wait if joined.fill_wait.quantile(0.9) < 1 else 0
         return [

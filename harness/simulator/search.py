@@ -82,7 +82,9 @@ class Simulator:
 
         def bisect(running: list[str], low_rps: float, steps: int, requests: int) -> None:
             high_rps = max(peaks[target][0] for target in running)
-            for _ in range(steps if high_rps else 0):
+            if not high_rps:
+                return
+            for _ in range(steps):
                 rate_rps = (low_rps + high_rps) / 2
                 able, workloads = [target for target in running if peaks[target][0] > rate_rps], workloads_at(rate_rps)
                 tried = [
@@ -90,7 +92,11 @@ class Simulator:
                 ]
                 latest.update({each.target: each for each in tried if met_rps(each) or not low_rps})
                 met = [each.target for each in tried if met_rps(each)]
-                low_rps, high_rps, running = (rate_rps, high_rps, met) if met else (low_rps, rate_rps, running)
+                if met:
+                    low_rps = rate_rps
+                    running = met
+                else:
+                    high_rps = rate_rps
 
         def ranked() -> list[Prediction]:
             return sorted(_ranked(list(latest.values())), key=lambda each: -met_rps(each))
@@ -108,9 +114,8 @@ class Simulator:
             clauses = self._clauses[workload.name]
             run = self._play(deployment, workload, requests)
             trial = run.trial()
-            each_profile.append(
-                figures := figures_of([*SHOWN, *(clause.metric for clause in clauses)], [trial], clauses)
-            )
+            figures = figures_of([*SHOWN, *(clause.metric for clause in clauses)], [trial], clauses)
+            each_profile.append(figures)
             margin = margin_of(clauses, figures)
             is_behind = _is_behind(trial, margin, self.peak(target, deployment, workload).rps)
             margins.append(-math.inf if is_behind else margin)

@@ -193,10 +193,8 @@ class Simulated(Played):
         # The inbound delay is constant, half the smallest overhead, so requests reach the scheduler in their order.
         self._overhead_s = rng.choice(cost.overhead_ms, len(schedule)) / 1000
         self._inward_s = min(cost.overhead_ms) / 2000
-        noise, limits = (
-            itertools.cycle(rng.choice(cost.noise, 4099).tolist()),
-            [BEYOND * each for each in cost.fitted_up_to.values()],
-        )
+        noise = itertools.cycle(rng.choice(cost.noise, 4099).tolist())
+        limits = [BEYOND * each for each in cost.fitted_up_to.values()]
 
         def step_s(shape: Shape, rest_s: float) -> float:
             self._now_s += rest_s if math.isfinite(rest_s) else 0

@@ -51,7 +51,9 @@ def order_bounds(sample: Sample, percent: float, risks: Risks) -> tuple[float, f
     # This is the probability that the value at each index is above the true percentile.
     at_most = bdtr(below, count, fraction)
     lows, highs, ordered = below[at_most <= risks.low], below[at_most >= 1 - risks.high], np.sort(sample)
-    return float(ordered[lows[-1]]) if len(lows) else 0, float(ordered[highs[0]]) if len(highs) else math.inf
+    low = float(ordered[lows[-1]]) if len(lows) else 0
+    high = float(ordered[highs[0]]) if len(highs) else math.inf
+    return low, high
 
 
 def queue_error(parts: Sequence[Sample], percent: float) -> float:
@@ -62,10 +64,8 @@ def queue_error(parts: Sequence[Sample], percent: float) -> float:
     long underestimates even this, so the error is raised by way of `SHORT_TRIAL_FACTOR`.
     """
     longest = max(map(len, parts))
-    spectra = [
-        np.abs(np.fft.rfft((part > np.median(part)) - (part > np.median(part)).mean(), 2 * longest)) ** 2
-        for part in parts
-    ]
+    are_slow = [part > np.median(part) for part in parts]
+    spectra = [np.abs(np.fft.rfft(each - each.mean(), 2 * longest)) ** 2 for each in are_slow]
     covariances = np.fft.irfft(np.sum(spectra, axis=0))[:longest]
     pooled = np.concatenate(parts)
     excess = pooled[np.isfinite(pooled) & (pooled > np.median(pooled))] - np.median(pooled)

@@ -42,7 +42,8 @@ class _Shape(NamedTuple):
 
 def find_shifts(values: Sequence[float], least_change: float, risk: float) -> list[Shift]:
     """`risk` is the chance of finding one where there is none. `least_change` is a fraction."""
-    if (count := len(values)) < MIN_RUNS:
+    count = len(values)
+    if count < MIN_RUNS:
         return []
     logs = _without_spikes(np.log(values))
     shapes: list[_Shape] = []
@@ -54,7 +55,8 @@ def find_shifts(values: Sequence[float], least_change: float, risk: float) -> li
             others = [each for each in shapes if each != shape]
             shapes = others + _best_next(logs, others)
         sizes, errors, _ = _fit(logs, shapes)
-        critical = student(0, 1, count - 2 * len(shapes) - 1, Risks(*[risk / 2 / count] * 2)).high
+        each_risk = risk / 2 / count
+        critical = student(0, 1, count - 2 * len(shapes) - 1, Risks(each_risk, each_risk)).high
         strengths = np.minimum(abs(sizes[1:]) / errors[1:] / critical, abs(sizes[1:]) / np.log1p(least_change))
         strengths *= [_lasts(np.log(values), shapes, each, sizes) for each in shapes]
         if strengths.min() >= 1:

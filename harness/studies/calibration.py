@@ -54,9 +54,12 @@ def calibrate(experiment: Experiment, candidates: Mapping[str, Target]) -> Scrip
     takes_bursts = not needs_batches(target)
     if not takes_bursts and all(each.deployment.mode == "continuous" for each in candidates.values()):
         for name in profiles:
-            takes_bursts = takes_bursts or not (yield from is_quick(experiment, target, name))
+            if not (yield from is_quick(experiment, target, name)):
+                takes_bursts = True
+                break
     if not takes_bursts:
-        return Calibration((yield from _from_batches(experiment, candidates)))
+        cost = yield from _from_batches(experiment, candidates)
+        return Calibration(cost)
     full = {name: each.saturating(_size(target.deployment)[0], 1) for name, each in profiles.items()}
     return (yield from from_bursts(experiment, target, full))
 
@@ -65,8 +68,10 @@ def from_bursts(experiment: Experiment, target: Target, most: Mapping[str, Workl
     """No burst is larger than a profile's workload in `most` would bring. The longest prompts give the costs."""
     speeds, holds = [], {}
     for name, workload in most.items():
-        speeds.append((yield from climb_for_a_model(experiment, target, name, FOR_A_CURVE, workload)))
-        if own := (yield from long_holds(experiment, target, name, workload)):
+        speed = yield from climb_for_a_model(experiment, target, name, FOR_A_CURVE, workload)
+        speeds.append(speed)
+        own = yield from long_holds(experiment, target, name, workload)
+        if own:
             holds[name] = own
     speed = max(speeds, key=lambda each: each.shapes.long_prompt_tokens)
     return Calibration(_from_curve(speed, experiment.digests[-1].info.kv_tokens), holds)
@@ -142,8 +147,10 @@ def _one_pass(experiment: Experiment, candidates: Mapping[str, Target]) -> Scrip
         for largest in {target.deployment.mode: target for target in by_size}.values():
             target, size = dataclasses.replace(largest, label=LABEL), _size(largest.deployment)[0]
             for users in dict.fromkeys([2 * size, max(2, size // 4)]):
-                trials.append((yield from _saturate(experiment, target, profile, users)))
-            rate_rps, (shortest_s, longest_s) = LIGHT_LOAD * trials[-1].peak_rps, LIGHT_WINDOW_LIMITS_S
+                trial = yield from _saturate(experiment, target, profile, users)
+                trials.append(trial)
+            rate_rps = LIGHT_LOAD * trials[-1].peak_rps
+            shortest_s, longest_s = LIGHT_WINDOW_LIMITS_S
             timing = Timing(0.5, min(max(shortest_s, 2 * MIN_BATCHES / rate_rps), longest_s), 0)
             light = _lightly(profile, rate_rps, timing)
             trials += yield from experiment.play(PlannedTrial("calibrate", target, light, "search"))
@@ -163,9 +170,8 @@ def _eager(workload: Workload) -> Workload:
 
 def _saturate(experiment: Experiment, target: Target, profile: ProfilePlan, users: int) -> Script[Digest]:
     for window_s in WINDOWS_S:
-        [trial] = yield from experiment.play(
-            PlannedTrial("calibrate", target, _eager(profile.saturating(users, window_s)), "probe")
-        )
+        workload = _eager(profile.saturating(users, window_s))
+        [trial] = yield from experiment.play(PlannedTrial("calibrate", target, workload, "probe"))
         if trial.placement:
             raise InputError(ONE_SERVER_ONLY)
         failures = trial.measured.error_message[trial.measured.error != CANCELLED].dropna()

@@ -56,9 +56,9 @@ class Measure(Compare):
     @staticmethod
     def pacing(plan: Plan, targets: int) -> Pacing:
         """A soak is one long trial, whose parts take the place of rounds."""
-        rounds = (
-            SLO_ROUNDS if plan.budget_s or not plan.duration_s else min(SLO_ROUNDS, round(SOAK_S / plan.duration_s))
-        )
+        rounds = SLO_ROUNDS
+        if plan.duration_s and not plan.budget_s:
+            rounds = min(SLO_ROUNDS, round(SOAK_S / plan.duration_s))
         is_soak = plan.slo_window_s or plan.abort_early or rounds <= 1
         return Pacing(rounds, SLO_BUDGET_S, rounds) if plan.slos and not is_soak else Pacing(1)
 
@@ -68,7 +68,8 @@ def _script(experiment: Experiment) -> Script[None]:
     for name in experiment.inputs.profiles:
         workload = yield from with_rate(experiment, name)
         size = for_one_target if len(experiment.targets) == 1 else for_a_comparison
-        sized.append((yield from size(experiment, workload)))
+        own = yield from size(experiment, workload)
+        sized.append(own)
     design = choose_design(experiment.inputs, experiment.targets, sized, experiment.spent_s)
     may_end_early = len(experiment.targets) == 1 and design.first_pass == 1 < design.looks[-1]
     experiment.adopt(design, sized, sum(each.hold_s for each in sized) if may_end_early else 0)

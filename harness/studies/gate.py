@@ -47,7 +47,8 @@ BUDGET_S, BUDGET_WITH_RESTARTS_S = 165, 110
 class Gate(Study):
     @classmethod
     def prepare(cls, targets: Sequence[str], plan: Plan, observer: Observer) -> Self:
-        baseline, candidate = sides = [read_stored(text) for text in targets]
+        sides = [read_stored(text) for text in targets]
+        baseline, candidate = sides
         if baseline and candidate:
             manifest, trials = from_stored_sides(baseline, candidate, plan)
             no_load = Requirements(Plan(export_url=plan.export_url), [], [], Vocabulary())
@@ -100,14 +101,16 @@ def _script(experiment: Experiment, stored: Stored | None) -> Script[None]:
             sized.append(like_stored(experiment, workload, stored))
         else:
             workload = yield from with_rate(experiment, name, GATE_LOAD)
-            sized.append((yield from for_a_gate(experiment, workload)))
+            own = yield from for_a_gate(experiment, workload)
+            sized.append(own)
     metrics = [each.metric for each in inputs.criteria.tolerances]
     weight = 1 if COST in metrics or not metrics else EXPLAINING_WEIGHT
     works: list[Work] = [BurstWork(experiment, each, weight, MIN_BURSTS) for each in sized if each.curve]
     works += [TrafficWork(experiment, each) for each in sized]
     for each in sized:
         if _gates_peak(inputs.criteria.tolerances_of(each.workload.name)) and not each.workload.concurrency:
-            works.append((yield from _saturating_work(experiment, stored, each.workload.name)))
+            saturating = yield from _saturating_work(experiment, stored, each.workload.name)
+            works.append(saturating)
     experiment.adopt(gate_design(inputs, sized, experiment.spent_s, has_stored_side=bool(stored)), sized)
     _warn_of_narrow_tolerances(experiment, bool(stored))
     yield from play_rounds(experiment, dict.fromkeys(works, targets), lambda: _look(experiment, works, sized))
@@ -167,9 +170,13 @@ def _saturating_work(experiment: Experiment, stored: Stored | None, name: str) -
         if not probes:
             raise InputError(f"throughput cannot be judged, as {stored.name} has no saturating holds: leave it out")
     else:
-        probes = [(yield from required_probe(experiment, baseline, name))]
-        for target in others if order_of(experiment.targets, experiment.inputs.plan) == "together" else ():
-            probes += filter(None, [(yield from probe_peak(experiment, target, name))])
+        first = yield from required_probe(experiment, baseline, name)
+        probes = [first]
+        if order_of(experiment.targets, experiment.inputs.plan) == "together":
+            for target in others:
+                probe = yield from probe_peak(experiment, target, name)
+                if probe:
+                    probes.append(probe)
     concurrency = max(each.info.concurrency or 1 for each in probes)
     timing = max((each.info.timing for each in probes), key=lambda timing: timing.duration_s)
     workload = experiment.inputs.profiles[name].saturating(concurrency, timing.duration_s)

@@ -15,7 +15,8 @@ WORTHWHILE_GAIN = 1.1
 
 
 def required_probe(experiment: Experiment, target: Target, name: str) -> Script[Digest]:
-    if best := (yield from probe_peak(experiment, target, name)):
+    best = yield from probe_peak(experiment, target, name)
+    if best:
         return best
     errors = experiment.digests[-1].records.error_message.dropna()
     raise TargetError(f"{target.label} completed no request in its probe: {next(iter(errors), 'none sent')}")
@@ -32,19 +33,22 @@ def probe_peak(experiment: Experiment, target: Target, name: str) -> Script[Dige
         return best_probe(probes)
     for concurrency in target.probe_concurrencies:
         before, spent_s = best_probe(probes), sum(each.info.load_s or 0 for each in probes)
-        # If throughput does not rise, each user's requests, and then the drain, take this long.
-        if before and spent_s + (REQUESTS_PER_USER + 1) * concurrency / before.peak_rps > PROBE_TIME_S * (
-            4 if _scales(probes) else 1
-        ):
-            break
+        if before:
+            # If throughput does not rise, each user's requests, and then the drain, take this long.
+            next_s = (REQUESTS_PER_USER + 1) * concurrency / before.peak_rps
+            allowed_s = 4 * PROBE_TIME_S if _scales(probes) else PROBE_TIME_S
+            if spent_s + next_s > allowed_s:
+                break
         for window_s in PROBE_WINDOWS_S:
             while True:
-                [probe] = yield from experiment.play(
-                    PlannedTrial("probe", target, profile.saturating(concurrency, window_s), "probe")
-                )
+                workload = profile.saturating(concurrency, window_s)
+                [probe] = yield from experiment.play(PlannedTrial("probe", target, workload, "probe"))
                 probes.append(probe)
                 # A target that is not drained shows nothing until a request finishes inside the window.
-                if probe.peak_rps or _only_fails(probe) or (window_s := window_s * 3) > profile.plan.timeout_s:
+                if probe.peak_rps or _only_fails(probe):
+                    break
+                window_s *= 3
+                if window_s > profile.plan.timeout_s:
                     break
             drains_slowly = not target.cancels_on_disconnect and (probe.info.load_s or 0) > PROBE_TIME_S / 2
             if probe.has_steady_throughput or _only_fails(probe) or window_s > PROBE_WINDOWS_S[-1] or drains_slowly:

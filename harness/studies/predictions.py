@@ -54,17 +54,17 @@ def add_predictions(summary: Summary, manifest: Manifest, evidence: EvidenceByRe
         target, own = targets[result.target], evidence[result.target, result.profile]
         if any(each.info.patience or each.info.tenants for each in own.rounds):
             continue  # Neither model knows of hang-ups, and a folder does not hold the tenants' priorities.
+        findings = [each for each in summary.findings if (each.target, each.profile) == (result.target, result.profile)]
         if target.settings.get("mode") in MODES and target.modes and result.tail_ms and result.loop == "open":
-            for finding in summary.findings:
-                is_own = (finding.target, finding.profile) == (result.target, result.profile)
-                if is_own and (changes := _changes(finding, target)) and result.inputs_per_request == 1:
+            for finding in findings:
+                changes = _changes(finding, target)
+                if changes and result.inputs_per_request == 1:
                     _predict(finding, changes, target, own, manifest)
                     break
         elif not target.modes and result.tail_ms:
             setting = server_named(result.server).batch_size_setting
-            for finding in summary.findings:
-                is_own = (finding.target, finding.profile) == (result.target, result.profile)
-                if is_own and (finding.code == "unbatched_queue" or _wait_of(finding) in WAITS_FOR_A_SLOT):
+            for finding in findings:
+                if finding.code == "unbatched_queue" or _wait_of(finding) in WAITS_FOR_A_SLOT:
                     _predict_a_higher_limit(finding, setting, own, manifest)
                     break
 
@@ -72,10 +72,12 @@ def add_predictions(summary: Summary, manifest: Manifest, evidence: EvidenceByRe
 def _predict_a_higher_limit(finding: Finding, setting: str, evidence: Evidence, manifest: Manifest) -> None:
     """The limit is doubled until the model keeps up. Its figure is scaled to what the hold measured."""
     hold = evidence.rounds[0]
-    if not (fit := hold.queue_fit) or math.isinf(fit.model.slots):
+    fit = hold.queue_fit
+    if not fit or math.isinf(fit.model.slots):
         return
     models = (fit.model.with_slots(factor * each.slots for each in fit.model.replicas) for factor in LIMIT_FACTORS)
-    if not (model := next((each for each in models if each.peak_rps(fit.conversations) > SPARE * fit.rate_rps), None)):
+    model = next((each for each in models if each.peak_rps(fit.conversations) > SPARE * fit.rate_rps), None)
+    if not model:
         return
     predicted_ms = scaled_figure(TAIL, hold, fit.run(model, fit.rate_rps))
     measured_ms = _tail_ms(evidence.succeeded.latency_ms)
@@ -102,9 +104,12 @@ def _wait_of(finding: Finding) -> str:
 
 
 def _changes(finding: Finding, target: TargetInfo) -> Changes:
-    factors = FACTORS.get(_wait_of(finding), {})
-    values = {key: value for key in factors if isinstance(value := target.settings.get(key), int | float) and value}
-    return {key: math.ceil(value * factors[key]) for key, value in values.items() if key in finding.advice}
+    changes: Changes = {}
+    for key, factor in FACTORS.get(_wait_of(finding), {}).items():
+        value = target.settings.get(key)
+        if isinstance(value, int | float) and value and key in finding.advice:
+            changes[key] = math.ceil(value * factor)
+    return changes
 
 
 def _predict(finding: Finding, changes: Changes, target: TargetInfo, evidence: Evidence, manifest: Manifest) -> None:
@@ -153,9 +158,8 @@ def _replay(settings: Mapping[str, Any], cost: CostModel, evidence: Evidence) ->
     """Only a built-in policy is ever made from stored settings, so a results folder cannot run code."""
     mode = settings["mode"]
     common = CommonKeys(**{key: settings[key] for key in CommonKeys.__struct_fields__ if key in settings})
-    policy_keys = {
-        key: _as_text(value) for key in keys_of(MODES[mode]) if (value := settings.get(key, [])) not in ([], ())
-    }
+    values = {key: settings.get(key, []) for key in keys_of(MODES[mode])}
+    policy_keys = {key: _as_text(value) for key, value in values.items() if value not in ([], ())}
     return replay(Deployment(mode, common, policy_keys, {}), cost, evidence.rounds[0])
 
 

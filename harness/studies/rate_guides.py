@@ -23,10 +23,14 @@ from harness.studies.rate_tries import Tries
 CLIMB, PRECISION, HALVINGS = 1.5, 1.06, 4
 NEAR, TRIALS_NEAR_LIMIT = 1.12, 4
 STEP_DOWN = 0.93
-BELOW_LIMIT, BELOW_MODELLED_LIMIT, BELOW_LIMIT_OF_TAIL, TAIL_PERCENT = 0.9, 0.89, 0.85, 90
-"""The fraction of the estimated limit to confirm. Without a model, a high percentile needs more room."""
-MODEL_REACH, MODELLED_TRIES = 1.3, 3
+BELOW_LIMIT = 0.9
+BELOW_MODELLED_LIMIT = 0.89
+BELOW_LIMIT_OF_TAIL = 0.85
+"""These are the fractions of the estimated limit to confirm. Without a model, a high percentile needs more room."""
+TAIL_PERCENT = 90
+MODEL_REACH = 1.3
 """The model is trusted within this factor of the rate that it was fitted at."""
+MODELLED_TRIES = 3
 ROUNDS_TO_RESERVE = 12
 """A bracket stops refining its estimate when the time left would hold only this many rounds of confirmation."""
 
@@ -123,9 +127,9 @@ class Bracket(Guide):
         if tries.missed:
             missed_rps = tries.missed.step.rate_rps
             served_rps = point.served_rps if point.is_saturated else missed_rps
-            return (
-                rounded_rps(min(missed_rps, served_rps or missed_rps) / 2) if len(tries.searched) <= HALVINGS else None
-            )
+            if len(tries.searched) > HALVINGS:
+                return None
+            return rounded_rps(min(missed_rps, served_rps or missed_rps) / 2)
         assert tries.met
         met_rps = tries.met.step.rate_rps
         # A rate that was only just met is probably near the limit, unless the same was true of the rates before it.
@@ -140,7 +144,9 @@ class Bracket(Guide):
         if not self.tries.missed:
             return rounded_rps(self.tries.found_rps)
         has_tail = any((each.metric.percent or 0) >= TAIL_PERCENT for each in self.clauses)
-        fraction = STEP_DOWN if not self._line else BELOW_LIMIT_OF_TAIL if has_tail else BELOW_LIMIT
+        fraction = STEP_DOWN
+        if self._line:
+            fraction = BELOW_LIMIT_OF_TAIL if has_tail else BELOW_LIMIT
         return rounded_rps(min(fraction * self.estimated_rps, self.max_rps))
 
     @property

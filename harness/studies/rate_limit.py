@@ -73,7 +73,10 @@ def modelled_line(clauses: Sequence[Clause], hold: Digest, model: FleetModel) ->
     `model` is the hold's, with any batch limit that this hold did not reach, or without one of its replicas.
     """
     modelled = [each for each in clauses if is_modelled(each.metric, [hold])]
-    if not modelled or not (fit := hold.queue_fit):
+    if not modelled:
+        return None
+    fit = hold.queue_fit
+    if not fit:
         return None
     # At this rate, each replica has the load that it was fitted at.
     fitted_rps = fit.rate_rps * len(model.replicas) / len(fit.model.replicas)
@@ -86,7 +89,8 @@ def modelled_line(clauses: Sequence[Clause], hold: Digest, model: FleetModel) ->
     peak_rps = min(fit.peak_rps(model), MAX_HEADROOM * fit.rate_rps)
     if not peak_rps:
         return None
-    if not (limit_rps := highest_rps(lambda rate_rps: all(each < 1 for each in excess(rate_rps).values()), peak_rps)):
+    limit_rps = highest_rps(lambda rate_rps: all(each < 1 for each in excess(rate_rps).values()), peak_rps)
+    if not limit_rps:
         return None
     at_limit = excess(limit_rps)
     error_rps = math.hypot(MODEL_ERROR * limit_rps, SLOPE_ERROR * (limit_rps - fitted_rps))
@@ -98,15 +102,18 @@ def _arrivals_per_s(trial: Digest) -> float:
 
 
 def _line(clause: Clause, trials: Sequence[Digest]) -> Line | None:
-    points = [
-        # A short trial's arrivals stray from its nominal rate, which explains much of the scatter in its latency.
-        (_arrivals_per_s(each), min(MAX_HEADROOM, clause.limit / value))
-        for each in trials
-        if math.isfinite(value := clause.metric.of(clause.metric.sample(each)))
-    ]
+    points = []
+    for trial in trials:
+        value = clause.metric.of(clause.metric.sample(trial))
+        if math.isfinite(value):
+            # A short trial's arrivals stray from its nominal rate, which explains much of the scatter in its latency.
+            points.append((_arrivals_per_s(trial), min(MAX_HEADROOM, clause.limit / value)))
     # The slope between two nearly equal rates is all noise.
     slopes = [(y2 - y1) / (x2 - x1) for (x1, y1), (x2, y2) in combinations(sorted(points), 2) if x2 >= MIN_SPAN * x1]
-    if len(points) < MIN_TRIALS or not slopes or (slope := float(np.median(slopes))) >= 0:
+    if len(points) < MIN_TRIALS or not slopes:
+        return None
+    slope = float(np.median(slopes))
+    if slope >= 0:
         return None
     rates_rps, headrooms = np.array(points).T
     crossings_rps = rates_rps + (1 - headrooms) / slope
@@ -116,9 +123,8 @@ def _line(clause: Clause, trials: Sequence[Digest]) -> Line | None:
     crossings_rps = crossings_rps[nearest]
     # With these weights it is the latencies that are averaged, and not their reciprocals.
     weights = 1 / headrooms[nearest].clip(0.7)
-    limit_rps = float(
-        np.average(crossings_rps.clip(*median_rps * (1 + MAX_STRAY * np.array([-1, 1]))), weights=weights)
-    )
+    clipped_rps = crossings_rps.clip(median_rps * (1 - MAX_STRAY), median_rps * (1 + MAX_STRAY))
+    limit_rps = float(np.average(clipped_rps, weights=weights))
     scatter_rps = float(crossings_rps.std(ddof=1)) / math.sqrt(len(nearest))
     extended_rps = limit_rps - float(np.median(rates_rps[nearest]))
     return Line(limit_rps, math.hypot(scatter_rps, SLOPE_ERROR * extended_rps), clause.text)

@@ -116,7 +116,9 @@ class Point:
             ]
             if not undecided:
                 return None
-            return GENERATOR if self.verdict == "invalid" else undecided[0].rule if undecided[0].metric else SATURATION
+            if self.verdict == "invalid":
+                return GENERATOR
+            return undecided[0].rule if undecided[0].metric else SATURATION
         [trial] = self.trials
         if not trial.is_valid:
             return GENERATOR

@@ -54,10 +54,13 @@ class RateSearch:
         """Return the next step, or None when the search is over. At least one trial must have been added."""
         latest = self.tries.last.trials[-1].info
         round_s = max(latest.load_s or 0, latest.timing.warmup_s + latest.timing.duration_s) / latest.rounds
-        if (rounds_left := left_s / round_s) < 1:
+        rounds_left = left_s / round_s
+        if rounds_left < 1:
             return None
-        if not self.tries.confirmations and (search_rps := self._next_search_rps(rounds_left)):
-            return Step("search", search_rps)
+        if not self.tries.confirmations:
+            search_rps = self._next_search_rps(rounds_left)
+            if search_rps:
+                return Step("search", search_rps)
         rate_rps = self._next_confirmation_rps(rounds_left) if self._clauses else None
         return Step("measured", rate_rps) if rate_rps else None
 
@@ -70,8 +73,10 @@ class RateSearch:
         elif tries.confirmations:
             found_rps, verdict = reported.step.rate_rps if reported.verdict == "pass" else None, reported.verdict
         elif not tries.met:
-            is_open = limited_by == NO_REQUESTS or bool(self.next_step())
-            verdict = "inconclusive" if is_open else "fail" if self._clauses else "invalid"
+            if limited_by == NO_REQUESTS or self.next_step():
+                verdict = "inconclusive"
+            else:
+                verdict = "fail" if self._clauses else "invalid"
         elif self._clauses:
             found_rps, verdict, limited_by = None, "inconclusive", UNFINISHED
         if limited_by == GENERATOR:

@@ -66,7 +66,8 @@ def add_recovery(capacity: Capacity, found: RateSearch, manifest: Manifest, dige
     for trial in finished(trials_of(digests, capacity.target, capacity.profile)):
         if trial.info.role == "recovery":
             search = search.after(trial)
-    capacity.recovery = recovery = search.conclusion()
+    recovery = search.conclusion()
+    capacity.recovery = recovery
     capacity.recovers_at_rps = None if recovery.reason else recovery.at_least_rps
     if capacity.launch_rate_rps and capacity.recovers_at_rps and capacity.fleet_size:
         recovery.replicas = replicas_for(capacity.launch_rate_rps, capacity.recovers_at_rps, capacity)

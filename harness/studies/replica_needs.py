@@ -48,7 +48,8 @@ class Held(NamedTuple):
 
 
 def add_replica_needs(capacity: Capacity, held: Held) -> None:
-    capacity.fleet_size = size = held.replicas
+    size = held.replicas
+    capacity.fleet_size = size
     max_rps, launch_rps = capacity.max_rps, capacity.launch_rate_rps
     if not (size and max_rps):
         return
@@ -79,9 +80,11 @@ def losses_in(summary: Summary, question: Question, digests: Sequence[Digest]) -
         verdicts = {each.verdict for each in summary.checks if (each.target, each.profile) == key}
         trials = finished(trials_of(digests, *key))
         holds = [each for each in trials if each.info.role == "measured" and each.is_valid]
-        if verdicts == {"pass"} and holds and (rate_rps := holds[0].info.rate_rps):
+        rate_rps = holds[0].info.rate_rps if holds else None
+        if verdicts == {"pass"} and rate_rps:
             held = Held(result, holds, trials, clauses_of(question, result.profile))
-            yield from filter(None, [loss_of_one(held, rate_rps, rate_rps)])
+            if loss := loss_of_one(held, rate_rps, rate_rps):
+                yield loss
 
 
 def loss_of_one(
@@ -108,7 +111,8 @@ def loss_of_one(
 
 def _by_the_model(held: Held, size: int, held_rps: float) -> ReplicaLoss | None:
     hold = next((each for each in reversed(held.holds) if each.is_valid and each.queue_fit), None)
-    if not (hold and (fit := hold.queue_fit)) or len(fit.model.replicas) != size:
+    fit = hold.queue_fit if hold else None
+    if not (hold and fit) or len(fit.model.replicas) != size:
         return None
     timed = [each for each in held.clauses if each.metric.name not in KEPT_BY_HEADROOM]
     if not all(is_modelled(each.metric, [hold]) for each in timed):

@@ -65,7 +65,8 @@ def search_design(inputs: Inputs, targets: Sequence[Target], starts: Starts, spe
         for name, own in starts.items()
     }
     design = Design(order=order_of(targets, inputs.plan), first_pass=looks[0], predicted_rps=predicted_rps)
-    if inputs.plan.budget_s and inputs.plan.budget_s < (least_s := spent_s + SPARE_TIME * long_s) and long_s:
+    least_s = spent_s + SPARE_TIME * long_s
+    if long_s and inputs.plan.budget_s and inputs.plan.budget_s < least_s:
         cause = f"a step of the search and its confirmation take up to {span(least_s)} with requests this long"
         raise InputError(f"{cause}: give --budget {as_flag_value(SPARE_TIME * least_s)}, or leave it out")
     if inputs.max_rounds:
@@ -84,7 +85,9 @@ def long_holds_s(inputs: Inputs, starts: Starts) -> float:
         for start in own.values():
             if start.holds and start.rate_rps:
                 workload = inputs.profiles[name].at_rate(start.rate_rps)
-                total_s += sum(start.holds.fitted(workload, each).timing.load_s for each in (True, False))
+                step = start.holds.fitted(workload, is_search=True)
+                confirmation = start.holds.fitted(workload)
+                total_s += step.timing.load_s + confirmation.timing.load_s
                 total_s += 2 * start.holds.latency_s(workload)
     return total_s
 
@@ -92,7 +95,8 @@ def long_holds_s(inputs: Inputs, starts: Starts) -> float:
 def start_of(experiment: Experiment, target: Target, name: str, given_rps: float | None) -> Script[Start]:
     profile, plan = experiment.inputs.profiles[name], experiment.inputs.plan
     workload = profile.at_rate(plan.max_rate_rps or given_rps or 1 / profile.mean_turns)
-    if not (holds := (yield from long_holds(experiment, target, name, workload if plan.max_rate_rps else None))):
+    holds = yield from long_holds(experiment, target, name, workload if plan.max_rate_rps else None)
+    if not holds:
         return Start(given_rps)
     if not (predicted_rps := holds.predicted_rps(workload)):
         return Start(given_rps or rounded_rps(FIRST_OF_PEAK * holds.peak_rps(workload)), holds=holds)

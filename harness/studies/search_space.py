@@ -51,23 +51,30 @@ def varied(texts: Sequence[str], plan: Plan, most: int) -> list[str]:
     space = _parse(plan.vary)
     spaces = [_own_space(text, space, plan) if space else _default_space(text, plan) for text in texts]
     for key in space.keys() - {key for own in spaces for key in own}:
-        raise _refusal(_with_keys(texts[0], {key: space[key][0]}), plan) or InputError(
-            f"--vary {key}: no target has it"
-        )
-    if (count := sum(math.prod(map(len, own.values())) for own in spaces)) > most:
+        refusal = _refusal(_with_keys(texts[0], {key: space[key][0]}), plan)
+        raise refusal or InputError(f"--vary {key}: no target has it")
+    count = sum(math.prod(map(len, own.values())) for own in spaces)
+    if count > most:
         raise InputError(f"that makes {count:,} settings, over the limit of {most:,}: give --vary fewer values")
     found = []
     for text, own in zip(texts, spaces, strict=True):
         combinations = [dict(zip(own, values, strict=True)) for values in itertools.product(*own.values())]
         refusals = [_refusal(_with_keys(text, keys), plan) for keys in combinations]
-        # Some combinations of keys are invalid, but a value that works in no combination is a mistake.
-        for key, value in ((name, each) for name in own if space for each in own[name]):
-            if all(
-                own_refusals := [each for keys, each in zip(combinations, refusals, strict=True) if keys[key] == value]
-            ):
-                raise InputError(f"--vary {key}={value}: {own_refusals[0]}")
+        if space:
+            _require_usable_values(own, combinations, refusals)
         found += [_with_keys(text, keys) for keys, refusal in zip(combinations, refusals, strict=True) if not refusal]
     return list(dict.fromkeys(found))
+
+
+def _require_usable_values(
+    space: Space, combinations: Sequence[Mapping[str, str]], refusals: Sequence[InputError | None]
+) -> None:
+    """Some combinations of keys are invalid, but a value that works in no combination is a mistake."""
+    for key, values in space.items():
+        for value in values:
+            own = [refusal for keys, refusal in zip(combinations, refusals, strict=True) if keys[key] == value]
+            if all(own):
+                raise InputError(f"--vary {key}={value}: {own[0]}")
 
 
 def _parse(vary: Sequence[str]) -> Space:
@@ -129,13 +136,17 @@ def longest_request_tokens(profiles: Iterable[ProfilePlan], seed: int) -> int:
 
 def why_unfit(target: Target, longest_tokens: int) -> str | None:
     """Why a known server would refuse this setting, or refuse requests under it."""
-    if target.spec.simulate_as or not (flags := batching_flags(target.spec)):
+    if target.spec.simulate_as:
+        return None
+    flags = batching_flags(target.spec)
+    if not flags:
         return None
     limit = target.deployment.new_policy().max_batch_size
     if flags.token_budget.isdecimal() and int(flags.token_budget) < limit:
         return f"{target.label} has a token budget below its batch limit: raise the budget"
     context_tokens = int(flags.divided_context) if flags.divided_context.isdecimal() else 0
-    if 0 < context_tokens < (needed_tokens := limit * (longest_tokens + SPARE_CONTEXT_TOKENS)):
+    needed_tokens = limit * (longest_tokens + SPARE_CONTEXT_TOKENS)
+    if 0 < context_tokens < needed_tokens:
         cause = f"{target.label} divides {context_tokens:,} tokens of context among {limit} slots"
         return f"{cause}, and a request has up to {longest_tokens:,}: give it {needed_tokens}, or fewer slots"
     return None
@@ -153,7 +164,8 @@ def _split(text: str) -> tuple[str, dict[str, str]]:
 
 def _with_keys(text: str, keys: Mapping[str, str]) -> str:
     name, own = _split(text)
-    return ":".join(filter(None, [name, ",".join(f"{key}={value}" for key, value in (own | dict(keys)).items())]))
+    listed = ",".join(f"{key}={value}" for key, value in (own | dict(keys)).items())
+    return ":".join(filter(None, [name, listed]))
 
 
 def _refusal(text: str, plan: Plan) -> InputError | None:

@@ -25,7 +25,7 @@ class SideBySide(Study):
 
 def combine_folders(paths: Sequence[Path]) -> SideBySide:
     """Profiles with the same name but different workloads are kept apart, and never compared. No SLO is judged."""
-    sources = [(folder := ResultsFolder(path), folder.read_manifest()) for path in paths]
+    sources = [(folder, folder.read_manifest()) for folder in map(ResultsFolder, paths)]
     targets: dict[str, TargetInfo] = {}
     profiles: dict[str, ProfileInfo] = {}
     trials, remarks, early = [], [], []
@@ -34,15 +34,15 @@ def combine_folders(paths: Sequence[Path]) -> SideBySide:
             raise InputError(f"{folder.path} is a capacity search, at many rates: report it alone")
         labels, names, stem = {}, {}, folder.path.resolve().name
         for target in manifest.targets:
-            label = labels[target.label] = unused_name(
-                f"{stem}/{target.label}" if len(manifest.targets) > 1 else stem, targets
-            )
-            targets[label] = replace(
-                target, label=label, origin=target.origin or Origin(manifest.created, manifest.machine)
-            )
+            wanted = f"{stem}/{target.label}" if len(manifest.targets) > 1 else stem
+            label = unused_name(wanted, targets)
+            labels[target.label] = label
+            origin = target.origin or Origin(manifest.created, manifest.machine)
+            targets[label] = replace(target, label=label, origin=origin)
         for profile in manifest.profiles:
             different = [name for name, other in profiles.items() if workload_differences(other, profile)]
-            name = names[profile.name] = unused_name(profile.name, different)
+            name = unused_name(profile.name, different)
+            names[profile.name] = name
             if name != profile.name:
                 differences = "; ".join(workload_differences(profiles[profile.name], profile)[:3])
                 remarks.append(
@@ -51,13 +51,9 @@ def combine_folders(paths: Sequence[Path]) -> SideBySide:
             profiles.setdefault(name, replace(profile, name=name))
         if manifest.ended_early:
             early.append(f"in {stem}, {manifest.ended_early}")
-        if not (
-            found := [
-                each
-                for each in folder.read_trials(labels).values()
-                if each.info.profile in names and each.info.role != "bursts"
-            ]
-        ):
+        stored = folder.read_trials(labels).values()
+        found = [each for each in stored if each.info.profile in names and each.info.role != "bursts"]
+        if not found:
             raise InputError(f"{folder.path} holds no measured trial, so there is nothing to report: run it again")
         for trial in found:
             info = replace(trial.info, target=labels[trial.info.target], profile=names[trial.info.profile])

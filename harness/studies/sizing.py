@@ -62,10 +62,12 @@ def _without_a_cache(peak_rps: float, speed: Speed, workload: Workload) -> float
 def rough_peak_rps(experiment: Experiment, target: Target, name: str) -> Script[float]:
     """A closed loop measures it best, but with long requests it takes minutes to settle. Then bursts estimate it."""
     if (yield from is_quick(experiment, target, name)):
-        return (yield from required_probe(experiment, target, name)).peak_rps
+        probe = yield from required_probe(experiment, target, name)
+        return probe.peak_rps
     profile = experiment.inputs.profiles[name]
     if not profile.source.sessions:
-        return (yield from climb(experiment, target, name, FOR_PAIRS, None)).peak_rps
+        speed = yield from climb(experiment, target, name, FOR_PAIRS, None)
+        return speed.peak_rps
     speed = yield from climb_for_a_model(experiment, target, name, FOR_PAIRS, None)
     return LongHolds(speed, profile.plan, []).peak_rps(profile.for_bursts()) * profile.mean_turns
 
@@ -85,7 +87,9 @@ def long_holds(experiment: Experiment, target: Target, name: str, most: Workload
     No burst is larger than `most` would bring.
     """
     plan = experiment.inputs.profiles[name].plan
-    if plan.given & OWN_TIMING or plan.replay or (yield from is_quick(experiment, target, name)):
+    if plan.given & OWN_TIMING or plan.replay:
+        return None
+    if (yield from is_quick(experiment, target, name)):
         return None
     clauses = clauses_of(experiment.manifest.question, name)
     speed = yield from climb_for_a_model(experiment, target, name, FOR_A_TAIL if clauses else FOR_PAIRS, most)
@@ -145,10 +149,10 @@ def for_a_comparison(experiment: Experiment, workload: Workload) -> Script[Sized
     able = [each for each in experiment.targets if not inputs.why_no_bursts([each])]
     speeds = {}
     for target in able if is_together else able[:1]:
-        if (yield from alone(experiment, target, name)).is_known:
-            speeds[target.label] = yield from climb(
-                experiment, target, name, FOR_PAIRS, _most_load(experiment, workload)
-            )
+        speed = yield from alone(experiment, target, name)
+        if speed.is_known:
+            most = _most_load(experiment, workload)
+            speeds[target.label] = yield from climb(experiment, target, name, FOR_PAIRS, most)
     return _sized(experiment, workload, speeds, spares_each=True) if speeds else Sized(workload)
 
 

@@ -22,7 +22,7 @@ SETTLING_TIMES = 2
 MIN_SLICES = 3
 """A round that has no room for this many slices for each target is played unbroken."""
 CLOSED_LOOP_LATENCIES = 2
-FIRST_AND_LAST_THIRD, MAX_GROWTH_IN_SPIKE = ((0, 1 / 3), (2 / 3, 1)), 1.25
+MAX_GROWTH_IN_SPIKE = 1.25
 
 
 def sliced(
@@ -70,9 +70,8 @@ def _whole_cycles(
 def _builds_backlog(trial: Digest, spikes: Spikes) -> bool:
     """Whether requests are slower in the last third of a spike than in the first."""
     into_spike = (trial.succeeded.due_s - spikes.start_s) % spikes.every_s / spikes.length_s
-    early_ms, late_ms = (
-        trial.succeeded.latency_ms[into_spike.between(*third)].median() for third in FIRST_AND_LAST_THIRD
-    )
+    early_ms = trial.succeeded.latency_ms[into_spike.between(0, 1 / 3)].median()
+    late_ms = trial.succeeded.latency_ms[into_spike.between(2 / 3, 1)].median()
     return not late_ms <= MAX_GROWTH_IN_SPIKE * early_ms
 
 
@@ -97,9 +96,9 @@ def _at_idle_moments(workload: Workload, unbroken: Sequence[Digest]) -> tuple[Wo
     due_s = np.sort(unbroken[0].requests.due_s)
     is_idle = np.ones(len(due_s), bool)
     for each in unbroken:
-        is_idle &= np.searchsorted(np.sort(each.requests.ended_s), due_s) >= np.searchsorted(
-            np.sort(each.requests.due_s), due_s, "left"
-        )
+        ended = np.searchsorted(np.sort(each.requests.ended_s), due_s)
+        arrived = np.searchsorted(np.sort(each.requests.due_s), due_s)
+        is_idle &= ended >= arrived
     edges_s, end_s = [0.0], workload.timing.duration_s
     for at_s in due_s[is_idle].tolist():
         if at_s - edges_s[-1] >= SHORTEST_SLICE_S and end_s - at_s >= SHORTEST_SLICE_S:

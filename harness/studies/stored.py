@@ -82,8 +82,10 @@ class Stored:
 
     def inputs_for(self, live: Sequence[str], plan: Plan, pacing: Pacing) -> Inputs:
         """The inputs with which the live side repeats this side's workload."""
-        if not plan.given & {"profile", "replay"} and (files := self.profiles.keys() - built_in_profiles().keys()):
-            raise InputError(f"{self.name} ran {min(files)}, from a file: give it with --profile or --replay")
+        if not plan.given & {"profile", "replay"}:
+            files = self.profiles.keys() - built_in_profiles().keys()
+            if files:
+                raise InputError(f"{self.name} ran {min(files)}, from a file: give it with --profile or --replay")
         if plan.load not in (None, self.manifest.settings.get("load")):
             raise InputError(f"{self.name} has its own rate, which the other side repeats: leave out --load")
         repeating = dataclasses.replace(plan, load=None, given=plan.given - {"load"}).with_defaults(self.plan())
@@ -216,7 +218,11 @@ def from_stored_sides(baseline: Stored, candidate: Stored, plan: Plan) -> tuple[
     manifest.profiles = [baseline.profiles[name] for name in names]
     manifest.stopped_by = "rounds"
     trials = adopt([baseline, candidate], manifest, criteria)
-    curves = {name: curve for name in names if (curve := baseline.curve(name)) and curve == candidate.curve(name)}
+    curves = {}
+    for name in names:
+        curve = baseline.curve(name)
+        if curve and curve == candidate.curve(name):
+            curves[name] = curve
     facts = {}
     for name in names:
         requests = min(sum(len(each.measured) for each in side.holds(name)) for side in (baseline, candidate))
@@ -232,9 +238,8 @@ def adopt(sides: Sequence[Stored | None], manifest: Manifest, criteria: Criteria
     for position, side in enumerate(sides):
         if not side:
             continue
-        label = unused_name(
-            side.label or ("baseline", "candidate")[position], [each.label for each in manifest.targets]
-        )
+        wanted = side.label or ("baseline", "candidate")[position]
+        label = unused_name(wanted, [each.label for each in manifest.targets])
         manifest.targets.insert(position, replace(side.target, label=label, origin=side.origin))
         # These are kept, so that this folder can be the next gate's baseline.
         manifest.settings |= {key: side.manifest.settings.get(key) for key in ("load", "duration_s")}

@@ -53,7 +53,8 @@ class Sweep(Study):
         return cls(experiment.manifest, _script(experiment, points), experiment.requirements)
 
     def judge(self, digests: Sequence[Digest]) -> Judgement:
-        summary = describe(self.manifest, digests, evidence := gather_evidence(self.manifest, digests))
+        evidence = gather_evidence(self.manifest, digests)
+        summary = describe(self.manifest, digests, evidence)
         on_replies = judge_replies(summary, self.manifest, digests)
         summary.sweep = sweep_points(summary.results, self.manifest, evidence, on_replies)
         judged = [each.meets_slo for each in summary.sweep if each.meets_slo is not None]
@@ -64,7 +65,8 @@ class Sweep(Study):
 def _points(axes: Mapping[str, Sequence[Any]]) -> list[Point]:
     """The pace varies fastest, and rises, so that an overload is met before the points that lie past it."""
     values = {key: list(dict.fromkeys(Plan.of(**{key: each}).value_of(key) for each in axes[key])) for key in axes}
-    if (count := math.prod(map(len, values.values()))) > MAX_POINTS:
+    count = math.prod(map(len, values.values()))
+    if count > MAX_POINTS:
         flags = " or ".join(map(flag_name, values))
         raise InputError(f"the sweep has {count:,} points, over the limit of {MAX_POINTS}: shorten {flags}")
     keys = sorted(values, key=lambda key: (key in ("rate", "concurrency"), key == "output_tokens"))
@@ -83,7 +85,8 @@ def _script(experiment: Experiment, points: Mapping[str, Point]) -> Script[None]
     design = replace(choose_design(inputs, experiment.targets, sized), may_slice=False)
     experiment.adopt(design, sized)
     # Targets that cannot be up together each run the whole sweep, so that each is started once.
-    for targets in [[each] for each in experiment.targets] if design.order == "one_at_a_time" else [experiment.targets]:
+    groups = [[each] for each in experiment.targets] if design.order == "one_at_a_time" else [experiment.targets]
+    for targets in groups:
         for _, names in itertools.groupby(points, lambda name: lengths_of(points[name])):
             yield from _rising(experiment, targets, list(names), points)
 
@@ -93,7 +96,8 @@ def _rising(
 ) -> Script[None]:
     """Play points of the same lengths, which share one cost curve for each target."""
     inputs = experiment.inputs
-    workloads = [each for name in names if (each := inputs.known_workloads[name])]
+    known = [inputs.known_workloads[name] for name in names]
+    workloads = [each for each in known if each]
     holds = yield from _long_holds(experiment, targets, workloads)
     seen_s = 0.0
     for previous, workload in itertools.pairwise([workloads[0], *workloads]):
@@ -119,7 +123,8 @@ def _long_holds(
     """Those of each target whose requests are long. The last workload is the heaviest, so it limits the bursts."""
     holds, most = {}, workloads[-1]
     for target in targets:
-        if own := (yield from long_holds(experiment, target, most.name, most)):
+        own = yield from long_holds(experiment, target, most.name, most)
+        if own:
             holds[target.label] = own
     if holds:
         round_s = sum(_sized(each, list(holds.values())).workload.timing.load_s for each in workloads)

@@ -93,11 +93,13 @@ def _judge(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
     if manifest.question.finds_rate:
         summary, evidence = judge_searches(manifest, digests)
     else:
-        summary = describe(manifest, digests, evidence := gather_evidence(manifest, digests))
+        evidence = gather_evidence(manifest, digests)
+        summary = describe(manifest, digests, evidence)
         summary.checks = check_slos(manifest, manifest.targets, evidence)
         add_comparisons(summary, manifest, digests, evidence, rank=False)
     if manifest.simulation:
-        rounds = {key: whole for key, each in evidence.items() if (whole := finished(each.rounds))}
+        finished_rounds = {key: finished(each.rounds) for key, each in evidence.items()}
+        rounds = {key: own for key, own in finished_rounds.items() if own}
         labels, clauses = [target.label for target in manifest.targets], clauses_by_profile(manifest.question)
         summary.tuning = rank_settings(summary, manifest.simulation, labels, clauses, rounds)
         if not (manifest.targets[0].modes or "program" in manifest.targets[0].settings):
@@ -131,7 +133,10 @@ def _candidates(texts: Sequence[str], plan: Plan, inputs: Inputs) -> dict[str, T
 
 def _script(experiment: Experiment, candidates: Mapping[str, Target], cost: CostModel | None) -> Script[None]:
     workloads = yield from _workloads(experiment)
-    calibration = Calibration(cost) if cost else (yield from calibrate(experiment, candidates))
+    if cost:
+        calibration = Calibration(cost)
+    else:
+        calibration = yield from calibrate(experiment, candidates)
     traffic = _traffic(experiment.inputs)
     settings = {text: as_assumed(target.deployment, target, traffic) for text, target in candidates.items()}
     simulation = _simulate(experiment, settings, calibration.cost, workloads)
@@ -154,7 +159,8 @@ def _script(experiment: Experiment, candidates: Mapping[str, Target], cost: Cost
 
 def _url_script(experiment: Experiment) -> Script[None]:
     """Only the server as it is can run live. It may have other users, so bursts stay within the stated load."""
-    [target], workloads = experiment.targets, (yield from _workloads(experiment))
+    [target] = experiment.targets
+    workloads = yield from _workloads(experiment)
     most = {each.name: None if experiment.inputs.plan.load else each for each in workloads}
     calibration = yield from from_bursts(experiment, target, most)
     limit = batch_limit([each for trial in experiment.digests for each in trial.bursts], streams=True)
@@ -167,9 +173,12 @@ def _url_script(experiment: Experiment) -> Script[None]:
 
 def _workloads(experiment: Experiment) -> Script[list[Workload]]:
     """There are none in a search for the highest rate."""
+    if experiment.inputs.criteria.finds_rate:
+        return []
     workloads = []
-    for name in () if experiment.inputs.criteria.finds_rate else experiment.inputs.profiles:
-        workloads.append((yield from with_rate(experiment, name)))
+    for name in experiment.inputs.profiles:
+        workload = yield from with_rate(experiment, name)
+        workloads.append(workload)
     return workloads
 
 

@@ -42,7 +42,8 @@ def cache_of(evidence: Evidence, target: TargetInfo) -> Cache | None:
     measured = requests[requests.is_measured]
     if measured.empty:
         return None
-    hits = reported = _reported_hits(measured, evidence, target)
+    reported = _reported_hits(measured, evidence, target)
+    hits = reported
     ideal_fraction = _fraction(measured, "ideal_tokens")
     price_ms = _ms_per_token(requests, hits)
     if not hits and ideal_fraction and price_ms:

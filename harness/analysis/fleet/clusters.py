@@ -45,7 +45,10 @@ def find_clusters(trial: Trial) -> Clusters | None:
     """Return None unless the timing shows how many replicas there are. There may be just one."""
     records = trial.records
     firsts_s = records.first_output_s[records.chunks > TOKENS_TO_LINK].dropna().sort_values()
-    if len(firsts_s) < MIN_STREAMS or (records.choices > 1).any() or not (chains := _chains(trial, firsts_s)):
+    if len(firsts_s) < MIN_STREAMS or (records.choices > 1).any():
+        return None
+    chains = _chains(trial, firsts_s)
+    if not chains:
         return None
     count, held_fraction = _most_at_once(chains)
     if held_fraction < USUAL_FRACTION:

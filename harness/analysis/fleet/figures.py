@@ -137,7 +137,8 @@ def _step_costs(by_name: dict[str, list[tuple[Digest, Source]]]) -> Iterator[pd.
 
 
 def _scraped_mean(field: Field, rounds: Sequence[tuple[Digest, Source]]) -> float | None:
-    values = [value for each in rounds if (value := scraped.figure(field, *each)) is not None]
+    figures = [scraped.figure(field, trial, source) for trial, source in rounds]
+    values = [each for each in figures if each is not None]
     return sum(values) / len(values) if values else None
 
 

@@ -103,7 +103,8 @@ class _Replies:
         """Cut the bursts that are larger than the server's limit: a stalled front end sends several batches at once."""
         ends_s, sizes = self.ended_s[openers], np.diff(openers, append=len(self.rows))
         sent_in_time = np.searchsorted(np.sort(self.sent_s), np.append(-np.inf, ends_s[:-1]) - batch_s)
-        if not (cap := usual_size(sizes[sent_in_time > openers + sizes])):
+        cap = usual_size(sizes[sent_in_time > openers + sizes])
+        if not cap:
             return openers, ends_s
         counts = np.maximum(1, np.round(sizes / cap)).astype(int)
         burst = np.repeat(np.arange(len(openers)), counts)

@@ -96,8 +96,8 @@ def _risks(manifest: Manifest, rounds: int, clauses: int) -> tuple[float, float]
     looks = manifest.design.looks
     passing_looks = tuple(each for each in looks if each >= min(manifest.design.first_pass, looks[-1]))
     if manifest.question.finds_rate:  # Each confirmation has its own looks, so the end of the search says nothing.
-        fail_risk = risk_at_look(ALL_FALSE_FAILS / clauses, looks, rounds, False)
-        return min(RISK, fail_risk), risk_at_look(CONFIRMATION_RISK, passing_looks, rounds, False)
+        fail_risk = risk_at_look(ALL_FALSE_FAILS / clauses, looks, rounds, is_last=False)
+        return min(RISK, fail_risk), risk_at_look(CONFIRMATION_RISK, passing_looks, rounds, is_last=False)
     fail_risk = risk_at_look(ALL_FALSE_FAILS / clauses, looks, rounds, manifest.reached_limit)
     return min(RISK, fail_risk), min(RISK, risk_at_look(FALSE_PASS_RISK, passing_looks, rounds, manifest.reached_limit))
 
@@ -124,7 +124,12 @@ def judge(
     If the queue model explains the `holds` that the parts came from, it takes their luck out of the interval.
     """
     metric = clause.metric
-    unit = "ms" if metric.name in TIMES else "per_s" if metric.higher_is_better else "fraction"
+    if metric.name in TIMES:
+        unit = "ms"
+    elif metric.higher_is_better:
+        unit = "per_s"
+    else:
+        unit = "fraction"
     check = Check(rule=clause.text, metric=str(metric), unit=unit, limit=clause.limit, verdict="inconclusive")
     filled = [part for part in parts if len(part)]
     if not filled:
@@ -163,13 +168,15 @@ def meets_limits(clauses: Sequence[Clause], trial: Digest) -> "pd.Series[bool]":
     requests = trial.requests
     good = requests.ok & (requests.chunks > 0)
     for clause in clauses:
-        if (metric := clause.metric).name in TIMES:
-            if metric.name == "itl":
-                by_row_ms = {row: metric.of(gaps_ms) for row, gaps_ms in trial.gaps_of(requests.index)}
-                own_ms = pd.Series(by_row_ms, requests.index, float)
-            else:
-                own_ms = requests[f"{metric.name}_ms"]
-            good &= ~(own_ms > clause.limit) | ~metric.covers(requests, trial)
+        metric = clause.metric
+        if metric.name not in TIMES:
+            continue
+        if metric.name == "itl":
+            by_row_ms = {row: metric.of(gaps_ms) for row, gaps_ms in trial.gaps_of(requests.index)}
+            own_ms = pd.Series(by_row_ms, requests.index, float)
+        else:
+            own_ms = requests[f"{metric.name}_ms"]
+        good &= ~(own_ms > clause.limit) | ~metric.covers(requests, trial)
     return good
 
 

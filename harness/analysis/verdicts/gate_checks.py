@@ -67,8 +67,11 @@ def _check(tolerance: Tolerance, pairing: Pairing, profile: str) -> Check:
         rule_out_pass(check, doubt)
     times_whole_calls = metric == COST and not design.curves[profile].streams
     grows_with_work = metric.name in ("latency", "throughput") or times_whole_calls
-    if check.verdict == "fail" and grows_with_work and (shortfall := shortfall_in_work(*holds)):
-        rule_out_verdict(check, f"the baseline may have done less work, as {shortfall}: only times per token compare")
+    if check.verdict == "fail" and grows_with_work:
+        shortfall = shortfall_in_work(holds.baseline, holds.candidate)
+        if shortfall:
+            cause = f"the baseline may have done less work, as {shortfall}"
+            rule_out_verdict(check, f"{cause}: only times per token compare")
     if check.unit == "ratio" and ran_on_unlike_machines(pairing.manifest):
         rule_out_verdict(check, "the sides ran on different kinds of machine: measure both on one")
     for side in pairing.with_roles(*roles):
@@ -81,8 +84,9 @@ def _cost_check(tolerance: Tolerance, pairing: Pairing, profile: str) -> Check:
     rounds = _rounds(pairing.valid("bursts"))
     checks = []
     for piece in pieces_of(pairing.manifest.design.curves[profile]):
-        checks.append(ratio_check(tolerance, pairing.cost_ratio(piece), rounds))
-        checks[-1].point = str(piece)
+        check = ratio_check(tolerance, pairing.cost_ratio(piece), rounds)
+        check.point = str(piece)
+        checks.append(check)
     failed = [each for each in checks if each.verdict == "fail"]
     if failed:
         return max(failed, key=lambda each: each.value or 0)
@@ -130,7 +134,9 @@ def _doubts(tolerance: Tolerance, holds: Sides) -> Iterator[str]:
     before, after = (work_doubts(metric, tolerance.limit, side) for side in holds)
     yield from (doubt for kind, doubt in after.items() if kind not in before)
     yield from repeat_doubts(holds.candidate)
-    if metric.name != "error_rate" and (shortfall := shortfall_in_work(holds.candidate, holds.baseline)):
+    if metric.name == "error_rate":
+        return
+    if shortfall := shortfall_in_work(holds.candidate, holds.baseline):
         yield f"the candidate may have done less work, as {shortfall}"
 
 

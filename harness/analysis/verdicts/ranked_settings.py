@@ -35,18 +35,24 @@ def worst_figures(each_profile: Sequence[Figures]) -> Figures:
     for name in dict.fromkeys(name for figures in each_profile for name in figures):
         values = [figures[name] for figures in each_profile if name in figures]
         known = [value for value in values if value is not None]
-        merged[name] = None if None in values else min(known) if name.startswith(RATES) else max(known)
+        best_is_highest = name.startswith(RATES)
+        if None in values:
+            merged[name] = None
+        else:
+            merged[name] = min(known) if best_is_highest else max(known)
     return merged
 
 
 def margin_of(clauses: Sequence[Clause], figures: Figures) -> float:
     """The headroom of the tightest clause, as a fraction of its limit."""
-    spare = [
-        -math.inf
-        if (value := figures[str(each.metric)]) is None
-        else (value / each.limit - 1) * (1 if each.metric.higher_is_better else -1)
-        for each in clauses
-    ]
+    spare = []
+    for clause in clauses:
+        value = figures[str(clause.metric)]
+        if value is None:
+            spare.append(-math.inf)
+        else:
+            excess = value / clause.limit - 1
+            spare.append(excess if clause.metric.higher_is_better else -excess)
     return min(spare, default=1)
 
 
@@ -62,9 +68,7 @@ def rank_settings(
     confirmed = [_confirmed(summary, target, predictions.get(target), clauses, rounds) for target in targets]
     confirmed.sort(key=lambda each: (PREFERENCE.index(each.verdict), *by_figures(each)))
     # A setting that is better in every figure comes first even if its own verdict is still open.
-    while better := next(
-        (each for each in confirmed if each.verdict in PREFERENCE[:2] and _beats(each, confirmed[0])), None
-    ):
+    while better := _better_than_first(confirmed):
         confirmed.sort(key=lambda each: each is not better)
     # A setting that the generator could not saturate may be the true best.
     if any((each.at_least_rps or 0) > (confirmed[0].measured.get("max_rps") or math.inf) for each in summary.capacity):
@@ -85,11 +89,17 @@ def by_figures(setting: Confirmed) -> tuple[float, float, float]:
     return -(setting.measured.get("max_rps") or 0), -margin, setting.measured.get("latency.p95") or math.inf
 
 
+def _better_than_first(confirmed: Sequence[Confirmed]) -> Confirmed | None:
+    may_pass = (each for each in confirmed if each.verdict in ("pass", "inconclusive"))
+    return next((each for each in may_pass if _beats(each, confirmed[0])), None)
+
+
 def _beats(one: Confirmed, other: Confirmed) -> bool:
     """Whether one setting is better in some measured figure, and worse in none."""
     gains = []
     for name, value in other.measured.items():
-        if (own := one.measured.get(name)) is None or value is None:
+        own = one.measured.get(name)
+        if own is None or value is None:
             return False
         gains.append(own - value if name.startswith((*RATES, "max_rps")) else value - own)
     return bool(gains) and min(gains) >= 0 and max(gains) > 0
@@ -97,11 +107,11 @@ def _beats(one: Confirmed, other: Confirmed) -> bool:
 
 def frontier(predictions: Sequence[Prediction]) -> list[Prediction]:
     """The Pareto frontier of throughput and latency, in order of increasing latency."""
-    points = [
-        (tail_ms, each.rate_rps or each.figures["peak_rps"] or 0, each)
-        for each in predictions
-        if each.margin is not None and (tail_ms := each.figures.get("latency.p95"))
-    ]
+    points = []
+    for each in predictions:
+        tail_ms = each.figures.get("latency.p95")
+        if tail_ms and each.margin is not None:
+            points.append((tail_ms, each.rate_rps or each.figures["peak_rps"] or 0, each))
     kept, highest_rps = [], 0.0
     for _, rps, each in sorted(points, key=lambda point: (round(point[0], 6), -point[1])):
         if rps > highest_rps * 1.01:

@@ -41,21 +41,31 @@ def parse_clause(text: str) -> Clause:
     try:
         if not (found := re.fullmatch(rf"{_METRIC}([<>])=?\s*{_NUMBER}\s*([^\s0-9.]*)\s*", text)):
             raise InputError("it needs a metric, < or >, and a limit")
-        metric, (relation, number, unit) = _metric(*found.groups()[:4]), found.groups()[4:]
+        metric = _metric(*found.groups()[:4])
+        relation, number, unit = found.groups()[4:]
         if metric == COST:
             raise InputError("cost is a ratio to a baseline, so it takes a --tolerance of bench gate")
         if (relation == ">") != metric.higher_is_better:
             raise InputError(f"{metric.name} takes {'<' if relation == '>' else '>'}")
-        units = _TIME_UNITS_MS if metric.name in TIMES else {"": 1, "/s": 1} if metric.name in RATES else {"%": 0.01}
+        units = _units_of(metric)
         if unit.lower() not in units:
             raise InputError(f"its limit needs the unit {' or '.join(filter(None, units))}")
         limit = round(float(number) * units[unit.lower()], 15)
-        if not limit or (metric.name == "error_rate" and limit >= 1):
-            raise InputError("no run can prove a limit of 0" if not limit else "every run meets it")
+        if not limit:
+            raise InputError("no run can prove a limit of 0")
+        if metric.name == "error_rate" and limit >= 1:
+            raise InputError("every run meets it")
     except InputError as error:
         examples = "'ttft.p99<500ms', 'latency.mean[length=short]<1s', 'error_rate<1%' or 'throughput>100'"
         raise InputError(f"--slo {text!r}: {error}. Write it like {examples}") from None
     return Clause(text.strip(), metric, limit)
+
+
+def _units_of(metric: Metric) -> dict[str, float]:
+    """The units that a limit may be written in, each with its factor."""
+    if metric.name in TIMES:
+        return _TIME_UNITS_MS
+    return {"": 1, "/s": 1} if metric.name in RATES else {"%": 0.01}
 
 
 def clauses_of(question: Question, profile: str) -> list[Clause]:
@@ -75,8 +85,10 @@ def parse_tolerance(text: str) -> Tolerance:
             raise InputError("it needs the unit %")
         if metric.higher_is_better and metric != Metric("throughput"):
             raise InputError("the only rate that a gate takes is the whole throughput")
-        if not fraction or (metric.name not in (*TIMES, COST.name) and fraction >= 1):
-            raise InputError("no run can prove a tolerance of 0" if not fraction else "every run meets it")
+        if not fraction:
+            raise InputError("no run can prove a tolerance of 0")
+        if metric.name not in (*TIMES, COST.name) and fraction >= 1:
+            raise InputError("every run meets it")
     except InputError as error:
         examples = "'cost=5%', 'latency.p99=25%', 'throughput=10%' or 'error_rate=0.5%'"
         raise InputError(f"--tolerance {text!r}: {error}. Write it like {examples}") from None
@@ -101,7 +113,9 @@ def wrong_rate_limit(text: str) -> float:
 
 
 def _metric(name: str, statistic: str | None, by: str | None, group: str | None) -> Metric:
-    if (name := name.lower()) not in (known := (*TIMES, *RATES, "error_rate", COST.name)):
+    name = name.lower()
+    known = (*TIMES, *RATES, "error_rate", COST.name)
+    if name not in known:
         raise unknown("metric", name, [*known, WRONG_RATE])
     if by and by not in get_args(By):
         raise unknown("kind of group", by, get_args(By))
@@ -114,7 +128,8 @@ def _metric(name: str, statistic: str | None, by: str | None, group: str | None)
         if statistic:
             raise InputError(f"{name} takes no .{statistic}")
         return Metric(name, None, scope)
-    if (statistic := (statistic or "").lower()) == "mean":
+    statistic = (statistic or "").lower()
+    if statistic == "mean":
         return Metric(name, None, scope)
     found = re.fullmatch(r"p([0-9]{1,2}(?:\.[0-9]{1,3})?)", statistic.replace("p999", "p99.9"))
     if not found or not float(found[1]):

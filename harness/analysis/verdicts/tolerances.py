@@ -64,7 +64,8 @@ def error_check(tolerance: Tolerance, trials: Sides, risks: Risks, rounds: int) 
     if not (baseline[1] and candidate[1]):
         check.reason = "a side has too few measurements of it"
         return check
-    check.value, check.low, check.high = interval = added_share(baseline, candidate, risks)
+    interval = added_share(baseline, candidate, risks)
+    check.value, check.low, check.high = interval
     check.baseline_value, check.candidate_value = baseline[0] / baseline[1], candidate[0] / candidate[1]
     check.rounds = rounds
     if interval.low > tolerance.limit:
