@@ -26,8 +26,10 @@ SLACK_S = 0.25
 WRITES_TO_NOTICE = 2
 """A server that is writing a stream finds out sooner: its second write to a closed connection fails."""
 MIN_SCRAPES = 3
-PROMPT_MARGIN, TEMPLATE_TOKENS = 1.1, 64
-"""A server may count a prompt as this much longer than was asked for, and add this much to it."""
+PROMPT_MARGIN = 1.1
+"""A server may count a prompt as this much longer than was asked for."""
+TEMPLATE_TOKENS = 64
+"""A server may also add this many tokens to a prompt."""
 
 Floats = NDArray[np.float64]
 
@@ -75,7 +77,8 @@ def _by_log(trial: Trial) -> Abandoned:
     ends_s = trial.batches.end_s.to_numpy() - trial.window_start_s
     left_s = hang_ups(trial).reindex(trial.records.index, fill_value=np.inf).to_numpy()
     overdue_from_s = _overdue_from_s(trial).reindex(trial.records.index, fill_value=np.inf).to_numpy()
-    abandoned, overdue = np.zeros(len(starts_s)), np.zeros(len(starts_s))
+    abandoned = np.zeros(len(starts_s))
+    overdue = np.zeros(len(starts_s))
     for numbers, rows in trial.batch_members():
         abandoned += np.bincount(numbers[starts_s[numbers] > left_s[rows]], minlength=len(starts_s))
         overdue += np.bincount(numbers[starts_s[numbers] > overdue_from_s[rows]], minlength=len(starts_s))
@@ -100,7 +103,8 @@ def _by_gauges(trial: Trial) -> Abandoned | Unknown:
     if not is_covered or readings.at_s.between(0, duration_s).sum() < MIN_SCRAPES:
         return Unknown("its metrics do not cover the window")
 
-    records, at_s = trial.records, readings.at_s.to_numpy()
+    records = trial.records
+    at_s = readings.at_s.to_numpy()
     held = readings.held.to_numpy()
     abandoned = held - _count_at(at_s, records.sent_s, records.ended_s)
     allowed_until_s = _overdue_from_s(trial).reindex(records.index).fillna(records.ended_s)
@@ -165,7 +169,8 @@ def _most_within(since_s: Floats, at_s: Floats, from_s: "pd.Series[float]", unti
     """The most spans that overlap at any one time from each `since_s` to its `at_s`."""
     rises_s = np.sort(from_s)
     peaks = _count_at(rises_s, from_s, until_s)
-    firsts, ends = np.searchsorted(rises_s, since_s), np.searchsorted(rises_s, at_s, "right")
+    firsts = np.searchsorted(rises_s, since_s)
+    ends = np.searchsorted(rises_s, at_s, "right")
     at_first = _count_at(since_s, from_s, until_s)
     most = [peaks[first:end].max(initial=count) for first, end, count in zip(firsts, ends, at_first, strict=True)]
     return np.array(most, float)

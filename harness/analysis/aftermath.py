@@ -22,12 +22,18 @@ from harness.analysis.verdicts.clauses import meets_limits
 from harness.analysis.verdicts.rules import Clause
 from harness.store.records import GENERATOR_LIMIT
 
-WINDOWS, LEAST_USERS = 10, 10
-"""A window is this part of the watch, or as long as this many users take to arrive."""
+WINDOWS = 10
+"""The watch is cut into this many windows."""
+LEAST_USERS = 10
+"""A window is longer if this many users take longer to arrive."""
 LIFE_WINDOWS = 3
 """The users of the spike may go on trying for about this many windows."""
-BACK_FRACTION, TIPPED_FRACTION, STORM_FRACTION = 0.9, 0.5, 0.25
-"""Goodput is back above the first fraction of the usual, was lost below the second, and is stuck below the third."""
+BACK_FRACTION = 0.9
+"""Goodput is back above this fraction of the usual."""
+TIPPED_FRACTION = 0.5
+"""Goodput was lost below this fraction of the usual."""
+STORM_FRACTION = 0.25
+"""Goodput is stuck if less than this fraction of the attempts succeed."""
 LATE_SEND_FRACTION = 0.05
 """The load counts as sent on time if the sends lag by less than this fraction of a window."""
 
@@ -88,7 +94,8 @@ class Aftermath:
         late = due_between(self._users, self.spike_s / 2, self.spike_s + self._window_s / 2)
         if late.empty:
             return False
-        served, patience = Served.of(late), self.trial.info.patience
+        served = Served.of(late)
+        patience = self.trial.info.patience
         if patience.latency_s or patience.ttft_s:
             return served.ok < BACK_FRACTION * self.usual.ok and not served.reaches(TIPPED_FRACTION, self.usual)
         return not served.reaches(TIPPED_FRACTION, self.usual)
@@ -156,7 +163,8 @@ class Aftermath:
         """Up to when every attempt's fate is known. Of the latest ones, only the quick have ended."""
         if self._users.empty:
             return 0
-        attempts, now_s = self._attempts, self._attempts.ended_s.max()
+        attempts = self._attempts
+        now_s = self._attempts.ended_s.max()
         slowest_s = attempts.took_s[attempts.ended_s >= now_s - self._window_s / 2].max()
         return float(min(self.spike_s + self.watch_s, self._users.due_s.max(), now_s - slowest_s))
 

@@ -25,11 +25,14 @@ from harness.traffic.timing import Burst
 MIN_STREAM_OUTPUTS = 5
 CALL_GAP = 0.3
 """Replies belong to different calls if they end further apart than this fraction of the first reply's time."""
-MOST_STREAMS_IN_STEP, MOST_TOKENS_PER_GAP = 16, 1.2
-"""A server takes a while to write one step's tokens to more streams, and chunks of several tokens hide its steps."""
+MOST_STREAMS_IN_STEP = 16
+"""A server takes a while to write one step's tokens to more streams than this."""
+MOST_TOKENS_PER_GAP = 1.2
+"""Chunks of several tokens hide a server's steps."""
 APART_MS, APART_STEPS = 4, 0.25
 """Streams are out of step if their tokens usually come further apart than both of these."""
-TOKENS_MEANWHILE, FEW_REQUESTS = 3, 16
+TOKENS_MEANWHILE = 3
+FEW_REQUESTS = 16
 
 
 class BurstTimes(NamedTuple):

@@ -21,7 +21,9 @@ from harness.store.result import Result
 from harness.store.summary import Comparison, Curve, Ranking
 
 PERCENTILES = [Metric(name, percent) for name in ("latency", "ttft") for percent in (50, 95, 99)]
-MEDIAN, TAIL, PER_TOKEN = Metric("latency", 50), Metric("latency", 95), Metric("tpot", 50)
+MEDIAN = Metric("latency", 50)
+TAIL = Metric("latency", 95)
+PER_TOKEN = Metric("tpot", 50)
 FIRST_TOKEN = Metric("ttft")
 """A mean counts every miss of a prefix cache, and needs far fewer requests than a tail."""
 COMPARED_METRICS = {str(metric): metric for metric in (*PERCENTILES, PER_TOKEN, THROUGHPUT, FIRST_TOKEN)}
@@ -29,7 +31,8 @@ LEADER_METRICS = [MEDIAN, TAIL, Metric("ttft", 95)]
 ERROR_RATE_SLACK = 0.001
 SILENT_SLACK = 0.02
 """A model may end a few replies at once, by chance on either side."""
-CLOSE_RIVAL, GLARING = 1.3, 2
+CLOSE_RIVAL = 1.3
+GLARING = 2
 TIE = 1.1
 """Two targets are known to tie once their ratio is known to lie within this factor of 1."""
 
@@ -40,7 +43,8 @@ class Field:
     def __init__(self, manifest: Manifest, trials: Mapping[str, list[Digest]]) -> None:
         pairs = product(trials, repeat=2)
         self._pairings = {(one, other): Pairing(manifest, Sides(trials[one], trials[other])) for one, other in pairs}
-        self._manifest, self._trials = manifest, trials
+        self._manifest = manifest
+        self._trials = trials
         self._comparisons: dict[tuple[Metric, str, str], Comparison | None] = {}
         self.traffic = {label: self._pairings[label, label].traffic.baseline for label in trials}
         self.baseline = next(iter(trials))
@@ -92,7 +96,8 @@ class Field:
                 if label == self.baseline:
                     continue
                 if ratio := pairing.cost_ratio(piece):
-                    point.time_ms, point.outcome = ratio.candidate, _outcome(ratio.log, higher_is_better=False)
+                    point.time_ms = ratio.candidate
+                    point.outcome = _outcome(ratio.log, higher_is_better=False)
                     point.ratio, point.low, point.high = (finite(each) or None for each in ratio.log.exp())
             yield curve_of([each for each in trials if each.info.role == "bursts"], design.streams, points)
 
@@ -183,7 +188,8 @@ class Field:
         return None
 
     def _flaw_of(self, leader: str) -> str | None:
-        error_rates, silent = {}, {}
+        error_rates = {}
+        silent = {}
         for label, trials in self.traffic.items():
             measured = max(1, sum(len(each.measured) for each in trials))
             error_rates[label] = sum(len(each.measured) - len(each.succeeded) for each in trials) / measured

@@ -146,7 +146,8 @@ def _prefill_ms_per_token(points: Sequence[CostPoint]) -> float | None:
     prefills = [each for each in points if each.phase == "prefill"]
     if len(prefills) < 2 or prefills[-1].time_ms <= prefills[0].time_ms:
         return None
-    short, long = prefills[0], prefills[-1]
+    short = prefills[0]
+    long = prefills[-1]
     return (long.time_ms - short.time_ms) / (long.prompt_tokens - short.prompt_tokens)
 
 

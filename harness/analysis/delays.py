@@ -95,7 +95,8 @@ class _Charges:
     def __init__(self, shares: StepShares, tenant: int, users: pd.DataFrame) -> None:
         trial = shares.trial
         assert trial.batches is not None
-        self._shares, self._inside = shares, shares.inside(tenant)
+        self._shares = shares
+        self._inside = shares.inside(tenant)
         self._steps_of_worker = trial.batches.groupby("worker").indices
         self._user_of_earlier = earlier_attempts(trial, users).user
         is_charged = trial.records.index.isin([*users.index, *self._user_of_earlier.index])
@@ -104,7 +105,8 @@ class _Charges:
 
     def of_user(self, row: int, metric: Timed, value_ms: float) -> NDArray[np.float64]:
         shares = self._shares
-        first_s, ended_s = shares.first_output_s[row], shares.ended_s[row]
+        first_s = shares.first_output_s[row]
+        ended_s = shares.ended_s[row]
         if metric == "tpot":
             return self._of_span(row, first_s, ended_s) * value_ms / max(1000 * (ended_s - first_s), 1e-9)
         until_s = np.fmin(first_s, ended_s) if metric == "ttft" else ended_s

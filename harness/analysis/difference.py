@@ -27,7 +27,8 @@ def explain(comparison: Comparison, metric: Metric, baseline: Evidence, candidat
     is_estimate = any(side.is_estimate for side in sides)
     means = [astuple(mean_estimated_split(each)) if is_estimate else each[PARTS].mean().tolist() for each in samples]
     changes: list[Any] = [None if old is None else new - old for old, new in zip(*means, strict=True)]
-    comparison.split_ms, comparison.split_source = PartialSplit(*changes), "timing" if is_estimate else "batch_log"
+    comparison.split_ms = PartialSplit(*changes)
+    comparison.split_source = "timing" if is_estimate else "batch_log"
 
 
 def changed_settings(baseline: TargetInfo, candidate: TargetInfo) -> dict[str, tuple[Any, Any]]:

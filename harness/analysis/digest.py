@@ -125,7 +125,8 @@ class Digest(Trial):
         One slow moment of the machine looks like a long memory. So if a typical third of the trial holds many times
         its own memory, that one counts.
         """
-        requests, duration_s = self.requests, self.info.timing.duration_s
+        requests = self.requests
+        duration_s = self.info.timing.duration_s
         times_s, step_s = np.linspace(0, duration_s, 999, retstep=True)
         sent, ended = (np.searchsorted(np.sort(each), times_s) for each in (requests.due_s, requests.ended_s))
         typical_s = float(np.median(list(map(_autocorrelation_steps, np.split(sent - ended, 3)))) * step_s)

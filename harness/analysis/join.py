@@ -84,7 +84,8 @@ def queue_depths(trial: Trial, split: pd.DataFrame) -> "pd.Series[float]":
     """How many requests each attempt in the window found waiting, whether it was then served or refused."""
     if trial.batches is None or trial.window_start_s is None or split.empty:
         return pd.Series(dtype=float)
-    requests, visits = trial.requests, trial.request_visits
+    requests = trial.requests
+    visits = trial.request_visits
     arrived_s = visits.arrived_s.fillna(requests.sent_s + trial.window_start_s)
     left_s = arrived_s + (split.fill_wait + split.busy_wait) / 1000
     if (~requests.ok & visits.arrived_s.notna()).any():  # One that failed may have begun to run first.
@@ -123,11 +124,16 @@ def _complete_visits(trial: Trial) -> pd.DataFrame:
 def _time_in_batches(trial: Trial) -> pd.DataFrame:
     """Return each request's worker, first batch start, time in batches, and the part of that spent on padding."""
     assert trial.batches is not None
-    count, batches = len(trial.records), trial.batches
+    count = len(trial.records)
+    batches = trial.batches
     wasted = (1 - batches.useful_tokens / batches.computed_tokens).fillna(0).to_numpy()
-    starts_s, ends_s = batches.start_s.to_numpy(), batches.end_s.to_numpy()
-    arrived_s, last_output_s = trial.request_visits.arrived_s.to_numpy(), trial.request_visits.last_output_s.to_numpy()
-    first_s, in_batches_s, padding_s = np.full(count, np.inf), np.zeros(count), np.zeros(count)
+    starts_s = batches.start_s.to_numpy()
+    ends_s = batches.end_s.to_numpy()
+    arrived_s = trial.request_visits.arrived_s.to_numpy()
+    last_output_s = trial.request_visits.last_output_s.to_numpy()
+    first_s = np.full(count, np.inf)
+    in_batches_s = np.zeros(count)
+    padding_s = np.zeros(count)
     workers = np.zeros(count, int)
     for numbers, rows in trial.batch_members():
         workers[rows] = batches.worker.to_numpy()[numbers]

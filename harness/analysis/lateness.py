@@ -30,7 +30,8 @@ TAIL_ACCURACY = Accuracy(ms=50.0, fraction=0.25)
 """A shared machine pauses occasionally, so p99 is invalid only past this limit. Past `ACCURACY` it gets a caveat."""
 TURN_MS = 0.5
 """Any client needs about this long between a reply and its next request."""
-QUICK_FRACTION, CLOCK_STEP_S = 0.1, 1e-6
+QUICK_FRACTION = 0.1
+CLOCK_STEP_S = 1e-6
 PAUSES_TO_RECOVER = 9
 """A server at 90% of its capacity needs this many times the length of a pause to work off the requests of it."""
 
@@ -62,7 +63,8 @@ def pauses(trial: Trial) -> pd.DataFrame:
         [requests.send_lag_ms, requests.first_read_lag_ms, requests.last_read_lag_ms], ignore_index=True
     )
     is_pause = lags_ms > np.fmax(ACCURACY.ms, ACCURACY.fraction * quick_ms)
-    ends_s, lengths_s = ends_s[is_pause].astype(float), lags_ms[is_pause] / 1000
+    ends_s = ends_s[is_pause].astype(float)
+    lengths_s = lags_ms[is_pause] / 1000
     found = {
         "start_s": ends_s - lengths_s,
         "length_s": lengths_s,
@@ -95,7 +97,8 @@ def _idle_users(trial: Trial) -> Problem | None:
 
     A pause delays only one request of each user, so no percentile shows it, but it lowers their throughput.
     """
-    info, requests = trial.info, trial.requests
+    info = trial.info
+    requests = trial.requests
     if not info.concurrency or requests.empty:
         return None
     since_s = (requests.due_s + requests.retrying_ms / 1000).clip(0, info.timing.duration_s)
@@ -126,14 +129,16 @@ def _lateness_effects(trial: Trial) -> Iterator[tuple[str, float, float, Accurac
     either_end_ms = np.maximum(requests.first_read_lag_ms, requests.last_read_lag_ms)
     elapsed_ms = requests.latency_ms.where(requests.ok, (requests.ended_s - requests.due_s) * 1000)
     timed_tokens = ((requests.latency_ms - requests.ttft_ms) / requests.tpot_ms).clip(1)
-    medians, tails = [(50, ACCURACY)], [(90, ACCURACY), (99, TAIL_ACCURACY)]
+    medians = [(50, ACCURACY)]
+    tails = [(90, ACCURACY), (99, TAIL_ACCURACY)]
     for metric, values_ms, own_ms, limits in (
         ("latency", elapsed_ms, late_ms, medians + tails),
         ("latency", trial.succeeded.latency_ms, late_ms[requests.ok], medians),
         ("ttft", requests.ttft_ms, requests.send_lag_ms + requests.first_read_lag_ms, medians + tails),
         ("tpot", requests.tpot_ms, either_end_ms / timed_tokens, medians),
     ):
-        seen_ms, true_ms = np.sort(values_ms.dropna()), np.sort((values_ms - own_ms).dropna().clip(0))
+        seen_ms = np.sort(values_ms.dropna())
+        true_ms = np.sort((values_ms - own_ms).dropna().clip(0))
         for percent, accuracy in limits:
             if position := rank(percent, len(seen_ms)):
                 base_ms = true_ms[position - 1]

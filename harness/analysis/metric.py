@@ -141,7 +141,8 @@ class Metric:
             succeeded = requests[f"{self.name}_ms"].to_numpy()[chosen & ok]
             if not self.counts_send_lag and self.name != "tpot":
                 succeeded = succeeded - requests.send_lag_ms.to_numpy()[chosen & ok]
-            times_ms, failures = succeeded[pd.notna(succeeded)].astype(np.float64), int(failed.sum())
+            times_ms = succeeded[pd.notna(succeeded)].astype(np.float64)
+            failures = int(failed.sum())
         failure_ms = math.inf if self.percent else trial.info.timeout_s * 1000
         np.maximum(times_ms, RESOLUTION_MS, out=times_ms)
         return np.append(times_ms, np.full(failures, failure_ms)) if failures and self.counts_failures else times_ms
@@ -168,6 +169,7 @@ def _gaps_ms(trial: Digest, rows: pd.Index) -> tuple[Sample, float]:
     return histogram.at_ranks_ms(np.ceil(np.arange(weight / 2, histogram.count, weight)).astype(int)), weight
 
 
-THROUGHPUT, ERROR_RATE = Metric("throughput"), Metric("error_rate")
+THROUGHPUT = Metric("throughput")
+ERROR_RATE = Metric("error_rate")
 COST = Metric("cost")
 """It stands for every point of the cost curve, and only a gate can judge it."""

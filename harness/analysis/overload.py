@@ -39,7 +39,8 @@ def filled_s(trial: Trial) -> float:
 
     A slow target may not have completed its first requests when the window opens.
     """
-    succeeded, timing = trial.requests.loc[trial.requests.ok, ["due_s", "latency_ms"]], trial.info.timing
+    succeeded = trial.requests.loc[trial.requests.ok, ["due_s", "latency_ms"]]
+    timing = trial.info.timing
     earliest = succeeded.nsmallest(max(1, len(succeeded) // 20), "due_s")
     filling_s = (earliest.latency_ms / 1000 - timing.warmup_s).clip(0).mean() if len(earliest) else 0
     return float(max(0, timing.duration_s - filling_s))
@@ -50,7 +51,8 @@ def unfilled_fraction(trial: Trial) -> float:
 
     A request, or a later turn of a conversation, can only be there once the load has run for as long as its age.
     """
-    succeeded, timing = trial.succeeded, trial.info.timing
+    succeeded = trial.succeeded
+    timing = trial.info.timing
     if succeeded.empty or (trial.info.gap_cv is None and not trial.info.concurrency):
         return 0
     began_s = succeeded.due_s
@@ -78,12 +80,14 @@ def backlog_keeps_growing(trial: Trial) -> bool:
     """
     if trial.info.concurrency:
         return False
-    duration_s, spikes = trial.info.timing.duration_s, trial.info.spikes
+    duration_s = trial.info.timing.duration_s
+    spikes = trial.info.spikes
     edges_s = np.linspace(0, duration_s, SEGMENTS + 1)
     if spikes:  # Each segment covers whole spike cycles, so that the segments are comparable.
         cycles = int(duration_s / spikes.every_s + 1e-9)
         edges_s = np.unique(np.linspace(0, cycles, SEGMENTS + 1).round()) * spikes.every_s
-    requests, succeeded = trial.requests.loc[trial.requests.phase != RETRIED, ["due_s", "ended_s"]], trial.succeeded
+    requests = trial.requests.loc[trial.requests.phase != RETRIED, ["due_s", "ended_s"]]
+    succeeded = trial.succeeded
     backlog = np.searchsorted(np.sort(requests.due_s), edges_s) - np.searchsorted(np.sort(requests.ended_s), edges_s)
     latencies_ms = succeeded.latency_ms.groupby(np.searchsorted(edges_s, succeeded.due_s, side="right")).median()
     return bool(

@@ -22,14 +22,18 @@ from harness.store.records import Role
 MIN_UNITS = 5
 PROCESS_SD = 0.02
 """The assumed standard deviation of a process's speed. Memory layout and the like last as long as the process does."""
-DRIFT_SD, DRIFT_SD_WITH_BURSTS = 0.1, 0.04
-"""The assumed standard deviation of the machine's speed between trials, and where bursts begin to measure it from."""
+DRIFT_SD = 0.1
+"""The assumed standard deviation of the machine's speed between trials."""
+DRIFT_SD_WITH_BURSTS = 0.04
+"""The same, as the assumption from which bursts begin to measure it."""
 QUEUE_GAIN = 1.5
 """A queue magnifies a change of speed by about this much."""
 BETWEEN_PROCESSES = Spread(math.sqrt(2) * PROCESS_SD, math.inf)
 BETWEEN_RUNS = Spread(math.sqrt(2) * DRIFT_SD, math.inf)
 """These two are the assumed spreads of a log ratio, to which both sides add."""
-COMPARISON_RISK, FALSE_PASS_RISK, FALSE_FAIL_RISK = 0.025, 0.025, 0.05
+COMPARISON_RISK = 0.025
+FALSE_PASS_RISK = 0.025
+FALSE_FAIL_RISK = 0.05
 
 
 class Ratio(NamedTuple):
@@ -66,7 +70,8 @@ class Pairing:
     @cached_property
     def traffic(self) -> Sides:
         """The very trials that each target's result describes."""
-        holds, slices = self.with_roles("measured", "search"), self.valid("sliced")
+        holds = self.with_roles("measured", "search")
+        slices = self.valid("sliced")
         return Sides(usable(holds.baseline) + slices.baseline, usable(holds.candidate) + slices.candidate)
 
     def risks(self, trials: Sides, higher_is_better: bool = False) -> Risks:
@@ -101,7 +106,8 @@ class Pairing:
     def cost_ratio(self, piece: Piece) -> Ratio | None:
         """The candidate's figure is the baseline's times the ratio, since pairs show it better than it does alone."""
         trials = self.valid("bursts")
-        before, after = piece.times_ms(trials.baseline), piece.times_ms(trials.candidate)
+        before = piece.times_ms(trials.baseline)
+        after = piece.times_ms(trials.candidate)
         ratios = {key: math.log(after[key] / before[key]) for key in before if key in after}
         point = point_of(piece, trials.baseline)
         if not (ratios and point):

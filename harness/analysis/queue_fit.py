@@ -22,9 +22,11 @@ from harness.store.trial import Trial
 
 LONG_LATENCY_S = 1
 """From this latency on, a hold is too long to repeat within minutes."""
-MIN_CONVERSATIONS, MAX_REQUESTS = 10, 50_000
-SMALL_ERROR, UNEXPLAINED_SHARE = 0.03, 0.5
-"""The error of the replayed latencies must be below the first, or below this share of their spread under the load."""
+MIN_CONVERSATIONS = 10
+MAX_REQUESTS = 50_000
+SMALL_ERROR = 0.03
+UNEXPLAINED_SHARE = 0.5
+"""The replayed latencies' error must be below `SMALL_ERROR`, or below this share of their spread under the load."""
 LIMIT_GAIN = 0.8
 """A limit came into play if assuming it cuts the error of the replayed TTFTs to this fraction."""
 MIN_PLACED = 0.8
@@ -32,7 +34,8 @@ MAX_RUN_GROWTH = 4
 KV_SHARE = 0.8
 """The streams that run at one moment may be longer than the mean, so only this share of the KV cache is counted on."""
 TOKEN_BUDGETS = (256, 512, 1024, 2048, 4096, 8192)
-MIN_OF_A_TENANT, MIXED_CONVERSATIONS = 3, 4000
+MIN_OF_A_TENANT = 3
+MIXED_CONVERSATIONS = 4000
 
 
 class TenantPart(NamedTuple):
@@ -125,7 +128,8 @@ class QueueFit:
 
 def fit_queue(trial: Trial, placement: Placement | None = None) -> QueueFit | None:
     """Return None unless the model explains this hold, which it cannot for whole replies."""
-    info, succeeded = trial.info, trial.succeeded
+    info = trial.info
+    succeeded = trial.succeeded
     if info.gap_cv is None or not info.rate_rps or info.slices or len(trial.records) > MAX_REQUESTS:
         return None
     if not succeeded.latency_ms.mean() >= 1000 * LONG_LATENCY_S or succeeded.tpot_ms.count() < len(succeeded) / 2:
@@ -135,7 +139,8 @@ def fit_queue(trial: Trial, placement: Placement | None = None) -> QueueFit | No
         return None
     streams = streams.assign(replica_number=_replica_numbers(streams, placement) if placement else 0)
     duration_s = info.timing.duration_s
-    begun, whole = streams[streams.due_s < duration_s], whole_conversations(streams, duration_s)
+    begun = streams[streams.due_s < duration_s]
+    whole = whole_conversations(streams, duration_s)
     by_replica = [own for _, own in streams.groupby("replica_number")]
     fewest_timed = min(len(_timed(own, duration_s)) for own in by_replica)
     if min(whole.conversation.nunique(), fewest_timed) < MIN_CONVERSATIONS:
@@ -156,7 +161,8 @@ def fit_queue(trial: Trial, placement: Placement | None = None) -> QueueFit | No
     most_streams = max(map(_most_running, by_replica))
     if any(math.isinf(each.slots) for each in models):
         most_streams = max(most_streams, _room_by_bursts(info, streams, len(models)))
-    fleet, seed = FleetModel(models, routing_of(begun)), info.seed + info.round
+    fleet = FleetModel(models, routing_of(begun))
+    seed = info.seed + info.round
     return QueueFit(fleet, most_streams, replayed_ms, conversations, info.rate_rps, info.gap_cv, seed, tenants)
 
 

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from harness.stats.intervals import Sample
 
 MODELLED_TIMES = ("latency", "ttft", "tpot")
-LONG_RUN_REQUESTS, EDGE_FRACTION = 20_000, 0.05
-"""The server fills at the start of a long run and empties at its end, so that much of each end is left out."""
+LONG_RUN_REQUESTS = 20_000
+EDGE_FRACTION = 0.05
+"""The server fills at the start of a long run and empties at its end, so this much of each end is left out."""
 TURNAROUND_S = 1e-4
 """Even with no think time, the next step has begun by the time that a later turn arrives."""
 
@@ -114,7 +115,8 @@ class QueueModel(NamedTuple):
 
     def peak_rps(self, traffic: Traffic) -> float:
         """The conversations a second that it completes with every slot in use."""
-        prompts, outputs = traffic.prompt_tokens.sum(), traffic.output_tokens.sum()
+        prompts = traffic.prompt_tokens.sum()
+        outputs = traffic.output_tokens.sum()
         steps = max(outputs / self.slots, (prompts + outputs) / (self.token_budget or math.inf))
         prefills = max(len(traffic.due_s), prompts / (self.token_budget or math.inf))
         prefilling_s = self.prefill_s * prefills + self.prompt_token_s * prompts
@@ -128,7 +130,8 @@ class QueueModel(NamedTuple):
 
     def play(self, traffic: Traffic) -> TimesMs:
         steps = self.steps(traffic)
-        due_s, first_s = steps.due_s, steps.ends_s(steps.first_step)
+        due_s = steps.due_s
+        first_s = steps.ends_s(steps.first_step)
         last_s = steps.ends_s(steps.first_step + traffic.output_tokens.astype(int) - 1)
         gaps = np.where(traffic.output_tokens > 1, traffic.output_tokens - 1, np.nan)
         return {
@@ -144,25 +147,32 @@ class QueueModel(NamedTuple):
     def steps(self, traffic: Traffic) -> Steps:
         stream_s = self._stream_s(traffic)
         slots = min(self.slots, self.token_budget or math.inf)
-        earliest_s, think_s = traffic.due_s.tolist(), [*traffic.think_s.tolist(), math.nan]
-        left, outputs = traffic.prompt_tokens.tolist(), traffic.output_tokens.astype(int).tolist()
+        earliest_s = traffic.due_s.tolist()
+        think_s = [*traffic.think_s.tolist(), math.nan]
+        left = traffic.prompt_tokens.tolist()
+        outputs = traffic.output_tokens.astype(int).tolist()
         waiting = sorted((earliest_s[row], row) for row in traffic.first_turns.tolist())
         running: list[tuple[int, int]] = []  # a heap, by the step that ends each stream
-        due_s, first_steps = np.zeros(len(left)), np.zeros(len(left), int)
+        due_s = np.zeros(len(left))
+        first_steps = np.zeros(len(left), int)
         runs: list[tuple[float, float, int, int]] = []
-        now_s, steps = -math.inf, 0
+        now_s = -math.inf
+        steps = 0
         while waiting or running:
             if not running:
                 now_s = max(now_s, waiting[0][0])
             joins_s = waiting[0][0] if waiting and len(running) < slots else math.inf
             until_an_end = running[0][0] - steps if running else math.inf
             room = self.token_budget - len(running) if self.token_budget else math.inf
-            streams, prefilled, count = len(running), 0.0, 1
+            streams = len(running)
+            prefilled = 0.0
+            count = 1
             if joins_s > now_s:
                 count = math.ceil(min(until_an_end, (joins_s - now_s) / (self.step_s + stream_s * streams)))
             elif left[waiting[0][1]] > room:
                 row = waiting[0][1]
-                streams, prefilled = streams + 1, room
+                streams = streams + 1
+                prefilled = room
                 count = int(min(until_an_end, math.ceil(left[row] / room) - 1))
                 left[row] -= count * room
             else:
@@ -173,7 +183,8 @@ class QueueModel(NamedTuple):
                     prefilled += chunk
                     streams += 1
                     if not left[row]:
-                        due_s[row], first_steps[row] = heapq.heappop(waiting)[0], steps
+                        due_s[row] = heapq.heappop(waiting)[0]
+                        first_steps[row] = steps
                         heapq.heappush(running, (steps + outputs[row], row))
                     if not self.token_budget:
                         break

@@ -87,7 +87,8 @@ def _mismatch(side: str, actual: float, asked: float, allowance: int) -> str | N
 def _ceiling(succeeded: pd.DataFrame) -> int | None:
     """The count at which longer prompts all stop. A tokenizer that merely differs would keep them in proportion."""
     prompts = succeeded[["prompt_tokens", "requested_prompt_tokens"]].dropna()
-    counted, asked = prompts.prompt_tokens, prompts.requested_prompt_tokens
+    counted = prompts.prompt_tokens
+    asked = prompts.requested_prompt_tokens
     longer = asked[counted == counted.max()]
     if len(longer) < 2:
         return None

@@ -48,7 +48,8 @@ MERGED_COLUMNS = [
 
 
 def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
-    rounds, info = evidence.timed, evidence.rounds[0].info
+    rounds = evidence.timed
+    info = evidence.rounds[0].info
     measured = _measured(rounds)
     succeeded = measured if measured.ok.all() else measured[measured.ok]
     seconds = sum(trial.info.measured_s for trial in rounds)
@@ -88,7 +89,8 @@ def merge(evidence: Evidence, probes: Sequence[Digest]) -> Result:
 
 def request_figures(evidence: Evidence, measured: pd.DataFrame | None = None) -> dict[str, Any]:
     """The fields of a `Result` that describe its requests, and so can be given for one tenant."""
-    rounds, info = evidence.timed, evidence.rounds[0].info
+    rounds = evidence.timed
+    info = evidence.rounds[0].info
     measured = _measured(rounds) if measured is None else measured
     succeeded = measured if measured.ok.all() else measured[measured.ok]
     failed = measured[~measured.ok]
@@ -200,7 +202,8 @@ def _summarised(histogram: Histogram) -> Distribution | None:
 def cost_of(result: Result, cost_per_hour: float | None) -> Cost | None:
     if not (cost_per_hour and result.throughput_rps):
         return None
-    per_s, tokens_per_s = cost_per_hour / 3600, result.output_tokens_per_s
+    per_s = cost_per_hour / 3600
+    tokens_per_s = result.output_tokens_per_s
     per_million_tokens = 1e6 * per_s / tokens_per_s if tokens_per_s else None
     per_thousand_requests = 1000 * per_s / result.throughput_rps
     return Cost(per_million_tokens, per_thousand_requests)

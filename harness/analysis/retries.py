@@ -10,8 +10,10 @@ from harness.store.records import GAVE_UP, RETRIED
 from harness.store.result import Retries
 from harness.store.trial import Trial
 
-FIRST_STREAMS, MIN_GAPS, FAST_FRACTION = 5, 4, 0.1
+FIRST_STREAMS = 5
 """A trial begins on an idle server, so the short gaps of its first streams are the server's fastest pace."""
+MIN_GAPS = 4
+FAST_FRACTION = 0.1
 MOSTLY_IN_TIME = 0.8
 NEARLY_IDLE_IN_FLIGHT = 3
 
@@ -57,7 +59,8 @@ def is_limit_too_short(trial: Trial) -> bool:
 
 def _too_long_to_stream(trial: Trial, gave_up: pd.DataFrame) -> int:
     """How many of these streams could not have ended in time at the server's fastest pace."""
-    limit_s, records = trial.info.patience.latency_s, trial.records
+    limit_s = trial.info.patience.latency_s
+    records = trial.records
     streams = records[records.first_output_s.notna() & (records.chunks > MIN_GAPS)]
     if not limit_s or gave_up.empty or streams.empty:
         return 0

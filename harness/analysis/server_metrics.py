@@ -26,7 +26,8 @@ def server_statistics(trials: Sequence[Trial], succeeded: pd.DataFrame) -> Batch
     statistics = metrics_statistics(trials) or BatchStatistics(source="replies")
     statistics.queue_ms = _finer_mean(succeeded.server_queue_ms, statistics.queue_ms)
     statistics.compute_ms = _finer_mean(succeeded.server_compute_ms, statistics.compute_ms)
-    cached, prompt_tokens = _mean(succeeded.cached_tokens), _mean(succeeded.prompt_tokens)
+    cached = _mean(succeeded.cached_tokens)
+    prompt_tokens = _mean(succeeded.prompt_tokens)
     if cached is not None and prompt_tokens:
         statistics.prefix_cache_hit_fraction = cached / prompt_tokens
     return None if statistics == BatchStatistics(source="replies") else statistics
@@ -37,7 +38,8 @@ def reported_split(slowest: pd.DataFrame) -> ReportedSplit | None:
 
     Return None if those exceed the measured latency, as when a reply sums the times of several inputs.
     """
-    queue_ms, compute_ms = _mean(slowest.server_queue_ms), _mean(slowest.server_compute_ms)
+    queue_ms = _mean(slowest.server_queue_ms)
+    compute_ms = _mean(slowest.server_compute_ms)
     if queue_ms is None and compute_ms is None:
         return None
     latency_ms = float(slowest.latency_ms.mean())

@@ -18,8 +18,9 @@ from harness.stats.intervals import finite
 from harness.store.records import Window
 from harness.store.result import Drift, TimeWindow
 
-MIN_WINDOWS, MIN_Z = 8, 2.4
-"""A drift needs this many windows, and this score in the Mann-Kendall test of a trend."""
+MIN_WINDOWS = 8
+MIN_Z = 2.4
+"""A drift needs this score in the Mann-Kendall test of a trend."""
 LOAD_CHANGE = 0.1
 DRIFTS: dict[str, tuple[Callable[[TimeWindow], float | None], float, float]] = {
     "latency.p50": (lambda each: each.latency_ms.p50 if each.latency_ms else None, 1.1, 0),
@@ -84,5 +85,6 @@ def _rise(values: Sequence[float], factor: float, amount: float) -> tuple[float,
     score = np.triu(np.sign(np.subtract.outer(values, values).T)).sum()
     ties = np.unique(values, return_counts=True)[1]
     variance = (count * (count - 1) * (2 * count + 5) - (ties * (ties - 1) * (2 * ties + 5)).sum()) / 18
-    first, last = float(np.median(values[: count // 4])), float(np.median(values[-(count // 4) :]))
+    first = float(np.median(values[: count // 4]))
+    last = float(np.median(values[-(count // 4) :]))
     return (first, last) if score > MIN_Z * math.sqrt(variance) and last > factor * first + amount else None

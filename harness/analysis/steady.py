@@ -23,8 +23,11 @@ DOUBTED_SHARE = 0.5
 """The model may misjudge how much the luck of a hold mattered, so this share of its correction is a margin."""
 MODEL_ERROR = 0.02
 """The ratio of the live figure to the model's may differ by this much between a hold and the long run."""
-MIN_REQUESTS, RANKS = 5, 9
-SECTIONS, LUCK_RISK, LENGTHS_RISK = 10, 0.005, 0.025
+MIN_REQUESTS = 5
+RANKS = 9
+SECTIONS = 10
+LUCK_RISK = 0.005
+LENGTHS_RISK = 0.025
 
 
 def is_modelled(metric: Metric, holds: Sequence[Digest]) -> bool:
@@ -51,7 +54,8 @@ def steady_interval(metric: Metric, holds: Sequence[Digest], blocks: int, risks:
     if metric.percent:
         ratio = ratio.widened(*_ratios_at_order_bounds(replayed, live, metric.percent, risks))
     measured = pooled_figure(live, metric.percent)
-    low, high = math.exp(run.figure) * ratio.low, math.exp(max(run.figure, run.limited)) * ratio.high
+    low = math.exp(run.figure) * ratio.low
+    high = math.exp(max(run.figure, run.limited)) * ratio.high
     return Interval(measured, low, high).widened(measured, measured)
 
 
@@ -60,7 +64,8 @@ def scaled_figure(metric: Metric, hold: Digest, run: LongRun) -> float:
 
     In a short hold, one percentile falls on one request. So the ratio is the median over the ranks around it.
     """
-    live, replayed = metric.sample(hold), _replayed_units(metric, hold, 1)[0].sample
+    live = metric.sample(hold)
+    replayed = _replayed_units(metric, hold, 1)[0].sample
     percents: list[float | None] = [None]
     if metric.percent:
         reach = min(metric.percent, 100 - metric.percent)

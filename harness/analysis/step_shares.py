@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from harness.analysis.timing.prefills import Chunks, Prompts, find_chunks
 from harness.store.trial import Trial
 
-PREFILL, DECODE = 0, 1
+PREFILL = 0
+DECODE = 1
 Shares = NDArray[np.float64]
 """Indexed by step, tenant, and `PREFILL` or `DECODE`."""
 
@@ -27,11 +28,15 @@ class StepShares:
 
     def __init__(self, trial: Trial, tenants: Sequence[str], is_estimate: bool) -> None:
         assert trial.batches is not None
-        self.trial, self._batches, self._is_estimate = trial, trial.batches, is_estimate
+        self.trial = trial
+        self._batches = trial.batches
+        self._is_estimate = is_estimate
         self._tenant_count = len(tenants)
         self._tenant_of_row = pd.Index(tenants).get_indexer(pd.Index(trial.requests.tenant))
-        self.starts_s, self.ends_s = trial.batches.start_s.to_numpy(), trial.batches.end_s.to_numpy()
-        records, visits = trial.requests, trial.request_visits
+        self.starts_s = trial.batches.start_s.to_numpy()
+        self.ends_s = trial.batches.end_s.to_numpy()
+        records = trial.requests
+        visits = trial.request_visits
         offsets_s = (visits.last_output_s - records.last_output_s).where(records.ok).fillna(trial.window_start_s or 0)
         self.arrived_s = visits.arrived_s.fillna(records.sent_s + offsets_s).to_numpy(float)
         self.first_output_s = (records.first_output_s + offsets_s).to_numpy(float)
@@ -88,7 +93,8 @@ class StepShares:
     def _find_first_steps(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Each request's first step, and how many it was in."""
         count = len(self.trial.records)
-        first_steps, step_counts = np.full(count, len(self.starts_s) - 1), np.zeros(count, np.int64)
+        first_steps = np.full(count, len(self.starts_s) - 1)
+        step_counts = np.zeros(count, np.int64)
         for steps, rows in self.trial.batch_members():
             np.minimum.at(first_steps, rows, steps)
             step_counts += np.bincount(rows, minlength=count)
@@ -122,7 +128,8 @@ class StepShares:
 
     def _is_prefill(self, steps: NDArray[np.int64], rows: NDArray[np.int64]) -> NDArray[np.bool_]:
         """A stream is in prefill until its first output. A whole reply is, in all but the steps of its later tokens."""
-        first_steps, first_output_s = self._first_steps[rows], self.first_output_s[rows]
+        first_steps = self._first_steps[rows]
+        first_output_s = self.first_output_s[rows]
         by_time = (self.starts_s[steps] + self.ends_s[steps]) / 2 < first_output_s
         by_count = self._positions[steps] - self._positions[first_steps] <= self._later_chunks[rows]
         may_have_prompt = self._batches.prompt_tokens.to_numpy(float)[steps] != 0

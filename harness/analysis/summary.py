@@ -85,7 +85,8 @@ def describe(manifest: Manifest, digests: Sequence[Digest], evidence: EvidenceBy
 
 
 def check_slos(manifest: Manifest, targets: Sequence[TargetInfo], evidence: EvidenceByResult) -> list[Check]:
-    question, checks = manifest.question, []
+    question = manifest.question
+    checks = []
     count = len(targets) * sum(map(len, question.slos.values()))
     for target, profile in product(targets, profile_names(manifest)):
         holds = evidence[target.label, profile].rounds if (target.label, profile) in evidence else []

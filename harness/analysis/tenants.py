@@ -75,7 +75,8 @@ def goodput_rps(clauses: Sequence[Clause], rounds: Sequence[Digest]) -> float | 
 
 
 def _is_missed(clause: Clause, clauses: Sequence[Clause], rounds: Sequence[Digest]) -> bool:
-    metric, samples = clause.metric, []
+    metric = clause.metric
+    samples = []
     for trial in rounds:
         samples.append(metric.sample(trial, good=meets_limits(clauses, trial) if metric.name == "goodput" else None))
     value = metric.of(np.concatenate(samples))

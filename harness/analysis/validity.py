@@ -17,7 +17,8 @@ CLOCK_ERROR_MS = 5
 UNFILLED_FRACTION = 0.05
 BACKLOG_FRACTION = 0.1
 STOLEN_FRACTION = 0.1
-STALLED_REQUESTS, STALLED_S = 10, 5
+STALLED_REQUESTS = 10
+STALLED_S = 5
 
 
 def trial_problems(trial: Trial) -> Iterator[Problem]:
@@ -96,7 +97,8 @@ def _partial(trial: Trial) -> Problem:
     if cancelled.empty:
         message += ", and lack any request that was still in flight at the stop"
     else:
-        oldest_s, counted = (cancelled.ended_s - cancelled.due_s).max(), (cancelled.phase == "measured").sum()
+        oldest_s = (cancelled.ended_s - cancelled.due_s).max()
+        counted = (cancelled.phase == "measured").sum()
         message += f". {len(cancelled):,} requests were still in flight, the oldest for {oldest_s:.3g} s"
         if counted:
             message += f", and the {counted:,} that were due in that time count as failed"
@@ -105,7 +107,8 @@ def _partial(trial: Trial) -> Problem:
 
 def _stall_problems(trial: Trial) -> Iterator[Problem]:
     """Detect a frozen engine, whose server may still answer everything except inference requests."""
-    records, info = trial.records, trial.info
+    records = trial.records
+    info = trial.info
     last_s = records.last_output_s.max()
     unanswered = records.error[records.due_s > last_s]
     stopped_in_silence = info.partial and records.ended_s.max() > last_s + STALLED_S
@@ -137,7 +140,8 @@ def _count_problems(trial: Trial) -> Iterator[Problem]:
 
 
 def _window_problems(succeeded: pd.DataFrame, completed: float, info: TrialInfo) -> Iterator[Problem]:
-    timing, latencies_s = info.timing, succeeded.latency_ms / 1000
+    timing = info.timing
+    latencies_s = succeeded.latency_ms / 1000
     # If latencies are longer than the warm-up, the window opens that much before completions reach a steady rate.
     unfilled = (latencies_s - timing.warmup_s).clip(0).mean() / timing.duration_s
     usual_shortfall = max(BACKLOG_FRACTION * len(succeeded), 2 * math.sqrt(len(succeeded)))
@@ -169,7 +173,8 @@ def origin_problems(target: TargetInfo, manifest: Manifest) -> Iterator[Problem]
     cause = f"it was measured in a separate run, on {target.origin.created}"
     yield Problem("stored_side", f"{cause}, so each ratio's interval is widened for changes in the machine since")
     others = [(each.origin or manifest).machine for each in manifest.targets if each is not target]
-    theirs, ours = target.origin.machine, next(iter(others), {})
+    theirs = target.origin.machine
+    ours = next(iter(others), {})
     if differences := [f"{key} {theirs.get(key)}, not {ours[key]}" for key in ours if theirs.get(key) != ours[key]]:
         cause = f"it was measured on another machine ({'; '.join(differences)})"
         yield Problem("other_machine", f"{cause}: measure both here")
@@ -185,7 +190,8 @@ def ran_on_unlike_machines(manifest: Manifest) -> bool:
 def unlike_sides(candidate: TrialInfo, baseline: TrialInfo, request_differences: Sequence[str]) -> Iterator[Problem]:
     unlike = []
     for key in ("model", "device", "attention", "api"):
-        own, other = getattr(candidate, key), getattr(baseline, key)
+        own = getattr(candidate, key)
+        other = getattr(baseline, key)
         if own and other and own != other:
             unlike.append(f"its {key} is {own}, and the baseline's {other}")
     if request_differences:

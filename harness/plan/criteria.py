@@ -52,7 +52,8 @@ class Criteria:
 
     @classmethod
     def of(cls, plan: Plan, groups: Mapping[str, Groups], finds_rate: bool = False) -> "Criteria":
-        slos, tolerances = dict.fromkeys(plan.slos), dict.fromkeys(plan.tolerances)
+        slos = dict.fromkeys(plan.slos)
+        tolerances = dict.fromkeys(plan.tolerances)
         if len(slos) + len(tolerances) > MAX_RULES:
             raise InputError(f"there are more clauses and tolerances than the limit of {MAX_RULES}")
         criteria = cls(plan, list(map(parse_clause, slos)), list(map(parse_tolerance, tolerances)), groups, finds_rate)

@@ -30,7 +30,8 @@ SLICED_ROUNDS = 8
 """The rounds of a default budget, if they can be of any length."""
 ROUNDS_WITH_STARTS = 3
 """The rounds of a default budget, if each starts a server."""
-EVERY_LOOK_UP_TO, LOOK_GROWTH = 6, 1.5
+EVERY_LOOK_UP_TO = 6
+LOOK_GROWTH = 1.5
 RESTART_ROUNDS = (2, 3, 4, 5)
 MIN_BURSTS = 5
 SPARE_OF_A_LONG_ROUND = 0.4
@@ -50,14 +51,19 @@ LONGEST_REPLY_ALONE_TOKENS = 96
 VERIFYING_SHARE = 0.1
 """A gate checks the replies unasked if that takes no more than this share of its time."""
 
-COST_TOLERANCE, MEDIAN_TOLERANCE, TAIL_TOLERANCE = "10%", "25%", "50%"
-TAIL_PERCENTS, ERROR_PERCENTS = (95, 90, 75), (1, 2, 3, 5, 10, 20)
+COST_TOLERANCE = "10%"
+MEDIAN_TOLERANCE = "25%"
+TAIL_TOLERANCE = "50%"
+TAIL_PERCENTS = (95, 90, 75)
+ERROR_PERCENTS = (1, 2, 3, 5, 10, 20)
 SURE_SHARE = 0.8
 """Arrivals are random, so a plan counts on only this share of those that it expects."""
 NO_STORED_CURVE = "the stored results have no bursts, or different ones"
 TRAFFIC_SHARE, BURST_SHARE = 0.6, 0.4
 """About this much of the rounds' time goes to slices, and to bursts."""
-SHORTEST_SLICE_S, SLICE_REQUESTS, SLICE_OVERHEAD_S = 0.25, 3, 0.06
+SHORTEST_SLICE_S = 0.25
+SLICE_REQUESTS = 3
+SLICE_OVERHEAD_S = 0.06
 
 
 class Sized(NamedTuple):
@@ -117,7 +123,8 @@ def choose_design(
     fewest: int | None = None,
 ) -> Design:
     """`growth` multiplies the default budget. That holds the rounds which the command needs, or the `fewest` given."""
-    plan, order = inputs.plan, order_of(targets, inputs.plan)
+    plan = inputs.plan
+    order = order_of(targets, inputs.plan)
     holds_s = len(targets) * sum(each.hold_s for each in sized)
     round_s = holds_s + len(targets) * MIN_BURSTS * sum(each.bursts_s for each in sized)
     is_long = max(each.latency_s for each in sized) >= LONG_LATENCY_S
@@ -246,8 +253,10 @@ def _last_risk(design: Design) -> float:
 
 
 def planned_facts(design: Design, sized: Sized, inputs: Inputs) -> Facts:
-    profiles, longest_s = len(inputs.profiles), inputs.plan.duration_s or math.inf
-    workload, rounds = sized.workload, design.looks[-1]
+    profiles = len(inputs.profiles)
+    longest_s = inputs.plan.duration_s or math.inf
+    workload = sized.workload
+    rounds = design.looks[-1]
     timing = workload.timing
     rate_rps = SURE_SHARE * (workload.rate_rps or (workload.concurrency or 1) / max(sized.latency_s, 0.001))
     window_s = rounds * timing.duration_s

@@ -21,7 +21,9 @@ from harness.traffic.spread import mean_of
 from harness.traffic.timing import Joining, Timing
 from harness.traffic.workload import Workload
 
-WARMUP_LATENCIES, WINDOW_LATENCIES, SEARCH_LATENCIES = 2, 8, 4
+WARMUP_LATENCIES = 2
+WINDOW_LATENCIES = 8
+SEARCH_LATENCIES = 4
 LONGEST_WINDOW_FOR_A_TAIL_S = 300
 SPARE_FOR_A_TIME, SPARE_FOR_ERRORS = 2.5, 1.15
 """The requests to plan for a clause, as a multiple of the fewest that could pass it."""
@@ -29,10 +31,12 @@ CONVERSATIONS_TO_FIT = 2 * MIN_CONVERSATIONS
 PLAYED_SEEDS = 24
 """Of all the `SEEDS`, this many with the most typical lengths are played on the model."""
 TYPICAL_PERCENTS = (50, 95, 99)
-SAMPLED_CONVERSATIONS, REQUESTS_WITHOUT_LUCK = 2000, 10_000
+SAMPLED_CONVERSATIONS = 2000
+REQUESTS_WITHOUT_LUCK = 10_000
 PRIMING_LOAD = 0.9
 """Primers come at this share of the speed at which the target prefills, so that they leave no queue."""
-BISECTIONS, RATE_RANGE = 9, 32
+BISECTIONS = 9
+RATE_RANGE = 32
 
 
 @dataclass(frozen=True)
@@ -117,12 +121,14 @@ class LongHolds:
         """
         if workload.has_recorded_sessions:
             return typical_sessions_seed(workload, round_number, self.plan.seed)
-        model, gap_cv = self.speed.fleet, workload.gap_cv
+        model = self.speed.fleet
+        gap_cv = workload.gap_cv
         if not model or gap_cv is None or not workload.rate_rps:
             return self.plan.seed
         if workload.requests_per_s * workload.timing.duration_s > REQUESTS_WITHOUT_LUCK:
             return self.plan.seed
-        sample, arrivals_per_s = self._sample(workload), workload.arrivals_per_s
+        sample = self._sample(workload)
+        arrivals_per_s = workload.arrivals_per_s
         if arrivals_per_s >= model.peak_rps(sample):
             return self.plan.seed
         long_run = model.long_run(sample, arrivals_per_s, gap_cv, self.plan.seed + round_number + SEED_SPACING // 2)
@@ -148,7 +154,8 @@ class LongHolds:
 
     def predicted_rps(self, workload: Workload) -> float | None:
         """The highest rate at which the model of the cost curve meets the SLO."""
-        model, gap_cv = self.speed.fleet, workload.gap_cv
+        model = self.speed.fleet
+        gap_cv = workload.gap_cv
         clauses = [each for each in self.clauses if each.metric.name in MODELLED_TIMES and not each.metric.group]
 
         def are_met(times_ms: TimesMs) -> bool:

@@ -78,7 +78,8 @@ def read_inputs(
     if points:
         if len(sources) > 1:
             raise InputError("a sweep varies one profile: give a single --profile")
-        sources, paces = dict.fromkeys(points, *sources.values()), points
+        sources = dict.fromkeys(points, *sources.values())
+        paces = points
     if any(each.verbatim_prompts for source in sources.values() for each in source.classes):
         plan = dataclasses.replace(plan, fresh=True)  # A warm server would answer them from its prefix cache.
     if (plan.slos or finds_rate) and not plan.given & LENGTH_KEYS:

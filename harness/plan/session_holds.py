@@ -12,11 +12,13 @@ from harness.traffic.schedule import Counts
 from harness.traffic.session_load import SessionLoad
 from harness.traffic.workload import TENANT_SEED_SPACING, Workload
 
-SAMPLED_TURNS, SHORT_RUN = 5000, 0.25
+SAMPLED_TURNS = 5000
+SHORT_RUN = 0.25
 STABLE_LOAD = 0.9
 """The latency that a hold is planned for is that of at most this share of the peak, since it has no bound beyond."""
 BISECTIONS = 12
-SEEDS, SEED_SPACING = 400, 2**20
+SEEDS = 400
+SEED_SPACING = 2**20
 MOST_DRAWS = 5_000_000
 """Fewer seeds are tried where each has many sessions, and so little luck."""
 ROUNDS = (1, 2, 3)
@@ -48,7 +50,8 @@ class SessionModel:
 
     def peak_rps(self) -> float:
         """A higher rate pushes more prompts out of the cache, and so lowers the peak that it is compared with."""
-        low_rps, high_rps = 0.0, self._peak_at_rps(0)
+        low_rps = 0.0
+        high_rps = self._peak_at_rps(0)
         for _ in range(BISECTIONS):
             middle_rps = (low_rps + high_rps) / 2
             if middle_rps < self._peak_at_rps(middle_rps):
@@ -112,6 +115,7 @@ class _Windows:
 
     def _outline(self, turns: Counts, duration_s: float) -> np.ndarray:
         """The logarithms of the figures that make a window typical. The rate of turns counts twice."""
-        prefilled, outputs = self._prefilled[turns], self._load.output_tokens[turns]
+        prefilled = self._prefilled[turns]
+        outputs = self._load.output_tokens[turns]
         rates = np.array([len(turns), len(turns), prefilled.sum(), outputs.sum()]) / duration_s
         return np.asarray(np.log([*rates, *np.sqrt(np.percentile(prefilled, [90, 95]))]))

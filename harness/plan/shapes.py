@@ -19,10 +19,15 @@ from harness.traffic.timing import Burst
 from harness.traffic.workload import Workload
 
 SAMPLED_ROWS = 4096
-OUTPUT_TOKENS, MAX_OUTPUT_TOKENS = 16, 64
-SHORT_PROMPT_FRACTION, MIN_PROMPT_TOKENS = 1 / 8, 8
-QUICK_GROWTH, SLOW_GROWTH, SLOW_BURST_S = 4, 2, 1.5
-MIN_TIMED_PREFILL_S, MIN_SPEEDUP = 0.1, 1.4
+OUTPUT_TOKENS = 16
+MAX_OUTPUT_TOKENS = 64
+SHORT_PROMPT_FRACTION = 1 / 8
+MIN_PROMPT_TOKENS = 8
+QUICK_GROWTH = 4
+SLOW_GROWTH = 2
+SLOW_BURST_S = 1.5
+MIN_TIMED_PREFILL_S = 0.1
+MIN_SPEEDUP = 1.4
 MOSTLY_DECODING = 2
 """A whole reply is mostly decoding if it takes this multiple of the time of a short one."""
 WORTHWHILE_GAIN = 1.15
@@ -49,11 +54,13 @@ class Shapes:
         commonest = int(np.bincount(rows.length_class).argmax())
         is_alike = np.array([each.model == workload.classes[commonest].model for each in workload.classes])
         rows = rows.take(np.flatnonzero(is_alike[rows.length_class]))
-        prompts, outputs = rows.prompt_tokens.clip(1), rows.output_tokens.clip(1)
+        prompts = rows.prompt_tokens.clip(1)
+        outputs = rows.output_tokens.clip(1)
         if isinstance(workload.classes[commonest].prompts, Bodies):  # A body that sets no limit is listed with 1.
             outputs = np.where(outputs > 1, outputs, MAX_OUTPUT_TOKENS)
         long_prompt, long_output = (int(np.quantile(each, 0.95, method="lower")) for each in (prompts, outputs))
-        mean_prompt, mean_output = min(round(prompts.mean()), long_prompt), round(outputs.mean())
+        mean_prompt = min(round(prompts.mean()), long_prompt)
+        mean_output = round(outputs.mean())
         loads = filter(None, (each.session_load for each in [workload, *workload.tenants]))
         longest_prompt = max([int(prompts.max()), *(int(each.context_tokens.max()) for each in loads)])
         return cls(
@@ -168,9 +175,11 @@ class Speed:
 
     def _whole_latency_s(self, in_flight: int) -> float:
         """Bursts have short replies. If real ones are mostly decoding, only a burst's decoding grows with them."""
-        shapes, single = self.shapes, self.shapes.singles[-1]
+        shapes = self.shapes
+        single = self.shapes.singles[-1]
         typical_s = min(each.whole_ms for each in self.bursts if each.burst == shapes.typical) / 1000
-        single_s, burst_s = self.time_s(1), self.time_s(in_flight)
+        single_s = self.time_s(1)
+        burst_s = self.time_s(in_flight)
         more_tokens = self._output_tokens - single.output_tokens
         if typical_s < MOSTLY_DECODING * single_s or more_tokens <= 0:
             return typical_s * max(1, burst_s / single_s)
@@ -246,7 +255,8 @@ class Speed:
     @property
     def _prefill_s(self) -> float:
         """The time that a mean prompt adds to the step that gives its first token."""
-        shapes, long_prompt_tokens = self.shapes, self.shapes.singles[-1].prompt_tokens
+        shapes = self.shapes
+        long_prompt_tokens = self.shapes.singles[-1].prompt_tokens
         added_s = max(0, self.prefill_ms_per_token * long_prompt_tokens / 1000 - self._step_s(1))
         return added_s * shapes.mean_prompt_tokens / long_prompt_tokens
 

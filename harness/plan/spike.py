@@ -13,9 +13,11 @@ from harness.traffic.profile import Profile
 from harness.traffic.timing import Stage, Timing
 from harness.traffic.workload import Workload
 
-SPIKE_LATENCIES, SHORTEST_SPIKE_S = 2, 2
-WATCHED_LIVES, SHORTEST_WATCH_S = 3.5, 45
+SPIKE_LATENCIES = 2
+SHORTEST_SPIKE_S = 2
+WATCHED_LIVES = 3.5
 """The watch lasts this many times as long as one user may go on trying."""
+SHORTEST_WATCH_S = 45
 LONGEST_TIMEOUT_S = 60
 """A longer --timeout is only a guard against a hung server, and no spike is made to outlast it."""
 

@@ -21,7 +21,8 @@ from harness.traffic.workload import Workload
 def check_request_budget(workloads: Sequence[Workload | None], plan: Plan, all_targets: Sequence[Target]) -> None:
     if plan.max_requests is None:
         return
-    targets, classes = len(all_targets), [each for workload in workloads if workload for each in workload.classes]
+    targets = len(all_targets)
+    classes = [each for workload in workloads if workload for each in workload.classes]
     models = {(each.model, each.tenant and each.tenant.name) for each in classes}
     rounds = plan.rounds
     starts = sum(rounds * len(workloads) if each.is_started else 1 for each in all_targets if each.sends_first_request)

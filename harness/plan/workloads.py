@@ -28,12 +28,16 @@ from harness.traffic.trace import Trace
 from harness.traffic.workload import Workload
 from harness.values import limits_in, times_in
 
-LONGEST_DEFAULT_WINDOW_S, SHORTEST_DEFAULT_WINDOW_S, DEFAULT_COOLDOWN_S = 30, 5, 10
+LONGEST_DEFAULT_WINDOW_S = 30
+SHORTEST_DEFAULT_WINDOW_S = 5
+DEFAULT_COOLDOWN_S = 10
 MIN_DEFAULT_REQUESTS = 400
-SHORTEST_SESSIONS_WINDOW_S, SETTLING_LATENCIES = 60, 2
+SHORTEST_SESSIONS_WINDOW_S = 60
+SETTLING_LATENCIES = 2
 MAX_RPS = 1_000_000
 MAX_TRIAL_INPUTS = 10_000_000
-MAX_MEDIA_BYTES, DEFAULT_IMAGE_SIZE = 48 * 2**20, "512x512"
+MAX_MEDIA_BYTES = 48 * 2**20
+DEFAULT_IMAGE_SIZE = "512x512"
 NOT_WITH_REPLAY = {
     *("profile", "tenant", "prompts", "prompt_tokens", "turns", "think", "images", "audio", "remote_workers")
 }
@@ -104,7 +108,8 @@ class ProfilePlan:
     @property
     def requests(self) -> int | None:
         """A log without times is sent once, unless the user gave another length. So is a trace of sessions."""
-        plan, source = self.plan, self.source
+        plan = self.plan
+        source = self.source
         if isinstance(source, Trace) and source.sessions and not (plan.duration_s or plan.concurrency):
             return plan.requests or round(len(source.times_s) * self.mean_turns)
         if isinstance(source, RowProfile) and plan.replay and not (plan.duration_s or plan.warmup_s):
@@ -126,14 +131,17 @@ class ProfilePlan:
 
     def at_rate(self, rate_rps: float | None) -> Workload:
         """An open loop at this rate. Without a rate, it is a closed loop at the plan's concurrency."""
-        name, source, plan = self.name, self.source, self.plan
+        name = self.name
+        source = self.source
+        plan = self.plan
         if rate_rps and rate_rps > MAX_RPS:
             raise InputError(f"a rate of {rate_rps:g} a second is over the limit of {MAX_RPS:,}: lower it")
         if rate_rps and isinstance(source, Trace):
             timing = _replay_timing(source, rate_rps, plan)
             requests = float(source.rows_within(timing.duration_s, rate_rps))
         else:
-            timing, requests = self.timing_at(rate_rps), self.requests or 0
+            timing = self.timing_at(rate_rps)
+            requests = self.requests or 0
             if rate_rps and isinstance(source, Profile):
                 requests = max(requests, source.settings.expected_requests(rate_rps, timing))
         if self.has_sessions and self.requests and not plan.duration_s:  # It ends with the last turn.
@@ -224,7 +232,8 @@ def long_enough(workload: Workload, warmup_s: float, duration_s: float) -> Workl
 
     One that has no warm-up, such as a trace, is meant to find the server empty. Spikes get whole cycles.
     """
-    timing, cycle_s = workload.timing, workload.arrivals.cycle_s
+    timing = workload.timing
+    cycle_s = workload.arrivals.cycle_s
     if not timing.warmup_s:
         return workload
     if not workload.is_endless:

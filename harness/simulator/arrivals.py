@@ -20,11 +20,14 @@ def arrivals_of(
     workload: Workload, schedule: np.ndarray, seed: int, inward_s: float = 0, generated_fraction: float = 1
 ) -> Iterator[Arrival]:
     """`inward_s` is the time that a request takes to reach the server."""
-    classes, rng, blocks = workload.classes, random.Random(seed), _BlockTokens()
+    classes = workload.classes
+    rng = random.Random(seed)
+    blocks = _BlockTokens()
     priorities = [priority_of(each) for each in classes]
     for row in _rows(schedule):
         due_s, _, _, item, number, _ = row
-        turns, prompts = workload.turns_of(row, rng), classes[number].prompts
+        turns = workload.turns_of(row, rng)
+        prompts = classes[number].prompts
         if isinstance(prompts, Prefixes):
             turns = [_without_prefix(each, prompts) for each in turns]
         if isinstance(prompts, Texts) and prompts.has_follow_ups:
@@ -56,7 +59,8 @@ class _BlockTokens:
 
     def text_of(self, turn: Turn) -> Text:
         block_ids = (each for first, count in turn.blocks for each in range(first, first + count))
-        runs, made = [], 0
+        runs = []
+        made = 0
         for number, block_id in enumerate(block_ids, 1):
             end = min(turn.prompt_tokens, round(number * turn.block_tokens))
             if end > made:
@@ -85,7 +89,8 @@ def _as_recorded(turns: list[Turn], texts: Texts, item: int, keeps_answers: bool
     tokens_per_character = first.prompt_tokens / max(1, sum(len(content) for _, content in recorded.messages))
     played = [first]
     for turn, follow_up in zip(later, recorded.follow_ups, strict=False):
-        prompt_tokens, output_tokens = max(1, round(tokens_per_character * len(follow_up.text))), turn.output_tokens
+        prompt_tokens = max(1, round(tokens_per_character * len(follow_up.text)))
+        output_tokens = turn.output_tokens
         if follow_up.output_tokens and keeps_answers:
             output_tokens = max(1, round(follow_up.output_tokens * texts.answer_scale))
         played.append(replace(turn, prompt_tokens=prompt_tokens, output_tokens=output_tokens))

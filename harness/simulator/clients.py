@@ -19,7 +19,8 @@ from targets.simulator import OUTPUT_TOKEN, Ending, Job, SimulatedServer
 
 MAX_BACKLOG = 500
 """How many requests may be in flight in an open loop, on top of four full batches, before it counts as overloaded."""
-TIMEOUT, REFUSED = "timeout", "http_503"
+TIMEOUT = "timeout"
+REFUSED = "http_503"
 ERRORS = {"ok": None, "too_long": "http_400"}
 NO_ROW = (0.0, 0, 0, 0, 0, 0)
 
@@ -90,7 +91,8 @@ class Clients:
         self.attempts: list[Attempt] = []
         """Those that were sent. An attempt's index is the key of its job."""
         self.is_overloaded = False
-        self._server, self._habits = server, habits
+        self._server = server
+        self._habits = habits
         self._upcoming = enumerate(arrivals)
         self._users: dict[int, _User] = {}
         self._agenda: list[tuple[float, int, Callable[[Attempt], None], Attempt]] = []
@@ -109,7 +111,8 @@ class Clients:
 
         An open loop stops early if it is overloaded, and its oldest request has waited for `longest_wait_s`.
         """
-        server, agenda = self._server, self._agenda
+        server = self._server
+        agenda = self._agenda
         max_in_flight = (self._habits.users or MAX_BACKLOG) + 4 * server.scheduler.policy.max_batch_size
         for _ in range(self._habits.users or 1):
             self._begin_next_session()
@@ -143,7 +146,8 @@ class Clients:
         if not self._habits.users:
             for key in self._in_flight.values():
                 self._server.cancel(key)
-                self.attempts[key].ended_s, self.attempts[key].error = self._now_s, CANCELLED
+                self.attempts[key].ended_s = self._now_s
+                self.attempts[key].error = CANCELLED
 
     def _plan(self, at_s: float, act: Callable[[Attempt], None], attempt: Attempt) -> None:
         heapq.heappush(self._agenda, (at_s, next(self._order), act, attempt))
@@ -190,7 +194,9 @@ class Clients:
         self._send(attempt)
 
     def _send(self, attempt: Attempt) -> None:
-        user, key, request_id = self._users[attempt.row], len(self.attempts), attempt.id
+        user = self._users[attempt.row]
+        key = len(self.attempts)
+        request_id = attempt.id
         self.attempts.append(attempt)
         self._in_flight[request_id] = key
         self._plan_limits(attempt)
@@ -234,7 +240,8 @@ class Clients:
 
     def _end(self, attempt: Attempt, error: str | None, next_s: float) -> None:
         """`next_s` is when a request that follows at once would be due."""
-        attempt.ended_s, attempt.error = self._now_s, error
+        attempt.ended_s = self._now_s
+        attempt.error = error
         del self._in_flight[attempt.id]
         if attempt.number <= self._habits.patience.retries and _is_worth_retrying(attempt):
             self._plan_retry(attempt, next_s)

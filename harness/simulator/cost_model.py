@@ -16,7 +16,8 @@ from harness.servers.metrics_table import SIZE_COUNT, SIZE_NS, Selector
 from harness.store.manifest import TERMS, CostModel
 from targets.simulator import Shape
 
-MIN_BATCHES, MAX_BATCHES = 100, 50_000
+MIN_BATCHES = 100
+MAX_BATCHES = 50_000
 EXPONENTS = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
 MAX_ERROR_RATIO, MIN_ERROR_GAIN = 0.9, 0.001
 """An exponent below 1 is used only if it cuts the linear fit's error to this ratio, and by at least this gain."""
@@ -50,7 +51,8 @@ def fit(trials: Sequence[Digest], needs_sizes: bool) -> CostModel:
     unseen = _terms(sample[is_held_out], exponent) @ _coefficients(sample[~is_held_out], exponent)
     coefficients = _coefficients(sample, exponent)
     factors = np.minimum(sample.ms.to_numpy() / (_terms(sample, exponent) @ coefficients), PAUSE_FACTOR)
-    noise, info = np.quantile(factors, LEVELS), trials[0].info
+    noise = np.quantile(factors, LEVELS)
+    info = trials[0].info
     kind: Literal["decoder", "encoder", "one-step"] = "one-step"
     if info.model_kind == "decoder":
         kind = "decoder"
@@ -92,8 +94,10 @@ def _coefficients(steps: pd.DataFrame, exponent: float) -> Vector:
     """
     from scipy.optimize import nnls
 
-    terms, times_ms = _terms(steps, exponent), steps.ms.to_numpy()
-    scale_ms, sizes = times_ms, np.maximum(terms.mean(axis=0), 1e-12)
+    terms = _terms(steps, exponent)
+    times_ms = steps.ms.to_numpy()
+    scale_ms = times_ms
+    sizes = np.maximum(terms.mean(axis=0), 1e-12)
     # A term that is collinear with earlier ones stays 0, such as tokens when all prompts have the same length.
     ranks = [np.linalg.matrix_rank(terms[:, :count] / sizes[:count]) for count in range(1, terms.shape[1] + 1)]
     terms = terms * (np.diff(ranks, prepend=0) > 0)

@@ -21,7 +21,8 @@ from harness.traffic.timing import Timing
 from harness.traffic.workload import Workload
 from targets.settings import Deployment
 
-PEAK_TURNS, PEAK_REQUESTS = 5, 128
+PEAK_TURNS = 5
+PEAK_REQUESTS = 128
 LEAST_SESSIONS = 32
 
 
@@ -34,7 +35,8 @@ class Peaks:
     """Simulates the same closed loop as a live probe, with no more users than the queue can hold."""
 
     def __init__(self, cost: CostModel, seed: int) -> None:
-        self._cost, self._seed = cost, seed
+        self._cost = cost
+        self._seed = seed
         self._schedules: dict[str, np.ndarray] = {}
         self._lengths: dict[tuple[str, int, bool], list[tuple[int, int]]] = {}
         self._known: dict[tuple[str, str], Peak] = {}
@@ -51,7 +53,9 @@ class Peaks:
         """The raised tenant has the share of the server's time that the others leave."""
         mix = workload.source
         assert isinstance(mix, Mix)
-        share, own_rps, is_extrapolated = 1.0, 0.0, False
+        share = 1.0
+        own_rps = 0.0
+        is_extrapolated = False
         for member, own in zip(mix.members, workload.by_tenant, strict=True):
             peak = self._peak(deployment, dataclasses.replace(own, name=f"{workload.name}/{own.name}"))
             is_extrapolated |= peak.is_extrapolated
@@ -85,7 +89,8 @@ class Peaks:
             requests_per_s, is_extrapolated = modelled_peak(deployment, self._cost, schedule)
         else:
             run = Simulated(deployment, self._cost, probe, schedule[:count], self._seed)
-            requests_per_s, is_extrapolated = run.trial().peak_rps, run.is_extrapolated
+            requests_per_s = run.trial().peak_rps
+            is_extrapolated = run.is_extrapolated
         return Peak(requests_per_s * arrivals / len(schedule), is_extrapolated)
 
 

@@ -23,7 +23,9 @@ from harness.traffic.workload import Workload
 from targets.settings import Deployment
 from targets.simulator import Shape
 
-SCREENING_REQUESTS, LEADER_REQUESTS, LEADERS = 1000, 6000, 8
+SCREENING_REQUESTS = 1000
+LEADER_REQUESTS = 6000
+LEADERS = 8
 FRACTION_OF_LONG_REQUESTS = 0.2
 """The scheduler plays every step, so it gets only this fraction of those if each takes seconds."""
 BISECTIONS = 6
@@ -37,7 +39,9 @@ CURVE_RESOLUTION = 0.03
 class Simulator:
     def __init__(self, cost: CostModel, clauses: Mapping[str, Sequence[Clause]], seed: int) -> None:
         """`clauses` maps each profile to its SLO clauses."""
-        self._cost, self._clauses, self._seed = cost, clauses, seed
+        self._cost = cost
+        self._clauses = clauses
+        self._seed = seed
         self._schedules: dict[tuple[str, float | None, Timing], np.ndarray] = {}
         self._peaks = Peaks(cost, seed)
 
@@ -86,7 +90,8 @@ class Simulator:
                 return
             for _ in range(steps):
                 rate_rps = (low_rps + high_rps) / 2
-                able, workloads = [target for target in running if peaks[target][0] > rate_rps], workloads_at(rate_rps)
+                able = [target for target in running if peaks[target][0] > rate_rps]
+                workloads = workloads_at(rate_rps)
                 tried = [
                     replace(self.predict(each, settings[each], workloads, requests), rate_rps=rate_rps) for each in able
                 ]
@@ -109,7 +114,9 @@ class Simulator:
 
     def predict(self, target: str, deployment: Deployment, workloads: Sequence[Workload], requests: int) -> Prediction:
         peak_rps, peak_extrapolated = min(self.peak(target, deployment, each) for each in workloads)
-        each_profile, margins, extrapolated = [], [], False
+        each_profile = []
+        margins = []
+        extrapolated = False
         for workload in workloads:
             clauses = self._clauses[workload.name]
             run = self._play(deployment, workload, requests)

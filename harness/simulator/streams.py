@@ -42,7 +42,8 @@ class Modelled(Played):
         for attempt, first in zip(self.attempts, steps.first_step, strict=True):
             outputs_s = ends_s[first : first + attempt.output_tokens]
             attempt.outputs_s = outputs_s  # type: ignore[assignment]  # A list of these would be slow to make.
-            attempt.ended_s, attempt.error = outputs_s[-1], None
+            attempt.ended_s = outputs_s[-1]
+            attempt.error = None
         runs_s = steps.step_s * steps.length
         self._all_s = float(runs_s.sum())
         self._beyond_s = float(runs_s[steps.streams > BEYOND * cost.fitted_up_to["sequences"]].sum())
@@ -67,7 +68,8 @@ def _traffic(cost: CostModel, schedule: np.ndarray) -> Traffic:
 
 def _model(deployment: Deployment, cost: CostModel, traffic: Traffic) -> QueueModel:
     """The KV cache counts as a limit on the streams."""
-    keys, common = deployment.policy_arguments, deployment.common
+    keys = deployment.policy_arguments
+    common = deployment.common
     slots = keys["max_num_seqs"]
     kv_tokens = common.kv_blocks * common.block_size if common.kv_blocks else cost.kv_tokens
     if kv_tokens and len(traffic.origin):

@@ -59,10 +59,13 @@ class Played:
     """The time in all steps, and in those that are larger than the calibration's."""
 
     def __init__(self, deployment: Deployment, cost: CostModel, workload: Workload, schedule: np.ndarray) -> None:
-        self._workload, self._cost, self._model = workload, cost, deployment.common.model
+        self._workload = workload
+        self._cost = cost
+        self._model = deployment.common.model
         self._schedule = schedule
         self._kv_tokens = traits_of(deployment, cost).kv_blocks * deployment.common.block_size
-        self._overhead_s, self._inward_s = np.zeros(len(schedule)), 0.0
+        self._overhead_s = np.zeros(len(schedule))
+        self._inward_s = 0.0
 
     @property
     def is_extrapolated(self) -> bool:
@@ -70,7 +73,9 @@ class Played:
 
     def trial(self, with_log: bool = False) -> Digest:
         """Return the simulation as a digest. A request that was unfinished when it stopped counts as a timeout."""
-        workload, timing, zero_s = self._workload, self._workload.timing, 0.0
+        workload = self._workload
+        timing = self._workload.timing
+        zero_s = 0.0
         # A closed loop's window is the last three quarters of the time that its requests took.
         if workload.concurrency:
             span_s = self.batches[-1].end_s if self.batches else 1
@@ -110,13 +115,15 @@ class Played:
 
     def _records(self, timing: Timing, zero_s: float) -> pd.DataFrame:
         """`zero_s` is the start of the window on the server's clock."""
-        workload, attempts = self._workload, self.attempts
+        workload = self._workload
+        attempts = self.attempts
 
         def column(name: str, kind: type = float) -> np.ndarray:
             return np.array(list(map(attrgetter(name), attempts)), kind)
 
         rows, positions, numbers = (column(name, int) for name in ("row", "position", "number"))
-        schedule, was_retried = self._schedule[rows], column("was_retried", bool)
+        schedule = self._schedule[rows]
+        was_retried = column("was_retried", bool)
         errors = pd.Series(column("error", object), dtype="str")
         sent_s = column("due_s") - self._inward_s - zero_s
         first_due_s = column("first_due_s") - self._inward_s - zero_s
@@ -131,7 +138,8 @@ class Played:
         first_s, last_s = edges_s.reshape(-1, 2).T + outward_s
         has_hung_up = errors.isin([GAVE_UP, CANCELLED, TIMEOUT])
         ended_s = column("ended_s") + np.where(has_hung_up, -self._inward_s - zero_s, outward_s)
-        prompt_tokens, output_tokens = column("prompt_tokens", int), column("output_tokens", int)
+        prompt_tokens = column("prompt_tokens", int)
+        output_tokens = column("output_tokens", int)
         tenants = np.array([each.tenant and each.tenant.name for each in workload.classes])
         turns = np.array([each is not None for each in workload.think_s_by_class])[schedule["length_class"]]
         is_generated = not any(each.prompts for each in workload.classes)
@@ -210,13 +218,15 @@ class Simulated(Played):
         server = SimulatedServer(deployment, traits_of(deployment, cost), step_s)
         clients = Clients(server, itertools.takewhile(lambda _: self._now_s < until_s, arrivals), self._habits(seed))
         self.attempts = clients.play(longest_wait_s)
-        self.batches, self.visits = server.batches, server.visits
+        self.batches = server.batches
+        self.visits = server.visits
         if clients.is_overloaded and not workload.concurrency:
             begun = sum(each.position == 0 and each.number == 1 for each in self.attempts)
             self.attempts += first_attempts(schedule, self._inward_s, begun)
 
     def _habits(self, seed: int) -> Habits:
-        workload, timing = self._workload, self._workload.timing
+        workload = self._workload
+        timing = self._workload.timing
         round_trip_s = float(self._overhead_s.mean()) + 1e-6
         habits = Habits(users=workload.concurrency, round_trip_s=round_trip_s, patience=workload.patience, seed=seed)
         if not workload.concurrency:

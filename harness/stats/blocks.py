@@ -45,12 +45,15 @@ def order_bounds(sample: Sample, percent: float, risks: Risks) -> tuple[float, f
     """
     from scipy.special import bdtr
 
-    count, fraction = len(sample), percent / 100
+    count = len(sample)
+    fraction = percent / 100
     reach = 10 + 10 * math.sqrt(count * fraction * (1 - fraction))
     below = np.arange(max(0, int(count * fraction - reach)), min(count, int(count * fraction + reach)))
     # This is the probability that the value at each index is above the true percentile.
     at_most = bdtr(below, count, fraction)
-    lows, highs, ordered = below[at_most <= risks.low], below[at_most >= 1 - risks.high], np.sort(sample)
+    lows = below[at_most <= risks.low]
+    highs = below[at_most >= 1 - risks.high]
+    ordered = np.sort(sample)
     low = float(ordered[lows[-1]]) if len(lows) else 0
     high = float(ordered[highs[0]]) if len(highs) else math.inf
     return low, high

@@ -13,10 +13,13 @@ from numpy.typing import NDArray
 from harness.stats.intervals import Risks, student
 
 Values = NDArray[np.float64]
-RUNS_EACH_SIDE, CREEP_RUNS = 3, 6
+RUNS_EACH_SIDE = 3
+CREEP_RUNS = 6
 MIN_RUNS = 2 * RUNS_EACH_SIDE
-RUNS_FOR_A_SHAPE, MAX_SHAPES = 5, 8
-SPIKE_SDS, LEAST_SD = 3, 0.002
+RUNS_FOR_A_SHAPE = 5
+MAX_SHAPES = 8
+SPIKE_SDS = 3
+LEAST_SD = 0.002
 STEADY_FRACTION = 0.8
 CREEP_PENALTY = 1.5
 """A creep is preferred to a step only if it leaves this many times less unexplained."""
@@ -70,7 +73,8 @@ def _lasts(logs: Values, shapes: Sequence[_Shape], shape: _Shape, sizes: Values)
 
     Of the runs up to the next change, at most one in five may be nearer to the other side's level.
     """
-    design, column = _design(len(logs), shapes), shapes.index(shape) + 1
+    design = _design(len(logs), shapes)
+    column = shapes.index(shape) + 1
     progress = design[:, column] + (logs - design @ sizes) / (sizes[column] or np.inf)
     start = max([0, *(each.first for each in shapes if each.first < shape.first)])
     end = min([len(logs), *(each.first for each in shapes if each.first > shape.first)])
@@ -113,7 +117,8 @@ def _fit(logs: Values, shapes: Sequence[_Shape]) -> tuple[Values, Values, float]
 
 def _described(logs: Values, shapes: Sequence[_Shape], least_change: float) -> list[Shift]:
     sizes = _fit(logs, shapes)[0]
-    fitted, shifts = _design(len(logs), shapes) @ sizes, []
+    fitted = _design(len(logs), shapes) @ sizes
+    shifts = []
     for shape, size in zip(shapes, sizes[1:], strict=True):
         before = fitted[shape.first - 1]
         persists = bool(np.sign(size) * (fitted[-1] - before) >= np.log1p(least_change))

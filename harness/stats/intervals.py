@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 Sample = NDArray[np.float64]
 
-MAX_ROUNDS, MAX_GROWTH = 1000, 50
+MAX_ROUNDS = 1000
+MAX_GROWTH = 50
 POWER_Z = 0.84
 """The standard normal quantile for a statistical power of 80%."""
 

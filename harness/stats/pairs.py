@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from harness.stats.intervals import Interval, Risks, Sample, figure_of, proportion, t_quantile
 
-RESAMPLES, GRID_POINTS = 400, 400
+RESAMPLES = 400
+GRID_POINTS = 400
 MARGIN_RISK = 0.025
 ASSUMED_FREEDOM = 2
 """An assumed standard deviation counts for as much as one that was measured with this many degrees of freedom."""

@@ -5,7 +5,8 @@ from functools import cache
 
 import numpy as np
 
-GRID_STEP, GRID_REACH = 0.05, 7
+GRID_STEP = 0.05
+GRID_REACH = 7
 
 
 @cache
@@ -26,8 +27,10 @@ def risk_at_look(risk: float, looks: tuple[int, ...], rounds: int, is_last: bool
         taken = [each for each in looks if each <= rounds] or [looks[0]]
         shares = [1 / len(looks)] * len(taken)
     # These are the standard scores of the paths that have crossed no bound so far, and their probabilities.
-    scores, masses = np.zeros(1), np.ones(1)
-    previous, bound = 0, 0.0
+    scores = np.zeros(1)
+    masses = np.ones(1)
+    previous = 0
+    bound = 0.0
     for look, share in zip(taken, shares, strict=True):
         centres = scores * math.sqrt(previous / look)
         spread = math.sqrt(1 - previous / look)

@@ -28,8 +28,10 @@ from targets.settings import Deployment
 
 LABEL = "calibration"
 WINDOWS_S = (2, 8, 32)
-LIGHT_LOAD, LIGHT_WINDOW_LIMITS_S = 0.4, (2, 120)
-STEADY_ERROR, NOISY_PASSES = 0.03, 3
+LIGHT_LOAD = 0.4
+LIGHT_WINDOW_LIMITS_S = (2, 120)
+STEADY_ERROR = 0.03
+NOISY_PASSES = 3
 ONE_SERVER_ONLY = (
     "the replies came from several replicas, and the simulator plays one server: "
     "tune one replica at its own address, with its share of the rate"
@@ -50,7 +52,8 @@ def needs_batches(target: Target) -> bool:
 def calibrate(experiment: Experiment, candidates: Mapping[str, Target]) -> Script[Calibration]:
     """Long streams take minutes to fill a server with traffic, so then even one with a batch log is sent bursts."""
     largest = max(candidates.values(), key=lambda target: _size(target.deployment))
-    target, profiles = dataclasses.replace(largest, label=LABEL), experiment.inputs.profiles
+    target = dataclasses.replace(largest, label=LABEL)
+    profiles = experiment.inputs.profiles
     takes_bursts = not needs_batches(target)
     if not takes_bursts and all(each.deployment.mode == "continuous" for each in candidates.values()):
         for name in profiles:
@@ -66,7 +69,8 @@ def calibrate(experiment: Experiment, candidates: Mapping[str, Target]) -> Scrip
 
 def from_bursts(experiment: Experiment, target: Target, most: Mapping[str, Workload | None]) -> Script[Calibration]:
     """No burst is larger than a profile's workload in `most` would bring. The longest prompts give the costs."""
-    speeds, holds = [], {}
+    speeds = []
+    holds = {}
     for name, workload in most.items():
         speed = yield from climb_for_a_model(experiment, target, name, FOR_A_CURVE, workload)
         speeds.append(speed)
@@ -112,8 +116,10 @@ def _from_batches(experiment: Experiment, candidates: Mapping[str, Target]) -> S
 
 
 def stored_cost(folder: Path, experiment: Experiment, candidates: Mapping[str, Target]) -> CostModel:
-    results, target = ResultsFolder(folder), experiment.targets[0]
-    manifest, ours = results.read_manifest(), target.info.settings
+    results = ResultsFolder(folder)
+    target = experiment.targets[0]
+    manifest = results.read_manifest()
+    ours = target.info.settings
     # A folder from an earlier release lacks the keys that were added since.
     newer = {key: ours.get(key) for key in ("attention", "cuda_graphs", "kv_memory_fraction")}
     alike = {
@@ -145,7 +151,8 @@ def _one_pass(experiment: Experiment, candidates: Mapping[str, Target]) -> Scrip
     trials = []
     for profile in experiment.inputs.profiles.values():
         for largest in {target.deployment.mode: target for target in by_size}.values():
-            target, size = dataclasses.replace(largest, label=LABEL), _size(largest.deployment)[0]
+            target = dataclasses.replace(largest, label=LABEL)
+            size = _size(largest.deployment)[0]
             for users in dict.fromkeys([2 * size, max(2, size // 4)]):
                 trial = yield from _saturate(experiment, target, profile, users)
                 trials.append(trial)

@@ -36,7 +36,8 @@ class Reach(NamedTuple):
     """How far a burst may exceed the mean number in flight under a stated load, in standard deviations."""
 
 
-FOR_PAIRS, FOR_A_CURVE = Reach(256, 3, 0.4), Reach(1024, 5, 1.5)
+FOR_PAIRS = Reach(256, 3, 0.4)
+FOR_A_CURVE = Reach(1024, 5, 1.5)
 FOR_A_TAIL = FOR_PAIRS._replace(deviations=5)
 """A tail is made in the busiest moments, so its verdict must know whether the server has room for those."""
 

@@ -110,7 +110,8 @@ def _look(experiment: Experiment, works: Sequence[Work]) -> Wanted:
 
 
 def _open_targets(experiment: Experiment, profile: str) -> set[str]:
-    manifest, digests = experiment.manifest, experiment.digests
+    manifest = experiment.manifest
+    digests = experiment.digests
     field = field_of(manifest, digests, profile)
     everyone = {each.label for each in experiment.targets}
     if len(everyone) == 1 and not manifest.question.slos[profile]:

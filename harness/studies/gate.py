@@ -41,7 +41,8 @@ from harness.traffic.rows import Vocabulary
 
 GATE_LOAD = 0.2
 """A queue magnifies the machine's noise, so the traffic is light. The bursts cover full batches."""
-BUDGET_S, BUDGET_WITH_RESTARTS_S = 165, 110
+BUDGET_S = 165
+BUDGET_WITH_RESTARTS_S = 110
 
 
 class Gate(Study):
@@ -91,7 +92,8 @@ def _pacing(texts: Sequence[str], plan: Plan) -> Pacing:
 
 
 def _script(experiment: Experiment, stored: Stored | None) -> Script[None]:
-    inputs, targets = experiment.inputs, experiment.targets
+    inputs = experiment.inputs
+    targets = experiment.targets
     sized = []
     for name in inputs.profiles:
         if stored:
@@ -117,7 +119,8 @@ def _script(experiment: Experiment, stored: Stored | None) -> Script[None]:
 
 
 def _look(experiment: Experiment, works: Sequence[Work], sized: Sequence[Sized]) -> Wanted:
-    manifest, digests = experiment.manifest, experiment.digests
+    manifest = experiment.manifest
+    digests = experiment.digests
     checks = gate_checks(manifest, digests)
     candidate = manifest.targets[1].label
     slos = check_slos(manifest, manifest.targets[1:], gather_evidence(manifest, digests))
@@ -190,7 +193,8 @@ def _warn_of_narrow_tolerances(experiment: Experiment, has_stored_side: bool) ->
     cause = "two processes of the same code may differ by"
     remedy = "give a wider tolerance, or --fresh with --rounds"
     if has_stored_side:
-        cause, remedy = "the machine's speed may have changed by", "give a wider tolerance, or run both sides now"
+        cause = "the machine's speed may have changed by"
+        remedy = "give a wider tolerance, or run both sides now"
     for text in dict.fromkeys(text for own in design.tolerances.values() for text in own):
         tolerance = parse_tolerance(text)
         if tolerance.metric.name != "error_rate" and abs(math.log(tolerance.limit)) <= margin:

@@ -35,7 +35,9 @@ def with_looks(
 
     It is not drained, since any hold that follows has a warm-up of two latencies.
     """
-    workload, timing, delay_s = trial.workload, trial.workload.timing, DELAY_LATENCIES * latency_s
+    workload = trial.workload
+    timing = trial.workload.timing
+    delay_s = DELAY_LATENCIES * latency_s
     most_scheduled_s = MAX_TRIAL_INPUTS / max(1, workload.requests_per_s * workload.inputs_per_request)
     fitting = (min(left_s, most_scheduled_s, MAX_DURATION_S) - timing.warmup_s - delay_s) / timing.duration_s
     rounds = [each - rounds_played for each in design.looks if 0 < each - rounds_played <= fitting] or [1]

@@ -9,7 +9,8 @@ from harness.errors import TargetError
 from harness.studies.experiment import Experiment
 from harness.studies.study import PlannedTrial, Script
 
-PROBE_WINDOWS_S, PROBE_TIME_S = (2, 6), 12
+PROBE_WINDOWS_S = (2, 6)
+PROBE_TIME_S = 12
 WORTHWHILE_GAIN = 1.1
 """A probe goes on to a higher concurrency only if the last step raised throughput by this factor."""
 
@@ -32,7 +33,8 @@ def probe_peak(experiment: Experiment, target: Target, name: str) -> Script[Dige
     if probes:
         return best_probe(probes)
     for concurrency in target.probe_concurrencies:
-        before, spent_s = best_probe(probes), sum(each.info.load_s or 0 for each in probes)
+        before = best_probe(probes)
+        spent_s = sum(each.info.load_s or 0 for each in probes)
         if before:
             # If throughput does not rise, each user's requests, and then the drain, take this long.
             next_s = (REQUESTS_PER_USER + 1) * concurrency / before.peak_rps

@@ -26,9 +26,12 @@ from targets.keys import keys_of
 from targets.settings import MODES, CommonKeys, Deployment, default_keys
 
 Changes = dict[str, int | float]
-MAX_ERROR, MIN_GAIN = 0.25, 0.1
-"""The simulator must reproduce the measured figure this closely, and predict a gain of at least this fraction."""
-LIMIT_FACTORS, SPARE = (2, 4, 8), 1.2
+MAX_ERROR = 0.25
+"""The simulator must reproduce the measured figure this closely."""
+MIN_GAIN = 0.1
+"""It must predict a gain of at least this fraction."""
+LIMIT_FACTORS = (2, 4, 8)
+SPARE = 1.2
 SIZE_KEYS = ("max_batch_size", "max_num_seqs")
 FACTORS: dict[str, dict[str, float]] = {
     "fill_wait": {"max_wait_ms": 0, "batch_size": 0.25},
@@ -51,7 +54,8 @@ def add_predictions(summary: Summary, manifest: Manifest, evidence: EvidenceByRe
     """Add a prediction to the first finding of each result that has one. It takes an open loop."""
     targets = {each.label: each for each in manifest.targets}
     for result in summary.results:
-        target, own = targets[result.target], evidence[result.target, result.profile]
+        target = targets[result.target]
+        own = evidence[result.target, result.profile]
         if any(each.info.patience or each.info.tenants for each in own.rounds):
             continue  # Neither model knows of hang-ups, and a folder does not hold the tenants' priorities.
         findings = [each for each in summary.findings if (each.target, each.profile) == (result.target, result.profile)]

@@ -18,8 +18,10 @@ from harness.studies.rounds import play_rounds
 from harness.studies.study import Judgement, Observer, Script, Study
 from harness.studies.work import BurstWork, Work
 
-BUDGET_S, QUICK_S = 50, 8
-"""For each target: the most time under load, and the time after which a quick server has shown enough."""
+BUDGET_S = 50
+"""The most time under load, for each target."""
+QUICK_S = 8
+"""The time after which a quick server has shown enough."""
 
 
 class Probe(Study):
@@ -43,7 +45,8 @@ class Probe(Study):
 
 
 def _script(experiment: Experiment) -> Script[None]:
-    inputs, targets = experiment.inputs, experiment.targets
+    inputs = experiment.inputs
+    targets = experiment.targets
     sized = []
     for name, workload in inputs.known_workloads.items():
         assert workload

@@ -20,8 +20,11 @@ from harness.store.summary import BUDGET, GENERATOR, MAX_RATE, SATURATION
 from harness.studies.rate_limit import Line, modelled_line, slots_of_a_replica, tightest_line
 from harness.studies.rate_tries import Tries
 
-CLIMB, PRECISION, HALVINGS = 1.5, 1.06, 4
-NEAR, TRIALS_NEAR_LIMIT = 1.12, 4
+CLIMB = 1.5
+PRECISION = 1.06
+HALVINGS = 4
+NEAR = 1.12
+TRIALS_NEAR_LIMIT = 4
 STEP_DOWN = 0.93
 BELOW_LIMIT = 0.9
 BELOW_MODELLED_LIMIT = 0.89
@@ -120,7 +123,8 @@ class Bracket(Guide):
     holds: Sequence[Digest]
 
     def next_search_rps(self, rounds_left: float) -> float | None:
-        tries, point = self.tries, self.tries.last
+        tries = self.tries
+        point = self.tries.last
         if tries.met and tries.missed:
             is_hurried = bool(self.clauses) and rounds_left < ROUNDS_TO_RESERVE + 1
             return self._closer_rps(tries.met.step.rate_rps, tries.missed.step.rate_rps, is_hurried)
@@ -171,7 +175,8 @@ class Bracket(Guide):
     @cached_property
     def _line(self) -> Line | None:
         """The fit of a latency clause, if the limit is one that latency approaches gradually."""
-        met, missed = self.tries.met, self.tries.missed
+        met = self.tries.met
+        missed = self.tries.missed
         if not (met and missed) or missed.missed == GENERATOR:
             return None
         line = tightest_line(self.clauses, self.holds, met.step.rate_rps)
@@ -180,7 +185,9 @@ class Bracket(Guide):
 
     def _closer_rps(self, met_rps: float, missed_rps: float, is_hurried: bool) -> float | None:
         """The next rate to try once some rate was met and a higher one missed."""
-        middle_rps, tries, line = rounded_rps(math.sqrt(met_rps * missed_rps)), self.tries.in_order, self._line
+        middle_rps = rounded_rps(math.sqrt(met_rps * missed_rps))
+        tries = self.tries.in_order
+        line = self._line
         if missed_rps / met_rps > NEAR**2:
             return middle_rps
         misses = sum(bool(each.missed) and each.step.rate_rps <= NEAR * missed_rps for each in tries)
@@ -206,9 +213,11 @@ class CoarseBracket(Bracket):
     FALL = 1 / STEP
 
     def next_search_rps(self, rounds_left: float) -> float | None:
-        met, missed = self.tries.met, self.tries.missed
+        met = self.tries.met
+        missed = self.tries.missed
         if met and missed:
-            met_rps, missed_rps = met.step.rate_rps, missed.step.rate_rps
+            met_rps = met.step.rate_rps
+            missed_rps = missed.step.rate_rps
             return rounded_rps(math.sqrt(met_rps * missed_rps)) if missed_rps / met_rps > self.STEP**1.5 else None
         growth = self.STEP ** len(self.tries.searched)
         if missed:

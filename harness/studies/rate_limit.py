@@ -25,7 +25,8 @@ from harness.plan.holds import highest_rps
 
 NEARBY = 1.7
 """Trials count if their rate is within this factor of the expected limit."""
-MIN_TRIALS, MIN_SPAN = 4, 1.1
+MIN_TRIALS = 4
+MIN_SPAN = 1.1
 MAX_HEADROOM = 3
 STANDARD_ERRORS = 2.5
 SLOPE_ERROR = 0.3

@@ -16,7 +16,9 @@ from harness.studies.rate_guides import STEP_DOWN, Guide, guide_for, rounded_rps
 from harness.studies.rate_point import Point, Step
 from harness.studies.rate_tries import Tries
 
-MAX_STEPS, STRAY_FAILURES, ATTEMPTS = 40, 2, 4
+MAX_STEPS = 40
+STRAY_FAILURES = 2
+ATTEMPTS = 4
 WORTH_FALLING = 1.03
 """An undecided confirmation moves only if the estimate calls for a rate that is lower by this factor."""
 
@@ -25,7 +27,8 @@ class RateSearch:
     """The state of the search for one target on one profile."""
 
     def __init__(self, clauses: Sequence[Clause], manifest: Manifest, trials: Sequence[Digest] = ()) -> None:
-        self._clauses, self._manifest = clauses, manifest
+        self._clauses = clauses
+        self._manifest = manifest
         self.tries = Tries([])
         self._trials: list[Digest] = []
         self._latest_guide: Guide | None = None
@@ -65,20 +68,27 @@ class RateSearch:
         return Step("measured", rate_rps) if rate_rps else None
 
     def conclusion(self, was_interrupted: bool) -> Capacity:
-        tries, reported, limited_by = self.tries, self.tries.reported, self._limited_by
+        tries = self.tries
+        reported = self.tries.reported
+        limited_by = self._limited_by
         found_rps = tries.found_rps if tries.met else None
         verdict: Verdict | None = None
         if was_interrupted and self.next_step():
-            found_rps, verdict, limited_by = None, "inconclusive", UNFINISHED
+            found_rps = None
+            verdict = "inconclusive"
+            limited_by = UNFINISHED
         elif tries.confirmations:
-            found_rps, verdict = reported.step.rate_rps if reported.verdict == "pass" else None, reported.verdict
+            found_rps = reported.step.rate_rps if reported.verdict == "pass" else None
+            verdict = reported.verdict
         elif not tries.met:
             if limited_by == NO_REQUESTS or self.next_step():
                 verdict = "inconclusive"
             else:
                 verdict = "fail" if self._clauses else "invalid"
         elif self._clauses:
-            found_rps, verdict, limited_by = None, "inconclusive", UNFINISHED
+            found_rps = None
+            verdict = "inconclusive"
+            limited_by = UNFINISHED
         if limited_by == GENERATOR:
             verdict = "invalid"
         max_rps = None if limited_by == GENERATOR else found_rps
@@ -122,7 +132,8 @@ class RateSearch:
         return next(each for each in causes if each != GENERATOR)
 
     def _next_search_rps(self, rounds_left: float) -> float | None:
-        tries, point = self.tries, self.tries.last
+        tries = self.tries
+        point = self.tries.last
         must_confirm_now = tries.met and self._clauses and rounds_left < self._manifest.design.looks[0] + 1
         if must_confirm_now or len(tries.in_order) >= MAX_STEPS:
             return None
@@ -133,7 +144,9 @@ class RateSearch:
         return self._guide.next_search_rps(rounds_left)
 
     def _next_confirmation_rps(self, rounds_left: float) -> float | None:
-        tries, last, looks = self.tries, self.tries.last, self._manifest.design.looks
+        tries = self.tries
+        last = self.tries.last
+        looks = self._manifest.design.looks
         if not tries.confirmations:
             return self._guide.rps_to_confirm
         may_move = rounds_left >= looks[0] and len(tries.confirmations) < ATTEMPTS

@@ -22,9 +22,11 @@ from harness.studies.search_plan import Start, Starts
 from harness.studies.study import Looks, PlannedTrial, Script
 from harness.values import span
 
-MOST_TRIALS, USUAL_TRIALS = 6, 2
+MOST_TRIALS = 6
 """The default budget holds this many whole trials for each search. Most end early, so more than that may be played."""
-LOOKS, LEAST_BETWEEN_LOOKS_S = 15, 8
+USUAL_TRIALS = 2
+LOOKS = 15
+LEAST_BETWEEN_LOOKS_S = 8
 
 
 def recovery_allowance_s(experiment: Experiment, starts: Starts) -> float:
@@ -45,8 +47,10 @@ def find_recovery(
 ) -> Script[None]:
     if not (search := _search_after(found, experiment.manifest)):
         return
-    profile, say = experiment.inputs.profiles[name], experiment.observer.say
-    times, peak_rps = _times(profile, start), _peak_rps(experiment, target, name, start, found)
+    profile = experiment.inputs.profiles[name]
+    say = experiment.observer.say
+    times = _times(profile, start)
+    peak_rps = _peak_rps(experiment, target, name, start, found)
     say(f"{name}: searching for the highest rate from which {target.label} recovers after a spike")
     while step := search.next_step(peak_rps, attempts=profile.patience.retries + 1):
         if share_s < times.load_s:

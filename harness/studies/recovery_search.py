@@ -19,9 +19,13 @@ from harness.store.manifest import Manifest
 from harness.store.summary import SpikeRecovery, SpikeTrial
 from harness.studies.rate_guides import rounded_rps
 
-SPIKE_OF_PEAK, WEAK_SPIKES, SPOILED_TRIALS = 3, 3, 2
+SPIKE_OF_PEAK = 3
+WEAK_SPIKES = 3
 """A spike that does not overload the target is doubled, until this many were too weak."""
-PRECISION, PRECISION_IF_SLOW, SLOW_FRACTION = 1.12, 1.25, 0.55
+SPOILED_TRIALS = 2
+PRECISION = 1.12
+PRECISION_IF_SLOW = 1.25
+SLOW_FRACTION = 0.55
 """Goodput returns ever more slowly near the limit. If it took this fraction of the watch, a wider bracket will do."""
 LOWEST_OF_CAPACITY = 1 / 16
 
@@ -103,7 +107,8 @@ class RecoverySearch:
         elif not each.was_tipped:
             outline.outcome = "not_overloaded"
         elif each.back_after_s is not None:
-            outline.outcome, outline.recovery_s = "recovered", each.back_after_s
+            outline.outcome = "recovered"
+            outline.recovery_s = each.back_after_s
         return outline
 
     @property

@@ -50,7 +50,8 @@ class Held(NamedTuple):
 def add_replica_needs(capacity: Capacity, held: Held) -> None:
     size = held.replicas
     capacity.fleet_size = size
-    max_rps, launch_rps = capacity.max_rps, capacity.launch_rate_rps
+    max_rps = capacity.max_rps
+    launch_rps = capacity.launch_rate_rps
     if not (size and max_rps):
         return
     capacity.one_lost = loss_of_one(held, max_rps, launch_rps, None if capacity.at_least_rps else capacity)

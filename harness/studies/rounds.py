@@ -15,7 +15,8 @@ Wanted = Mapping[Work, Sequence[Target]]
 
 def play_rounds(experiment: Experiment, wanted: Wanted, look: Callable[[], Wanted]) -> Script[None]:
     """Targets that are up together are looked at after each piece of work, and others after a whole round."""
-    design, works = experiment.design, list(wanted)
+    design = experiment.design
+    works = list(wanted)
     steps = [[each] for each in works] if design.order == "together" else [works]
     for number in range(1, design.looks[-1] + 1):
         times_s = _share_time(experiment, list(wanted), number)

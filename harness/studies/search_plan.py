@@ -23,7 +23,8 @@ from harness.values import as_flag_value, span
 
 FIRST_OF_PEAK, FIRST_OF_MAX_RATE = 0.5, 0.3
 """A search starts at this fraction of the peak throughput, or of `--max-rate`."""
-LOOKS, LONG_LOOKS = (5, 8, 12, 20), (1, 2, 3, 5)
+LOOKS = (5, 8, 12, 20)
+LONG_LOOKS = (1, 2, 3, 5)
 LONG_ATTEMPTS = 10
 """The default budget holds this many steps and rounds of long requests. Without a model, a confirmation takes five."""
 WINDOWS_PER_SEARCH = 21
@@ -93,7 +94,8 @@ def long_holds_s(inputs: Inputs, starts: Starts) -> float:
 
 
 def start_of(experiment: Experiment, target: Target, name: str, given_rps: float | None) -> Script[Start]:
-    profile, plan = experiment.inputs.profiles[name], experiment.inputs.plan
+    profile = experiment.inputs.profiles[name]
+    plan = experiment.inputs.plan
     workload = profile.at_rate(plan.max_rate_rps or given_rps or 1 / profile.mean_turns)
     holds = yield from long_holds(experiment, target, name, workload if plan.max_rate_rps else None)
     if not holds:

@@ -28,11 +28,15 @@ def combine_folders(paths: Sequence[Path]) -> SideBySide:
     sources = [(folder, folder.read_manifest()) for folder in map(ResultsFolder, paths)]
     targets: dict[str, TargetInfo] = {}
     profiles: dict[str, ProfileInfo] = {}
-    trials, remarks, early = [], [], []
+    trials = []
+    remarks = []
+    early = []
     for folder, manifest in sources:
         if manifest.question.finds_rate:
             raise InputError(f"{folder.path} is a capacity search, at many rates: report it alone")
-        labels, names, stem = {}, {}, folder.path.resolve().name
+        labels = {}
+        names = {}
+        stem = folder.path.resolve().name
         for target in manifest.targets:
             wanted = f"{stem}/{target.label}" if len(manifest.targets) > 1 else stem
             label = unused_name(wanted, targets)

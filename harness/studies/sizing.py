@@ -26,7 +26,9 @@ from harness.traffic.workload import Workload
 DEFAULT_LOAD = 0.8
 OWN_TIMING = frozenset({"warmup", "requests"})
 MIN_LARGEST_FOR_A_MIDDLE = 12
-WARMUP_LATENCIES, WINDOW_LATENCIES, TAIL_REQUESTS = 1, 3, 76
+WARMUP_LATENCIES = 1
+WINDOW_LATENCIES = 3
+TAIL_REQUESTS = 76
 LONGEST_WINDOW_FOR_A_TAIL_S = 120
 CONVERSATIONS_FOR_A_RATIO, LONGEST_WINDOW_FOR_SESSIONS_S = 40, 60
 """Conversations take long to warm up, so one window that decides is quicker than a second round."""
@@ -140,7 +142,8 @@ def like_stored(experiment: Experiment, workload: Workload, stored: Stored) -> S
 
 def for_a_comparison(experiment: Experiment, workload: Workload) -> Script[Sized]:
     """Each target that is up gets bursts only up to its own limit. One that answers none still gets the traffic."""
-    inputs, name = experiment.inputs, workload.name
+    inputs = experiment.inputs
+    name = workload.name
     is_together = order_of(experiment.targets, inputs.plan) == "together"
     if is_together and not inputs.known_workloads[name]:
         for target in experiment.targets[1:]:  # Only the report needs these peaks, so a URL is spared.

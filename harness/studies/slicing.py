@@ -60,9 +60,11 @@ def _whole_cycles(
     assert workload.rate_rps
     memory_s = float(max(each.succeeded.latency_ms.quantile(0.99) for each in unbroken)) / 1000
     length_s = max(SHORTEST_SLICE_S, SETTLING_TIMES * memory_s, SLICE_REQUESTS / workload.rate_rps)
-    per_cycle, warmup_s = math.floor(spikes.every_s / length_s), 2 * memory_s
+    per_cycle = math.floor(spikes.every_s / length_s)
+    warmup_s = 2 * memory_s
     if per_cycle < MIN_SLICES or any(_builds_backlog(each, spikes) for each in unbroken):
-        per_cycle, warmup_s = 1, min(spikes.every_s, 3 * latency_s)
+        per_cycle = 1
+        warmup_s = min(spikes.every_s, 3 * latency_s)
     cycles = max(1, round(time_s / (spikes.every_s + per_cycle * (warmup_s + latency_s))))
     return _cut(workload, warmup_s, spikes.every_s / per_cycle, latency_s, cycles * per_cycle)
 
@@ -99,7 +101,8 @@ def _at_idle_moments(workload: Workload, unbroken: Sequence[Digest]) -> tuple[Wo
         ended = np.searchsorted(np.sort(each.requests.ended_s), due_s)
         arrived = np.searchsorted(np.sort(each.requests.due_s), due_s)
         is_idle &= ended >= arrived
-    edges_s, end_s = [0.0], workload.timing.duration_s
+    edges_s = [0.0]
+    end_s = workload.timing.duration_s
     for at_s in due_s[is_idle].tolist():
         if at_s - edges_s[-1] >= SHORTEST_SLICE_S and end_s - at_s >= SHORTEST_SLICE_S:
             edges_s.append(at_s)

@@ -111,7 +111,8 @@ class Stored:
 
     def plan(self) -> Plan:
         """Return a plan that repeats the stored workload. It never makes the live side read or download a file."""
-        first, given = self.manifest.profiles[0].settings, self.manifest.settings
+        first = self.manifest.profiles[0].settings
+        given = self.manifest.settings
         model = given.get("model")
         return Plan.of(
             **{key: first.get(key) for key in WORKLOAD_KEYS}
@@ -161,7 +162,8 @@ class Stored:
 
 
 def workload_differences(there: ProfileInfo, here: ProfileInfo) -> list[str]:
-    theirs, ours = dict(_flat(there.settings)), dict(_flat(here.settings))
+    theirs = dict(_flat(there.settings))
+    ours = dict(_flat(here.settings))
     keys = [key for key in theirs | ours if theirs.get(key) != ours.get(key) and not UNCOMPARED.fullmatch(key)]
     return [f"{key} is {theirs.get(key)} there and {ours.get(key)} here" for key in keys]
 

@@ -121,7 +121,8 @@ def _long_holds(
     experiment: Experiment, targets: Sequence[Target], workloads: Sequence[Workload]
 ) -> Script[dict[str, LongHolds]]:
     """Those of each target whose requests are long. The last workload is the heaviest, so it limits the bursts."""
-    holds, most = {}, workloads[-1]
+    holds = {}
+    most = workloads[-1]
     for target in targets:
         own = yield from long_holds(experiment, target, most.name, most)
         if own:

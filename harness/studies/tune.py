@@ -38,9 +38,12 @@ from harness.traffic.rows import tenants_of
 from harness.traffic.workload import Workload
 from targets.settings import Deployment
 
-MAX_SETTINGS, FINALISTS, MAX_STARTS = 2000, 3, 4
+MAX_SETTINGS = 2000
+FINALISTS = 3
+MAX_STARTS = 4
 UNCONFIRMED = 5
-BUDGET_S, CONTENDERS = 240, 2
+BUDGET_S = 240
+CONTENDERS = 2
 """After two rounds, only this many of the best settings go on."""
 FIRST_OF_PREDICTED = 0.8
 """A live search for the highest rate starts at this fraction of the predicted one."""
@@ -100,7 +103,8 @@ def _judge(manifest: Manifest, digests: Sequence[Digest]) -> Judgement:
     if manifest.simulation:
         finished_rounds = {key: finished(each.rounds) for key, each in evidence.items()}
         rounds = {key: own for key, own in finished_rounds.items() if own}
-        labels, clauses = [target.label for target in manifest.targets], clauses_by_profile(manifest.question)
+        labels = [target.label for target in manifest.targets]
+        clauses = clauses_by_profile(manifest.question)
         summary.tuning = rank_settings(summary, manifest.simulation, labels, clauses, rounds)
         if not (manifest.targets[0].modes or "program" in manifest.targets[0].settings):
             others = [each for each in manifest.simulation.predictions if each.target not in labels]
@@ -190,7 +194,8 @@ def _simulate(
     if cost.held_out_error is not None:
         basis = f"{cost.batches:,} batches, with a held-out error of {cost.held_out_error:.1%}"
     experiment.observer.say(f"the cost model fits {basis}; simulating {len(settings):,} settings")
-    began_s, profiles = experiment.observer.now_s(), experiment.inputs.profiles.values()
+    began_s = experiment.observer.now_s()
+    profiles = experiment.inputs.profiles.values()
     simulator = Simulator(cost, clauses_by_profile(experiment.manifest.question), experiment.inputs.plan.seed)
     if workloads:
         predictions = simulator.at_rates(settings, workloads)

@@ -26,7 +26,8 @@ MIN_GAP = 0.02
 MIN_PLACED_FRACTION = 0.6
 OFF_FRACTION, ESTIMATED_OFF_FRACTION = 0.05, 0.2
 """A cache seems off if it gives less than this fraction of the reachable hits."""
-MIN_OLDER_TURN_HITS, OLDER_TURN_FRACTION = 3, 0.1
+MIN_OLDER_TURN_HITS = 3
+OLDER_TURN_FRACTION = 0.1
 
 
 class _Hits(NamedTuple):
@@ -83,7 +84,8 @@ def _has_signs_of_reuse(trial: Digest) -> bool:
 
 def _requests(trial: Digest) -> pd.DataFrame:
     """The successes of every phase. A cache that never evicts has at least the hits that were reported."""
-    requests, reuse = trial.requests, Reuse(trial.requests)
+    requests = trial.requests
+    reuse = Reuse(trial.requests)
     replicas = trial.placement.names if trial.placement and reuse.is_possible else None
     cached_tokens = requests.cached_tokens.astype(float)
     ideal_tokens = reuse.tokens()
@@ -150,7 +152,8 @@ def _ms_per_token(requests: pd.DataFrame, hits: _Hits | None) -> float | None:
 
 def _cause(cache: Cache, requests: pd.DataFrame, evidence: Evidence) -> MissCause | None:
     """The cause of most of the gap. A cache that is off comes first, since no routing would help it."""
-    hit, ideal = cache.hit_fraction or 0, cache.ideal_fraction or 0
+    hit = cache.hit_fraction or 0
+    ideal = cache.ideal_fraction or 0
     reachable = ideal if cache.reachable_fraction is None else cache.reachable_fraction
     if reachable >= MIN_GAP and _seems_off(cache, reachable, requests):
         return "off"

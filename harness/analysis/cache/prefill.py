@@ -47,7 +47,8 @@ def estimated_hit_fraction(measured: pd.DataFrame, price_ms: float) -> float | N
     if timed.found_no_queue.mean() >= MIN_UNQUEUED_FRACTION:
         timed = timed[timed.found_no_queue]
     beyond_prompt_tokens = timed.first_token_ms / price_ms - timed.prompt_tokens
-    cold, warm = beyond_prompt_tokens[timed.ideal_tokens == 0], beyond_prompt_tokens[timed.ideal_tokens > 0]
+    cold = beyond_prompt_tokens[timed.ideal_tokens == 0]
+    warm = beyond_prompt_tokens[timed.ideal_tokens > 0]
     if min(len(cold), len(warm)) < MIN_REQUESTS:
         return None
     ideal_fraction = measured.ideal_tokens.sum() / measured.prompt_tokens.sum()

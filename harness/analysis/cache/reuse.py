@@ -115,11 +115,14 @@ class Reuse:
             parent = turns.get((session, continues))
             if text:
                 outline = Outline.decode(text)
-                pieces, tokens_per_unit = outline.pieces, prompt_tokens / outline.length
+                pieces = outline.pieces
+                tokens_per_unit = prompt_tokens / outline.length
             elif parent:
-                pieces, tokens_per_unit = parent.pieces, parent.tokens_per_unit
+                pieces = parent.pieces
+                tokens_per_unit = parent.tokens_per_unit
             else:
-                pieces, tokens_per_unit = [], 0
+                pieces = []
+                tokens_per_unit = 0
             prompts[row] = _Prompt(pieces, tokens_per_unit, parent, left_tokens, row)
             if not np.isnan(turn):
                 turns[session, turn] = prompts[row]

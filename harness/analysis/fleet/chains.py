@@ -9,14 +9,15 @@ from harness.stats.intervals import Sample
 MIN_STEP_S = 0.004
 SAME_INSTANT = 0.12
 """As a fraction of a step. Twice this share of two replicas' tokens fall together by chance."""
-TOKENS_TO_PART, TOKENS_TO_LINK, ENOUGH_TO_LINK = 4, 20, 60
-"""Two replicas may keep in step for a while by chance, but one replica's streams never fall out of it.
-
-So a link takes half of a stream's tokens, within the last two limits.
-"""
+TOKENS_TO_PART = 4
+"""One replica's streams never fall out of step, so a few tokens are enough to part two."""
+TOKENS_TO_LINK = 20
+ENOUGH_TO_LINK = 60
+"""Two replicas may keep in step for a while by chance, so a link takes half of a stream's tokens, within these two."""
 TOGETHER, APART, CLEARLY_CLOSER = 0.8, 0.55, 0.15
 """These three are shares of two streams' tokens that came at the same instants."""
-MIN_JOINED_FRACTION, MAX_ECHOED_FRACTION = 0.6, 0.5
+MIN_JOINED_FRACTION = 0.6
+MAX_ECHOED_FRACTION = 0.5
 
 
 @dataclass(eq=False)
@@ -87,7 +88,8 @@ class Chains:
 def _share_together(own_s: Sample, other_s: Sample, step_s: float) -> float:
     """The share of two streams' tokens that came at the same instants, while both ran."""
     near_s = SAME_INSTANT * step_s
-    from_s, until_s = own_s[0] - near_s, min(own_s[-1], other_s[-1]) + near_s
+    from_s = own_s[0] - near_s
+    until_s = min(own_s[-1], other_s[-1]) + near_s
     own_s = own_s[own_s <= until_s]
     others = np.searchsorted(other_s, until_s) - np.searchsorted(other_s, from_s)
     is_together = np.searchsorted(other_s, own_s + near_s) > np.searchsorted(other_s, own_s - near_s)

@@ -22,9 +22,12 @@ from harness.store.records import CANCELLED, HANG_UPS
 from harness.store.trial import Trial
 
 MAX_CHAINS_AT_ONCE = 64
-MIN_STREAMS, STREAMS_AT_ONCE = 20, 2000
-SEEN_FRACTION, USUAL_FRACTION = 0.02, 0.15
-"""The most chains that ran at once for the first share of the time must have done so for the second."""
+MIN_STREAMS = 20
+STREAMS_AT_ONCE = 2000
+SEEN_FRACTION = 0.02
+"""A number of chains counts as seen if so many ran at once for this share of the time."""
+USUAL_FRACTION = 0.15
+"""The highest number that was seen must have run for this share of the time."""
 NEGLIGIBLE_FRACTION = 0.03
 
 Numbers = dict[Chain, int]

@@ -15,8 +15,9 @@ from harness.store.records import CANCELLED
 from harness.store.result import Replica
 
 RISKS = Risks(0.001, 0.001)
-MIN_FAILURES, MORE_FAILURES = 5, 3
-"""A failing replica has this many failures, and this multiple of the others' error rate."""
+MIN_FAILURES = 5
+MORE_FAILURES = 3
+"""A failing replica has this multiple of the others' error rate."""
 BLOCKS, MIN_SHEDDING_BLOCKS = 8, 7
 """Any replica near its limit sheds load in bursts, by chance. One that is at fault does so nearly all the time."""
 
@@ -38,8 +39,10 @@ def most_failing(rounds: Sequence[PlacedRound], replicas: Sequence[Replica]) -> 
         return None
     replica = next(each for each in replicas if each.name == rates.idxmax())
     is_own = attempts.replica == replica.name
-    own, others = attempts[is_own], attempts[~is_own]
-    failed, others_failed = int(own.has_failed.sum()), int(others.has_failed.sum())
+    own = attempts[is_own]
+    others = attempts[~is_own]
+    failed = int(own.has_failed.sum())
+    others_failed = int(others.has_failed.sum())
     if failed < MIN_FAILURES or not _fails_more(attempts, replica.name):
         return None
     # Were all replicas alike, its share of the failures would be its share of the attempts.

@@ -30,7 +30,9 @@ class Placement:
 
 
 def place(trial: Trial) -> Placement | None:
-    header, address, logged = told_by("header", trial), told_by("address", trial), told_by("batch_log", trial)
+    header = told_by("header", trial)
+    address = told_by("address", trial)
+    logged = told_by("batch_log", trial)
     if names_replicas(header.names):
         return header
     if logged.count > 1:  # A request that a replica never ended is not in its log, but has its address.

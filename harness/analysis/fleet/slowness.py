@@ -13,8 +13,10 @@ from harness.analysis.fleet.load import Load
 from harness.stats.factors import relative_factors
 from harness.store.result import Slowness, SlownessMetric
 
-SLOW, SURELY_SLOW = 1.2, 1.1
-"""A slow replica has a ratio of at least the first, and a lower bound of at least the second."""
+SLOW = 1.2
+"""A slow replica has at least this ratio."""
+SURELY_SLOW = 1.1
+"""The lower bound of its ratio is at least this."""
 MIN_TTFT_GAP_MS = 20
 NOT_TERMS = ["replica", "at_s", "cost"]
 

@@ -21,10 +21,12 @@ from targets.batch_log import Batch
 
 MIN_PAUSE_STEPS = 4
 """A stream that skips fewer steps was in them: servers hold back a token that is only part of a character."""
-LONG_STEP, MIN_CHUNK_TOKENS = 1.25, 64
+LONG_STEP = 1.25
+MIN_CHUNK_TOKENS = 64
 MAX_JOINING = 0.05
 """Batches run whole if at most this fraction of the requests join one that is under way."""
-MIN_TIMED_FRACTION, MIN_MISSES = 0.1, 10
+MIN_TIMED_FRACTION = 0.1
+MIN_MISSES = 10
 MAX_ROUND_TRIP = 0.5
 """As a fraction of the shortest batch."""
 
@@ -74,7 +76,9 @@ class _Timeline:
     """
 
     def __init__(self, trial: Digest, seen: Steps, transit_s: float = 0) -> None:
-        self.trial, self.seen, self.transit_s = trial, seen, transit_s
+        self.trial = trial
+        self.seen = seen
+        self.transit_s = transit_s
         spans = pd.Series(seen.steps).groupby(seen.rows).agg(["first", "last"])
         records = trial.records
         prompt_tokens = records.prompt_tokens.fillna(records.requested_prompt_tokens).fillna(0)
@@ -138,7 +142,8 @@ class _Timeline:
 
     def batches(self) -> pd.DataFrame:
         rows, steps = self._members()
-        sizes, inputs = self._per_step(steps), self.trial.info.inputs_per_request
+        sizes = self._per_step(steps)
+        inputs = self.trial.info.inputs_per_request
         in_order = np.repeat(rows[np.argsort(steps, kind="stable")], inputs).astype(np.int32)
         names = pa.DictionaryArray.from_arrays(in_order, pa.array(self.trial.records.id.to_numpy(), pa.string()))
         members = pa.ListArray.from_arrays(np.append(0, inputs * sizes.cumsum()).astype(np.int32), names)
@@ -160,7 +165,8 @@ class _Timeline:
         return pd.DataFrame({"arrived_s": self.requests.sent_s, "last_output_s": last_output_s.mask(is_cut)})
 
     def phases_ms(self) -> pd.DataFrame:
-        ends_s, sent_s = self.seen.ends_s, self.requests.sent_s.to_numpy()
+        ends_s = self.seen.ends_s
+        sent_s = self.requests.sent_s.to_numpy()
         stalled_s = (self.excess_s * self.has_prefill).cumsum()
         stall_s = stalled_s[self.last] - stalled_s[self.first]
         phases_s = {
@@ -175,7 +181,8 @@ class _Timeline:
 
     def _members(self) -> tuple[Indexes, Indexes]:
         """The record row and step of each place in a batch. Each output also stands for the steps just before it."""
-        rows, steps = self.seen.rows, self.seen.steps
+        rows = self.seen.rows
+        steps = self.seen.steps
         counts = np.diff(steps, prepend=0)
         counts[counts > MIN_PAUSE_STEPS] = 1
         counts[np.diff(rows, prepend=-1) != 0] = self.first - self.admitted + 1

@@ -15,7 +15,8 @@ Indexes = NDArray[np.intp]
 
 MIN_STEP_S = 0.0015
 """Shorter steps are lost in the jitter of sockets and timers."""
-MIN_CAPPED_STEPS, MIN_CAPPED_FRACTION = 5, 0.6
+MIN_CAPPED_STEPS = 5
+MIN_CAPPED_FRACTION = 0.6
 TOO_SHORT = "its steps, if it has any, are too short to resolve from the client: they must take about 2 ms or more"
 TOO_FEW = "too few requests were in flight together to show batching: raise the rate or --duration"
 LOCKSTEP = "the requests were sent in step, so their replies would line up without batching: use Poisson arrivals"

@@ -27,8 +27,12 @@ MAX_CHUNKS = 250_000
 """Only the start of a longer trial is analysed, to bound the time and memory."""
 SAME_READ, NEW_STEP, NEW_BURST, ONE_STEP = 0.1, 0.5, 0.25, 1.9
 """Gaps between chunks, as fractions of a step."""
-MAX_PAIRS, MIN_PAIRS, MIN_SHARED_TOKENS = 600, 8, 3
-MIN_COHERENCE, MIN_Z, MIN_TOGETHER = 0.3, 4, 0.8
+MAX_PAIRS = 600
+MIN_PAIRS = 8
+MIN_SHARED_TOKENS = 3
+MIN_COHERENCE = 0.3
+MIN_Z = 4
+MIN_TOGETHER = 0.8
 BUNDLED = 1.5
 SHUFFLES = 4
 TOO_FEW_TOKENS = "its replies have too few tokens to show whether they come in steps: raise --output-tokens"
@@ -161,7 +165,8 @@ class _Streams:
         candidates = [(first, first + skip) for skip in (1, 2, 3) for first in range(len(self.times_s) - skip)]
         overlapping = [(a, b) for a, b in candidates if self.times_s[b][0] < self.times_s[a][-1]]
         for a, b in overlapping[:: len(overlapping) // most + 1]:
-            own_s, other_s = self.times_s[a], self.times_s[b]
+            own_s = self.times_s[a]
+            other_s = self.times_s[b]
             phases, shared_s, nearest_s = _phases(own_s, other_s)
             if len(phases) >= MIN_SHARED_TOKENS:
                 shifted = _phases(own_s + self.ttft_s[b] - self.ttft_s[a], other_s)[0]
@@ -172,7 +177,8 @@ class _Streams:
         """A new step begins after a pause, or when a stream gets a second token."""
         rows = np.repeat(self.rows, list(map(len, self.times_s)))
         times_s = np.concatenate(self.times_s)
-        order, count = np.argsort(times_s, kind="stable"), len(times_s)
+        order = np.argsort(times_s, kind="stable")
+        count = len(times_s)
         positions = np.argsort(order)
         next_of_stream = np.where(np.diff(rows, append=-1) == 0, np.roll(positions, -1), count)[order]
         after_pause = np.where(np.diff(times_s[order], append=np.inf) > NEW_STEP * self.step_s, np.arange(count), count)
@@ -192,9 +198,12 @@ def _phases(own_s: Times, other_s: Times) -> tuple[Times, Times, Times]:
     """
     after = np.searchsorted(other_s, own_s[1:])
     is_within = (after > 0) & (after < len(other_s))
-    at_s, own_gaps_s, after = own_s[1:][is_within], np.diff(own_s)[is_within], after[is_within]
+    at_s = own_s[1:][is_within]
+    own_gaps_s = np.diff(own_s)[is_within]
+    after = after[is_within]
     gaps_s = other_s[after] - other_s[after - 1]
-    phases, is_running = (at_s - other_s[after - 1]) / gaps_s, gaps_s < 3 * own_gaps_s
+    phases = (at_s - other_s[after - 1]) / gaps_s
+    is_running = gaps_s < 3 * own_gaps_s
     return phases[is_running], at_s[is_running], other_s[after - (phases < 0.5)][is_running]
 
 

@@ -23,9 +23,13 @@ from harness.analysis.timing.steps import (
     usual_size,
 )
 
-TOGETHER, APART = 0.25, 0.6
-"""As fractions of a short batch's time: the longest gap within a batch, and the shortest between two batches."""
-MAX_OF_CHANCE, MIN_BY_CHANCE, MIN_Z = 0.3, 5, 4
+TOGETHER = 0.25
+"""The longest gap within a batch, as a fraction of a short batch's time."""
+APART = 0.6
+"""The shortest gap between two batches, as the same fraction."""
+MAX_OF_CHANCE = 0.3
+MIN_BY_CHANCE = 5
+MIN_Z = 4
 MAX_OVERTAKEN = 0.15
 
 
@@ -73,7 +77,8 @@ class _Replies:
     def counts(self, batch_s: float) -> list[float]:
         """Count the evidence for and against batches, in the order in which `find_steps` names it."""
         is_opener = np.diff(self.ended_s, prepend=-np.inf) > TOGETHER * batch_s
-        bursts_s, burst_ended_s = self.ended_s[is_opener], self.ended_s[is_opener][is_opener.cumsum() - 1]
+        bursts_s = self.ended_s[is_opener]
+        burst_ended_s = self.ended_s[is_opener][is_opener.cumsum() - 1]
         gaps_s = np.diff(bursts_s)
         # Had the bursts come at random, their gaps would be exponential beyond the shortest that can be seen.
         scale_s = float(np.median(gaps_s) - TOGETHER * batch_s) / math.log(2) if len(gaps_s) else math.inf
@@ -89,7 +94,9 @@ class _Replies:
 
     def steps(self, batch_s: float) -> Steps:
         """A burst that a hiccup cut in two counts as one batch. A reply sent too late for a batch opens the next."""
-        openers, ended_s, sent_s = [0], self.ended_s.tolist(), self.sent_s.tolist()
+        openers = [0]
+        ended_s = self.ended_s.tolist()
+        sent_s = self.sent_s.tolist()
         for position in range(1, len(ended_s)):
             opened_s = ended_s[openers[-1]]
             is_apart = ended_s[position] - ended_s[position - 1] > TOGETHER * batch_s
@@ -101,7 +108,8 @@ class _Replies:
 
     def _within_cap(self, openers: Indexes, batch_s: float) -> tuple[Indexes, Times]:
         """Cut the bursts that are larger than the server's limit: a stalled front end sends several batches at once."""
-        ends_s, sizes = self.ended_s[openers], np.diff(openers, append=len(self.rows))
+        ends_s = self.ended_s[openers]
+        sizes = np.diff(openers, append=len(self.rows))
         sent_in_time = np.searchsorted(np.sort(self.sent_s), np.append(-np.inf, ends_s[:-1]) - batch_s)
         cap = usual_size(sizes[sent_in_time > openers + sizes])
         if not cap:

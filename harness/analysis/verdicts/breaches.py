@@ -15,8 +15,10 @@ from harness.store.records import Window
 
 MAX_OWN_WINDOWS = 30
 """The rounds of a short run share this many."""
-MIN_SAMPLES, SAMPLES_BEYOND = 10, 2
-"""A short trial's windows expect this many samples, and this many beyond the percentile."""
+MIN_SAMPLES = 10
+"""A short trial's windows each expect this many samples."""
+SAMPLES_BEYOND = 2
+"""They also expect this many beyond the percentile."""
 
 
 class Course(NamedTuple):
@@ -29,7 +31,8 @@ class Course(NamedTuple):
 
 def course_of(clause: Clause, clauses: Sequence[Clause], evidence: Evidence, window_s: float | None) -> Course:
     """Where a verdict or a warning counts windows, these are the same ones."""
-    windows, requests_ms = [], []
+    windows = []
+    requests_ms = []
     most = min(WINDOWS, MAX_OWN_WINDOWS // len(evidence.rounds))
     for trial, offset_s in zip(evidence.rounds, evidence.offsets_s, strict=False):
         spans = window_spans(trial.info, window_s) or _spans_for(clause.metric, trial, most)

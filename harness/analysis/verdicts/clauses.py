@@ -32,8 +32,11 @@ from harness.store.manifest import Manifest
 from harness.store.summary import NOT_OVERLOADED, Check
 
 SECTIONS = 5
-FALSE_PASS_RISK, ALL_FALSE_FAILS, RISK = 0.03, 0.05, 0.01
-"""The first two hold over all looks. The intervals are approximate, so no one look takes more than the third."""
+FALSE_PASS_RISK = 0.03
+ALL_FALSE_FAILS = 0.05
+"""These two hold over all looks."""
+RISK = 0.01
+"""The intervals are approximate, so no one look takes more than this."""
 CONFIRMATION_RISK = 0.1
 """A capacity search confirms only a rate that other trials have already put below the limit. Both would have to be
 wrong for it to report too high a rate, so the confirmation alone may take more risk."""
@@ -50,7 +53,8 @@ def slo_checks(
     """Judge each clause. `count` is the number of clauses in the whole run, which share the risk of a false fail."""
     if not clauses:
         return []
-    holds, rounds = [trial for trial in trials if trial.is_valid], rounds_in(trials)
+    holds = [trial for trial in trials if trial.is_valid]
+    rounds = rounds_in(trials)
     blocks = math.ceil(SECTIONS / rounds) if rounds else 0
     risk, pass_risk = _risks(manifest, rounds, count)
     is_steady = not any(trial.info.spikes or trial.info.stages for trial in holds)
@@ -70,7 +74,9 @@ def slo_checks(
             if without_lag.value is not None and clause.is_met_by(without_lag.value):
                 check.verdict = "inconclusive"
                 check.reason = "only the load generator's own delays put it over its limit"
-        check.target, check.profile, check.rounds = target, profile, rounds
+        check.target = target
+        check.profile = profile
+        check.rounds = rounds
         if check.needed_requests:
             samples = sum(len(clause.metric.sample(trial)) for trial in holds)
             check.needed_rounds = math.ceil(rounds * check.needed_requests / samples)
@@ -147,9 +153,11 @@ def judge(
     if not clause.is_met_by(best):
         check.verdict = "fail"
     elif _fails_by_failures(clause, filled, risks):
-        check.verdict, check.reason = "fail", "failures count as over the limit"
+        check.verdict = "fail"
+        check.reason = "failures count as over the limit"
     elif metric.name == "error_rate" and _error_rate_low(filled, risks) > ERROR_BURST_FACTOR * clause.limit:
-        check.verdict, check.reason = "fail", "the errors came in a burst, but far too many for the limit"
+        check.verdict = "fail"
+        check.reason = "the errors came in a burst, but far too many for the limit"
     elif clause.is_met_by(worst) and len(filled) >= SECTIONS:
         check.verdict = "pass"
     else:
@@ -220,7 +228,8 @@ def _error_rate_low(parts: Sequence[Sample], risks: Risks) -> float:
 def _explain_inconclusive(
     check: Check, clause: Clause, parts: Sequence[Sample], interval: Interval, risk: float
 ) -> None:
-    metric, pooled = clause.metric, np.concatenate(parts)
+    metric = clause.metric
+    pooled = np.concatenate(parts)
     needed: int | None = None if metric.higher_is_better else REQUESTS_FOR_A_MEAN
     if metric.name == "error_rate":
         needed = requests_needed(interval.value, clause.limit, risk)

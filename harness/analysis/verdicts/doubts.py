@@ -14,7 +14,8 @@ SILENT_FRACTION = 0.01
 """The share of replies with no output that a mean or a rate can bear."""
 LEAST_OUTPUT, LEAST_PROMPT = 0.95, 0.7
 """The shares of another side's tokens below which a side did less work. Tokenizers count prompts differently."""
-CACHE_GAIN, CACHED_FRACTION = 0.8, 0.05
+CACHE_GAIN = 0.8
+CACHED_FRACTION = 0.05
 
 
 def withheld_doubts(metrics: Sequence[Metric], trials: Sequence[Digest]) -> Iterator[str]:
@@ -44,13 +45,15 @@ def repeat_doubts(trials: Sequence[Digest]) -> Iterator[str]:
     """A repeated prompt is evidence only if the usage, or the times of new prompts, show that no cache helped."""
     if all(trial.info.first_repeat is None for trial in trials):
         return
-    new, repeated = [], []
+    new = []
+    repeated = []
     for trial in trials:
         requests = trial.requests.sort_values("due_s")
         first = len(requests) if trial.info.first_repeat is None else trial.info.first_repeat
         new.append(requests.iloc[:first])
         repeated.append(requests.iloc[first:])
-    before, after = pd.concat(new), pd.concat(repeated)
+    before = pd.concat(new)
+    after = pd.concat(repeated)
     if after.cached_tokens.notna().any() and after.cached_tokens.sum() <= CACHED_FRACTION * after.prompt_tokens.sum():
         return
     column = "ttft_ms" if after.ttft_ms.notna().any() else "latency_ms"

@@ -37,7 +37,8 @@ def gate_checks(manifest: Manifest, digests: Sequence[Digest]) -> list[Check]:
         checks = [_check(parse_tolerance(text), pairing, profile) for text in tolerances]
         checks += [*_overload_check(pairing), *crash_check(sides.candidate)]
         for check in checks:
-            check.target, check.profile = manifest.targets[1].label, profile
+            check.target = manifest.targets[1].label
+            check.profile = profile
         found += checks
     if any(each.verdict == "fail" for each in found):
         for check in (each for each in found if each.verdict == "inconclusive" and each.can_pass):
@@ -46,7 +47,8 @@ def gate_checks(manifest: Manifest, digests: Sequence[Digest]) -> list[Check]:
 
 
 def _check(tolerance: Tolerance, pairing: Pairing, profile: str) -> Check:
-    metric, design = tolerance.metric, pairing.manifest.design
+    metric = tolerance.metric
+    design = pairing.manifest.design
     holds = pairing.valid("measured")
     is_closed_loop = any(each.info.concurrency for each in pairing.with_roles("measured").baseline)
     # In an open loop, throughput only echoes the rate, so it is measured in trials of its own.
@@ -97,7 +99,8 @@ def _error_check(tolerance: Tolerance, pairing: Pairing) -> Check:
     """All trials count together. So that none dilutes the errors of another, a kind that has more must pass alone."""
     kinds: list[tuple[Role, ...]] = [TRAFFIC] if tolerance.metric.group else [TRAFFIC, ("bursts",), ("saturating",)]
     trials = pairing.valid(*(role for roles in kinds for role in roles))
-    risks, rounds = pairing.risks(trials), _rounds(trials)
+    risks = pairing.risks(trials)
+    rounds = _rounds(trials)
     check = error_check(tolerance, trials, risks, rounds)
     for roles in kinds:
         own = error_check(tolerance, pairing.valid(*roles), risks, rounds)
@@ -109,7 +112,8 @@ def _error_check(tolerance: Tolerance, pairing: Pairing) -> Check:
 
 
 def _traffic_check(tolerance: Tolerance, pairing: Pairing, trials: Sides) -> Check:
-    metric, rounds = tolerance.metric, _rounds(trials)
+    metric = tolerance.metric
+    rounds = _rounds(trials)
     check = ratio_check(tolerance, pairing.ratio(metric, trials), rounds)
     if metric.name not in TIMES or all(trial.measured.ok.all() for trial in trials.baseline):
         return check

@@ -25,7 +25,8 @@ def crash_check(trials: Sequence[Digest]) -> list[Check]:
 
 def deny_pass(check: Check, reason: str) -> None:
     if check.verdict == "pass":
-        check.verdict, check.reason = "inconclusive", reason
+        check.verdict = "inconclusive"
+        check.reason = reason
 
 
 def rule_out_pass(check: Check, reason: str) -> None:
@@ -35,7 +36,9 @@ def rule_out_pass(check: Check, reason: str) -> None:
 
 
 def rule_out_verdict(check: Check, reason: str) -> None:
-    check.verdict, check.reason, check.can_pass = "inconclusive", reason, False
+    check.verdict = "inconclusive"
+    check.reason = reason
+    check.can_pass = False
     check.needed_rounds = check.needed_requests = None
 
 
@@ -62,5 +65,6 @@ def invalidate_if_spoiled(check: Check, trials: Sequence[Digest]) -> None:
     A fail was proven by the valid trials alone, so it stands.
     """
     if check.verdict != "fail" and 2 * sum(each.is_valid for each in trials) < len(trials):
-        check.verdict, check.reason = "invalid", "a trial is invalid"
+        check.verdict = "invalid"
+        check.reason = "a trial is invalid"
         check.needed_rounds = check.needed_requests = None

@@ -112,7 +112,8 @@ def frontier(predictions: Sequence[Prediction]) -> list[Prediction]:
         tail_ms = each.figures.get("latency.p95")
         if tail_ms and each.margin is not None:
             points.append((tail_ms, each.rate_rps or each.figures["peak_rps"] or 0, each))
-    kept, highest_rps = [], 0.0
+    kept = []
+    highest_rps = 0.0
     for _, rps, each in sorted(points, key=lambda point: (round(point[0], 6), -point[1])):
         if rps > highest_rps * 1.01:
             kept.append(each)

@@ -80,7 +80,8 @@ def parse_tolerance(text: str) -> Tolerance:
     try:
         if not (found := re.fullmatch(rf"{_METRIC}=\s*{_NUMBER}\s*(%?)\s*", text)):
             raise InputError("it needs a metric, = and a percentage")
-        metric, fraction = _metric(*found.groups()[:4]), float(found[5]) / 100
+        metric = _metric(*found.groups()[:4])
+        fraction = float(found[5]) / 100
         if not found[6]:
             raise InputError("it needs the unit %")
         if metric.higher_is_better and metric != Metric("throughput"):

@@ -21,7 +21,8 @@ def ratio_check(tolerance: Tolerance, ratio: Ratio | None, rounds: int) -> Check
         check.reason = "a side has too few measurements of it"
         return check
     check.value, check.low, check.high = map(finite, ratio.log.exp())
-    check.baseline_value, check.candidate_value = finite(ratio.baseline), finite(ratio.candidate)
+    check.baseline_value = finite(ratio.baseline)
+    check.candidate_value = finite(ratio.candidate)
     check.rounds = rounds
     # The sign is flipped where needed, so that a larger value is always worse below.
     sign = -1 if metric.higher_is_better else 1
@@ -66,7 +67,8 @@ def error_check(tolerance: Tolerance, trials: Sides, risks: Risks, rounds: int) 
         return check
     interval = added_share(baseline, candidate, risks)
     check.value, check.low, check.high = interval
-    check.baseline_value, check.candidate_value = baseline[0] / baseline[1], candidate[0] / candidate[1]
+    check.baseline_value = baseline[0] / baseline[1]
+    check.candidate_value = candidate[0] / candidate[1]
     check.rounds = rounds
     if interval.low > tolerance.limit:
         check.verdict = "fail"
