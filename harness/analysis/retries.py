@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from harness.stats.intervals import finite
-from harness.store.records import GAVE_UP, RETRIED
+from harness.store.records import GAVE_UP, RETRIED, first_attempt_id
 from harness.store.result import Retries
 from harness.store.trial import Trial
 
@@ -38,13 +38,9 @@ def earlier_attempts(trial: Trial, users: pd.DataFrame) -> pd.DataFrame:
     """The attempts that came before these last ones. `user` is the row of the last."""
     earlier = trial.requests[trial.requests.phase == RETRIED]
     retried = users[users.attempt > 1]
-    row_of_user = dict(zip(map(_first_id, retried.id), retried.index, strict=True))
-    user_rows = np.array([row_of_user.get(_first_id(each), -1) for each in earlier.id], int)
+    row_of_user = dict(zip(map(first_attempt_id, retried.id), retried.index, strict=True))
+    user_rows = np.array([row_of_user.get(first_attempt_id(each), -1) for each in earlier.id], int)
     return earlier.assign(user=user_rows)[user_rows >= 0]
-
-
-def _first_id(request_id: str) -> str:
-    return request_id.partition("~")[0]
 
 
 def is_limit_too_short(trial: Trial) -> bool:

@@ -17,6 +17,7 @@ from harness.generator.prompts import Prompts
 from harness.generator.reply import Reply
 from harness.generator.sessions import OpenSession, Origin
 from harness.generator.transports import TracedWriter, Transport, Writer, transport_of
+from harness.store.records import attempt_id
 from harness.traffic import outline
 from harness.traffic.rows import Bodies, ChatMessage, Checks, MediaMessage, Row, Sessions, Texts
 from harness.traffic.sessions import Turn, first_turn, place_of, turns_of
@@ -77,7 +78,7 @@ class Prepared(Struct, gc=False):
     def next_attempt(self, first_due_s: float) -> "Prepared":
         """It has an id of its own, so that a batch log can tell the attempts apart."""
         assert self.message
-        request_id = f"{self.request_id.partition('~')[0]}~{self.attempt + 1}"
+        request_id = attempt_id(self.request_id, self.attempt + 1)
         destination = self.destination if self.is_sticky else (self.destination + 1) % len(self.sender.writers)
         payload = self.sender.writers[destination].payload(request_id, *self.message)
         attempt = self.attempt + 1

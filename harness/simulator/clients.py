@@ -12,7 +12,7 @@ from itertools import count
 from typing import NamedTuple
 
 from harness.generator.sessions import OpenSession
-from harness.store.records import CANCELLED, GAVE_UP
+from harness.store.records import CANCELLED, GAVE_UP, attempt_id
 from harness.traffic.patience import Patience, backoff_s
 from harness.traffic.sessions import Turn
 from targets.simulator import OUTPUT_TOKEN, Ending, Job, SimulatedServer
@@ -76,7 +76,7 @@ class Attempt:
     @property
     def id(self) -> str:
         turn_id = f"{self.row}_{self.position + 1}" if self.position else str(self.row)
-        return turn_id if self.number == 1 else f"{turn_id}~{self.number}"
+        return attempt_id(turn_id, self.number)
 
 
 @dataclass(slots=True)

@@ -276,3 +276,13 @@ class TrialInfo(Struct, kw_only=True):
     def gives_results(self) -> bool:
         """Whether the trial's absolute figures can be reported, which needs unbroken load at the user's pace."""
         return self.role in ("measured", "search")
+
+
+def first_attempt_id(request_id: str) -> str:
+    return request_id.partition("~")[0]
+
+
+def attempt_id(request_id: str, number: int) -> str:
+    """The id of this attempt at a request, from that of any other. They are numbered from 1."""
+    first_id = first_attempt_id(request_id)
+    return first_id if number == 1 else f"{first_id}~{number}"
