@@ -49,5 +49,6 @@ def _near_percentile(requests: pd.DataFrame, metric: Metric) -> pd.DataFrame:
     if not metric.percent:
         return requests
     reach = min(10, (100 - metric.percent) / 2)
-    first, last = (round((metric.percent + side * reach) / 100 * (len(requests) - 1)) for side in (-1, 1))
+    first = round((metric.percent - reach) / 100 * (len(requests) - 1))
+    last = round((metric.percent + reach) / 100 * (len(requests) - 1))
     return requests.sort_values("latency_ms").iloc[first : last + 1]

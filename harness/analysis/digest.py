@@ -128,11 +128,14 @@ class Digest(Trial):
         requests = self.requests
         duration_s = self.info.timing.duration_s
         times_s, step_s = np.linspace(0, duration_s, 999, retstep=True)
-        sent, ended = (np.searchsorted(np.sort(each), times_s) for each in (requests.due_s, requests.ended_s))
-        typical_s = float(np.median(list(map(_autocorrelation_steps, np.split(sent - ended, 3)))) * step_s)
+        sent = np.searchsorted(np.sort(requests.due_s), times_s)
+        ended = np.searchsorted(np.sort(requests.ended_s), times_s)
+        in_flight = sent - ended
+        thirds = [_autocorrelation_steps(each) for each in np.split(in_flight, 3)]
+        typical_s = float(np.median(thirds) * step_s)
         if MEMORIES_TO_MEASURE * typical_s < duration_s / 3:
             return typical_s
-        return max(typical_s, _autocorrelation_steps(sent - ended) * float(step_s))
+        return max(typical_s, _autocorrelation_steps(in_flight) * float(step_s))
 
     @property
     def has_steady_throughput(self) -> bool:

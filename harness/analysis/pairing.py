@@ -117,7 +117,8 @@ class Pairing:
         by_processes = defaultdict(list)
         for (number, _), ratio in ratios.items():
             by_processes[starts[0][number], starts[1][number]].append(ratio)
-        timed = Sides(*([each for each in side if any(each.info.round == key[0] for key in ratios)] for side in trials))
+        timed_rounds = {number for number, _ in ratios}
+        timed = Sides(*([each for each in side if each.info.round in timed_rounds] for side in trials))
         margin = self._process_margin(timed, list(by_processes.values()))
         margin = math.hypot(margin, self._drift_margin(timed, self.manifest.design.order != "together"))
         risks = self.risks(timed)
@@ -142,7 +143,8 @@ class Pairing:
         are_bursts = trials.baseline[0].info.role == "bursts"
         shares = []
         for side in trials:
-            for info in (each.info for each in side):
+            for trial in side:
+                info = trial.info
                 is_sliced = bool(info.slices) and not are_bursts
                 is_exposed = (info.round not in shared) if is_sliced else units_share_a_trial
                 if is_exposed:

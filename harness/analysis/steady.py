@@ -107,7 +107,9 @@ def _ratios_at_order_bounds(
     """The live figure over the replayed one at MLPerf's ranks, which shows a tail that the model knows nothing of."""
     live_low, live_high = order_bounds(np.concatenate([each.sample for each in live]), percent, risks)
     low, high = order_bounds(np.concatenate([each.sample for each in replayed]), percent, risks)
-    return live_low / low if low else 0, live_high / high if math.isfinite(high) else math.inf
+    low_ratio = live_low / low if low else 0
+    high_ratio = live_high / high if math.isfinite(high) else math.inf
+    return low_ratio, high_ratio
 
 
 def _replayed_units(metric: Metric, hold: Digest, blocks: int) -> list[Unit]:

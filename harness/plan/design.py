@@ -140,7 +140,8 @@ def choose_design(
         rounds = inputs.max_rounds
     else:
         fewest = fewest or inputs.pacing.rounds
-        needed_s = spent_s + fewest * round_s + (SPARE_OF_A_LONG_ROUND * round_s if is_long and fewest > 1 else 0)
+        spare_s = SPARE_OF_A_LONG_ROUND * round_s if is_long and fewest > 1 else 0
+        needed_s = spent_s + fewest * round_s + spare_s
         budget_s = budget_s or max(growth * inputs.default_budget_s, math.ceil(needed_s))
         rounds = max(1, min(MAX_ROUNDS, math.floor((budget_s - spent_s) / max(round_s, 1))))
         if may_slice and not is_long:  # A larger budget adds rounds, so that an early answer comes no later.

@@ -58,7 +58,8 @@ class Shapes:
         outputs = rows.output_tokens.clip(1)
         if isinstance(workload.classes[commonest].prompts, Bodies):  # A body that sets no limit is listed with 1.
             outputs = np.where(outputs > 1, outputs, MAX_OUTPUT_TOKENS)
-        long_prompt, long_output = (int(np.quantile(each, 0.95, method="lower")) for each in (prompts, outputs))
+        long_prompt = int(np.quantile(prompts, 0.95, method="lower"))
+        long_output = int(np.quantile(outputs, 0.95, method="lower"))
         mean_prompt = min(round(prompts.mean()), long_prompt)
         mean_output = round(outputs.mean())
         loads = filter(None, (each.session_load for each in [workload, *workload.tenants]))

@@ -176,7 +176,8 @@ class ProfilePlan:
     def _workload_of(self, name: str, source: Profile | Trace, **pace: Any) -> Workload:
         """Users who keep a queue full do not stop to think."""
         plan = self.plan
-        prompt, output = (counts_in(each) if each else None for each in (plan.prompt_tokens, plan.output_tokens))
+        prompt = counts_in(plan.prompt_tokens) if plan.prompt_tokens else None
+        output = counts_in(plan.output_tokens) if plan.output_tokens else None
         own = source.settings if isinstance(source, Profile) else ProfileSettings()
         think_s = own.think_s if plan.think_s is None else times_in("--think", plan.think_s)
         return Workload(

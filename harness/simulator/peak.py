@@ -102,7 +102,8 @@ def _computed_lengths(arrivals: Iterable[Arrival], has_cache: bool) -> Iterator[
             shared = arrival.shared_start(turn)
             cached_tokens = sum(length for token, length in shared if token in seen)
             seen.update(token for token, _ in shared)
-            yield max(1, turn.prompt_tokens - cached_tokens) if has_cache else whole_tokens, turn.output_tokens
+            prompt_tokens = max(1, turn.prompt_tokens - cached_tokens) if has_cache else whole_tokens
+            yield prompt_tokens, turn.output_tokens
 
 
 def _as_single_requests(probe: Workload, lengths: list[tuple[int, int]]) -> tuple[Workload, np.ndarray]:

@@ -85,12 +85,12 @@ class Simulator:
             return (each.rate_rps or 0) if (each.margin or 0) > 0 else 0
 
         def bisect(running: list[str], low_rps: float, steps: int, requests: int) -> None:
-            high_rps = max(peaks[target][0] for target in running)
+            high_rps = max(peaks[target].rps for target in running)
             if not high_rps:
                 return
             for _ in range(steps):
                 rate_rps = (low_rps + high_rps) / 2
-                able = [target for target in running if peaks[target][0] > rate_rps]
+                able = [target for target in running if peaks[target].rps > rate_rps]
                 workloads = workloads_at(rate_rps)
                 tried = [
                     replace(self.predict(each, settings[each], workloads, requests), rate_rps=rate_rps) for each in able

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from harness.analysis.digest import Digest
+from harness.analysis.curves import answered_in
+from harness.analysis.digest import Digest, trials_of
 from harness.endpoints.preflight import scale_to_fit
 from harness.endpoints.target import Target
 from harness.errors import InputError, TargetError
@@ -127,13 +128,13 @@ def _send(experiment: Experiment, target: Target, name: str, bursts: list[Burst]
 
 def _speed(experiment: Experiment, target: Target, name: str) -> Speed:
     trials = sizing_trials(experiment, target, name)
-    bursts = [each for trial in trials for each in trial.bursts if each.whole_ms > 0]
+    bursts = answered_in(trials)
     kv_tokens = trials[-1].info.kv_tokens if trials else None
     return Speed(Shapes.of(experiment.inputs.profiles[name].for_bursts()), bursts, kv_tokens)
 
 
 def sizing_trials(experiment: Experiment, target: Target, name: str) -> list[Digest]:
-    own = [each for each in experiment.digests if (each.info.target, each.info.profile) == (target.label, name)]
+    own = trials_of(experiment.digests, target.label, name)
     return [each for each in own if each.info.role == "bursts" and not each.info.round]
 
 

@@ -123,7 +123,8 @@ def _predict(finding: Finding, changes: Changes, target: TargetInfo, evidence: E
         return
     try:
         cost = fit(evidence.rounds, needs_sizes=False)
-        before, after = (_replay(target.settings | each, cost, evidence) for each in ({}, changes))
+        before = _replay(target.settings, cost, evidence)
+        after = _replay(target.settings | changes, cost, evidence)
     except InputError:
         return
     if before.latency_ms.empty:
@@ -175,7 +176,8 @@ def _command(target: TargetInfo, changes: Changes, profile: str, rate_rps: float
         for key, value in target.settings.items()
         if key in defaults and _as_text(value) != _as_text(defaults[key])
     }
-    now, advised = (f"{mode}:{_as_keys(keys)}".removesuffix(":") for keys in (own, own | changes))
+    now = f"{mode}:{_as_keys(own)}".removesuffix(":")
+    advised = f"{mode}:{_as_keys(own | changes)}".removesuffix(":")
     flags = list(_traffic_flags(manifest.arguments, profile))
     return shlex.join(["bench", "compare", f"now={now}", f"advised={advised}", *flags, "--rate", f"{rate_rps:.4g}"])
 
@@ -189,7 +191,9 @@ def _traffic_flags(arguments: list[str], profile: str) -> Iterator[str]:
     yield from ("-p", next(iter(files), profile))
     for flag, value in pairs:
         if flag.replace("--no-", "--") in TRAFFIC_FLAGS:
-            yield from [flag] if value.startswith("--") else [flag, value]
+            yield flag
+            if not value.startswith("--"):
+                yield value
 
 
 def _as_keys(settings: Mapping[str, Any]) -> str:

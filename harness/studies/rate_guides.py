@@ -18,7 +18,7 @@ from harness.analysis.queue_model import MODELLED_TIMES
 from harness.analysis.verdicts.rules import Clause
 from harness.store.summary import BUDGET, GENERATOR, MAX_RATE, SATURATION
 from harness.studies.rate_limit import Line, modelled_line, slots_of_a_replica, tightest_line
-from harness.studies.rate_tries import Tries
+from harness.studies.rate_point import Tries
 
 CLIMB = 1.5
 PRECISION = 1.06

@@ -13,8 +13,7 @@ from harness.analysis.verdicts.rules import Clause
 from harness.store.manifest import Manifest
 from harness.store.summary import BUDGET, GENERATOR, MAX_RATE, NO_REQUESTS, UNFINISHED, Capacity, Verdict
 from harness.studies.rate_guides import STEP_DOWN, Guide, guide_for, rounded_rps
-from harness.studies.rate_point import Point, Step
-from harness.studies.rate_tries import Tries
+from harness.studies.rate_point import Point, Step, Tries
 
 MAX_STEPS = 40
 STRAY_FAILURES = 2

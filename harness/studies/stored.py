@@ -114,17 +114,16 @@ class Stored:
         first = self.manifest.profiles[0].settings
         given = self.manifest.settings
         model = given.get("model")
-        return Plan.of(
-            **{key: first.get(key) for key in WORKLOAD_KEYS}
-            | {key: given.get(key) for key in ("arrivals", "burstiness")}
-            | {
-                "profile": list(self.profiles),
-                "timeout": self.timeout_s,
-                "model": model if model in BUILT_IN else None,
-                "seed": self.trials[0].info.seed,
-                "rounds": self.rounds,
-            }
-        )
+        keys = {key: first.get(key) for key in WORKLOAD_KEYS}
+        keys |= {key: given.get(key) for key in ("arrivals", "burstiness")}
+        keys |= {
+            "profile": list(self.profiles),
+            "timeout": self.timeout_s,
+            "model": model if model in BUILT_IN else None,
+            "seed": self.trials[0].info.seed,
+            "rounds": self.rounds,
+        }
+        return Plan.of(**keys)
 
     def vocabulary(self, default: Vocabulary) -> Vocabulary:
         """The words that make a live side's prompts as long as the stored side's, whatever its own server counts."""

@@ -84,7 +84,8 @@ def _take_turns(trials: Sequence["_Streams"]) -> bool:
 
 
 def _why_not_aligned(rounds: Sequence[Digest], step_s: float, is_partly_aligned: bool) -> str:
-    tokens, chunks = (sum(trial.succeeded[name].sum() for trial in rounds) for name in ("tokens", "chunks"))
+    tokens = sum(trial.succeeded.tokens.sum() for trial in rounds)
+    chunks = sum(trial.succeeded.chunks.sum() for trial in rounds)
     if tokens > BUNDLED * chunks:
         return "its chunks hold several tokens and do not line up, as when a server or proxy buffers each stream"
     if not is_partly_aligned:
@@ -125,7 +126,8 @@ class _Streams:
         self.step_s = float(np.quantile(apart_s, 0.25)) if len(apart_s) else 0
         """The length of a short step: the lower quartile of the gaps within a stream."""
         self.times_s: list[Times] = []
-        for first_s, gaps_ms in zip(records.first_output_s, map(by_row_ms.__getitem__, records.index), strict=True):
+        for row, first_s in zip(records.index, records.first_output_s, strict=True):
+            gaps_ms = by_row_ms[row]
             # Chunks that were read together count as one.
             later_s = (first_s + np.cumsum(gaps_ms) / 1000)[gaps_ms > 1000 * SAME_READ * self.step_s]
             self.times_s.append(np.append(first_s, later_s[later_s < self.until_s]))

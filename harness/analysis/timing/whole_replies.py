@@ -6,6 +6,7 @@ from several replicas, also end at the distances in between. That is the test of
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,17 +41,17 @@ def find_steps(rounds: Sequence[Digest], devices: Sequence[Device]) -> list[Step
     if shortest_s < MIN_STEP_S:
         raise NotInSteps(TOO_SHORT)
     batch_s = _short_batch_s(trials, shortest_s)
-    counts = np.sum([each.counts(batch_s) for each in trials], axis=0)
-    close, by_chance, impossible, together, sent_together, overtaken = counts
-    if close > MAX_OF_CHANCE * by_chance + 1 or impossible > 0.1 * len(latencies_s):
+    counts = _Counts(*np.sum([each.counts(batch_s) for each in trials], axis=0))
+    if counts.close > MAX_OF_CHANCE * counts.close_by_chance + 1 or counts.impossible > 0.1 * len(latencies_s):
         raise NotInSteps(
             "its replies do not end in separate batches, as with several replicas, continuous batching or no batching"
         )
     # A continuous batcher's replies end on its steps too, but short ones overtake long ones.
-    if overtaken > MAX_OVERTAKEN * len(latencies_s) and any(trial.succeeded.tokens.nunique() > 1 for trial in rounds):
+    often_overtake = counts.overtaken > MAX_OVERTAKEN * len(latencies_s)
+    if often_overtake and any(trial.succeeded.tokens.nunique() > 1 for trial in rounds):
         raise NotInSteps("its replies overtake one another, as with continuous batching: stream them to see its steps")
-    if together - sent_together <= MIN_Z * math.sqrt(sent_together + 1):
-        if by_chance < MIN_BY_CHANCE:
+    if counts.together - counts.sent_together <= MIN_Z * math.sqrt(counts.sent_together + 1):
+        if counts.close_by_chance < MIN_BY_CHANCE:
             raise NotInSteps(TOO_FEW)
         if np.quantile(latencies_s, 0.95) < (1 + TOGETHER) * shortest_s:
             raise NotInSteps(LOCKSTEP)
@@ -64,6 +65,21 @@ def _short_batch_s(trials: Sequence["_Replies"], shortest_s: float) -> float:
     return min(shortest_s, pause_s) if pause_s >= MIN_STEP_S else shortest_s
 
 
+class _Counts(NamedTuple):
+    """The evidence for and against batches."""
+
+    close: float
+    """The gaps between bursts that are too short for a batch."""
+    close_by_chance: float
+    impossible: float
+    """The requests that were sent too late to have been in their burst's batch."""
+    together: float
+    """The replies that ended with the one before."""
+    sent_together: float
+    overtaken: float
+    """The replies that ended in a later burst than some request that was sent after them."""
+
+
 class _Replies:
     """One device's successes, in the order in which they ended."""
 
@@ -74,8 +90,7 @@ class _Replies:
         self.sent_s: Times = records.sent_s[ended_s.index].to_numpy()
         self.ended_s: Times = ended_s.to_numpy()
 
-    def counts(self, batch_s: float) -> list[float]:
-        """Count the evidence for and against batches, in the order in which `find_steps` names it."""
+    def counts(self, batch_s: float) -> _Counts:
         is_opener = np.diff(self.ended_s, prepend=-np.inf) > TOGETHER * batch_s
         bursts_s = self.ended_s[is_opener]
         burst_ended_s = self.ended_s[is_opener][is_opener.cumsum() - 1]
@@ -83,14 +98,14 @@ class _Replies:
         # Had the bursts come at random, their gaps would be exponential beyond the shortest that can be seen.
         scale_s = float(np.median(gaps_s) - TOGETHER * batch_s) / math.log(2) if len(gaps_s) else math.inf
         latest_sent_before_s = np.r_[-np.inf, np.maximum.accumulate(self.sent_s)][np.flatnonzero(is_opener)]
-        return [
-            (gaps_s < APART * batch_s).sum(),
-            -len(gaps_s) * math.expm1(-(APART - TOGETHER) * batch_s / scale_s),
-            (self.sent_s > burst_ended_s - APART * batch_s).sum(),
-            (~is_opener).sum(),
-            (np.diff(np.sort(self.sent_s)) <= TOGETHER * batch_s).sum(),
-            (self.sent_s < latest_sent_before_s[is_opener.cumsum() - 1] - TOGETHER * batch_s).sum(),
-        ]
+        return _Counts(
+            close=(gaps_s < APART * batch_s).sum(),
+            close_by_chance=-len(gaps_s) * math.expm1(-(APART - TOGETHER) * batch_s / scale_s),
+            impossible=(self.sent_s > burst_ended_s - APART * batch_s).sum(),
+            together=(~is_opener).sum(),
+            sent_together=(np.diff(np.sort(self.sent_s)) <= TOGETHER * batch_s).sum(),
+            overtaken=(self.sent_s < latest_sent_before_s[is_opener.cumsum() - 1] - TOGETHER * batch_s).sum(),
+        )
 
     def steps(self, batch_s: float) -> Steps:
         """A burst that a hiccup cut in two counts as one batch. A reply sent too late for a batch opens the next."""

@@ -26,14 +26,16 @@ def withheld_doubts(metrics: Sequence[Metric], trials: Sequence[Digest]) -> Iter
 
 def shortfall_in_work(side: Sequence[Digest], other: Sequence[Digest]) -> str | None:
     """How one side did less than another with the same requests, if it did."""
-    own, others = (share_given(each.work_done.outputs for each in trials) for trials in (side, other))
+    own = share_given(each.work_done.outputs for each in side)
+    others = share_given(each.work_done.outputs for each in other)
     if own < LEAST_OUTPUT * others:
         is_forced = any(trial.work_done.forced_outputs.asked for trial in side)
         remedy = "though --ignore-eos was given" if is_forced else "which --ignore-eos may prevent"
         return f"its outputs were {1 - own / others:.0%} shorter, {remedy}"
     if math.isnan(own) and others > 0 and any(len(trial.succeeded) for trial in side):
         return "only the other side's replies show how many tokens they hold"
-    own, others = (share_given(each.work_done.prompts for each in trials) for trials in (side, other))
+    own = share_given(each.work_done.prompts for each in side)
+    others = share_given(each.work_done.prompts for each in other)
     if math.isnan(own) and others > 0 and any(len(trial.succeeded) for trial in side):
         return "only the other side's replies show how much of each prompt was read"
     if own < LEAST_PROMPT * min(1, others) and others > 0:

@@ -135,7 +135,8 @@ def _doubts(tolerance: Tolerance, holds: Sides) -> Iterator[str]:
     """Two sides that fall short of the work in the same way can still be compared."""
     metric = tolerance.metric
     yield from withheld_doubts([metric], [*holds.baseline, *holds.candidate])
-    before, after = (work_doubts(metric, tolerance.limit, side) for side in holds)
+    before = work_doubts(metric, tolerance.limit, holds.baseline)
+    after = work_doubts(metric, tolerance.limit, holds.candidate)
     yield from (doubt for kind, doubt in after.items() if kind not in before)
     yield from repeat_doubts(holds.candidate)
     if metric.name == "error_rate":

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from harness.analysis.digest import Digest
 from harness.analysis.metric import TIMES, Metric
@@ -48,7 +49,8 @@ def ratio_check(tolerance: Tolerance, ratio: Ratio | None, rounds: int) -> Check
         check.reason += "and the machine and the servers' processes alone may differ by that much"
     else:
         reach = worst - value if value < limit else value - best
-        error, distance = (math.sqrt(max(0, each**2 - ratio.margin**2)) for each in (reach, limit - value))
+        error = math.sqrt(max(0, reach**2 - ratio.margin**2))
+        distance = math.sqrt(max(0, (limit - value) ** 2 - ratio.margin**2))
         units = rounds_needed(ratio.units, error, distance, pass_risk)
         check.needed_rounds = units and math.ceil(rounds * units / ratio.units)
     return check
@@ -61,14 +63,15 @@ def samples_to_pass(metric: Metric, risk: float) -> int:
 
 def error_check(tolerance: Tolerance, trials: Sides, risks: Risks, rounds: int) -> Check:
     check = _unjudged(tolerance, "points")
-    baseline, candidate = (_failures(tolerance.metric, side) for side in trials)
-    if not (baseline[1] and candidate[1]):
+    baseline = _failures(tolerance.metric, trials.baseline)
+    candidate = _failures(tolerance.metric, trials.candidate)
+    if not (baseline.requests and candidate.requests):
         check.reason = "a side has too few measurements of it"
         return check
     interval = added_share(baseline, candidate, risks)
     check.value, check.low, check.high = interval
-    check.baseline_value = baseline[0] / baseline[1]
-    check.candidate_value = candidate[0] / candidate[1]
+    check.baseline_value = baseline.failed / baseline.requests
+    check.candidate_value = candidate.failed / candidate.requests
     check.rounds = rounds
     if interval.low > tolerance.limit:
         check.verdict = "fail"
@@ -76,13 +79,18 @@ def error_check(tolerance: Tolerance, trials: Sides, risks: Risks, rounds: int) 
         check.verdict = "pass"
     elif distance := abs(tolerance.limit - interval.value):
         growth = (interval.high - interval.value) / distance
-        check.needed_rounds = math.ceil(rounds * (growth**2 if candidate[0] else growth))
-    if candidate[0]:
-        check.reason = f"{candidate[0]:,} of the candidate's {candidate[1]:,} requests failed"
+        check.needed_rounds = math.ceil(rounds * (growth**2 if candidate.failed else growth))
+    if candidate.failed:
+        check.reason = f"{candidate.failed:,} of the candidate's {candidate.requests:,} requests failed"
     return check
 
 
-def _failures(metric: Metric, trials: Sequence[Digest]) -> tuple[int, int]:
+class _Failures(NamedTuple):
+    failed: int
+    requests: int
+
+
+def _failures(metric: Metric, trials: Sequence[Digest]) -> _Failures:
     failed = count = 0
     for trial in trials:
         has_failed = trial.has_failed
@@ -90,7 +98,7 @@ def _failures(metric: Metric, trials: Sequence[Digest]) -> tuple[int, int]:
             has_failed = has_failed[metric.covers(trial.requests, trial)]
         failed += int(has_failed.to_numpy().sum())
         count += len(has_failed)
-    return failed, count
+    return _Failures(failed, count)
 
 
 def _unjudged(tolerance: Tolerance, unit: str) -> Check:
