@@ -36,8 +36,14 @@ class Metric:
     counts_send_lag: bool = True
 
     def __str__(self) -> str:
-        statistic = f".p{self.percent:g}" if self.percent else ".mean" if self.name in TIMES else ""
-        return self.name + statistic + (f"[{'='.join(self.group)}]" if self.group else "")
+        text = self.name
+        if self.percent:
+            text += f".p{self.percent:g}"
+        elif self.name in TIMES:
+            text += ".mean"
+        if self.group:
+            text += f"[{'='.join(self.group)}]"
+        return text
 
     @property
     def higher_is_better(self) -> bool:
@@ -135,7 +141,8 @@ class Metric:
             succeeded = requests[f"{self.name}_ms"].to_numpy()[chosen & ok]
             if not self.counts_send_lag and self.name != "tpot":
                 succeeded = succeeded - requests.send_lag_ms.to_numpy()[chosen & ok]
-            times_ms, failures = succeeded[pd.notna(succeeded)].astype(np.float64), int(failed.sum())
+            times_ms = succeeded[pd.notna(succeeded)].astype(np.float64)
+            failures = int(failed.sum())
         failure_ms = math.inf if self.percent else trial.info.timeout_s * 1000
         np.maximum(times_ms, RESOLUTION_MS, out=times_ms)
         return np.append(times_ms, np.full(failures, failure_ms)) if failures and self.counts_failures else times_ms
@@ -155,12 +162,14 @@ def equal_spans(info: TrialInfo, count: int) -> list[Window]:
 
 def _gaps_ms(trial: Digest, rows: pd.Index) -> tuple[Sample, float]:
     """Return gaps, and how many each stands for. Those of a long trial are taken at evenly spaced ranks."""
-    if (weight := float(trial.records.chunks.sum()) / MAX_GAPS) <= 1:
+    weight = float(trial.records.chunks.sum()) / MAX_GAPS
+    if weight <= 1:
         return np.concatenate([[], *(gaps_ms for _, gaps_ms in trial.gaps_of(rows))]), 1
     histogram = trial.gap_histogram(rows)
     return histogram.at_ranks_ms(np.ceil(np.arange(weight / 2, histogram.count, weight)).astype(int)), weight
 
 
-THROUGHPUT, ERROR_RATE = Metric("throughput"), Metric("error_rate")
+THROUGHPUT = Metric("throughput")
+ERROR_RATE = Metric("error_rate")
 COST = Metric("cost")
 """It stands for every point of the cost curve, and only a gate can judge it."""

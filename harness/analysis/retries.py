@@ -6,12 +6,14 @@ import numpy as np
 import pandas as pd
 
 from harness.stats.intervals import finite
-from harness.store.records import GAVE_UP, RETRIED
+from harness.store.records import GAVE_UP, RETRIED, first_attempt_id
 from harness.store.result import Retries
 from harness.store.trial import Trial
 
-FIRST_STREAMS, MIN_GAPS, FAST_FRACTION = 5, 4, 0.1
+FIRST_STREAMS = 5
 """A trial begins on an idle server, so the short gaps of its first streams are the server's fastest pace."""
+MIN_GAPS = 4
+FAST_FRACTION = 0.1
 MOSTLY_IN_TIME = 0.8
 NEARLY_IDLE_IN_FLIGHT = 3
 
@@ -36,13 +38,9 @@ def earlier_attempts(trial: Trial, users: pd.DataFrame) -> pd.DataFrame:
     """The attempts that came before these last ones. `user` is the row of the last."""
     earlier = trial.requests[trial.requests.phase == RETRIED]
     retried = users[users.attempt > 1]
-    row_of_user = dict(zip(map(_first_id, retried.id), retried.index, strict=True))
-    user_rows = np.array([row_of_user.get(_first_id(each), -1) for each in earlier.id], int)
+    row_of_user = dict(zip(map(first_attempt_id, retried.id), retried.index, strict=True))
+    user_rows = np.array([row_of_user.get(first_attempt_id(each), -1) for each in earlier.id], int)
     return earlier.assign(user=user_rows)[user_rows >= 0]
-
-
-def _first_id(request_id: str) -> str:
-    return request_id.partition("~")[0]
 
 
 def is_limit_too_short(trial: Trial) -> bool:
@@ -57,7 +55,8 @@ def is_limit_too_short(trial: Trial) -> bool:
 
 def _too_long_to_stream(trial: Trial, gave_up: pd.DataFrame) -> int:
     """How many of these streams could not have ended in time at the server's fastest pace."""
-    limit_s, records = trial.info.patience.latency_s, trial.records
+    limit_s = trial.info.patience.latency_s
+    records = trial.records
     streams = records[records.first_output_s.notna() & (records.chunks > MIN_GAPS)]
     if not limit_s or gave_up.empty or streams.empty:
         return 0

@@ -18,8 +18,9 @@ from harness.stats.intervals import finite
 from harness.store.records import Window
 from harness.store.result import Drift, TimeWindow
 
-MIN_WINDOWS, MIN_Z = 8, 2.4
-"""A drift needs this many windows, and this score in the Mann-Kendall test of a trend."""
+MIN_WINDOWS = 8
+MIN_Z = 2.4
+"""A drift needs this score in the Mann-Kendall test of a trend."""
 LOAD_CHANGE = 0.1
 DRIFTS: dict[str, tuple[Callable[[TimeWindow], float | None], float, float]] = {
     "latency.p50": (lambda each: each.latency_ms.p50 if each.latency_ms else None, 1.1, 0),
@@ -72,15 +73,18 @@ def drifts(trial: Digest, windows: Sequence[TimeWindow]) -> Iterator[Drift]:
     if not trial.info.concurrency and _rise(loads, 1 + LOAD_CHANGE, 0):
         return
     for name, (figure_of, factor, amount) in DRIFTS.items():
-        if levels := _rise([value for each in windows if (value := figure_of(each)) is not None], factor, amount):
+        values = [value for value in map(figure_of, windows) if value is not None]
+        if levels := _rise(values, factor, amount):
             yield Drift(name, trial.info.round, *levels)
 
 
 def _rise(values: Sequence[float], factor: float, amount: float) -> tuple[float, float] | None:
-    if (count := len(values)) < MIN_WINDOWS:
+    count = len(values)
+    if count < MIN_WINDOWS:
         return None
     score = np.triu(np.sign(np.subtract.outer(values, values).T)).sum()
     ties = np.unique(values, return_counts=True)[1]
     variance = (count * (count - 1) * (2 * count + 5) - (ties * (ties - 1) * (2 * ties + 5)).sum()) / 18
-    first, last = float(np.median(values[: count // 4])), float(np.median(values[-(count // 4) :]))
+    first = float(np.median(values[: count // 4]))
+    last = float(np.median(values[-(count // 4) :]))
     return (first, last) if score > MIN_Z * math.sqrt(variance) and last > factor * first + amount else None

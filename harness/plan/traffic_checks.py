@@ -21,7 +21,8 @@ from harness.traffic.workload import Workload
 def check_request_budget(workloads: Sequence[Workload | None], plan: Plan, all_targets: Sequence[Target]) -> None:
     if plan.max_requests is None:
         return
-    targets, classes = len(all_targets), [each for workload in workloads if workload for each in workload.classes]
+    targets = len(all_targets)
+    classes = [each for workload in workloads if workload for each in workload.classes]
     models = {(each.model, each.tenant and each.tenant.name) for each in classes}
     rounds = plan.rounds
     starts = sum(rounds * len(workloads) if each.is_started else 1 for each in all_targets if each.sends_first_request)
@@ -69,19 +70,21 @@ def check_source(name: str, source: Profile | Trace, plan: Plan, has_turns: bool
     files = files_of(source)
     _check_recorded(name, files, plan)
     for each in [each for file in files if isinstance(file, Profile) for each in file.settings.lengths]:
-        fixed = prompt_tokens or (
-            each.prompt_tokens * plan.length_scale if isinstance(each.prompt_tokens, int) else math.inf
-        )
-        if each.shared_prefix and fixed <= (prefix := each.shared_prefix.tokens * plan.length_scale):
+        if not each.shared_prefix:
+            continue
+        own_tokens = each.prompt_tokens * plan.length_scale if isinstance(each.prompt_tokens, int) else math.inf
+        prefix = each.shared_prefix.tokens * plan.length_scale
+        if (prompt_tokens or own_tokens) <= prefix:
             cause = f"the prompts of {name} would be no more than their shared prefix of {prefix:g} tokens"
             raise InputError(f"{cause}, so a cache could answer them whole: make them longer")
     if plan.concurrency and plan.requests and plan.cooldown_s:
         raise InputError("a closed loop of --requests ends with its last reply: leave out --cooldown")
     if plan.concurrency and (plan.arrivals or plan.burstiness):
         raise InputError("a closed loop has no arrivals of its own: leave out --arrivals and --burstiness")
-    if (inputs := plan.inputs_per_request) > 1:
+    if plan.inputs_per_request > 1:
         drawn = source.draw_lengths(1000, 1, np.random.default_rng(0)).prompt_tokens.mean() * plan.length_scale
-        if (tokens := inputs * (prompt_tokens or drawn)) > MAX_TOKENS:
+        tokens = plan.inputs_per_request * (prompt_tokens or drawn)
+        if tokens > MAX_TOKENS:
             size = f"about {tokens:,.0f} prompt tokens, over the limit of {MAX_TOKENS:,}"
             raise InputError(f"a request of {name} would hold {size}: lower --inputs-per-request")
     if isinstance(source, Trace) and not plan.concurrency:
