@@ -61,7 +61,8 @@ def raise_limits() -> None:
 def watch_parent(orders: Orders) -> None:
     while True:
         wait_read(0)
-        if not (lines := os.read(0, 4096).splitlines()):
+        lines = os.read(0, 4096).splitlines()
+        if not lines:
             os._exit(1)
         for line in lines:
             if line == HALT:
@@ -88,7 +89,8 @@ def play_alone(job: TrialJob, store: Callable[[bytes], object], orders: Orders) 
     plan = job.plan.with_secrets(os.environ)
     with Path(job.schedule_path).open("rb") as schedule:
         player = Player(plan, schedule, Share(), store)
-        announce(zero_s := monotonic() + job.lead_s + plan.timing.warmup_s)
+        zero_s = monotonic() + job.lead_s + plan.timing.warmup_s
+        announce(zero_s)
         return player.play(runner, zero_s, orders)
 
 
@@ -105,9 +107,10 @@ def play(job: TrialJob, orders: Orders) -> LoadTotals | Unstored:
                 unstored = Unstored(error.errno or 0)
                 orders.halt.set()
 
-        totals = (
-            Master(job, store).run(orders, announce) if job.workers.are_distributed else play_alone(job, store, orders)
-        )
+        if job.workers.are_distributed:
+            totals = Master(job, store).run(orders, announce)
+        else:
+            totals = play_alone(job, store, orders)
     return unstored or totals
 
 
@@ -122,12 +125,15 @@ def main() -> None:
     # gevent would log an error in a callback and go on, leaving a request without its record.
     gevent.get_hub().SYSTEM_ERROR = (Exception, KeyboardInterrupt, SystemExit)
     try:
-        while (line := sys.stdin.buffer.readline()) and line.strip() != HALT:
+        while line := sys.stdin.buffer.readline():
+            if line.strip() == HALT:
+                break
             job = msgspec.json.decode(line, type=TrialJob | WorkerJob | DismissalJob | WindowEnd)
             del line
             if isinstance(job, WindowEnd):  # Its load had ended by the time that it came.
                 continue
-            watcher = gevent.spawn(watch_parent, orders := Orders())
+            orders = Orders()
+            watcher = gevent.spawn(watch_parent, orders)
             outcome = do(job, orders)
             watcher.kill()  # before the reply, or it would take the next job for a halt
             say(outcome)

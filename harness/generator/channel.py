@@ -110,7 +110,8 @@ def use_token() -> None:
     The master's key pair is derived from the token. A worker needs the public key to connect, and that key is never
     sent, so each side proves that it has the token.
     """
-    if not (token := os.environ.get(TOKEN_VARIABLE, "").strip()):
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not token:
         return
     secret_key = z85.encode(hashlib.pbkdf2_hmac("sha256", token.encode(), TOPIC.encode(), 100_000))
     create: Callable[..., None] = BaseSocket.__init__
@@ -118,7 +119,8 @@ def use_token() -> None:
     def create_with_keys(self: BaseSocket, kind: int, *more: object) -> None:
         create(self, kind, *more)
         if kind == zmq.ROUTER:
-            self.socket.curve_secretkey, self.socket.curve_server = secret_key, True
+            self.socket.curve_secretkey = secret_key
+            self.socket.curve_server = True
         else:
             self.socket.curve_publickey, self.socket.curve_secretkey = zmq.curve_keypair()
             self.socket.curve_serverkey = zmq.curve_public(secret_key)

@@ -31,7 +31,9 @@ class Client:
         """If users give up on a late first token, the requests whose limit for that has not yet passed."""
         self._awaiting_body_end: dict[Exchange, float] = {}
         self._leaves_bodies_open = False
-        self._pools = [Pool(each, self._poll_clock, bool(plan.concurrency)) for each in plan.endpoint.at_each_origin]
+        self._pools = [
+            Pool(each, self._poll_clock, reuses_at_once=bool(plan.concurrency)) for each in plan.endpoint.at_each_origin
+        ]
         for number, pool in enumerate(self._pools):
             pool.open_ahead(len(range(number, connections_ahead, len(self._pools))))
 
@@ -90,18 +92,21 @@ class Client:
 
         This uses the time of the last poll, so that a pause in this process does not fail replies waiting to be read.
         """
-        now_s, patience = self._poll_clock.polled_s - self.zero_s, self.plan.patience
+        now_s = self._poll_clock.polled_s - self.zero_s
+        patience = self.plan.patience
         while patience.ttft_s and self._awaiting_output and self._awaiting_output[0].due_s < now_s - patience.ttft_s:
             exchange = self._awaiting_output.popleft()
             if exchange in self.in_flight and not exchange.has_output():
                 exchange.abort(GAVE_UP, f"no output within --give-up-after ttft={patience.ttft_s:g}s")
-        while patience.latency_s and (oldest := self._due_before(now_s - patience.latency_s)):
-            oldest.abort(GAVE_UP, f"no complete reply within --give-up-after {patience.latency_s:g}s")
+        if patience.latency_s:
+            while oldest := self._due_before(now_s - patience.latency_s):
+                oldest.abort(GAVE_UP, f"no complete reply within --give-up-after {patience.latency_s:g}s")
         while oldest := self._due_before(now_s - self.plan.timeout_s):
             oldest.time_out(self.plan.timeout_s)
-        while (waiting := self._awaiting_body_end) and waiting[
-            exchange := next(iter(waiting))
-        ] < self._poll_clock.polled_s:
+        while self._awaiting_body_end:
+            exchange = next(iter(self._awaiting_body_end))
+            if self._awaiting_body_end[exchange] >= self._poll_clock.polled_s:
+                break
             self._leaves_bodies_open = True
             self._await_body_end(exchange)
 
@@ -116,5 +121,8 @@ class Client:
         if exchange.rested_s is not None and exchange.reply.status:
             pool.reuse.note_answer(exchange.rested_s)
         if connection := exchange.connection:
-            pool.put_back(connection, exchange.address) if exchange.reply.reusable else connection.close()
+            if exchange.reply.reusable:
+                pool.put_back(connection, exchange.address)
+            else:
+                connection.close()
         self._on_record(exchange.record(self.plan, self.zero_s), exchange)

@@ -79,7 +79,8 @@ class PollClock:
         self.unix_minus_monotonic_s = time() - monotonic()
         self._on_beat = on_beat
         loop = gevent.get_hub().loop
-        self._before_poll, self._timer = loop.prepare(), loop.timer(BEAT_S, BEAT_S)
+        self._before_poll = loop.prepare()
+        self._timer = loop.timer(BEAT_S, BEAT_S)
         self._before_poll.start(self._turn)
         self._timer.start(self._beat)
 
@@ -88,7 +89,8 @@ class PollClock:
         self._timer.close()
 
     def _turn(self) -> None:
-        self.polled_s, self._polling_s = self._polling_s, monotonic()
+        self.polled_s = self._polling_s
+        self._polling_s = monotonic()
 
     def _beat(self) -> None:
         before_s, unix_s, after_s = monotonic(), time(), monotonic()

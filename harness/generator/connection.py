@@ -73,11 +73,13 @@ class Connection:
             with suppress(OSError):
                 self._socket.setsockopt(_socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
                 self._socket.setsockopt(_socket.IPPROTO_IP, IP_LOCAL_PORT_RANGE, ANY_PORT)
-        if (code := self._socket.connect_ex(address)) not in (0, errno.EINPROGRESS):
+        code = self._socket.connect_ex(address)
+        if code not in (0, errno.EINPROGRESS):
             self._socket.close()
             raise OSError(code, os.strerror(code))
         loop = gevent.get_hub().loop
-        self._reader, self._writer = loop.io(self._socket.fileno(), 1), loop.io(self._socket.fileno(), 2)
+        self._reader = loop.io(self._socket.fileno(), 1)
+        self._writer = loop.io(self._socket.fileno(), 2)
         self._reader.start(self._readable)
         self._writer.start(self._writable)
 
@@ -95,7 +97,8 @@ class Connection:
 
     def close(self) -> None:
         if not self.closed:
-            self.closed, self.listener = True, None
+            self.closed = True
+            self.listener = None
             self._reader.close()
             self._writer.close()
             self._socket.close()
@@ -143,7 +146,9 @@ class Connection:
             return None
         self._tunnel_reply = None
         self._writable()
-        return self._deliver(rest, monotonic(), False) if rest else None
+        if rest:
+            self._deliver(rest, monotonic(), stamped=False)
+        return None
 
     def _readable(self) -> None:
         try:
@@ -158,19 +163,25 @@ class Connection:
         read_s = now_s = monotonic()
         if ancillary:
             seconds, nanoseconds = _unpack_timespec(ancillary[0][2])
-            if (stamp_s := seconds - poll_clock.unix_minus_monotonic_s + nanoseconds * 1e-9) < now_s:
+            stamp_s = seconds - poll_clock.unix_minus_monotonic_s + nanoseconds * 1e-9
+            if stamp_s < now_s:
                 read_s = stamp_s
         if len(data) > WINDOW_MAY_BE_FULL_BYTES and self.listener:
             self.listener.held_up()
         self._deliver(data, read_s, bool(ancillary))
-        return poll_clock.alarm.ring() if poll_clock.alarm.at_s <= now_s < poll_clock.polled_s + STARVED_S else None
+        if poll_clock.alarm.at_s <= now_s < poll_clock.polled_s + STARVED_S:
+            poll_clock.alarm.ring()
+        return None
 
     def _deliver(self, data: bytes, read_s: float, stamped: bool) -> None:
         self._hand_over(data, read_s, stamped)
 
     def _hand_over(self, data: bytes, read_s: float, stamped: bool) -> None:
         """`data` has been decrypted."""
-        self.listener.received(data, read_s, stamped) if self.listener else self.close()
+        if self.listener:
+            self.listener.received(data, read_s, stamped)
+        else:
+            self.close()
 
     def _break(self, error: OSError) -> None:
         listener = self.listener
@@ -220,14 +231,17 @@ class TlsConnection(Connection):
 
     def _deliver(self, data: bytes, read_s: float, stamped: bool) -> None:
         self._incoming.write(data)
-        plain, ended, fault = b"", not data, None
+        plain = b""
+        ended = not data
+        fault = None
         try:
             if not self._secured:
                 if self.listener:
                     self.listener.held_up()
                 self._advance()
             while self._secured and self._incoming.pending and not ended:
-                plain += (part := self._tls.read(READ_BYTES))
+                part = self._tls.read(READ_BYTES)
+                plain += part
                 ended = not part
         except ssl.SSLWantReadError:
             pass
@@ -238,6 +252,6 @@ class TlsConnection(Connection):
         if fault:
             self._break(fault)
         elif ended:
-            self._hand_over(b"", read_s, False)
+            self._hand_over(b"", read_s, stamped=False)
         elif self._outgoing.pending and not self.closed:
             super().send(self._outgoing.read())

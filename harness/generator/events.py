@@ -31,7 +31,8 @@ class EventReader:
         *lines, rest = bytes(self._partial).replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
         self._partial = bytearray(rest)
         if self._first_line and lines:
-            lines[0], self._first_line = lines[0].removeprefix(b"\xef\xbb\xbf"), False
+            lines[0] = lines[0].removeprefix(b"\xef\xbb\xbf")
+            self._first_line = False
         events = []
         for line in lines:
             name, _, value = line.partition(b":")
@@ -47,7 +48,8 @@ class EventReader:
                     self.error = b"\n".join(self._data)
                 elif self._data:
                     events.append(b"\n".join(self._data))
-                self._data, self._type = [], b""
+                self._data = []
+                self._type = b""
         return events
 
     def finish(self) -> list[bytes]:

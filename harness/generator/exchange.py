@@ -56,7 +56,8 @@ class Exchange:
         self._unparsed: list[tuple[Any, float, bool, float]] = []
 
     def send(self, connection: Connection) -> None:
-        self.connection, connection.listener = connection, self
+        self.connection = connection
+        connection.listener = self
         if not self._was_resent:
             self._sent_s = self._read_s = monotonic()
         connection.send(self.request.payload)
@@ -121,14 +122,20 @@ class Exchange:
         fault = self._fault(plan, reply.fault) if reply.fault else None
         last_output_s: float | None
         if timing:
-            counted_tokens, last_output_s = timing.counted_tokens, timing.last_token_s
-            gaps_ms, choices = _gaps_ms(timing.times_by_choice_s), len(timing.times_by_choice_s)
+            counted_tokens = timing.counted_tokens
+            last_output_s = timing.last_token_s
+            gaps_ms = _gaps_ms(timing.times_by_choice_s)
+            choices = len(timing.times_by_choice_s)
         elif reply.output_times_s:  # A count of 0 beside an output is a placeholder.
-            counted_tokens, last_output_s = reply.reported.output_tokens or None, reply.output_times_s[-1]
-            gaps_ms, choices = [], 1
+            counted_tokens = reply.reported.output_tokens or None
+            last_output_s = reply.output_times_s[-1]
+            gaps_ms = []
+            choices = 1
         else:
-            counted_tokens, last_output_s = reply.reported.output_tokens, reply.finished_s
-            gaps_ms, choices = [], 0
+            counted_tokens = reply.reported.output_tokens
+            last_output_s = reply.finished_s
+            gaps_ms = []
+            choices = 0
         tpot = timing.tpot if timing else None
         fingerprint = None if fault else fingerprint_of(reply.generated)
         return RequestRecord(
@@ -192,8 +199,11 @@ class Exchange:
 
     def _token_timing(self) -> TokenTiming | None:
         """None if the stream had no output."""
-        reply, asked_tokens, endpoint = self.reply, self.request.output_tokens, self.request.sender.endpoint
-        if not (choices := reply.choices):
+        reply = self.reply
+        asked_tokens = self.request.output_tokens
+        endpoint = self.request.sender.endpoint
+        choices = reply.choices
+        if not choices:
             return None
         claims = Claims(
             asked_tokens=asked_tokens and asked_tokens * len(choices),
@@ -216,7 +226,8 @@ class Exchange:
         return None if is_unexplained and asked_tokens and reply.reported.output_tokens == asked_tokens else fault
 
     def _resend_if_stale(self) -> bool:
-        earliest_s, latest_s = self._poll_clock.polled_s - self._sent_s, monotonic() - self._sent_s
+        earliest_s = self._poll_clock.polled_s - self._sent_s
+        latest_s = monotonic() - self._sent_s
         return bool(self.is_idle_close and self.is_idle_close(earliest_s, latest_s) and self._send_again())
 
     def _send_again(self) -> bool:
@@ -232,7 +243,8 @@ class Exchange:
         for data, read_s, stamped, polled_s in self._unparsed:
             if reply.ended:
                 break
-            earlier, previous_s = len(times_s), self._read_s
+            earlier = len(times_s)
+            previous_s = self._read_s
             if read_s > previous_s:
                 self._read_s = read_s
             reply.feed(data, self._read_s)

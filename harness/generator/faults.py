@@ -22,7 +22,9 @@ class Fault(NamedTuple):
 
 
 def message_of(error: Any) -> str:
-    return as_string(error.get("message") or error if isinstance(error, dict) else error)
+    if isinstance(error, dict):
+        return as_string(error.get("message") or error)
+    return as_string(error)
 
 
 def is_overload(error: Any) -> bool:

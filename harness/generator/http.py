@@ -119,4 +119,5 @@ class HttpReply(Reply):
 
     def _end(self) -> None:
         # The parser refers back to this object, and that cycle would make work for the garbage collector mid-trial.
-        self.ended, self._parser = True, None
+        self._parser = None
+        self.ended = True

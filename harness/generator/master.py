@@ -67,7 +67,8 @@ class Master:
         self._workers: dict[str, _Worker] = {}
         if not job.workers.remote:  # Only our own children may join, and they inherit the token.
             os.environ[TOKEN_VARIABLE] = secrets.token_hex(16)
-        self._runner = _listen(address := job.workers.master)
+        address = job.workers.master
+        self._runner = _listen(address)
         self._runner.register_message(channel.TOPIC, self._receive)
         here = Address("127.0.0.1" if address.host in ("0.0.0.0", "[::]") else address.host, self._runner.server.port)
         self._children = [_start_worker(here) for _ in range(job.workers.local)]
@@ -97,16 +98,18 @@ class Master:
         deadline_s = monotonic() + wanted.join_timeout_s
         while len(self._workers) < wanted.count:
             if any(child.poll() is not None for child in self._children):
-                raise Refused("a local worker ended before it joined: see the trial's generator.log", False)
+                cause = "a local worker ended before it joined: see the trial's generator.log"
+                raise Refused(cause, is_bad_input=False)
             if monotonic() > deadline_s:
                 joined = (
                     f"only {len(self._workers)} of {wanted.count} workers joined within {wanted.join_timeout_s:g} s"
                 )
                 fix = f"on each other machine, run bench worker --master {wanted.master}"
-                raise Refused(f"{joined}: {fix}, with the same {TOKEN_VARIABLE}", False)
+                raise Refused(f"{joined}: {fix}, with the same {TOKEN_VARIABLE}", is_bad_input=False)
             gevent.sleep(0.02)
         for worker in self._workers.values():
-            if worker.hello.versions != (ours := channel.versions()):
+            ours = channel.versions()
+            if worker.hello.versions != ours:
                 theirs = f"the worker {worker.hello.name} has {worker.hello.versions}"
                 refused = Refused(f"{theirs}, and the master {ours}: install the same on both", is_bad_input=True)
                 self._tell(worker, refused.refusal)
@@ -119,7 +122,8 @@ class Master:
             theirs_s = self._ask(worker, channel.Ping(), channel.Pong).monotonic_s
             round_trip_s = monotonic() - sent_s
             if worker.round_trip_s is None or round_trip_s < worker.round_trip_s:
-                worker.round_trip_s, worker.clock_ahead_s = round_trip_s, theirs_s - sent_s - round_trip_s / 2
+                worker.round_trip_s = round_trip_s
+                worker.clock_ahead_s = theirs_s - sent_s - round_trip_s / 2
 
     def _assign(self, worker: _Worker, schedule: bytes) -> None:
         # This imports numpy, which the processes that send requests avoid loading.
@@ -170,7 +174,7 @@ class Master:
 
     def _ask(self, worker: _Worker, question: channel.FromMaster, kind: type[MessageT]) -> MessageT:
         self._tell(worker, question)
-        while (node := self._runner.clients.get(worker.client_id)) and node.state != STATE_MISSING:
+        while self._is_connected(worker):
             with suppress(Empty):
                 answer = worker.inbox.get(timeout=CHECK_EVERY_S)
                 if isinstance(answer, Refusal):
@@ -179,6 +183,10 @@ class Master:
                     return answer
         raise _Lost
 
+    def _is_connected(self, worker: _Worker) -> bool:
+        node = self._runner.clients.get(worker.client_id)
+        return node is not None and node.state != STATE_MISSING
+
     def _tell(self, worker: _Worker, message: channel.FromMaster) -> None:
         _send(self._runner, worker.client_id, message)
 
@@ -186,7 +194,8 @@ class Master:
         self._each(lambda worker: self._tell(worker, message))
 
     def _receive(self, environment: Environment, msg: Any) -> None:
-        message, worker = channel.decode_from_worker(msg.data), self._workers.get(msg.node_id)
+        message = channel.decode_from_worker(msg.data)
+        worker = self._workers.get(msg.node_id)
         if isinstance(message, channel.Hello):
             if len(self._workers) < self._job.workers.count:
                 self._workers[msg.node_id] = _Worker(msg.node_id, message)
@@ -199,10 +208,12 @@ class Master:
 
 def dismiss(job: DismissalJob) -> Done:
     """Each worker starts a new load process after a trial, so they take a moment to come back."""
-    runner, dismissed = _listen(job.master), set()
+    runner = _listen(job.master)
+    dismissed = set()
 
     def answer(environment: Environment, msg: Any) -> None:
-        if isinstance(hello := channel.decode_from_worker(msg.data), channel.Hello) and hello.exits_when_done:
+        hello = channel.decode_from_worker(msg.data)
+        if isinstance(hello, channel.Hello) and hello.exits_when_done:
             _send(runner, msg.node_id, Done())
             dismissed.add(msg.node_id)
 

@@ -21,8 +21,11 @@ AUDIO_PART = b'{"type":"input_audio","input_audio":{"format":"wav","data":"%s%s"
 
 class MediaMaker:
     def __init__(self, media: Media) -> None:
-        self._files: list[_Png | _Wav] = [_Png(media.width, media.height)] * media.images if media.images else []
-        self._files += [_Wav(media.audio_s)] if media.audio_s else []
+        self._files: list[_Png | _Wav] = []
+        if media.images:
+            self._files += [_Png(media.width, media.height)] * media.images
+        if media.audio_s:
+            self._files.append(_Wav(media.audio_s))
 
     def new_parts(self) -> list[Raw]:
         return [each.new_part() for each in self._files]
@@ -31,7 +34,9 @@ class MediaMaker:
 class _File:
     def __init__(self, part: bytes, beginning: bytes) -> None:
         whole = len(beginning) // 3 * 3  # Base64 encodes three bytes at a time.
-        self._part, self._encoded, self._rest = part, b64encode(beginning[:whole]), beginning[whole:]
+        self._part = part
+        self._encoded = b64encode(beginning[:whole])
+        self._rest = beginning[whole:]
 
     def ending_in(self, ending: bytes) -> Raw:
         return Raw(self._part % (self._encoded, b64encode(self._rest + ending)))
@@ -42,7 +47,8 @@ class _Png(_File):
         rows = b"".join(b"\0" + os.urandom(3 * width) for _ in range(height))
         self._new_bytes = min(NEW_BYTES, 3 * width)
         compressor = zlib.compressobj(0)
-        data = compressor.compress(fixed := rows[: -self._new_bytes]) + compressor.flush(zlib.Z_SYNC_FLUSH)
+        fixed = rows[: -self._new_bytes]
+        data = compressor.compress(fixed) + compressor.flush(zlib.Z_SYNC_FLUSH)
         self._checksum = zlib.adler32(fixed)
         header = _chunk(b"IHDR", struct.pack(">2I5B", width, height, 8, 2, 0, 0, 0))  # 8-bit RGB
         super().__init__(IMAGE_PART, b"\x89PNG\r\n\x1a\n" + header + _chunk(b"IDAT", data))

@@ -69,8 +69,9 @@ class Outputs:
         skipped = self.reasoning if skips_reasoning else ()
         least = most = len(positions)
         for position in skipped:
-            least -= position in positions
-            most -= position in positions
+            if position in positions:
+                least -= 1
+                most -= 1
         for position, size in self._sizes.items():
             if position in positions and position not in skipped:
                 least += size.least - 1

@@ -93,7 +93,8 @@ class Pacer:
         )
 
     def halt(self) -> None:
-        self._stopped, self._halted_s = True, self._now_s()
+        self._stopped = True
+        self._halted_s = self._now_s()
 
     def end_window(self, end_s: float) -> None:
         """The load then ends as it does after any window."""
@@ -167,8 +168,10 @@ class Pacer:
         self._client.send(attempt, due_s)
 
     def _ended(self, record: RequestRecord, exchange: Exchange) -> None:
-        if record.error and not self._stopped and (retry := self._retries.after(record, exchange)):
-            return self._plan_later(*retry)
+        if record.error and not self._stopped:
+            retry = self._retries.after(record, exchange)
+            if retry:
+                return self._plan_later(*retry)
         if record.phase == "measured":
             self._measured_in_flight -= 1
             self._last_end_s = max(self._last_end_s, record.ended_s)
@@ -215,7 +218,8 @@ class Pacer:
     def _send_next(self, due_s: float) -> None:
         """Send a closed-loop user's next request. A large one is prepared beforehand, while the server works."""
         if not self._is_over(due_s):
-            request, self._spare = self._spare or next(self._requests)[1], None
+            request = self._spare or next(self._requests)[1]
+            self._spare = None
             is_large = len(request.payload) > LARGE_BYTES
             self._send(due_s, request)
             if is_large:

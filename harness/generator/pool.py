@@ -42,7 +42,8 @@ class Pool:
         self.reuses_at_once = reuses_at_once or endpoint.is_grpc  # HTTP/2 announces a close.
         """Whether a connection is reused without its rest, as a closed loop's user would keep one connection."""
         self.reuse = Reuse()
-        self._host, self._poll_clock = endpoint.address[0], poll_clock
+        self._host = endpoint.address[0]
+        self._poll_clock = poll_clock
         self._tls = endpoint.tls_context(endpoint.is_grpc) if endpoint.uses_tls else None
         self._tunnel_request = endpoint.tunnel_request
         self._plain_kind, self._tls_kind = _kinds_of_connection(endpoint)
@@ -51,13 +52,14 @@ class Pool:
         try:
             addresses = _find_addresses(*endpoint.first_hop)
         except OSError as error:
-            addresses, self._lookup_error = [Address(0, None)], error
+            addresses = [Address(0, None)]
+            self._lookup_error = error
         self._addresses = cycle(_named(addresses, endpoint))
 
     def open_ahead(self, count: int) -> None:
         """Open connections in advance. Errors are ignored: if the server is unreachable, the requests record why."""
         opened: list[tuple[Connection, Address]] = []
-        with suppress(OSError), gevent.Timeout(RETIRE_S / 2, False):
+        with suppress(OSError), gevent.Timeout(RETIRE_S / 2, exception=False):
             for _ in range(count):
                 address = self.next_address()
                 opened.append((self.open(address), address))

@@ -22,7 +22,8 @@ CACHED_PIECES = 2**14
 class Prompts:
     def __init__(self, vocabulary: Vocabulary, trial_id: str) -> None:
         """All workers of a trial generate the same text for a shared prefix block. Other trials get different text."""
-        self._words, self._vocabulary = vocabulary.words, vocabulary
+        self._words = vocabulary.words
+        self._vocabulary = vocabulary
         # Never seeded: if a trial could repeat an earlier one's text, the server's prefix cache would answer it.
         self._random = random.Random()
         shared = random.Random(trial_id)
@@ -48,11 +49,13 @@ class Prompts:
     def make(self, source: Prefixes | Texts | None, words: int, item: int, lap: int) -> list[ChatMessage]:
         """Build one prompt. `lap` counts the times that a closed loop has restarted its schedule."""
         if isinstance(source, Texts):
-            first, *others = prompt = source.item(item).prompt
+            prompt = source.item(item).prompt
+            first, *others = prompt
             if source.verbatim:
                 return prompt
             return [ChatMessage(first.role, f"{self._new_text(OPENING_WORDS)} {first.content}"), *others]
-        return [ChatMessage("user", self._prefixed(source, words, item, lap) if source else self._new_text(words))]
+        text = self._prefixed(source, words, item, lap) if source else self._new_text(words)
+        return [ChatMessage("user", text)]
 
     def of_turn(self, turn: Turn, words: int, lap: int) -> list[ChatMessage]:
         """The own messages of a recorded turn. A written prompt gets an opening that is new on each pass."""
@@ -80,7 +83,9 @@ class Prompts:
                 left -= end - start
             if not left:
                 break
-        return " ".join([*parts, self._new_text(left)] if left else parts)
+        if left:
+            parts.append(self._new_text(left))
+        return " ".join(parts)
 
     def _piece(self, name: str, start: int, end: int) -> str:
         text = self.named_text(name, max(end, OPENING_WORDS + 1))
@@ -89,14 +94,20 @@ class Prompts:
     def _prefixed(self, prefixes: Prefixes, count: int, item: int, lap: int) -> str:
         trace_pass, item = divmod(item, len(prefixes.offsets) // 8 - 1)
         first, end = struct.unpack_from("=2q", prefixes.offsets, item * 8)
-        parts, made, block_words = [], 0, prefixes.block_tokens / self._vocabulary.tokens_per_word
-        for number, block_id in enumerate(struct.unpack_from(f"={end - first}q", prefixes.ids, first * 8), 1):
-            if (length := min(count, round(number * block_words)) - made) <= 0:
+        block_ids = struct.unpack_from(f"={end - first}q", prefixes.ids, first * 8)
+        block_words = prefixes.block_tokens / self._vocabulary.tokens_per_word
+        parts = []
+        made = 0
+        for number, block_id in enumerate(block_ids, 1):
+            length = min(count, round(number * block_words)) - made
+            if length <= 0:
                 break
             key = (block_id % 2**64 + (lap << 96) + (trace_pass << 64) + 1) * self._salt % (2**127 - 1)
             parts.append(self._text(key, length))
             made += length
-        return " ".join([*parts, self._new_text(count - made)] if made < count else parts)
+        if made < count:
+            parts.append(self._new_text(count - made))
+        return " ".join(parts)
 
     def _new_text(self, count: int) -> str:
         return self._text(self._random.getrandbits(96), count)
@@ -108,11 +119,13 @@ class Prompts:
         """
         key, sentence = divmod(key, len(self._first_words))
         drawn = []
-        for words in self._title[:count] if count > OPENING_WORDS else [self._words] * count:
+        choices = self._title[:count] if count > OPENING_WORDS else [self._words] * count
+        for words in choices:
             key, digit = divmod(key, len(words))
             drawn.append(words[digit])
         whole, rest = divmod(count - len(drawn), self._filler_words)
-        start, starts, filler = self._first_words[sentence], self._starts, self._filler
+        start = self._first_words[sentence]
+        starts, filler = self._starts, self._filler
         repeated = filler[starts[start] : starts[start + self._filler_words]] * whole if whole else ""
         return " ".join(drawn) + repeated + filler[starts[start] : starts[start + rest]]
 

@@ -108,8 +108,8 @@ class Reply(ABC):
             return self._fail("malformed_reply", f"{error}: {data.decode(errors='replace')}")
         if parsed.error:
             return self._fail_with(parsed.error, parsed.error_cause)
-        if parsed.results is not None and (inputs := self._api.inputs) > max(1, parsed.results):
-            return self._fail("malformed_reply", f"{inputs} inputs got {parsed.results} results")
+        if parsed.results is not None and self._api.inputs > max(1, parsed.results):
+            return self._fail("malformed_reply", f"{self._api.inputs} inputs got {parsed.results} results")
         if parsed.reported:
             # A chunk with output repeats all of the counts, and merging them for each token would be slow.
             replaces = self.reported is UNREPORTED or (parsed.has_output and not parsed.finish_reason)

@@ -77,10 +77,10 @@ class Prepared(Struct, gc=False):
     def next_attempt(self, first_due_s: float) -> "Prepared":
         """It has an id of its own, so that a batch log can tell the attempts apart."""
         assert self.message
-        request_id = f"{self.request_id.partition('~')[0]}~{self.attempt + 1}"
+        attempt = self.attempt + 1
+        request_id = f"{self.request_id.partition('~')[0]}~{attempt}"
         destination = self.destination if self.is_sticky else (self.destination + 1) % len(self.sender.writers)
         payload = self.sender.writers[destination].payload(request_id, *self.message)
-        attempt = self.attempt + 1
         return replace(
             self,
             request_id=request_id,
@@ -118,8 +118,10 @@ class Requests:
 
     def later_turn(self, session: OpenSession, position: int) -> Prepared:
         _, _, _, item, length_class, _ = session.row
-        sender, turn = self._senders[length_class], session.turns[position]
-        source, output_tokens = sender.route.prompts, turn.output_tokens
+        sender = self._senders[length_class]
+        turn = session.turns[position]
+        source = sender.route.prompts
+        output_tokens = turn.output_tokens
         assert not isinstance(source, Bodies | Checks)
         if isinstance(source, Sessions):
             return self._recorded_turn(sender, session, position)
@@ -238,7 +240,8 @@ class Requests:
         is_sticky = False
         if session and self._plan.session_header:
             headers = {**headers, self._plan.session_header: session.origin.name}
-            destination, is_sticky = session.origin.number, True
+            destination = session.origin.number
+            is_sticky = True
         else:
             destination = self._next_destination
             self._next_destination += 1

@@ -17,8 +17,15 @@ from harness.traffic.patience import backoff_s
 RETRIED_STATUSES = (408, 409, 429)
 """So is every status from 500."""
 WITHOUT_A_REPLY = (
-    *("timeout", "refused", "reset", "unreachable", "tls", "cut_stream"),
-    *("grpc_unavailable", "grpc_resource_exhausted", "grpc_deadline_exceeded"),
+    "timeout",
+    "refused",
+    "reset",
+    "unreachable",
+    "tls",
+    "cut_stream",
+    "grpc_unavailable",
+    "grpc_resource_exhausted",
+    "grpc_deadline_exceeded",
 )
 
 

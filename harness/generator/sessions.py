@@ -25,7 +25,9 @@ class Origin(NamedTuple):
 
 class OpenSession:
     def __init__(self, session_id: str, row: Row, turns: Sequence[Turn], origin: Origin | None = None) -> None:
-        self.id, self.row, self.turns = session_id, row, turns
+        self.id = session_id
+        self.row = row
+        self.turns = turns
         self.origin = origin or Origin(session_id)
         self._under_way = 1
         """The turns that have become due, and have not ended."""

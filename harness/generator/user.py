@@ -53,14 +53,16 @@ class Player:
         self._records: list[RequestRecord] = []
         self._lines: list[bytes] = []
         self._encode_lines = msgspec.json.Encoder().encode_lines
-        laps = (read_rows(schedule) for _ in (itertools.count() if plan.concurrency else range(1)))
+        lap_numbers = itertools.count() if plan.concurrency else range(1)
+        laps = (read_rows(schedule) for _ in lap_numbers)
         self._pacer = Pacer(plan, laps, share, self._keep)
         gc.freeze()
 
     def play(
         self, runner: Runner, zero_s: float, orders: Orders, await_other_workers: Callable[[], None] = lambda: None
     ) -> LoadTotals:
-        TrialUser.playing, TrialUser.outcome = lambda: self._pacer.run(zero_s, await_other_workers), AsyncResult()
+        TrialUser.playing = lambda: self._pacer.run(zero_s, await_other_workers)
+        TrialUser.outcome = AsyncResult()
         runner.spawn_users({TrialUser.__name__: 1})
         orders.halt.rawlink(lambda _: self._pacer.halt())
         orders.window_end.rawlink(lambda order: self._pacer.end_window(order.value.end_s))

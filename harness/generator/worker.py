@@ -23,7 +23,8 @@ SILENT_SECONDS = 6
 class Worker:
     def __init__(self, job: WorkerJob) -> None:
         """Connect to the master, waiting until it is listening."""
-        self._job, master = job, job.master
+        self._job = job
+        master = job.master
         self._inbox = Queue()
         self._silent_seconds = 0
         self._finished = False
@@ -44,10 +45,12 @@ class Worker:
             channel.Hello(f"{socket.gethostname()}/{os.getpid()}", channel.versions(), self._job.exits_when_done)
         )
         with TemporaryFile() as schedule:
-            while not isinstance(message := self._inbox.get(), channel.Assignment):
+            message = self._inbox.get()
+            while not isinstance(message, channel.Assignment):
                 if isinstance(message, Done):
                     return message
                 schedule.write(message.data)
+                message = self._inbox.get()
             plan = self._with_secrets(message.plan)
             player = Player(plan, schedule, message.share, lambda lines: self._tell(channel.Records(lines)))
             zero_s = self._ask(channel.Ready()).zero_s

@@ -128,10 +128,11 @@ class ProfileUser(User):
     def _report(self, record: RequestRecord) -> None:
         if record.error == CANCELLED:
             return
+        end_s = record.ended_s if record.error else (record.last_output_s or 0)
         self.environment.events.request.fire(
             request_type="POST",
             name=record.length_class,
-            response_time=((record.ended_s if record.error else record.last_output_s or 0) - record.due_s) * 1000,
+            response_time=(end_s - record.due_s) * 1000,
             response_length=record.output_tokens or record.chunks,
             exception=f"{record.error}: {record.error_message}" if record.error else None,
             context={"record": record},

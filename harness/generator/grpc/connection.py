@@ -20,7 +20,9 @@ class GrpcConnection(Connection):
         self._send_frames()
 
     def _send_frames(self) -> None:
-        if not self.closed and (frames := self._http2.take_outgoing()):
+        if self.closed:
+            return
+        if frames := self._http2.take_outgoing():
             super().send(frames)
 
     def _writable(self) -> None:
@@ -34,7 +36,10 @@ class GrpcConnection(Connection):
             self.listener.held_up()
         piece = self._http2.feed(data)
         if piece and piece.was_ignored:
-            self.listener.was_ignored() if self.listener else self.close()
+            if self.listener:
+                self.listener.was_ignored()
+            else:
+                self.close()
         elif piece and self.listener:
             self.listener.received(piece, read_s, stamped and piece.ends_read)
         elif self._http2.is_going_away and not self.listener:

@@ -78,13 +78,16 @@ class Http2:
         return bool(self._unsent)
 
     def start(self, request: bytes) -> None:
-        self._stream, self._is_open, self._stream_window = self._stream + 2, True, self._initial_window
+        self._stream += 2
+        self._is_open = True
+        self._stream_window = self._initial_window
         self.is_going_away |= self._stream == LARGEST
         body_start = 4 + int.from_bytes(request[:4])
         for start in range(4, body_start, FRAME_BYTES):
             end = min(start + FRAME_BYTES, body_start)
             kind = HEADERS if start == 4 else CONTINUATION
-            self._write(kind, END_HEADERS * (end == body_start), self._stream, request[start:end])
+            flags = END_HEADERS if end == body_start else 0
+            self._write(kind, flags, self._stream, request[start:end])
         self._unsent = memoryview(request)[body_start:]
         self._write_body()
 
@@ -94,21 +97,26 @@ class Http2:
 
     def feed(self, data: bytes) -> Piece | None:
         """Return None if the read had nothing for the request that is under way."""
-        data, start, piece, has_news = self._incoming + data, 0, Piece(), False
+        data = self._incoming + data
+        start = 0
+        piece = Piece()
+        has_news = False
         try:
             while len(data) - start >= _HEAD.size:
                 length_and_kind, flags, stream = _HEAD.unpack_from(data, start)
                 length, kind = divmod(length_and_kind, 256)
                 if length > FRAME_BYTES or not (self._has_settings or kind == SETTINGS):
                     raise ValueError("the server does not speak HTTP/2 on this port")
-                if (end := start + _HEAD.size + length) > len(data):
+                end = start + _HEAD.size + length
+                if end > len(data):
                     break
                 is_ours = self._is_open and stream & LARGEST == self._stream
                 self._read(kind, flags, stream, data[end - length : end], piece if is_ours else None)
                 if kind == GOAWAY and int.from_bytes(data[end - length :][:4]) & LARGEST < self._stream:
                     piece.was_ignored = is_ours = self._is_open
                 self._is_open &= not (piece.ended or piece.was_ignored)
-                start, piece.ends_read = end, is_ours
+                start = end
+                piece.ends_read = is_ours
                 has_news |= is_ours and kind != WINDOW_UPDATE
         except (ValueError, IndexError, struct.error, hpack.HPACKError) as error:
             self.is_going_away = True
@@ -132,13 +140,15 @@ class Http2:
         elif kind == WINDOW_UPDATE and piece:
             self._stream_window += int.from_bytes(payload) & LARGEST
         elif kind == RST_STREAM and piece:
-            piece.ended, piece.reset_code = True, int.from_bytes(payload)
+            piece.ended = True
+            piece.reset_code = int.from_bytes(payload)
         elif kind == PING and not flags & ACK:
             self._write(PING, ACK, 0, payload)
         elif kind == SETTINGS and not flags & ACK:
             window = dict(struct.iter_unpack(">HI", payload)).get(INITIAL_WINDOW_SIZE, self._initial_window)
             self._stream_window += window - self._initial_window
-            self._initial_window, self._has_settings = window, True
+            self._initial_window = window
+            self._has_settings = True
             self._write(SETTINGS, ACK, 0, b"")
         elif kind == GOAWAY:
             self.is_going_away = True
@@ -146,13 +156,16 @@ class Http2:
     def _read_headers(self, kind: int, flags: int, payload: bytes, piece: Piece | None) -> None:
         """Every block is decoded, even of a stream that has ended, since it may change the decoder's table."""
         if kind == HEADERS:
-            payload = _unpadded(payload, flags)[5 if flags & PRIORITY else 0 :]
+            payload = _unpadded(payload, flags)
+            if flags & PRIORITY:
+                payload = payload[5:]
             self._block_ends_stream = bool(flags & END_STREAM)
         self._header_block += payload
         if len(self._header_block) > MAX_HEADER_BYTES:
             raise ValueError(f"its headers passed {MAX_HEADER_BYTES} bytes")
         if flags & END_HEADERS:
-            headers, self._header_block = self._decoder.decode(self._header_block, raw=True), b""
+            headers = self._decoder.decode(self._header_block, raw=True)
+            self._header_block = b""
             if piece:
                 piece.headers.update(headers)
                 piece.ended = self._block_ends_stream
@@ -167,7 +180,8 @@ class Http2:
     def _write_body(self) -> None:
         while (size := min(len(self._unsent), FRAME_BYTES, self._window, self._stream_window)) > 0:
             part, self._unsent = self._unsent[:size], self._unsent[size:]
-            self._window, self._stream_window = self._window - size, self._stream_window - size
+            self._window -= size
+            self._stream_window -= size
             self._write(DATA, 0 if self._unsent else END_STREAM, self._stream, part)
         if not self._unsent:
             self._unsent = memoryview(b"")  # An empty slice would keep the whole request in memory.
