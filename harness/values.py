@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -23,7 +24,8 @@ def seconds(flag: str, given: str | float, zero_allowed: bool = False) -> float:
     found = re.fullmatch(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*([A-Za-z]*)\s*", text)
     if not found:
         raise InputError(f"{flag} {text!r} is not a time: write 10, 10s, 500ms or 2m")
-    if (unit := found[2].lower()) not in UNITS_S:
+    unit = found[2].lower()
+    if unit not in UNITS_S:
         raise unknown(f"unit in {flag}", found[2], filter(None, UNITS_S))
     value_s = float(found[1]) * UNITS_S[unit]
     if value_s > MAX_TIME_S or not (value_s or zero_allowed):
@@ -38,7 +40,8 @@ def seconds_or_zero(flag: str, given: str | float) -> float:
 def counts(flag: str, given: int | str) -> int | str:
     """A count, or the text of a spread. The text is kept, since a results folder stores it as the flag's value."""
     try:
-        return found if isinstance(found := counts_in(given), int) else str(given).replace(" ", "")
+        found = counts_in(given)
+        return found if isinstance(found, int) else str(given).replace(" ", "")
     except msgspec.ValidationError as error:
         cause = f"{flag} is not valid: {str(error).replace('`', '').lower()}"
         raise InputError(f"{cause}. Write 128, a range like 64-256, or a median and sigma like 128~0.5") from None
@@ -46,11 +49,13 @@ def counts(flag: str, given: int | str) -> int | str:
 
 def times(flag: str, given: str | float) -> float | str:
     """A time in seconds, or the text of a spread of times."""
-    return found if isinstance(found := times_in(flag, given), float) else str(given).replace(" ", "")
+    found = times_in(flag, given)
+    return found if isinstance(found, float) else str(given).replace(" ", "")
 
 
 def times_in(flag: str, given: str | float) -> float | TimeSpread:
-    if not (fields := fields_in(str(given)) if isinstance(given, str) else None):
+    fields = fields_in(given) if isinstance(given, str) else None
+    if not fields:
         return seconds_or_zero(flag, given)
     try:
         parsed = {key: text if key == "sigma" else seconds_or_zero(flag, text) for key, text in fields.items()}
@@ -70,7 +75,8 @@ def limits(flag: str, given: str | float) -> float | str:
 def limits_in(flag: str, given: str | float) -> dict[str, float]:
     """The seconds for each of `LIMITED` that has a limit. A time alone is for the latency."""
     limits_s = {}
-    for part in given.split(",") if isinstance(given, str) else [given]:
+    parts: Sequence[str | float] = given.split(",") if isinstance(given, str) else [given]
+    for part in parts:
         name, equals, time = str(part).rpartition("=")
         name = name.strip().lower() if equals else "latency"
         if name not in LIMITED or name in limits_s:

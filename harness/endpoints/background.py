@@ -56,7 +56,8 @@ class Readers(Generic[ResultT]):
         return result
 
     def _collect(self, take: Callable[[int, ResultT], None]) -> None:
-        for number in [number for number, each in self._running.items() if each.done()]:
+        done = [number for number, each in self._running.items() if each.done()]
+        for number in done:
             take(number, self._running.pop(number).result())
 
 

@@ -51,7 +51,8 @@ class _Log:
         """The pages that the log holds now. The last is None if the server did not answer."""
         if self.cursor is None:
             return [self.pages(None)]
-        found = [page := self.pages(self.cursor)]
+        page = self.pages(self.cursor)
+        found = [page]
         goal = page.end_cursor if page else 0
         while page and page.records and page.next_cursor < goal:
             page = self.pages(page.next_cursor)
@@ -79,7 +80,8 @@ class BatchLogClient:
         self.device: str | None = None
         self.catch_up(waits_for_all=True)
         if None in logs and self._logs[0].cursor is None:
-            self._logs, self._readers = [], Readers(0)
+            self._logs = []
+            self._readers = Readers(0)
 
     @property
     def gaps(self) -> list[Gap]:
@@ -102,7 +104,8 @@ class BatchLogClient:
         log.has_answered = page is not None
         if log.cursor is None:
             if page:
-                log.cursor, self.device = page.end_cursor, self.device or page.device
+                log.cursor = page.end_cursor
+                self.device = self.device or page.device
             else:
                 log.open_gap()
         elif page:

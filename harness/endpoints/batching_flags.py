@@ -27,10 +27,14 @@ def batching_flags(spec: Spec) -> BatchingFlags | None:
     following = dict(pairwise(word for each in arguments for word in re.split(r"[=\s]+", each)))
     for server in known_servers().values():
         spellings = [getattr(server.flags, name) for name in BatchingFlags._fields]
-        found = BatchingFlags(*(next(filter(None, map(following.get, each)), "") for each in spellings))
+        found = BatchingFlags(*(_word_after(each, following) for each in spellings))
         if found.batch_limit:
             return found
     return None
+
+
+def _word_after(spellings: list[str], following: dict[str, str]) -> str:
+    return next((following[flag] for flag in spellings if following.get(flag)), "")
 
 
 def continuous(batch_limit: int, token_budget: int | None) -> Deployment:

@@ -37,7 +37,8 @@ def exchange(
         if endpoint.uses_tls:
             context = endpoint.tls_context(endpoint.is_grpc)
             connection = stack.enter_context(context.wrap_socket(connection, server_hostname=endpoint.address[0]))
-        (_over_grpc if endpoint.is_grpc else _over_http)(connection, payload, reply, goes_on)
+        converse = _over_grpc if endpoint.is_grpc else _over_http
+        converse(connection, payload, reply, goes_on)
 
 
 def _connect(host: str, port: int, timeout_s: float, attempt: int) -> socket.socket:
@@ -77,7 +78,8 @@ def _over_grpc(connection: socket.socket, payload: bytes, reply: Reply, goes_on:
     http2.start(payload)
     while goes_on():
         connection.sendall(http2.take_outgoing())
-        piece = http2.feed(data) if (data := connection.recv(READ_BYTES)) else None
+        data = connection.recv(READ_BYTES)
+        piece = http2.feed(data) if data else None
         if not data or (piece and piece.was_ignored):
             reply.feed(b"", monotonic())
         elif piece:

@@ -31,16 +31,16 @@ class ControlClient:
 
     def request(self, place: str, method: str = "GET", timeout_s: float = TIMEOUT_S, json: object = None) -> Response:
         """`place` is a URL, or a path on the target's origin."""
-        deadline_s, body = monotonic() + timeout_s, bytearray()
+        deadline_s = monotonic() + timeout_s
+        body = bytearray()
         try:
             url, headers = self._url_and_headers(place)
             client = self._client(url.scheme)
             request = client.build_request(method, url, headers=headers, timeout=timeout_s, json=json)
             with closing(client.send(request, stream=True)) as response:
                 if response.has_redirect_location:
-                    return Response(
-                        response.status_code, self.endpoint.redact(redirection(response.headers["location"])).encode()
-                    )
+                    message = self.endpoint.redact(redirection(response.headers["location"]))
+                    return Response(response.status_code, message.encode())
                 for part in response.iter_bytes():
                     body += part
                     if len(body) > MAX_RESPONSE_BYTES or monotonic() > deadline_s:
@@ -65,7 +65,9 @@ class ControlClient:
         origins = map(httpx.URL, endpoint.origins or [endpoint.origin])
         if not any((url.scheme, url.netloc) == (each.scheme, each.netloc) for each in origins):
             return url, {}
-        return httpx.URL(endpoint.with_query(place)) if endpoint.origins else url, endpoint.headers
+        if endpoint.origins:
+            url = httpx.URL(endpoint.with_query(place))
+        return url, endpoint.headers
 
     def _client(self, scheme: str) -> httpx.Client:
         if scheme not in self._clients:

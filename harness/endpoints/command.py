@@ -104,11 +104,13 @@ class CommandTarget(Target):
     def deployment(self) -> Deployment:
         if self.spec.simulate_as:
             return only_deployment(self.label, parse_setup(self.spec.simulate_as, "synthetic"))
-        if not (flags := batching_flags(self.spec)):
+        flags = batching_flags(self.spec)
+        if not flags:
             return super().deployment
         if not flags.batch_limit.isdecimal() or not int(flags.batch_limit):
             raise InputError(f"{self.label} has a batch limit of {flags.batch_limit}: give a whole number above 0")
-        limit, budget = int(flags.batch_limit), flags.token_budget or str(USUAL_TOKEN_BUDGET)
+        limit = int(flags.batch_limit)
+        budget = flags.token_budget or str(USUAL_TOKEN_BUDGET)
         return continuous(limit, max(limit, int(budget)) if budget.isdecimal() else None)
 
     @property
@@ -186,13 +188,16 @@ def _find_program(started: Start | Replicas) -> str | None:
 
 def _await_readiness(guard: Child, start: Start, spec: Spec, waiting: Waiting) -> str | None:
     """Wait until the server is ready. Return what went wrong, if it never is."""
-    deadline_s, last = time.monotonic() + start.ready_timeout_s, "nothing"
+    deadline_s = time.monotonic() + start.ready_timeout_s
+    last = "nothing"
     with closing(spec.client()) as client:
         while time.monotonic() < deadline_s:
-            if (code := guard.process.poll()) is not None:
+            code = guard.process.poll()
+            if code is not None:
                 return f"ended with code {code} before it was ready"
             try:
-                if 200 <= (status := client.request(start.ready, timeout_s=min(5, start.ready_timeout_s)).status) < 300:
+                status = client.request(start.ready, timeout_s=min(5, start.ready_timeout_s)).status
+                if 200 <= status < 300:
                     return None
                 last = f"status {status}"
             except NoResponse as error:

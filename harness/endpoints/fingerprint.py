@@ -23,12 +23,15 @@ def request_fingerprint(spec: Spec) -> dict[str, bool | str]:
     shaping: dict[str, Any] = {"extra_body": spec.extra_body, "request": spec.request, "inputs": spec.inputs}
     shaping["samples"] = spec.samples and sample_file_hash(Path(spec.samples))
     secrets = spec.secrets()
-    hashed = {
-        path: value if isinstance(value, bool) else _hash(path, "" if value in secrets else value)
-        for name, setting in shaping.items()
-        if setting
-        for path, value in _leaves(name, msgspec.to_builtins(setting))
-    }
+    hashed: dict[str, bool | str] = {}
+    for name, setting in shaping.items():
+        if not setting:
+            continue
+        for path, value in _leaves(name, msgspec.to_builtins(setting)):
+            if isinstance(value, bool):
+                hashed[path] = value
+            else:
+                hashed[path] = _hash(path, "" if value in secrets else value)
     plain = {"stream": spec.stream is not False, "ignore_eos": bool(spec.ignore_eos)}
     return {**plain, "max_tokens_field": spec.max_tokens_field, **hashed}
 

@@ -19,9 +19,11 @@ class GrpcControlClient(ControlClient):
     def request(self, place: str, method: str = "GET", timeout_s: float = TIMEOUT_S, json: object = None) -> Response:
         if "://" in place:
             return super().request(place, method, timeout_s, json)
-        if not (call := self._api.control_call(place)):
+        call = self._api.control_call(place)
+        if not call:
             return Response(404, b"gRPC has no such route")
-        reply = GrpcReply(reader := _Reader(call))
+        reader = _Reader(call)
+        reply = GrpcReply(reader)
         payload = GrpcWriter(self.endpoint, call.method, None, timeout_s).payload("control", {}, call.request)
         try:
             exchange(self.endpoint, payload, reply, timeout_s)
@@ -34,14 +36,17 @@ class GrpcControlClient(ControlClient):
         status, answer = 200, reader.answer
         if reply.fault and not (place == "/health" and reply.fault.cause == "grpc_unimplemented"):
             code = http_cause(reply.fault.cause).removeprefix("http_")
-            status, answer = int(code) if code.isdecimal() else 500, {"error": reply.fault.message}
+            status = int(code) if code.isdecimal() else 500
+            answer = {"error": reply.fault.message}
         return Response(status, self.endpoint.without_keys(msgspec.json.encode(answer)))
 
 
 class _Reader:
     """Keeps the one message of a control call."""
 
-    inputs, streamed, has_end_marker = 1, False, False
+    inputs = 1
+    streamed = False
+    has_end_marker = False
 
     def __init__(self, call: ControlCall) -> None:
         self.answer: object = None

@@ -32,7 +32,8 @@ class GuardJob(Struct):
 
 
 def main() -> int:
-    if not (line := sys.stdin.buffer.readline()):
+    line = sys.stdin.buffer.readline()
+    if not line:
         return 1
     job = msgspec.json.decode(line, type=GuardJob)
     if sys.platform == "linux":  # so that a daemon, which leaves its parent and its session, is still found
@@ -45,15 +46,18 @@ def main() -> int:
         print(f"cannot run {job.command[0]}: {error}", file=sys.stderr)
         return 127
     while not select.select([0], [], [], CHECK_EVERY_S)[0]:
-        if (code := command.poll()) or (code == 0 and not _descendants()):
+        code = command.poll()
+        if code or (code == 0 and not _descendants()):
             break
     code = command.poll() or 0
-    for process in (living := _descendants()):
+    living = _descendants()
+    for process in living:
         with suppress(psutil.Error):
             process.terminate()
     psutil.wait_procs(living, job.stop_timeout_s)
     for _ in range(20):  # a dying process may have started another
-        if not (living := _descendants()):
+        living = _descendants()
+        if not living:
             break
         for process in living:
             with suppress(psutil.Error):
@@ -69,7 +73,8 @@ def _descendants() -> list[psutil.Process]:
     living = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            living += [process] * (process.status() != psutil.STATUS_ZOMBIE)
+            if process.status() != psutil.STATUS_ZOMBIE:
+                living.append(process)
     return living
 
 

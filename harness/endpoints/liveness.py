@@ -41,7 +41,8 @@ class Liveness:
         self._path = path
         self._records_path = records_path
         self._bytes_seen = self._times_heard = 0
-        self._heard_s, self._longest_pause_s = monotonic(), 0.0
+        self._heard_s = monotonic()
+        self._longest_pause_s = 0.0
         self._silent_since_s: float | None = None
 
     def is_dead(self) -> bool:
@@ -50,7 +51,8 @@ class Liveness:
         if self._times_heard >= USUAL_AFTER and pause_s > max(QUIET_S, QUIET_FACTOR * self._longest_pause_s):
             self._silent_since_s = self._silent_since_s or monotonic()
         if self._silent_since_s and self._answers():
-            self._silent_since_s, self._heard_s = None, monotonic()
+            self._silent_since_s = None
+            self._heard_s = monotonic()
         self._follow_records()  # the poll may have taken a long time
         return self._silent_since_s is not None and monotonic() - self._silent_since_s >= DEAD_S
 
@@ -80,6 +82,10 @@ class Liveness:
             self._bytes_seen = records.tell()
         if causes:
             self._longest_pause_s = max(self._longest_pause_s, monotonic() - self._heard_s)
-            self._heard_s, self._times_heard = monotonic(), self._times_heard + 1
+            self._heard_s = monotonic()
+            self._times_heard += 1
         for cause in causes:
-            self._silent_since_s = (self._silent_since_s or monotonic()) if cause.decode() in SILENT_CAUSES else None
+            if cause.decode() in SILENT_CAUSES:
+                self._silent_since_s = self._silent_since_s or monotonic()
+            else:
+                self._silent_since_s = None

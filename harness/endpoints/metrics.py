@@ -90,7 +90,8 @@ def find_metrics(
             tables[url] = table
     if own and not tables:
         raise InputError(f"no metrics at {' or '.join(guesses)} fit the table {own.name}: give --metrics-url")
-    if len(names := {each.name for each in tables.values()}) > 1:
+    names = {each.name for each in tables.values()}
+    if len(names) > 1:
         raise InputError(f"the metrics given are those of {' and '.join(sorted(names))}: give replicas of one server")
     if not all(_is_batched_by_triton(client, path) for path in statistics_paths):
         tables = {url: table for url, table in tables.items() if not table.whole_replies_only}
@@ -101,7 +102,8 @@ def find_metrics(
     ]
     if not (tables or statistics_paths):
         return None
-    return Metrics(next(iter(tables.values()), None) or built_in_tables()["triton"], list(tables), statistics_paths)
+    table = next(iter(tables.values()), None) or built_in_tables()["triton"]
+    return Metrics(table, list(tables), statistics_paths)
 
 
 def _is_batched_by_triton(client: ControlClient, statistics_path: str) -> bool:
@@ -125,7 +127,8 @@ def _require_metrics(client: ControlClient, url: str, own: MetricsTable | None) 
         raise InputError(f"the metrics at {url} do not answer: {error}; check that URL") from None
     if status != 200:
         raise InputError(f"the metrics at {url} answered {status}: check that URL, and that the server has them on")
-    if not (table := recognise(body.decode(errors="replace"), own)):
+    table = recognise(body.decode(errors="replace"), own)
+    if not table:
         raise InputError(f"the metrics at {url} are of no known server: describe them with --metrics-table")
     return table
 
@@ -189,11 +192,14 @@ class Scraper:
             self._readers.read(partial(self._read, self._metrics, self._rounds), self._store, waits_for_all)
 
     def _read(self, metrics: Metrics, round_number: int, source: int) -> list[MetricSample]:
-        place, began_at = self._places[source], time()
+        place = self._places[source]
+        began_at = time()
         samples = self._samples(place, metrics.table) if place in metrics.urls else read_statistics(self._client, place)
         at = (began_at + time()) / 2
+        if samples is None:
+            return []
         rows = []
-        for name, labels, value in [] if samples is None else [(ANSWERED, {}, 1), *samples]:
+        for name, labels, value in [(ANSWERED, {}, 1), *samples]:
             if name in self._names and math.isfinite(value):
                 labels_json = msgspec.json.encode(labels, order="sorted").decode()
                 rows.append(MetricSample(round_number, at, source, name, labels_json, value))

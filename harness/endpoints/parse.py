@@ -33,11 +33,11 @@ def parse_targets(texts: Sequence[str], plan: Plan) -> list[Target]:
     for text in texts:
         stem, text = split_label(text)
         own = _external_spec(text)
-        label = unused_name(
-            without_secrets(stem or text, own.secrets() if own else ()), [each.label for each in targets]
-        )
+        shown = without_secrets(stem or text, own.secrets() if own else ())
+        label = unused_name(shown, [each.label for each in targets])
         if own:
-            (spec := own.with_defaults(plan)).check()
+            spec = own.with_defaults(plan)
+            spec.check()
             own_specs.append(own)
             targets.append(CommandTarget(label, spec) if spec.start else Target(label, spec))
         else:

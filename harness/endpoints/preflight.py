@@ -54,11 +54,10 @@ class Preflight:
     def send_first(self, route: Route, listed: Sequence[ListedModel]) -> Reply:
         """Send a small request. Raises `NotReady`, or `InputError` if the reply shows a mistake."""
         own = route.prompts  # A server may insist on the user's own prompts.
-        shortest = (
-            replace(own, prompts=[min(own.prompts, key=lambda each: len(as_text(each)))])
-            if isinstance(own, Texts)
-            else None
-        )
+        shortest = None
+        if isinstance(own, Texts):
+            prompt = min(own.prompts, key=lambda each: len(as_text(each)))
+            shortest = replace(own, prompts=[prompt])
         route = replace(route, prompts=shortest)
         for output_tokens in self._first_output_lengths():
             reply = self.send(route, small_row(output_tokens))
@@ -68,7 +67,8 @@ class Preflight:
             if not is_refused(reply):
                 break
         self._has_bundled |= reply.streamed and (reply.reported.output_tokens or 0) > len(reply.output_times_s) + 1
-        if not (fault := reply.fault):
+        fault = reply.fault
+        if not fault:
             return reply
         status = http_cause(fault.cause).removeprefix("http_")
         if status.isdecimal() and is_not_ready(int(status), fault.message):
@@ -98,8 +98,9 @@ class Preflight:
             fix = "change --prompt-tokens, --output-tokens or --length-scale, or the server's limit"
             if not (self.plan.prompt_tokens or self.plan.output_tokens):
                 scale = _scale_for(answer, prompt_tokens + output_tokens, self.plan.length_scale)
-                fix += f". It would fit with --length-scale {scale:g}" if scale else ""
-                if not scale and reply.fault and http_cause(reply.fault.cause) == "http_413":
+                if scale:
+                    fix += f". It would fit with --length-scale {scale:g}"
+                elif reply.fault and http_cause(reply.fault.cause) == "http_413":
                     fix += f". Try --length-scale {self.plan.length_scale / 2:g}"
             raise InputError(f"{cause}: {fix}")
 
@@ -112,7 +113,8 @@ class Preflight:
         watch_s: float = math.inf,
     ) -> Reply:
         """A stream is left `watch_s` after its first output."""
-        inputs, output_tokens = self.plan.inputs_per_request, max(1, row[2])
+        inputs = self.plan.inputs_per_request
+        output_tokens = max(1, row[2])
         timeout_s = self.plan.timeout_for((self._token_s or 0) * output_tokens)
         load_plan = LoadPlan(
             endpoint=self.endpoint,
@@ -169,9 +171,10 @@ def is_refused(reply: Reply) -> bool:
 def _scale_for(refusal: str, tokens: int, scale: float) -> float | None:
     """The scale at which these tokens fit a context length that the refusal states."""
     found = re.search(r"context (?:length|window|size|and KV cache)\D{0,20}(\d[\d,]{2,9})", refusal)
-    if not found or not 0 < (limit := int(found[1].replace(",", ""))) < tokens:
+    if not found:
         return None
-    return scale_to_fit(tokens, limit, scale)
+    limit = int(found[1].replace(",", ""))
+    return scale_to_fit(tokens, limit, scale) if 0 < limit < tokens else None
 
 
 def scale_to_fit(tokens: int, limit_tokens: int, scale: float) -> float:
@@ -183,7 +186,9 @@ def scale_to_fit(tokens: int, limit_tokens: int, scale: float) -> float:
 
 def _token_budgets(fields: object) -> Iterator[int]:
     """The numbers of tokens that an extra body sets aside or demands. An output's limit must be above them."""
-    for name, value in fields.items() if isinstance(fields, dict) else ():
+    if not isinstance(fields, dict):
+        return
+    for name, value in fields.items():
         if type(value) is int and ("budget" in name.lower() or name == "min_tokens"):
             yield value
         yield from _token_budgets(value)

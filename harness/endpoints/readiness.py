@@ -33,7 +33,8 @@ def is_not_ready(status: int, message: str) -> bool:
 
 def once_ready(label: str, attempt: Callable[[int], ResultT], limit_s: float, waiting: Waiting) -> ResultT:
     """Repeat the attempt, with its number from 0, for as long as it raises `NotReady`."""
-    began_s, number = time.monotonic(), 0
+    began_s = time.monotonic()
+    number = 0
     while True:
         try:
             result = attempt(number)

@@ -119,8 +119,10 @@ class ReferenceTarget(Target):
         launch = Launch(self.setup, front_cpus=cores.front, engine_cpus=cores.engine, exit_with_stdin=True)
         with started(launch.command(), log_path) as server:
             deadline_s = time.monotonic() + START_TIMEOUT_S
-            while (line := server.read_line(0.25)) is None and time.monotonic() < deadline_s:
+            line = server.read_line(0.25)
+            while line is None and time.monotonic() < deadline_s:
                 waiting.tick()
+                line = server.read_line(0.25)
             if not line:
                 if line is not None and server.process.wait() == 2:
                     raise InputError(f"{self.label}: {server.log_tail()[-1].removeprefix('error: ')}")

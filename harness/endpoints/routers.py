@@ -50,7 +50,8 @@ def has_several_servers(endpoint: Endpoint) -> bool:
 def with_replica_header(label: str, endpoint: Endpoint, headers: Mapping[bytes, bytes]) -> Endpoint:
     """`headers` are those of a reply that succeeded."""
     given = endpoint.replica_header
-    found = next((name for name in ([given] if given else usual_replica_headers()) if headers.get(name.encode())), None)
+    candidates = [given] if given else usual_replica_headers()
+    found = next((name for name in candidates if headers.get(name.encode())), None)
     if given and not found:
         names = b", ".join(list(headers)[:MAX_LISTED_HEADERS]).decode(errors="replace")
         cause = f"a first reply of {label} has no header {given}, only {endpoint.excerpt(names)}"

@@ -63,7 +63,8 @@ def samples_for(tensors: Sequence[Tensor], columns: Columns, path: Path) -> dict
     for name, values in columns.items():
         if name == ONLY_INPUT and len(tensors) > 1:
             raise InputError(f"{path} names no input, and the model has {', '.join(by_name)}: save it as .npz or JSON")
-        if not (tensor := by_name.get(name or tensors[0].name)):
+        tensor = by_name.get(name or tensors[0].name)
+        if not tensor:
             raise InputError(f"{path}: {unknown('input', name, by_name)}")
         converted = samples[tensor.name] = []
         for number, value in enumerate(values, 1):
@@ -126,7 +127,8 @@ def _read_json(path: Path, left_out: LeftOut) -> Columns:
         raise InputError(f"{path} is not JSON with an object of inputs for each sample: {error}") from None
     columns: dict[str, list[Any]] = {}
     for row in rows:
-        for name, value in row.items() if isinstance(row, dict) else [(ONLY_INPUT, row)]:
+        named = row if isinstance(row, dict) else {ONLY_INPUT: row}
+        for name, value in named.items():
             columns.setdefault(name, []).append(value)
             if isinstance(value, dict):
                 left_out.update(f"{name}.{key}" for key in value if key not in ("content", "shape"))
@@ -185,14 +187,21 @@ def _convert(value: Any, tensor: Tensor) -> Sample:
         raise ValueError(f"it is over the limit of {MAX_BYTES // 2**20} MiB as {tensor.datatype}")
     with np.errstate(all="ignore"):
         cast = array.astype(f"<{STRUCT_CODES[tensor.datatype]}")
-    if not np.array_equal(*((np.isfinite(cast), np.isfinite(array)) if cast.dtype.kind == "f" else (cast, array))):
+    if cast.dtype.kind == "f":
+        fits = np.array_equal(np.isfinite(cast), np.isfinite(array))
+    else:
+        fits = np.array_equal(cast, array)
+    if not fits:
         raise ValueError(f"{tensor.datatype} cannot hold its values")
-    return Sample(shape, (cast.ravel().view("<u2")[1::2] if tensor.datatype == "BF16" else cast).tobytes())
+    if tensor.datatype == "BF16":  # It is the upper half of a float32.
+        return Sample(shape, cast.ravel().view("<u2")[1::2].tobytes())
+    return Sample(shape, cast.tobytes())
 
 
 def _shape(array: np.ndarray, wanted: list[int]) -> list[int]:
     """A sample may be flat, or have a batch dimension of 1."""
-    for shape in (array.shape, array.shape[1:] if array.shape[:1] == (1,) else array.shape):
+    unbatched = array.shape[1:] if array.shape[:1] == (1,) else array.shape
+    for shape in (array.shape, unbatched):
         if array.size and len(shape) == len(wanted) and all(b in (-1, a) for a, b in zip(shape, wanted, strict=True)):
             return list(shape)
     if array.size and array.ndim <= 1 and wanted.count(-1) <= 1:

@@ -62,7 +62,8 @@ class Routing(NamedTuple):
     @property
     def audio_s(self) -> float | None:
         """The length of the recording in each request, for transcriptions."""
-        return length_s_of(wav) if (wav := self.routes[0].recording) else None
+        wav = self.routes[0].recording
+        return length_s_of(wav) if wav else None
 
     @property
     def model_names(self) -> str:
@@ -98,7 +99,9 @@ class Session:
         self.idle_token_s = 0.0
         """Its time for each output token."""
         self._send_small_request: Callable[[], Reply] | None = None
-        self._label, self.spec, self._process = label, spec, process
+        self._label = label
+        self.spec = spec
+        self._process = process
         self._location = spec.location
         self._preflight: Preflight | None = None
         self._miscounted_route: Route | None = None
@@ -207,7 +210,8 @@ class Session:
             raise
 
     def _routing(self, classes: Sequence[RequestClass], plan: Plan, listing: Response) -> Routing:
-        listed, routes = self._api.list_models(self._server, listing), []
+        listed = self._api.list_models(self._server, listing)
+        routes = []
         encoders = {model.id for model in listed if model.kind == "encoder"}
         route_to = cache(lambda model, name: self._route_to(model, name, plan))
         for each in classes:
@@ -222,14 +226,16 @@ class Session:
         models = once_ready(self._label, partial(self._send_first_requests, classes, plan), plan.timeout_s, waiting)
         for other in self._others:
             sending = partial(other._send_first_requests, classes, plan)
-            if (theirs := once_ready(other._label, sending, plan.timeout_s, waiting)) != models:
+            theirs = once_ready(other._label, sending, plan.timeout_s, waiting)
+            if theirs != models:
                 cause = f"{other._label} serves {' and '.join(theirs)}, and its first URL {' and '.join(models)}"
                 raise InputError(f"{cause}: list replicas of one server, or name one model with --model")
         if not plan.telemetry:
             return
         if self.spec.triton_trace:
             check_tracing(self.client, Path(self.spec.triton_trace))
-        statistics_paths = [path for model in models if (path := self._api.statistics_path(self._location, model))]
+        paths = [self._api.statistics_path(self._location, model) for model in models]
+        statistics_paths = [path for path in paths if path]
         hides_replicas = bool(self.router and self.router.hides_telemetry)
         self._telemetry.find(statistics_paths, hides_replicas or has_several_servers(self.client.endpoint))
         if self._telemetry.is_shared:
@@ -282,7 +288,8 @@ class Session:
         return api_class(route.api)(self.client.endpoint, route, plan.inputs_per_request).generates
 
     def _route_to(self, model: str, name: str, plan: Plan) -> Route:
-        api = api_class(name := api_class(name).dialect(self._server) or name)
+        name = api_class(name).dialect(self._server) or name
+        api = api_class(name)
         if plan.inputs_per_request > 1:
             api.check_several_inputs(name, self._label, self.spec.request)
         path = api.request_path(self._server, model)
@@ -295,10 +302,12 @@ class Session:
     def _tensors(self, api: type[Api], model: str, inputs: int) -> list[Tensor]:
         if not self.spec.samples:
             return with_choices(api.input_tensors(self._server, model), self.spec.inputs, model, inputs, {})
-        columns = read_samples(path := Path(self.spec.samples))
+        path = Path(self.spec.samples)
+        columns = read_samples(path)
         # An optional input is sent only if it is named.
         named = dict.fromkeys(columns, InputChoice()) | self.spec.inputs
-        if not (found := api.input_tensors(self._server._replace(input_choices=named), model)):
+        found = api.input_tensors(self._server._replace(input_choices=named), model)
+        if not found:
             raise InputError(
                 f"--samples is for tensors and transcriptions, and {self._label} takes text: see --prompts"
             )
@@ -309,7 +318,8 @@ class Session:
         *earlier, last = self._each_replica if self._preflight else [self]
         for each in earlier:
             with suppress(TargetError):
-                if (listing := each._listing()).status not in UNAVAILABLE:
+                listing = each._listing()
+                if listing.status not in UNAVAILABLE:
                     return listing
         return last._listing()
 
@@ -346,8 +356,10 @@ class Session:
         return f"{response.status} ({message or 'no message'})"
 
     def _default_model(self, listed: Sequence[ListedModel], listing: Response) -> str:
-        if model := self._location.model or (listed[0].id if len(listed) == 1 else None):
-            return model
+        if self._location.model:
+            return self._location.model
+        if len(listed) == 1 and listed[0].id:
+            return listed[0].id
         if not self._api.needs_model_name(self.spec.request):
             return UNNAMED
         if advice := advice_on_access(f"http_{listing.status}", self.client.endpoint):

@@ -55,7 +55,8 @@ class Start(Struct, frozen=True, forbid_unknown_fields=True):
         """The credentials among the variables and the arguments of its commands."""
         found = list(secrets_in(self.environment))
         for command in (self.command, self.pause, self.resume, list(self.files.values())):
-            found += _secrets_in_command(command) if isinstance(command, list) else []
+            if isinstance(command, list):
+                found += _secrets_in_command(command)
         return found
 
 
@@ -213,11 +214,11 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         """Fill in those, and also the settings for reaching an external server."""
         own_headers = {name.lower() for name in self.headers}
         has_own_key = self.api_key_env or "authorization" in own_headers
+        shared_headers = {name: value for name, value in plan.headers.items() if name.lower() not in own_headers}
         return replace(
             self.with_request_defaults(plan)._filled_from(plan, (*_ACCESS_KEYS, *FILE_KEYS)),
             api_key_env=self.api_key_env if has_own_key else plan.api_key_env,
-            headers={name: value for name, value in plan.headers.items() if name.lower() not in own_headers}
-            | self.headers,
+            headers=shared_headers | self.headers,
             metrics_url=self.metrics_urls or list(plan.metrics_urls),
             batch_log=self.batch_logs or list(plan.batch_logs),
         )
@@ -230,7 +231,10 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         endpoint = ready.endpoint()
         if not re.fullmatch(r'[!"$-~]*', endpoint.query):
             raise InputError("a URL's query must be ASCII with no space or #: write other characters as %XX")
-        for url in [*ready.metrics_urls, *([ready.start.ready] if ready.start else [])]:
+        urls = list(ready.metrics_urls)
+        if ready.start:
+            urls.append(ready.start.ready)
+        for url in urls:
             check_url("http://target" + url if url.startswith("/") else url)
         for place in ready.batch_logs:
             if "://" in place:
@@ -282,7 +286,8 @@ def _variable(name: str) -> str:
         raise InputError(
             "give the name of the environment variable that holds the key, such as MY_KEY, and not the key"
         )
-    if not (value := os.environ.get(name, "").strip()):
+    value = os.environ.get(name, "").strip()
+    if not value:
         raise InputError(f"the environment variable {name} is empty or not set: set it to the key")
     return value
 

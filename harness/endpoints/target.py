@@ -83,7 +83,8 @@ class Target:
         if takes_recording and self.spec.samples and plan.audio_s:
             raise InputError("--samples gives the recording, and so its length: leave out --audio")
         if self.spec.samples:
-            (read_wav if takes_recording else read_samples)(Path(self.spec.samples))
+            read = read_wav if takes_recording else read_samples
+            read(Path(self.spec.samples))
         if (plan.images or (plan.audio_s and not takes_recording)) and not api_class(name).takes_media:
             raise InputError(f"--images and --audio go in chat requests, and {self.label} takes {name} requests")
         if self.spec.metrics_table:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -40,8 +41,7 @@ def read_target_file(path: Path, keys: Mapping[str, str]) -> Spec:
             raise unknown(f"key for {path}:", key, {*spec.settings, *OVERRIDABLE_KEYS})
         try:
             if key in spec.settings:
-                default = spec.settings[key]
-                kind = int | float if type(default) in (int, float) else bool if isinstance(default, bool) else str
+                kind = _kind_of(spec.settings[key])
                 spec = replace(spec, settings=spec.settings | {key: msgspec.convert(text, kind, strict=False)})
             else:
                 spec = msgspec.convert(msgspec.to_builtins(spec) | {key: text}, Spec, strict=False)
@@ -60,10 +60,18 @@ def read_target_file(path: Path, keys: Mapping[str, str]) -> Spec:
     _check_placeholders(path, spec)
     values = {name: resolved(each) for name, each in spec.settings.items()}
     spec = spec.filled({**values, "folder": str(path.parent.absolute())})
-    names = {key: name for key in FILE_KEYS if key not in keys and (name := getattr(spec, key)) and "://" not in name}
+    files = {key: getattr(spec, key) for key in FILE_KEYS if key not in keys}
+    names = {key: name for key, name in files.items() if name and "://" not in name}
     if "batch_log" not in keys:
         spec = replace(spec, batch_log=[each if "://" in each else str(path.parent / each) for each in spec.batch_logs])
     return replace(spec, **{key: str(path.parent / name) for key, name in names.items()})
+
+
+def _kind_of(default: object) -> Any:
+    """The type that a setting with this default takes on the command line."""
+    if isinstance(default, bool):
+        return bool
+    return int | float if isinstance(default, int | float) else str
 
 
 def _check_placeholders(path: Path, spec: Spec) -> None:

@@ -36,7 +36,10 @@ class Telemetry:
         """Those to read between trials, which a server with a batch log has too."""
         self.is_shared = False
         """Whether the target's own address has telemetry that is not used, as it may be that of any replica."""
-        self._label, self._spec, self._client, self._replicas = label, spec, client, replicas
+        self._label = label
+        self._spec = spec
+        self._client = client
+        self._replicas = replicas
         root = spec.location.root.rstrip("/")
         self._own_log = f"{root}/telemetry"
         self._root = root if spec.urls else ""

@@ -21,11 +21,19 @@ def counted_vocabulary(preflight: Preflight, route: Route) -> Vocabulary | None:
         tokens = reply.reported.prompt_tokens
         return tokens / preflight.plan.inputs_per_request if tokens else None
 
-    if not ((one := count("a")) and (two := count("a", "a")) and two > one):
+    one = count("a")
+    if not one:
+        return None
+    two = count("a", "a")
+    if not two or two <= one:
         return None
     added_tokens = max(0, 2 * one - two)
     for words in (Vocabulary().words, Grammar(Vocabulary.counted(0, 0).words).typical_words(TYPICAL_WORDS)):
-        if not (tokens := count("a", *words)) or (tokens_per_word := (tokens - one) / len(words)) < 0.5:
+        tokens = count("a", *words)
+        if not tokens:
+            return None
+        tokens_per_word = (tokens - one) / len(words)
+        if tokens_per_word < 0.5:
             return None
         if tokens_per_word == 1:
             break

@@ -24,17 +24,18 @@ class _Settings(Struct):
     trace_count: int = -1
     log_frequency: int = 0
 
+    @property
+    def traces_every_request(self) -> bool:
+        is_unsampled = self.trace_rate == 1 and self.trace_count < 0
+        return "TIMESTAMPS" in self.trace_level and is_unsampled and bool(self.log_frequency)
+
 
 def check_tracing(client: ControlClient, path: Path) -> None:
     """A server may restrict its trace settings, and then only its files can show whether it traces every request."""
     if not path.parent.is_dir():
         raise InputError(f"the folder of Triton's traces, {path.parent}, does not exist on this machine")
-    if (settings := client.read(SETTINGS_PATH, _Settings)) and not (
-        "TIMESTAMPS" in settings.trace_level
-        and settings.trace_rate == 1
-        and settings.trace_count < 0
-        and settings.log_frequency
-    ):
+    settings = client.read(SETTINGS_PATH, _Settings)
+    if settings and not settings.traces_every_request:
         flags = f"{FLAGS} --trace-config level=TIMESTAMPS"
         raise InputError(f"Triton does not trace every request into numbered files: start it with {flags}")
 
@@ -45,7 +46,10 @@ class TritonTraces(BatchLogClient):
     def __init__(self, client: ControlClient, path: Path, folder: TrialFolder, trial_id: str, inputs: int) -> None:
         super().__init__({}, folder)
         self._is_whole = True
-        self._client, self._path, self._trial_id, self._inputs = client, path, trial_id, inputs
+        self._client = client
+        self._path = path
+        self._trial_id = trial_id
+        self._inputs = inputs
         self._before = self._files()
 
     @property

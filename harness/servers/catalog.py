@@ -92,7 +92,8 @@ def read_metrics_table(path: Path) -> MetricsTable:
         if not (own.fields or own.occupancy):
             raise InputError(f"{path} defines no field: add a [fields] table")
         return replace(own, name=own.name or path.stem)
-    if not (base := built_in_tables().get(own.extends)):
+    base = built_in_tables().get(own.extends)
+    if not base:
         raise InputError(f"{path}: {unknown('server to extend', own.extends, built_in_tables())}")
     keys = ("name", "prefix", "rank_labels", "significant_digits", "whole_replies_only", "occupancy")
     changes = {key: getattr(own, key) for key in keys if getattr(own, key)}

@@ -35,9 +35,11 @@ class Selector:
     """
 
     def __init__(self, text: str) -> None:
-        if not (found := _SELECTOR.fullmatch(text.strip())):
+        found = _SELECTOR.fullmatch(text.strip())
+        if not found:
             raise ValueError(f'{text!r} is not a series: write name, or name{{label="value"}}')
-        self.sign, self.name = -1 if found[1] else 1, found[2]
+        self.sign = -1 if found[1] else 1
+        self.name = found[2]
         self.is_optional = bool(found["optional"])
         try:
             self._patterns = {

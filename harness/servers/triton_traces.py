@@ -31,7 +31,8 @@ def batch_log_of(entries: Iterable[TraceEntry], inputs_per_request: int) -> tupl
         times_s[entry.id] |= {each.name: each.ns / 1e9 for each in entry.timestamps}
         if entry.model_name and not entry.parent_id:
             heads[entry.id] = entry
-    members, visits = defaultdict(list), []
+    members = defaultdict(list)
+    visits = []
     for head in heads.values():
         own = times_s[head.id]
         if arrived_s := own.get("QUEUE_START"):
@@ -41,7 +42,8 @@ def batch_log_of(entries: Iterable[TraceEntry], inputs_per_request: int) -> tupl
             visit = Visit(id=head.request_id, arrived_s=arrived_s, last_output_s=output_s, model=head.model_name)
             visit.outcome = "ok" if end_s else "not_computed"
             visits.append(visit)
-            if end_s and (start_s := own.get("COMPUTE_START")):
+            start_s = own.get("COMPUTE_START")
+            if start_s and end_s:
                 members[start_s, end_s, head.model_name].append(visit)
     batches: list[Batch] = []
     free_s: dict[tuple[str | None, int], float] = {}

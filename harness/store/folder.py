@@ -103,12 +103,14 @@ class TrialFolder:
 
     def write_checksums(self) -> None:
         """The file has the format of `sha256sum`."""
-        paths = [path for table in TABLES if (path := self.path / f"{table}.parquet").exists()]
-        write_file(self.path / CHECKSUMS, "".join(f"{_sha256(path)}  {path.name}\n" for path in paths).encode())
+        paths = [self.path / f"{table}.parquet" for table in TABLES]
+        lines = [f"{_sha256(path)}  {path.name}\n" for path in paths if path.exists()]
+        write_file(self.path / CHECKSUMS, "".join(lines).encode())
 
     def verify(self) -> None:
         """A folder of release 1.0, or of a trial that was killed, has no checksums."""
-        if not (listing := self.path / CHECKSUMS).is_file():
+        listing = self.path / CHECKSUMS
+        if not listing.is_file():
             return
         expected = {line[66:]: line[:64] for line in listing.read_text(errors="replace").splitlines()}
         for table in TABLES:
@@ -123,7 +125,8 @@ class TrialFolder:
     def read(self, is_whole: bool = False) -> Trial:
         """Unless `is_whole`, a long trial's columns that have a value for each token stay on disk."""
         self.verify()
-        info, joined = self.read_info(), self._path_of("visits").exists()
+        info = self.read_info()
+        joined = self._path_of("visits").exists()
         records, stored_gaps = self._read_table("requests", is_whole)
         batches, stored_members = self._read_table("batches", is_whole) if joined else (None, None)
         trial = Trial(
@@ -148,7 +151,8 @@ class TrialFolder:
         return self.lines_path(table) if self.lines_path(table).exists() else self.path / f"{table}.parquet"
 
     def _read_table(self, table: str, is_whole: bool = False) -> tuple[pd.DataFrame, StoredLists | None]:
-        with reading(path := self._path_of(table)):
+        path = self._path_of(table)
+        with reading(path):
             return read_table(path, TABLES[table], is_whole)
 
 
@@ -163,7 +167,9 @@ class ResultsFolder:
         If two runs race for one folder, only one succeeds in creating `trials` in it.
         """
         stem = f"reports/{datetime.now():%Y%m%d-%H%M%S}-{command}"
-        for path in [out] if out else (Path(f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1)):
+        numbered = (Path(f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
+        candidates = [out] if out else numbered
+        for path in candidates:
             try:
                 if cls(path).is_free:
                     (path / "trials").mkdir(parents=True)
@@ -194,7 +200,8 @@ class ResultsFolder:
             os.close(descriptor)
 
     def set_aside(self, trial: TrialFolder) -> None:
-        (aside := self.path / "interrupted").mkdir(exist_ok=True)
+        aside = self.path / "interrupted"
+        aside.mkdir(exist_ok=True)
         trial.path.replace(tempfile.mkdtemp(prefix=f"{trial.path.name}-", dir=aside))
 
     def write_manifest(self, manifest: Manifest) -> None:
@@ -204,7 +211,8 @@ class ResultsFolder:
         path = self.path / "manifest.json"
         if not path.is_file():
             raise InputError(f"{self.path} has no manifest.json: give a results folder that bench wrote")
-        if (version := _read_json(path, _Versioned).format) > FORMAT:
+        version = _read_json(path, _Versioned).format
+        if version > FORMAT:
             raise InputError(f"{self.path} has format {version}, newer than this batchlens's {FORMAT}: upgrade it")
         return _read_json(path, Manifest, manifest_in_format_2 if version == 1 else dict)
 
@@ -227,8 +235,10 @@ class ResultsFolder:
 
     def copied_to(self, out: Path) -> "ResultsFolder":
         """Copy the manifest and the trials, but none of the reports that are derived from them."""
-        manifest, trials = self.read_manifest(), self.read_trials()
-        (copy := self.create(out, manifest.command)).write_run(manifest, trials.values())
+        manifest = self.read_manifest()
+        trials = self.read_trials()
+        copy = self.create(out, manifest.command)
+        copy.write_run(manifest, trials.values())
         copy.keep_earlier_summary(self)
         return copy
 
@@ -267,10 +277,11 @@ class ResultsFolder:
     def trial_folders(self) -> list[TrialFolder]:
         """The folders of the trials whose load started."""
         paths = [path.parent for path in sorted(self.path.glob("trials/*/trial.json"))]
-        if outside := next((path for path in paths if not path.resolve().is_relative_to(self.path.resolve())), None):
-            raise InputError(
-                f"{outside} is a link out of its results folder, where reports would be written: copy it in"
-            )
+        for path in paths:
+            if not path.resolve().is_relative_to(self.path.resolve()):
+                raise InputError(
+                    f"{path} is a link out of its results folder, where reports would be written: copy it in"
+                )
         return list(map(TrialFolder, paths))
 
 
@@ -297,7 +308,8 @@ def writing_in(results: ResultsFolder) -> Iterator[None]:
         message = f"cannot write in {results.path}: {os.strerror(error.errno or errno.EIO)}; fix that"
         if results.trial_folders():
             message += f". What was measured is kept, for: bench report {shlex.quote(str(results.path))}"
-        raise (StorageError if error.errno in DISK_FAULTS else InputError)(message) from None
+        kind = StorageError if error.errno in DISK_FAULTS else InputError
+        raise kind(message) from None
 
 
 def as_json(value: Struct) -> bytes:
@@ -310,8 +322,11 @@ def _sha256(path: Path) -> str:
 
 
 def _judged_by_earlier_release(summary_path: Path) -> _Versioned | None:
+    if summary_path.is_symlink():
+        return None
     with suppress(InputError):
-        if not summary_path.is_symlink() and (summary := _read_json(summary_path, _Versioned)).format < FORMAT:
+        summary = _read_json(summary_path, _Versioned)
+        if summary.format < FORMAT:
             return summary
     return None
 

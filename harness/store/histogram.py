@@ -22,7 +22,9 @@ class Histogram:
         self.count = 0
         self.sum_ms = self.max_ms = 0.0
         if values_ms is not None and len(values_ms):
-            self.count, self.sum_ms, self.max_ms = len(values_ms), float(values_ms.sum()), float(values_ms.max())
+            self.count = len(values_ms)
+            self.sum_ms = float(values_ms.sum())
+            self.max_ms = float(values_ms.max())
             if not 0 <= round(values_ms.min() * 1000) <= self.max_ms * 1000 + 1 <= HIGHEST_US:
                 raise ValueError(f"{values_ms.min()} to {self.max_ms} ms is outside the histogram's range")
             for start in range(0, len(values_ms), AT_ONCE):
@@ -51,7 +53,8 @@ class Histogram:
         return np.minimum(_highest_us(np.searchsorted(self._counts.cumsum(), ranks)) / 1000, self.max_ms)
 
     def encode(self) -> str:
-        histogram, indexes = HdrHistogram(1, HIGHEST_US, 3), np.flatnonzero(self._counts)
+        histogram = HdrHistogram(1, HIGHEST_US, 3)
+        indexes = np.flatnonzero(self._counts)
         for value_us, count in zip(_highest_us(indexes).tolist(), self._counts[indexes].tolist(), strict=True):
             histogram.record_value(value_us, count)
         text = str(histogram.encode().decode())

@@ -41,8 +41,9 @@ class TargetInfo(Struct, kw_only=True):
     @property
     def modes(self) -> list[str]:
         """The reference server's batching modes. The list is empty for an external server."""
-        keys = [] if "url" in self.settings else [key for key in self.settings if key.rpartition(".")[2] == "mode"]
-        return sorted({str(self.settings[key]) for key in keys})
+        if "url" in self.settings:
+            return []
+        return sorted({str(value) for key, value in self.settings.items() if key.rpartition(".")[2] == "mode"})
 
 
 class ProfileInfo(Struct, kw_only=True):

@@ -32,8 +32,14 @@ def manifest_in_format_2(manifest: dict[str, Any]) -> dict[str, Any]:
     tolerances = {profile: rules.tolerances for profile, rules in old.rules.items() if rules.tolerances}
     has_budget = old.is_adaptive and bool(old.budget_s)
     is_about_slos = has_budget and any(slos.values()) and not (tolerances or old.finds_rate)
+    if old.design in ("fresh", None):
+        order = "fresh"
+    elif old.runs_in_blocks:
+        order = "one_at_a_time"
+    else:
+        order = "together"
     design = {
-        "order": "fresh" if old.design in ("fresh", None) else "one_at_a_time" if old.runs_in_blocks else "together",
+        "order": order,
         "looks": LOOKS_AT_AN_SLO if is_about_slos else old.looks or [1],
         "limit": "budget" if has_budget else "rounds",
         "budget_s": old.budget_s,

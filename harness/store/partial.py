@@ -41,10 +41,11 @@ def truncated(trial: Trial) -> Trial | None:
     ends before the oldest of them, but always keeps its first half.
     """
     records, timing = trial.records, trial.info.timing
-    if trial.info.role == "probe" and (stop_s := records.ended_s.max()) > 0:  # only its throughput is used
-        return dataclasses.replace(
-            trial, info=replace(trial.info, timing=replace(timing, duration_s=float(min(stop_s, timing.duration_s))))
-        )
+    if trial.info.role == "probe":  # only its throughput is used
+        stop_s = records.ended_s.max()
+        if stop_s > 0:
+            timing = replace(timing, duration_s=float(min(stop_s, timing.duration_s)))
+            return dataclasses.replace(trial, info=replace(trial.info, timing=timing))
     if trial.info.role != "measured" or records.empty:
         return None
     stop_s = records.ended_s.max()

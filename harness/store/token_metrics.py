@@ -29,7 +29,8 @@ class TokenMetrics(NamedTuple):
 def token_metrics(records: pd.DataFrame, decode_ms: "pd.Series[float]") -> TokenMetrics:
     """`decode_ms` is each request's time from its first output to its last, summed over its choices."""
     bounds = records.reindex(columns=BOUNDS).astype(float)
-    if (lacks_bounds := bounds.least_tokens.isna()).any():
+    lacks_bounds = bounds.least_tokens.isna()
+    if lacks_bounds.any():
         bounds[lacks_bounds] = _bounds_from_counts(records, decode_ms)[lacks_bounds]
     is_judged = records.error.isna() & (records.phase == "measured")
     judged = bounds[is_judged]

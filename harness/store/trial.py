@@ -59,7 +59,8 @@ class Trial:
             tenant=extras.tenant,
             attempt=extras.attempt,
             is_meant_refusal=was_limited & extras.tenant.isin(throttled),
-            **{name: self._flag(name) for name in ("is_length_forced", "hit_quota")},
+            is_length_forced=self._flag("is_length_forced"),
+            hit_quota=self._flag("hit_quota"),
         )
         return requests if self.tenants is None else requests[requests.tenant.isin(self.tenants)]
 
@@ -75,7 +76,8 @@ class Trial:
     def _token_metrics(self) -> TokenMetrics:
         records = self.records
         decode_ms = (records.last_output_s - records.first_output_s) * 1000
-        if (has_several := records.choices.fillna(1) > 1).any():
+        has_several = records.choices.fillna(1) > 1
+        if has_several.any():
             decode_ms[has_several] = pd.Series(
                 {row: gaps_ms.sum() for row, gaps_ms in self.gaps_of(records.index[has_several])}
             )
@@ -120,7 +122,8 @@ class Trial:
             yield from zip(rows, map(np.asarray, self.records.itl_ms[rows]), strict=True)
             return
         for found, lists in self.stored_gaps.pieces(self.records.index.isin(rows)):
-            gaps_ms, ends = np.asarray(lists.flatten()), np.asarray(lists.offsets) - lists.offsets[0].as_py()
+            gaps_ms = np.asarray(lists.flatten())
+            ends = np.asarray(lists.offsets) - lists.offsets[0].as_py()
             yield from zip(found.tolist(), np.split(gaps_ms, ends[1:-1]), strict=True)
 
     def gap_histogram(self, rows: pd.Index) -> Histogram:
