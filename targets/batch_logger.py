@@ -34,7 +34,8 @@ def arrived(request_id: str | None) -> Arrival:
 class BatchLogger:
     def __init__(self, path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> None:
         """The file is emptied whenever it passes `max_bytes`."""
-        self.path, self._max_bytes = Path(path), max_bytes
+        self.path = Path(path)
+        self._max_bytes = max_bytes
         self.path.touch()
 
     @contextmanager
@@ -44,7 +45,9 @@ class BatchLogger:
         `fields` are optional fields of a batch record, such as `max_size`. On a GPU, wait for the outputs inside the
         block.
         """
-        members, worker, outcome = list(arrivals), threading.get_native_id(), "step_failed"
+        members = list(arrivals)
+        worker = threading.get_native_id()
+        outcome = "step_failed"
         start_s = time.monotonic()
         try:
             yield

@@ -66,7 +66,8 @@ class Deployment(Struct, frozen=True):
             policy = policy_class(self.mode)(**self.policy_arguments)
         except Exception as error:
             raise InputError(f"{self.mode}: {error}") from None
-        if not isinstance(size := getattr(policy, "max_batch_size", None), int) or size < 1:
+        size = getattr(policy, "max_batch_size", None)
+        if not isinstance(size, int) or size < 1:
             raise InputError(f"{self.mode} must set max_batch_size, to 1 or more")
         return policy
 
@@ -131,8 +132,10 @@ def parse_setup(text: str, model: str | None = None, device: str | None = None) 
         deployment = _parse_deployment(text, Path(), flags, {})
         return Setup({deployment.common.model: deployment})
     path = path_from(name)
-    file, keys = read_toml(path, _SetupFile), parse_keys(rest)
-    if (queues := keys.pop("queues", file.queues)) not in get_args(Queues):
+    file = read_toml(path, _SetupFile)
+    keys = parse_keys(rest)
+    queues = keys.pop("queues", file.queues)
+    if queues not in get_args(Queues):
         raise unknown("value for queues", queues, get_args(Queues))
     overrides: dict[str, dict[str, str]] = {served: {} for served in file.models}
     for key, value in keys.items():

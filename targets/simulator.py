@@ -70,7 +70,8 @@ class SimulatedServer:
             raise InputError(f"in simulation, {fault}") from None
         if isinstance(plan, Plan):
             idle_s = now_s - self.batches[-1].end_s if self.batches else math.inf
-            self._step, self._step_start_s = plan, now_s
+            self._step = plan
+            self._step_start_s = now_s
             self._wake_s = now_s + self._step_s(plan.shape, idle_s)
         else:
             self._wake_s = plan.until_s if plan else math.inf

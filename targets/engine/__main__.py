@@ -30,8 +30,10 @@ def _exit_if_front_end_closes(front_end: socket.socket, loaded: threading.Event)
 
 
 def main() -> None:
-    launch, worker = msgspec.json.decode(sys.argv[1], type=Launch), int(sys.argv[2])
-    setup, front_end = launch.setup, socket.socket(fileno=0)
+    launch = msgspec.json.decode(sys.argv[1], type=Launch)
+    worker = int(sys.argv[2])
+    setup = launch.setup
+    front_end = socket.socket(fileno=0)
     if cpus := launch.engine_cpus:
         os.sched_setaffinity(0, cpus[worker % len(cpus) :: len(setup.workers)])
     loaded = threading.Event()

@@ -96,7 +96,8 @@ class Engine:
         self._lock.acquire()
         end_s = time.monotonic()
         batch = scheduler.complete(plan, outputs, start_s, end_s)
-        batch.worker, batch.model = self._worker, model
+        batch.worker = self._worker
+        batch.model = model
         batch.device_ms, batch.graph_padding_tokens = self._models[model].last_step
         self._send(BatchDone(batch, outputs))
         return end_s
@@ -158,7 +159,8 @@ def _execute(model: Model, plan: Plan, start_s: float) -> list[Output]:
         # magnifies any excess many times. So the cost is counted from the start of the batch, and the wait ends with a
         # spin.
         end_s = max(start_s, *(job.arrived_s for job in plan.jobs)) + model.cost_ms(plan.rows) / 1000
-        if (sleep_s := end_s - time.monotonic() - SPIN_WAIT_S) > 0:
+        sleep_s = end_s - time.monotonic() - SPIN_WAIT_S
+        if sleep_s > 0:
             time.sleep(sleep_s)
         while time.monotonic() < end_s:
             pass

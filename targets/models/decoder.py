@@ -33,7 +33,9 @@ class Decoder:
         options: DecoderOptions | None = None,
         max_rows: int = 64,
     ) -> None:
-        self._placement, self._options, self._max_rows = placement, options or DecoderOptions(), max_rows
+        self._placement = placement
+        self._options = options or DecoderOptions()
+        self._max_rows = max_rows
         self._llama = llama = Llama(checkpoint, placement)
         if not kv_blocks:
             kv_blocks = -(-kv_cache.default_tokens(llama, placement, self._options.kv_memory_fraction) // block_size)
@@ -114,7 +116,8 @@ class Decoder:
             if self._options.attention == "paged":
                 raise InputError(f"{failure}: set attention=plain") from error
             return failure
-        self._backend, self.traits = paged, replace(self.traits, attention="paged")
+        self._backend = paged
+        self.traits = replace(self.traits, attention="paged")
         return None
 
     def _paged_backend(self) -> Backend:

@@ -41,7 +41,11 @@ class Placement:
 def choose_placement(name: str, options: TorchOptions) -> Placement:
     if options.threads:
         torch.set_num_threads(options.threads)
-    available = ["cpu"] + ["mps"] * torch.backends.mps.is_available() + ["cuda"] * torch.cuda.is_available()
+    available = ["cpu"]
+    if torch.backends.mps.is_available():
+        available.append("mps")
+    if torch.cuda.is_available():
+        available.append("cuda")
     name = available[-1] if name == "auto" else name
     available += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if name not in available:

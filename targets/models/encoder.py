@@ -26,7 +26,8 @@ class EncoderNetwork:
 class Encoder:
     def __init__(self, network: EncoderNetwork, placement: Placement, max_rows: int = 64) -> None:
         self._module = network.module.to(placement.device, placement.dtype).eval()
-        self._placement, self._max_rows = placement, max_rows
+        self._placement = placement
+        self._max_rows = max_rows
         self._timer = DeviceTimer(placement.device)
         self.last_step = StepReport()
         self.traits = ModelTraits(

@@ -52,7 +52,8 @@ def load_weights(name: str, dtype: torch.dtype) -> Checkpoint | EncoderNetwork:
 def _unsupported_feature(config: Any) -> str | None:
     if config.model_type not in DECODERS:
         return f"the architecture {config.model_type}"
-    if (rope_type := config.rope_parameters["rope_type"]) not in FIXED_ROPE_TYPES:
+    rope_type = config.rope_parameters["rope_type"]
+    if rope_type not in FIXED_ROPE_TYPES:
         return f"rope_type {rope_type}"
     if config.hidden_act != "silu":
         return f"hidden_act {config.hidden_act}"
@@ -76,7 +77,8 @@ class HuggingFaceTokenizer:
             raise ValueError(f"the model's chat template refuses these messages: {error}") from None
 
     def new_decoder(self) -> Callable[[Sequence[int]], str]:
-        stream, backend = DecodeStream(skip_special_tokens=True), self._tokenizer.backend_tokenizer
+        stream = DecodeStream(skip_special_tokens=True)
+        backend = self._tokenizer.backend_tokenizer
         # A token that ends in the middle of a character gives no text until the rest of the character is generated.
         return lambda tokens: "".join(stream.step(backend, token) or "" for token in tokens)
 

@@ -36,6 +36,7 @@ def default_tokens(llama: Llama, placement: Placement, memory_fraction: float) -
         return min(DEFAULT_TOKENS, DEFAULT_BYTES // token_bytes)
     torch.cuda.empty_cache()
     free_bytes, _ = torch.cuda.mem_get_info(placement.device)
-    if not (tokens := int(free_bytes * memory_fraction) // token_bytes):
+    tokens = int(free_bytes * memory_fraction) // token_bytes
+    if not tokens:
         raise InputError(f"{placement.device} has no memory left for a KV cache: free some, or choose a smaller model")
     return min(MAX_DEFAULT_CUDA_TOKENS, tokens)

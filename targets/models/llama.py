@@ -64,7 +64,8 @@ class Llama:
             return linear(torch.cat([tensor(name) for name in names]))
 
         def bias(*names: str) -> Tensor | None:
-            parts = [checkpoint.weights[key] for name in names if (key := f"{name}.bias") in checkpoint.weights]
+            keys = [f"{name}.bias" for name in names]
+            parts = [checkpoint.weights[key] for key in keys if key in checkpoint.weights]
             return torch.cat(parts).to(device, dtype) if parts else None
 
         self.layers, self.head_size = checkpoint.layers, checkpoint.head_size

@@ -57,7 +57,8 @@ class PrefixCachingPool(BlockPool):
     def reuse_prefix(self, job: Job) -> None:
         # The last token is always computed, since it gives the next one. So no job ever writes to a shared block.
         for position in range((len(job.tokens) - 1) // self.block_size):
-            if (block := self._block_of.get(self._hash(job, position))) is None:
+            block = self._block_of.get(self._hash(job, position))
+            if block is None:
                 break
             self._evictable.pop(block, None)
             self._users[block] += 1
@@ -66,7 +67,8 @@ class PrefixCachingPool(BlockPool):
 
     def keep(self, job: Job) -> None:
         for position in reversed(range(min(job.cached_tokens // self.block_size, len(job.block_table)))):
-            if (block := job.block_table[position]) in self._hash_of:
+            block = job.block_table[position]
+            if block in self._hash_of:
                 break
             self._hash_of[block] = key = self._hash(job, position)
             self._block_of.setdefault(key, block)
@@ -78,7 +80,8 @@ class PrefixCachingPool(BlockPool):
             return False
         while len(self._free) < missing:
             block, _ = self._evictable.popitem(last=False)
-            if self._block_of.get(key := self._hash_of.pop(block)) == block:
+            key = self._hash_of.pop(block)
+            if self._block_of.get(key) == block:
                 del self._block_of[key]
             self._free.append(block)
         super().grow(job, tokens)
@@ -98,7 +101,7 @@ class PrefixCachingPool(BlockPool):
 
     def _hash(self, job: Job, position: int) -> bytes:
         """The hash of the job's tokens up to the end of that block."""
-        while (done := len(job.block_hashes)) <= position:
+        for done in range(len(job.block_hashes), position + 1):
             tokens = array("q", job.tokens[done * self.block_size : (done + 1) * self.block_size])
             previous = job.block_hashes[-1] if done else b""
             job.block_hashes.append(blake2b(previous + tokens.tobytes(), digest_size=16).digest())

@@ -22,7 +22,8 @@ class ModelSelector:
 
     def plan(self, now_s: float) -> tuple[str, Plan] | Wait | None:
         waits = []
-        for model in self._head_of_line() if self._shared else list(self._round_robin):
+        models = self._head_of_line() if self._shared else list(self._round_robin)
+        for model in models:
             plan = self._schedulers[model].plan(now_s)
             if isinstance(plan, Plan):
                 self._round_robin.remove(model)
@@ -34,9 +35,9 @@ class ModelSelector:
 
     def _head_of_line(self) -> list[str]:
         # A gang keeps the device until it ends, as it would with a single model.
-        candidates = [
-            (not scheduler.gang_is_running, scheduler.top_priority, arrived_s, model)
-            for model, scheduler in self._schedulers.items()
-            if (arrived_s := scheduler.oldest_arrival_s) is not None
-        ]
+        candidates = []
+        for model, scheduler in self._schedulers.items():
+            arrived_s = scheduler.oldest_arrival_s
+            if arrived_s is not None:
+                candidates.append((not scheduler.gang_is_running, scheduler.top_priority, arrived_s, model))
         return [min(candidates)[-1]] if candidates else []

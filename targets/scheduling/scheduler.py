@@ -105,7 +105,9 @@ class Scheduler:
     def expire(self, now_s: float) -> list[Failure]:
         """Fail the jobs that have waited for longer than the queue timeout without starting."""
         failures = []
-        while (job := self._oldest_unstarted()) and now_s >= self._expiry_s(job):
+        while job := self._oldest_unstarted():
+            if now_s < self._expiry_s(job):
+                break
             self._end(job)
             message = f"waited for longer than queue_timeout_ms={self._queue_timeout_ms:g}"
             failures.append(Failure(job.key, "queue_timeout", message))
@@ -232,7 +234,8 @@ class Scheduler:
             else:
                 # As in vLLM, admission stops once the step has preempted an equal, or found one that does not fit.
                 admitting = admitting and all(victim.priority > job.priority for victim in preempted)
-                placed = admitting = admitting and self._admit_by_priority(job, rows, preempted)
+                admitting = admitting and self._admit_by_priority(job, rows, preempted)
+                placed = admitting
             if placed:
                 count = min(tokens, job.pending_tokens)  # The prefix cache may have shortened a new prompt.
                 rows.append(Row(job, job.cached_tokens, count, count))
@@ -322,7 +325,8 @@ class Scheduler:
         job.ended = True
         del self._jobs[job.key]
         self._unstarted.pop(job, None)
-        (self._running if job in self._running else self._waiting).remove(job)
+        queue = self._running if job in self._running else self._waiting
+        queue.remove(job)
         if self.pool and job not in self._on_device:
             self.pool.release(job)
         return job.key

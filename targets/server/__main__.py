@@ -50,7 +50,8 @@ async def start_models(launch: Launch, engines: list[EngineClient]) -> list[Serv
         await engine.start(launch)
     models = []
     for engine in engines:
-        if isinstance(ready := await engine.ready, Exception):
+        ready = await engine.ready
+        if isinstance(ready, Exception):
             raise ready
         for name, traits in ready.items():
             common = launch.setup.models[name].common
@@ -62,7 +63,9 @@ async def start_models(launch: Launch, engines: list[EngineClient]) -> list[Serv
 async def serve(launch: Launch) -> None:
     # Bind first, so that a port in use is reported before any model is loaded.
     listener = listen(launch.host, launch.port)
-    log, metrics, died = LogBuffer(), Metrics(), asyncio.Event()
+    log = LogBuffer()
+    metrics = Metrics()
+    died = asyncio.Event()
 
     def record(entry: Record) -> None:
         log.append(entry)

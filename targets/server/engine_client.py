@@ -179,5 +179,6 @@ class EngineClient(asyncio.Protocol):
         self._outbox = []
 
     def _deliver(self, key: int, event: Event, last: bool) -> None:
-        if handle := self._handles.pop(key, None) if last else self._handles.get(key):
+        handle = self._handles.pop(key, None) if last else self._handles.get(key)
+        if handle:
             handle.put(event)

@@ -24,7 +24,9 @@ class _HeadWithBody:
     """Holds a reply's first write, which is its head, until the second. That saves a system call on both sides."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
-        self.close, self.is_closing, self._write = transport.close, transport.is_closing, transport.write
+        self.close = transport.close
+        self.is_closing = transport.is_closing
+        self._write = transport.write
         self._held: bytes | None = None
 
     def write(self, data: bytes) -> None:
@@ -75,7 +77,8 @@ class BoundedProtocol(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self.seconds_reading, self._bytes_without_body = None, 0
+        self.seconds_reading = None
+        self._bytes_without_body = 0
         super().on_message_complete()
 
 

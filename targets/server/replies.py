@@ -100,7 +100,9 @@ class _EngineReply(Response, ABC):
 class EmbeddingsReply(_EngineReply):
     def __init__(self, model: ServedModel, request_id: str, body: Embeddings, prompts: list[list[int]]) -> None:
         super().__init__(model, request_id, prompts, max_tokens=0, ignore_eos=False, priority=body.priority)
-        self._model, self._body, self._count = model.name, body, len(prompts)
+        self._model = model.name
+        self._body = body
+        self._count = len(prompts)
 
     async def _answer(self, handle: RequestHandle, send: Send) -> object:
         vectors: dict[int, bytes] = {}
@@ -134,7 +136,8 @@ class GenerationReply(_EngineReply):
             output, end_s = await self._next_output(handle)
             self._output_tokens += len(output.tokens)
             self._reused_tokens = output.reused_tokens
-            text, finish_reason = self._decode(output.tokens), output.finish_reason
+            text = self._decode(output.tokens)
+            finish_reason = output.finish_reason
             # For a stream, `last_output_s` is the time of the last text, and not of the end-of-sequence token, which
             # comes one step later.
             if text or (finish_reason and (not self._body.stream or visit.last_output_s is None)):
@@ -154,7 +157,8 @@ class GenerationReply(_EngineReply):
                     started = True
                 if finish_reason:
                     options = self._body.stream_options
-                    data += self._formatter.usage_chunk(self._usage()) if options and options.include_usage else b""
+                    if options and options.include_usage:
+                        data += self._formatter.usage_chunk(self._usage())
                     data += STREAM_END
                 await send({"type": "http.response.body", "body": data, "more_body": not finish_reason})
         except ApiError as error:

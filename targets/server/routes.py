@@ -32,10 +32,12 @@ class _App(Starlette):
         self._inference = {route.path: route.endpoint for route in routes if route.methods == {"POST"}}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] != "POST" or not (endpoint := self._inference.get(scope["path"])):
+        endpoint = self._inference.get(scope["path"]) if scope["method"] == "POST" else None
+        if not endpoint:
             return await super().__call__(scope, receive, send)
         try:
-            await (await endpoint(Request(scope, receive)))(scope, receive, send)
+            response = await endpoint(Request(scope, receive))
+            await response(scope, receive, send)
         except ApiError as error:
             await json_response(error.body, error.status)(scope, receive, send)
         return None
@@ -130,7 +132,8 @@ def _tokenize(model: ServedModel, given: Prompts, max_prompts: int) -> list[list
     prompts: list[object] = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else [*given]
     if len(prompts) > max_prompts:
         raise ApiError(400, "invalid_prompt", f"{len(prompts)} prompts are over this route's limit of {max_prompts}")
-    size, tokenized = model.traits.vocabulary_size, []
+    size = model.traits.vocabulary_size
+    tokenized = []
     for prompt in prompts:
         if isinstance(prompt, str):
             tokenized.append(_not_empty(model.tokenizer.encode(prompt)))

@@ -30,7 +30,9 @@ class PlainBackend:
     warm_up_shapes: Sequence[tuple[int, int]] = ()
 
     def __init__(self, llama: Llama, cache: KvCache, placement: Placement) -> None:
-        self._llama, self._cache, self._placement = llama, cache, placement
+        self._llama = llama
+        self._cache = cache
+        self._placement = placement
 
     def prepare(self, rows: Sequence[Row]) -> PreparedStep:
         llama, cache = self._llama, self._cache
@@ -85,7 +87,8 @@ class PaddedGroup:
 
     def __init__(self, rows: list[Row], context_tokens: int, placement: Placement) -> None:
         widths = np.array([row.width for row in rows])
-        self._rows, self._width = len(rows), int(widths.max())
+        self._rows = len(rows)
+        self._width = int(widths.max())
         # If every row starts at position 0, `is_causal` is enough and no explicit mask is needed.
         self._mask: Tensor | None = None
         if self._width == 1 or any(row.start for row in rows):

@@ -35,13 +35,12 @@ def check_steps(
     overflow.
     """
     generator = random.Random(0)
-    first, second = jobs = [
-        Job(
-            *(key, "", 0, generator.choices(range(vocabulary_size), k=job_tokens), 1),
-            block_table=list(range(blocks - 1 - key, blocks - 1 - blocks_needed(job_tokens, block_size), -JOBS)),
-        )
-        for key in range(JOBS)
-    ]
+    jobs = []
+    for key in range(JOBS):
+        prompt = generator.choices(range(vocabulary_size), k=job_tokens)
+        table = list(range(blocks - 1 - key, blocks - 1 - blocks_needed(job_tokens, block_size), -JOBS))
+        jobs.append(Job(key, request_id="", arrived_s=0, tokens=prompt, max_tokens=1, block_table=table))
+    first, second = jobs
     half, last = job_tokens // 2, job_tokens - 1
     yield [Row(first, 0, half, last - 1), Row(second, 0, last - 1, last - 1)]
     yield [Row(second, last - 1, 1, 1), Row(first, half, last - half, last - half)]
@@ -64,7 +63,8 @@ def compare(paged: Backend, plain: Backend, steps: Sequence[Sequence[Row]]) -> f
     for rows, logits in zip(steps, found, strict=True):
         real = [index for index, row in enumerate(rows) if row.job]
         error = relative_error(logits[real], plain.prepare(rows).logits().cpu()[real])
-        if not error <= (tolerance := TOLERANCES[logits.dtype]):  # A NaN fails too.
+        tolerance = TOLERANCES[logits.dtype]
+        if not error <= tolerance:  # A NaN fails too.
             shape = f"{len(rows)} rows and {sum(row.width for row in rows)} tokens"
             raise Mismatch(f"in a step of {shape} its logits were off by {error:.2g}, and {tolerance:g} is allowed")
         largest = max(largest, error)
