@@ -10,6 +10,9 @@ from time import monotonic, time
 import gevent
 
 LINUX = sys.platform == "linux"
+CLOCK_MONOTONIC = TFD_TIMER_ABSTIME = 1
+READABLE, WRITABLE = 1, 2
+"""The events that a gevent watcher can wait for."""
 BEAT_S = 0.001
 RESOLUTION_S = 0.0025
 """The maximum age of `PollClock.polled_s` on an idle event loop."""
@@ -28,10 +31,10 @@ class Alarm:
         self.at_s = math.inf
         self._loop = gevent.get_hub().loop
         self._libc = ctypes.CDLL(None)
-        self._timer = self._libc.timerfd_create(1, os.O_CLOEXEC) if LINUX else -1  # 1: CLOCK_MONOTONIC
+        self._timer = self._libc.timerfd_create(CLOCK_MONOTONIC, os.O_CLOEXEC) if LINUX else -1
         self._interval_then_value = (ctypes.c_long * 4)()
         if self._timer >= 0:
-            self._watcher = self._loop.io(self._timer, 1, priority=self._loop.MAXPRI)
+            self._watcher = self._loop.io(self._timer, READABLE, priority=self._loop.MAXPRI)
         else:
             self._watcher = self._loop.timer(0)
 
@@ -40,10 +43,10 @@ class Alarm:
         self.at_s = at_s
         wait_s = at_s - monotonic()
         if self._timer >= 0:
-            wake_ns = int((at_s - SPIN_S if wait_s > SPIN_AFTER_S else at_s) * 1e9) + 1
+            wake_s = at_s - SPIN_S if wait_s > SPIN_AFTER_S else at_s
+            wake_ns = int(wake_s * 1e9) + 1
             self._interval_then_value[2], self._interval_then_value[3] = divmod(wake_ns, 10**9)
-            # The flag 1 is TFD_TIMER_ABSTIME.
-            self._libc.timerfd_settime(self._timer, 1, self._interval_then_value, None)
+            self._libc.timerfd_settime(self._timer, TFD_TIMER_ABSTIME, self._interval_then_value, None)
         else:
             self._watcher.close()
             self._watcher = self._loop.timer(max(0, wait_s))

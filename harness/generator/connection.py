@@ -78,8 +78,8 @@ class Connection:
             self._socket.close()
             raise OSError(code, os.strerror(code))
         loop = gevent.get_hub().loop
-        self._reader = loop.io(self._socket.fileno(), 1)
-        self._writer = loop.io(self._socket.fileno(), 2)
+        self._reader = loop.io(self._socket.fileno(), clock.READABLE)
+        self._writer = loop.io(self._socket.fileno(), clock.WRITABLE)
         self._reader.start(self._readable)
         self._writer.start(self._writable)
 

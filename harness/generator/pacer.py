@@ -147,7 +147,9 @@ class Pacer:
                     return self._alarm.set(min(zero_s + upcoming[0][0], monotonic() + self._prepare_s))
             elif upcoming:
                 break
-        return self._alarm.set(zero_s + upcoming[0][0]) if upcoming else self._alarm.close()
+        if upcoming:
+            return self._alarm.set(zero_s + upcoming[0][0])
+        return self._alarm.close()
 
     def _would_delay_upload(self, like: Prepared) -> bool:
         """Whether preparing a request of this size would keep a server waiting for the rest of an earlier one."""
@@ -233,7 +235,9 @@ class Pacer:
 
     def _is_over(self, due_s: float) -> bool:
         timing = self._plan.timing
-        return self._stopped or due_s >= timing.duration_s + timing.cooldown_s or (due_s >= 0 >= self._measured_left)
+        if self._stopped or due_s >= timing.duration_s + timing.cooldown_s:
+            return True
+        return due_s >= 0 and self._measured_left <= 0
 
     def _window_is_open(self) -> bool:
         duration_s = self._plan.timing.duration_s

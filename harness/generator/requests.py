@@ -112,6 +112,7 @@ class Requests:
         """Yield each request with its due time. In an open loop, its number is its position in the whole schedule."""
         number = self._next_destination = share.worker
         for lap, rows in enumerate(laps):
+            # One iterator, several times over, gives the rows in groups.
             for inputs in zip(*[iter(rows)] * self._plan.inputs_per_request, strict=True):
                 yield inputs[0][0], self._first(inputs, number, lap)
                 number += share.workers
