@@ -6,27 +6,29 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from harness.apis.endpoint import Endpoint
-from harness.apis.placeholders import as_string, names_in
+from harness.apis.placeholders import as_string, fill, names_in
+from harness.apis.route import Scalar
 from harness.apis.secrets import is_credential, url_passwords
 from harness.endpoints.batching_flags import USUAL_TOKEN_BUDGET, batching_flags, continuous
 from harness.endpoints.fingerprint import start_fingerprint
 from harness.endpoints.guard import GuardJob
 from harness.endpoints.readiness import Waiting
 from harness.endpoints.reference import only_deployment
-from harness.endpoints.replicas import replica_starts, with_replica_list
 from harness.endpoints.session import Session
-from harness.endpoints.spec import PORTS, SCRATCH, Replicas, Spec, Start
+from harness.endpoints.spec import PORTS, REPLICA_LIST, REPLICA_NUMBER, REPLICA_PORT, SCRATCH, Replicas, Spec, Start
 from harness.endpoints.target import Serving, Target
+from harness.endpoints.telemetry import Replica
 from harness.errors import InputError, NoResponse, TargetError
 from harness.processes import Child, Cores, available_cores, confined_to, divide_cores, started
 from harness.settings import Plan
@@ -230,3 +232,31 @@ def _copy_log(source: Path, destination: Path, redactor: Endpoint) -> None:
 def _free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+class ReplicaStart(NamedTuple):
+    replica: Replica
+    start: Start
+    listed_as: str
+
+
+def replica_starts(replicas: Replicas, router: Start, ports: Sequence[int]) -> list[ReplicaStart]:
+    """A replica's name is the same in every start, although its port is not. It has the router's time limits."""
+    starts = []
+    for number, port in enumerate(ports):
+        values = {REPLICA_NUMBER: number, REPLICA_PORT: port}
+        own = fill(msgspec.to_builtins(replicas), values)
+        replica = Replica(f"replica-{number}", f"http://127.0.0.1:{port}", own["batch_log"])
+        start = replace(router, command=own["command"], environment=own["environment"], ready=own["ready"])
+        starts.append(ReplicaStart(replica, start, as_string(own["listed_as"])))
+    return starts
+
+
+def with_replica_list(router: Start, listed: Sequence[str]) -> Start:
+    """An argument that is only the placeholder becomes one for each replica. In a text, spaces separate them."""
+    values: Mapping[str, object] = {REPLICA_LIST: " ".join(listed)}
+    command: list[Scalar] = []
+    for argument in router.command:
+        command += listed if argument == f"{{{REPLICA_LIST}}}" else [fill(argument, values)]
+    environment = fill(router.environment, values)
+    return replace(router, command=command, environment=environment, files=fill(router.files, values))

@@ -22,12 +22,14 @@ from harness.generator.reply import Reply
 from harness.generator.requests import Requests
 from harness.settings import Plan
 from harness.store.records import EarlyReply
-from harness.traffic.rows import Media, Row, Texts, Vocabulary, as_text
+from harness.traffic.prose import Grammar
+from harness.traffic.rows import ChatMessage, Media, Row, Texts, Vocabulary, as_text
 from harness.traffic.spread import Spread, counts_in
 from harness.traffic.timing import Timing
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 8, 16
 OTHER_LENGTH_FIELD = "max_completion_tokens"
+TYPICAL_WORDS = 128
 CONTEXT_SHARE = 0.98
 """A server may count a prompt a little differently."""
 WATCH_S = 2
@@ -192,3 +194,36 @@ def _token_budgets(fields: object) -> Iterator[int]:
         if type(value) is int and ("budget" in name.lower() or name == "min_tokens"):
             yield value
         yield from _token_budgets(value)
+
+
+def counted_vocabulary(preflight: Preflight, route: Route) -> Vocabulary | None:
+    """Ask a server how it counts a prompt's tokens, so that prompts have the length that the user asked for.
+
+    This reads the usage of a few small requests. Return None if it is missing, or does not follow the prompt.
+    """
+
+    def count(*words: str) -> float | None:
+        prompts = Texts([[ChatMessage("user", " ".join(words))]], verbatim=True, counted=False)
+        reply = preflight.send(replace(route, prompts=prompts), small_row(1))
+        if is_refused(reply):  # Some services have a minimum for the output's length.
+            reply = preflight.send(replace(route, prompts=prompts), small_row(preflight.accepted_output_tokens))
+        tokens = reply.reported.prompt_tokens
+        return tokens / preflight.plan.inputs_per_request if tokens else None
+
+    one = count("a")
+    if not one:
+        return None
+    two = count("a", "a")
+    if not two or two <= one:
+        return None
+    added_tokens = max(0, 2 * one - two)
+    for words in (Vocabulary().words, Grammar(Vocabulary.counted(0, 0).words).typical_words(TYPICAL_WORDS)):
+        tokens = count("a", *words)
+        if not tokens:
+            return None
+        tokens_per_word = (tokens - one) / len(words)
+        if tokens_per_word < 0.5:
+            return None
+        if tokens_per_word == 1:
+            break
+    return Vocabulary.counted(tokens_per_word, added_tokens)

@@ -46,7 +46,8 @@ def advice_for(reply: Reply, endpoint: Endpoint, model: str, listed_models: Sequ
     cause, message = http_cause(reply.fault.cause), reply.fault.message
     if reply.is_out_of_credit or cause == "http_402":
         return "the account's quota is used up, so every request would fail: add credit, or use another key"
-    if not reply.hit_quota and (advice := advice_on_access(cause, endpoint)):
+    advice = None if reply.hit_quota else advice_on_access(cause, endpoint)
+    if advice:
         return advice
     if cause in ("http_400", "http_404", "http_422") and listed_models and model not in listed_models:
         return f"it lists {', '.join(listed_models[:20])}, so check --model"

@@ -21,14 +21,13 @@ from harness.endpoints.batch_log import BatchLogClient
 from harness.endpoints.client import ControlClient
 from harness.endpoints.extremes import extreme_requests
 from harness.endpoints.metrics import Held, Metrics
-from harness.endpoints.preflight import PROMPT_TOKENS, Preflight
+from harness.endpoints.preflight import PROMPT_TOKENS, Preflight, counted_vocabulary
 from harness.endpoints.readiness import UNAVAILABLE, NotReady, Waiting, is_not_ready, once_ready
 from harness.endpoints.refusals import advice_on_access
 from harness.endpoints.routers import has_several_servers, recognise_router, with_replica_header
 from harness.endpoints.samples import read_samples, samples_for
 from harness.endpoints.spec import Spec
 from harness.endpoints.telemetry import Replica, Telemetry
-from harness.endpoints.token_counts import counted_vocabulary
 from harness.endpoints.triton_traces import TritonTraces, check_tracing
 from harness.errors import DefaultLengths, InputError, NoResponse, TargetError
 from harness.generator.faults import message_of

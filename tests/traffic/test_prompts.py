@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 
 from harness.apis.route import Route
-from harness.endpoints.token_counts import counted_vocabulary
+from harness.endpoints.preflight import counted_vocabulary
 from harness.errors import InputError
 from harness.generator.prompts import Prompts
 from harness.traffic.rows import Vocabulary
