@@ -9,6 +9,8 @@ from harness.traffic.slices import Slicing
 from harness.traffic.workload import Workload
 
 USUAL_OVERHEAD_S = 1.0
+LAST_OF_SLOWEST = 0.6
+"""The requests in flight at a given moment have all ended after about this fraction of the longest latency."""
 
 
 class TimeLeft:
@@ -95,10 +97,11 @@ class TimeLeft:
     def _hold_s(self, workload: Workload) -> float:
         """The load goes on until the measured requests end. A drain then waits for those that came meanwhile."""
         assert self._trial
-        cooldown_s = min(workload.timing.cooldown_s, self._slowest_s)
+        wait_s = LAST_OF_SLOWEST * self._slowest_s
+        cooldown_s = min(workload.timing.cooldown_s, wait_s)
         if self._trial.drains:
-            return workload.timing.load_s + cooldown_s + self._slowest_s
-        return workload.timing.load_s + (0 if workload.fills_queue else self._slowest_s)
+            return workload.timing.load_s + cooldown_s + wait_s
+        return workload.timing.load_s + (0 if workload.fills_queue else wait_s)
 
 
 def _clock(time_s: float) -> str:

@@ -70,7 +70,8 @@ def _script(experiment: Experiment) -> Script[None]:
         size = for_one_target if len(experiment.targets) == 1 else for_a_comparison
         sized.append((yield from size(experiment, workload)))
     design = choose_design(experiment.inputs, experiment.targets, sized, experiment.spent_s)
-    may_end_early = len(experiment.targets) == 1 and design.first_pass == 1 < design.looks[-1]
+    is_one_slo = len(experiment.targets) == 1 and bool(experiment.inputs.criteria.clauses)
+    may_end_early = is_one_slo and design.first_pass == 1 < design.looks[-1]
     experiment.adopt(design, sized, sum(each.hold_s for each in sized) if may_end_early else 0)
     works: list[Work] = [_bursts(experiment, each) for each in sized if each.curve]
     works += [_traffic(experiment, each) for each in sized]

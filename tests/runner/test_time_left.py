@@ -11,11 +11,11 @@ HOLD = PlannedTrial("", None, workload("steady", rate_rps=2, duration_s=60, warm
 
 
 def under_way(trial, time_left=None):
-    """Its server takes 30 s to start, and a reply 8 s."""
+    """Its server takes 30 s to start, and its last replies about 8 s."""
     time_left = time_left or TimeLeft()
     time_left.begin(trial, 1, now_s=0)
     time_left.load_starts(30)
-    time_left.saw_latency(8)
+    time_left.saw_latency(13.33)
     return time_left
 
 
