@@ -4,7 +4,7 @@ from harness.analysis.findings.relevance import explains, metric_name
 from harness.report import checks, differences, notes, recovery, replica_needs, replies, statements
 from harness.report.text import Detail, in_series, number, percent
 from harness.store.manifest import Manifest
-from harness.store.summary import FINISHES, STAYS_UP, WRONG_RATE, Check, Summary, Verdict, in_words
+from harness.store.summary import FINISHES, NOT_OVERLOADED, STAYS_UP, WRONG_RATE, Check, Summary, Verdict, in_words
 
 MAX_MISSES = 3
 
@@ -73,6 +73,8 @@ def _verdict_text(verdict: Verdict, summary: Summary, manifest: Manifest) -> str
     if checks.is_gate(summary):
         return f"the candidate misses {broken}{count}"
     targets = list(dict.fromkeys(check.target for check in deciding))
+    if all(check.rule == NOT_OVERLOADED for check in deciding):
+        return f"{in_series(targets)} {'were' if targets[1:] else 'was'} overloaded{count}"
     return f"{in_series(targets)} {'miss' if targets[1:] else 'misses'} {broken}{count}"
 
 
@@ -151,7 +153,8 @@ def _clause_failure(summary: Summary) -> list[str]:
         return [notes.observation(each) for each in own if each.code == "largest_part"]
     results = (each for each in summary.results if (each.target, each.profile) == (check.target, check.profile))
     times = getattr(next(results, None), f"{name}_ms", None)
-    if not (times and times.p50 and check.limit) or check.metric not in (f"{name}.p{each}" for each in (90, 95, 99)):
+    is_whole_tail = check.metric in (f"{name}.p90", f"{name}.p95", f"{name}.p99")
+    if not (times and times.p50 and check.limit and is_whole_tail):
         return []
     if times.p50 > check.limit:
         return [f"Most requests miss it: the median was {number(times.p50)} ms."]

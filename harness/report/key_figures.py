@@ -122,7 +122,7 @@ def _of_curves(summary: Summary) -> KeyFigures | None:
     if not exhibit.tables:
         return None
     table = exhibit.tables[0]
-    return KeyFigures(exhibit.title, table, needed=[*table.headers[1:3], table.headers[-2]])
+    return KeyFigures(exhibit.title, table, needed=[*table.headers[1:3], *table.headers[-2:]])
 
 
 def _of_results(summary: Summary) -> KeyFigures:

@@ -101,13 +101,12 @@ def _caveats(summary: Summary, manifest: Manifest) -> Iterator[tuple[str, Hashab
     for curve in summary.curves:
         if curve.failed_requests and not curve.replica:
             yield curve.target, "failed in bursts", f"{curve.failed_requests:,} requests of its bursts failed"
+    has_targets = len({each.target for each in summary.checks}) > 1
     for check in summary.checks:
-        if (
-            check.reason
-            and check.verdict == summary.verdict
-            and not (check.verdict == "inconclusive" and check.needed_rounds)
-        ):
-            yield in_words(check.rule), check.reason, check.reason
+        lacks_only_time = check.verdict == "inconclusive" and check.needed_rounds  # The next step covers that.
+        if check.reason and check.verdict == summary.verdict and not lacks_only_time:
+            subject = f"{check.target}, {in_words(check.rule)}" if has_targets else in_words(check.rule)
+            yield subject, check.reason, check.reason
 
 
 def run_warnings(summary: Summary, manifest: Manifest) -> list[str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from harness.report import content, key_figures, notes, terminal
 from harness.report.answer import Answer
 from harness.report.key_figures import KeyFigures
-from harness.report.text import ESTIMATED, FEW, Table, inert, printable
+from harness.report.text import ESTIMATED, FEW, Table, clipped, inert, printable
 from harness.store.summary import Finding
 
 MAX_LINES = 27
@@ -79,15 +79,11 @@ def _narrowed(table: Table, figures: KeyFigures, width: int) -> Table:
             table = table.without(header)
     if terminal.width_of(table) <= width:
         return table
-    rows = [[_clipped(row[0], width), *(_clipped(cell, width // 3) for cell in row[1:])] for row in table.rows]
-    table = Table([_clipped(each, width // 3) for each in table.headers], rows)
+    rows = [[clipped(row[0], width), *(clipped(cell, width // 3) for cell in row[1:])] for row in table.rows]
+    table = Table([clipped(each, width // 3) for each in table.headers], rows)
     while len(table.headers) > 2 and len(list(terminal.table_parts(table, width))) > 1:
         table = table.without(table.headers[-2])
     return table
-
-
-def _clipped(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
 def _with_rows(figures: KeyFigures, count: int) -> Table:

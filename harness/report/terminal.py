@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.report import checks, exhibits, notes, tuning
 from harness.report.answer import Answer
-from harness.report.text import Exhibit, Table, inert, printable
+from harness.report.text import Exhibit, Table, clipped, inert, printable
 from harness.store.summary import Summary
 
 
@@ -76,6 +76,8 @@ def _columns(table: Table) -> list[list[str]]:
 def table_parts(table: Table, width: int) -> Iterator[list[str]]:
     """Lay out a table. Columns that do not fit continue in a table below, and an overlong label gets its own line."""
     labels, *others = _columns(table)
+    longest_cell = width - width // 3 - 2
+    others = [[clipped(cell, longest_cell) for cell in column] for column in others]
     widths = [max(map(len, column)) + 1 for column in others]  # Each has a space before it.
     room_for_labels = max(width // 3, width - sum(widths) - 1)
     label_width = min(max(map(len, labels)), room_for_labels)

@@ -64,6 +64,10 @@ def in_series(items: Iterable[str]) -> str:
     return f"{', '.join(distinct[:-1])} and {distinct[-1]}"
 
 
+def clipped(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 1]}…"
+
+
 def printable(text: str) -> str:
     """Return the text on one line, without the control characters that a terminal would interpret."""
     return "".join(character if character.isprintable() else " " for character in text)
