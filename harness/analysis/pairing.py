@@ -22,14 +22,18 @@ from harness.store.records import Role
 MIN_UNITS = 5
 PROCESS_SD = 0.02
 """The assumed standard deviation of a process's speed. Memory layout and the like last as long as the process does."""
-DRIFT_SD, DRIFT_SD_WITH_BURSTS = 0.1, 0.04
-"""The assumed standard deviation of the machine's speed between trials, and where bursts begin to measure it from."""
+DRIFT_SD = 0.1
+"""The assumed standard deviation of the machine's speed between trials."""
+DRIFT_SD_WITH_BURSTS = 0.04
+"""The same, as the assumption from which bursts begin to measure it."""
 QUEUE_GAIN = 1.5
 """A queue magnifies a change of speed by about this much."""
 BETWEEN_PROCESSES = Spread(math.sqrt(2) * PROCESS_SD, math.inf)
 BETWEEN_RUNS = Spread(math.sqrt(2) * DRIFT_SD, math.inf)
 """These two are the assumed spreads of a log ratio, to which both sides add."""
-COMPARISON_RISK, FALSE_PASS_RISK, FALSE_FAIL_RISK = 0.025, 0.025, 0.05
+COMPARISON_RISK = 0.025
+FALSE_PASS_RISK = 0.025
+FALSE_FAIL_RISK = 0.05
 
 
 class Ratio(NamedTuple):
@@ -66,14 +70,18 @@ class Pairing:
     @cached_property
     def traffic(self) -> Sides:
         """The very trials that each target's result describes."""
-        holds, slices = self.with_roles("measured", "search"), self.valid("sliced")
+        holds = self.with_roles("measured", "search")
+        slices = self.valid("sliced")
         return Sides(usable(holds.baseline) + slices.baseline, usable(holds.candidate) + slices.candidate)
 
     def risks(self, trials: Sides, higher_is_better: bool = False) -> Risks:
         """A gate fails on any one check, so its checks share that risk. A pass needs them all, and shares none."""
         design = self.manifest.design
         checks = sum(map(len, design.tolerances.values())) + sum(len(each.bursts) for each in design.curves.values())
-        overall = (FALSE_FAIL_RISK / checks, FALSE_PASS_RISK) if design.tolerances else (COMPARISON_RISK,) * 2
+        if design.tolerances:
+            overall = FALSE_FAIL_RISK / checks, FALSE_PASS_RISK
+        else:
+            overall = COMPARISON_RISK, COMPARISON_RISK
         rounds = max((each.info.round for side in trials for each in side if not each.info.is_stored), default=1)
         low, high = (risk_at_look(each, design.looks, rounds, self.manifest.reached_limit) for each in overall)
         return Risks(high, low) if higher_is_better else Risks(low, high)
@@ -87,7 +95,7 @@ class Pairing:
         samples = min(sum(len(each.sample) for each in side.values()) for side in keyed)
         if not samples or (metric.percent and not rank(metric.percent, samples)):
             return None
-        keys = sorted(key for key in keyed[0] | keyed[1])
+        keys = sorted(keyed[0] | keyed[1])
         baseline, candidate = ([side.get(key, NO_UNIT) for key in keys] for side in keyed)
         estimate = pooled_ratio(baseline, candidate, metric.percent)
         margin = math.hypot(self._process_margin(trials), self._drift_margin(trials, blocks > 1))
@@ -98,7 +106,8 @@ class Pairing:
     def cost_ratio(self, piece: Piece) -> Ratio | None:
         """The candidate's figure is the baseline's times the ratio, since pairs show it better than it does alone."""
         trials = self.valid("bursts")
-        before, after = piece.times_ms(trials.baseline), piece.times_ms(trials.candidate)
+        before = piece.times_ms(trials.baseline)
+        after = piece.times_ms(trials.candidate)
         ratios = {key: math.log(after[key] / before[key]) for key in before if key in after}
         point = point_of(piece, trials.baseline)
         if not (ratios and point):
@@ -108,7 +117,8 @@ class Pairing:
         by_processes = defaultdict(list)
         for (number, _), ratio in ratios.items():
             by_processes[starts[0][number], starts[1][number]].append(ratio)
-        timed = Sides(*([each for each in side if any(each.info.round == key[0] for key in ratios)] for side in trials))
+        timed_rounds = {number for number, _ in ratios}
+        timed = Sides(*([each for each in side if each.info.round in timed_rounds] for side in trials))
         margin = self._process_margin(timed, list(by_processes.values()))
         margin = math.hypot(margin, self._drift_margin(timed, self.manifest.design.order != "together"))
         risks = self.risks(timed)
@@ -133,7 +143,8 @@ class Pairing:
         are_bursts = trials.baseline[0].info.role == "bursts"
         shares = []
         for side in trials:
-            for info in (each.info for each in side):
+            for trial in side:
+                info = trial.info
                 is_sliced = bool(info.slices) and not are_bursts
                 is_exposed = (info.round not in shared) if is_sliced else units_share_a_trial
                 if is_exposed:
@@ -182,8 +193,9 @@ def _slowness_over_time(trials: Sequence[Digest]) -> np.ndarray:
     """The log of the bursts' times over their usual ones, in each of a few stretches of each trial."""
     by_burst = defaultdict(list)
     answered = [[each for each in trial.bursts if each.whole_ms > 0] for trial in trials]
-    for each in (each for own in answered for each in own):
-        by_burst[each.burst].append(each.whole_ms)
+    for own in answered:
+        for each in own:
+            by_burst[each.burst].append(each.whole_ms)
     usual_ms = {burst: np.median(times_ms) for burst, times_ms in by_burst.items()}
     slowness = [np.log([each.whole_ms / usual_ms[each.burst] for each in own]) for own in answered if own]
     return np.array([np.median(part) for each in slowness for part in np.array_split(each, min(3, len(each)))])

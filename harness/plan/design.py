@@ -25,9 +25,13 @@ from harness.store.manifest import CurveDesign, Design
 from harness.traffic.timing import Timing
 from harness.traffic.workload import Workload
 
-MAX_ROUNDS, SLICED_ROUNDS, ROUNDS_WITH_STARTS = 1000, 8, 3
-"""A default budget has the second if rounds can be of any length, and the third if each starts a server."""
-EVERY_LOOK_UP_TO, LOOK_GROWTH = 6, 1.5
+MAX_ROUNDS = 1000
+SLICED_ROUNDS = 8
+"""The rounds of a default budget, if they can be of any length."""
+ROUNDS_WITH_STARTS = 3
+"""The rounds of a default budget, if each starts a server."""
+EVERY_LOOK_UP_TO = 6
+LOOK_GROWTH = 1.5
 RESTART_ROUNDS = (2, 3, 4, 5)
 MIN_BURSTS = 5
 SPARE_OF_A_LONG_ROUND = 0.4
@@ -35,22 +39,31 @@ SPARE_OF_A_LONG_ROUND = 0.4
 
 An SLO on several targets drains every hold, and cannot pass without all of its rounds, so each gets this much more.
 """
-SLO_ROUNDS, ENOUGH_TO_PASS_S = 5, 150
-"""An SLO can pass after this many rounds, or once its holds have lasted this long."""
+SLO_ROUNDS = 5
+ENOUGH_TO_PASS_S = 150
+"""An SLO can pass after `SLO_ROUNDS`, or once its holds have lasted this long."""
 
-SCREENED, CHECKS_IN_A_ROUND, LONGEST_REPLY_ALONE_TOKENS = 3, 50, 96
-"""The checked requests that are first sent alone, the fewest that are then sent under load, and a limit on length."""
+SCREENED = 3
+"""The checked requests that are first sent alone."""
+CHECKS_IN_A_ROUND = 50
+"""The fewest checked requests that are then sent under load."""
+LONGEST_REPLY_ALONE_TOKENS = 96
 VERIFYING_SHARE = 0.1
 """A gate checks the replies unasked if that takes no more than this share of its time."""
 
-COST_TOLERANCE, MEDIAN_TOLERANCE, TAIL_TOLERANCE = "10%", "25%", "50%"
-TAIL_PERCENTS, ERROR_PERCENTS = (95, 90, 75), (1, 2, 3, 5, 10, 20)
+COST_TOLERANCE = "10%"
+MEDIAN_TOLERANCE = "25%"
+TAIL_TOLERANCE = "50%"
+TAIL_PERCENTS = (95, 90, 75)
+ERROR_PERCENTS = (1, 2, 3, 5, 10, 20)
 SURE_SHARE = 0.8
 """Arrivals are random, so a plan counts on only this share of those that it expects."""
 NO_STORED_CURVE = "the stored results have no bursts, or different ones"
 TRAFFIC_SHARE, BURST_SHARE = 0.6, 0.4
 """About this much of the rounds' time goes to slices, and to bursts."""
-SHORTEST_SLICE_S, SLICE_REQUESTS, SLICE_OVERHEAD_S = 0.25, 3, 0.06
+SHORTEST_SLICE_S = 0.25
+SLICE_REQUESTS = 3
+SLICE_OVERHEAD_S = 0.06
 
 
 class Sized(NamedTuple):
@@ -110,7 +123,8 @@ def choose_design(
     fewest: int | None = None,
 ) -> Design:
     """`growth` multiplies the default budget. That holds the rounds which the command needs, or the `fewest` given."""
-    plan, order = inputs.plan, order_of(targets, inputs.plan)
+    plan = inputs.plan
+    order = order_of(targets, inputs.plan)
     holds_s = len(targets) * sum(each.hold_s for each in sized)
     round_s = holds_s + len(targets) * MIN_BURSTS * sum(each.bursts_s for each in sized)
     is_long = max(each.latency_s for each in sized) >= LONG_LATENCY_S
@@ -126,7 +140,8 @@ def choose_design(
         rounds = inputs.max_rounds
     else:
         fewest = fewest or inputs.pacing.rounds
-        needed_s = spent_s + fewest * round_s + (SPARE_OF_A_LONG_ROUND * round_s if is_long and fewest > 1 else 0)
+        spare_s = SPARE_OF_A_LONG_ROUND * round_s if is_long and fewest > 1 else 0
+        needed_s = spent_s + fewest * round_s + spare_s
         budget_s = budget_s or max(growth * inputs.default_budget_s, math.ceil(needed_s))
         rounds = max(1, min(MAX_ROUNDS, math.floor((budget_s - spent_s) / max(round_s, 1))))
         if may_slice and not is_long:  # A larger budget adds rounds, so that an early answer comes no later.
@@ -208,7 +223,8 @@ def with_checks(
 
 def _default_tolerances(design: Design, facts: Facts, has_stored_side: bool) -> dict[str, str | None]:
     """Each default, with the cause if it cannot apply. The drift since a stored run leaves room only for the widest."""
-    cost, median = (TAIL_TOLERANCE,) * 2 if has_stored_side else (COST_TOLERANCE, MEDIAN_TOLERANCE)
+    cost = TAIL_TOLERANCE if has_stored_side else COST_TOLERANCE
+    median = TAIL_TOLERANCE if has_stored_side else MEDIAN_TOLERANCE
     tail = f"p{_tail_percent(design, facts)}={TAIL_TOLERANCE}"
     lacks = {
         name: None if name in facts.shows else f"the baseline's replies have no {name}" for name in ("ttft", "tpot")
@@ -234,12 +250,14 @@ def _error_tolerance(design: Design, facts: Facts) -> str:
 
 
 def _last_risk(design: Design) -> float:
-    return risk_at_look(FALSE_PASS_RISK, design.looks, design.looks[-1], True)
+    return risk_at_look(FALSE_PASS_RISK, design.looks, design.looks[-1], is_last=True)
 
 
 def planned_facts(design: Design, sized: Sized, inputs: Inputs) -> Facts:
-    profiles, longest_s = len(inputs.profiles), inputs.plan.duration_s or math.inf
-    workload, rounds = sized.workload, design.looks[-1]
+    profiles = len(inputs.profiles)
+    longest_s = inputs.plan.duration_s or math.inf
+    workload = sized.workload
+    rounds = design.looks[-1]
     timing = workload.timing
     rate_rps = SURE_SHARE * (workload.rate_rps or (workload.concurrency or 1) / max(sized.latency_s, 0.001))
     window_s = rounds * timing.duration_s
