@@ -5,7 +5,7 @@ import re
 import pytest
 from pytest import approx
 
-from tests.support.pages import MANY_PROFILES
+from tests.support.pages import LINK, MANY_PROFILES
 from tests.support.paths import ROOT
 from tests.support.tenant_mixes import CHAT_RULE
 
@@ -57,7 +57,7 @@ def test_the_page_draws_offline_keeps_text_as_text_and_obeys_the_keyboard(visit,
 
     chart = page.locator("#p1-percentiles .chart").first
     chart.evaluate("chart => Plotly.Fx.hover(chart, [{curveNumber: 0, pointNumber: 0}])")
-    assert "<img src=x" in chart.locator(".hoverlayer").text_content()
+    assert LINK in chart.locator(".hoverlayer").text_content()
     lines = chart.locator(".scatterlayer .trace")
     before = lines.count()
     page.locator("[data-target]").first.press("Space")

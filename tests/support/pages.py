@@ -31,6 +31,8 @@ BREACHES = {
     "throughput>1": None,
 }
 """Each clause of the `slo` page, and the seconds between which its requests break it."""
+LINK = "<a href='e'>a</a>"
+"""A target's label that is short enough to be shown whole."""
 MANY_PROFILES = [f"concurrency {users}, prompt 1024" for users in range(12)]
 
 
@@ -147,7 +149,7 @@ PAGES = {
     "passed gate": lambda folder: gate(folder, 0.01, "latency.p50=25%"),
     "open gate": lambda folder: gate(folder, 0.0104),
     "curves": lambda folder: written(folder, *hand_made("gate", "fail in bursts")).folder,
-    "comparison": lambda folder: nasty_report(folder).folder,
+    "comparison": lambda folder: nasty_report(folder, LINK).folder,
     "tie": lambda folder: stored(folder, [queued(60, 0.01, 1, target=label) for label in "ab"]).folder,
     "capacity": released("capacity"),
     "tune": released("tune"),

@@ -18,10 +18,10 @@ def stored(path, trials, **asked):
     return rebuild([results.path])
 
 
-def nasty_report(folder):
+def nasty_report(folder, label=NASTY):
     trials = [
         simulated(f"{mode}:{DECODER},queue_timeout_ms=150", "mixed-length", 40, 5, number, target=target, model=NASTY)
-        for mode, target in (("none", NASTY), ("continuous", "b"))
+        for mode, target in (("none", label), ("continuous", "b"))
         for number in (1, 2)
     ]
     for each in trials:
@@ -31,7 +31,7 @@ def nasty_report(folder):
     return stored(
         folder / "out",
         trials,
-        labels=[NASTY, "b"],
+        labels=[label, "b"],
         slos=["latency.p90<200ms"],
         rounds=2,
     )
