@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 from tests.support.commands import bench
-from tests.support.pages import BREACHES
+from tests.support.pages import BREACHES, WRONG_REPLY
 from tests.support.reports import stored
 from tests.support.tenant_mixes import CHAT_RULE
 from tests.support.trials import evenly, queued, trial
@@ -163,6 +163,19 @@ def test_cost_curves_and_replicas_each_have_a_section_and_a_line_for_each(read):
             section = page.locator("nav").get_by_text(link).get_attribute("href")
             assert len(rows(page, section)) == lines
             assert len(json.loads(page.locator(f"{section} script").text_content())["data"]) == lines
+
+
+def test_a_long_wrong_reply_is_shown_whole_beside_the_right_one(read):
+    for page in read("wrong replies"):
+        [example] = rows(page, page.locator("nav").get_by_text("Replies").get_attribute("href"), 1)
+        assert example["under load"] == WRONG_REPLY
+        assert example["right reply"].startswith("amber birch")
+        assert page.locator("#replies .scroll").last.evaluate("each => each.scrollWidth <= each.clientWidth")
+
+
+def test_a_second_copy_of_a_target_does_not_read_as_another_setting(read):
+    for page in read("copies"):
+        assert [row["target"][1:] for row in rows(page, "#results")] == ["s.toml:extra=0", "s.toml:extra=0 (copy 2)"]
 
 
 def test_terms_are_explained_once_and_only_where_they_name_a_figure(read, tmp_path):

@@ -10,6 +10,7 @@ from harness.runner.loop import run_study
 from harness.settings import Plan
 from harness.store.folder import ResultsFolder
 from harness.store.manifest import ProfileInfo, Question
+from harness.store.replies import Replies, WrongReply
 from harness.studies.study import Observer
 from harness.studies.sweep import Sweep
 from harness.traffic.timing import Timing
@@ -33,6 +34,7 @@ BREACHES = {
 """Each clause of the `slo` page, and the seconds between which its requests break it."""
 LINK = "<a href='e'>a</a>"
 """A target's label that is short enough to be shown whole."""
+WRONG_REPLY = f"{LINK} {'!' * 200} {'delta ember ' * 12}end"
 MANY_PROFILES = [f"concurrency {users}, prompt 1024" for users in range(12)]
 
 
@@ -114,6 +116,18 @@ def tuned_for_a_rate(folder):
     return written(folder, summary, manifest, evidence).folder
 
 
+def wrong_replies(folder):
+    summary, manifest, evidence = hand_made("run", "fail")
+    example = WrongReply(request_id="r-7", reply=WRONG_REPLY, right="amber birch cedar " * 12, owner="r-8")
+    summary.results[0].replies = Replies(checked=50, wrong=5, method="copy", in_flight=8, examples=[example])
+    return written(folder, summary, manifest, evidence).folder
+
+
+def copies(folder):
+    labels = ["s.toml:extra=0", "s.toml:extra=0-2"]
+    return stored(folder, [trial(evenly(0.01, 20), target=label) for label in labels], labels=labels).folder
+
+
 def slow_from_the_start(folder):
     """Every first token takes 2 s, while the server's memory creeps from 63 to 69 MiB."""
     stream = {"phase": "measured", "itl_ms": [10] * 3, "chunks": 4}
@@ -158,6 +172,8 @@ PAGES = {
     "trend": trend,
     "tenants": tenants,
     "fleet": lambda folder: stored(folder, [behind_a_router(one_slow())], command="run").folder,
+    "wrong replies": wrong_replies,
+    "copies": copies,
     "estimate": released("estimate"),
     "many profiles": many_profiles,
     "busy host": busy_host,
