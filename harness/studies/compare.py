@@ -71,7 +71,8 @@ def _script(experiment: Experiment) -> Script[None]:
         own = yield from size(experiment, workload)
         sized.append(own)
     design = choose_design(experiment.inputs, experiment.targets, sized, experiment.spent_s)
-    may_end_early = len(experiment.targets) == 1 and design.first_pass == 1 < design.looks[-1]
+    is_one_slo = len(experiment.targets) == 1 and bool(experiment.inputs.criteria.clauses)
+    may_end_early = is_one_slo and design.first_pass == 1 < design.looks[-1]
     experiment.adopt(design, sized, sum(each.hold_s for each in sized) if may_end_early else 0)
     works: list[Work] = [_bursts(experiment, each) for each in sized if each.curve]
     works += [_traffic(experiment, each) for each in sized]
