@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install demo test test-kernels test-load test-memory test-browser test-servers test-all-servers test-models test-wheel test-gpu check format
+.PHONY: install demo test test-slow test-kernels test-load test-memory test-browser servers test-servers test-all-servers test-models test-wheel test-gpu check format
 
 install: $(INSTALLED)
 
@@ -15,7 +16,10 @@ demo: install
 	$(BIN)/bench compare
 
 test: check
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST_IN_PARALLEL)
+
+test-slow: install
+	$(PYTEST_IN_PARALLEL) -m slow
 
 test-kernels: install
 	$(BIN)/pytest -m kernels
@@ -32,8 +36,18 @@ test-browser: install .servers/axe
 .servers/axe:
 	npm install --silent --no-package-lock --prefix $@ axe-core@4.14.1
 
-test-servers: install .servers/llama/bin/llama-server .servers/tiny.gguf
+servers: .servers/llama/bin/llama-server .servers/tiny.gguf .servers/monitoring .servers/pushgateway
+
+test-servers: install servers
 	$(BIN)/pytest -m servers
+
+.servers/monitoring:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge prometheus actionlint
+
+# It is only unpacked, since installing it would start a service on every address.
+.servers/pushgateway:
+	mkdir -p .servers
+	cd .servers && apt-get download prometheus-pushgateway && dpkg --extract prometheus-pushgateway_*.deb pushgateway
 
 .servers/llama/bin/llama-server:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.servers/llama --channel conda-forge 'llama.cpp=*=cpu*'

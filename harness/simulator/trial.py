@@ -173,6 +173,7 @@ class Played:
                 "tenant": pd.array(tenants[schedule["length_class"]], dtype="str"),
                 "attempt": numbers if workload.patience.retries else np.nan,
                 "retrying_s": np.where((numbers > 1) & ~was_retried, sent_s - due_s, np.nan),
+                **dict.fromkeys(["checksum", "loop", "check_number", "check_words", "reply"], np.nan),
                 **dict.fromkeys(["error", "error_message"], errors),
             }
         )
