@@ -128,7 +128,7 @@ def test_an_slo_run_passes_in_one_hold_and_says_whether_it_survives_a_loss():
     [loss] = found.summary.one_lost
     assert (found.verdict, found.summary.results[0].rounds, loss.survives) == ("pass", 1, True)
     assert steady_figures_ms(Fleet(slowness=(1, 1)), 3.5, 100, **COARSE)[1] < TPOT_MS
-    assert found.reasons[0].startswith("If it lost one of its 3 replicas, it would still hold 3.5")
+    assert found.reasons[1].startswith("If it lost one of its 3 replicas, it would still hold 3.5")
 
 
 def test_without_a_model_the_survivors_are_given_the_load_that_each_was_seen_to_hold():
@@ -136,7 +136,7 @@ def test_without_a_model_the_survivors_are_given_the_load_that_each_was_seen_to_
     [loss] = found.summary.one_lost
     assert (loss.basis, loss.survives) == ("live", None)
     assert loss.max_rps == pytest.approx(20, rel=0.02)
-    assert "pass at 45" in found.reasons[0]
+    assert "pass at 45" in found.reasons[1]
 
 
 def test_a_fleet_that_names_no_replica_is_not_sized_as_one_overloaded_server():
