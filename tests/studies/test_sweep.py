@@ -64,6 +64,8 @@ def test_every_combination_is_measured_and_matches_the_formula():
 def test_the_best_point_is_the_busiest_that_meets_the_slo():
     summary = swept({"concurrency": [1, 4, 16]}, slo="tpot.p95<10ms")
     assert [(each.meets_slo, each.is_best) for each in summary.sweep] == [(True, False), (True, True), (False, False)]
+    assert [[miss.rule for miss in each.missed] for each in summary.sweep] == [[], [], ["tpot.p95<10ms"]]
+    assert [each.slo_figures["tpot.p95"] for each in summary.sweep] == approx([5, 8, 20], rel=0.05)
     assert "concurrency 4" in statements.of_summary(summary)[0]
     assert summary.verdict is None
     assert swept({"concurrency": [1, 4]}, slo="tpot.p95<1ms").verdict == "fail"

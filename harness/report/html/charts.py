@@ -142,6 +142,6 @@ def by_group(targets: Sequence[Series]) -> Iterator[Figure]:
                     points.append((names.index(each.name) + shift, times.p50))
                     rises_ms.append((times.p90 or times.p50) - times.p50)
             bars = {"array": rises_ms, "arrayminus": [0] * len(points), "width": 3}
-            style = {"mode": "markers", "marker": {"size": 10}}
+            style: Json = {"mode": "markers", "marker": {"size": 10}}
             figure.add(result.target, look, points, error_y=bars, **style)
         yield figure
