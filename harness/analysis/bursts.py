@@ -25,11 +25,14 @@ from harness.traffic.timing import Burst
 MIN_STREAM_OUTPUTS = 5
 CALL_GAP = 0.3
 """Replies belong to different calls if they end further apart than this fraction of the first reply's time."""
-MOST_STREAMS_IN_STEP, MOST_TOKENS_PER_GAP = 16, 1.2
-"""A server takes a while to write one step's tokens to more streams, and chunks of several tokens hide its steps."""
+MOST_STREAMS_IN_STEP = 16
+"""A server takes a while to write one step's tokens to more streams than this."""
+MOST_TOKENS_PER_GAP = 1.2
+"""Chunks of several tokens hide a server's steps."""
 APART_MS, APART_STEPS = 4, 0.25
 """Streams are out of step if their tokens usually come further apart than both of these."""
-TOKENS_MEANWHILE, FEW_REQUESTS = 3, 16
+TOKENS_MEANWHILE = 3
+FEW_REQUESTS = 16
 
 
 class BurstTimes(NamedTuple):
@@ -142,7 +145,9 @@ def on_the_slowest(bursts: Sequence[BurstTimes]) -> list[BurstTimes]:
     ratios = defaultdict(list)
     for times in bursts:
         steps_ms = {name: part.step_ms for name, part in times.parts.items() if part.step_ms > 0}
-        for name in steps_ms if len(steps_ms) > 1 else ():
+        if len(steps_ms) < 2:
+            continue
+        for name in steps_ms:
             ratios[name].append(steps_ms[name] / median(steps_ms.values()))
     slowness = {name: median(own) for name, own in ratios.items()}
     slowest = max(slowness.values(), default=1)

@@ -27,7 +27,8 @@ def explain(comparison: Comparison, metric: Metric, baseline: Evidence, candidat
     is_estimate = any(side.is_estimate for side in sides)
     means = [astuple(mean_estimated_split(each)) if is_estimate else each[PARTS].mean().tolist() for each in samples]
     changes: list[Any] = [None if old is None else new - old for old, new in zip(*means, strict=True)]
-    comparison.split_ms, comparison.split_source = PartialSplit(*changes), "timing" if is_estimate else "batch_log"
+    comparison.split_ms = PartialSplit(*changes)
+    comparison.split_source = "timing" if is_estimate else "batch_log"
 
 
 def changed_settings(baseline: TargetInfo, candidate: TargetInfo) -> dict[str, tuple[Any, Any]]:
@@ -48,5 +49,6 @@ def _near_percentile(requests: pd.DataFrame, metric: Metric) -> pd.DataFrame:
     if not metric.percent:
         return requests
     reach = min(10, (100 - metric.percent) / 2)
-    first, last = (round((metric.percent + side * reach) / 100 * (len(requests) - 1)) for side in (-1, 1))
+    first = round((metric.percent - reach) / 100 * (len(requests) - 1))
+    last = round((metric.percent + reach) / 100 * (len(requests) - 1))
     return requests.sort_values("latency_ms").iloc[first : last + 1]

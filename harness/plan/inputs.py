@@ -78,7 +78,8 @@ def read_inputs(
     if points:
         if len(sources) > 1:
             raise InputError("a sweep varies one profile: give a single --profile")
-        sources, paces = dict.fromkeys(points, *sources.values()), points
+        sources = dict.fromkeys(points, *sources.values())
+        paces = points
     if any(each.verbatim_prompts for source in sources.values() for each in source.classes):
         plan = dataclasses.replace(plan, fresh=True)  # A warm server would answer them from its prefix cache.
     if (plan.slos or finds_rate) and not plan.given & LENGTH_KEYS:
@@ -98,7 +99,7 @@ def read_inputs(
         profiles[name] = ProfilePlan(name, source, own_plan, targets, criteria.wanted_requests, max_window_s)
     known = {name: None if finds_rate else each.known_workload() for name, each in profiles.items()}
     check_request_budget(list(known.values()), plan, targets)
-    timings = [each.timing if (each := known[name]) else profiles[name].timing_at(None) for name in profiles]
+    timings = [each.timing if each else profiles[name].timing_at(None) for name, each in known.items()]
     if not plan.requests:
         require_room(len(targets) * sum(each.load_s for each in timings), plan)
     warnings = [text for each in sources.values() for text in each.warnings]

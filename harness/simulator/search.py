@@ -23,7 +23,9 @@ from harness.traffic.workload import Workload
 from targets.settings import Deployment
 from targets.simulator import Shape
 
-SCREENING_REQUESTS, LEADER_REQUESTS, LEADERS = 1000, 6000, 8
+SCREENING_REQUESTS = 1000
+LEADER_REQUESTS = 6000
+LEADERS = 8
 FRACTION_OF_LONG_REQUESTS = 0.2
 """The scheduler plays every step, so it gets only this fraction of those if each takes seconds."""
 BISECTIONS = 6
@@ -37,7 +39,9 @@ CURVE_RESOLUTION = 0.03
 class Simulator:
     def __init__(self, cost: CostModel, clauses: Mapping[str, Sequence[Clause]], seed: int) -> None:
         """`clauses` maps each profile to its SLO clauses."""
-        self._cost, self._clauses, self._seed = cost, clauses, seed
+        self._cost = cost
+        self._clauses = clauses
+        self._seed = seed
         self._schedules: dict[tuple[str, float | None, Timing], np.ndarray] = {}
         self._peaks = Peaks(cost, seed)
 
@@ -81,16 +85,23 @@ class Simulator:
             return (each.rate_rps or 0) if (each.margin or 0) > 0 else 0
 
         def bisect(running: list[str], low_rps: float, steps: int, requests: int) -> None:
-            high_rps = max(peaks[target][0] for target in running)
-            for _ in range(steps if high_rps else 0):
+            high_rps = max(peaks[target].rps for target in running)
+            if not high_rps:
+                return
+            for _ in range(steps):
                 rate_rps = (low_rps + high_rps) / 2
-                able, workloads = [target for target in running if peaks[target][0] > rate_rps], workloads_at(rate_rps)
+                able = [target for target in running if peaks[target].rps > rate_rps]
+                workloads = workloads_at(rate_rps)
                 tried = [
                     replace(self.predict(each, settings[each], workloads, requests), rate_rps=rate_rps) for each in able
                 ]
                 latest.update({each.target: each for each in tried if met_rps(each) or not low_rps})
                 met = [each.target for each in tried if met_rps(each)]
-                low_rps, high_rps, running = (rate_rps, high_rps, met) if met else (low_rps, rate_rps, running)
+                if met:
+                    low_rps = rate_rps
+                    running = met
+                else:
+                    high_rps = rate_rps
 
         def ranked() -> list[Prediction]:
             return sorted(_ranked(list(latest.values())), key=lambda each: -met_rps(each))
@@ -103,14 +114,15 @@ class Simulator:
 
     def predict(self, target: str, deployment: Deployment, workloads: Sequence[Workload], requests: int) -> Prediction:
         peak_rps, peak_extrapolated = min(self.peak(target, deployment, each) for each in workloads)
-        each_profile, margins, extrapolated = [], [], False
+        each_profile = []
+        margins = []
+        extrapolated = False
         for workload in workloads:
             clauses = self._clauses[workload.name]
             run = self._play(deployment, workload, requests)
             trial = run.trial()
-            each_profile.append(
-                figures := figures_of([*SHOWN, *(clause.metric for clause in clauses)], [trial], clauses)
-            )
+            figures = figures_of([*SHOWN, *(clause.metric for clause in clauses)], [trial], clauses)
+            each_profile.append(figures)
             margin = margin_of(clauses, figures)
             is_behind = _is_behind(trial, margin, self.peak(target, deployment, workload).rps)
             margins.append(-math.inf if is_behind else margin)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from harness.analysis.digest import Digest
+from harness.analysis.curves import answered_in
+from harness.analysis.digest import Digest, trials_of
 from harness.endpoints.preflight import scale_to_fit
 from harness.endpoints.target import Target
 from harness.errors import InputError, TargetError
@@ -36,7 +37,8 @@ class Reach(NamedTuple):
     """How far a burst may exceed the mean number in flight under a stated load, in standard deviations."""
 
 
-FOR_PAIRS, FOR_A_CURVE = Reach(256, 3, 0.4), Reach(1024, 5, 1.5)
+FOR_PAIRS = Reach(256, 3, 0.4)
+FOR_A_CURVE = Reach(1024, 5, 1.5)
 FOR_A_TAIL = FOR_PAIRS._replace(deviations=5)
 """A tail is made in the busiest moments, so its verdict must know whether the server has room for those."""
 
@@ -126,13 +128,13 @@ def _send(experiment: Experiment, target: Target, name: str, bursts: list[Burst]
 
 def _speed(experiment: Experiment, target: Target, name: str) -> Speed:
     trials = sizing_trials(experiment, target, name)
-    bursts = [each for trial in trials for each in trial.bursts if each.whole_ms > 0]
+    bursts = answered_in(trials)
     kv_tokens = trials[-1].info.kv_tokens if trials else None
     return Speed(Shapes.of(experiment.inputs.profiles[name].for_bursts()), bursts, kv_tokens)
 
 
 def sizing_trials(experiment: Experiment, target: Target, name: str) -> list[Digest]:
-    own = [each for each in experiment.digests if (each.info.target, each.info.profile) == (target.label, name)]
+    own = trials_of(experiment.digests, target.label, name)
     return [each for each in own if each.info.role == "bursts" and not each.info.round]
 
 

@@ -26,7 +26,9 @@ from harness.traffic.workload import Workload
 DEFAULT_LOAD = 0.8
 OWN_TIMING = frozenset({"warmup", "requests"})
 MIN_LARGEST_FOR_A_MIDDLE = 12
-WARMUP_LATENCIES, WINDOW_LATENCIES, TAIL_REQUESTS = 1, 3, 76
+WARMUP_LATENCIES = 1
+WINDOW_LATENCIES = 3
+TAIL_REQUESTS = 76
 LONGEST_WINDOW_FOR_A_TAIL_S = 120
 CONVERSATIONS_FOR_A_RATIO, LONGEST_WINDOW_FOR_SESSIONS_S = 40, 60
 """Conversations take long to warm up, so one window that decides is quicker than a second round."""
@@ -62,10 +64,12 @@ def _without_a_cache(peak_rps: float, speed: Speed, workload: Workload) -> float
 def rough_peak_rps(experiment: Experiment, target: Target, name: str) -> Script[float]:
     """A closed loop measures it best, but with long requests it takes minutes to settle. Then bursts estimate it."""
     if (yield from is_quick(experiment, target, name)):
-        return (yield from required_probe(experiment, target, name)).peak_rps
+        probe = yield from required_probe(experiment, target, name)
+        return probe.peak_rps
     profile = experiment.inputs.profiles[name]
     if not profile.source.sessions:
-        return (yield from climb(experiment, target, name, FOR_PAIRS, None)).peak_rps
+        speed = yield from climb(experiment, target, name, FOR_PAIRS, None)
+        return speed.peak_rps
     speed = yield from climb_for_a_model(experiment, target, name, FOR_PAIRS, None)
     return LongHolds(speed, profile.plan, []).peak_rps(profile.for_bursts()) * profile.mean_turns
 
@@ -85,7 +89,9 @@ def long_holds(experiment: Experiment, target: Target, name: str, most: Workload
     No burst is larger than `most` would bring.
     """
     plan = experiment.inputs.profiles[name].plan
-    if plan.given & OWN_TIMING or plan.replay or (yield from is_quick(experiment, target, name)):
+    if plan.given & OWN_TIMING or plan.replay:
+        return None
+    if (yield from is_quick(experiment, target, name)):
         return None
     clauses = clauses_of(experiment.manifest.question, name)
     speed = yield from climb_for_a_model(experiment, target, name, FOR_A_TAIL if clauses else FOR_PAIRS, most)
@@ -136,7 +142,8 @@ def like_stored(experiment: Experiment, workload: Workload, stored: Stored) -> S
 
 def for_a_comparison(experiment: Experiment, workload: Workload) -> Script[Sized]:
     """Each target that is up gets bursts only up to its own limit. One that answers none still gets the traffic."""
-    inputs, name = experiment.inputs, workload.name
+    inputs = experiment.inputs
+    name = workload.name
     is_together = order_of(experiment.targets, inputs.plan) == "together"
     if is_together and not inputs.known_workloads[name]:
         for target in experiment.targets[1:]:  # Only the report needs these peaks, so a URL is spared.
@@ -145,10 +152,10 @@ def for_a_comparison(experiment: Experiment, workload: Workload) -> Script[Sized
     able = [each for each in experiment.targets if not inputs.why_no_bursts([each])]
     speeds = {}
     for target in able if is_together else able[:1]:
-        if (yield from alone(experiment, target, name)).is_known:
-            speeds[target.label] = yield from climb(
-                experiment, target, name, FOR_PAIRS, _most_load(experiment, workload)
-            )
+        speed = yield from alone(experiment, target, name)
+        if speed.is_known:
+            most = _most_load(experiment, workload)
+            speeds[target.label] = yield from climb(experiment, target, name, FOR_PAIRS, most)
     return _sized(experiment, workload, speeds, spares_each=True) if speeds else Sized(workload)
 
 

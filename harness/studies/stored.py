@@ -82,8 +82,10 @@ class Stored:
 
     def inputs_for(self, live: Sequence[str], plan: Plan, pacing: Pacing) -> Inputs:
         """The inputs with which the live side repeats this side's workload."""
-        if not plan.given & {"profile", "replay"} and (files := self.profiles.keys() - built_in_profiles().keys()):
-            raise InputError(f"{self.name} ran {min(files)}, from a file: give it with --profile or --replay")
+        if not plan.given & {"profile", "replay"}:
+            files = self.profiles.keys() - built_in_profiles().keys()
+            if files:
+                raise InputError(f"{self.name} ran {min(files)}, from a file: give it with --profile or --replay")
         if plan.load not in (None, self.manifest.settings.get("load")):
             raise InputError(f"{self.name} has its own rate, which the other side repeats: leave out --load")
         repeating = dataclasses.replace(plan, load=None, given=plan.given - {"load"}).with_defaults(self.plan())
@@ -109,19 +111,19 @@ class Stored:
 
     def plan(self) -> Plan:
         """Return a plan that repeats the stored workload. It never makes the live side read or download a file."""
-        first, given = self.manifest.profiles[0].settings, self.manifest.settings
+        first = self.manifest.profiles[0].settings
+        given = self.manifest.settings
         model = given.get("model")
-        return Plan.of(
-            **{key: first.get(key) for key in WORKLOAD_KEYS}
-            | {key: given.get(key) for key in ("arrivals", "burstiness")}
-            | {
-                "profile": list(self.profiles),
-                "timeout": self.timeout_s,
-                "model": model if model in BUILT_IN else None,
-                "seed": self.trials[0].info.seed,
-                "rounds": self.rounds,
-            }
-        )
+        keys = {key: first.get(key) for key in WORKLOAD_KEYS}
+        keys |= {key: given.get(key) for key in ("arrivals", "burstiness")}
+        keys |= {
+            "profile": list(self.profiles),
+            "timeout": self.timeout_s,
+            "model": model if model in BUILT_IN else None,
+            "seed": self.trials[0].info.seed,
+            "rounds": self.rounds,
+        }
+        return Plan.of(**keys)
 
     def vocabulary(self, default: Vocabulary) -> Vocabulary:
         """The words that make a live side's prompts as long as the stored side's, whatever its own server counts."""
@@ -159,7 +161,8 @@ class Stored:
 
 
 def workload_differences(there: ProfileInfo, here: ProfileInfo) -> list[str]:
-    theirs, ours = dict(_flat(there.settings)), dict(_flat(here.settings))
+    theirs = dict(_flat(there.settings))
+    ours = dict(_flat(here.settings))
     keys = [key for key in theirs | ours if theirs.get(key) != ours.get(key) and not UNCOMPARED.fullmatch(key)]
     return [f"{key} is {theirs.get(key)} there and {ours.get(key)} here" for key in keys]
 
@@ -216,7 +219,11 @@ def from_stored_sides(baseline: Stored, candidate: Stored, plan: Plan) -> tuple[
     manifest.profiles = [baseline.profiles[name] for name in names]
     manifest.stopped_by = "rounds"
     trials = adopt([baseline, candidate], manifest, criteria)
-    curves = {name: curve for name in names if (curve := baseline.curve(name)) and curve == candidate.curve(name)}
+    curves = {}
+    for name in names:
+        curve = baseline.curve(name)
+        if curve and curve == candidate.curve(name):
+            curves[name] = curve
     facts = {}
     for name in names:
         requests = min(sum(len(each.measured) for each in side.holds(name)) for side in (baseline, candidate))
@@ -232,9 +239,8 @@ def adopt(sides: Sequence[Stored | None], manifest: Manifest, criteria: Criteria
     for position, side in enumerate(sides):
         if not side:
             continue
-        label = unused_name(
-            side.label or ("baseline", "candidate")[position], [each.label for each in manifest.targets]
-        )
+        wanted = side.label or ("baseline", "candidate")[position]
+        label = unused_name(wanted, [each.label for each in manifest.targets])
         manifest.targets.insert(position, replace(side.target, label=label, origin=side.origin))
         # These are kept, so that this folder can be the next gate's baseline.
         manifest.settings |= {key: side.manifest.settings.get(key) for key in ("load", "duration_s")}

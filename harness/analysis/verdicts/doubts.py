@@ -14,7 +14,8 @@ SILENT_FRACTION = 0.01
 """The share of replies with no output that a mean or a rate can bear."""
 LEAST_OUTPUT, LEAST_PROMPT = 0.95, 0.7
 """The shares of another side's tokens below which a side did less work. Tokenizers count prompts differently."""
-CACHE_GAIN, CACHED_FRACTION = 0.8, 0.05
+CACHE_GAIN = 0.8
+CACHED_FRACTION = 0.05
 
 
 def withheld_doubts(metrics: Sequence[Metric], trials: Sequence[Digest]) -> Iterator[str]:
@@ -25,14 +26,16 @@ def withheld_doubts(metrics: Sequence[Metric], trials: Sequence[Digest]) -> Iter
 
 def shortfall_in_work(side: Sequence[Digest], other: Sequence[Digest]) -> str | None:
     """How one side did less than another with the same requests, if it did."""
-    own, others = (share_given(each.work_done.outputs for each in trials) for trials in (side, other))
+    own = share_given(each.work_done.outputs for each in side)
+    others = share_given(each.work_done.outputs for each in other)
     if own < LEAST_OUTPUT * others:
         is_forced = any(trial.work_done.forced_outputs.asked for trial in side)
         remedy = "though --ignore-eos was given" if is_forced else "which --ignore-eos may prevent"
         return f"its outputs were {1 - own / others:.0%} shorter, {remedy}"
     if math.isnan(own) and others > 0 and any(len(trial.succeeded) for trial in side):
         return "only the other side's replies show how many tokens they hold"
-    own, others = (share_given(each.work_done.prompts for each in trials) for trials in (side, other))
+    own = share_given(each.work_done.prompts for each in side)
+    others = share_given(each.work_done.prompts for each in other)
     if math.isnan(own) and others > 0 and any(len(trial.succeeded) for trial in side):
         return "only the other side's replies show how much of each prompt was read"
     if own < LEAST_PROMPT * min(1, others) and others > 0:
@@ -44,13 +47,15 @@ def repeat_doubts(trials: Sequence[Digest]) -> Iterator[str]:
     """A repeated prompt is evidence only if the usage, or the times of new prompts, show that no cache helped."""
     if all(trial.info.first_repeat is None for trial in trials):
         return
-    new, repeated = [], []
+    new = []
+    repeated = []
     for trial in trials:
         requests = trial.requests.sort_values("due_s")
         first = len(requests) if trial.info.first_repeat is None else trial.info.first_repeat
         new.append(requests.iloc[:first])
         repeated.append(requests.iloc[first:])
-    before, after = pd.concat(new), pd.concat(repeated)
+    before = pd.concat(new)
+    after = pd.concat(repeated)
     if after.cached_tokens.notna().any() and after.cached_tokens.sum() <= CACHED_FRACTION * after.prompt_tokens.sum():
         return
     column = "ttft_ms" if after.ttft_ms.notna().any() else "latency_ms"

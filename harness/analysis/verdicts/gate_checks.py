@@ -37,7 +37,8 @@ def gate_checks(manifest: Manifest, digests: Sequence[Digest]) -> list[Check]:
         checks = [_check(parse_tolerance(text), pairing, profile) for text in tolerances]
         checks += [*_overload_check(pairing), *crash_check(sides.candidate)]
         for check in checks:
-            check.target, check.profile = manifest.targets[1].label, profile
+            check.target = manifest.targets[1].label
+            check.profile = profile
         found += checks
     if any(each.verdict == "fail" for each in found):
         for check in (each for each in found if each.verdict == "inconclusive" and each.can_pass):
@@ -46,7 +47,8 @@ def gate_checks(manifest: Manifest, digests: Sequence[Digest]) -> list[Check]:
 
 
 def _check(tolerance: Tolerance, pairing: Pairing, profile: str) -> Check:
-    metric, design = tolerance.metric, pairing.manifest.design
+    metric = tolerance.metric
+    design = pairing.manifest.design
     holds = pairing.valid("measured")
     is_closed_loop = any(each.info.concurrency for each in pairing.with_roles("measured").baseline)
     # In an open loop, throughput only echoes the rate, so it is measured in trials of its own.
@@ -67,8 +69,11 @@ def _check(tolerance: Tolerance, pairing: Pairing, profile: str) -> Check:
         rule_out_pass(check, doubt)
     times_whole_calls = metric == COST and not design.curves[profile].streams
     grows_with_work = metric.name in ("latency", "throughput") or times_whole_calls
-    if check.verdict == "fail" and grows_with_work and (shortfall := shortfall_in_work(*holds)):
-        rule_out_verdict(check, f"the baseline may have done less work, as {shortfall}: only times per token compare")
+    if check.verdict == "fail" and grows_with_work:
+        shortfall = shortfall_in_work(holds.baseline, holds.candidate)
+        if shortfall:
+            cause = f"the baseline may have done less work, as {shortfall}"
+            rule_out_verdict(check, f"{cause}: only times per token compare")
     if check.unit == "ratio" and ran_on_unlike_machines(pairing.manifest):
         rule_out_verdict(check, "the sides ran on different kinds of machine: measure both on one")
     for side in pairing.with_roles(*roles):
@@ -81,8 +86,9 @@ def _cost_check(tolerance: Tolerance, pairing: Pairing, profile: str) -> Check:
     rounds = _rounds(pairing.valid("bursts"))
     checks = []
     for piece in pieces_of(pairing.manifest.design.curves[profile]):
-        checks.append(ratio_check(tolerance, pairing.cost_ratio(piece), rounds))
-        checks[-1].point = str(piece)
+        check = ratio_check(tolerance, pairing.cost_ratio(piece), rounds)
+        check.point = str(piece)
+        checks.append(check)
     failed = [each for each in checks if each.verdict == "fail"]
     if failed:
         return max(failed, key=lambda each: each.value or 0)
@@ -93,7 +99,8 @@ def _error_check(tolerance: Tolerance, pairing: Pairing) -> Check:
     """All trials count together. So that none dilutes the errors of another, a kind that has more must pass alone."""
     kinds: list[tuple[Role, ...]] = [TRAFFIC] if tolerance.metric.group else [TRAFFIC, ("bursts",), ("saturating",)]
     trials = pairing.valid(*(role for roles in kinds for role in roles))
-    risks, rounds = pairing.risks(trials), _rounds(trials)
+    risks = pairing.risks(trials)
+    rounds = _rounds(trials)
     check = error_check(tolerance, trials, risks, rounds)
     for roles in kinds:
         own = error_check(tolerance, pairing.valid(*roles), risks, rounds)
@@ -105,7 +112,8 @@ def _error_check(tolerance: Tolerance, pairing: Pairing) -> Check:
 
 
 def _traffic_check(tolerance: Tolerance, pairing: Pairing, trials: Sides) -> Check:
-    metric, rounds = tolerance.metric, _rounds(trials)
+    metric = tolerance.metric
+    rounds = _rounds(trials)
     check = ratio_check(tolerance, pairing.ratio(metric, trials), rounds)
     if metric.name not in TIMES or all(trial.measured.ok.all() for trial in trials.baseline):
         return check
@@ -127,10 +135,13 @@ def _doubts(tolerance: Tolerance, holds: Sides) -> Iterator[str]:
     """Two sides that fall short of the work in the same way can still be compared."""
     metric = tolerance.metric
     yield from withheld_doubts([metric], [*holds.baseline, *holds.candidate])
-    before, after = (work_doubts(metric, tolerance.limit, side) for side in holds)
+    before = work_doubts(metric, tolerance.limit, holds.baseline)
+    after = work_doubts(metric, tolerance.limit, holds.candidate)
     yield from (doubt for kind, doubt in after.items() if kind not in before)
     yield from repeat_doubts(holds.candidate)
-    if metric.name != "error_rate" and (shortfall := shortfall_in_work(holds.candidate, holds.baseline)):
+    if metric.name == "error_rate":
+        return
+    if shortfall := shortfall_in_work(holds.candidate, holds.baseline):
         yield f"the candidate may have done less work, as {shortfall}"
 
 
