@@ -177,6 +177,7 @@ def test_a_trend_zooms_without_stray_bars_and_its_points_open_their_runs(visit, 
     assert set(figure.locator(".errorbar").evaluate_all(is_clipped)) == {True}
     assert figure.locator(".xy .point:not([display=none])").evaluate_all(is_clipped).count(False) == 0
 
+    figure.scroll_into_view_if_needed()
     box = figure.locator(".xy .point").nth(5).bounding_box()
     click = page.touchscreen.tap if width < 500 else page.mouse.click
     click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
