@@ -29,8 +29,8 @@ PLANTED = {
     "missing-mask": (ENCODER, "missing_mask", SENTENCES),
     "foreign-block-short": (DECODER, "foreign_block", SHORT),
     "foreign-block-long": (DECODER, "foreign_block", LONG),
-    "lost-token": (f"{DECODER},kv_blocks=48", "lost_token", SHORT),
-    "healthy-text": (f"{DECODER},kv_blocks=48,dtype=bfloat16", None, SHORT),
+    "lost-token": (f"{DECODER},kv_blocks=96", "lost_token", SHORT),
+    "healthy-text": (f"{DECODER},kv_blocks=96,dtype=bfloat16", None, SHORT),
     "healthy-embeddings": (ENCODER, None, SENTENCES),
 }
 
@@ -54,7 +54,7 @@ def repeat(case: str, lines: list[str], log: Path) -> None:
     for seed, line in enumerate(lines):
         began_s = time.monotonic()
         out = Path(tempfile.mkdtemp(dir=log.parent))
-        command = [BENCH, "run", *line.split(), "--verify", "--concurrency=8", "--requests=8", f"--seed={seed}"]
+        command = [BENCH, "run", *line.split(), "--verify", "--concurrency=16", "--requests=16", f"--seed={seed}"]
         done = subprocess.run([*command, "--json", "--out", out], capture_output=True, text=True)
         assert done.stdout, done.stderr
         summary = json.loads(done.stdout)

@@ -45,8 +45,8 @@ ENOUGH_TO_PASS_S = 150
 
 SCREENED = 3
 """The checked requests that are first sent alone."""
-CHECKS_IN_A_ROUND = 50
-"""The fewest checked requests that are then sent under load."""
+CHECKS_IN_A_ROUND = 80
+"""The fewest that are then sent under load. Swaps that strike a tenth of all requests miss so many 1 time in 60."""
 LONGEST_REPLY_ALONE_TOKENS = 96
 VERIFYING_SHARE = 0.1
 """A gate checks the replies unasked if that takes no more than this share of its time."""

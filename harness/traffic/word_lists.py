@@ -6,10 +6,10 @@ It has one right answer, which rounding seldom changes. Imports no numpy.
 import random
 import re
 
-LISTED_WORDS = 10
-OWN_TOKENS = 50
+LISTED_WORDS = 8
+OWN_TOKENS = 46
 """About how many tokens a prompt has apart from its filler."""
-REPLY_TOKENS = 40
+REPLY_TOKENS = 32
 """This many hold the list and a sentence before it."""
 _WORDS = """apple bear bird boot bread brick brush butter cake camel candle carpet castle chair cheese cherry chicken
 clock cloud coal coat coffee copper corn cotton cow crown desk diamond dog dragon drum duck eagle egg engine fence

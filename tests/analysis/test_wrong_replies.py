@@ -70,7 +70,7 @@ def test_a_skipped_word_that_recurs_alone_is_the_models_own():
 
 
 def test_a_list_that_is_repeated_belongs_to_no_other_request():
-    rotated = " ".join(LISTS[3].split()[5:] + LISTS[3].split()[:5])
+    rotated = " ".join(LISTS[3].split()[4:] + LISTS[3].split()[:4])
     loaded = sent("checked", [(3, f"{LISTS[3]} {LISTS[3]}"), (4, rotated)])
     loaded.records.loc[1, "check_words"] = rotated
     assert replies_by_target(VERIFYING, [loaded], "p")["a"].wrong == 0
