@@ -55,7 +55,7 @@ def next_step(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> 
     if summary.tuning and summary.tuning.best:
         return f"Set your server like {summary.tuning.best}, and confirm it there with bench run --slo."
     if summary.sweep:
-        return _after_a_sweep(verdict)
+        return _after_a_sweep(verdict, summary)
     if summary.capacity:
         return _after_searches(summary, manifest)
     if verdict == "inconclusive":
@@ -73,9 +73,11 @@ def next_step(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> 
     return "Lower the rate, or add replicas." if verdict else "Give an --slo to get a verdict."
 
 
-def _after_a_sweep(verdict: Verdict | None) -> str:
+def _after_a_sweep(verdict: Verdict | None, summary: Summary) -> str:
     if verdict == "fail":
         return "Sweep lower loads or shorter lengths, or loosen the clause that the lightest point misses."
+    if best := [each.profile for each in summary.sweep if each.is_best]:
+        return f"Confirm {' or '.join(best)} with bench run --slo, which gives an interval."
     return "Choose the point of the chart that suits your users, and check it against your SLO."
 
 

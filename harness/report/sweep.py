@@ -89,7 +89,7 @@ def answers(points: Sequence[SweepPoint]) -> list[str]:
             subject = f"No point with {' and '.join(sizes)} tokens" if sizes else "No point"
             sentences.append(f"{subject} met the SLO.")
     if any(each.is_best for each in points):
-        sentences.append("That rests on the measured figures, with no interval: confirm it with bench run --slo.")
+        sentences.append("That rests on the measured figures, with no interval.")
     if _counts_conversations(points):
         sentences.append("The rate counts conversations, and what was served counts their turns.")
     if skipped := sum(each.status == "skipped" for each in points):
