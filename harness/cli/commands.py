@@ -58,7 +58,7 @@ RUN = Command(
     ("load", "concurrency", "slo_window", "abort_early"),
     ("target",),
     "A mode like dynamic:max_wait_ms=10, a URL or a TOML file.",
-    main=("slo", "rate", "concurrency", "duration", *WORK, "verify", "api_key_env"),
+    main=("slo", "rate", "concurrency", "duration", *WORK, "api_key_env"),
 )
 GATE = Command(
     "gate",

@@ -71,7 +71,7 @@ def test_every_output_gives_the_same_answer(tmp_path, command, outcome, override
     assert suite.findtext("testcase[@name='verdict']/system-out").startswith(headline)
 
     verdicts = [check.verdict for check in summary.checks]
-    on_page = page.partition('<div id="checks">')[2].partition("</table>")[0]
+    on_page = page.partition(' id="checks"')[2].partition("</table>")[0]
     assert re.findall(f'class="pill ({VERDICT})"', on_page) == verdicts
     in_markdown = markdowns[0].partition("<h3>Checks</h3>")[2].partition("</table>")[0]
     assert re.findall(f">({VERDICT})</td>", in_markdown) == verdicts
