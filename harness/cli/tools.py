@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from harness import values
-from harness.cli.flags import JsonFlag, OutFlag
+from harness.cli.flags import JsonFlag, OutFlag, VerboseFlag
+from harness.cli.help import HelpAllFlag
 from harness.cli.printing import add_to_step_summary, print_json, print_text, show
 from harness.errors import InputError
 from harness.settings import LENGTHS, SETTINGS, TRACES, Plan
@@ -17,6 +18,7 @@ from targets.settings import Launch, parse_setup
 PERFETTO = "Only export this trial, by its number under trials/, as a Chrome trace."
 FAIL = "Exit with 1 if a metric has become worse and stayed so, 3 if runs are too few, or 4 if the latest is unusable."
 SHOWN_AT_RPS = 100
+MAIN_PREVIEW_SETTINGS = ["rate", "duration", "turns", "prompt_tokens", "output_tokens", "prompts", "replay", "columns"]
 PREVIEW_SETTINGS = [
     *("rate", "tenant", "arrivals", "burstiness", "requests", "seed", "duration", "turns", "think"),
     *(key for key, setting in SETTINGS.items() if setting.panel in (LENGTHS, TRACES)),
@@ -42,6 +44,7 @@ def report(
         Path | None, Option(help="A new or empty folder. Without it, one folder is rebuilt in place.")
     ] = None,
     as_json: JsonFlag = False,
+    verbose: VerboseFlag = False,
 ) -> int:
     """Rebuild a results folder's reports, or compare several folders."""
     from harness.cli.report import rebuild
@@ -49,12 +52,12 @@ def report(
     from harness.store.folder import ResultsFolder
 
     if perfetto:
-        if len(folders) > 1 or out or as_json:
+        if len(folders) > 1 or out or as_json or verbose:
             raise InputError("--perfetto takes one folder, and no other flag")
         print(export(ResultsFolder(folders[0]), perfetto))
         return 0
     outcome = rebuild(folders, out)
-    show(outcome, as_json)
+    show(outcome, as_json, verbose)
     return outcome.exit_code
 
 
@@ -79,7 +82,9 @@ def trend(
 
 
 def profiles(
-    name: Annotated[str | None, Argument(help="A built-in name, a .toml file or a trace.")] = None, **flags: Any
+    name: Annotated[str | None, Argument(help="A built-in name, a .toml file or a trace.")] = None,
+    help_all: HelpAllFlag = False,
+    **flags: Any,
 ) -> int:
     """List the built-in profiles, or preview one's rate and lengths. Sends nothing."""
     from harness.endpoints.samples import sample_warnings
@@ -114,5 +119,8 @@ def worker(
     from harness.runner.progress import TerminalProgress
     from harness.runner.worker import work_for
 
-    work_for(WorkerJob(Address(*values.host_and_port("--master", master)), exit_when_done), TerminalProgress().say)
+    work_for(
+        WorkerJob(Address(*values.host_and_port("--master", master)), exit_when_done),
+        TerminalProgress(keeps_lines=True).say,
+    )
     return 0

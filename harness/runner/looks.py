@@ -44,13 +44,14 @@ class LiveLooks:
         end_s = rounds * self._looks.round_s
         if not self._look:
             if self._now_s() >= end_s + self._delay_s:
-                pool = ThreadPoolExecutor(1, initializer=_yield_to_the_load)
+                pool = ThreadPoolExecutor(1, initializer=yield_to_the_load)
                 self._look = pool.submit(self._is_answered, rounds, end_s)
                 pool.shutdown(wait=False)
             return False
         if not self._look.done():
             return False
-        is_answered, self._look = self._look.result(), None
+        is_answered = self._look.result()
+        self._look = None
         if is_answered:
             self.rounds = rounds
             self._coming.clear()
@@ -75,7 +76,7 @@ class LiveLooks:
         return time.time() - (self._info.started_unix_s or math.inf)
 
 
-def _yield_to_the_load() -> None:
+def yield_to_the_load() -> None:
     """Only on Linux does a thread have a priority of its own."""
     if sys.platform == "linux":
         os.nice(NICENESS)
