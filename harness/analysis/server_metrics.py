@@ -26,7 +26,8 @@ def server_statistics(trials: Sequence[Trial], succeeded: pd.DataFrame) -> Batch
     statistics = metrics_statistics(trials) or BatchStatistics(source="replies")
     statistics.queue_ms = _finer_mean(succeeded.server_queue_ms, statistics.queue_ms)
     statistics.compute_ms = _finer_mean(succeeded.server_compute_ms, statistics.compute_ms)
-    cached, prompt_tokens = _mean(succeeded.cached_tokens), _mean(succeeded.prompt_tokens)
+    cached = _mean(succeeded.cached_tokens)
+    prompt_tokens = _mean(succeeded.prompt_tokens)
     if cached is not None and prompt_tokens:
         statistics.prefix_cache_hit_fraction = cached / prompt_tokens
     return None if statistics == BatchStatistics(source="replies") else statistics
@@ -37,7 +38,8 @@ def reported_split(slowest: pd.DataFrame) -> ReportedSplit | None:
 
     Return None if those exceed the measured latency, as when a reply sums the times of several inputs.
     """
-    queue_ms, compute_ms = _mean(slowest.server_queue_ms), _mean(slowest.server_compute_ms)
+    queue_ms = _mean(slowest.server_queue_ms)
+    compute_ms = _mean(slowest.server_compute_ms)
     if queue_ms is None and compute_ms is None:
         return None
     latency_ms = float(slowest.latency_ms.mean())
@@ -65,9 +67,11 @@ def metrics_problems(trial: Trial) -> Iterator[Problem]:
     elif not all(source.unbroken.all() for source in sources):
         cause = "its counters were reset, as by a restart"
         yield Problem("metrics_reset", f"{cause}, so its means leave out that moment, and it has no totals")
-    if (trial.records.error == GAVE_UP).any() and isinstance(abandoned := abandoned_in(trial), Unknown):
-        cause = "whether it stops working for clients that have left is not known"
-        yield Problem("abandoned_unknown", f"{cause}, as {abandoned.cause}")
+    if (trial.records.error == GAVE_UP).any():
+        abandoned = abandoned_in(trial)
+        if isinstance(abandoned, Unknown):
+            cause = "whether it stops working for clients that have left is not known"
+            yield Problem("abandoned_unknown", f"{cause}, as {abandoned.cause}")
 
 
 class Figure(NamedTuple):
@@ -158,4 +162,7 @@ def _mean(values: "pd.Series[float]") -> float | None:
 def _finer_mean(replies_ms: "pd.Series[float]", metrics_ms: float | None) -> float | None:
     """The mean of the replies, unless they were cut to whole milliseconds and the metrics have the exact figure."""
     mean_ms = _mean(replies_ms)
-    return metrics_ms if mean_ms is None or (metrics_ms is not None and not (replies_ms % 1).any()) else mean_ms
+    if mean_ms is None:
+        return metrics_ms
+    are_whole = not (replies_ms % 1).any()
+    return metrics_ms if are_whole and metrics_ms is not None else mean_ms

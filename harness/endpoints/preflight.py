@@ -22,12 +22,14 @@ from harness.generator.reply import Reply
 from harness.generator.requests import Requests
 from harness.settings import Plan
 from harness.store.records import EarlyReply
-from harness.traffic.rows import Media, Row, Texts, Vocabulary, as_text
+from harness.traffic.prose import Grammar
+from harness.traffic.rows import ChatMessage, Media, Row, Texts, Vocabulary, as_text
 from harness.traffic.spread import Spread, counts_in
 from harness.traffic.timing import Timing
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 8, 16
 OTHER_LENGTH_FIELD = "max_completion_tokens"
+TYPICAL_WORDS = 128
 CONTEXT_SHARE = 0.98
 """A server may count a prompt a little differently."""
 WATCH_S = 2
@@ -54,11 +56,10 @@ class Preflight:
     def send_first(self, route: Route, listed: Sequence[ListedModel]) -> Reply:
         """Send a small request. Raises `NotReady`, or `InputError` if the reply shows a mistake."""
         own = route.prompts  # A server may insist on the user's own prompts.
-        shortest = (
-            replace(own, prompts=[min(own.prompts, key=lambda each: len(as_text(each)))])
-            if isinstance(own, Texts)
-            else None
-        )
+        shortest = None
+        if isinstance(own, Texts):
+            prompt = min(own.prompts, key=lambda each: len(as_text(each)))
+            shortest = replace(own, prompts=[prompt])
         route = replace(route, prompts=shortest)
         for output_tokens in self._first_output_lengths():
             reply = self.send(route, small_row(output_tokens))
@@ -68,7 +69,8 @@ class Preflight:
             if not is_refused(reply):
                 break
         self._has_bundled |= reply.streamed and (reply.reported.output_tokens or 0) > len(reply.output_times_s) + 1
-        if not (fault := reply.fault):
+        fault = reply.fault
+        if not fault:
             return reply
         status = http_cause(fault.cause).removeprefix("http_")
         if status.isdecimal() and is_not_ready(int(status), fault.message):
@@ -98,8 +100,9 @@ class Preflight:
             fix = "change --prompt-tokens, --output-tokens or --length-scale, or the server's limit"
             if not (self.plan.prompt_tokens or self.plan.output_tokens):
                 scale = _scale_for(answer, prompt_tokens + output_tokens, self.plan.length_scale)
-                fix += f". It would fit with --length-scale {scale:g}" if scale else ""
-                if not scale and reply.fault and http_cause(reply.fault.cause) == "http_413":
+                if scale:
+                    fix += f". It would fit with --length-scale {scale:g}"
+                elif reply.fault and http_cause(reply.fault.cause) == "http_413":
                     fix += f". Try --length-scale {self.plan.length_scale / 2:g}"
             raise InputError(f"{cause}: {fix}")
 
@@ -112,7 +115,8 @@ class Preflight:
         watch_s: float = math.inf,
     ) -> Reply:
         """A stream is left `watch_s` after its first output."""
-        inputs, output_tokens = self.plan.inputs_per_request, max(1, row[2])
+        inputs = self.plan.inputs_per_request
+        output_tokens = max(1, row[2])
         timeout_s = self.plan.timeout_for((self._token_s or 0) * output_tokens)
         load_plan = LoadPlan(
             endpoint=self.endpoint,
@@ -169,9 +173,10 @@ def is_refused(reply: Reply) -> bool:
 def _scale_for(refusal: str, tokens: int, scale: float) -> float | None:
     """The scale at which these tokens fit a context length that the refusal states."""
     found = re.search(r"context (?:length|window|size|and KV cache)\D{0,20}(\d[\d,]{2,9})", refusal)
-    if not found or not 0 < (limit := int(found[1].replace(",", ""))) < tokens:
+    if not found:
         return None
-    return scale_to_fit(tokens, limit, scale)
+    limit = int(found[1].replace(",", ""))
+    return scale_to_fit(tokens, limit, scale) if 0 < limit < tokens else None
 
 
 def scale_to_fit(tokens: int, limit_tokens: int, scale: float) -> float:
@@ -183,7 +188,42 @@ def scale_to_fit(tokens: int, limit_tokens: int, scale: float) -> float:
 
 def _token_budgets(fields: object) -> Iterator[int]:
     """The numbers of tokens that an extra body sets aside or demands. An output's limit must be above them."""
-    for name, value in fields.items() if isinstance(fields, dict) else ():
+    if not isinstance(fields, dict):
+        return
+    for name, value in fields.items():
         if type(value) is int and ("budget" in name.lower() or name == "min_tokens"):
             yield value
         yield from _token_budgets(value)
+
+
+def counted_vocabulary(preflight: Preflight, route: Route) -> Vocabulary | None:
+    """Ask a server how it counts a prompt's tokens, so that prompts have the length that the user asked for.
+
+    This reads the usage of a few small requests. Return None if it is missing, or does not follow the prompt.
+    """
+
+    def count(*words: str) -> float | None:
+        prompts = Texts([[ChatMessage("user", " ".join(words))]], verbatim=True, counted=False)
+        reply = preflight.send(replace(route, prompts=prompts), small_row(1))
+        if is_refused(reply):  # Some services have a minimum for the output's length.
+            reply = preflight.send(replace(route, prompts=prompts), small_row(preflight.accepted_output_tokens))
+        tokens = reply.reported.prompt_tokens
+        return tokens / preflight.plan.inputs_per_request if tokens else None
+
+    one = count("a")
+    if not one:
+        return None
+    two = count("a", "a")
+    if not two or two <= one:
+        return None
+    added_tokens = max(0, 2 * one - two)
+    for words in (Vocabulary().words, Grammar(Vocabulary.counted(0, 0).words).typical_words(TYPICAL_WORDS)):
+        tokens = count("a", *words)
+        if not tokens:
+            return None
+        tokens_per_word = (tokens - one) / len(words)
+        if tokens_per_word < 0.5:
+            return None
+        if tokens_per_word == 1:
+            break
+    return Vocabulary.counted(tokens_per_word, added_tokens)

@@ -28,12 +28,16 @@ from harness.traffic.trace import Trace
 from harness.traffic.workload import Workload
 from harness.values import limits_in, times_in
 
-LONGEST_DEFAULT_WINDOW_S, SHORTEST_DEFAULT_WINDOW_S, DEFAULT_COOLDOWN_S = 30, 5, 10
+LONGEST_DEFAULT_WINDOW_S = 30
+SHORTEST_DEFAULT_WINDOW_S = 5
+DEFAULT_COOLDOWN_S = 10
 MIN_DEFAULT_REQUESTS = 400
-SHORTEST_SESSIONS_WINDOW_S, SETTLING_LATENCIES = 60, 2
+SHORTEST_SESSIONS_WINDOW_S = 60
+SETTLING_LATENCIES = 2
 MAX_RPS = 1_000_000
 MAX_TRIAL_INPUTS = 10_000_000
-MAX_MEDIA_BYTES, DEFAULT_IMAGE_SIZE = 48 * 2**20, "512x512"
+MAX_MEDIA_BYTES = 48 * 2**20
+DEFAULT_IMAGE_SIZE = "512x512"
 NOT_WITH_REPLAY = {
     *("profile", "tenant", "prompts", "prompt_tokens", "turns", "think", "images", "audio", "remote_workers")
 }
@@ -104,11 +108,13 @@ class ProfilePlan:
     @property
     def requests(self) -> int | None:
         """A log without times is sent once, unless the user gave another length. So is a trace of sessions."""
-        plan, source = self.plan, self.source
+        plan = self.plan
+        source = self.source
         if isinstance(source, Trace) and source.sessions and not (plan.duration_s or plan.concurrency):
             return plan.requests or round(len(source.times_s) * self.mean_turns)
-        is_once = isinstance(source, RowProfile) and plan.replay and not (plan.duration_s or plan.warmup_s)
-        return plan.requests or (len(source.rows.item) if is_once and isinstance(source, RowProfile) else None)
+        if isinstance(source, RowProfile) and plan.replay and not (plan.duration_s or plan.warmup_s):
+            return plan.requests or len(source.rows.item)
+        return plan.requests or None
 
     def known_workload(self) -> Workload | None:
         """The workload, or None if its rate depends on a probe of the first target."""
@@ -125,14 +131,17 @@ class ProfilePlan:
 
     def at_rate(self, rate_rps: float | None) -> Workload:
         """An open loop at this rate. Without a rate, it is a closed loop at the plan's concurrency."""
-        name, source, plan = self.name, self.source, self.plan
+        name = self.name
+        source = self.source
+        plan = self.plan
         if rate_rps and rate_rps > MAX_RPS:
             raise InputError(f"a rate of {rate_rps:g} a second is over the limit of {MAX_RPS:,}: lower it")
         if rate_rps and isinstance(source, Trace):
             timing = _replay_timing(source, rate_rps, plan)
             requests = float(source.rows_within(timing.duration_s, rate_rps))
         else:
-            timing, requests = self.timing_at(rate_rps), self.requests or 0
+            timing = self.timing_at(rate_rps)
+            requests = self.requests or 0
             if rate_rps and isinstance(source, Profile):
                 requests = max(requests, source.settings.expected_requests(rate_rps, timing))
         if self.has_sessions and self.requests and not plan.duration_s:  # It ends with the last turn.
@@ -140,7 +149,8 @@ class ProfilePlan:
         if timing.duration_s > MAX_DURATION_S:
             days = timing.duration_s / 86_400
             raise InputError(f"{name} would run for {days:,.0f} days: raise --rate, or give --duration")
-        if not (inputs := requests * plan.inputs_per_request) <= MAX_TRIAL_INPUTS:
+        inputs = requests * plan.inputs_per_request
+        if not inputs <= MAX_TRIAL_INPUTS:
             size = f"about {inputs:,.0f} prompts, over the limit of {MAX_TRIAL_INPUTS:,}"
             raise InputError(f"a trial of {name} would schedule {size}: lower the rate, --duration or --requests")
         pace = {"rate_rps": rate_rps, "concurrency": plan.concurrency, "requests": self.requests}
@@ -166,7 +176,8 @@ class ProfilePlan:
     def _workload_of(self, name: str, source: Profile | Trace, **pace: Any) -> Workload:
         """Users who keep a queue full do not stop to think."""
         plan = self.plan
-        prompt, output = (counts_in(each) if each else None for each in (plan.prompt_tokens, plan.output_tokens))
+        prompt = counts_in(plan.prompt_tokens) if plan.prompt_tokens else None
+        output = counts_in(plan.output_tokens) if plan.output_tokens else None
         own = source.settings if isinstance(source, Profile) else ProfileSettings()
         think_s = own.think_s if plan.think_s is None else times_in("--think", plan.think_s)
         return Workload(
@@ -211,7 +222,8 @@ class ProfilePlan:
         needed_s = max(MIN_DEFAULT_REQUESTS, self.wanted_requests) / rate_rps / self.plan.rounds
         window_s = max(shortest_s, math.ceil(min(needed_s, LONGEST_DEFAULT_WINDOW_S)))
         window_s = min(window_s, self.max_window_s)
-        if isinstance(self.source, Profile) and (cycle_s := self.source.settings.cycle_s):
+        if isinstance(self.source, Profile) and self.source.settings.cycle_s:
+            cycle_s = self.source.settings.cycle_s
             return cycle_s if self.source.settings.stages else max(2, math.ceil(window_s / cycle_s)) * cycle_s
         return window_s
 
@@ -221,7 +233,8 @@ def long_enough(workload: Workload, warmup_s: float, duration_s: float) -> Workl
 
     One that has no warm-up, such as a trace, is meant to find the server empty. Spikes get whole cycles.
     """
-    timing, cycle_s = workload.timing, workload.arrivals.cycle_s
+    timing = workload.timing
+    cycle_s = workload.arrivals.cycle_s
     if not timing.warmup_s:
         return workload
     if not workload.is_endless:
@@ -244,7 +257,8 @@ def _replay_timing(trace: Trace, rate_rps: float, plan: Plan) -> Timing:
 def media_of(plan: Plan) -> Media | None:
     width, height = map(int, (plan.image_size or DEFAULT_IMAGE_SIZE).split("x"))
     media = Media(plan.images or 0, width, height, plan.audio_s or 0)
-    if (size_bytes := 3 * media.images * width * height + AUDIO_BYTES_PER_S * media.audio_s) > MAX_MEDIA_BYTES:
+    size_bytes = 3 * media.images * width * height + AUDIO_BYTES_PER_S * media.audio_s
+    if size_bytes > MAX_MEDIA_BYTES:
         cause = (
             f"each request would hold {size_bytes / 2**20:,.0f} MiB of media, over the limit of {MAX_MEDIA_BYTES >> 20}"
         )

@@ -26,9 +26,12 @@ from targets.keys import keys_of
 from targets.settings import MODES, CommonKeys, Deployment, default_keys
 
 Changes = dict[str, int | float]
-MAX_ERROR, MIN_GAIN = 0.25, 0.1
-"""The simulator must reproduce the measured figure this closely, and predict a gain of at least this fraction."""
-LIMIT_FACTORS, SPARE = (2, 4, 8), 1.2
+MAX_ERROR = 0.25
+"""The simulator must reproduce the measured figure this closely."""
+MIN_GAIN = 0.1
+"""It must predict a gain of at least this fraction."""
+LIMIT_FACTORS = (2, 4, 8)
+SPARE = 1.2
 SIZE_KEYS = ("max_batch_size", "max_num_seqs")
 FACTORS: dict[str, dict[str, float]] = {
     "fill_wait": {"max_wait_ms": 0, "batch_size": 0.25},
@@ -51,20 +54,21 @@ def add_predictions(summary: Summary, manifest: Manifest, evidence: EvidenceByRe
     """Add a prediction to the first finding of each result that has one. It takes an open loop."""
     targets = {each.label: each for each in manifest.targets}
     for result in summary.results:
-        target, own = targets[result.target], evidence[result.target, result.profile]
+        target = targets[result.target]
+        own = evidence[result.target, result.profile]
         if any(each.info.patience or each.info.tenants for each in own.rounds):
             continue  # Neither model knows of hang-ups, and a folder does not hold the tenants' priorities.
+        findings = [each for each in summary.findings if (each.target, each.profile) == (result.target, result.profile)]
         if target.settings.get("mode") in MODES and target.modes and result.tail_ms and result.loop == "open":
-            for finding in summary.findings:
-                is_own = (finding.target, finding.profile) == (result.target, result.profile)
-                if is_own and (changes := _changes(finding, target)) and result.inputs_per_request == 1:
+            for finding in findings:
+                changes = _changes(finding, target)
+                if changes and result.inputs_per_request == 1:
                     _predict(finding, changes, target, own, manifest)
                     break
         elif not target.modes and result.tail_ms:
             setting = server_named(result.server).batch_size_setting
-            for finding in summary.findings:
-                is_own = (finding.target, finding.profile) == (result.target, result.profile)
-                if is_own and (finding.code == "unbatched_queue" or _wait_of(finding) in WAITS_FOR_A_SLOT):
+            for finding in findings:
+                if finding.code == "unbatched_queue" or _wait_of(finding) in WAITS_FOR_A_SLOT:
                     _predict_a_higher_limit(finding, setting, own, manifest)
                     break
 
@@ -72,10 +76,12 @@ def add_predictions(summary: Summary, manifest: Manifest, evidence: EvidenceByRe
 def _predict_a_higher_limit(finding: Finding, setting: str, evidence: Evidence, manifest: Manifest) -> None:
     """The limit is doubled until the model keeps up. Its figure is scaled to what the hold measured."""
     hold = evidence.rounds[0]
-    if not (fit := hold.queue_fit) or math.isinf(fit.model.slots):
+    fit = hold.queue_fit
+    if not fit or math.isinf(fit.model.slots):
         return
     models = (fit.model.with_slots(factor * each.slots for each in fit.model.replicas) for factor in LIMIT_FACTORS)
-    if not (model := next((each for each in models if each.peak_rps(fit.conversations) > SPARE * fit.rate_rps), None)):
+    model = next((each for each in models if each.peak_rps(fit.conversations) > SPARE * fit.rate_rps), None)
+    if not model:
         return
     predicted_ms = scaled_figure(TAIL, hold, fit.run(model, fit.rate_rps))
     measured_ms = _tail_ms(evidence.succeeded.latency_ms)
@@ -102,9 +108,12 @@ def _wait_of(finding: Finding) -> str:
 
 
 def _changes(finding: Finding, target: TargetInfo) -> Changes:
-    factors = FACTORS.get(_wait_of(finding), {})
-    values = {key: value for key in factors if isinstance(value := target.settings.get(key), int | float) and value}
-    return {key: math.ceil(value * factors[key]) for key, value in values.items() if key in finding.advice}
+    changes: Changes = {}
+    for key, factor in FACTORS.get(_wait_of(finding), {}).items():
+        value = target.settings.get(key)
+        if isinstance(value, int | float) and value and key in finding.advice:
+            changes[key] = math.ceil(value * factor)
+    return changes
 
 
 def _predict(finding: Finding, changes: Changes, target: TargetInfo, evidence: Evidence, manifest: Manifest) -> None:
@@ -114,7 +123,8 @@ def _predict(finding: Finding, changes: Changes, target: TargetInfo, evidence: E
         return
     try:
         cost = fit(evidence.rounds, needs_sizes=False)
-        before, after = (_replay(target.settings | each, cost, evidence) for each in ({}, changes))
+        before = _replay(target.settings, cost, evidence)
+        after = _replay(target.settings | changes, cost, evidence)
     except InputError:
         return
     if before.latency_ms.empty:
@@ -153,9 +163,8 @@ def _replay(settings: Mapping[str, Any], cost: CostModel, evidence: Evidence) ->
     """Only a built-in policy is ever made from stored settings, so a results folder cannot run code."""
     mode = settings["mode"]
     common = CommonKeys(**{key: settings[key] for key in CommonKeys.__struct_fields__ if key in settings})
-    policy_keys = {
-        key: _as_text(value) for key in keys_of(MODES[mode]) if (value := settings.get(key, [])) not in ([], ())
-    }
+    values = {key: settings.get(key, []) for key in keys_of(MODES[mode])}
+    policy_keys = {key: _as_text(value) for key, value in values.items() if value not in ([], ())}
     return replay(Deployment(mode, common, policy_keys, {}), cost, evidence.rounds[0])
 
 
@@ -167,7 +176,8 @@ def _command(target: TargetInfo, changes: Changes, profile: str, rate_rps: float
         for key, value in target.settings.items()
         if key in defaults and _as_text(value) != _as_text(defaults[key])
     }
-    now, advised = (f"{mode}:{_as_keys(keys)}".removesuffix(":") for keys in (own, own | changes))
+    now = f"{mode}:{_as_keys(own)}".removesuffix(":")
+    advised = f"{mode}:{_as_keys(own | changes)}".removesuffix(":")
     flags = list(_traffic_flags(manifest.arguments, profile))
     return shlex.join(["bench", "compare", f"now={now}", f"advised={advised}", *flags, "--rate", f"{rate_rps:.4g}"])
 
@@ -181,7 +191,9 @@ def _traffic_flags(arguments: list[str], profile: str) -> Iterator[str]:
     yield from ("-p", next(iter(files), profile))
     for flag, value in pairs:
         if flag.replace("--no-", "--") in TRAFFIC_FLAGS:
-            yield from [flag] if value.startswith("--") else [flag, value]
+            yield flag
+            if not value.startswith("--"):
+                yield value
 
 
 def _as_keys(settings: Mapping[str, Any]) -> str:

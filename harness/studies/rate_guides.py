@@ -18,15 +18,22 @@ from harness.analysis.queue_model import MODELLED_TIMES
 from harness.analysis.verdicts.rules import Clause
 from harness.store.summary import BUDGET, GENERATOR, MAX_RATE, SATURATION
 from harness.studies.rate_limit import Line, modelled_line, slots_of_a_replica, tightest_line
-from harness.studies.rate_tries import Tries
+from harness.studies.rate_point import Tries
 
-CLIMB, PRECISION, HALVINGS = 1.5, 1.06, 4
-NEAR, TRIALS_NEAR_LIMIT = 1.12, 4
+CLIMB = 1.5
+PRECISION = 1.06
+HALVINGS = 4
+NEAR = 1.12
+TRIALS_NEAR_LIMIT = 4
 STEP_DOWN = 0.93
-BELOW_LIMIT, BELOW_MODELLED_LIMIT, BELOW_LIMIT_OF_TAIL, TAIL_PERCENT = 0.9, 0.89, 0.85, 90
-"""The fraction of the estimated limit to confirm. Without a model, a high percentile needs more room."""
-MODEL_REACH, MODELLED_TRIES = 1.3, 3
+BELOW_LIMIT = 0.9
+BELOW_MODELLED_LIMIT = 0.89
+BELOW_LIMIT_OF_TAIL = 0.85
+"""These are the fractions of the estimated limit to confirm. Without a model, a high percentile needs more room."""
+TAIL_PERCENT = 90
+MODEL_REACH = 1.3
 """The model is trusted within this factor of the rate that it was fitted at."""
+MODELLED_TRIES = 3
 ROUNDS_TO_RESERVE = 12
 """A bracket stops refining its estimate when the time left would hold only this many rounds of confirmation."""
 
@@ -116,16 +123,17 @@ class Bracket(Guide):
     holds: Sequence[Digest]
 
     def next_search_rps(self, rounds_left: float) -> float | None:
-        tries, point = self.tries, self.tries.last
+        tries = self.tries
+        point = self.tries.last
         if tries.met and tries.missed:
             is_hurried = bool(self.clauses) and rounds_left < ROUNDS_TO_RESERVE + 1
             return self._closer_rps(tries.met.step.rate_rps, tries.missed.step.rate_rps, is_hurried)
         if tries.missed:
             missed_rps = tries.missed.step.rate_rps
             served_rps = point.served_rps if point.is_saturated else missed_rps
-            return (
-                rounded_rps(min(missed_rps, served_rps or missed_rps) / 2) if len(tries.searched) <= HALVINGS else None
-            )
+            if len(tries.searched) > HALVINGS:
+                return None
+            return rounded_rps(min(missed_rps, served_rps or missed_rps) / 2)
         assert tries.met
         met_rps = tries.met.step.rate_rps
         # A rate that was only just met is probably near the limit, unless the same was true of the rates before it.
@@ -140,7 +148,9 @@ class Bracket(Guide):
         if not self.tries.missed:
             return rounded_rps(self.tries.found_rps)
         has_tail = any((each.metric.percent or 0) >= TAIL_PERCENT for each in self.clauses)
-        fraction = STEP_DOWN if not self._line else BELOW_LIMIT_OF_TAIL if has_tail else BELOW_LIMIT
+        fraction = STEP_DOWN
+        if self._line:
+            fraction = BELOW_LIMIT_OF_TAIL if has_tail else BELOW_LIMIT
         return rounded_rps(min(fraction * self.estimated_rps, self.max_rps))
 
     @property
@@ -165,7 +175,8 @@ class Bracket(Guide):
     @cached_property
     def _line(self) -> Line | None:
         """The fit of a latency clause, if the limit is one that latency approaches gradually."""
-        met, missed = self.tries.met, self.tries.missed
+        met = self.tries.met
+        missed = self.tries.missed
         if not (met and missed) or missed.missed == GENERATOR:
             return None
         line = tightest_line(self.clauses, self.holds, met.step.rate_rps)
@@ -174,7 +185,9 @@ class Bracket(Guide):
 
     def _closer_rps(self, met_rps: float, missed_rps: float, is_hurried: bool) -> float | None:
         """The next rate to try once some rate was met and a higher one missed."""
-        middle_rps, tries, line = rounded_rps(math.sqrt(met_rps * missed_rps)), self.tries.in_order, self._line
+        middle_rps = rounded_rps(math.sqrt(met_rps * missed_rps))
+        tries = self.tries.in_order
+        line = self._line
         if missed_rps / met_rps > NEAR**2:
             return middle_rps
         misses = sum(bool(each.missed) and each.step.rate_rps <= NEAR * missed_rps for each in tries)
@@ -200,9 +213,11 @@ class CoarseBracket(Bracket):
     FALL = 1 / STEP
 
     def next_search_rps(self, rounds_left: float) -> float | None:
-        met, missed = self.tries.met, self.tries.missed
+        met = self.tries.met
+        missed = self.tries.missed
         if met and missed:
-            met_rps, missed_rps = met.step.rate_rps, missed.step.rate_rps
+            met_rps = met.step.rate_rps
+            missed_rps = missed.step.rate_rps
             return rounded_rps(math.sqrt(met_rps * missed_rps)) if missed_rps / met_rps > self.STEP**1.5 else None
         growth = self.STEP ** len(self.tries.searched)
         if missed:
