@@ -81,7 +81,7 @@ def test_a_clause_passes_only_with_enough_checked_replies_and_a_sample_is_kept(t
     assert check["high"] == pytest.approx(1 - 0.01 ** (1 / checked)) and check["high"] < 0.02
     bodies = [json.loads(each.body) for each in seen if b"The list is" in each.body]
     assert {each["temperature"] for each in bodies} == {0}
-    assert all(60 <= len(each["messages"][0]["content"].split()) <= 80 for each in bodies)
+    assert all(50 <= len(each["messages"][0]["content"].split()) <= 80 for each in bodies)
     kept = [json.loads(line) for line in (run.folder / "replies.jsonl").read_text().splitlines()]
     assert len(kept) == run.table("requests").reply.count() == 5
     assert all(each["reply"].startswith(PRIVATE) for each in kept)

@@ -139,11 +139,12 @@ def test_neither_side_opens_a_channel_off_loopback_without_a_token(tmp_path, lin
     assert (run.exit_code, "set BATCHLENS_WORKER_TOKEN" in run.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("flag", ["", "--json"])
+@pytest.mark.parametrize("flag", ["--verbose", "--json"])
 def test_a_servers_text_never_becomes_a_command_to_a_ci_runner(tmp_path, flag):
     name = " ".join(["::error::x ##[error]x ##vso[task.complete]"] * 12)
     with mock_server({"/v1/models": {"data": [{"id": name}]}, "/v1/chat/completions": CHAT}) as (url, _):
         run = bench(f"run {url} --rate 40 --requests 5 {flag}", tmp_path)
     assert "error" in run.stdout
-    assert re.findall(r"(?m)^\s*::|##\w*\[", run.stdout + run.stderr) == []
-    assert (json.loads(run.stdout) if flag else run.summary)["results"][0]["model"] == name
+    printed = run.stdout + run.stderr + bench("report out", tmp_path).stdout
+    assert re.findall(r"(?m)^\s*::|##\w*\[", printed) == []
+    assert (json.loads(run.stdout) if flag == "--json" else run.summary)["results"][0]["model"] == name
