@@ -152,7 +152,7 @@ def test_a_real_disk_that_fills_stops_the_load_and_keeps_the_finished_trials(tmp
 
 def test_a_generator_that_cannot_write_its_records_stops_the_run(tmp_path, truth_server):
     def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
 
     run = bench(f"run {truth_server()} -p steady --rate 100 --warmup 0 --duration 60", tmp_path, preexec_fn=limit)
     assert run.exit_code == 4
