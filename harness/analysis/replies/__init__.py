@@ -67,7 +67,7 @@ def verified(verification: Verification, info: TrialInfo) -> Replies:
 
 def speaks_no_language(info: TrialInfo) -> bool:
     """Whether it is a decoder that comes with the reference server."""
-    return info.model in BUILT_IN and info.model_kind in ("decoder", "one-step")
+    return info.model in BUILT_IN and info.model_kind != "encoder"
 
 
 def _why_unchecked(verification: Verification, info: TrialInfo) -> str:
