@@ -118,6 +118,7 @@ def test_no_script_holds_an_expression_and_only_the_comment_gets_the_token():
     assert "token" not in json.dumps([INSTALL, GATE])
 
 
+@pytest.mark.slow
 def test_one_comment_is_updated_and_nobody_elses(job):
     job.use_this_environment()
     assert job.comment("first", token="personal").returncode == 0
@@ -131,6 +132,7 @@ def test_one_comment_is_updated_and_nobody_elses(job):
     assert not (job.folder / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_forks_token_changes_no_exit_code_and_a_push_gets_no_comment(job):
     job.use_this_environment()
     for exit_code in (0, 3):
@@ -142,6 +144,7 @@ def test_a_forks_token_changes_no_exit_code_and_a_push_gets_no_comment(job):
     assert job.texts == []
 
 
+@pytest.mark.slow
 def test_a_gate_that_cannot_run_takes_down_an_earlier_pass(job):
     job.use_this_environment().comment("PASS", name="one")
     done = job.run([GATE, COMMENT], config=AWKWARD, name="one")

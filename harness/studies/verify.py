@@ -31,6 +31,8 @@ from harness.traffic.workload import Workload
 MAX_ROUNDS, MAX_GROWTH, SPARE = 4, 2, 1.1
 """A later round has at most `MAX_GROWTH` times the requests of the first."""
 MAX_IN_FLIGHT, BUSY_QUANTILE = 256, 0.99
+ENOUGH_WRONG = 10
+"""These show what the wrong replies share, so a check that has failed need find no more."""
 LISTS_AT_ONCE, HOPELESS = 3, 12
 """So many doubtful lists are sent alone between looks, since a gross fault is proven long before all have been.
 
@@ -116,8 +118,11 @@ class _Verifier:
         yield from self._send("checked", [number * Checks.WORDINGS for number in numbers])
 
     def resend_alone(self) -> Script[None]:
-        while self.may_go_on and self.check().verdict != "fail":
+        while self.may_go_on:
             verification = self.verification()
+            wrong = sum(each.status == "wrong" for each in verification.judged)
+            if wrong >= ENOUGH_WRONG and self.check().verdict == "fail":
+                return
             still_open = [each for each in verification.outcomes if each.status == "open"]
             unchecked = sum(each.status == "unchecked" for each in verification.outcomes)
             if not still_open or (unchecked >= HOPELESS and not verification.judged):

@@ -112,6 +112,7 @@ def test_a_server_that_soon_notices_is_not_blamed(seen, notices_s):
     assert "abandoned_unknown" not in problems
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seen", [with_log, with_gauges])
 def test_a_stream_that_is_being_written_must_be_dropped_within_a_few_tokens(seen):
     for notices_s, is_found in [(2 * STEP_S, False), (1.2, True)]:
@@ -121,6 +122,7 @@ def test_a_stream_that_is_being_written_must_be_dropped_within_a_few_tokens(seen
         assert bool(judged(seen(played))[0]) == is_found
 
 
+@pytest.mark.slow
 def test_gauges_that_an_idle_server_does_not_refresh_are_not_work():
     assert judged(with_gauges(play(0, rate_rps=0.15, steps=(50, 60)), "vllm"))[0] is None
     assert judged(with_gauges(play(np.inf), "vllm"))[0]
@@ -140,6 +142,7 @@ def test_attempts_that_were_tried_again_count():
     assert judged(with_log(played))[0].evidence["device_fraction"] == approx(played.true_fraction, rel=0.01)
 
 
+@pytest.mark.slow
 def test_other_clients_are_not_taken_for_those_who_left():
     from_the_start, later = play(0, others_from_s=-8), play(0, steps=(5, 30), others_from_s=20)
     assert judged(with_log(from_the_start))[0] is None

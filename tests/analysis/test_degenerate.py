@@ -76,6 +76,7 @@ def test_the_first_requests_stand_in_for_light_load_in_a_closed_loop():
         assert bool(found_in(trial(records, early_replies=early))) == is_found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text_of",
     [

@@ -22,6 +22,7 @@ def slo_summary(rounds, *slos):
     return summary_of(*rounds, command="run", slos=slos, rounds=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fields", [{}, EMPTY, SOME_EMPTY, FORCED_BUT_SHORT, TRUNCATED, THROTTLED])
 def test_an_slo_passes_only_on_the_work_that_was_asked_for(fields):
     summary = slo_summary(rounds_of(**fields), "latency.p95<1s", "error_rate<5%")
@@ -29,11 +30,13 @@ def test_an_slo_passes_only_on_the_work_that_was_asked_for(fields):
     assert not summary.results[0].overloaded
 
 
+@pytest.mark.slow
 def test_empty_replies_are_no_goodput_and_no_measurement():
     summary = slo_summary(rounds_of(**EMPTY), "latency.p95<1s")
     assert (summary.results[0].goodput_rps, summary.verdict) == (0, "invalid")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fields", [SOME_EMPTY, TRUNCATED])
 def test_a_candidate_that_does_less_work_passes_no_gate(fields):
     rounds = [*rounds_of(), *rounds_of(0.04, "b", **fields)]
@@ -41,11 +44,13 @@ def test_a_candidate_that_does_less_work_passes_no_gate(fields):
     assert summary.verdict == "inconclusive"
 
 
+@pytest.mark.slow
 def test_a_target_with_empty_replies_wins_no_comparison():
     [ranking] = summary_of(*rounds_of(), *rounds_of(0.01, "b", **SOME_EMPTY), rounds=5).rankings
     assert (ranking.order, ranking.winner) == (["b", "a"], None)
 
 
+@pytest.mark.slow
 def test_a_tail_that_the_generators_pauses_made_is_not_given_and_fails_nothing():
     rounds = rounds_of(lambda n: 0.01 + 0.03 * (n % 50 == 0), lag_s=lambda n: 0.03 * (n % 50 == 0))
     summary = slo_summary(rounds, "latency.p99<20ms")
@@ -53,6 +58,7 @@ def test_a_tail_that_the_generators_pauses_made_is_not_given_and_fails_nothing()
     assert summary.verdict == "inconclusive"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("processor", "verdict"), [("the same", "fail"), ("another", "inconclusive")])
 def test_sides_from_different_kinds_of_machine_decide_no_gate(processor, verdict):
     manifest = manifest_of("gate", tolerances=["latency.p50=10%"], rounds=5)

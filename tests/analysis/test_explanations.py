@@ -28,6 +28,7 @@ def judged(study, baseline, candidate, seen=lambda made: made, rate_rps=20, **as
     return manifest, *study(manifest).judge(trials)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seen", "source"), [(lambda made: made, "batch_log"), (blind, "timing")])
 @pytest.mark.parametrize(
     ("change", "part", "change_ms"), [("max_wait_ms=12", "fill_wait", 7), ("fixed_ms=9", "compute", 5)]
@@ -41,6 +42,7 @@ def test_a_difference_is_in_the_part_that_was_changed(seen, source, change, part
     assert list(median.changed_settings) == [change.partition("=")[0]]
 
 
+@pytest.mark.slow
 def test_a_change_of_ttft_leaves_out_the_decode_time():
     _, summary, _ = judged(Compare, f"continuous:{DECODER}", f"continuous:{DECODER},fixed_ms=6", rate_rps=4)
     splits = {each.metric: each.split_ms for each in summary.comparisons}
@@ -48,6 +50,7 @@ def test_a_change_of_ttft_leaves_out_the_decode_time():
     assert splits["latency.p50"].compute > 16 * 2 - 0.2
 
 
+@pytest.mark.slow
 def test_every_output_of_a_failed_gate_gives_the_size_the_part_and_the_setting():
     modes = f"dynamic:{ONE_STEP}", f"dynamic:{ONE_STEP},max_wait_ms=20"
     manifest, summary, evidence = judged(Gate, *modes, tolerances=["latency.p50=10%"])
@@ -61,6 +64,7 @@ def test_every_output_of_a_failed_gate_gives_the_size_the_part_and_the_setting()
         assert "max_wait_ms 5 → 20" in text
 
 
+@pytest.mark.slow
 def test_the_winner_of_a_comparison_comes_with_its_reason():
     _, summary, _ = judged(Compare, f"dynamic:{ONE_STEP},max_wait_ms=20", f"dynamic:{ONE_STEP}")
     assert "mostly in filling batch (−1" in " ".join(statements.of_summary(summary))
@@ -92,6 +96,7 @@ def test_a_server_that_shows_nothing_still_gets_an_answer():
     assert "75% before their first token" in finding.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "rate_rps", "code"),
     [
@@ -108,6 +113,7 @@ def test_the_predicted_effect_is_what_its_own_command_would_measure(mode, rate_r
     assert prediction.predicted_ms == approx(confirmed.latency_ms.p95, rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_queue_is_as_deep_as_arrivals_find_it():
     """Each batch empties the queue, so the depth at its start is 0, though most arrivals find the queue full."""
     result, _ = findings_of(f"dynamic:{ONE_STEP},fixed_ms=50,max_wait_ms=0,max_queue_size=4", "steady", 400)

@@ -41,6 +41,7 @@ def measured(mode, profile, rate_rps, duration_s=10):
     return summary.results[0], {finding.code: finding for finding in summary.findings}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "profile", "rate_rps", "cause", "words", "cure", "figure"), CASES, ids=[each[0] for each in CASES]
 )
@@ -52,6 +53,7 @@ def test_a_planted_cause_is_found_and_its_advice_fixes_it(code, profile, rate_rp
     assert getattr(getattr(after, metric), statistic) < getattr(getattr(before, metric), statistic) * 2 / 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "profile", "rate_rps"),
     [
@@ -85,6 +87,7 @@ def test_overload_has_the_rate_that_was_served_as_its_evidence():
     )
 
 
+@pytest.mark.slow
 def test_a_buffering_proxy_and_a_warm_cache_show_in_the_replies_alone():
     buffered = evenly(0.1, first_output_s=lambda n: n * 10 / 1000 + 0.1, chunks=4, itl_ms=[0, 0, 0])
     found = [

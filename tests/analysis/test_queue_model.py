@@ -58,6 +58,7 @@ def test_the_simulator_plays_a_conversation_turn_by_turn():
     assert (hold.records.due_s - hold.records.ended_s.shift())[1:].tolist() == pytest.approx([2, 2], abs=0.001)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kv_tokens", "room"), [(2**20, 60), (100_000, 48), (None, 0)])
 def test_the_streams_of_bursts_count_only_as_far_as_the_kv_cache_holds_them(hold, kv_tokens, room):
     """A stream holds about 1,650 tokens."""
@@ -87,22 +88,26 @@ def hold():
     return simulate(Measure, DECODER, cost=PRODUCTION_COST, **PRODUCTION)[1][-1]
 
 
+@pytest.mark.slow
 def test_the_fit_finds_the_step_costs_from_the_records_alone(hold):
     [model] = hold.queue_fit.model.replicas
     assert (model.step_s, model.stream_s, model.prompt_token_s) == pytest.approx((0.02, 0.00025, 0.00008), rel=0.1)
     assert model.slots == np.inf
 
 
+@pytest.mark.slow
 def test_the_fit_finds_a_limit_of_slots_that_was_reached():
     _, digests = simulate(Measure, f"{DECODER},max_num_seqs=20", cost=PRODUCTION_COST, **PRODUCTION | {"rate": 1.7})
     assert digests[-1].queue_fit.model.slots == 20
 
 
+@pytest.mark.slow
 def test_the_fit_finds_a_token_budget_that_splits_the_prompts():
     _, digests = simulate(Measure, f"{DECODER},max_num_batched_tokens=512", cost=PRODUCTION_COST, **PRODUCTION)
     assert digests[-1].queue_fit.model.replicas[0].token_budget == 512
 
 
+@pytest.mark.slow
 def test_the_fit_is_not_misled_by_turns_that_were_dropped_before_they_told_their_lengths():
     hold = simulate(Measure, DECODER, cost=PRODUCTION_COST, **PRODUCTION | {"rate": 0.24, "turns": 4})[1][-1]
     records, end_s = hold.records.astype({"prompt_tokens": float}), hold.measured.ended_s.max()
@@ -117,6 +122,7 @@ def test_a_turn_that_follows_at_once_waits_for_the_step_that_has_begun():
     assert QueueModel(0.1, 0, 0).play(traffic)["ttft"][1] == pytest.approx(200, abs=1)
 
 
+@pytest.mark.slow
 def test_no_model_fits_when_a_third_of_the_streams_come_from_a_slower_replica(hold):
     records, factor = hold.records, np.where(hold.records.index % 3, 1, 1.5)
     last_s = records.first_output_s + factor * (records.last_output_s - records.first_output_s)
@@ -124,6 +130,7 @@ def test_no_model_fits_when_a_third_of_the_streams_come_from_a_slower_replica(ho
     assert Digest(hold.info, slower).queue_fit is None
 
 
+@pytest.mark.slow
 def test_no_model_is_fitted_to_arrivals_of_an_unknown_kind(hold):
     assert dataclasses.replace(hold, info=replace(hold.info, gap_cv=None)).queue_fit is None
 

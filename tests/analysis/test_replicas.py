@@ -33,6 +33,7 @@ def changed(made, **columns):
     return Digest(made.info, made.records.assign(**columns))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seen", "source"),
     [
@@ -52,6 +53,7 @@ def test_the_first_finding_names_the_slow_replica(seen, source):
     assert not any("faster model" in each.message for each in others)
 
 
+@pytest.mark.slow
 def test_from_timing_alone_the_slow_replica_is_named_by_one_of_its_requests():
     first = summary_of(behind_a_router(one_slow(), header=False)).findings[0]
     assert first.code == "slow_replica"
@@ -59,6 +61,7 @@ def test_from_timing_alone_the_slow_replica_is_named_by_one_of_its_requests():
     assert "estimated from timing" in first.message
 
 
+@pytest.mark.slow
 def test_each_replicas_figures_are_those_of_its_own_log_and_formula():
     result = summary_of(behind_a_router(one_slow())).results[0]
     for replica, (name, own), factor in zip(result.replicas, one_slow().items(), (1, 1.5, 1), strict=True):
@@ -76,6 +79,7 @@ def test_each_replicas_figures_are_those_of_its_own_log_and_formula():
     assert result.timing.step_ms is None
 
 
+@pytest.mark.slow
 def test_two_slow_replicas_of_three_are_both_found():
     made = behind_a_router(replicas_of([mode(1.4), mode(), mode(1.6)]))
     message = fleet_findings(made)["slow_replica"].message
@@ -83,6 +87,7 @@ def test_two_slow_replicas_of_three_are_both_found():
     assert "r0 (1.4" in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "weight", "codes"), [(1.5, 1, ["slow_replica"]), (1, 3, ["uneven_routing"])])
 def test_replicas_that_answer_in_one_step_are_told_slow_from_crowded(factor, weight, codes):
     modes = [f"none:model=synthetic,fixed_ms={40 * each},per_item_ms=0" for each in (factor, 1)]
@@ -93,11 +98,13 @@ def test_replicas_that_answer_in_one_step_are_told_slow_from_crowded(factor, wei
     assert list(fleet_findings(made))[:1] == codes
 
 
+@pytest.mark.slow
 def test_a_replica_that_only_prefills_slowly_is_slow_to_its_first_token():
     made = behind_a_router(replicas_of([mode(), mode(prefill_factor=3)], rate_rps=4))
     assert "Replica r1 is slow: at the same load, a first token" in fleet_findings(made)["slow_replica"].message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3, 5, 8])
 def test_timing_alone_counts_a_healthy_fleet_places_its_streams_and_blames_none(count):
     made = behind_a_router(replicas_of([mode()] * count, at_random(count), 6 * count, seed=count), header=False)
@@ -153,6 +160,7 @@ def test_models_with_workers_of_their_own_are_no_replicas():
     assert changed(made, model=made.records.truth).placement is None
 
 
+@pytest.mark.slow
 def test_a_larger_model_is_not_a_slow_replica():
     made = behind_a_router(one_slow())
     assert not fleet_findings(changed(made, model=np.where(made.records.truth == "r1", "large", "small")))
@@ -170,6 +178,7 @@ def test_a_header_that_names_each_request_is_not_used():
     assert "replica_header_unused" in [each.code for each in result.problems]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seen", [{}, {"streamed": False}, {"header": False, "scraped": True, "streamed": False}])
 def test_a_healthy_replica_with_three_times_the_weight_is_crowded_and_not_slow(seen):
     replicas = replicas_of([mode()] * 3, lambda number, *_: max(0, number % 5 - 2), rate_rps=22)
@@ -179,6 +188,7 @@ def test_a_healthy_replica_with_three_times_the_weight_is_crowded_and_not_slow(s
     assert found["uneven_routing"].evidence["share"] == approx(0.6, abs=0.03)
 
 
+@pytest.mark.slow
 def test_random_routing_queues_requests_beside_free_slots_and_taking_turns_does_not():
     modes = [mode(more=",max_num_seqs=6")] * 3
     found = fleet_findings(behind_a_router(replicas_of(modes, at_random(3), rate_rps=11)))
@@ -186,6 +196,7 @@ def test_random_routing_queues_requests_beside_free_slots_and_taking_turns_does_
     assert not fleet_findings(behind_a_router(replicas_of(modes, in_turn(3), rate_rps=9)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("header", [True, False])
 def test_a_killed_replica_is_named_with_its_time_and_its_cost(header):
     replicas = replicas_of([mode()] * 3, lambda number, due_s, _: number % 3 if due_s < 7 else 1 + number % 2)
@@ -197,6 +208,7 @@ def test_a_killed_replica_is_named_with_its_time_and_its_cost(header):
     assert f"7 s into the window (00:00:07 UTC), and did not come back. That cost {cut} requests" in found.message
 
 
+@pytest.mark.slow
 def test_a_replica_that_was_drained_and_one_that_came_late_are_both_named():
     def route(number, due_s, _):
         up = [each for each in range(3) if not (each == 0 and 2 < due_s < 9) and not (each == 2 and due_s < 10)]
@@ -220,6 +232,7 @@ def test_errors_blame_a_replica_only_if_they_gather_there(failing, codes):
     )
 
 
+@pytest.mark.slow
 def test_rounds_are_pooled_only_if_their_replicas_have_names():
     def rounds(header):
         made = behind_a_router(one_slow(), header=header)
@@ -229,6 +242,7 @@ def test_rounds_are_pooled_only_if_their_replicas_have_names():
     assert summary_of(*rounds(header=False)).results[0].fleet.placed_fraction == approx(0.5, abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_factors_interval_covers_the_truth_though_its_group_has_more_work():
     covered = 0
     for seed in range(20):
@@ -269,6 +283,7 @@ def test_retries_that_succeed_elsewhere_do_not_hide_a_failing_replica():
     assert fleet_findings(trial(records))["failing_replica"].evidence["error_rate"] == approx(0.8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["model", "tenant", "length_class"])
 def test_replicas_with_work_of_their_own_are_not_compared(kind):
     """The one with most of the requests has long ones, and the other gets its own only now and then."""

@@ -46,6 +46,7 @@ def test_membership_goes_by_due_time_and_throughput_by_completion():
     assert result.output_tokens_per_s == 0.8
 
 
+@pytest.mark.slow
 def test_tpot_counts_tokens_and_itl_counts_chunks():
     stream = {"first_output_s": 0.05, "chunks": 3, "itl_ms": [40, 40], "requested_output_tokens": 9}
     result = result_of([record("a", 0, 0.13, output_tokens=9, first_output_tokens=1, **stream)])
@@ -137,6 +138,7 @@ def m_d_1(utilisation, seed):
     return trial(records)
 
 
+@pytest.mark.slow
 def test_overload_is_a_backlog_that_keeps_growing_or_shedding():
     assert not any(m_d_1(0.9, seed).is_overloaded for seed in range(20))
     assert all(m_d_1(1.3, seed).is_overloaded for seed in range(20))
@@ -156,6 +158,7 @@ def compared(baseline, candidate, metric="latency.p50"):
     return next(each for each in summary_of(*trials).comparisons if each.metric == metric)
 
 
+@pytest.mark.slow
 def test_the_ratio_is_that_of_the_pooled_medians_and_its_interval_holds_every_rounds_own():
     baseline_s, candidate_s = np.array([0.1, 0.2, 0.15]), np.array([0.052, 0.09, 0.08])
     found = compared([evenly(each) for each in baseline_s], [evenly(each) for each in candidate_s])
@@ -164,6 +167,7 @@ def test_the_ratio_is_that_of_the_pooled_medians_and_its_interval_holds_every_ro
     assert found.outcome == "better"
 
 
+@pytest.mark.slow
 def test_one_round_shows_only_a_difference_beyond_the_machines_drift_and_noise_shows_none():
     tenfold = compared([evenly(0.1)], [evenly(0.01)])
     assert (tenfold.ratio, tenfold.outcome) == (approx(0.1), "better")

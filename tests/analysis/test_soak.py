@@ -28,6 +28,7 @@ def test_errors_that_set_in_are_a_drift():
     ]
 
 
+@pytest.mark.slow
 def test_noise_one_bad_minute_and_a_rising_load_are_no_drift():
     assert [drift_of(soak(seed=seed)) for seed in range(8)] == [{}] * 8
     assert drift_of(soak(lambda at_s: 1 if 400 < at_s < 450 else 0.1)) == {}

@@ -18,6 +18,7 @@ def verdict(slo, bulk, is_throttled=False, chat=None):
     return summary_of(*trials, command="run", slos=[slo], rounds=5).verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bulk", [LIMITED, {"error": "http_429"}, {"error": "http_503"}, {"error": "timeout"}])
 def test_a_tenant_that_no_rule_covers_may_be_refused_or_starved(bulk):
     assert verdict("latency.p95[tenant=chat]<1s", bulk) == "pass"
@@ -25,6 +26,7 @@ def test_a_tenant_that_no_rule_covers_may_be_refused_or_starved(bulk):
     assert verdict("latency.p95<1s", bulk) == "fail"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bulk", [LIMITED, {"error": "http_429"}])
 def test_the_429s_of_a_throttled_tenant_count_only_where_it_is_named(bulk):
     assert verdict("error_rate<1%", bulk, is_throttled=True) == "pass"
@@ -33,6 +35,7 @@ def test_the_429s_of_a_throttled_tenant_count_only_where_it_is_named(bulk):
     assert verdict("error_rate[tenant=bulk]<60%", bulk, is_throttled=True) == "pass"
 
 
+@pytest.mark.slow
 def test_being_throttled_excuses_no_other_failure_and_no_other_tenant():
     assert verdict("error_rate<1%", {"error": "http_500"}, is_throttled=True) == "fail"
     assert verdict("error_rate<1%", LIMITED, is_throttled=True, chat=LIMITED) == "fail"

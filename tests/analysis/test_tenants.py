@@ -108,6 +108,7 @@ def finding_of(made, *rules):
     return first if first.code == "noisy_tenant" else None
 
 
+@pytest.mark.slow
 def test_the_finding_follows_the_rule_that_was_missed(tmp_path):
     made = mixed(tmp_path)
     for rules in (["ttft.p95<1s"], []):

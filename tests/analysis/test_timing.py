@@ -124,6 +124,7 @@ def test_requests_with_timers_of_their_own_get_no_batch_size(due_s, streamed):
     assert result.estimated_tail_ms is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "rate_rps"), [(f"continuous:{DECODER}", 30), (f"dynamic:{ONE_STEP}", 100), (f"dynamic:{ONE_STEP}", 600)]
 )
@@ -196,6 +197,7 @@ def test_the_servers_metrics_are_cross_checked_and_one_size_at_most_is_shown(fac
     assert len(re.findall(r"mean batch \d", " ".join(note for _, note in coded_notes(result)))) == has_servers_size
 
 
+@pytest.mark.slow
 def test_the_start_of_a_long_trial_gives_no_split_of_a_queue_that_keeps_growing(monkeypatch):
     monkeypatch.setattr(streams, "MAX_CHUNKS", 4000)
     result = result_of(blind(simulated(f"continuous:{DECODER},max_num_seqs=4", "steady", 60)))

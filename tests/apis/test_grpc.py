@@ -94,6 +94,7 @@ def test_an_http_port_is_not_taken_for_grpc():
         first_reply(url.replace("http", "grpc"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("missing", ["hpack", "google.protobuf"])
 def test_without_the_extra_the_install_line_is_given(missing, tmp_path):
     script = f"import sys; sys.modules[{missing!r}] = None; from harness.cli.main import main; sys.exit(main())"

@@ -76,6 +76,7 @@ def serving(api):
     )
 
 
+@pytest.mark.slow
 def test_a_responses_stream_means_what_it_does_to_the_official_client():
     with serving("responses") as (url, seen), openai.OpenAI(base_url=f"{url}/v1", api_key="k") as client:
         turns = [{"type": "message", "role": each.role, "content": each.content} for each in TURNS]
@@ -95,6 +96,7 @@ def test_a_responses_stream_means_what_it_does_to_the_official_client():
     assert ours.hidden_tokens == usage.output_tokens_details.reasoning_tokens
 
 
+@pytest.mark.slow
 def test_a_messages_stream_means_what_it_does_to_the_official_client(monkeypatch):
     with serving("messages") as (url, seen), anthropic.Anthropic(base_url=url, api_key="k") as client:
         turns = [{"role": each.role, "content": each.content} for each in TURNS[1:]]

@@ -33,6 +33,7 @@ def assert_split_adds_up(run):
     assert parts.min().min() >= 0
 
 
+@pytest.mark.slow
 def test_targets_get_the_same_traffic_and_a_clear_difference_ends_the_rounds(run):
     def traffic(trials):
         requests = run.table("requests", trials).query("phase == 'measured'").sort_values("due_s")
@@ -43,10 +44,12 @@ def test_targets_get_the_same_traffic_and_a_clear_difference_ends_the_rounds(run
     assert run.summary["design"]["stopped_by"] == "decided"
 
 
+@pytest.mark.slow
 def test_every_latency_is_the_sum_of_its_parts(run):
     assert_split_adds_up(run)
 
 
+@pytest.mark.slow
 def test_the_tail_is_blamed_on_the_wait_that_was_planted(run):
     unbatched, waiting = run.summary["results"]
     assert max(waiting["tail_ms"], key=waiting["tail_ms"].get) == "fill_wait"
@@ -60,12 +63,14 @@ def test_the_tail_is_blamed_on_the_wait_that_was_planted(run):
     ]
 
 
+@pytest.mark.slow
 def test_the_table_fits_80_columns_and_names_the_model(run):
     assert max(map(len, run.stdout.splitlines())) <= 80
     assert all(words in run.stdout for words in (WAITING, "synthetic on cpu", "filling batch"))
     assert run.stderr.count("round") == 2
 
 
+@pytest.mark.slow
 def test_the_summary_has_the_documented_keys(run):
     assert set(run.summary) == {
         "format",
@@ -95,6 +100,7 @@ def test_the_summary_has_the_documented_keys(run):
     assert " ".join(result["latency_ms"]) == "mean p50 p90 p95 p99 p999 max samples"
 
 
+@pytest.mark.slow
 def test_report_rebuilds_every_output_from_the_facts_alone(run, tmp_path):
     shutil.copytree(run.folder, tmp_path / "out")
     derived = [
@@ -114,6 +120,7 @@ def test_report_rebuilds_every_output_from_the_facts_alone(run, tmp_path):
     assert "requests.parquet" in damaged.stderr
 
 
+@pytest.mark.slow
 def test_a_terminal_without_unicode_still_gets_the_table(run):
     plain = bench("report out", run.folder.parent, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert plain.stdout == run.stdout.encode("ascii", "replace").decode()
@@ -159,6 +166,7 @@ def test_a_production_trace_replays_against_the_torch_model(shared_data, tmp_pat
     assert_split_adds_up(run)
 
 
+@pytest.mark.slow
 def test_a_device_that_is_not_there_is_bad_input(tmp_path):
     run = bench("compare none none:device=cuda:99 --rate 1", tmp_path)
     assert run.exit_code == 2
@@ -166,6 +174,7 @@ def test_a_device_that_is_not_there_is_bad_input(tmp_path):
     assert not run.folder.exists()
 
 
+@pytest.mark.slow
 def test_a_target_that_never_comes_up_exits_4_with_the_end_of_its_log(tmp_path):
     with running("run none --rate 1 --out out", tmp_path) as process:
         eventually(lambda: child(process, "targets.engine")).kill()

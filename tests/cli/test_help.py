@@ -111,6 +111,7 @@ def refusal(command, key):
     return errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)
 def test_a_command_takes_every_flag_that_it_offers_and_none_that_it_hides(command, tmp_path, monkeypatch):
     def accept(*_):

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
@@ -20,11 +21,13 @@ def pieces(*words):
     return st.lists(st.sampled_from(words) | st.characters(), max_size=12).map("".join)
 
 
+@pytest.mark.slow
 @given(DECIMALS, st.sampled_from([("", 1), ("s", 1), ("MS", 0.001), ("m", 60), ("h", 3600)]), SPACE)
 def test_a_duration_is_its_number_times_its_unit(number, unit, space):
     assert seconds("", f"{space}{number}{space}{unit[0]}{space}") == approx(float(number) * unit[1])
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(pieces(*"019.-+e ", "ms", "s", "h", "inf", "nan", "٣") | st.floats())
 def test_any_duration_is_refused_or_in_range(given):
@@ -49,6 +52,7 @@ def test_a_rule_has_the_metric_and_limit_that_were_written(name, percent, number
     assert tolerance.metric == clause.metric
 
 
+@pytest.mark.slow
 @given(
     st.from_regex(r"[\w.-]{1,8}", fullmatch=True),
     st.sets(st.integers(1, 64), min_size=1, max_size=4),
@@ -67,6 +71,7 @@ def test_a_target_has_the_label_and_keys_that_were_written_in_any_order(label, s
     assert set(arguments["preferred_batch_sizes"]) == sizes
 
 
+@pytest.mark.slow
 @settings(max_examples=1000)
 @given(
     st.sampled_from(["", "dynamic:", "continuous:", "http://", "a=", "~"]),

@@ -12,7 +12,6 @@ from tests.support.talker import PRIVATE, shouts_when_busy, talker
 
 LENGTHS = "--prompt-tokens 80 --output-tokens 16 --no-stream"
 BRIEFLY = f"{LENGTHS} --concurrency 6 --requests 24"
-live = pytest.mark.slow
 
 
 def failed_rules(run):
@@ -31,7 +30,7 @@ def every(period, fault):
     return lambda own, others: fault(own, others) if others and next(numbers) % period == 0 else own
 
 
-@live
+@pytest.mark.slow
 def test_a_server_that_shouts_under_load_fails_an_slo_and_no_text_is_stored(tmp_path):
     with talker(shouts_when_busy) as (url, _):
         run = bench(f"run {url} {LENGTHS} --rate 150 --duration 2s --rounds 1 --slo latency.p50<5s", tmp_path)
@@ -52,7 +51,7 @@ def test_a_gate_with_default_checks_fails_a_candidate_that_shouts_under_load(tmp
     assert "!!!!" not in stored_text(run) and PRIVATE not in stored_text(run)
 
 
-@live
+@pytest.mark.slow
 def test_swapped_replies_are_counted_and_their_owner_is_named(tmp_path):
     with talker(every(5, lambda own, others: others[0])) as (url, _):
         run = bench(f"run {url} {BRIEFLY} --verify", tmp_path)
@@ -71,7 +70,7 @@ def test_swapped_replies_are_counted_and_their_owner_is_named(tmp_path):
     assert bench("report out", tmp_path).stdout == run.stdout
 
 
-@live
+@pytest.mark.slow
 def test_a_clause_passes_only_with_enough_checked_replies_and_a_sample_is_kept(tmp_path):
     with talker(delay_s=0.1) as (url, seen):
         run = bench(f"run {url} {BRIEFLY} --slo wrong_rate<2% --keep-replies 5", tmp_path)
@@ -87,7 +86,7 @@ def test_a_clause_passes_only_with_enough_checked_replies_and_a_sample_is_kept(t
     assert all(each["reply"].startswith(PRIVATE) for each in kept)
 
 
-@live
+@pytest.mark.slow
 def test_a_mock_that_always_says_one_thing_is_unchecked_and_not_at_fault(tmp_path):
     with talker(lambda own, others: "!!!!", delay_s=0.1) as (url, _):
         run = bench(f"run {url} {BRIEFLY} --slo wrong_rate<5%", tmp_path)
@@ -96,7 +95,7 @@ def test_a_mock_that_always_says_one_thing_is_unchecked_and_not_at_fault(tmp_pat
     assert "does not copy" in run.stdout
 
 
-@live
+@pytest.mark.slow
 def test_the_faster_side_wins_nothing_if_it_says_the_same_to_every_prompt(tmp_path):
     with talker() as (healthy, _), talker(lambda own, others: "Sorry, no.", delay_s=0.005) as (faulty, _):
         run = bench(f"compare {healthy} {faulty} {BRIEFLY} --rounds 1", tmp_path)
@@ -106,7 +105,7 @@ def test_the_faster_side_wins_nothing_if_it_says_the_same_to_every_prompt(tmp_pa
     assert [each["target"] for each in run.summary["findings"] if each["code"] == "degenerate_replies"] == [faulty]
 
 
-@live
+@pytest.mark.slow
 def test_a_sweep_has_no_best_point_among_those_with_wrong_replies(tmp_path):
     with talker(shouts_when_busy, delay_s=0.1) as (url, _):
         run = bench(f"sweep {url} {LENGTHS} --concurrency 4,8 --requests 16 --slo wrong_rate<20% --out out", tmp_path)
@@ -122,6 +121,7 @@ def test_a_search_gives_no_rate_to_a_server_that_swaps_replies(tmp_path):
     assert (run.exit_code, found["max_rps"], found["limited_by"]) == (1, None, "wrong_rate")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

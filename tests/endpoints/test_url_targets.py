@@ -13,6 +13,7 @@ from tests.support.commands import bench, truth
 QUICK = "-p steady --rate 40 --duration 1 --warmup 0 --cooldown 0"
 
 
+@pytest.mark.slow
 def test_times_and_counts_match_the_servers_own(truth_server, tmp_path):
     url = truth_server("--ttft-ms=200", "--itl-ms=20", "--quirk=role-first", "--quirk=bundled")
     run = bench(f"run {url} -p steady --rate 40 --warmup 1 --duration 2 --json", tmp_path)
@@ -100,6 +101,7 @@ def test_buffering_and_short_answers_are_flagged(truth_server, tmp_path):
     assert "output_length_mismatch" in second - first
 
 
+@pytest.mark.slow
 def test_all_failed_exits_4_and_neither_a_key_nor_markup_gets_through(truth_server, tmp_path):
     secrets = "--header 'Authorization: Bearer sk-hunter2' --extra-body '{\"token\": [\"pw-hunter2\"]}'"
     run = bench(f"run {truth_server('--quirk=echo-key')} {QUICK} {secrets} --prompt-tokens 1", tmp_path)
@@ -125,6 +127,7 @@ def test_running_out_of_descriptors_is_the_generators_problem(truth_server, tmp_
     assert "ulimit" in run.stdout
 
 
+@pytest.mark.slow
 def test_a_url_that_does_not_answer_exits_4(tmp_path):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))

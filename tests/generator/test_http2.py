@@ -80,6 +80,7 @@ def test_a_reply_reads_the_same_however_it_is_cut(read_bytes):
     assert ack.ping_data == b"12345678"
 
 
+@pytest.mark.slow
 def test_a_connection_never_runs_out_of_window():
     pair = Pair()
     for _ in range(20):

@@ -37,6 +37,7 @@ def test_a_reply_that_ends_in_tokens_with_no_text_lasts_until_the_last_of_them(a
     assert check.verdict == "fail"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("counted", [0, 1, 3, 900])
 def test_a_count_that_the_stream_disproves_is_not_used(api, counted):
@@ -86,6 +87,7 @@ def test_tokens_that_a_proxy_releases_in_blocks_give_the_true_tpot():
     assert judged(stream_of("chat", chunks, 0.321, Usage(32), 32))[0].tpot_ms.mean == approx(10, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_late_finish_reason_does_not_lengthen_a_reply_whose_tokens_were_all_seen():
     result, _ = judged(stream_of("chat", [(0.02 * n, " a") for n in range(1, 9)], 0.5, Usage(8), 8))
     assert (result.latency_ms.mean, result.tpot_ms.mean) == approx((160, 20))
@@ -160,6 +162,7 @@ def random_stream(api, rng):
     return made, 1000 * story.now_s, 1000 * story.step_s, quirks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", APIS)
 def test_latency_and_tpot_are_within_5_percent_of_the_truth_or_not_given(api):
     rng, given = random.Random(api), []

@@ -32,6 +32,7 @@ def result_of(made):
     return result, {problem.code for problem in result.problems}
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     bundles=st.lists(st.integers(1, 10), min_size=2, max_size=8),

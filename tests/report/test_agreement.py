@@ -49,6 +49,7 @@ def flowed(text):
     return " ".join(text.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "outcome", "override"), CASES)
 def test_every_output_gives_the_same_answer(tmp_path, command, outcome, override):
     summary, manifest, evidence = hand_made(command, outcome)
@@ -140,6 +141,7 @@ def test_a_wide_interval_is_printed(tmp_path):
     assert "0.16× (0.01 to 4.00)" in written(tmp_path, *hand_made("compare", "no verdict")).text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("profile", "slo"), [("steady", "latency.p50<1s"), ("steady", None), (["steady", "spiky"], "latency.p50<1s")]
 )

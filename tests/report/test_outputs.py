@@ -33,6 +33,7 @@ def nasty(tmp_path_factory):
     return nasty_report(tmp_path_factory.mktemp("nasty"))
 
 
+@pytest.mark.slow
 def test_text_stays_text_in_markdown_junit_csv_and_the_terminal(nasty):
     for name in ("report.md", "summary.md"):
         page = MarkdownIt().enable("table").render((nasty.folder / name).read_text())
@@ -55,12 +56,14 @@ def test_text_stays_text_in_markdown_junit_csv_and_the_terminal(nasty):
     assert [path.name for path in nasty.folder.parent.iterdir()] == ["out"]
 
 
+@pytest.mark.slow
 def test_the_csv_has_the_summarys_figures(nasty):
     rows = list(csv.DictReader(io.StringIO((nasty.folder / "results.csv").read_text("utf-8-sig"))))
     expected = [(each.latency_ms.p50, each.requests.ok) for each in nasty.summary.results]
     assert [(float(row["latency_ms.p50"]), int(row["requests.ok"])) for row in rows] == expected
 
 
+@pytest.mark.slow
 def test_a_chrome_trace_has_every_request_and_batch_in_slices_that_nest(nasty):
     results = ResultsFolder(nasty.folder)
     made, lanes = results.trial_folders()[2].read(), defaultdict(list)
@@ -78,6 +81,7 @@ def test_a_chrome_trace_has_every_request_and_batch_in_slices_that_nest(nasty):
     assert all(one["ts"] + one["dur"] <= other["ts"] for lane in lanes.values() for one, other in pairwise(lane))
 
 
+@pytest.mark.slow
 def test_the_time_axis_has_the_spikes_and_conserves_requests():
     rounds = [simulated("dynamic:model=synthetic", "spiky", 160, 10, number) for number in (1, 2)]
     table = over_the_run(Evidence(rounds))
@@ -143,6 +147,7 @@ def test_the_live_view_shows_the_load_at_80_columns_without_colour(tmp_path):
     assert left_on_a_terminal(shown) == report.strip()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["dies.toml", "http://127.0.0.1:{port}"])
 def test_a_server_that_cannot_be_loaded_still_leaves_ci_its_files(tmp_path, target):
     (tmp_path / "dies.toml").write_text('url = "http://127.0.0.1:{port}"\n[start]\ncommand = ["false"]')

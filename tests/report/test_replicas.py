@@ -3,11 +3,14 @@
 import csv
 import io
 
+import pytest
+
 from harness.analysis.digest import Digest
 from tests.support.reports import NASTY, stored
 from tests.support.routed import behind_a_router, one_slow
 
 
+@pytest.mark.slow
 def test_every_output_has_each_replica_and_its_name_stays_text(tmp_path):
     made = behind_a_router(one_slow())
     made = Digest(made.info, made.records.assign(replica=made.records.replica.replace("r1", NASTY)))

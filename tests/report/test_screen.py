@@ -44,6 +44,7 @@ def simulated(study_class, *targets, **settings):
     return on_screen(summary, study.manifest), summary
 
 
+@pytest.mark.slow
 def test_the_demo_has_every_mode_and_each_class_of_length():
     traffic = {"model": "synthetic-decoder", "profile": "mixed-length", "stream": None, "rate": 25, "rounds": 2}
     modes = "none", "static", "dynamic", "continuous"
@@ -65,6 +66,7 @@ def test_a_failed_gate_gives_its_size_and_cause_and_each_full_name_once():
     assert summary.checks[0].target == f"{LONG},max_num_seqs=8"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "verdict"), [("2s", "pass"), ("150ms", "fail")])
 def test_an_slo_run_is_not_advised_to_get_a_faster_model(limit, verdict):
     text, summary = simulated(Measure, LONG, slo=f"ttft.p90<{limit}", **COARSE)
@@ -75,6 +77,7 @@ def test_an_slo_run_is_not_advised_to_get_a_faster_model(limit, verdict):
     assert ("Next: To meet ttft.p90<150ms" in text) == (verdict == "fail")
 
 
+@pytest.mark.slow
 def test_a_search_for_capacity_shows_the_percentile_that_its_slo_names():
     text, summary = simulated(CapacitySearch, LONG, slo="ttft.p80<1s", launch_rate=6, **COARSE | {"rate": None})
     confirmation = next(line for line in reversed(text.splitlines()) if " round" in line and line.endswith("met"))
@@ -97,6 +100,7 @@ def test_a_large_sweep_keeps_its_best_point():
     assert "more in the report" in text
 
 
+@pytest.mark.slow
 def test_tenants_who_retry_fit(tmp_path):
     made = mixed(tmp_path, bulk_rps=0.7, duration_s=40, give_up_after="ttft=3s", retries=1)
     outcome = stored(tmp_path / "out", [made], command="run", slos=[CHAT_RULE])
@@ -104,6 +108,7 @@ def test_tenants_who_retry_fit(tmp_path):
     assert "Finding: bulk's prefills" in outcome.text
 
 
+@pytest.mark.slow
 def test_a_fleet_fits_and_names_its_slow_replica(tmp_path):
     outcome = stored(tmp_path, [behind_a_router(one_slow())], command="run")
     assert_fits(outcome.text)

@@ -3,6 +3,8 @@
 import csv
 import io
 
+import pytest
+
 from tests.support.reports import stored
 from tests.support.tenant_mixes import CHAT_RULE, mixed, two_tenants
 
@@ -11,6 +13,7 @@ def rows_of(path):
     return list(csv.DictReader(io.StringIO(path.read_text("utf-8-sig"))))
 
 
+@pytest.mark.slow
 def test_every_output_has_the_tenants_and_names_the_noisy_one(tmp_path):
     made = mixed(tmp_path, bulk_rps=0.8, duration_s=60)
     outcome = stored(tmp_path / "out", [made], command="run", slos=[CHAT_RULE])
@@ -30,6 +33,7 @@ def test_every_output_has_the_tenants_and_names_the_noisy_one(tmp_path):
     assert [row["missed"] for row in rows_of(outcome.folder / "groups.csv")] == ["", CHAT_RULE]
 
 
+@pytest.mark.slow
 def test_no_output_calls_a_meant_refusal_a_failure(tmp_path):
     outcome = stored(tmp_path, [two_tenants(throttled=True)], command="run")
     for text in (outcome.verbose_text, *((outcome.folder / name).read_text() for name in ("report.md", "report.html"))):

@@ -43,6 +43,7 @@ def test_the_cache_holds_the_tokens_that_it_did_in_calibration_whatever_the_bloc
     assert max(len(batch.requests) for batch in played.batches) == 3
 
 
+@pytest.mark.slow
 def test_the_mean_is_that_of_an_md1_queue():
     times_s = np.random.default_rng(0).exponential(0.02, 40_000).cumsum().tolist()
     traits = ModelTraits(kind="one-step", max_context_tokens=9, vocabulary_size=1, device="")
@@ -128,6 +129,7 @@ def searched(vary, cost, slo):
     return Simulator(cost, {"": [parse_clause(slo)]}, 0), settings
 
 
+@pytest.mark.slow
 def test_the_search_prefers_no_wait_drops_overloaded_settings_and_flags_extrapolation():
     simulator, settings = searched(
         ["max_batch_size=2,32", "max_wait_ms=0,30"], formula(sizes=6, step=4, sequence=0.6), "latency.p95<40ms"
@@ -141,6 +143,7 @@ def test_the_search_prefers_no_wait_drops_overloaded_settings_and_flags_extrapol
     assert [each.margin for each in small] == [None, None]
 
 
+@pytest.mark.slow
 def test_without_a_rate_the_search_finds_that_of_the_formula():
     """Only a batch size of 1 is fast enough here, and its mean latency is 20 ms at 66.7 requests a second."""
     simulator, settings = searched(
@@ -153,6 +156,7 @@ def test_without_a_rate_the_search_finds_that_of_the_formula():
     assert best.rate_rps == approx(66.7, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("latencies_s", "verdict", "words"),
     [

@@ -22,6 +22,7 @@ def test_a_step_is_named_with_its_size_and_nothing_else():
     assert np.mean([each.after / each.before for each in right]) == approx(1.25, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runs", [6, 12, 30])
 @pytest.mark.parametrize("noise", ["normal", "heavy tails", "bad nights"])
 def test_a_history_with_no_change_rarely_raises_an_alarm(runs, noise):

@@ -33,6 +33,7 @@ def streams(count, tokens):
     return trial(evenly(lambda n: 0.01 + gaps_ms[n].sum() / 1000, count, **fields)), gaps_ms
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_log", [True, False])
 def test_a_folder_and_its_copy_give_the_same_summary_from_disk_as_from_memory(tmp_path, monkeypatch, has_log):
     made = simulated("continuous:model=synthetic-decoder,fixed_ms=1,per_item_ms=0.05", "mixed-length", 60)

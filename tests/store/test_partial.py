@@ -56,6 +56,7 @@ def test_a_stop_because_the_target_froze_says_so():
     assert "target_stalled" in problems
 
 
+@pytest.mark.slow
 def test_the_failures_of_a_partial_trial_do_not_change_the_winner():
     whole = [
         trial(evenly(latency_s * (1 + number / 100)), target=name, round=number)

@@ -147,6 +147,7 @@ def stored(tmp_path):
     return lambda name: shutil.copytree(RELEASED / "format-1" / name, tmp_path / "out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_a_released_folder_opens_whole(folder, tmp_path):
     rebuild([copy := shutil.copytree(folder, tmp_path / "out")])
@@ -174,6 +175,7 @@ def test_a_released_folder_opens_whole(folder, tmp_path):
     assert holds(new, old, ["caveats"])
 
 
+@pytest.mark.slow
 def test_the_results_of_a_sliced_gate_are_those_of_its_holds_and_slices_together(stored):
     folder = stored("sliced-gate")
     for result in rebuild([folder]).summary.results:
@@ -190,6 +192,7 @@ def test_the_results_of_a_sliced_gate_are_those_of_its_holds_and_slices_together
         assert result.latency_ms.p50 == approx(latencies_ms.quantile(0.5, "lower"), rel=0.002)
 
 
+@pytest.mark.slow
 def test_a_folder_that_is_judged_differently_today_gives_both_verdicts_and_keeps_its_summary(stored, tmp_path):
     folder = stored("sliced-gate")
     earlier = (folder / "summary.json").read_bytes()

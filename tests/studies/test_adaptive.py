@@ -15,6 +15,7 @@ NOISY = Machine(drift_sd=0.1, process_sd=0.02)
 MEDIAN = {"rate": 30, "tolerance": "latency.p50=10%"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("slowness", "verdict"), [(1, "pass"), (1.25, "fail")])
 def test_a_default_gate_decides_in_spite_of_drift(slowness, verdict):
     found = summary(Gate, "a=none", "b=none", machine=NOISY._replace(slowness={"b": slowness}))
@@ -24,6 +25,7 @@ def test_a_default_gate_decides_in_spite_of_drift(slowness, verdict):
     assert found.design.load_s < 110
 
 
+@pytest.mark.slow
 def test_a_gate_at_its_tolerance_stops_at_its_budget():
     found = summary(Gate, "a=none", "b=none", machine=Machine(slowness={"b": 1.1}), budget=40, **MEDIAN)
     assert found.verdict == "inconclusive"
@@ -31,12 +33,14 @@ def test_a_gate_at_its_tolerance_stops_at_its_budget():
     assert 25 < found.design.load_s <= 41
 
 
+@pytest.mark.slow
 def test_two_identical_processes_still_get_the_margin_for_a_process():
     check = summary(Gate, "a=none", "b=none", **MEDIAN).checks[0]
     assert check.value == approx(1)
     assert check.high > 1.025
 
 
+@pytest.mark.slow
 def test_slices_do_not_hide_a_candidate_that_cannot_sustain_the_load():
     """The candidate serves 83 requests a second, of the 92 that arrive. The baseline serves 200."""
     machine = Machine(slowness={"a": 0.5, "b": 1.2})
@@ -44,6 +48,7 @@ def test_slices_do_not_hide_a_candidate_that_cannot_sustain_the_load():
     assert {check.rule: check.verdict for check in found.checks}["no_overload"] == "fail"
 
 
+@pytest.mark.slow
 def test_a_result_describes_the_holds_and_the_slices_and_no_burst():
     study, digests = simulate(Gate, "a=none", "b=none", machine=Machine(slowness={"b": 1.1}), budget=40, **MEDIAN)
     own = [each for each in digests if each.info.target == "a"]
@@ -52,6 +57,7 @@ def test_a_result_describes_the_holds_and_the_slices_and_no_burst():
     assert study.judge(digests).summary.results[0].requests.ok == requests
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step_ms", "slice_s"), [(15, 5), (0.5, 0.25)])
 def test_a_spike_that_builds_a_backlog_is_played_whole(step_ms, slice_s):
     """A spike brings 125 requests a second, and a cycle lasts 5 s."""
@@ -61,12 +67,14 @@ def test_a_spike_that_builds_a_backlog_is_played_whole(step_ms, slice_s):
     assert {each.timing.duration_s % 5 for each in sliced} == {0}
 
 
+@pytest.mark.slow
 def test_fresh_plays_no_slices():
     design = summary(Gate, "a=none", "b=none", fresh=True, **MEDIAN).design
     assert design.kind == "fresh"
     assert design.slices == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("slowness", "stopped_by"), [(1.1, "rounds"), (2, "decided")])
 def test_given_rounds_are_a_limit(slowness, stopped_by):
     found = summary(Gate, "a=none", "b=none", machine=Machine(slowness={"b": slowness}), rounds=6, duration=3, **MEDIAN)
@@ -74,6 +82,7 @@ def test_given_rounds_are_a_limit(slowness, stopped_by):
     assert [each.rounds == 6 for each in found.results] == [stopped_by == "rounds"] * 2
 
 
+@pytest.mark.slow
 def test_a_comparison_groups_the_ties_and_names_the_leaders():
     machine = NOISY._replace(slowness={"slow": 1.5})
     [ranking] = summary(Compare, "slow=none", "a=none", "b=none", machine=machine, rate=30).rankings
@@ -112,6 +121,7 @@ def test_a_budget_that_cannot_hold_one_round_is_refused():
         simulate(Gate, "none", "none", rate=30, duration=60, budget=30, cost=formula(step=1))
 
 
+@pytest.mark.slow
 def test_slices_longer_than_planned_do_not_end_a_gate_early():
     machine = Machine(slowness={"b": 1.1})
     found = summary(Gate, "a=none", "b=none", cost=formula(step=300), machine=machine, **MEDIAN | {"rate": 1.2})

@@ -60,6 +60,7 @@ def running_servers(monkeypatch):
     monkeypatch.setattr(ReferenceTarget, "restarts_quickly", False)
 
 
+@pytest.mark.slow
 def test_an_unchanged_server_passes_at_production_size():
     answer, _ = gated(DECODER)
     assert answer.verdict == "pass"
@@ -74,6 +75,7 @@ def test_too_few_slots_fail_and_are_named():
     assert "at most 8 requests at once" in " ".join([answer.headline, *answer.reasons])
 
 
+@pytest.mark.slow
 def test_a_url_passes_with_no_more_at_once_than_its_load_brings(running_servers):
     answer, digests = gated(DECODER)
     largest = max(each.burst.requests for trial in digests for each in trial.bursts)
@@ -91,6 +93,7 @@ def test_slower_steps_fail_a_url_on_cost(running_servers):
     assert answer.summary.checks[0].value == approx(1.2, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_comparison_says_when_the_batch_limits_did_not_come_into_play():
     targets = [f"{DECODER},max_num_seqs={each}" for each in (6, 12)]
     cost = formula("decoder", step=2, sequence=0.1)
@@ -99,6 +102,7 @@ def test_a_comparison_says_when_the_batch_limits_did_not_come_into_play():
     assert "did not come into play" in ranking.reason
 
 
+@pytest.mark.slow
 def test_the_bursts_of_a_round_hold_no_more_requests_than_a_urls_rate_would_bring(running_servers):
     study, digests = simulate(Gate, "a=none", "b=none", rate=2, tolerance="cost=10%")
     sent = [len(each.records) for each in digests if each.info.role == "bursts" and each.info.round]

@@ -31,6 +31,7 @@ def searched(*slos, run=md1, first_rps=30, stop_after=100, **question):
     return summary, summary.capacity[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_rps", [30, 1500])
 def test_it_finds_the_rate_of_the_formula_from_below_or_above(first_rps):
     summary, found = searched("error_rate<1%", "latency.mean<20ms", first_rps=first_rps, launch_rate_rps=200)
@@ -43,6 +44,7 @@ def test_it_finds_the_rate_of_the_formula_from_below_or_above(first_rps):
     assert [point.stage for point in found.curve if point.rate_rps == found.max_rps][-1] == "confirmation"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slos", [[], ["latency.p50<100s"]])
 def test_no_rate_above_saturation_is_reported(slos):
     summary, found = searched(*slos)
@@ -51,6 +53,7 @@ def test_no_rate_above_saturation_is_reported(slos):
     assert summary.verdict == ("pass" if slos else None)
 
 
+@pytest.mark.slow
 def test_max_rate_bounds_every_trial_and_the_answer_is_a_floor():
     _, found = searched("latency.mean<20ms", max_rate_rps=40, launch_rate_rps=20)
     assert max(point.rate_rps for point in found.curve) == found.max_rps == found.at_least_rps == 40
@@ -58,6 +61,7 @@ def test_max_rate_bounds_every_trial_and_the_answer_is_a_floor():
     assert found.headroom == 1
 
 
+@pytest.mark.slow
 def test_a_limit_of_the_generator_is_not_the_servers():
     def run(step, number):
         lag_s = 0.1 * (step.rate_rps > 50)
@@ -86,6 +90,7 @@ def test_too_few_rounds_are_not_taken_for_too_high_a_rate():
     assert "with --rounds 5" in summary.checks[0].reason
 
 
+@pytest.mark.slow
 def test_an_slo_that_no_rate_meets_fails():
     summary, found = searched("latency.p50<5ms")
     assert summary.verdict == "fail"
@@ -93,6 +98,7 @@ def test_an_slo_that_no_rate_meets_fails():
     assert found.limited_by == "latency.p50<5ms"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop_after", [2, 9])
 def test_a_stopped_search_gives_no_rate(stop_after):
     summary, found = searched("latency.mean<20ms", stop_after=stop_after)
@@ -101,6 +107,7 @@ def test_a_stopped_search_gives_no_rate(stop_after):
     assert found.max_rps is None
 
 
+@pytest.mark.slow
 def test_a_slow_server_is_not_taken_for_a_saturated_one():
     def run(step, number):
         return trial(
@@ -125,6 +132,7 @@ def test_a_target_that_only_fails_ends_the_search_even_when_a_trial_is_empty():
     assert summary.verdict in ("inconclusive", "invalid")
 
 
+@pytest.mark.slow
 def test_one_spoiled_trial_does_not_end_the_search_low():
     def run(step, number):
         return queued(step.rate_rps, 0.02 if number == 2 else 0.01, number, duration_s=20, role=step.role)

@@ -32,6 +32,7 @@ def gated(baseline, candidate, *tolerances, rounds=10, **candidate_fields):
 BASE = rounds_at([0.1] * 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factor", "verdict"),
     [(0.5, "pass"), (1, "pass"), (1.03, "pass"), (1.09, "inconclusive"), (1.12, "inconclusive"), (1.2, "fail")],
@@ -40,6 +41,7 @@ def test_the_interval_is_judged_against_the_tolerance(factor, verdict):
     assert gated(BASE, rounds_at(0.1 * factor * NOISE)).verdict == verdict
 
 
+@pytest.mark.slow
 def test_the_risk_of_a_fail_is_shared_by_the_checks_and_that_of_a_pass_is_not():
     candidate = rounds_at(0.1 * NOISE**5)
     alone = gated(BASE, candidate, "latency.mean=10%").checks[0]
@@ -48,6 +50,7 @@ def test_the_risk_of_a_fail_is_shared_by_the_checks_and_that_of_a_pass_is_not():
     assert (alone.baseline_value, alone.candidate_value) == approx((100, 100 * (NOISE**5).mean()))
 
 
+@pytest.mark.slow
 def test_the_rounds_that_an_inconclusive_gate_asks_for_settle_it():
     needed = gated(BASE, rounds_at(0.105 * NOISE**2), rounds=5).checks[0].needed_rounds
     again = gated(rounds_at([0.1] * needed), rounds_at(0.105 * np.resize(NOISE**2, needed)), rounds=needed)
@@ -55,6 +58,7 @@ def test_the_rounds_that_an_inconclusive_gate_asks_for_settle_it():
     assert again.verdict == "pass"
 
 
+@pytest.mark.slow
 def test_a_candidate_that_looks_faster_by_shedding_fails():
     summary = gated(BASE, rounds_at([0.05] * 5, error=lambda n: "http_503" if n % 5 == 0 else None))
     assert summary.checks[0].value == approx(0.5)
@@ -65,6 +69,7 @@ def test_a_candidate_that_looks_faster_by_shedding_fails():
     assert summary.checks[1].value == approx(0.2)
 
 
+@pytest.mark.slow
 def test_a_candidate_that_crashes_or_fails_every_request_fails_the_gate():
     assert gated(BASE[:1], BASE[:1], target_exit_code=-9).verdict == "fail"
     assert gated(BASE, rounds_at([0.001] * 5, error="http_500")).verdict == "fail"
@@ -86,22 +91,26 @@ def test_missing_or_doubtful_data_never_passes(baseline, candidate, verdict):
     assert gated(baseline, candidate).verdict == verdict
 
 
+@pytest.mark.slow
 def test_one_trial_that_the_generator_spoiled_is_left_out_with_a_word():
     summary = gated(BASE, [*BASE[:4], evenly(0.1, lag_s=0.05)])
     assert (summary.verdict, summary.results[1].rounds) == ("pass", 4)
     assert "trials_left_out" in [each.code for each in summary.results[1].problems]
 
 
+@pytest.mark.slow
 def test_a_fail_that_the_valid_rounds_prove_outranks_an_invalid_one():
     assert gated(BASE, [*rounds_at(0.2 * NOISE[:4]), evenly(0.2, lag_s=0.1)]).verdict == "fail"
 
 
+@pytest.mark.slow
 def test_a_percentile_with_nothing_beyond_it_says_how_many_requests_it_needs():
     check = gated(BASE, BASE, "latency.p99.9=10%").checks[0]
     assert check.verdict == "inconclusive"
     assert 0.999**check.needed_requests < 0.025 < 0.999 ** (check.needed_requests / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "verdict"), [(1000, "pass"), (950, "pass"), (800, "fail")])
 def test_throughput_comes_from_the_saturating_trials(count, verdict):
     trials = [trial(BASE[0], round=n, target=label) for label in "ab" for n in range(1, 6)] + [
@@ -121,11 +130,13 @@ def test_throughput_comes_from_the_saturating_trials(count, verdict):
     assert summary.verdict == verdict
 
 
+@pytest.mark.slow
 def test_two_overloaded_sides_settle_nothing():
     trials = [queued(130, 0.01, n, target=label) for label in "ab" for n in range(1, 6)]
     assert summary_of(*trials, command="gate", tolerances=["latency.p50=10%"], rounds=5).verdict == "inconclusive"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "code", "tag"), [(None, 3, "failure"), ("pass", 0, "skipped"), ("fail", 1, "failure")]
 )
@@ -136,6 +147,7 @@ def test_inconclusive_in_the_exit_code_and_in_junit(override, code, tag):
     assert case[0].tag == tag
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("candidate", "winner"),
     [
@@ -158,6 +170,7 @@ def test_compare_names_a_winner_only_when_the_difference_exceeds_the_noise(candi
     assert (ranking.reason is None) == (winner is not None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tolerance", "candidate_fails"), [("latency.mean=10%", True), ("latency.p99=25%", False)])
 def test_the_baselines_failures_hide_no_slowdown(tolerance, candidate_fails):
     def error(number):
@@ -167,6 +180,7 @@ def test_the_baselines_failures_hide_no_slowdown(tolerance, candidate_fails):
     assert gated(rounds_at([0.02] * 5, error=error), candidate, tolerance).checks[0].verdict == "fail"
 
 
+@pytest.mark.slow
 def test_shorter_streams_are_less_work_even_without_usage():
     sides = [
         rounds_at([0.1] * 5, output_tokens=None, first_output_s=lambda n: n / 20 + 0.01, chunks=chunks)

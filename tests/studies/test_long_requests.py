@@ -41,6 +41,7 @@ def at_production_size(study_class, target=DECODER, **settings):
     return study.judge(digests).summary, sum(each.info.load_s for each in digests)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_an_slo_below_the_capacity_passes_in_one_hold_with_the_steady_tpot(seed):
     found, load_s = at_production_size(Measure, rate=1.9, seed=seed)
@@ -52,12 +53,14 @@ def test_an_slo_below_the_capacity_passes_in_one_hold_with_the_steady_tpot(seed)
     assert tpot.low < TPOT_P95_MS[1.9] < tpot.high
 
 
+@pytest.mark.slow
 def test_an_slo_above_the_capacity_fails_in_one_hold():
     found, load_s = at_production_size(Measure, rate=1.25 * CAPACITY_RPS)
     assert (found.verdict, found.checks[1].verdict) == ("fail", "fail")
     assert load_s < 270
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_limit_at_the_true_value_does_not_pass_near_saturation(seed):
     """At 90% of the peak, the tail of TTFT comes from a few long busy periods, which even hours may lack."""
@@ -65,11 +68,13 @@ def test_a_limit_at_the_true_value_does_not_pass_near_saturation(seed):
     assert found.verdict == "inconclusive"
 
 
+@pytest.mark.slow
 def test_one_hold_passes_an_error_rate_but_not_a_time_that_the_model_lacks():
     found, _ = at_production_size(Measure, rounds=1, slo=["error_rate<5%", "itl.p50<1s"])
     assert [each.verdict for each in found.checks] == ["pass", "inconclusive"]
 
 
+@pytest.mark.slow
 def test_a_group_whose_requests_all_fail_is_judged_without_the_model():
     settings = PRODUCTION | {"profile": "mixed-length", "prompt_tokens": None, "output_tokens": None, "length_scale": 8}
     settings |= {"rate": 1, "rounds": 1, "slo": "latency.mean[length=long]<60s"}
@@ -79,6 +84,7 @@ def test_a_group_whose_requests_all_fail_is_judged_without_the_model():
     assert study.judge([*sizing, Digest(hold.info, records)]).summary.verdict != "pass"
 
 
+@pytest.mark.slow
 def test_a_search_steps_down_from_a_modelled_rate_that_fails_by_errors():
     """Its first step misses. The model then chooses a rate at which the server sheds load."""
     settings = STEADY | PRODUCTION | {"rate": 2.6, "slo": SLO}
@@ -95,6 +101,7 @@ def test_a_search_steps_down_from_a_modelled_rate_that_fails_by_errors():
     assert 1.8 < capacity.max_rps <= 2.15
 
 
+@pytest.mark.slow
 def test_a_short_window_of_a_server_that_is_still_filling_passes_nothing():
     """Its own TPOT is far within the limit, which the steady one misses."""
     found, _ = at_production_size(Measure, rate=2.9, warmup=1, duration=8, cooldown=0, slo="tpot.mean<48ms")
@@ -102,6 +109,7 @@ def test_a_short_window_of_a_server_that_is_still_filling_passes_nothing():
     assert found.verdict == "inconclusive"
 
 
+@pytest.mark.slow
 def test_a_given_duration_still_gets_a_warm_up_of_two_latencies():
     _, digests = simulate(Measure, DECODER, cost=PRODUCTION_COST, **PRODUCTION | {"duration": 20})
     timing = digests[-1].info.timing
@@ -111,6 +119,7 @@ def test_a_given_duration_still_gets_a_warm_up_of_two_latencies():
     assert timing.warmup_s == pytest.approx(2 * latency_s, rel=0.1)
 
 
+@pytest.mark.slow
 def test_capacity_starts_from_a_prediction_and_confirms_a_rate_within_six_minutes():
     found, load_s = at_production_size(CapacitySearch, rate=None)
     [capacity] = found.capacity
@@ -121,17 +130,20 @@ def test_capacity_starts_from_a_prediction_and_confirms_a_rate_within_six_minute
     assert load_s < 330
 
 
+@pytest.mark.slow
 def test_a_first_rate_far_from_the_limit_is_corrected_by_what_it_measures():
     [capacity] = at_production_size(CapacitySearch, rate=1)[0].capacity
     assert 0.85 * CAPACITY_RPS < capacity.max_rps < CAPACITY_RPS
     assert len(capacity.curve) <= 4
 
 
+@pytest.mark.slow
 def test_a_search_that_meets_its_slo_at_the_highest_allowed_rate_gives_a_lower_bound():
     [capacity] = at_production_size(CapacitySearch, rate=None, max_rate=1.5)[0].capacity
     assert (capacity.at_least_rps, capacity.limited_by, capacity.upper_rps) == (1.5, "--max-rate", None)
 
 
+@pytest.mark.slow
 def test_the_budget_that_a_refusal_asks_for_is_enough():
     with pytest.raises(InputError, match="give --budget") as refusal:
         at_production_size(CapacitySearch, rate=None, budget="2m")
@@ -139,6 +151,7 @@ def test_the_budget_that_a_refusal_asks_for_is_enough():
     assert at_production_size(CapacitySearch, rate=None, budget=budget)[0].verdict == "pass"
 
 
+@pytest.mark.slow
 def test_the_time_is_said_before_the_load():
     listener = Listener()
     study = Measure.prepare([DECODER], Plan.of(**STEADY | PRODUCTION | {"slo": SLO}), listener)
@@ -147,12 +160,14 @@ def test_the_time_is_said_before_the_load():
     assert float(said_s) == pytest.approx(sum(each.info.load_s for each in digests), rel=0.2)
 
 
+@pytest.mark.slow
 def test_many_short_prompts_are_not_taken_to_keep_the_server_busy_with_prefills():
     """A reply takes 2 s, and each prompt shares the step that gives its first token."""
     hold = first_hold(prompt_tokens=16, output_tokens=70, rate=20)
     assert 4 <= hold.timing.warmup_s <= 6
 
 
+@pytest.mark.slow
 def test_a_hold_goes_on_unbroken_until_its_rounds_are_enough():
     """The model does not cover `itl`, which therefore needs five rounds."""
     study, digests = simulate(Measure, DECODER, cost=PRODUCTION_COST, **PRODUCTION | {"rate": 0.5, "slo": "itl.p50<1s"})
@@ -162,6 +177,7 @@ def test_a_hold_goes_on_unbroken_until_its_rounds_are_enough():
     assert hold.info.timing.duration_s == 5 * study.manifest.profiles[0].settings["duration_s"]
 
 
+@pytest.mark.slow
 def test_a_look_at_a_server_that_has_answered_nothing_decides_nothing():
     study = Measure.prepare([DECODER], Plan.of(**STEADY | PRODUCTION | {"slo": SLO}), Observer())
     sizing = play_sizing(study, SimulatedPlayer(PRODUCTION_COST))
@@ -170,6 +186,7 @@ def test_a_look_at_a_server_that_has_answered_nothing_decides_nothing():
     assert not planned.looks.is_answered(Digest(info, sizing[-1].records[:0]))
 
 
+@pytest.mark.slow
 def test_a_gate_repeats_the_first_round_of_a_stored_hold_that_went_on(tmp_path):
     settings = PRODUCTION | {"rate": 0.5, "slo": "itl.p50<1s", "rounds": 2}
     study, digests = simulate(Measure, DECODER, cost=PRODUCTION_COST, **settings)
@@ -181,6 +198,7 @@ def test_a_gate_repeats_the_first_round_of_a_stored_hold_that_went_on(tmp_path):
     assert hold.is_valid
 
 
+@pytest.mark.slow
 def test_a_stall_that_the_model_knows_nothing_of_denies_the_pass():
     """One request in 25 waits 2 s more, which is too few for the hold's own p95 but may be more in the long run."""
     study, [*sizing, hold] = simulate(Measure, DECODER, cost=PRODUCTION_COST, **PRODUCTION | {"slo": SLO, "rounds": 1})
@@ -191,6 +209,7 @@ def test_a_stall_that_the_model_knows_nothing_of_denies_the_pass():
     assert (ttft.verdict, ttft.value < 1000) == ("inconclusive", True)
 
 
+@pytest.mark.slow
 def test_conversations_are_searched_within_ten_minutes():
     found, load_s = at_production_size(CapacitySearch, rate=None, turns=4)
     [capacity] = found.capacity
@@ -199,6 +218,7 @@ def test_conversations_are_searched_within_ten_minutes():
     assert load_s < 540
 
 
+@pytest.mark.slow
 def test_two_batch_limits_are_compared_at_a_load_where_they_differ():
     small, large = f"small={DECODER},max_num_seqs=2", f"large={DECODER},max_num_seqs=8"
     found = summary(Compare, small, large, cost=PRODUCTION_COST, **PRODUCTION | {"rate": None})
@@ -245,6 +265,7 @@ def test_one_long_hold_decides_an_slo_on_either_side_of_ten_minutes(duration):
     assert (found.verdict, found.results[0].rounds) == ("pass", 1)
 
 
+@pytest.mark.slow
 def test_a_raised_tenant_gets_its_capacity_from_the_model_of_the_mix(tmp_path):
     """Two tenants of the same lengths fill the server together, so chat has what bulk's one a second leaves."""
     profile = mix_file(tmp_path, bulk=(1000, 2000, 200, 400), bulk_rps=1, chat_rps=1)

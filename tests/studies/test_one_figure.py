@@ -26,6 +26,7 @@ def gate():
     return summary(Gate, "a=none", "b=none", machine=machine, rate=30, budget=50, tolerance="latency.p50=10%")
 
 
+@pytest.mark.slow
 def test_dividing_a_gates_medians_gives_the_ratio_of_its_check(gate):
     before, after = (each.latency_ms.p50 for each in gate.results)
     check = gate.checks[0]
@@ -35,12 +36,14 @@ def test_dividing_a_gates_medians_gives_the_ratio_of_its_check(gate):
     )
 
 
+@pytest.mark.slow
 def test_a_gate_has_one_interval_for_a_metric(gate):
     [comparison] = (each for each in gate.comparisons if each.metric == "latency.p50")
     check = gate.checks[0]
     assert (comparison.ratio, comparison.low, comparison.high) == (check.value, check.low, check.high)
 
 
+@pytest.mark.slow
 def test_dividing_a_comparisons_figures_gives_its_ratios_even_if_a_target_left_early():
     machine = NOISY._replace(slowness={"slow": 2})
     found = summary(Compare, "slow=none", "a=none", "b=none", machine=machine, rate=25)
@@ -53,6 +56,7 @@ def test_dividing_a_comparisons_figures_gives_its_ratios_even_if_a_target_left_e
             assert each.ratio == approx(after / before, rel=0.002)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_sixfold_difference_is_never_unclear(seed):
     machine = Machine(drift_sd=0.3, stall_chance=0.1, slowness={"b": 1 / 6})
@@ -62,6 +66,7 @@ def test_a_sixfold_difference_is_never_unclear(seed):
     assert {each.outcome for each in found.comparisons if each.metric in ("latency.p50", "latency.p95")} == {"better"}
 
 
+@pytest.mark.slow
 def test_an_slo_at_its_limit_uses_its_whole_budget_and_blames_no_round_limit():
     """The mean of this M/D/1 queue is 10.302 ms, with the network."""
     found = summary(Measure, "none", rate=2, slo="latency.mean<10.302ms", budget="1h", duration=120)
@@ -71,6 +76,7 @@ def test_an_slo_at_its_limit_uses_its_whole_budget_and_blames_no_round_limit():
     assert "--rounds" not in found.checks[0].reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("slowness", "verdict", "share"), [(2, "fail", 0.6), (1.1, "inconclusive", 1)])
 def test_a_gate_of_targets_that_cannot_be_up_together_stops_when_it_knows(monkeypatch, slowness, verdict, share):
     monkeypatch.setattr(ReferenceTarget, "max_up", 1)
@@ -80,6 +86,7 @@ def test_a_gate_of_targets_that_cannot_be_up_together_stops_when_it_knows(monkey
     assert found.design.load_s <= share * found.design.budget_s
 
 
+@pytest.mark.slow
 def test_traffic_that_needed_several_load_processes_is_not_sliced():
     workers = [WorkerInfo(name=name, clock_error_ms=0, requests=1, records=1) for name in "xy"]
     player = SimulatedPlayer(formula(step=10), machine=Machine(slowness={"b": 1.1}))

@@ -54,6 +54,7 @@ def fail(records, chosen):
     records.loc[chosen, ["error", "error_message"]] = "http_500"
 
 
+@pytest.mark.slow
 def test_the_design_does_not_depend_on_the_noise_of_the_measured_load_and_is_printed_before_it():
     study, lines = prepared()
     digests = play_sizing(study, SimulatedPlayer(SMALL_COST))
@@ -82,6 +83,7 @@ def test_the_checks_do_not_depend_on_the_noise_while_the_run_is_sized():
     assert tolerances[0] == tolerances[1] == tolerances[2]
 
 
+@pytest.mark.slow
 def test_a_pass_names_the_very_checks_that_were_printed():
     study, lines = prepared()
     digests = run_study(study, SimulatedPlayer(SMALL_COST))
@@ -98,6 +100,7 @@ def test_a_pass_names_the_very_checks_that_were_printed():
     assert all(each in answer.headline for each in printed)
 
 
+@pytest.mark.slow
 def test_a_doubled_tail_with_the_same_median_does_not_pass():
     def change(records, info, rng):
         delay(records, 0.06 * (rng.random(len(records)) < 0.1) * (info.role != "bursts"))
@@ -117,12 +120,14 @@ def test_a_slower_prefill_fails_at_production_size():
     assert cost.point.startswith("prefill")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_fifteen_percent_slower_does_not_pass_on_a_noisy_machine(seed):
     machine = Machine(drift_sd=0.1, process_sd=0.02, stall_chance=0.05, slowness={"b": 1.15})
     assert gated(machine=machine, seed=seed).verdict != "pass"
 
 
+@pytest.mark.slow
 def test_slower_tokens_fail_behind_a_long_first_token():
     def change(records, info, rng):
         records["itl_ms"] *= 1.5
@@ -133,6 +138,7 @@ def test_slower_tokens_fail_behind_a_long_first_token():
     assert summary.verdict == verdicts(summary)["cost"] == "fail"
 
 
+@pytest.mark.slow
 def test_errors_that_come_only_while_it_is_busy_fail():
     def change(records, info, rng):
         at_once = records.groupby("due_s").due_s.transform("size")
@@ -141,6 +147,7 @@ def test_errors_that_come_only_while_it_is_busy_fail():
     assert verdicts(gated(change))["error_rate"] == "fail"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "cost"),
     [
@@ -165,6 +172,7 @@ def cut_prompts(records, info, rng):
     records["prompt_tokens"] = records.prompt_tokens.clip(upper=128)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [apology, cut_prompts])
 def test_a_candidate_that_does_less_work_passes_nothing_on_speed(change):
     summary = gated(change)
@@ -172,6 +180,7 @@ def test_a_candidate_that_does_less_work_passes_nothing_on_speed(change):
     assert "pass" not in [each.verdict for each in summary.checks if each.unit == "ratio"]
 
 
+@pytest.mark.slow
 def test_a_candidate_that_does_not_say_how_much_it_read_passes_nothing_on_speed():
     def change(records, info, rng):
         records["prompt_tokens"] = np.nan
@@ -179,6 +188,7 @@ def test_a_candidate_that_does_not_say_how_much_it_read_passes_nothing_on_speed(
     assert verdicts(gated(change))["cost"] == "inconclusive"
 
 
+@pytest.mark.slow
 def test_clean_bursts_do_not_dilute_the_errors_of_the_traffic():
     def change(records, info, rng):
         fail(records, (records.index == 30) & (info.role == "measured"))
@@ -186,6 +196,7 @@ def test_clean_bursts_do_not_dilute_the_errors_of_the_traffic():
     assert verdicts(gated(change, PRODUCTION, PRODUCTION_COST))["error_rate"] == "inconclusive"
 
 
+@pytest.mark.slow
 def test_a_burst_that_is_admitted_slowly_fails_though_each_step_is_as_quick():
     def change(records, info, rng):
         delay(records, 0.1 * (records.groupby("due_s").due_s.transform("size") > 4))

@@ -68,6 +68,7 @@ def served_long_after_a_spike(rate_rps):
     return users.ok[users.due_s > 60].mean()
 
 
+@pytest.mark.slow
 def test_the_recovery_rate_is_below_the_capacity_and_near_that_of_long_runs(searched):
     [found] = searched[2].summary.capacity
     assert found.recovers_at_rps < found.recovery.fails_at_rps <= found.max_rps
@@ -75,6 +76,7 @@ def test_the_recovery_rate_is_below_the_capacity_and_near_that_of_long_runs(sear
     assert served_long_after_a_spike(1.15 * found.recovers_at_rps) < 0.5
 
 
+@pytest.mark.slow
 def test_a_launch_rate_above_the_recovery_rate_is_called_out(searched):
     answer = searched[2]
     assert answer.summary.capacity[0].recovery.replicas == 2
@@ -82,6 +84,7 @@ def test_a_launch_rate_above_the_recovery_rate_is_called_out(searched):
     assert any("above the recovery rate" in each for each in answer.reasons)
 
 
+@pytest.mark.slow
 def test_the_advised_queue_limit_lets_it_recover_from_its_full_capacity(searched):
     before = searched[2]
     [storm] = storms_in(before.summary)
@@ -92,6 +95,7 @@ def test_the_advised_queue_limit_lets_it_recover_from_its_full_capacity(searched
     assert (after.at_least_rps, after.fails_at_rps, after.reason) == (capacity_rps, None, None)
 
 
+@pytest.mark.slow
 def test_the_spikes_change_nothing_of_the_capacity_and_the_folder_gives_the_same(searched, tmp_path):
     study, digests, answer = searched
     without = study.judge([each for each in digests if each.info.role != "recovery"]).summary

@@ -82,6 +82,7 @@ def test_one_round_gives_a_verdict_for_itself_only_if_it_is_long_beside_its_late
     assert short.needed_rounds == 5
 
 
+@pytest.mark.slow
 def test_failures_count_as_over_the_limit():
     failing = evenly(0.001, error=lambda n: "http_500" if n % 20 == 0 else None)
     checks = judged([failing] * 5, "latency.p99<1s", "latency.p90<1s", "latency.mean<1s", "error_rate<1%").checks
@@ -91,11 +92,13 @@ def test_failures_count_as_over_the_limit():
     assert checks[3].low == approx(stats.beta.ppf(risk, 250, 4751))
 
 
+@pytest.mark.slow
 def test_all_failing_is_a_fail_and_no_requests_is_no_pass():
     assert judged([evenly(0.001, error="http_500")] * 5, "latency.p50<1s").verdict == "fail"
     assert judged([[]] * 5, "latency.p50<1s", "error_rate<1%").verdict == "invalid"
 
 
+@pytest.mark.slow
 def test_an_overloaded_target_cannot_pass_a_loose_limit():
     summary = summary_of(
         *(queued(130, 0.01, n) for n in range(1, 6)), command="run", slos=["latency.p50<100s"], rounds=5
@@ -106,6 +109,7 @@ def test_an_overloaded_target_cannot_pass_a_loose_limit():
     ]
 
 
+@pytest.mark.slow
 def test_a_late_generator_neither_passes_nor_fails_the_target():
     assert {judged([evenly(0.2, lag_s=0.19)] * 5, slo).verdict for slo in ("latency.p50<1s", "latency.p50<50ms")} == {
         "invalid"
@@ -117,6 +121,7 @@ def test_a_target_that_crashes_fails_and_a_stopped_run_does_not_pass():
     assert summary_of(trial(evenly(0.01)), command="run", slos=["latency.p50<1s"], rounds=5).verdict == "inconclusive"
 
 
+@pytest.mark.slow
 def test_a_clause_can_be_limited_to_a_group_and_goodput_follows_each_requests_own_limits():
     records = evenly(lambda n: (0.01, 0.05, 0.01, 0.3)[n % 4], length_class=lambda n: "long" if n % 2 else "short")
     summary = judged([records] * 5, "latency.p90[length=short]<20ms", "latency.p90[length=long]<100ms", "goodput>70")
@@ -128,6 +133,7 @@ def test_a_clause_can_be_limited_to_a_group_and_goodput_follows_each_requests_ow
     assert summary.results[0].goodput_rps == approx(75, abs=0.3)
 
 
+@pytest.mark.slow
 def test_a_limit_at_a_queues_true_percentile_seldom_passes():
     """M/M/1 latency is exponential. Taking its requests as independent would pass about four in ten."""
     clause, rng = parse_clause(f"latency.p99<{math.log(100) / 0.3:.4f}ms"), np.random.default_rng(0)
@@ -153,6 +159,7 @@ def test_recovery_from_a_spike_is_the_backlog_over_the_spare_capacity(service_s,
     assert spike.worst_latency_ms == approx((200 * service_s - 1) * 1000, rel=0.03)
 
 
+@pytest.mark.slow
 def test_an_overload_too_slight_for_one_round_shows_over_five_and_a_slow_server_is_not_overloaded():
     slight = [queued(105, 0.01, number, duration_s=5) for number in range(1, 6)]
     assert summary_of(*slight, command="run", slos=["latency.p50<100s"], rounds=5).verdict != "pass"

@@ -47,6 +47,7 @@ def holds_of(study, step_ms):
     return timings, run_study(study, noting)
 
 
+@pytest.mark.slow
 def test_every_combination_is_measured_and_matches_the_formula():
     summary = swept({"concurrency": [16, 1, 4], "output_tokens": ["32", "64"]}, cost_per_hour=3.6)
     assert [each.point for each in summary.results] == [
@@ -61,6 +62,7 @@ def test_every_combination_is_measured_and_matches_the_formula():
         assert point.on_frontier
 
 
+@pytest.mark.slow
 def test_the_best_point_is_the_busiest_that_meets_the_slo():
     summary = swept({"concurrency": [1, 4, 16]}, slo="tpot.p95<10ms")
     assert [(each.meets_slo, each.is_best) for each in summary.sweep] == [(True, False), (True, True), (False, False)]
@@ -71,11 +73,13 @@ def test_the_best_point_is_the_busiest_that_meets_the_slo():
     assert swept({"concurrency": [1, 4]}, slo="tpot.p95<1ms").verdict == "fail"
 
 
+@pytest.mark.slow
 def test_a_point_that_only_queues_is_off_the_frontier():
     summary = swept({"concurrency": [4, 8]}, f"wide={DECODER}", f"narrow={DECODER},max_num_seqs=2", stream=False)
     assert [each.on_frontier for each in summary.sweep] == [True, True, False, False]
 
 
+@pytest.mark.slow
 def test_points_past_an_overload_are_skipped_for_that_target_alone():
     summary = swept({"rate": [5, 30, 40]}, f"wide={DECODER}", f"narrow={DECODER},max_num_seqs=1")
     assert [each.status for each in summary.sweep] == [*["measured"] * 4, "overloaded", "skipped"]
@@ -88,6 +92,7 @@ def test_slow_replies_get_a_window_that_does_not_understate_throughput():
     assert point.output_tokens_per_s == approx(1000 * 8 / 208, rel=0.1)
 
 
+@pytest.mark.slow
 def test_even_the_first_point_of_long_replies_is_measured_once_the_server_has_filled():
     # With n in flight a reply takes 300 (36 + n) ms, and n is the rate times that: 15.4 s at 1 a second.
     [point] = swept({"rate": [1]}, f"{DECODER},max_num_seqs=64", step_ms=36, output_tokens=300, arrivals="even").sweep
@@ -107,6 +112,7 @@ def test_quick_requests_keep_their_short_holds():
     assert sum(each.info.load_s for each in digests if each.info.role != "measured") < 0.5
 
 
+@pytest.mark.slow
 def test_a_sweep_of_long_replies_goes_on_from_its_stored_trials(tmp_path):
     study = prepared({"concurrency": [2, 8]}, output_tokens=300)
     digests = run_study(study, player(36))

@@ -46,6 +46,7 @@ def probed():
     return through_router(Probe, Fleet(slowness=ONE_SLOW), rate=None)
 
 
+@pytest.mark.slow
 def test_a_probe_gives_each_replica_its_own_curve_and_names_the_slow_one(probed):
     found = answer(*probed)
     whole, *replicas = found.summary.curves
@@ -64,6 +65,7 @@ def test_without_a_header_a_fleet_is_not_given_the_steps_of_one_server(slowness,
     assert (curve.is_mixed, curve.step_ms is None) == (is_mixed, is_mixed)
 
 
+@pytest.mark.slow
 def test_the_peak_of_a_fleet_is_that_of_its_slowest_replica_on_each(probed):
     _, digests = probed
     long_prompt_tokens = digests[0].bursts[0].burst.prompt_tokens
@@ -74,12 +76,14 @@ def test_the_peak_of_a_fleet_is_that_of_its_slowest_replica_on_each(probed):
         _from_curve(speed, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("slowness", "verdict"), [((1, 1, 1), "pass"), (ONE_SLOW, "fail")])
 def test_a_gate_through_a_router_fails_for_one_slow_replica(slowness, verdict):
     settings = {"rate": 2, "output_tokens": 20, "prompt_tokens": 200, "tolerance": "cost=10%", "duration": 2}
     assert answer(*through_router(Gate, Fleet(), Fleet(slowness=slowness), **settings)).verdict == verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "pace", "rule", "is_sticky"),
     [
@@ -94,6 +98,7 @@ def test_a_hold_shows_the_speed_of_each_replica_and_the_routing(policy, pace, ru
     assert (fleet.routing.rule, fleet.routing.is_sticky) == (rule, is_sticky)
 
 
+@pytest.mark.slow
 def test_a_few_streams_that_were_not_placed_do_not_spoil_the_fit():
     hold = coarse(Measure, Fleet(), rate=6)[1][-1]
 
@@ -105,6 +110,7 @@ def test_a_few_streams_that_were_not_placed_do_not_spoil_the_fit():
     assert fit_without(2) is None
 
 
+@pytest.mark.slow
 def test_the_capacity_of_a_fleet_and_of_its_survivors_is_just_below_the_truth():
     study, digests = coarse(CapacitySearch, Fleet(), rate=None, slo=SLO, launch_rate=18)
     found = answer(study, digests)
@@ -123,6 +129,7 @@ def test_the_capacity_of_a_fleet_and_of_its_survivors_is_just_below_the_truth():
     assert "on these 3 replicas together" in found.next_step
 
 
+@pytest.mark.slow
 def test_an_slo_run_passes_in_one_hold_and_says_whether_it_survives_a_loss():
     found = answer(*coarse(Measure, Fleet(), rate=3.5, slo=SLO))
     [loss] = found.summary.one_lost
@@ -131,6 +138,7 @@ def test_an_slo_run_passes_in_one_hold_and_says_whether_it_survives_a_loss():
     assert found.reasons[1].startswith("If it lost one of its 3 replicas, it would still hold 3.5")
 
 
+@pytest.mark.slow
 def test_without_a_model_the_survivors_are_given_the_load_that_each_was_seen_to_hold():
     found = answer(*through_router(Measure, Fleet(), **QUICK))
     [loss] = found.summary.one_lost
@@ -139,12 +147,14 @@ def test_without_a_model_the_survivors_are_given_the_load_that_each_was_seen_to_
     assert "pass at 45" in found.reasons[1]
 
 
+@pytest.mark.slow
 def test_a_fleet_that_names_no_replica_is_not_sized_as_one_overloaded_server():
     _, digests = through_router(Measure, Fleet(slowness=(1,) * 6, has_header=False), rate=8, duration=5)
     hold = digests[-1]
     assert hold.info.timing.warmup_s == pytest.approx(2 * hold.succeeded.latency_ms.mean() / 1000, rel=0.3)
 
 
+@pytest.mark.slow
 def test_a_router_whose_replicas_were_not_told_apart_gets_no_count():
     study, digests = through_router(CapacitySearch, Fleet(has_header=False), **QUICK, max_rate=30, launch_rate=100)
     found = answer(study, [dataclasses.replace(each, info=replace(each.info, router="nginx")) for each in digests])

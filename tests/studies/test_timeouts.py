@@ -24,6 +24,7 @@ def played(study_class, *targets, **settings):
     return study, run_study(study, SimulatedPlayer(formula("decoder", step=100)))
 
 
+@pytest.mark.slow
 def test_no_healthy_reply_of_the_sizing_or_the_hold_outlasts_the_default():
     _, digests = played(Measure, DECODER, **REASONING)
     longest_s = [each.requests.latency_ms.max() / 1000 for each in digests]
@@ -32,6 +33,7 @@ def test_no_healthy_reply_of_the_sizing_or_the_hold_outlasts_the_default():
     assert digests[-1].info.timeout_s == approx(3 * 300, rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("settings", "timeout_s"), [({"timeout": 100}, 100), ({"output_tokens": 100}, 120)])
 def test_the_users_timeout_stays_and_so_does_the_default_for_replies_of_seconds(settings, timeout_s):
     _, digests = played(Measure, DECODER, **REASONING | settings)
@@ -43,6 +45,7 @@ def test_a_limit_of_minutes_needs_no_flag():
     assert study.requirements.plan.timeout_s == 3 * 360
 
 
+@pytest.mark.slow
 def test_a_gate_repeats_the_timeout_of_each_stored_profile(tmp_path):
     long = tmp_path / "long.toml"
     long.write_text("[[lengths]]\nname = 'all'\nprompt_tokens = 32\noutput_tokens = 1000\n")

@@ -18,6 +18,7 @@ from tests.support.paths import ROOT
 from tests.support.trials import manifest_of
 
 
+@pytest.mark.slow
 def test_a_slowdown_from_the_eighth_run_is_named_and_fails_the_job(tmp_path):
     for night in range(1, 13):
         store_night(tmp_path / "runs", night, *((10, "new") if night >= 8 else (8, "old")))
@@ -39,12 +40,14 @@ def test_a_slowdown_from_the_eighth_run_is_named_and_fails_the_job(tmp_path):
     assert json.loads(bench("trend runs --json", tmp_path).stdout)["verdict"] is None
 
 
+@pytest.mark.slow
 def test_a_change_that_came_with_a_new_machine_is_marked_and_does_not_fail(tmp_path):
     nights = [store_night(tmp_path, night, 8 if night < 5 else 12, processor=str(night < 5)) for night in range(1, 9)]
     history = read_history(nights, judges=True)
     assert (history.verdict, {each.machine_changed for each in history.changes}) == ("pass", {True})
 
 
+@pytest.mark.slow
 def test_unlike_workloads_and_targets_that_alternate_stay_apart(tmp_path):
     for night, (label, rate_rps) in enumerate([("a", 20), ("b", 20), ("a", 40)] * 2, 1):
         store_night(tmp_path, night, label=label, rate_rps=rate_rps)
@@ -59,6 +62,7 @@ def sizes(history):
     return {each.name: len(each.points) for each in history.series}
 
 
+@pytest.mark.slow
 def test_gates_and_runs_at_their_default_loads_are_two_series_which_old_and_new_folders_share(tmp_path):
     for night in range(1, 13):
         command, load, latency_s = ("gate", 0.2, 0.01) if night <= 6 else ("run", 0.8, 0.02)
@@ -97,6 +101,7 @@ def spoil_night(parent, night, how):
 SPOILED_WITH_A_DATE = ["failed requests", "invalid", "no trial", "requests.parquet"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [*SPOILED_WITH_A_DATE, "manifest.json", "no server"])
 def test_latest_nights_that_measured_nothing_leave_no_pass_standing(tmp_path, how):
     for night in range(1, 7):
@@ -108,6 +113,7 @@ def test_latest_nights_that_measured_nothing_leave_no_pass_standing(tmp_path, ho
     assert [each.folder for each in history.unmeasured] == [str(tmp_path / f"night-{night}") for night in (7, 8, 9)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", SPOILED_WITH_A_DATE)
 def test_only_a_later_run_of_the_same_series_makes_up_for_a_spoiled_night(tmp_path, how):
     for night in range(1, 8):
@@ -120,6 +126,7 @@ def test_only_a_later_run_of_the_same_series_makes_up_for_a_spoiled_night(tmp_pa
     assert read_history([tmp_path], judges=True).verdict == "pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("latest", "flag", "exit_code", "verdict", "red"),
     [
@@ -151,6 +158,7 @@ def test_the_exit_code_headline_junit_and_page_agree(tmp_path, latest, flag, exi
         assert read_history(folders, judges=bool(flag)).verdict == verdict
 
 
+@pytest.mark.slow
 def test_every_run_of_release_1_is_read():
     history = read_history([folder := ROOT / "tests/released/format-1"])
     unread = {each.name for each in folder.iterdir()} - {each.folder.rpartition("/")[2] for each in history.runs}

@@ -88,6 +88,7 @@ def test_the_batching_settings_are_recognised_in_the_start_command(target, limit
     assert (policy.max_batch_size, policy.max_num_batched_tokens) == (limit, budget)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "settings"),
     [
@@ -114,12 +115,14 @@ def test_a_slot_that_cannot_hold_the_longest_request_is_refused_before_any_start
         simulate(Tune, f"{LLAMA}:context=1000", slo=SLO, rate=2, **LONG)
 
 
+@pytest.mark.slow
 def test_the_built_in_mode_is_decided_by_one_long_hold_of_each_setting():
     study, digests = simulate(Tune, f"{DECODER},max_num_seqs=2", slo=SLO, rate=2, vary="max_num_seqs=16", **LONG)
     assert study.judge(digests).summary.tuning.best == f"{DECODER},max_num_seqs=16"
     assert [each.info.role for each in digests if each.info.role != "bursts"] == ["measured"] * 2
 
 
+@pytest.mark.slow
 def test_a_url_fails_as_it_is_whatever_is_predicted_for_other_settings(monkeypatch):
     serve_url_with(monkeypatch, slots=3)
     found = summary(Tune, URL, slo=SLO, rate=2, **LONG)
@@ -134,6 +137,7 @@ def test_a_url_fails_as_it_is_whatever_is_predicted_for_other_settings(monkeypat
     assert best.figures["latency.p50"] == approx(truth.latency_ms.p50, rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_advice_to_raise_a_servers_limit_gives_its_effect(monkeypatch):
     settings = {"rate": 1.5, "duration": 200, "rounds": 1, **LONG}
     serve_url_with(monkeypatch, slots=4)
@@ -151,6 +155,7 @@ def two_tenants(folder, bulk_keys="extra_body = {priority = 1}"):
     return {"profile": str(folder / "mix.toml"), "model": None, "stream": None, "cost": COST}
 
 
+@pytest.mark.slow
 def test_tuning_finds_that_priorities_protect_a_tenant(tmp_path):
     start = f"{DECODER},max_num_batched_tokens=512,scheduling_policy="
     settings = {"slo": "ttft.p90[tenant=chat]<1s", "vary": "scheduling_policy=priority", **two_tenants(tmp_path)}
@@ -165,6 +170,7 @@ def test_a_throttled_tenant_is_refused(tmp_path):
         simulate(Tune, DECODER, slo=SLO, **two_tenants(tmp_path, "throttled = true"))
 
 
+@pytest.mark.slow
 def test_conversations_on_a_known_server_are_simulated_with_its_prefix_cache_and_the_report_says_so(monkeypatch):
     monkeypatch.setattr("harness.studies.tune._confirm", lambda *_: iter(()))
     settings = LONG | {"slo": SLO, "rate": 0.2, "turns": 4, "vary": "max_num_seqs=16"}
@@ -174,6 +180,7 @@ def test_conversations_on_a_known_server_are_simulated_with_its_prefix_cache_and
     assert study.manifest.simulation.predictions[0].figures["ttft.p90"] < 240
 
 
+@pytest.mark.slow
 def test_users_who_give_up_are_simulated(monkeypatch):
     monkeypatch.setattr("harness.studies.tune._confirm", lambda *_: iter(()))
     settings = LONG | {"slo": "latency.p50<60s", "rate": 2, "vary": "max_num_seqs=16"}
@@ -185,6 +192,7 @@ def test_users_who_give_up_are_simulated(monkeypatch):
     assert margins["500ms"] is None
 
 
+@pytest.mark.slow
 def test_no_effect_is_predicted_for_users_who_give_up(monkeypatch):
     serve_url_with(monkeypatch, slots=4)
     findings = summary(Measure, URL, rate=1.5, duration=200, rounds=1, give_up_after="5s", **LONG).findings

@@ -20,6 +20,7 @@ def streamed(target, tokens, tpot_s, **fields):
     return [trial(records, target=target, round=number) for number in range(1, 6)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_forced", [False, True])
 def test_a_side_that_stops_early_wins_nothing_and_is_ranked_per_token(is_forced):
     sides = [
@@ -33,6 +34,7 @@ def test_a_side_that_stops_early_wins_nothing_and_is_ranked_per_token(is_forced)
     assert ("though --ignore-eos was given" in ranking.reason) == is_forced
 
 
+@pytest.mark.slow
 def test_a_baseline_that_stops_early_does_not_fail_a_faster_server():
     sides = [*streamed("a", 3, 0.004), *streamed("b", 24, 0.002)]
     summary = summary_of(*sides, command="gate", tolerances=["latency.p50=25%", "tpot.p50=25%"], rounds=5)
@@ -40,6 +42,7 @@ def test_a_baseline_that_stops_early_does_not_fail_a_faster_server():
     assert "the baseline may have done less work" in summary.checks[0].reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("slowness", "verdicts"), [(1.22, {"pass", "inconclusive"}), (2.5, {"fail"})])
 @pytest.mark.parametrize("settings", [{}, {"tolerance": "latency.p50=10%"}])
 def test_a_stored_baseline_allows_for_a_machine_that_is_slower_today(tmp_path, slowness, verdicts, settings):
@@ -53,6 +56,7 @@ def test_a_stored_baseline_allows_for_a_machine_that_is_slower_today(tmp_path, s
     assert summary.checks[0].high / slowness > 1.25
 
 
+@pytest.mark.slow
 def test_two_runs_that_replaced_spoiled_trials_are_valid_side_by_side(tmp_path):
     for name in "ab":
         trials = [trial(evenly(0.1, 200, lag_s=0.05 if each == 2 else 0), round=each) for each in range(1, 7)]
@@ -62,6 +66,7 @@ def test_two_runs_that_replaced_spoiled_trials_are_valid_side_by_side(tmp_path):
     assert [(each.valid, each.rounds) for each in outcome.summary.results] == [(True, 5)] * 2
 
 
+@pytest.mark.slow
 def test_one_shortfall_of_the_baseline_does_not_excuse_another_of_the_candidate():
     asked = {"is_length_forced": True, "requested_prompt_tokens": lambda n: 1000 + 5 * n}
     baseline = streamed("a", 12, 0.002, prompt_tokens=lambda n: 1000 + 5 * n, **asked)

@@ -86,6 +86,7 @@ def mixed_steps(block_size=16):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cpu", "triton", "graphs"])
 def test_each_backend_matches_the_plain_one_on_a_prefill_step_and_a_mixed_step(name):
     """This case is small enough for the default run, and still launches every kernel of a forward pass."""
@@ -136,6 +137,7 @@ def test_a_step_with_more_rows_than_any_graph_holds_is_still_correct(name):
     assert_agree(*backends(name), [[chunk(job, 0, 2) for job in jobs], [decode(job) for job in jobs]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("shape", [(6, 2, 64), (4, 1, 128), (2, 1, 256)], ids=str)
 def test_16_bit_types_agree_with_float32(name, shape):

@@ -4,6 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 import pynvml
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -35,6 +36,7 @@ def row(start, tokens, width):
     return Row(Job(0, "", 0, [1] * (start + tokens), 1, block_table=list(range(20))), start, tokens, width)
 
 
+@pytest.mark.slow
 def test_a_decoder_step_stays_on_its_device_and_takes_no_more_calls_for_more_rows():
     # A meta tensor has no values, so any synchronisation with the device inside the step would raise.
     decoder, counts = Decoder(tiny_llama(), META, kv_blocks=32, block_size=16), []
@@ -57,6 +59,7 @@ def test_an_encoder_step_stays_on_its_device():
     assert embeddings.shape == (2, 128)
 
 
+@pytest.mark.slow
 def test_bfloat16_on_the_cpu_agrees_with_float32():
     assert_bfloat16_agrees_with_float32("dtype=bfloat16")
 

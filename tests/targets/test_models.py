@@ -46,6 +46,7 @@ def tiny_tokens():
     return sequences
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [*MODE_SWEEP, CHUNKED, "continuous:kv_blocks=78,block_size=4"])
 @pytest.mark.parametrize("attention", ["paged", "plain"])
 def test_the_tiny_decoder_gives_the_same_greedy_tokens_in_every_mode(mode, attention, tiny_tokens):

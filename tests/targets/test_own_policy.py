@@ -63,6 +63,7 @@ def test_a_policy_that_cannot_be_used_is_bad_input(fickle, rest, message):
         deployment_of(f"{fickle}{rest}")
 
 
+@pytest.mark.slow
 def test_an_invalid_decision_returns_an_error_that_names_the_policy_and_the_server_keeps_serving(fickle):
     with serving(f"{fickle}:Fickle:model=synthetic") as url:
         faulty, fine = (httpx.post(f"{url}/v1/completions", json={"prompt": text}) for text in ("a b", "a"))

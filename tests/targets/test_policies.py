@@ -15,6 +15,7 @@ def test_mode_none_serves_one_request_at_a_time():
     assert one_step("none", 0, 0, 1) == [(0, 1, "full"), (0.01, 1, "full"), (1, 1, "full")]
 
 
+@pytest.mark.slow
 def test_mode_none_has_the_mean_latency_of_an_m_d_1_queue():
     arrivals_s = np.random.default_rng(1).exponential(1 / 50, 40_000).cumsum()
     history = play(new_scheduler("none", "one-step"), jobs_of(*((at_s, 1, 1) for at_s in arrivals_s)))
@@ -112,6 +113,7 @@ def test_adaptive_oscillates_around_the_batch_size_that_takes_half_its_target_la
     assert set(np.diff(sizes)) <= {1, -2, -3}
 
 
+@pytest.mark.slow
 def test_adaptive_keeps_batching_when_no_size_can_meet_its_target():
     sizes = [len(batch.requests) for batch in adaptive([0, *[1] * 5000], fixed_s=0.1).batches[1:-1]]
     assert min(sizes) == 64

@@ -123,7 +123,7 @@ print(torch.get_num_threads())
 def test_the_report_says_that_the_plain_backend_ran_and_why(tmp_path):
     (tmp_path / "numba.py").write_text("raise ImportError('Numba is broken here')")
     python_path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    run = bench("run continuous --rate 20 --duration 1", tmp_path, env=os.environ | {"PYTHONPATH": python_path})
+    run = bench("run continuous --rate 20 --duration 1 -v", tmp_path, env=os.environ | {"PYTHONPATH": python_path})
     assert run.result["attention"] == "plain"
     assert run.result["valid"]
     assert "attention_fallback" in run.problems

@@ -41,6 +41,7 @@ def post(url, request_id="", **body):
     return httpx.post(f"{url}/v1/completions", json=body, headers={"x-request-id": request_id}, timeout=30)
 
 
+@pytest.mark.slow
 def test_the_openai_client_gets_the_same_text_by_every_route(client):
     [model] = client.models.list()
     common = {"model": model.id, "max_tokens": 7}
@@ -73,6 +74,7 @@ def test_the_openai_client_raises_its_own_errors(client):
         client.completions.create(model="tiny-decoder", prompt="a", max_tokens=9000, stream=True)
 
 
+@pytest.mark.slow
 def test_a_prompt_gets_the_same_text_alone_and_in_a_batch(url):
     def complete(length):
         return post(url, f"batched-{length}", prompt=list(range(length)), max_tokens=200).json()["choices"][0]["text"]
@@ -84,6 +86,7 @@ def test_a_prompt_gets_the_same_text_alone_and_in_a_batch(url):
     assert together == [complete(length) for length in lengths]
 
 
+@pytest.mark.slow
 def test_the_batch_log_names_each_step_of_a_request(url):
     post(url, "mine", prompt="a b c d e", max_tokens=3)
     batches, [visit] = log_of(url, "mine")
@@ -93,6 +96,7 @@ def test_the_batch_log_names_each_step_of_a_request(url):
     assert visit["outcome"] == "ok"
 
 
+@pytest.mark.slow
 def test_a_client_disconnect_cancels_its_request_and_frees_its_blocks(url):
     body = {"prompt": "a", "max_tokens": 8000, "stream": True}
     with httpx.stream("POST", f"{url}/v1/completions", json=body, headers={"x-request-id": "leaver"}) as response:
@@ -129,6 +133,7 @@ def test_work_stops_for_clients_that_hang_up_unstreamed_and_an_important_request
         assert [each["type"] for each in logged("queued")] == ["visit"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "status"),
     [
@@ -151,6 +156,7 @@ def test_a_bad_body_is_rejected_and_the_server_keeps_serving(url, body, status):
     assert httpx.get(f"{url}/health").status_code == 200
 
 
+@pytest.mark.slow
 def test_metrics_are_the_totals_of_what_was_served():
     with serving("static:batch_size=2,model=synthetic-decoder") as url, ThreadPoolExecutor() as pool:
         list(pool.map(lambda count: post(url, prompt="a " * count, max_tokens=count), (2, 5)))
@@ -163,6 +169,7 @@ def test_metrics_are_the_totals_of_what_was_served():
     assert {name: totals[name] for name in expected} == expected
 
 
+@pytest.mark.slow
 def test_an_encoder_serves_embeddings_to_the_openai_client():
     with serving("dynamic:model=tiny-encoder,max_batch_size=2") as url:
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused")
@@ -203,6 +210,7 @@ def test_a_real_chat_model_stops_at_eos_and_its_requests_match_the_batch_log(tmp
     assert run.result["batches"]["joined_fraction"] == 1
 
 
+@pytest.mark.slow
 def test_rejections_and_queue_timeouts_do_not_wait_for_the_running_step():
     mode = "none:model=synthetic,fixed_ms=600000,max_queue_size=1,queue_timeout_ms=1500"
     with serving(mode) as url, ThreadPoolExecutor() as pool:
@@ -237,6 +245,7 @@ def test_a_port_in_use_gives_a_one_line_error(tmp_path):
     assert "--port" in line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "exit_code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_the_engine_process_exits_with_the_server(number, exit_code):
     with running("serve none --model synthetic --port 0") as server:

@@ -288,6 +288,7 @@ def window_of(made, seed):
     return prompts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most_turns", [None, 20])
 def test_a_hold_of_a_minute_has_the_turns_of_the_long_run(long_sessions, most_turns):
     folder, sessions = long_sessions
@@ -312,6 +313,7 @@ def missed_in(turns, cache_tokens):
     return missed
 
 
+@pytest.mark.slow
 def test_primers_leave_a_small_cache_as_hours_of_traffic_would(long_sessions):
     folder, sessions = long_sessions
     rng, rate_rps, cache_tokens = random.Random(0), 0.04, 50_000
@@ -339,6 +341,7 @@ def test_primers_leave_a_small_cache_as_hours_of_traffic_would(long_sessions):
     assert np.mean(missed) == approx(wanted, abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_typical_seed_has_the_load_that_its_rate_stands_for(long_sessions):
     folder, sessions = long_sessions
     made = workload(folder, rate_rps=0.02)
@@ -346,6 +349,7 @@ def test_a_typical_seed_has_the_load_that_its_rate_stands_for(long_sessions):
     assert len(window_of(made, typical_sessions_seed(made, 1, 0))) == approx(wanted, rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_session_that_is_joined_finds_its_last_prompt_in_the_cache_even_on_a_remote_worker(long_sessions):
     made = workload(long_sessions[0], rate_rps=0.02)
     schedule = made.schedule(0, 1)
