@@ -69,6 +69,12 @@ def test_a_skipped_word_that_recurs_alone_is_the_models_own():
     assert of_lists({7: skipping}, [(7, skipping)]).checked == 49
 
 
+@pytest.mark.parametrize(("ending", "counts"), [("", (49, 0)), (",The", (50, 1))])
+def test_a_reply_that_stops_after_the_start_that_it_was_given_says_nothing(ending, counts):
+    replies = of_lists({7: f'The list is: "{LISTS[7].split()[0]}{ending}'}, [(7, LISTS[7])] * 4)
+    assert (replies.checked, replies.wrong) == counts
+
+
 def test_a_list_that_is_repeated_belongs_to_no_other_request():
     rotated = " ".join(LISTS[3].split()[4:] + LISTS[3].split()[:4])
     loaded = sent("checked", [(3, f"{LISTS[3]} {LISTS[3]}"), (4, rotated)])

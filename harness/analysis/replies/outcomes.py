@@ -98,6 +98,8 @@ class Verification:
             return Outcome(request, "wrong", alone=alone, owner=owner)
         if _holds_its_list(request):
             return Outcome(request, "right")
+        if _ends_with_its_given_start(request):
+            return Outcome(request, "unchecked")
         # A prefix cache may serve the same damage to the same wording. The others differ from their start.
         if not all(map(_holds_its_list, tries[1:] if _lacks_most_of_its_list(request) else tries)):
             return Outcome(request, "unchecked")
@@ -187,6 +189,13 @@ def _holds_its_list(request: Answered) -> bool:
     """The prompt ends with the list's first word, so a reply may start after it."""
     wanted = (request.words or "").partition(" ")[2]
     return bool(wanted) and f" {wanted} " in f" {' '.join(listed_in(request.reply or ''))} "
+
+
+def _ends_with_its_given_start(request: Answered) -> bool:
+    """The prompt says how to start the answer. To stop there obeys it too, so that is often a near tie."""
+    first_word = (request.words or "").partition(" ")[0]
+    reply = request.reply or ""
+    return listed_in(reply) == [first_word] and reply.lower().rstrip('". \n').endswith(first_word)
 
 
 def _lacks_most_of_its_list(request: Answered) -> bool:
