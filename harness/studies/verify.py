@@ -11,10 +11,10 @@ import numpy as np
 
 from harness.analysis.digest import Digest, trials_of
 from harness.analysis.fleet.load import Load
-from harness.analysis.replies import RISK, speaks_no_language, verified
+from harness.analysis.replies import speaks_no_language, verified
 from harness.analysis.replies.outcomes import Verification
-from harness.analysis.verdicts.reply_checks import GROSS_FRACTION, wrong_rate_check
-from harness.analysis.verdicts.rules import wrong_rate_limit
+from harness.analysis.verdicts.clauses import RISK
+from harness.analysis.verdicts.reply_checks import allowed_wrong_fraction, wrong_rate_check
 from harness.plan.design import CHECKS_IN_A_ROUND, LONGEST_REPLY_ALONE_TOKENS, SCREENED
 from harness.stats.intervals import requests_needed
 from harness.store.records import Role
@@ -48,8 +48,7 @@ def verify(experiment: Experiment, trial: PlannedTrial, hold: Digest) -> Script[
     yield from verifier.screen()
     if not verifier.verification().answers_alone:
         return
-    rule = experiment.manifest.question.wrong_rate
-    needed = requests_needed(0, wrong_rate_limit(rule) if rule else GROSS_FRACTION, RISK) or 0
+    needed = requests_needed(0, allowed_wrong_fraction(experiment.manifest.question), RISK) or 0
     first_count = count = max(CHECKS_IN_A_ROUND, math.ceil(SPARE * needed), verifier.in_flight)
     for _ in range(MAX_ROUNDS):
         if not verifier.may_go_on:

@@ -10,6 +10,7 @@ from harness.analysis.digest import Digest, finished, trials_of
 from harness.analysis.replies.degenerate import fingerprints_of, on_one_side, under_load
 from harness.analysis.replies.outcomes import Outcome, Verification
 from harness.analysis.replies.traits import traits_of
+from harness.analysis.verdicts.clauses import RISK, SECTIONS
 from harness.stats.blocks import share
 from harness.stats.intervals import Risks, proportion
 from harness.store.manifest import Manifest, TargetInfo
@@ -17,8 +18,6 @@ from harness.store.records import TrialInfo
 from harness.store.replies import Degenerate, Replies, WrongReply
 from targets.settings import BUILT_IN
 
-RISK = 0.01
-SECTIONS = 5
 PROVING_COUNT = 3
 """Fewer wrong replies may be near ties that rounding decided, unless one holds another request's words."""
 EXAMPLES, SHOWN_CHARACTERS, SHOWN_NUMBERS = 5, 300, 4

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from harness.analysis.replies import RISK
+from harness.analysis.verdicts.clauses import RISK
 from harness.analysis.verdicts.health_checks import rule_out_verdict
 from harness.analysis.verdicts.rules import wrong_rate_limit
 from harness.stats.counts import chance_of_so_few
@@ -15,9 +15,13 @@ GROSS_FRACTION = 0.1
 """Without a limit of the user's, any proven fault fails, and a pass shows that fewer than this share are wrong."""
 
 
+def allowed_wrong_fraction(question: Question) -> float:
+    return wrong_rate_limit(question.wrong_rate) if question.wrong_rate else GROSS_FRACTION
+
+
 def wrong_rate_check(replies: Replies, question: Question) -> Check:
     rule = question.wrong_rate
-    limit = wrong_rate_limit(rule) if rule else GROSS_FRACTION
+    limit = allowed_wrong_fraction(question)
     check = Check(rule=rule or WRONG_RATE, metric=WRONG_RATE, unit="fraction", limit=limit, verdict="inconclusive")
     if replies.low is None or replies.high is None:
         rule_out_verdict(check, f"the replies are unchecked, as {replies.unchecked_reason}")
