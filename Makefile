@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
+# Python compiles only the modules that are used, and must keep them: the tests start hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-slow test-kernels test-load test-memory test-browser servers test-servers test-all-servers test-models test-wheel test-gpu check format
 
 install: $(INSTALLED)

@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any, ClassVar
 
 import gevent
+from gevent.lock import Semaphore
 from gevent.queue import Queue
 from locust import User, events, task
 from locust.exception import StopUser
@@ -38,6 +39,7 @@ MAX_USERS = 1_000_000
 _user_numbers = itertools.count()
 _plans: dict[type, tuple[Workload, LoadPlan]] = {}
 """Each class plans once in a test, since planning would block the users that are already running."""
+_planning = Semaphore()
 
 
 def _add_options(parser: Any) -> None:
@@ -73,8 +75,9 @@ class ProfileUser(User):
     @task
     def play(self) -> None:
         try:
-            if type(self) not in _plans:
-                _plans[type(self)] = self._plan()
+            with _planning:
+                if type(self) not in _plans:
+                    _plans[type(self)] = self._plan()
             workload, plan = _plans[type(self)]
         except (InputError, TargetError) as error:
             self.environment.process_exit_code = 2 if isinstance(error, InputError) else 4

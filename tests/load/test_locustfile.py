@@ -17,20 +17,37 @@ from tests.support.commands import eventually, free_port, truth
 pytestmark = pytest.mark.load
 LOCUST = [str(Path(sys.executable).with_name("locust"))]
 OURS = [*LOCUST, "-f", str(Path(profiles.__file__).with_name("locustfile.py"))]
+# It stops after a count of requests, since Locust's --run-time would include the time that it takes to start.
+USERS_OWN = """
+import gevent
+from harness.load.profile_user import ProfileUser
+
+class Mine(ProfileUser):
+    profile = "steady"
+    rate_rps = 30
+    model = "mine"
+
+    def _plan(self):
+        print("planning")
+        return super()._plan()
+
+    def _report(self, record):
+        super()._report(record)
+        if self.environment.stats.num_requests == 300:
+            gevent.spawn(self.environment.runner.quit)
+"""
 
 
 def test_a_users_own_locustfile_is_an_open_loop_with_ttft(truth_server, tmp_path):
-    (tmp_path / "locustfile.py").write_text(
-        "from harness.load.profile_user import ProfileUser\n"
-        "class Mine(ProfileUser):\n    profile = 'steady'\n    rate_rps = 30\n    model = 'mine'\n"
-    )
+    (tmp_path / "locustfile.py").write_text(USERS_OWN)
     url = truth_server("--ttft-ms=400", "--itl-ms=20", "--quirk=overload")
-    command = [*LOCUST, *f"--headless -u 2 -r 2 -t 4 -H {url} --csv stats".split()]
-    subprocess.run(
+    command = [*LOCUST, *f"--headless -u 2 -r 2 -H {url} --csv stats".split()]
+    done = subprocess.run(
         command, cwd=tmp_path, env=os.environ | {"BATCHLENS_HEADER_X_KEY": "k"}, capture_output=True, timeout=60
     )
+    assert done.stdout.count(b"planning") == 1
     seen, stats = truth(url), pd.read_csv(tmp_path / "stats_stats.csv").set_index("Type")
-    assert len(seen["arrivals_s"]) / (seen["arrivals_s"][-1] - seen["arrivals_s"][0]) == approx(60, rel=0.35)
+    assert len(seen["arrivals_s"]) / (seen["arrivals_s"][-1] - seen["arrivals_s"][0]) == approx(60, rel=0.25)
     assert seen["peak_in_flight"] > 15
     assert seen["bodies"][0]["model"] == "mine"
     assert seen["headers"]["x-key"] == "k"
