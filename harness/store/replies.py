@@ -47,6 +47,8 @@ class Replies(Struct, kw_only=True):
     method: Literal["copy", "numbers", "copy and numbers"] | None = None
     """It is None if nothing could be checked."""
     unchecked_reason: str | None = None
+    is_checkable: bool = True
+    """It is False if no run could check this target, as opposed to this run not having done so."""
     in_flight: int | None = None
     """The load under which they were checked."""
     low: float | None = None

@@ -92,7 +92,16 @@ def test_a_mock_that_always_says_one_thing_is_unchecked_and_not_at_fault(tmp_pat
         run = bench(f"run {url} {BRIEFLY} --slo wrong_rate<5%", tmp_path)
     replies = run.result["replies"]
     assert (run.exit_code, replies["checked"], replies["method"], replies["degenerate"]) == (3, 0, None, None)
-    assert "does not copy" in run.stdout
+    assert "does not copy" in run.stdout and not replies["is_checkable"]
+
+
+@pytest.mark.slow
+def test_a_check_that_the_budget_cuts_short_does_not_pass(tmp_path):
+    with talker(delay_s=0.5) as (url, _):
+        run = bench(f"run {url} {BRIEFLY} --warmup 0 --slo error_rate<50% --verify --budget 4s", tmp_path)
+    verdicts = {each["rule"]: each["verdict"] for each in run.summary["checks"]}
+    assert (run.exit_code, verdicts["wrong_rate"]) == (3, "inconclusive")
+    assert run.result["replies"]["is_checkable"] and run.result["replies"]["checked"] < 44
 
 
 @pytest.mark.slow

@@ -42,7 +42,9 @@ def verified(verification: Verification, info: TrialInfo) -> Replies:
     judged = verification.judged
     wrong = [each for each in judged if each.status == "wrong"]
     if not (wrong or (judged and verification.tells_inputs_apart)):
-        return Replies(unchecked_reason=_why_unchecked(verification, info))
+        if reason := _why_unfinished(verification, info):
+            return Replies(unchecked_reason=reason)
+        return Replies(unchecked_reason=_why_uncheckable(verification, info), is_checkable=False)
     has_lists = {bool(each.request.words) for each in judged}
     is_wrong = np.array([each.status == "wrong" for each in judged], float)
     risks = Risks(RISK, RISK)
@@ -69,18 +71,32 @@ def speaks_no_language(info: TrialInfo) -> bool:
     return info.model in BUILT_IN and info.model_kind != "encoder"
 
 
-def _why_unchecked(verification: Verification, info: TrialInfo) -> str:
+def _why_unfinished(verification: Verification, info: TrialInfo) -> str | None:
+    if not verification.alone_trials and not speaks_no_language(info):
+        return "the run ended before any was sent"
+    if not verification.answers_alone:
+        return None
+    if not verification.loaded:
+        return "the run ended before any was sent under load"
+    return _refusal(verification.loaded)
+
+
+def _refusal(trials: Sequence[Digest]) -> str | None:
+    for trial in trials:
+        if not trial.requests.ok.any():
+            message = next(iter(trial.records.error_message.dropna()), "none was sent")
+            return f"every checked request failed: {message}"
+    return None
+
+
+def _why_uncheckable(verification: Verification, info: TrialInfo) -> str:
     if speaks_no_language(info):
         return f"{info.model} has no trained weights, so it cannot copy a list of words"
     trials = [*verification.alone_trials, *verification.loaded]
-    if not trials:
-        return "the run ended before any was sent"
-    if refusing := next((each for each in trials if not each.requests.ok.any()), None):
-        return f"every checked request failed: {next(iter(refusing.records.error_message.dropna()), 'none was sent')}"
+    if refusal := _refusal(trials):
+        return refusal
     if not any(each.records.reply.notna().any() for each in trials):
         return "its replies hold neither numbers with fractions, nor text that can be asked for at temperature 0"
-    if not verification.loaded and verification.answers_alone:
-        return "the run ended before any was sent under load"
     if any(each.records.check_words.notna().any() for each in trials):
         return "the model does not copy a list of words, even alone"
     if verification.tells_inputs_apart:

@@ -38,7 +38,7 @@ def wrong_rate_check(replies: Replies, question: Question) -> Check:
 
 
 def reply_checks(manifest: Manifest, profile: str, found: Mapping[str, Replies]) -> Iterator[Check]:
-    """A check that the user did not name is given only if it is decided."""
+    """An undecided check is given if the user set its limit, or asked for it of a target that can be checked."""
     question, baseline = manifest.question, manifest.targets[0].label
     for target, replies in found.items():
         if replies.degenerate:
@@ -46,9 +46,10 @@ def reply_checks(manifest: Manifest, profile: str, found: Mapping[str, Replies])
             yield Check(target=target, profile=profile, rule=NOT_DEGENERATE, verdict="fail", reason=reason)
         check = wrong_rate_check(replies, question)
         check.target, check.profile = target, profile
+        is_promised = question.wrong_rate or (question.verifies and replies.is_checkable)
         if not question.verifies and _may_be_quantised(replies):
             yield from _against_the_baseline(check, replies, found.get(baseline))
-        elif question.wrong_rate or check.verdict != "inconclusive":
+        elif is_promised or check.verdict != "inconclusive":
             yield check
 
 
