@@ -171,6 +171,7 @@ def _sizes(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> lis
     if verdict == "pass":
         measured.sort(key=lambda each: not each.value)  # That nothing failed says least.
         return [f"Nearest to its limit: {_size(each, summary, manifest)}." for each in measured[:1]]
+    measured = [each for each in measured if each.value or verdict == "fail"]
     if verdict == "fail":  # The headline has the size of a gate's failure.
         measured = [each for each in measured if not checks.is_tolerance(each)]
     sentences = [f"The {_size(each, summary, manifest)}." for each in measured[:MAX_MISSES]]

@@ -280,9 +280,9 @@ def _timing_note(result: Result) -> str | None:
     if step_ms := timing.step_ms:
         times = [f"{number(step_ms[size])} ms at size {size}" for size in dict.fromkeys([min(step_ms), max(step_ms)])]
         facts.append(f"a step takes {' and '.join(times)}")
-    note = f"estimated from timing: {', '.join(facts)}"
+    sentences = [", ".join(facts)] if facts else []
     if phases := timing.tail_phases_ms:
         shown = [phase for phase in PHASES if phase != "retrying" or phases.retrying]
         times = [f"{PHASES[phase]} {number(getattr(phases, phase))} ms" for phase in shown]
-        note += f". The slowest 5%: {', '.join(times)}"
-    return note
+        sentences.append(f"in the slowest 5%, {', '.join(times)}")
+    return f"estimated from timing: {'; '.join(sentences)}" if sentences else None

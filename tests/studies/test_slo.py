@@ -171,3 +171,9 @@ def test_a_burst_of_errors_in_one_round_fails_the_error_rate():
     [check] = judged([*[evenly(0.01, 362)] * 4, burst], "error_rate<1%").checks
     assert check.value == approx(155 / 1811)
     assert check.verdict == "fail"
+
+
+def test_a_burst_of_errors_fails_a_percentile_that_it_is_far_beyond():
+    burst = evenly(0.01, 363, error=lambda number: "http_500" if number < 155 else None)
+    checks = judged([*[evenly(0.01, 362)] * 4, burst], "latency.p99<1s", "latency.p95<1s", "latency.p50<1s").checks
+    assert [check.verdict for check in checks] == ["fail", "inconclusive", "pass"]

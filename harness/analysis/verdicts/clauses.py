@@ -155,7 +155,7 @@ def judge(
     elif _fails_by_failures(clause, filled, risks):
         check.verdict = "fail"
         check.reason = "failures count as over the limit"
-    elif metric.name == "error_rate" and _error_rate_low(filled, risks) > ERROR_BURST_FACTOR * clause.limit:
+    elif _fails_by_a_burst(clause, filled, risks):
         check.verdict = "fail"
         check.reason = "the errors came in a burst, but far too many for the limit"
     elif clause.is_met_by(worst) and len(filled) >= SECTIONS:
@@ -220,9 +220,16 @@ def _fails_by_failures(clause: Clause, parts: Sequence[Sample], risks: Risks) ->
     return share([(part > clause.limit).astype(np.float64) for part in parts], risks).low > 1 - percent / 100
 
 
-def _error_rate_low(parts: Sequence[Sample], risks: Risks) -> float:
-    """The exact lower bound of the pooled error rate, which ignores how the errors fell among the rounds."""
-    return proportion(round(sum(part.sum() for part in parts)), sum(map(len, parts)), risks).low
+def _fails_by_a_burst(clause: Clause, parts: Sequence[Sample], risks: Risks) -> bool:
+    """Whether far more requests failed than the clause allows, however unevenly they fell among the rounds."""
+    pooled = np.concatenate(parts)
+    if clause.metric.name == "error_rate":
+        failed, allowed_fraction = pooled.sum(), clause.limit
+    elif clause.metric.percent:
+        failed, allowed_fraction = np.isinf(pooled).sum(), 1 - clause.metric.percent / 100
+    else:
+        return False
+    return proportion(round(failed), len(pooled), risks).low > ERROR_BURST_FACTOR * allowed_fraction
 
 
 def _explain_inconclusive(
