@@ -1,6 +1,7 @@
 """The progress of a run: what the study says, and the state of the current trial."""
 
 import time
+import warnings
 from collections import deque
 from collections.abc import Sequence
 
@@ -21,13 +22,14 @@ from harness.traffic.workload import Workload
 
 
 class Progress(Observer):
-    """This base class shows nothing, which is what the Python API wants."""
+    """This base class shows nothing but warnings, which is what the Python API wants."""
 
     def now_s(self) -> float:
         return time.monotonic()
 
     def warn(self, text: str) -> None:
         """Unlike what is said, this stays on the screen. Any thread may call it."""
+        warnings.warn(text, stacklevel=2)
 
     def begin(self, step: str, workload: Workload, trials: int) -> None:
         """One trial is about to start, or several that take turns."""
@@ -73,7 +75,7 @@ class TerminalProgress(Progress):
         self._show(in_text(text, self._short_names))
 
     def warn(self, text: str) -> None:
-        self._console.print(inert(printable(text)), soft_wrap=True)
+        self._console.print(inert(printable(f"warning: {text}")), soft_wrap=True)
 
     def announce(self, trials: Sequence[PlannedTrial], targets: Sequence[TargetInfo]) -> None:
         self._announced = trials

@@ -83,6 +83,13 @@ def test_a_tpot_that_a_report_would_withhold_is_not_sent(tmp_path):
     assert "live_ttft_ms" in names and not names & {"live_tpot_ms", "live_output_tokens_per_s"}
 
 
+@pytest.mark.parametrize(("turn", "rate_rps"), [(None, 2), (1, None)])
+def test_a_rate_of_conversations_is_not_sent_as_one_of_requests(tmp_path, turn, rate_rps):
+    (path := tmp_path / "lines").write_bytes(record(1, 1, turn=turn))
+    (trial := live(path)).catch_up()
+    assert recent(trial, 5).get(("live_rate_rps", None)) == rate_rps
+
+
 def from_otlp(body):
     [resource] = ExportMetricsServiceRequest.FromString(body).resource_metrics
     for metric in resource.scope_metrics[0].metrics:
@@ -109,13 +116,15 @@ def exported(url, outcome):
     return said
 
 
-@pytest.mark.parametrize(("given", "path", "decode"), [("", "/v1/metrics", from_otlp), (PUSH, PUSH, from_text)])
+@pytest.mark.parametrize(
+    ("given", "path", "decode"), [("", "/v1/metrics", from_otlp), (PUSH, f"{PUSH}/part/result", from_text)]
+)
 def test_the_result_arrives_as_summary_json_has_it(outcome, given, path, decode, monkeypatch):
     monkeypatch.setattr(exporter, "LAST_WAIT_S", 60)
-    with mock_server({path: b""}) as (url, seen):
+    with mock_server({path: b"", PUSH: b""}) as (url, seen):
         assert exported(url.replace("//", "//user:pass@") + given, outcome) == []
     assert seen[-1].headers["authorization"] == "Basic dXNlcjpwYXNz"
-    samples = list(decode(seen[-1].body))
+    samples = list(decode(seen[-2].body))
     assert {labels["run"] for _, labels, _ in samples} == {'a "run"\n\\'}
 
     def values(name, **wanted):
@@ -142,7 +151,8 @@ def test_a_collector_in_trouble_is_named_once_without_its_secrets(outcome, path,
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "not a header planted1")
     caplog.set_level("INFO")
     released = threading.Event()
-    routes = {f"{path}?key=planted3": lambda _: released.wait()} if trouble == "hanging" else {}
+    paths = (path, f"{path}/part/result") if trouble == "hanging" else ()
+    routes = {f"{each}?key=planted3": lambda _: released.wait() for each in paths}
     with mock_server(routes) as (url, _):
         address = f"127.0.0.1:{free_port()}" if trouble == "down" else url.removeprefix("http://")
         said = exported(f"http://me:planted2@{address}{path}?key=planted3", outcome)
@@ -190,7 +200,7 @@ def test_a_real_prometheus_shows_the_run_while_it_runs_and_fills_the_dashboard(m
     with running(line, tmp_path) as process:
         [(labels, during_unix_s)] = eventually(lambda: ask('timestamp(batchlens_live_latency_ms{stat="p50"})'), 90)
         run = Run(process.wait(), *process.communicate(), tmp_path / "out")
-    eventually(lambda: ask("batchlens_verdict"))
+    eventually(lambda: ask("batchlens_verdict") and ask("batchlens_running == 0"))
     assert "--export" not in run.stderr
     assert not any(b"planted" in path.read_bytes() for path in run.folder.rglob("*") if path.is_file())
 
@@ -217,3 +227,7 @@ def test_a_real_prometheus_shows_the_run_while_it_runs_and_fills_the_dashboard(m
             else:
                 query = query.replace("p95", "p50")  # A tail is withheld if a busy machine sent it late.
                 assert bool(ask(query)) == (panel["title"] != "Capacity"), query
+
+    assert exported(f"http://{gateway}{PUSH}", None) == []
+    eventually(lambda: not ask("batchlens_live_requests_total"))
+    assert [each["run"] for each, _ in ask("batchlens_verdict")] == [labels["run"]]

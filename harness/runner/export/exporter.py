@@ -89,7 +89,9 @@ class UrlExporter(Exporter):
         while not self._is_over.is_set():
             self._export([Figure("running", {}, 1), *self._live_figures()])
             self._is_over.wait(EVERY_S)
-        self._export([Figure("running", {}, 0), *self._live_figures(), *self._result])
+        if self._result:
+            self._export(self._result, is_result=True)
+        self._export([Figure("running", {}, 0), *self._live_figures()])
 
     def _live_figures(self) -> Iterator[Figure]:
         while self._coming:
@@ -108,12 +110,12 @@ class UrlExporter(Exporter):
             labels = {"target": target, "profile": profile, "role": role, "outcome": outcome}
             yield Figure("live_requests_total", labels, count, is_counter=True)
 
-    def _export(self, figures: list[Figure]) -> None:
+    def _export(self, figures: list[Figure], is_result: bool = False) -> None:
         by_name = defaultdict(list)
         for figure in figures:
             by_name[f"batchlens_{figure.name}"].append(figure._replace(labels={"run": self._run, **figure.labels}))
         try:
-            status = self._send(by_name)
+            status = self._send(by_name, is_result)
         except Exception:  # Its text may hold the URL or a header, so it is never shown.
             cause = "gave no answer (check its address, its certificate and any headers)"
         else:
@@ -126,10 +128,10 @@ class UrlExporter(Exporter):
 
     def _warn(self, cause: str) -> None:
         if self._warning.acquire(blocking=False):
-            self._say(f"warning: --export: {self._host} {cause}. Only its copy of the figures is affected.")
+            self._say(f"--export: {self._host} {cause}. Only its copy of the figures is affected.")
 
 
-def _sender_to(url: str) -> Callable[[Mapping[str, Sequence[Figure]]], int]:
+def _sender_to(url: str) -> Callable[[Mapping[str, Sequence[Figure]], bool], int]:
     """The function returns the status of the reply, and raises if there is none."""
     parts = urlsplit(url)
     if "/metrics/job" in parts.path:

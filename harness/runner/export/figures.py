@@ -34,6 +34,7 @@ def of_summary(summary: Summary, verdict: Verdict | None) -> Iterator[Figure]:
         yield from _numbers("comparison", labels, comparison, "ratio", "low", "high")
     for capacity in summary.capacity:
         labels = _fields(capacity, "target", "profile", "tenant", "limited_by")
+        labels["counts"] = "conversations" if capacity.conversations else "requests"
         yield from _numbers("capacity", labels, capacity, "max_rps", "at_least_rps", "upper_rps", "recovers_at_rps")
     for curve in summary.curves:
         labels = _fields(curve, "target", "profile", "replica")
@@ -67,7 +68,8 @@ def _of_result(result: Result) -> Iterator[Figure]:
 
 def _of_requests(prefix: str, labels: Labels, served: Result | Group) -> Iterator[Figure]:
     yield Figure(f"{prefix}_requests", {**labels, "outcome": "ok"}, served.requests.ok)
-    yield Figure(f"{prefix}_requests", {**labels, "outcome": "failed"}, served.requests.failed)
+    yield Figure(f"{prefix}_requests", {**labels, "outcome": "failed"}, served.requests.faults)
+    yield Figure(f"{prefix}_requests", {**labels, "outcome": "throttled"}, served.requests.throttled)
     yield from _numbers(prefix, labels, served, *RATES)
     for name in TIMES:
         yield from of_distribution(f"{prefix}_{name}", labels, getattr(served, name))

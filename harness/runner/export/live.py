@@ -26,6 +26,7 @@ class _Ending(Struct, gc=False):
     phase: str
     ended_s: float
     error: str | None
+    turn: int | None = None
 
 
 class LiveTrial:
@@ -37,6 +38,7 @@ class LiveTrial:
         self._unfinished_line = b""
         self._recent: deque[tuple[float, bytes]] = deque()
         self._forgotten_s = -math.inf
+        self._has_turns = False
 
     def close(self) -> None:
         self._file.close()
@@ -52,6 +54,7 @@ class LiveTrial:
                 if ending.phase != RETRIED and ending.error != CANCELLED:
                     outcomes["failed" if ending.error else "ok"] += 1
                     self._recent.append((ending.ended_s, line))
+                    self._has_turns |= ending.turn is not None
             self._forget_old_records()
         return outcomes
 
@@ -73,7 +76,7 @@ class LiveTrial:
         labels = {"target": info.target, "profile": info.profile}
         yield Figure("live_span_start_unix_s", labels, info.started_unix_s + start_s)
         yield Figure("live_span_end_unix_s", labels, info.started_unix_s + end_s)
-        if info.rate_rps:
+        if info.rate_rps and self._has_a_steady_rate_of_requests():
             yield Figure("live_rate_rps", labels, info.rate_rps)
         lines = [line for ended_s, line in self._recent if start_s < ended_s <= end_s]
         # Every one counts as measured, so that token figures are withheld by the same rule as a result's.
@@ -86,6 +89,11 @@ class LiveTrial:
         for name in TIMES:
             if name.removesuffix("_ms") not in trial.withheld:
                 yield from of_distribution(f"live_{name}", labels, distribution([succeeded[name]]))
+
+    def _has_a_steady_rate_of_requests(self) -> bool:
+        """The trial's rate may vary, or be one tenant's. Only its records show whether it counts conversations."""
+        info = self.info
+        return bool(self._recent) and not (self._has_turns or info.spikes or info.stages or info.raised_tenant)
 
 
 def _records_in(lines: list[bytes]) -> pd.DataFrame:

@@ -20,7 +20,7 @@ class OtlpSender:
         self._started_ns = time.time_ns()
         self._resource = Resource.create({SERVICE_NAME: "batchlens"})
 
-    def send(self, by_name: Mapping[str, Sequence[Figure]]) -> int:
+    def send(self, by_name: Mapping[str, Sequence[Figure]], is_result: bool) -> int:
         """The exporter reads its headers and certificates from OpenTelemetry's usual environment variables."""
         metrics = [self._metric(name, figures) for name, figures in by_name.items()]
         scope = otel.ScopeMetrics(InstrumentationScope("batchlens"), metrics, "")
