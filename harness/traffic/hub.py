@@ -6,7 +6,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 import msgspec
-from huggingface_hub import errors
+from huggingface_hub import errors, get_cached_repo_tree, parse_hf_uri, resolve_revision
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from harness.errors import InputError, unknown
@@ -27,14 +27,14 @@ class DataSet:
         self._name = name
         place, _, keys_text = name.removeprefix("hf://").removeprefix("datasets/").partition(":")
         with self._explaining_errors():
-            uri = hub.parse_hf_uri(f"hf://datasets/{place}")
+            uri = parse_hf_uri(f"hf://datasets/{place}")
             keys = parse_keys(keys_text) if keys_text else {}
             for key in keys.keys() - KEYS:
                 raise unknown("key", key, KEYS)
             if keys and uri.path_in_repo:
                 raise InputError("a path already says which files to read: leave out config and split")
             self._id = uri.id
-            self._commit = hub.resolve_revision(uri.id, repo_type="dataset", revision=uri.revision).resolved
+            self._commit = resolve_revision(uri.id, repo_type="dataset", revision=uri.revision).resolved
             self._sizes_bytes = self._list_files()
             files = list(self._sizes_bytes)
             if uri.path_in_repo:
@@ -71,7 +71,7 @@ class DataSet:
         small = [CARD, ".gitattributes"]
         with disable_progress_bars():
             hub.snapshot_download(self._id, repo_type="dataset", revision=self._commit, allow_patterns=small)
-        listing = hub.get_cached_repo_tree(self._id, repo_type="dataset", revision=self._commit)
+        listing = get_cached_repo_tree(self._id, repo_type="dataset", revision=self._commit)
         return {each.path: each.size for each in listing}
 
     def _configs(self) -> list[Config]:

@@ -73,11 +73,11 @@ def read_prompts(
     try:
         from harness.traffic.hub import DataSet
     except ImportError:
-        raise InputError(f"{name} needs the huggingface_hub package: run pip install -U huggingface_hub") from None
+        raise InputError(f"{name} needs a recent huggingface_hub: run pip install -U huggingface_hub") from None
     data_set = DataSet(name)
     prompts = _Prompts(mapped, tokenizer, as_conversations)
     for path in data_set.files():
-        prompts.add_file(path, at_most=DATA_SET_PROMPTS - len(prompts))
+        prompts.add_file(path, at_most=DATA_SET_PROMPTS - len(prompts), skips_empty=True)
         if len(prompts) == DATA_SET_PROMPTS:
             break
     is_cut = len(prompts) == DATA_SET_PROMPTS or data_set.fetched < len(data_set.part.files)
@@ -111,12 +111,13 @@ class _Prompts:
     def __len__(self) -> int:
         return len(self._turns)
 
-    def add_file(self, path: Path, at_most: int | None = None) -> None:
+    def add_file(self, path: Path, at_most: int | None = None, skips_empty: bool = False) -> None:
+        """An empty prompt is a mistake in a user's own file, but common in a data set, which they cannot edit."""
         before = len(self)
         try:
             limits = Limits(path)
             is_table = format_suffix(path) in TABLE_SUFFIXES
-            table = _PromptTable(limits, self._mapped, self._as_conversations) if is_table else None
+            table = _PromptTable(limits, self._mapped, self._as_conversations, skips_empty) if is_table else None
             for batch in _batches(limits, islice(table or _lines(limits), at_most)):
                 self._add_batch(batch)
         except OSError as error:
@@ -198,12 +199,13 @@ def _lines(limits: Limits) -> Iterator[Exchange]:
 
 
 class _PromptTable:
-    def __init__(self, limits: Limits, mapped: Mapping[str, str], as_conversations: bool) -> None:
+    def __init__(self, limits: Limits, mapped: Mapping[str, str], as_conversations: bool, skips_empty: bool) -> None:
         # A column that the user gave a role has no other. The prompt's may also be its instruction or its input.
         taken = {plain(name) for role, name in mapped.items() if role in COLUMNS and role != "prompt"}
         usual = {role: [name for name in names if plain(name) not in taken] for role, names in COLUMNS.items()}
         self.rows = RowReader(limits, Columns(usual, ["prompt"], mapped), is_prose=True)
         self._as_conversations = as_conversations
+        self._skips_empty = skips_empty
         self._numbers = array("q")
         self._output_cells: list[str] = []
 
@@ -229,6 +231,8 @@ class _PromptTable:
 
     def _exchange(self, cells: Mapping[str, Cell], names: Mapping[str, str]) -> Exchange | None:
         cell = cells["prompt"]
+        if self._skips_empty and isinstance(cell, str) and not cell.strip():
+            return None
         if isinstance(cell, str) and not _is_list(cell, names["prompt"]):
             exchange: Exchange | None = Exchange([ChatMessage("user", _whole_question(cell, cells))])
         else:

@@ -110,6 +110,11 @@ def test_the_description_names_the_commit_and_columns_can_be_mapped(hub, read):
     assert (texts, description) == (["long"], f"Prompts from hf://o/news (split train, commit {commit})")
 
 
+def test_empty_rows_are_skipped(hub, read):
+    hub.publish("o/wiki", {"train.csv": "id,text\n1,\n2,first\n3, \n4,second\n"})
+    assert read("hf://o/wiki")[0] == ["first", "second"]
+
+
 def test_a_huge_data_set_is_never_fetched_whole(hub, read):
     hub.publish("o/many", {f"{number}.txt": f"{number}\n" * 30_000 for number in range(5)})
     texts, _, warnings = read("hf://o/many")
