@@ -36,6 +36,10 @@ runs:
         BATCHLENS_PYTHON: ${{ inputs.python }}
         BATCHLENS_EXTRAS: ${{ inputs.extras }}
       run: |
+        if ! "$BATCHLENS_PYTHON" -I -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+          echo "::error::batchlens needs Python 3.11 or later. Add actions/setup-python, or set the input python."
+          exit 2
+        fi
         home="$RUNNER_TEMP/batchlens"
         "$BATCHLENS_PYTHON" -P -m venv "$home"
         # The light build takes an older, smaller pyarrow than the one that is pinned.

@@ -22,7 +22,7 @@ from harness.runner.export.exporter import Exporter, UrlExporter
 from harness.runner.live import LivePlayer
 from harness.runner.progress import Progress
 from harness.runner.resume import finished_trials, key_of, was_stopped
-from harness.store.folder import ResultsFolder, writing_in
+from harness.store.folder import ResultsFolder, not_empty, writing_in
 from harness.store.manifest import Manifest
 from harness.store.outcome import Interrupted, Outcome
 from harness.studies.study import PlannedTrial, Study
@@ -67,6 +67,8 @@ def _run_and_report(
     manifest = study.manifest
     _describe_run(manifest, arguments)
     resumes = bool(out and study.can_resume and was_stopped(ResultsFolder(out), manifest))
+    if out and not resumes and not ResultsFolder(out).is_free:
+        raise not_empty(out)
     with ExitStack() as stack:
         try:
             player = stack.enter_context(LivePlayer(study.requirements, manifest.question, progress, exporter))

@@ -1,7 +1,6 @@
 """How long a trial and its run still take. It is given the time, and reads no clock."""
 
 import math
-from collections import deque
 from collections.abc import Sequence
 
 from harness.studies.study import PlannedTrial
@@ -17,7 +16,8 @@ class TimeLeft:
     """A time is given only where the schedule fixes it. A search or a set of bursts has none beforehand."""
 
     def __init__(self) -> None:
-        self._coming: deque[Workload] = deque()
+        self._coming: dict[str, list[Workload]] = {}
+        """The holds that are known to come, by profile."""
         self._limit_s: float | None = None
         self._trial: PlannedTrial | None = None
         self._targets = 1
@@ -30,7 +30,8 @@ class TimeLeft:
         """What the latest hold took beyond its schedule and its last replies."""
 
     def expect(self, workloads: Sequence[Workload]) -> None:
-        self._coming = deque(workloads)
+        for name in {each.name for each in workloads}:
+            self._coming[name] = [each for each in workloads if each.name == name]
 
     def limit(self, load_left_s: float) -> None:
         self._limit_s = load_left_s
@@ -39,9 +40,11 @@ class TimeLeft:
         """With several targets, they take turns in it."""
         self._trial, self._targets = trial, targets
         self._began_s, self._loaded_s = now_s, None
-        self._is_expected = bool(self._coming) and not trial.turns and bool(trial.round)
+        coming = self._coming.get(trial.workload.name, [])
+        self._is_expected = bool(coming) and not trial.turns and trial.role in ("measured", "saturating")
         if self._is_expected:
-            self._coming.popleft()
+            rounds = trial.looks.rounds[-1] if trial.looks else 1
+            del coming[:rounds]
 
     def load_starts(self, now_s: float) -> None:
         self._loaded_s = now_s
@@ -74,8 +77,9 @@ class TimeLeft:
             text = f"{'up to ' if may_end_sooner else ''}{_clock(left_s)} left of this trial"
         if self._limit_s is not None:
             return f"{text}, at most {_clock(max(left_s, self._limit_s - spent_s))} of load in all"
-        if whole_s and self._is_expected and self._coming:
-            later_s = sum(self._hold_s(each) + self._overhead_s for each in self._coming)
+        coming = self._coming.get(self._trial.workload.name)
+        if whole_s and self._is_expected and coming:
+            later_s = sum(self._hold_s(each) + self._overhead_s for each in coming)
             return f"{text}, up to about {_clock(max(0, left_s) + later_s)} of {self._trial.workload.name}"
         return text
 

@@ -177,7 +177,7 @@ class ResultsFolder:
             except OSError as error:
                 if not (path / "trials").is_dir():
                     raise InputError(f"cannot create {path}: {error.strerror}; give --out another folder") from None
-        raise InputError(f"{out} is not empty: give --out a new folder")
+        raise not_empty(path)
 
     @property
     def is_free(self) -> bool:
@@ -344,3 +344,7 @@ def _read_json(path: Path, kind: type[StructT], migrate: Callable[[dict[str, Any
         return msgspec.convert(migrate(msgspec.json.decode(path.read_bytes(), type=dict[str, Any])), kind)
     except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise InputError(f"{path} is unreadable, cut short or damaged ({error}): restore it from a copy") from None
+
+
+def not_empty(out: Path) -> InputError:
+    return InputError(f"{out} is not empty: give --out a new folder")

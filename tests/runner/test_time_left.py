@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from harness.runner.time_left import TimeLeft
-from harness.studies.study import PlannedTrial
+from harness.studies.study import Looks, PlannedTrial
 from harness.traffic.slices import Bursts
 from tests.support.traffic import workload
 
@@ -32,6 +32,20 @@ def test_later_holds_count_with_what_the_one_before_took():
     time_left.begin(HOLD, 1, now_s=126)
     time_left.load_starts(156)
     assert time_left.in_words(242) == f"10 s left of this trial, up to about 2 min 16 s of {HOLD.workload.name}"
+
+
+def test_rounds_that_are_played_as_one_hold_count_once():
+    time_left = TimeLeft()
+    time_left.expect([HOLD.workload] * 3)
+    unbroken = replace(HOLD, looks=Looks(20, [1, 2, 3], 5, lambda _: False))
+    assert under_way(unbroken, time_left).in_words(100) == "up to 26 s left of this trial"
+
+
+def test_the_holds_of_another_profile_do_not_count():
+    time_left = TimeLeft()
+    time_left.expect([HOLD.workload])
+    time_left.expect([replace(HOLD.workload, name="other")] * 3)
+    assert under_way(HOLD, time_left).in_words(100) == "26 s left of this trial"
 
 
 def test_a_budget_is_rounded_up_and_never_less_than_the_trial_under_way():
