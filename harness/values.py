@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -154,3 +154,11 @@ def span(time_s: float) -> str:
 def as_flag_value(time_s: float) -> str:
     """A time that `seconds` would accept, rounded up."""
     return f"{math.ceil(time_s / 10) * 10}s" if time_s < 180 else f"{math.ceil(time_s / 60)}m"
+
+
+def in_series(items: Iterable[str]) -> str:
+    """Join the distinct items as in "a, b and c"."""
+    distinct = list(dict.fromkeys(items))
+    if len(distinct) < 2:
+        return "".join(distinct)
+    return f"{', '.join(distinct[:-1])} and {distinct[-1]}"

@@ -19,6 +19,7 @@ from harness.stats.pairs import pooled_figure
 from harness.store.manifest import CurveDesign, Manifest
 from harness.store.result import Result
 from harness.store.summary import Comparison, Curve, Ranking
+from harness.values import in_series
 
 PERCENTILES = [Metric(name, percent) for name in ("latency", "ttft") for percent in (50, 95, 99)]
 MEDIAN = Metric("latency", 50)
@@ -202,7 +203,7 @@ class Field:
 
     def _why_close(self, close: Sequence[Comparison], curves: Sequence[Curve]) -> str:
         labels = [close[0].candidate, *(each.baseline for each in close)]
-        names = " and ".join(labels)
+        names = in_series(labels)
         limits = {each.max_batch for each in curves if each.target in labels}
         lowest = min(filter(None, limits), default=None)
         if lowest and len(limits) > 1 and all(_usual_peak_in_flight(self.traffic[each]) <= lowest for each in labels):

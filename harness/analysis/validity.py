@@ -12,6 +12,7 @@ from harness.store.manifest import Manifest, TargetInfo
 from harness.store.records import CANCELLED, GAVE_UP, GENERATOR_LIMIT, TrialInfo
 from harness.store.result import Problem
 from harness.store.trial import Trial
+from harness.values import in_series
 
 CLOCK_ERROR_MS = 5
 UNFILLED_FRACTION = 0.05
@@ -67,7 +68,7 @@ def trial_problems(trial: Trial) -> Iterator[Problem]:
         yield Problem("clock_uncertain", f"{cause}: for exact spikes, put the workers nearer the master")
     if info.telemetry_gaps:
         replicas = sorted({each.replica for each in info.telemetry_gaps if each.replica})
-        log = f"the batch log of {' and '.join(replicas)}" if replicas else "the batch log"
+        log = f"the batch log of {in_series(replicas)}" if replicas else "the batch log"
         yield Problem("telemetry_gap", f"part of {log} was lost, so the requests around it are not joined")
 
 
@@ -127,7 +128,7 @@ def _count_problems(trial: Trial) -> Iterator[Problem]:
         message = "the load generator did not finish: see the trial's generator.log"
         yield Problem("generator_lost", message, invalidates=True)
     elif lost := [worker.name for worker in info.workers if worker.requests is None]:
-        cause = f"the worker {' and '.join(lost)} was lost, with its share of the load and its last records"
+        cause = f"the worker {in_series(lost)} was lost, with its share of the load and its last records"
         yield Problem("worker_lost", f"{cause}: check its machine and network, and run again", invalidates=True)
     else:
         counts = [(info.expected_requests, len(trial.records)), (info.scheduled_requests, len(trial.measured))]

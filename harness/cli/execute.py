@@ -11,11 +11,11 @@ from harness.cli.commands import COMMANDS, Command
 from harness.cli.config import read_config
 from harness.errors import DefaultLengths, InputError
 from harness.plan.criteria import with_rule_on_replies, with_tenant_rules
-from harness.report.text import in_series
 from harness.runner.loop import run_live
 from harness.runner.progress import Progress
 from harness.settings import SETTINGS, Plan, checked, flag_name, overridden_by
 from harness.store.outcome import Outcome
+from harness.values import in_series
 
 
 def execute(

@@ -42,6 +42,7 @@ from harness.traffic.audio import length_s_of, noise_wav, read_wav
 from harness.traffic.rows import Bodies, RequestClass, Texts, Vocabulary
 from harness.traffic.tenant import Tenant
 from harness.traffic.workload import Workload
+from harness.values import in_series
 
 UNNAMED = "an unnamed model"
 DEFAULT_AUDIO_S = 10
@@ -227,7 +228,7 @@ class Session:
             sending = partial(other._send_first_requests, classes, plan)
             theirs = once_ready(other._label, sending, plan.timeout_s, waiting)
             if theirs != models:
-                cause = f"{other._label} serves {' and '.join(theirs)}, and its first URL {' and '.join(models)}"
+                cause = f"{other._label} serves {in_series(theirs)}, and its first URL {in_series(models)}"
                 raise InputError(f"{cause}: list replicas of one server, or name one model with --model")
         if not plan.telemetry:
             return

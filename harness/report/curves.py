@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from harness.report.checks import figure, interval
-from harness.report.text import MISSING, Exhibit, Table, in_series, number
+from harness.report.text import MISSING, Exhibit, Table, number
 from harness.store.summary import CostPoint, Curve, Summary
+from harness.values import in_series
 
 SAME_WITHIN = 0.05
 """Two ratios that are this close are described as one, and an unclear ratio this close to 1 as unchanged."""

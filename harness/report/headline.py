@@ -2,9 +2,10 @@
 
 from harness.analysis.findings.relevance import explains, metric_name
 from harness.report import checks, differences, notes, recovery, replica_needs, replies, statements
-from harness.report.text import Detail, in_series, number, percent
+from harness.report.text import Detail, number, percent
 from harness.store.manifest import Manifest
 from harness.store.summary import FINISHES, NOT_OVERLOADED, STAYS_UP, WRONG_RATE, Check, Summary, Verdict, in_words
+from harness.values import in_series
 
 MAX_MISSES = 3
 
@@ -37,7 +38,7 @@ def _causes(summary: Summary, manifest: Manifest) -> list[str]:
     on_replies = list(replies.sentences(summary, manifest.question.verifies))
     if replies.failures(summary):  # The speed of wrong replies needs no explaining.
         return on_replies
-    return [*_gate_failure(summary, manifest), *_clause_failure(summary), *on_replies]
+    return [*_gate_failure(summary, manifest), *_clause_failure(summary, manifest), *on_replies]
 
 
 def _verdict_text(verdict: Verdict, summary: Summary, manifest: Manifest) -> str:
@@ -140,10 +141,10 @@ def _gate_failure(summary: Summary, manifest: Manifest) -> list[str]:
     return [*sentences, f"Also failed: {in_series(others)}."] if others else sentences
 
 
-def _clause_failure(summary: Summary) -> list[str]:
+def _clause_failure(summary: Summary, manifest: Manifest) -> list[str]:
     """A finding that explains a missed limit on a time gives its cause. Without one, the result's figures must."""
     check = checks.deciding(summary, "fail")
-    if not check or check.unit != "ms" or check.value is None or summary.capacity:
+    if not check or check.unit != "ms" or check.value is None or summary.capacity or _is_of_windows(check, manifest):
         return []
     own = [each for each in summary.findings if (each.target, each.profile) == (check.target, check.profile)]
     if any(explains(each, check) for each in own):
@@ -159,6 +160,10 @@ def _clause_failure(summary: Summary) -> list[str]:
     if times.p50 > check.limit:
         return [f"Most requests miss it: the median was {number(times.p50)} ms."]
     return [f"Only the tail misses it: the median was {number(times.p50)} ms."]
+
+
+def _is_of_windows(check: Check, manifest: Manifest) -> bool:
+    return bool(manifest.question.slo_window_s) and check.rule not in manifest.question.slos.get(check.profile, [])
 
 
 def _sizes(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> list[str]:
@@ -192,8 +197,7 @@ def _size(check: Check, summary: Summary, manifest: Manifest) -> str:
     if checks.is_tolerance(check):
         interval = "" if check.low is None and check.high is None else f" (interval {checks.interval(check)})"
         return f"{subject} changed by {value}{interval}, where {limit} is allowed"
-    clauses = manifest.question.slos.get(check.profile, [])
-    if manifest.question.slo_window_s and check.rule not in clauses:
+    if _is_of_windows(check, manifest):
         subject += " in its worst window"
     if check.unit == "per_s":
         return f"{subject} was {value}, where {check.rule} needs {limit}"

@@ -1,8 +1,9 @@
 """The one thing to do next. It follows from whatever decided the run: a problem, a check, a search or a ranking."""
 
-from harness.analysis.findings.relevance import OF_GAPS, OF_REPLIES, explains, metric_name
+from harness.analysis.findings.relevance import OF_GAPS, OF_REPLIES, explains, is_about_failures, metric_name
+from harness.analysis.overload import SHED_FRACTION
 from harness.report import checks, curves, differences, notes, recovery, replica_needs, replies
-from harness.report.text import in_series, number, rate
+from harness.report.text import number, rate
 from harness.store.manifest import Manifest
 from harness.store.result import Result
 from harness.store.summary import (
@@ -23,6 +24,7 @@ from harness.store.summary import (
     Verdict,
     in_words,
 )
+from harness.values import in_series
 
 AFTER_A_CRASH = "Find the cause of the crash in the server's log, and measure again."
 TO_GO_FURTHER = {
@@ -50,9 +52,10 @@ def next_step(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> 
     for finding in summary.findings:
         if finding.code in OF_REPLIES and (replies.failures(summary) or not verdict):
             return _advice_of(finding, summary)
-    if summary.tuning and summary.tuning.unconfirmed:
+    predicted = summary.tuning.unconfirmed if summary.tuning else []
+    if verdict != "pass" and predicted and (predicted[0].margin or 0) > 0:
         return "To confirm another setting, give bench tune a target file that starts the server."
-    if summary.tuning and summary.tuning.best:
+    if summary.tuning and summary.tuning.best and not predicted:
         return f"Set your server like {summary.tuning.best}, and confirm it there with bench run --slo."
     if summary.sweep:
         return _after_a_sweep(verdict, summary)
@@ -93,27 +96,42 @@ def _after_a_pass(summary: Summary) -> str:
 def _after_a_fail(check: Check, summary: Summary, manifest: Manifest) -> str:
     if checks.is_gate(summary) and (checks.is_tolerance(check) or not check.metric):
         changed = differences.changed_by_candidate(manifest)
-        cause = f"change of {' and '.join(changed)}" if changed else "change"
-        otherwise = " If the slowdown is intended, raise the --tolerance." if check.metric else ""
+        cause = f"change of {in_series(changed)}" if changed else "change"
+        otherwise = " If the slowdown is intended, raise the --tolerance." if check.unit == "ratio" else ""
         return f"Undo or fix the {cause}.{otherwise}"
     not_passed = {each.target for each in summary.checks if each.verdict != "pass"}
     if passed := [each.target for each in summary.checks if each.target not in not_passed]:
         return f"Choose among those that met the SLO: {in_series(passed)}."
+    results = (each for each in summary.results if (each.target, each.profile) == (check.target, check.profile))
+    result = next(results, None)
+    if result and _lacked_load(check, result):
+        return f"It served all of the {number(result.offered_rps)} a second that it got: raise the load to test more."
     for finding in notes.helpful_findings(summary):
         if explains(finding, check):
             return _advice_of(finding, summary)
-    results = (each for each in summary.results if (each.target, each.profile) == (check.target, check.profile))
-    return _remedy_for(check, next(results, None))
+    return _remedy_for(check, result)
+
+
+def _lacked_load(check: Check, result: Result) -> bool:
+    """Whether a rate fell short only because too little was asked. A closed loop asks for all that it can get."""
+    if check.unit != "per_s" or result.overloaded or result.concurrency or _often_failed(result):
+        return False
+    return metric_name(check.metric or "") != "goodput" or result.offered_rps < (check.limit or 0)
+
+
+def _often_failed(result: Result) -> bool:
+    return (result.error_rate or 0) > SHED_FRACTION
 
 
 def _remedy_for(check: Check, result: Result | None) -> str:
     """For a missed clause that no finding explains."""
     metric = metric_name(check.metric or "")
-    if result and result.requests.faults and (metric == "error_rate" or check.value is None):
+    lost_to_failures = result and check.unit == "per_s" and _often_failed(result)
+    if result and result.requests.faults and (is_about_failures(check) or lost_to_failures):
         commonest = max(result.errors, key=lambda cause: result.errors[cause] - result.throttled.get(cause, 0))
         return f"To meet {check.rule}, remove the cause of the failed requests: the commonest is {commonest}."
-    if metric in ("throughput", "output_tokens_per_s") and result and not result.overloaded:
-        return f"It served all of the {number(result.offered_rps)} a second that it got: raise the load to test more."
+    if metric in ("throughput", "output_tokens_per_s") and result and result.concurrency:
+        return f"To meet {check.rule}, raise --concurrency or, if the server is full, add replicas."
     if not check.metric:
         return "Lower the rate, or add replicas: bench capacity finds the rate that it sustains."
     load = "run fewer requests at once, with a lower rate or more replicas"
@@ -127,16 +145,16 @@ def _after_searches(summary: Summary, manifest: Manifest) -> str:
         if recovery.is_below_capacity(search):
             step = recovery.next_step(search, summary)
             return f"For {search.target}: {step}" if len(manifest.targets) > 1 else step
-    for search in summary.capacity:
-        if search.at_least_rps:
-            return f"The true limit is higher. To find it, {TO_GO_FURTHER[search.limited_by]}."
     # A target is as good as its worst profile.
     worst = [
         min((each for each in summary.capacity if each.target == target), key=_confirmed_rps)
         for target in dict.fromkeys(each.target for each in summary.capacity)
     ]
     best = max(worst, key=_confirmed_rps)
-    step = _plan_for(best) if best.max_rps else _without_a_rate(best, summary)
+    if best.at_least_rps:
+        step = f"The true limit is higher. To find it, {TO_GO_FURTHER[best.limited_by]}."
+    else:
+        step = _plan_for(best) if best.max_rps else _without_a_rate(best, summary)
     if len(summary.capacity) == 1:
         return step
     subject = best.target if len(worst) == len(summary.capacity) else f"{best.target} on {best.profile}"
@@ -144,7 +162,7 @@ def _after_searches(summary: Summary, manifest: Manifest) -> str:
 
 
 def _confirmed_rps(search: Capacity) -> float:
-    return search.max_rps or 0
+    return search.max_rps or search.at_least_rps or 0
 
 
 def _plan_for(search: Capacity) -> str:

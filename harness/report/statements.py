@@ -16,6 +16,7 @@ from harness.store.summary import (
     Summary,
     in_words,
 )
+from harness.values import in_series
 
 
 def of_summary(summary: Summary) -> list[str]:
@@ -148,5 +149,5 @@ def of_ranking(each: Ranking, summary: Summary) -> Iterator[str]:
     for metric, labels in each.leaders.items():
         metrics.setdefault(" ≈ ".join(labels), []).append(metric)
     if each.leaders.keys() - {each.metric}:
-        leaders = "; ".join(f"{labels} on {' and '.join(own)}" for labels, own in metrics.items())
+        leaders = "; ".join(f"{labels} on {in_series(own)}" for labels, own in metrics.items())
         yield f"Leaders: {leaders}." if len(metrics) > 1 else Detail(f"Leaders: {leaders}.")

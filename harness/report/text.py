@@ -56,14 +56,6 @@ class Exhibit(NamedTuple):
     notes: list[str]
 
 
-def in_series(items: Iterable[str]) -> str:
-    """Join the distinct items as in "a, b and c"."""
-    distinct = list(dict.fromkeys(items))
-    if len(distinct) < 2:
-        return "".join(distinct)
-    return f"{', '.join(distinct[:-1])} and {distinct[-1]}"
-
-
 def clipped(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[: length - 1]}…"
 

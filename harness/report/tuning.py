@@ -7,9 +7,10 @@ from typing import NamedTuple
 from harness.analysis.metric import RATES, TIMES
 from harness.analysis.verdicts.rules import parse_clause
 from harness.report import checks
-from harness.report.text import MISSING, Exhibit, Row, Table, in_series, number, percent, rate
+from harness.report.text import MISSING, Exhibit, Row, Table, number, percent, rate
 from harness.store.manifest import Manifest, Prediction, TargetInfo
 from harness.store.summary import Check, Confirmed, Summary, Tuning, in_words
+from harness.values import in_series
 
 BEYOND = "†"
 MAX_ROWS = 12
@@ -58,7 +59,7 @@ def _nearest(nearest: Confirmed, summary: Summary) -> str:
         searches = [each for each in summary.capacity if each.target == nearest.target and each.verdict == "fail"]
         misses = [in_words(each.limited_by) + gap for each in searches]
     if misses:
-        return f"No setting met the SLO. The nearest, {nearest.target}, missed {' and '.join(misses)}."
+        return f"No setting met the SLO. The nearest, {nearest.target}, missed {in_series(misses)}."
     return f"No setting was shown to meet the SLO. The nearest was {nearest.target}."
 
 

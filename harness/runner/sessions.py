@@ -26,6 +26,7 @@ from harness.store.records import CHECKING, RequestRecord
 from harness.studies.study import PlannedTrial, Requirements
 from harness.traffic.rows import Vocabulary, tenants_of
 from harness.traffic.tenant import Tenant
+from harness.values import in_series
 
 
 @dataclass
@@ -142,7 +143,7 @@ class Sessions:
         if known and target.is_started and (restart or known.target != target or known.session.exit_code is not None):
             self.stop(known)
         elif known and (lost := known.session.ended_replicas):
-            self._waiting.say(f"{' and '.join(lost)} of {target.label} ended, so its fleet is started again")
+            self._waiting.say(f"{in_series(lost)} of {target.label} ended, so its fleet is started again")
             self.stop(known)
         self._make_room_for(target)
         warm = self._warm.pop(target.label, None)

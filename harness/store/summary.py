@@ -155,6 +155,8 @@ class Finding(Struct, kw_only=True):
     evidence: dict[str, float]
     replica: str | None = None
     """The replica that it names first."""
+    tenant: str | None = None
+    """The tenant that its advice would help."""
     prediction: PredictedEffect | None = None
 
 

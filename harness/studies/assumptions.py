@@ -8,6 +8,7 @@ from harness.apis.placeholders import as_string
 from harness.endpoints.target import Target
 from harness.simulator.arrivals import has_priorities, shares_prefixes
 from harness.traffic.workload import Workload
+from harness.values import in_series
 from targets.settings import Deployment
 
 WITHOUT_A_CACHE = ("--no-enable-prefix-caching", "--disable-radix-cache", "--no-cache-prompt")
@@ -34,7 +35,7 @@ def assumptions(target: Target, workloads: Sequence[Workload]) -> list[str]:
         habits.append("lets a request pass less important ones" if _honours_priority(target) else "ignores priorities")
     if any(each.patience for each in workloads):
         habits.append("stops work at once for a client that hangs up")
-    return [f"The simulated figures assume that the server {' and '.join(habits)}."] if habits else []
+    return [f"The simulated figures assume that the server {in_series(habits)}."] if habits else []
 
 
 def _is_known(target: Target) -> bool:

@@ -13,6 +13,8 @@ QUEUEING = "largest_part", {"compute_ms": 60, "busy_wait_ms": 40}
 LEAK = "drift", {"server_memory_bytes_first": 63e6, "server_memory_bytes_last": 68e6}
 SLOWING = "drift", {"ttft.p50_first": 100, "ttft.p50_last": 3000}
 SLOW_AT_FIRST = "drift", {"ttft.p50_first": 1500, "ttft.p50_last": 3000}
+SLOWING_A_LITTLE = "drift", {"ttft.p50_first": 60, "ttft.p50_last": 70}
+PAUSED = "largest_part", {"compute_ms": 60, "paused_ms": 40}
 STALLS, FULL = ("prefill_stall", {}), ("batches_at_cap", {})
 
 
@@ -36,6 +38,9 @@ def with_finding(command, outcome, finding, metric="latency"):
         ("ttft", LEAK, False),
         ("ttft", SLOWING, True),
         ("ttft", SLOW_AT_FIRST, False),
+        ("ttft", SLOWING_A_LITTLE, False),
+        ("ttft", PAUSED, False),
+        ("tpot", PAUSED, True),
         ("ttft", STALLS, False),
         ("itl", STALLS, True),
         ("ttft", FULL, True),
@@ -56,6 +61,37 @@ def test_a_pass_gets_warnings_and_no_tuning(tmp_path, finding, helps):
     assert ["Act on it." in text for text in (outcome.text, outcome.verbose_text, *files)] == [helps] * 4
     assert "It is seen." in outcome.verbose_text
     assert "Act on it." in (outcome.folder / "summary.json").read_text()
+
+
+@pytest.mark.parametrize(("code", "helps"), [("batches_at_cap", False), ("buffering_proxy", False), ("overload", True)])
+def test_failed_requests_get_no_advice_on_speed(code, helps):
+    summary, manifest = with_finding("run", "fail", (code, {}))
+    summary.checks = [replace(summary.checks[0], rule="error_rate<2%", metric="error_rate", unit="fraction", value=0.1)]
+    assert ("Act on it." in answer_of(summary, manifest).next_step) == helps
+
+
+@pytest.mark.parametrize(("tenant", "helps"), [("chat", True), ("bulk", False)])
+def test_advice_for_one_tenant_is_not_given_for_anothers_clause(tenant, helps):
+    summary, manifest = with_finding("run", "fail", ("noisy_tenant", {}))
+    summary.findings[0].tenant = "chat"
+    summary.checks[0].metric += f"[tenant={tenant}]"
+    assert ("Act on it." in answer_of(summary, manifest).next_step) == helps
+
+
+@pytest.mark.parametrize("metric", ["throughput", "goodput"])
+def test_a_rate_above_the_one_offered_takes_more_load(metric):
+    summary, manifest = with_finding("run", "fail", FULL)
+    offered_rps = summary.results[0].offered_rps
+    figures = {"unit": "per_s", "value": offered_rps, "limit": 2 * offered_rps}
+    summary.checks = [replace(summary.checks[0], rule=f"{metric}>{2 * offered_rps}", metric=metric, **figures)]
+    assert "raise the load" in answer_of(summary, manifest).next_step
+
+
+def test_a_profile_without_a_rate_comes_before_one_that_was_cut_short():
+    summary, manifest, _ = hand_made("capacity", "fail")
+    cut_short = {"profile": "q", "verdict": "pass", "max_rps": 100, "at_least_rps": 100, "limited_by": "--max-rate"}
+    summary.capacity.append(replace(summary.capacity[0], **cut_short))
+    assert answer_of(summary, manifest).next_step.startswith("For a on p: No rate")
 
 
 def test_a_gate_leaves_out_what_the_baseline_has_too():

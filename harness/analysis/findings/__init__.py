@@ -109,4 +109,5 @@ def findings(result: Result, evidence: Evidence, target: TargetInfo) -> Iterator
                 advice=advice,
                 evidence=figures,
                 replica=symptom.replica,
+                tenant=symptom.tenant,
             )

@@ -13,6 +13,8 @@ FAULTS = {
     *("abandoned_work", "retry_storm", "noisy_tenant", "overload", "buffering_proxy", "warm_prefix_cache"),
 }
 """Something is broken, or the figures are not what they seem. These matter whatever the verdict."""
+OF_FAILURES = {"overload", "retry_storm", "abandoned_work", "noisy_tenant", "failing_replica", "lost_replica"}
+"""These make requests fail, and not only wait."""
 OF_GAPS = {"tpot", "itl"}
 OF_QUEUES = {"latency", "ttft", "throughput", "goodput", "output_tokens_per_s", "error_rate"}
 IMPROVES = {
@@ -38,13 +40,27 @@ def explains(finding: Finding, check: Check) -> bool:
     metric = metric_name(check.metric or "throughput")
     if finding.code == "drift":
         return _drifted_past(finding, check)
-    if finding.code == "warm_prefix_cache":
+    if finding.code == "warm_prefix_cache" or _helps_another_tenant(finding, check):
         return False
+    if is_about_failures(check):
+        return finding.code in OF_FAILURES
     if finding.code in FAULTS:
         return True
     if _blames_the_work(finding):
         return metric in OF_GAPS if finding.code == "largest_part" else metric == "latency"
+    if finding.code == "largest_part" and _named_wait(finding) == "paused":  # A pause comes after the first token.
+        return metric in {"latency", *OF_GAPS}
     return metric in IMPROVES.get(finding.code, OF_QUEUES)
+
+
+def is_about_failures(check: Check) -> bool:
+    """A time has no value if its percentile falls on a failed request."""
+    return metric_name(check.metric or "") == "error_rate" or (check.unit == "ms" and check.value is None)
+
+
+def _helps_another_tenant(finding: Finding, check: Check) -> bool:
+    tenant = (check.metric or "").partition("[tenant=")[2].removesuffix("]")
+    return bool(tenant and finding.tenant) and tenant != finding.tenant
 
 
 def metric_name(rule: str) -> str:
@@ -99,16 +115,31 @@ def _blames_the_work(finding: Finding) -> bool:
     """Whether it says only that the slowest requests spent their time on their own work, as on any healthy server."""
     if finding.code != "largest_part":
         return finding.code == "long_requests"
+    return _named_wait(finding) is None
+
+
+def _named_wait(finding: Finding) -> str | None:
+    """The part of the slowest requests' time that `largest_part` gives advice on, unless it is their own work."""
     parts_ms = {name.removesuffix("_ms"): value for name, value in finding.evidence.items()}
     parts = sorted(parts_ms, key=parts_ms.__getitem__, reverse=True)
-    has_wait = any(part in WAITS and parts_ms[part] >= SECOND_PART * sum(parts_ms.values()) for part in parts[1:2])
-    return not parts or (parts[0] in OWN_WORK and not has_wait)
+    if parts and parts[0] not in OWN_WORK:
+        return parts[0]
+    for part in parts[1:2]:
+        if part in WAITS and parts_ms[part] >= SECOND_PART * sum(parts_ms.values()):
+            return part
+    return None
 
 
 def _drifted_past(finding: Finding, check: Check) -> bool:
-    """A rise explains a miss only if it is a rise of that metric, which began within its limit."""
-    metric = metric_name(check.metric or "")
-    firsts = [key for key in finding.evidence if key.endswith("_first")]
-    own = [key for key in firsts if metric_name(key.removesuffix("_first")) == metric]
-    is_clause = check.unit in ("ms", "fraction")
-    return is_clause and bool(own) and all(finding.evidence[key] <= (check.limit or 0) for key in own)
+    """A rise explains a miss only if it is a rise of that metric, and the clause would have been met without it."""
+    if check.unit not in ("ms", "fraction") or not check.limit:
+        return False
+    risen = [key.removesuffix("_first") for key in finding.evidence if key.endswith("_first")]
+    for name in risen:
+        if metric_name(name) != metric_name(check.metric or ""):
+            continue
+        first, last = finding.evidence[f"{name}_first"], finding.evidence[f"{name}_last"]
+        without_the_rise = (check.value or last) * first / last
+        if max(first, without_the_rise) <= check.limit:
+            return True
+    return False

@@ -14,6 +14,8 @@ class Symptom(NamedTuple):
     """Advice that rests on the rule's own figures, and so takes the place of the usual one for its code."""
     replica: str | None = None
     """The replica that is at fault."""
+    tenant: str | None = None
+    """The tenant that is harmed."""
 
 
 def ms(value_ms: float) -> str:

@@ -38,7 +38,7 @@ def noisy_tenant(result: Result, evidence: Evidence) -> Symptom | None:
     }
     is_one_step = not any(each.decode_fraction for group in result.tenants for each in group.slowed_by or ())
     sentence = _sentence(victim.name, delay, is_one_step)
-    return Symptom(sentence, figures, advice=_advice(victim.name, delay, is_one_step, result))
+    return Symptom(sentence, figures, advice=_advice(victim.name, delay, is_one_step, result), tenant=victim.name)
 
 
 def _behind_misses(result: Result) -> Iterator[Harm]:

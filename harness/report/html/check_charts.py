@@ -14,8 +14,9 @@ from harness.report import checks
 from harness.report.answer import Answer
 from harness.report.html.plotly import BROKEN, INK, Figure, Json, Look, axis, axis_from_zero, label, log_axis
 from harness.report.html.time_chart import ACROSS, MAX_SHAPES, time_axis
-from harness.report.text import MISSING, in_series
+from harness.report.text import MISSING
 from harness.store.summary import Check
+from harness.values import in_series
 
 MAX_DOTS, MAX_STRETCHES = 600, 4
 SHADE = ACROSS | {"type": "rect", "fillcolor": BROKEN, "line": {"width": 0}, "name": "broken"}
@@ -149,9 +150,13 @@ def _seconds(time_s: float) -> str:
 
 
 def of_tolerances(all_checks: Sequence[Check]) -> list[Figure]:
-    """One chart, or none if no check has a ratio. Each has a row, on which its tolerance is an upright bar."""
+    """Each check with a ratio has a row, on which its tolerance is an upright bar.
+
+    There is no chart if the gate failed only on other checks, since it would look like a pass.
+    """
     shown = [each for each in all_checks if each.unit == "ratio" and each.value and each.limit]
-    if not shown:
+    has_failed = any(each.verdict == "fail" for each in all_checks)
+    if not shown or (has_failed and all(each.verdict != "fail" for each in shown)):
         return []
     has_profiles = len({each.profile for each in shown}) > 1
     names = [label(f"{each.metric} on {each.profile}" if has_profiles else f"{each.metric}") for each in shown]
