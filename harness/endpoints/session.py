@@ -240,7 +240,8 @@ class Session:
         self._telemetry.find(statistics_paths, hides_replicas or has_several_servers(self.client.endpoint))
         if self._telemetry.is_shared:
             cause = f"{self._label} answers for its telemetry with that of any one replica, so that is not used"
-            waiting.say(f"{cause}: give each replica's own with --batch-log or --metrics-url, repeated")
+            flags = "--batch-log" if self.spec.metrics_urls else "--batch-log or --metrics-url"
+            waiting.say(f"{cause}: give each replica's own with {flags}, repeated")
         self.kv_tokens = self.metrics.kv_tokens(self.client) if self.metrics else None
 
     def count_tokens(self, plan: Plan) -> Vocabulary | None:

@@ -87,7 +87,10 @@ def _promise(summary: Summary, manifest: Manifest) -> str:
     for profile in profiles:
         own = [check for check in summary.checks if check.profile == profile and check.metric]
         tolerances = in_series(check.rule for check in own if checks.is_tolerance(check))
-        clauses = in_series(_clause_in_words(check) for check in own if not checks.is_tolerance(check))
+        limits = [check for check in own if not checks.is_tolerance(check)]
+        clauses = in_series(_clause_in_words(check) for check in limits if not _is_of_windows(check, manifest))
+        if any(_is_of_windows(check, manifest) for check in limits):
+            clauses += f", overall and in each {manifest.question.slo_window_s:g} s"
         claims = [f"is within {tolerances}"] if tolerances else []
         if clauses:
             claims.append(f"meets {clauses}")
@@ -163,7 +166,8 @@ def _clause_failure(summary: Summary, manifest: Manifest) -> list[str]:
 
 
 def _is_of_windows(check: Check, manifest: Manifest) -> bool:
-    return bool(manifest.question.slo_window_s) and check.rule not in manifest.question.slos.get(check.profile, [])
+    is_of_whole_run = check.rule in manifest.question.slos.get(check.profile, []) or check.metric == WRONG_RATE
+    return bool(manifest.question.slo_window_s) and not is_of_whole_run
 
 
 def _sizes(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> list[str]:

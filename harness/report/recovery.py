@@ -44,7 +44,10 @@ def sentences(capacity: Capacity, subject: str) -> Iterator[str]:
         if not best.was_retried:
             yield "No attempt failed, so none was retried: to test clients that hang up, give --give-up-after."
     if worst := next((each for each in recovery.trials if each.rate_rps == recovery.fails_at_rps), None):
-        yield f"At {rate(worst.rate_rps)} a second, goodput was not back {span(worst.watched_s)} after the spike."
+        state = f"goodput was not back {span(worst.watched_s)} after the spike"
+        if best and worst.watched_s < (best.recovery_s or 0) and worst.outcome == "not_recovered":
+            state += ", and its queue was hardly shrinking"  # Only that ends a watch so early.
+        yield f"At {rate(worst.rate_rps)} a second, {state}."
     yield from _launch_sentences(capacity)
 
 
