@@ -44,6 +44,8 @@ def answer_of(stored_summary: Summary, stored_manifest: Manifest) -> Answer:
     summary = _without_idle_advice(names.renamed(stored_summary, short_names))
     verdict = overall_verdict(summary, manifest.ended_early)
     headline, reasons = headline_and_reasons(verdict, summary, manifest)
+    step = next_step(verdict, summary, manifest)
+    reasons += _grounds_of(step, summary, said=" ".join(reasons))
     return Answer(
         verdict=verdict,
         exit_code=exit_code(summary, manifest.question.on_inconclusive, manifest.ended_early),
@@ -51,12 +53,22 @@ def answer_of(stored_summary: Summary, stored_manifest: Manifest) -> Answer:
         reasons=[str(each) for each in reasons],
         main_reasons=[each for each in reasons if not isinstance(each, Detail)],
         warnings=[names.in_text(each, short_names) for each in notes.run_warnings(summary, manifest)],
-        next_step=next_step(verdict, summary, manifest),
+        next_step=step,
         summary=summary,
         manifest=manifest,
         short_names=short_names,
         full_names=names.full_names(stored_manifest.targets, short_names),
     )
+
+
+def _grounds_of(step: str, summary: Summary, said: str) -> list[Detail]:
+    """What was observed by the finding whose advice is the next step. The screen has it among the findings."""
+    for finding in notes.helpful_findings(summary):
+        if finding.advice and finding.advice in step:
+            observation = notes.observation(finding)
+            subject = notes.subject_of(finding.target, finding.profile, summary)
+            return [] if observation in said else [Detail(f"For {subject}: {observation}" if subject else observation)]
+    return []
 
 
 def _without_idle_advice(summary: Summary) -> Summary:

@@ -77,7 +77,8 @@ class Section:
             return "each target at the rate found for it"
         else:
             counts = _span(each.requests.scheduled for each in self.results)
-            pace = f"{counts} requests each at {number(first.offered_rps)}/s"
+            apiece = " each" if len(self.results) > 1 else ""
+            pace = f"{counts} requests{apiece} at {number(first.offered_rps)}/s"
         pace += f", {first.inputs_per_request} inputs in each" if first.inputs_per_request > 1 else ""
         windows = _span(float(f"{each.duration_s:.4g}") for each in self.results)
         extent = f"{_span(each.rounds for each in self.results)} × {windows} s measured"

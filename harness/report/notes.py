@@ -104,7 +104,8 @@ def _caveats(summary: Summary, manifest: Manifest) -> Iterator[tuple[str, Hashab
     has_targets = len({each.target for each in summary.checks}) > 1
     for check in summary.checks:
         lacks_only_time = check.verdict == "inconclusive" and check.needed_rounds  # The next step covers that.
-        if check.reason and check.verdict == summary.verdict and not lacks_only_time:
+        is_met_clause = check.verdict == "pass" and check.unit not in ("ratio", "points")  # Its note fits any run.
+        if check.reason and check.verdict == summary.verdict and not (lacks_only_time or is_met_clause):
             subject = f"{check.target}, {in_words(check.rule)}" if has_targets else in_words(check.rule)
             yield subject, check.reason, check.reason
 

@@ -51,6 +51,7 @@ def test_a_missed_clause_gets_only_advice_on_its_own_metric(metric, finding, hel
     answer = answer_of(*with_finding("run", "fail", finding, metric))
     assert bool(notes.top_findings(answer.summary)) == helps
     assert ("Act on it." if helps else f"To meet {metric}.p50<1s") in answer.next_step
+    assert not helps or "It is seen." in answer.reasons
 
 
 @pytest.mark.parametrize(("finding", "helps"), [(COMPUTING, False), (FULL, False), (STALLS, False), (LEAK, True)])
