@@ -13,10 +13,18 @@ from harness.stats.intervals import Interval, Risks, Sample, figure_of, proporti
 
 REQUESTS_FOR_A_MEAN = 50
 SHORT_TRIAL_FACTOR = 40
+OFTEN_IDLE = 0.4
+"""A server that this fraction of the requests find idle is far from its capacity. Short trials of simulated queues at
+80% load or more seldom reach it."""
 
 
-def time_interval(parts: Sequence[Sample], percent: float | None, risks: Risks, shares_a_queue: bool) -> Interval:
-    """`shares_a_queue` says that the parts are requests at a steady rate, in the order of their arrival."""
+def time_interval(
+    parts: Sequence[Sample], percent: float | None, risks: Risks, shares_a_queue: bool, idle_fraction: float = 0
+) -> Interval:
+    """`shares_a_queue` says that the parts are requests at a steady rate, in the order of their arrival.
+
+    `idle_fraction` of them found nothing else in flight.
+    """
     pooled = np.concatenate(parts)
     whole = figure_of(pooled, percent)
     each = np.array([figure_of(part, percent) for part in parts])
@@ -26,7 +34,11 @@ def time_interval(parts: Sequence[Sample], percent: float | None, risks: Risks, 
     if not percent:
         return interval if len(pooled) >= REQUESTS_FOR_A_MEAN else interval._replace(high=math.inf)
     if percent >= 50 and shares_a_queue:
-        reach = student(math.log(whole), queue_error(parts, percent) / whole, math.inf, risks).exp()
+        error = queue_error(parts, percent)
+        if idle_fraction > OFTEN_IDLE:
+            reach = student(whole, error, math.inf, risks)
+        else:  # Near capacity, the busy periods that were missed can be many times as long as those that were seen.
+            reach = student(math.log(whole), error / whole, math.inf, risks).exp()
         interval = interval.widened(whole, reach.high)
     return interval.widened(*order_bounds(pooled, percent, risks))
 

@@ -12,6 +12,8 @@ from harness.analysis.verdicts.clauses import judge
 from harness.analysis.verdicts.rules import parse_clause
 from harness.stats.blocks import order_bounds
 from harness.stats.intervals import Risks, requests_needed
+from harness.stats.blocks import time_interval
+from harness.stats.intervals import Risks
 from harness.stats.spending import risk_at_look
 from harness.studies.compare import Measure
 from harness.traffic.timing import Spikes, Timing
@@ -144,6 +146,23 @@ def test_a_limit_at_a_queues_true_percentile_seldom_passes():
         return (walk - np.minimum.accumulate(walk) + work)[100:]
 
     assert sum(judge(clause, [latencies() for _ in range(5)]).verdict == "pass" for _ in range(200)) <= 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("load", [0.4, 0.8])
+def test_short_rounds_of_a_light_load_pass_a_far_limit_and_seldom_the_true_one(load):
+    """The limits are the p90 of an M/M/1 queue, and three times that."""
+    true_ms, rng = math.log(10) / (1 - load), np.random.default_rng(0)
+
+    def high_ms():
+        gaps, work = rng.exponential(1 / load, (5, 24)), rng.exponential(1, (5, 24))
+        walk = np.c_[np.zeros(5), np.cumsum(work[:, :-1] - gaps[:, 1:], axis=1)]
+        waits = (walk - np.minimum.accumulate(walk, axis=1))[:, 4:]
+        return time_interval(list(waits + work[:, 4:]), 90, Risks(0.01, 0.01), True, np.mean(waits == 0)).high
+
+    highs_ms = np.array([high_ms() for _ in range(200)])
+    assert (highs_ms < true_ms).sum() <= 6
+    assert (np.median(highs_ms) < 3 * true_ms) == (load < 0.5)
 
 
 @pytest.mark.parametrize(("service_s", "recovery_s"), [(1 / 100, 1 / 0.5), (1 / 150, 0.5), (1 / 60, None)])

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.digest import Digest, falls_behind, mostly_overloaded, rounds_in
+from harness.analysis.fleet.load import Load
 from harness.analysis.metric import TIMES, Metric, as_covered
 from harness.analysis.overload import unfilled_fraction
 from harness.analysis.steady import is_modelled, steady_interval
@@ -147,7 +148,7 @@ def judge(
     if is_modelled(metric, holds) and all(math.isfinite(metric.of(part)) for part in filled):
         interval = steady_interval(metric, holds, len(parts) // rounds_in(holds), risks)
     else:
-        interval = _interval(metric, filled, risks, is_steady)
+        interval = _interval(metric, filled, risks, is_steady, holds)
     check.value, check.low, check.high = map(finite, interval)
     best, worst = (interval.high, interval.low) if metric.higher_is_better else (interval.low, interval.high)
     if not clause.is_met_by(best):
@@ -200,13 +201,22 @@ def _reasons_not_to_pass(holds: Sequence[Digest], manifest: Manifest) -> Iterato
         yield "the window is not a whole cycle of spikes: raise --duration"
 
 
-def _interval(metric: Metric, parts: Sequence[Sample], risks: Risks, is_steady: bool) -> Interval:
+def _interval(
+    metric: Metric, parts: Sequence[Sample], risks: Risks, is_steady: bool, holds: Sequence[Digest]
+) -> Interval:
     if metric.name == "error_rate":
         return share(parts, risks)
     if metric.higher_is_better:
         interval = sectioned(metric.of(np.concatenate(parts)), np.array(list(map(metric.of, parts))), risks)
         return Interval(*(max(0, bound) for bound in interval))
-    return time_interval(parts, metric.percent, risks, shares_a_queue=is_steady and metric.name != "itl")
+    shares_a_queue = is_steady and metric.name != "itl"
+    return time_interval(parts, metric.percent, risks, shares_a_queue, _idle_fraction(holds))
+
+
+def _idle_fraction(holds: Sequence[Digest]) -> float:
+    """The fraction of the measured requests that were sent while no other was in flight."""
+    others = [Load.in_flight(each.requests).before(each.measured.sent_s) for each in holds]
+    return float(np.mean(np.concatenate(others) == 0)) if others else 0
 
 
 def _fails_by_failures(clause: Clause, parts: Sequence[Sample], risks: Risks) -> bool:
