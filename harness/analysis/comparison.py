@@ -11,6 +11,7 @@ import numpy as np
 from harness.analysis.cache import may_reuse_prefixes
 from harness.analysis.curves import curve_of, pieces_of, point_of
 from harness.analysis.digest import Digest
+from harness.analysis.fleet.load import Load
 from harness.analysis.metric import THROUGHPUT, Metric
 from harness.analysis.pairing import Pairing, Sides
 from harness.analysis.verdicts.doubts import repeat_doubts, shortfall_in_work
@@ -259,6 +260,5 @@ def _is_clear_gain(comparison: Comparison | None) -> bool:
 
 def _usual_peak_in_flight(trials: Sequence[Digest]) -> float:
     """The number in flight, itself included, that all but a twentieth of the first hold's requests stayed within."""
-    requests = trials[0].requests
-    ended = np.searchsorted(np.sort(requests.ended_s), np.sort(requests.due_s))
-    return float(np.quantile(np.arange(1, len(requests) + 1) - ended, 0.95))
+    records = trials[0].records
+    return float(np.quantile(Load.in_flight(records).before(records.sent_s), 0.95)) + 1

@@ -10,10 +10,8 @@ from scipy import stats
 
 from harness.analysis.verdicts.clauses import judge
 from harness.analysis.verdicts.rules import parse_clause
-from harness.stats.blocks import order_bounds
+from harness.stats.blocks import order_bounds, time_interval
 from harness.stats.intervals import Risks, requests_needed
-from harness.stats.blocks import time_interval
-from harness.stats.intervals import Risks
 from harness.stats.spending import risk_at_look
 from harness.studies.compare import Measure
 from harness.traffic.timing import Spikes, Timing
