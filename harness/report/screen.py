@@ -36,6 +36,8 @@ ROOMS = [
     Room(findings=1, rows=8, reasons=8, names=2),
     Room(findings=1, rows=6, reasons=6, names=2),
     Room(findings=1, rows=4, reasons=4, names=2),
+    Room(findings=0, rows=8, reasons=8, names=2),
+    Room(findings=0, rows=6, reasons=6, names=2),
     Room(findings=0, rows=4, reasons=3, names=2),
     Room(findings=0, rows=4, reasons=3, names=1, caveat_lines=2, lines=3),
     Room(findings=0, rows=4, reasons=2, names=1, caveat_lines=2, lines=2),
