@@ -69,7 +69,7 @@ class Plan:
         (), parse=values.strings)
     budget_s: float | None = _setting(
         "budget", _Time, VERDICTS,
-        "The most time to spend under load. The run ends sooner once it knows. Default: a few minutes.",
+        "The most time to spend under load. The run ends sooner once it knows. Default: stated as it starts.",
         parse=values.seconds)
     slo_window_s: float | None = _setting(
         "slo_window", _Time, VERDICTS, "Also require the SLO in each part of --duration that is this long, like 1m.",

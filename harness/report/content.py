@@ -31,6 +31,8 @@ from harness.store.manifest import Manifest
 from harness.store.result import BatchStatistics, Counts, PartialSplit, Result
 from harness.store.summary import Comparison, Summary
 
+NOTABLE_GAP = 0.1
+"""By chance or by its spikes, a short schedule can offer this much more or less than the rate that was asked."""
 TERMS = {
     "peak": "requests a second with the queue kept full",
     "TTFT": "time to first token",
@@ -79,6 +81,9 @@ class Section:
             counts = _span(each.requests.scheduled for each in self.results)
             apiece = " each" if len(self.results) > 1 else ""
             pace = f"{counts} requests{apiece} at {number(first.offered_rps)}/s"
+            counts_all_requests = not (first.conversations or first.tenants)
+            if first.rate_rps and counts_all_requests and abs(first.offered_rps / first.rate_rps - 1) > NOTABLE_GAP:
+                pace += f" ({number(first.rate_rps)}/s asked)"
         pace += f", {first.inputs_per_request} inputs in each" if first.inputs_per_request > 1 else ""
         windows = _span(float(f"{each.duration_s:.4g}") for each in self.results)
         extent = f"{_span(each.rounds for each in self.results)} × {windows} s measured"

@@ -64,7 +64,7 @@ def next_step(verdict: Verdict | None, summary: Summary, manifest: Manifest) -> 
     if verdict == "inconclusive":
         return "Do not decide on this run: measure for longer."
     if verdict == "pass":
-        return _after_a_pass(summary)
+        return _after_a_pass(summary, manifest)
     if deciding:
         return _after_a_fail(deciding, summary, manifest)
     if curves.stand_alone(summary):
@@ -84,12 +84,14 @@ def _after_a_sweep(verdict: Verdict | None, summary: Summary) -> str:
     return "Choose the point of the chart that suits your users, and check it against your SLO."
 
 
-def _after_a_pass(summary: Summary) -> str:
+def _after_a_pass(summary: Summary, manifest: Manifest) -> str:
     if checks.is_gate(summary):
         return "Merge the change: it is within every tolerance."
     for loss in summary.one_lost:
         if loss.survives is False:
             return f"To survive the loss of a replica, add one, or keep the rate within {rate(loss.max_rps)} a second."
+    if manifest.question.slo_window_s:
+        return "It held throughout. To keep it so, check each later change with bench gate."
     return "Find the headroom with bench capacity."
 
 
@@ -168,8 +170,8 @@ def _confirmed_rps(search: Capacity) -> float:
 def _plan_for(search: Capacity) -> str:
     plan = f"at most {rate(search.max_rps)} {recovery.unit_of(search)} a second {replica_needs.where(search)}"
     if search.one_lost:
-        plan += f", or {rate(search.one_lost.max_rps)} to survive the loss of one"
-    return f"Plan for {plan}, and soak-test that rate."
+        plan += f", or {rate(search.one_lost.max_rps)} to survive the loss of one (an estimate)"
+    return f"Plan for {plan}. Soak-test the rate that you choose."
 
 
 def _without_a_rate(search: Capacity, summary: Summary) -> str:

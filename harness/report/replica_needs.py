@@ -39,7 +39,7 @@ def _launch_sentences(capacity: Capacity, headroom: float) -> Iterator[str]:
 
 def _basis(capacity: Capacity) -> str:
     if capacity.replicas_basis == "measured":
-        return "as measured"
+        return "the fleet that was measured"
     if capacity.tenant and capacity.fleet_size == 1:
         return "if each also carries the other tenants' whole rates"
     if capacity.fleet_size == 1:
@@ -62,7 +62,8 @@ def of_loss(loss: ReplicaLoss, subject: str = "it") -> Iterator[str]:
     if not loss.rate_rps:
         yield f"{lost}, it would hold {held} (an estimate)."
     elif loss.survives:
-        yield f"{lost}, it would still hold {asked}, and up to {held} (an estimate)."
+        proviso = ", if its batches can grow beyond those that were seen" if loss.knows_batch_limit is False else ""
+        yield f"{lost}, it would still hold {asked}, and up to {held} (an estimate{proviso})."
     elif loss.survives is False:
         yield f"{lost}, it would not hold {asked}, but only {held} (an estimate)."
     elif loss.estimated_rps:

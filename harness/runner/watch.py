@@ -120,6 +120,8 @@ class LiveFigures:
             figures.append(f"{self._in_flight:,} in flight")
         figures += [f"latency p50 {p50} p99 {p99} ms", f"{self._ended - ok:,} failed"]
         silent_s = now_s - self._heard_s
+        if not (self._concurrency or self._has_turns) and self._ended < len(self._due_s):
+            silent_s = min(silent_s, now_s - self._zero_s - self._due_s[self._ended])  # It may have been idle.
         if self._in_flight and silent_s > max(SILENT_S, 2 * self.slowest_s):
             figures.insert(0, f"NO REPLY for {silent_s:.0f} s")
         if self._sizes:
