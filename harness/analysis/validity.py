@@ -148,7 +148,7 @@ def _window_problems(succeeded: pd.DataFrame, completed: float, info: TrialInfo)
     usual_shortfall = max(BACKLOG_FRACTION * len(succeeded), 2 * math.sqrt(len(succeeded)))
     if unfilled > UNFILLED_FRACTION or latencies_s.quantile(0.9) > timing.duration_s / 2:
         times = f"a window of {timing.duration_s:.4g} s after {timing.warmup_s:.4g} s of warm-up"
-        cause = f"{times} is short for a latency p90 of {latencies_s.quantile(0.9):.2g} s"
+        cause = f"{times} is short for a latency p90 of {latencies_s.quantile(0.9):.3g} s"
         yield Problem("short_window", f"{cause}, so its figures may read low: raise --duration or --warmup")
     elif not info.concurrency and len(succeeded) - completed > usual_shortfall:
         cause = f"it served {1 - completed / len(succeeded):.0%} fewer requests than arrived during the window"
