@@ -1,12 +1,14 @@
 """A server that is fast because it is wrong passes nothing."""
 
 import json
+import sys
 from itertools import count
 
 import pandas as pd
 import pytest
 
 from tests.support.commands import bench
+from tests.support.paths import ROOT
 from tests.support.planted import faulty_server
 from tests.support.talker import PRIVATE, shouts_when_busy, talker
 
@@ -28,6 +30,17 @@ def every(period, fault):
     """Only requests that meet others are counted."""
     numbers = count()
     return lambda own, others: fault(own, others) if others and next(numbers) % period == 0 else own
+
+
+def started_talker(folder, crashes_after=10**6):
+    (folder / "talker.toml").write_text(f"""
+        url = "http://127.0.0.1:{{port}}"
+        [start]
+        command = ["{sys.executable}", "-m", "tests.support.talker", "{{port}}", "{crashes_after}"]
+        environment = {{ PYTHONPATH = "{ROOT}" }}
+        ready = "/v1/models"
+    """)
+    return "talker.toml"
 
 
 @pytest.mark.slow
@@ -102,6 +115,38 @@ def test_a_check_that_the_budget_cuts_short_does_not_pass(tmp_path):
     verdicts = {each["rule"]: each["verdict"] for each in run.summary["checks"]}
     assert (run.exit_code, verdicts["wrong_rate"]) == (3, "inconclusive")
     assert run.result["replies"]["is_checkable"] and run.result["replies"]["checked"] < 44
+
+
+@pytest.mark.slow
+def test_a_server_that_crashes_in_the_check_fails_though_no_reply_was_wrong(tmp_path):
+    run = bench(f"run {started_talker(tmp_path, crashes_after=60)} {BRIEFLY} --verify", tmp_path)
+    replies = run.result["replies"]
+    assert (run.exit_code, failed_rules(run)) == (1, ["no_crash"])
+    assert replies["wrong"] == run.result["error_rate"] == 0
+    assert replies["checked"] + replies["failed"] == 80 and replies["failed"] > 20
+
+
+@pytest.mark.slow
+def test_with_fresh_servers_the_checked_requests_have_one_to_themselves(tmp_path):
+    run = bench(f"run {started_talker(tmp_path)} {BRIEFLY} --verify --fresh --rounds 2", tmp_path)
+    trials = sorted(run.folder.glob("trials/*"))
+    starts = [(each.name.rpartition("-")[2], (each / "server.log").exists()) for each in trials]
+    assert starts == [("measured1", True), ("alone1", True), ("checked1", False), ("measured2", True)]
+    assert (run.result["replies"]["checked"], run.result["replies"]["wrong"]) == (80, 0)
+
+
+@pytest.mark.slow
+def test_the_check_of_a_replayed_log_has_its_lengths_and_none_of_its_text(tmp_path):
+    prompts = [f"planted{number}" + " word" * 199 for number in range(24)]
+    rows = [{"messages": [{"role": "user", "content": each}], "max_tokens": 40} for each in prompts]
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with talker(delay_s=0.1) as (url, seen):
+        run = bench(f"run {url} --replay log.jsonl --concurrency 6 --no-stream --verify", tmp_path)
+    bodies = [json.loads(each.body) for each in seen if b"The list is" in each.body]
+    assert (run.exit_code, run.result["replies"]["checked"], run.result["replies"]["wrong"]) == (0, 80, 0)
+    assert {each["max_tokens"] for each in bodies} == {40}
+    assert all(130 <= len(each["messages"][0]["content"].split()) <= 200 for each in bodies)
+    assert "planted" not in json.dumps(bodies) + stored_text(run)
 
 
 @pytest.mark.slow

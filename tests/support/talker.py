@@ -1,11 +1,17 @@
-"""A mock of a language model: it repeats a list if asked for one, and otherwise says something new for each prompt."""
+"""A mock of a language model: it repeats a list if asked for one, and otherwise says something new for each prompt.
+
+`python -m tests.support.talker PORT LISTS` serves it until it has been asked for that many lists, and then crashes.
+"""
 
 import json
+import os
 import random
 import re
+import sys
 import threading
 import time
 from contextlib import contextmanager
+from itertools import count
 
 from tests.support.mock_server import mock_server
 
@@ -21,7 +27,7 @@ def answer_to(prompt, tokens):
 
 
 @contextmanager
-def talker(fault=lambda own, others: own, delay_s=0.04, slots=1000):
+def talker(fault=lambda own, others: own, delay_s=0.04, slots=1000, port=0):
     """`fault` gets the right answer and those of the other requests in flight, and returns what to send."""
     in_flight, lock = [], threading.Lock()
     free_slots = threading.Semaphore(slots)
@@ -40,9 +46,26 @@ def talker(fault=lambda own, others: own, delay_s=0.04, slots=1000):
         usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": tokens}
         return {"choices": [{"message": {"content": text}, "finish_reason": "length"}], "usage": usage}
 
-    with mock_server({"/v1/models": {"data": [{"id": "m"}]}, "/v1/chat/completions": chat}) as (url, seen):
+    routes = {"/v1/models": {"data": [{"id": "m"}]}, "/v1/chat/completions": chat}
+    with mock_server(routes, port=port) as (url, seen):
         yield url, seen
 
 
 def shouts_when_busy(own, others):
     return "!!!!" if len(others) >= 4 else own
+
+
+def crashes_after(lists):
+    numbers = count()
+
+    def fault(own, others):
+        if not own.startswith(PRIVATE) and next(numbers) == lists:
+            os._exit(1)
+        return own
+
+    return fault
+
+
+if __name__ == "__main__":
+    with talker(crashes_after(int(sys.argv[2])), delay_s=0.1, port=int(sys.argv[1])):
+        threading.Event().wait()
