@@ -131,7 +131,8 @@ def design_notes(summary: Summary) -> list[str]:
     if design.load_s:
         turns = f", in which the targets took turns over {design.slices} slices" if design.slices else ""
         starts = f", with {design.starts} server {'starts' if design.starts > 1 else 'start'}" if design.starts else ""
-        sentences.append(f"The run spent {span(design.load_s)} under load{turns}{starts}.")
+        spent = f"at least {span(design.load_s)}" if summary.partial else span(design.load_s)
+        sentences.append(f"The run spent {spent} under load{turns}{starts}.")
         if design.stopped_by == "budget":
             sentences.append("It stopped at its --budget.")
         if design.stopped_by == "decided" and summary.verdict not in ("inconclusive", "invalid"):

@@ -41,20 +41,21 @@ def truncated(trial: Trial) -> Trial | None:
     ends before the oldest of them, but always keeps its first half.
     """
     records, timing = trial.records, trial.info.timing
-    if trial.info.role == "probe":  # only its throughput is used
-        stop_s = records.ended_s.max()
-        if stop_s > 0:
-            timing = replace(timing, duration_s=float(min(stop_s, timing.duration_s)))
-            return dataclasses.replace(trial, info=replace(trial.info, timing=timing))
-    if trial.info.role != "measured" or records.empty:
+    if records.empty:
         return None
-    stop_s = records.ended_s.max()
+    stop_s = float(records.ended_s.max())
+    info = replace(trial.info, load_s=trial.info.load_s or timing.warmup_s + stop_s)
+    if info.role == "probe" and stop_s > 0:  # only its throughput is used
+        timing = replace(timing, duration_s=min(stop_s, timing.duration_s))
+        return dataclasses.replace(trial, info=replace(info, timing=timing))
+    if info.role != "measured":
+        return None
     oldest_s = min((due_s for due_s in _unfinished_s(trial) if due_s > stop_s / 2), default=np.inf)
     end_s = float(min(timing.duration_s, stop_s - UNSETTLED_S, oldest_s, records.due_s.max()))
     if end_s <= 0 or not records.due_s.between(0, end_s, inclusive="left").any():
         return None
     cooldown_s = timing.cooldown_s if end_s == timing.duration_s else UNSETTLED_S
-    info = replace(trial.info, timing=replace(timing, cooldown_s=cooldown_s))
+    info = replace(info, timing=replace(timing, cooldown_s=cooldown_s))
     return ending_at(dataclasses.replace(trial, info=info), end_s)
 
 

@@ -30,6 +30,14 @@ def test_the_slow_requests_in_flight_at_the_stop_do_not_make_the_tail_look_faste
     assert result.valid
 
 
+@pytest.mark.parametrize("killed", [False, True])
+def test_the_time_up_to_the_stop_counts_as_time_under_load(killed):
+    stopped = stopped_at(8, lambda _: 0.1, killed)
+    stopped.info.load_s = None  # It is written only when the load ends by itself.
+    summary = summary_of(truncated(stopped), command="run")
+    assert summary.design.load_s == approx(stopped.info.timing.warmup_s + 8, abs=0.02)
+
+
 def test_a_request_that_hangs_from_the_start_counts_as_failed_and_costs_no_window():
     [result] = summary_of(truncated(stopped_at(8, lambda n: 99 if n == 5 else 0.1, False)), command="run").results
     assert result.duration_s == approx(7)

@@ -140,7 +140,7 @@ def judge(
     check = Check(rule=clause.text, metric=str(metric), unit=unit, limit=clause.limit, verdict="inconclusive")
     filled = [part for part in parts if len(part)]
     if not filled:
-        check.reason = "there is no measurement of it"
+        check.reason = "no finished trial has a measurement of it"
         return check
     risks = Risks(false_fail_risk, false_pass_risk)
     if metric.higher_is_better:
