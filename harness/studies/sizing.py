@@ -24,6 +24,8 @@ from harness.studies.study import Script
 from harness.traffic.workload import Workload
 
 DEFAULT_LOAD = 0.8
+MOST_SLOWDOWN = 5
+"""Short of saturation, a request seldom takes more than this multiple of its time alone."""
 OWN_TIMING = frozenset({"warmup", "requests"})
 MIN_LARGEST_FOR_A_MIDDLE = 12
 WARMUP_LATENCIES = 1
@@ -74,28 +76,34 @@ def rough_peak_rps(experiment: Experiment, target: Target, name: str) -> Script[
     return LongHolds(speed, profile.plan, []).peak_rps(profile.for_bursts()) * profile.mean_turns
 
 
-def is_quick(experiment: Experiment, target: Target, name: str) -> Script[bool]:
+def is_quick(experiment: Experiment, target: Target, name: str, slowdown: float = 1) -> Script[bool]:
+    """Whether a request is quick if it takes this multiple of its time alone."""
     if experiment.inputs.why_no_bursts([target]):
         return True
     speed = yield from alone(experiment, target, name)
     if speed.is_known and experiment.inputs.profiles[name].for_bursts().has_recorded_sessions:
         return False  # However quick their turns are, a hold must first join them.
-    return not speed.is_known or speed.latency_s(1) < LONG_LATENCY_S
+    return not speed.is_known or slowdown * speed.latency_s(1) < LONG_LATENCY_S
 
 
 def long_holds(experiment: Experiment, target: Target, name: str, most: Workload | None) -> Script[LongHolds | None]:
-    """There are none for quick requests, or if the user set the timing or gave the very requests to send.
+    """There are none if requests stay quick under load, or if the user set the timing or gave the requests to send.
 
-    No burst is larger than `most` would bring.
+    `most` is the heaviest load, and no burst is larger than it would bring. Without it, the load comes near the peak.
     """
-    plan = experiment.inputs.profiles[name].plan
+    profile = experiment.inputs.profiles[name]
+    plan = profile.plan
     if plan.given & OWN_TIMING or plan.replay:
         return None
-    if (yield from is_quick(experiment, target, name)):
+    if (yield from is_quick(experiment, target, name, MOST_SLOWDOWN)):
         return None
     clauses = clauses_of(experiment.manifest.question, name)
     speed = yield from climb_for_a_model(experiment, target, name, FOR_A_TAIL if clauses else FOR_PAIRS, most)
-    return LongHolds(speed, plan, clauses)
+    holds = LongHolds(speed, plan, clauses)
+    if not (yield from is_quick(experiment, target, name)):
+        return holds
+    heaviest = most or profile.at_rate(DEFAULT_LOAD * holds.peak_rps(profile.for_bursts()))
+    return holds if holds.latency_s(heaviest) >= LONG_LATENCY_S else None
 
 
 def for_one_target(experiment: Experiment, workload: Workload) -> Script[Sized]:

@@ -30,6 +30,7 @@ from tests.support.simulated import (
 )
 from tests.support.simulated_machine import SimulatedPlayer
 from tests.support.tenant_mixes import mix_file
+from tests.support.trials import formula
 
 SLO = ["ttft.p95<1s", "tpot.p95<50ms"]
 CAPACITY_RPS, TPOT_P95_MS = 2.5, {1.9: 38.7}
@@ -254,8 +255,7 @@ def first_hold(**settings):
 def test_the_warm_up_of_conversations_reaches_their_last_turn():
     plan = Plan.of(profile="steady", turns=10, think="15s", rate=2, slo="latency.p95<100ms")
     study = Measure.prepare(["continuous"], plan, Observer())
-    sizing = SimulatedPlayer(PRODUCTION_COST)(study.next([]))
-    [hold] = study.next(sizing)
+    [hold] = study.next(play_sizing(study, SimulatedPlayer(PRODUCTION_COST)))
     assert hold.workload.timing.warmup_s >= 9 * 15
 
 
@@ -278,3 +278,31 @@ def test_a_raised_tenant_gets_its_capacity_from_the_model_of_the_mix(tmp_path):
     assert capacity.estimated_rps == pytest.approx(CAPACITY_RPS - 1, rel=0.15)
     assert 0.7 * (CAPACITY_RPS - 1) < capacity.max_rps < CAPACITY_RPS - 1
     assert load_s < 600
+
+
+def on_a_small_model(study_class, **settings):
+    """A request takes 0.64 s alone, and about 2 s near the capacity."""
+    cost = formula("decoder", step=6, sequence=0.25, prompt_token=0.03)
+    lengths = {"prompt_tokens": "400-600", "output_tokens": "80-120", "slo": "tpot.p95<30ms"}
+    return simulate(study_class, DECODER, cost=cost, **PRODUCTION | lengths | settings)
+
+
+@pytest.mark.slow
+def test_a_search_fits_its_holds_to_requests_that_are_long_only_under_load():
+    """Holds of ten minutes give a TPOT p95 of 28.3 ms at 17 a second, and 30.5 ms at 17.5."""
+    study, digests = on_a_small_model(CapacitySearch, rate=None)
+    [found] = study.judge(digests).summary.capacity
+    assert found.verdict == "pass"
+    assert 0.85 * 17.4 < found.max_rps < 17.4
+    assert found.estimated_rps == pytest.approx(17.4, rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rate_rps", "is_long"), [(2, False), (16, True)])
+def test_a_run_has_long_holds_only_if_its_load_makes_the_requests_long(rate_rps, is_long):
+    study, digests = on_a_small_model(Measure, rate=rate_rps)
+    hold = digests[-1]
+    latency_s = hold.succeeded.latency_ms.mean() / 1000
+    assert (latency_s > 1) == (study.manifest.design.first_pass == 1) == is_long
+    assert hold.info.timing.warmup_s > 1.5 * latency_s
+    assert study.judge(digests).summary.verdict == "pass"
