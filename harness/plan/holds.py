@@ -57,10 +57,11 @@ class LongHolds:
             sessions = self._session_model(workload)
             if sessions:
                 return sessions.latency_s()
-        in_flight = workload.concurrency or self.speed.in_flight(workload.requests_per_s)
+        if not workload.concurrency:
+            return self.speed.open_loop_latency_s(workload.requests_per_s)
         # The users of a closed loop that are beyond the batch limit wait for a place.
-        queued_s = (workload.concurrency or 0) / self.speed.peak_rps if self.speed.limit else 0
-        return max(queued_s, self.speed.latency_s(in_flight, workload.requests_per_s))
+        queued_s = workload.concurrency / self.speed.peak_rps if self.speed.limit else 0
+        return max(queued_s, self.speed.latency_s(workload.concurrency, workload.requests_per_s))
 
     def timeout_s(self, workload: Workload) -> float:
         return max(workload.timeout_s, self.plan.timeout_for(self.speed.longest_s(self.latency_s(workload))))

@@ -205,12 +205,16 @@ class Speed:
             (each.whole_ms / 1000 * burst.output_tokens / each.burst.output_tokens for each in self.bursts), default=0
         )
 
+    def open_loop_latency_s(self, rate_rps: float) -> float:
+        """The mean latency at this rate. A request finds the mean number in flight, and adds one to its replica's."""
+        latency_s = self.latency_s(1)
+        for _ in range(20):
+            latency_s = self.latency_s(rate_rps * latency_s + self.replicas, rate_rps)
+        return latency_s
+
     def in_flight(self, rate_rps: float) -> float:
         """The mean number of requests in flight at this rate, by Little's law."""
-        count = 1.0
-        for _ in range(20):
-            count = rate_rps * self.latency_s(count, rate_rps)
-        return count
+        return rate_rps * self.open_loop_latency_s(rate_rps)
 
     @property
     def peak_rps(self) -> float:

@@ -48,6 +48,15 @@ def test_long_whole_replies_are_sized_by_their_decoding_and_not_by_the_prefills_
     assert speed.latency_s(16) == approx(whole_ms(16, 1500, 300) / 1000, rel=0.1)
 
 
+@pytest.mark.parametrize("load", [0.1, 0.5, 0.75])
+def test_streams_that_gain_nothing_from_a_batch_are_sized_as_processor_sharing(load):
+    """Its mean latency is the time alone, divided by one minus the load."""
+    alone_s = 36 * 0.020
+    shapes = Shapes(0, 48, 48, 36, 36, 48, 36)
+    bursts = [BurstTimes(Burst(each, 48, 16), first_ms=20, step_ms=20 * each, streams=each) for each in (1, 4, 16)]
+    assert Speed(shapes, bursts).open_loop_latency_s(load / alone_s) == approx(alone_s / (1 - load), rel=0.01)
+
+
 def gated(candidate, **settings):
     study, digests = simulate(Gate, f"a={DECODER}", f"b={candidate}", cost=PRODUCTION_COST, **PRODUCTION | settings)
     return answer_of(study.judge(digests).summary, study.manifest), digests
