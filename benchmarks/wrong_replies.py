@@ -3,6 +3,7 @@
     python -m benchmarks.wrong_replies [--runs N] CASE...
 
 A case is a name from `PLANTED`, `triton`, or the URL of a running server of a model that generates text.
+`healthy-text` needs a CPU with bfloat16 instructions, or its requests time out.
 """
 
 import argparse
@@ -31,6 +32,7 @@ PLANTED = {
     "foreign-block-long": (DECODER, "foreign_block", LONG),
     "lost-token": (f"{DECODER},kv_blocks=96", "lost_token", SHORT),
     "healthy-text": (f"{DECODER},kv_blocks=96,dtype=bfloat16", None, SHORT),
+    "healthy-text-float32": (f"{DECODER},kv_blocks=96", None, SHORT),
     "healthy-embeddings": (ENCODER, None, SENTENCES),
 }
 
@@ -59,7 +61,9 @@ def repeat(case: str, lines: list[str], log: Path) -> None:
         assert done.stdout, done.stderr
         summary = json.loads(done.stdout)
         replies = summary["results"][0]["replies"]
-        sent = pd.concat(map(pd.read_parquet, out.glob("trials/*-checked1/requests.parquet")))
+        checked_files = list(out.glob("trials/*-checked1/requests.parquet"))
+        assert checked_files, f"no reply was checked, as {replies['unchecked_reason']}:\n{done.stderr}"
+        sent = pd.concat(map(pd.read_parquet, checked_files))
         counts = {
             "runs": 1,
             "failed": summary["verdict"] == "fail",
